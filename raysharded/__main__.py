@@ -1,0 +1,5 @@
+import sys
+
+from raysharded.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Speed of prefill and decode, beside the peers that are installed."""

@@ -1,0 +1,56 @@
+"""Time raysharded through its engine, as a client would see it."""
+
+from __future__ import annotations
+
+import time
+from contextlib import closing
+
+from raysharded.config import Sampling
+from raysharded.engine import streams
+from raysharded.errors import InputError
+from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
+from raysharded.launch import Runtime
+
+
+class Ours:
+    def __init__(self, runtime: Runtime, in_process: bool) -> None:
+        self._runtime, plan = runtime, runtime.plan
+        where = "in-process" if in_process else "Ray"
+        self.name = f"raysharded {plan.quantization.method}, {len(plan.stages)} {where} stage(s)"
+        self.weight_bytes = sum(stage.step_read_bytes for stage in plan.stages)
+        pool_tokens = plan.limits.kv_blocks * BLOCK_TOKENS
+        self.kv_token_bytes = sum(stage.kv_bytes for stage in plan.stages) // pool_tokens
+
+    def time_prefill(self, prompt: list[int]) -> float:
+        starter = self._runtime.starter(prompt, Sampling(max_tokens=1, temperature=0))
+        began = time.perf_counter()
+        list(streams.stream(self._runtime.engine, [starter]))
+        return time.perf_counter() - began
+
+    def time_decode(self, prompts: list[list[int]], new_tokens: int) -> float:
+        """The clock starts when the last prompt has its first token."""
+        self._check_room(prompts, new_tokens)
+        sampling = Sampling(max_tokens=None, temperature=0, ignore_eos=True)
+        starters = [self._runtime.starter(prompt, sampling) for prompt in prompts]
+        prefilling, wanted = set(range(len(prompts))), len(prompts) * new_tokens
+        began, counted = 0.0, 0
+        with closing(streams.stream(self._runtime.engine, starters)) as pieces:
+            for index, piece in pieces:
+                if prefilling:
+                    prefilling.discard(index)
+                    began = time.perf_counter()
+                elif (counted := counted + len(piece.token_ids)) >= wanted:
+                    return (time.perf_counter() - began) * wanted / counted
+        raise InputError("The context ended before the benchmark did. Lower --prompt-tokens.")
+
+    def _check_room(self, prompts: list[list[int]], new_tokens: int) -> None:
+        plan, batch = self._runtime.plan, len(prompts)
+        # Early prompts decode while the later ones prefill.
+        head_start = batch * len(prompts[0]) // plan.limits.step_tokens + len(plan.stages) + 1
+        length = len(prompts[0]) + head_start + new_tokens
+        if length > plan.limits.context:
+            raise InputError(f"it needs a context of {length} tokens")
+        if batch * (blocks_for(length) + 1) > plan.limits.kv_blocks:
+            raise InputError(f"it needs a KV pool of {batch * length} tokens; see --kv-memory")
+        if batch > plan.limits.step_sequences * len(plan.stages):
+            raise InputError("it needs a larger --max-batch")

@@ -1,0 +1,77 @@
+"""transformers in one process on one device, dense or with bitsandbytes' NF4."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from raysharded.checkpoint.locate import read_json
+from raysharded.checkpoint.model_config import transformers_config
+from raysharded.launch import Blueprint
+
+
+class Transformers:
+    """Driven by a bare greedy loop, which is a little faster than its `generate`."""
+
+    def __init__(
+        self, name: str, blueprint: Blueprint, device: torch.device, dtype: torch.dtype, nf4: bool
+    ) -> None:
+        self.name, self._device = name, device
+        self._model = _load(blueprint, device, dtype, nf4).eval()
+        spec = blueprint.spec
+        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * dtype.itemsize
+        read = [*self._model.model.layers.parameters(), self._model.lm_head.weight]
+        states = [state for weight in read if (state := getattr(weight, "quant_state", None))]
+        self.weight_bytes = sum(t.nbytes for t in (*read, *(state.absmax for state in states)))
+
+    def time_prefill(self, prompt: list[int]) -> float:
+        began = time.perf_counter()
+        self._step([prompt], None)
+        return time.perf_counter() - began
+
+    def time_decode(self, prompts: list[list[int]], new_tokens: int) -> float:
+        tokens, cache = self._step(prompts, None)
+        began = time.perf_counter()
+        for _ in range(new_tokens):
+            tokens, cache = self._step(tokens, cache)
+        return time.perf_counter() - began
+
+    @torch.inference_mode()
+    def _step(self, tokens: list[list[int]], cache: Any) -> tuple[list[list[int]], Any]:
+        ids = torch.tensor(tokens, device=self._device)
+        output = self._model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        return output.logits.argmax(dim=-1).tolist(), output.past_key_values
+
+
+def _load(blueprint: Blueprint, device: torch.device, dtype: torch.dtype, nf4: bool) -> Any:
+    folder = blueprint.source.folder
+    if not blueprint.options.random_weights and not blueprint.options.weights:
+        settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+        quantized = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **settings)}
+        return AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, device_map=device, use_safetensors=True, **quantized if nf4 else {}
+        )
+    with device:
+        config = transformers_config(read_json(folder / "config.json"))
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if nf4:
+        _quantize_in_place(model.model.layers, device, dtype)
+    return model
+
+
+def _quantize_in_place(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name, child in list(module.named_children()):
+        if not isinstance(child, torch.nn.Linear):
+            _quantize_in_place(child, device, dtype)
+            continue
+        settings = {"quant_type": "nf4", "compress_statistics": False}
+        shape = (child.in_features, child.out_features)
+        packed = Linear4bit(*shape, False, compute_dtype=dtype, device="meta", **settings)
+        packed.weight = Params4bit(child.weight.data, False, module=packed, **settings).to(device)
+        packed.bias = child.bias
+        setattr(module, name, packed)

@@ -1,0 +1,44 @@
+"""The `raysharded` command. Results go to stdout, everything else to stderr."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from raysharded.cli.parser import build_parser
+from raysharded.errors import InputError, RayShardedError
+from raysharded.terminal import printable
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        # Looked up each time: a progress bar swaps the stream to keep itself below the text.
+        print(prefix + printable(self.format(record)), file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    log = logging.getLogger("raysharded")
+    log.handlers, log.propagate = [_Stderr()], False
+    log.setLevel(logging.INFO)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        arguments = build_parser().parse_args(argv)
+        # Imported late, so that --help and a mistyped flag do not wait for torch.
+        import_module(f"raysharded.cli.{arguments.command}").run(arguments)
+        sys.stdout.flush()
+    except RayShardedError as error:
+        log.error("%s", error)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0

@@ -1,0 +1,114 @@
+"""The flags, made from the settings schema so that a setting has one name everywhere."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+
+from raysharded.config import LoadOptions, Sampling, Schema, ServeOptions
+from raysharded.errors import InputError
+
+_LISTS = ("gpus", "gpu_memory")
+_METAVARS = {"gpu_memory": "SIZE", "kv_memory": "SIZE", "gpus": "INDEX"}
+_OWN_SAMPLING_FLAGS = ("max_tokens", "temperature", "stop")
+
+Options = TypeVar("Options", bound=LoadOptions)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See '{self.prog} --help'.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="raysharded", description="Run a 4-bit model split over several GPUs.")
+    parser.add_argument("--version", action="version", version=_version())
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, does: str, schema: type[Schema] = LoadOptions) -> Any:
+        sub = commands.add_parser(name, help=does, description=does.capitalize() + ".")
+        loading = sub.add_argument_group("loading")
+        loading.add_argument("--config", metavar="FILE", help="YAML with these names; flags win")
+        _add_fields(loading, schema, schema.model_fields)
+        if name != "serve":
+            sub.add_argument("--json", action="store_true", help="print one JSON object")
+        return sub
+
+    command("plan", "show the split and its memory without loading any weight")
+    _add_generate(command("generate", "answer one prompt"))
+    command("serve", "serve the model over HTTP", ServeOptions)
+    _add_bench(command("bench", "measure prefill and decode beside the installed peers"))
+    return parser
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT", help="raw text to continue")
+    prompt.add_argument("--chat", metavar="TEXT", help="a user's message, put in the chat template")
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--max-new-tokens", dest="max_tokens", metavar="N", help="default: 256")
+    group.add_argument("--do-sample", action="store_true", help="sample instead of taking the best")
+    group.add_argument("--temperature", help="implies --do-sample; default with it: 1")
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")
+    _add_fields(group, Sampling, (n for n in Sampling.model_fields if n not in _OWN_SAMPLING_FLAGS))
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt-tokens", type=_count, default=512, metavar="N", help="default: 512")
+    add("--new-tokens", type=_count, default=64, metavar="N", help="timed steps; default: 64")
+    add(
+        "--batches", type=_count, nargs="+", default=[1, 8, 32], metavar="N", help="default: 1 8 32"
+    )
+    add("--repeats", type=_count, default=3, metavar="N", help="runs per median; default: 3")
+    add("--in-process", action="store_true", help="run the stages in this process, without Ray")
+    add("--no-peers", action="store_true", help="measure raysharded alone")
+
+
+def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:
+    """Values stay text here; the schema converts and checks them."""
+    for name in names:
+        field = schema.model_fields[name]
+        settings: dict[str, Any] = {"help": field.description, "default": None}
+        if field.annotation is bool:
+            settings["action"] = argparse.BooleanOptionalAction if field.default else "store_true"
+        elif choices := _choices(field.annotation):
+            settings["choices"] = choices
+        else:
+            settings |= {"metavar": _METAVARS.get(name), "nargs": "+" if name in _LISTS else None}
+        if not field.is_required() and field.default not in (None, False):
+            settings["help"] += f"; default: {field.default}"
+        group.add_argument(f"--{name.replace('_', '-')}", **settings)
+
+
+def _choices(annotation: Any) -> tuple[str, ...]:
+    options = (annotation, *get_args(annotation))
+    return next((get_args(option) for option in options if get_origin(option) is Literal), ())
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _version() -> str:
+    try:
+        return f"raysharded {version('raysharded')}"
+    except PackageNotFoundError:
+        return "raysharded (not installed)"
+
+
+def given(arguments: argparse.Namespace, schema: type[Schema]) -> dict[str, Any]:
+    values = {name: getattr(arguments, name) for name in schema.model_fields}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def options_from(arguments: argparse.Namespace, schema: type[Options]) -> Options:
+    return schema.resolve(arguments.config, **given(arguments, schema))

@@ -1,0 +1,143 @@
+"""Join a Ray cluster, or start a private one that ends with the program.
+
+A plain `ray.init()` listens on every interface, probes cloud metadata addresses and writes a token
+to the user's home. Preventing that takes private parts of Ray; tests/cluster checks the result.
+"""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import secrets
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from unittest.mock import patch
+
+import psutil
+import ray
+import torch
+
+from raysharded.errors import InputError, RayShardedError, summary
+
+EMBEDDED_RESOURCE = "raysharded_embedded"
+
+_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Selects the loopback address, on Linux too.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # A dead stage is reported once, by the engine.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+}
+# Ray appends about 70 characters to this for a Unix socket, whose path may have 107.
+_LONGEST_TEMP_ROOT = 20
+_starting = threading.Lock()
+
+
+def connect(address: str | None) -> None:
+    """Does nothing if this process already uses Ray."""
+    with _starting:
+        if ray.is_initialized():
+            return
+        if address and address != "local":
+            _join(address)
+        elif threading.current_thread() is threading.main_thread():
+            _start_embedded()
+        else:
+            _on_lasting_thread(_start_embedded)
+
+
+def is_embedded() -> bool:
+    return any(EMBEDDED_RESOURCE in node["Resources"] for node in ray.nodes())
+
+
+def _join(address: str) -> None:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        if port.isdigit():  # Ray itself would keep trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:
+        raise InputError(f"Cannot join the Ray cluster at {address}: {summary(error)}") from None
+
+
+def _start_embedded() -> None:
+    os.environ.update(_ENVIRONMENT)
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable at import.
+    root = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(prefix="rs", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
+    atexit.register(_stop_embedded, folder, os.getpid())
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        # The dashboard's process starts even when it is off, and it is what probes.
+        with patch("ray._private.services.start_api_server", return_value=("", None)):
+            ray.init(
+                "local",
+                num_gpus=torch.cuda.device_count(),
+                resources={EMBEDDED_RESOURCE: 1},
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                runtime_env={
+                    "worker_process_setup_hook": "raysharded.cluster.loopback.confine_grpc"
+                },
+                _temp_dir=folder,
+                # Otherwise Ray starts a spare Python process for every core.
+                _system_config={
+                    "enable_worker_prestart": False,
+                    "prestart_worker_first_driver": False,
+                },
+            )
+    except Exception as error:
+        raise RayShardedError(f"Ray did not start: {summary(error)}") from error
+    finally:
+        # Ray replaces the program's own handler. Ray's is better than none: it exits cleanly.
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _stop_embedded(folder: str, owner: int) -> None:
+    if os.getpid() != owner:  # A fork inherits exit handlers.
+        return
+    ours = _processes_using(folder)
+    with suppress(Exception):
+        ray.shutdown()
+    # Ray neither waits for its workers nor knows the processes of an interrupted start.
+    for process in ours:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(ours, timeout=1)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _processes_using(folder: str) -> list[psutil.Process]:
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(folder in argument for argument in child.cmdline()):
+                found += [child, *child.children(recursive=True)]
+    return found
+
+
+def _on_lasting_thread(start: Callable[[], None]) -> None:
+    """Linux ends Ray's processes together with the thread that started them."""
+    started: Future[None] = Future()
+
+    def start_and_stay() -> None:
+        try:
+            start()
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            started.set_result(None)
+            threading.Event().wait()
+
+    threading.Thread(target=start_and_stay, name="raysharded-cluster", daemon=True).start()
+    started.result()

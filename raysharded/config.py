@@ -1,0 +1,203 @@
+"""The one schema behind the flags, the YAML files, the Serve arguments and the Python keywords."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from raysharded.errors import InputError, summary
+
+GIB = 2**30
+CONFIG_VERSION = 1
+MAX_LOGPROBS = 20
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|(b))?", re.IGNORECASE)
+
+
+def _to_gib(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = _SIZE.fullmatch(value.strip())
+    if match is None:
+        raise ValueError(f"{value!r} is not a size; write it like 10, 9.5GiB or 3500MiB")
+    number, prefix, binary, plain_bytes = match.groups()
+    if prefix:
+        return (
+            float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) / GIB
+        )
+    return float(number) / GIB if plain_bytes else float(number)
+
+
+def _to_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item for item in re.split(r"\s*,\s*|\s+(?=[\d.])", value.strip()) if item]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _to_stops(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, str) else value
+
+
+def _to_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Gibibytes = Annotated[float, Field(gt=0, le=2**20), BeforeValidator(_to_gib)]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_to_text)]
+Count = Annotated[int, Field(ge=1)]
+Method = Literal["nf4", "fp4", "int4", "int8", "none"]
+
+
+class Schema(BaseModel):
+    """Immutable settings whose validation errors read as one short message."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise InputError("; ".join(map(_describe, error.errors()[:3]))) from None
+
+
+def _describe(problem: Any) -> str:
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return message
+    name = str(problem["loc"][0])[:80]
+    if problem["type"] == "extra_forbidden":
+        return f"{name!r} is not a known setting"
+    if problem["type"] == "missing":
+        return f"{name} is required"
+    if problem["type"] == "value_error":
+        return f"{name}: {message}"
+    return f"{name}: {message[0].lower()}{message[1:]} (got {repr(problem['input'])[:60]})"
+
+
+class Sampling(Schema):
+    """How one request chooses its tokens and when it ends."""
+
+    max_tokens: Count | None = Field(256, description="most new tokens; the context also ends it")
+    temperature: float = Field(1.0, ge=0, description="0 is greedy")
+    top_p: float = Field(1.0, gt=0, le=1, description="keep the likeliest tokens up to this mass")
+    top_k: int = Field(0, ge=-1, description="keep this many tokens; 0 or -1 keeps all")
+    min_p: float = Field(0.0, ge=0, le=1, description="drop tokens below this share of the best")
+    seed: int | None = Field(None, description="makes sampling repeatable")
+    stop: Annotated[
+        tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...],
+        BeforeValidator(_to_stops),
+    ] = Field((), max_length=64, description="end before any of these strings")
+    ignore_eos: bool = Field(False, description="go on past the model's end tokens")
+    logprobs: int | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="report log-probabilities, with N alternatives"
+    )
+    repetition_penalty: float = Field(
+        1.0, ge=1e-3, le=1e3, description="scales down tokens in the prompt or the output"
+    )
+    presence_penalty: float = Field(
+        0.0, ge=-2, le=2, description="subtracted from tokens in the output"
+    )
+    frequency_penalty: float = Field(
+        0.0, ge=-2, le=2, description="subtracted for each time a token is in the output"
+    )
+
+
+class LoadOptions(Schema):
+    """Which model to load, and how to lay it over the devices."""
+
+    model: Location = Field(description="a folder or a hub id")
+    weights: Location | None = Field(
+        None, description="a .safetensors file, folder or hub id, if the weights are not in --model"
+    )
+    quantize: Method = Field("nf4", description="how to quantize while loading")
+    group_size: Count = Field(128, description="inputs that share a scale, for int4")
+    stages: Count | None = Field(None, description="default: one per budget, else per GPU, else 1")
+    gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_list)] | None = (
+        Field(None, min_length=1, description="which visible GPUs, in pipeline order")
+    )
+    gpu_memory: Annotated[tuple[Gibibytes, ...], BeforeValidator(_to_list)] | None = Field(
+        None, min_length=1, description="one budget per stage, in GiB unless a unit is given"
+    )
+    max_context: Annotated[int, Field(ge=2)] | None = Field(
+        None, description="tokens per request; default: the longest that fits"
+    )
+    kv_memory: Gibibytes | None = Field(None, description="caps each stage's KV pool")
+    max_adapters: int = Field(3, ge=0, description="adapters that the plan keeps room for")
+    max_lora_rank: Count = Field(16, description="rank of those adapters")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
+        None, description="of activations; default: the fastest that is safe on the device"
+    )
+    random_weights: bool = Field(False, description="real shapes with random values")
+    address: Location | None = Field(
+        None, description="a Ray cluster; default: RAY_ADDRESS, else an embedded one"
+    )
+    transport: Literal["auto", "object-store"] = Field(
+        "auto", description="how activations travel; auto chooses the object store"
+    )
+    max_batch: int = Field(64, ge=1, le=1024, description="most requests in one step")
+    step_tokens: Annotated[int, Field(ge=1, le=16384)] | None = Field(
+        None, description="most tokens in one step, so the prefill chunk; default: by memory"
+    )
+    kernels: Literal["auto", "torch"] = Field(
+        "auto", description="torch forces the fallback that older GPUs use"
+    )
+    cuda_graphs: bool = Field(True, description="replay decode steps as CUDA graphs")
+    step_timeout: float = Field(
+        600, gt=0, le=86400, description="seconds after which a silent stage counts as dead"
+    )
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        budgets = len(self.gpu_memory or ())
+        if budgets and self.stages and budgets != self.stages:
+            raise ValueError(
+                f"--gpu-memory takes one budget per stage: got {budgets} for {self.stages} stages"
+            )
+        if self.gpus and len(set(self.gpus)) < len(self.gpus):
+            raise ValueError("--gpus names a GPU twice; to share GPUs, raise --stages")
+        if self.gpus and len(self.gpus) > (stages := self.stage_count(len(self.gpus))):
+            raise ValueError(f"--gpus names {len(self.gpus)} GPUs for only {stages} stage(s)")
+        return self
+
+    def stage_count(self, gpus: int) -> int:
+        return self.stages or len(self.gpu_memory or ()) or gpus or 1
+
+    @classmethod
+    def resolve(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:
+        """Lay the given settings over those of a YAML file. None counts as not given."""
+        stored = _read_config(Path(config).expanduser()) if config is not None else {}
+        # One file serves every command, so `generate` passes over what only `serve` reads.
+        foreign = ServeOptions.model_fields.keys() - cls.model_fields.keys()
+        values = {name: value for name, value in stored.items() if name not in foreign}
+        return cls(**values | {name: value for name, value in given.items() if value is not None})
+
+
+class ServeOptions(LoadOptions):
+    host: Location = Field("127.0.0.1", description="address to listen on")
+    port: int = Field(8000, ge=1, le=65535, description="HTTP port")
+    served_name: Location | None = Field(None, description="name in requests; default: --model")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        # Given bytes, the parser honours a byte-order mark, UTF-16's too.
+        stored = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {summary(error)}") from None
+    if not isinstance(stored, dict | None):
+        raise InputError(f"{path} must hold settings by name, such as 'stages: 2'.")
+    values = {str(k).replace("-", "_"): v for k, v in (stored or {}).items() if v is not None}
+    version = values.pop("version", CONFIG_VERSION)
+    if str(version) != str(CONFIG_VERSION):
+        raise InputError(f"{path} has version {version!r}; this release reads {CONFIG_VERSION}.")
+    for name in ("model", "weights"):
+        if isinstance(values.get(name), str) and (path.parent / values[name]).exists():
+            values[name] = str(path.parent / values[name])
+    return values

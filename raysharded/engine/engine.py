@@ -1,0 +1,204 @@
+"""The loop that keeps a step in flight for every stage."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from raysharded.engine.pipeline import Pipeline, PipelineDownError
+from raysharded.engine.request import Generation, LogitsRequest, Request
+from raysharded.engine.scheduler import Scheduler, Span
+from raysharded.errors import RayShardedError, StageError, summary
+from raysharded.kernels.interface import blocks_for
+from raysharded.stage.messages import NOT_FINITE, Step, StepResult
+from raysharded.stage.stage import Limits
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 2.0
+
+
+class _InFlight(NamedTuple):
+    spans: list[Span[Request]]
+    step: Step
+    result: Future[StepResult]
+
+
+class Engine:
+    """One thread owns all state; the others reach it through a queue."""
+
+    def __init__(self, pipeline: Pipeline, limits: Limits, step_timeout: float) -> None:
+        self._pipeline, self._step_timeout = pipeline, step_timeout
+        self._depth = len(pipeline.seats)
+        self.scheduler: Scheduler[Request] = Scheduler(limits, self._depth)
+        self.failure: RayShardedError | None = None
+        """Why the engine has stopped, once it has."""
+        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._accepting = threading.Lock()
+        self._live: set[Request] = set()
+        self._in_flight: deque[_InFlight] = deque()
+        self._last_progress = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="raysharded-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, *requests: Request) -> None:
+        with self._accepting:
+            if self.failure:
+                raise _copy(self.failure)
+            self._inbox.put(partial(self._add, requests))
+
+    def cancel(self, *requests: Request) -> None:
+        """Harmless for requests that have ended."""
+        if not self.failure:
+            self._inbox.put(partial(self._drop, *requests))
+
+    def close(self) -> None:
+        self._refuse(RayShardedError("The model is closed."))
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _refuse(self, failure: RayShardedError) -> RayShardedError:
+        with self._accepting:
+            self.failure = self.failure or failure
+            return self.failure
+
+    def _run(self) -> None:
+        reason = RayShardedError("The model is closed.")
+        try:
+            while not self.failure:
+                self._receive()
+                self._collect()
+                self._launch()
+        except PipelineDownError as error:
+            reason = StageError(str(error))
+        except Exception as error:
+            log.exception("The engine stopped")
+            reason = RayShardedError(f"The engine stopped: {summary(error)}")
+        reason = self._refuse(reason)
+        self._drain()
+        for request in list(self._live):
+            self._fail(request, reason)
+
+    def _receive(self) -> None:
+        """Wait for a command or a finished step."""
+        try:
+            if command := self._inbox.get(timeout=min(_HEARTBEAT_SECONDS, self._step_timeout)):
+                command()
+        except queue.Empty:
+            if not self._in_flight:
+                self.scheduler.audit()
+                self._send([], Step.empty())
+        self._drain()
+
+    def _drain(self) -> None:
+        while not self._inbox.empty():
+            if command := self._inbox.get():
+                command()
+
+    def _collect(self) -> None:
+        while self._in_flight and self._in_flight[0].result.done():
+            spans, step, result = self._in_flight.popleft()
+            self._last_progress = time.monotonic()
+            error = result.exception()
+            if error is None:
+                self._deliver(spans, step, result.result())
+            elif isinstance(error, PipelineDownError) or not spans:
+                raise PipelineDownError(str(error))
+            else:
+                for span in spans:
+                    if span.current:
+                        self._fail(span.sequence, StageError(str(error)))
+        if self._in_flight and time.monotonic() - self._last_progress > self._step_timeout:
+            stage = self._pipeline.silent_stage()
+            raise PipelineDownError(
+                f"{'A stage' if stage is None else f'Stage {stage}'} gave no answer in "
+                f"{self._step_timeout:g} s. Load the model again; if it was only slow, raise "
+                "--step-timeout."
+            )
+
+    def _launch(self) -> None:
+        while len(self._in_flight) < self._depth and (spans := self.scheduler.schedule()):
+            self._send(spans, _build_step(spans))
+
+    def _send(self, spans: list[Span[Request]], step: Step) -> None:
+        if not self._in_flight:
+            self._last_progress = time.monotonic()
+        result = self._pipeline.submit(step)
+        self._in_flight.append(_InFlight(spans, step, result))
+        result.add_done_callback(lambda _: self._inbox.put(None))
+
+    def _deliver(self, spans: list[Span[Request]], step: Step, result: StepResult) -> None:
+        for index, (draw, token) in enumerate(zip(step.draws, result.tokens, strict=True)):
+            span = spans[draw.sequence]
+            request = span.sequence
+            assert isinstance(request, Generation)
+            if span.current and token == NOT_FINITE:
+                self._fail(request, StageError(_NOT_FINITE_ADVICE))
+            elif span.current:
+                self._advance(request, partial(request.accept, token, result.logprobs.get(index)))
+        for sequence, logits in zip(step.logits_for, result.logits, strict=True):
+            span = spans[sequence]
+            assert isinstance(span.sequence, LogitsRequest)
+            if span.current:
+                self._advance(span.sequence, partial(span.sequence.accept, span.start, logits))
+
+    def _advance(self, request: Request, accept: Callable[[], bool]) -> None:
+        try:
+            if accept():
+                self._drop(request)
+        except Exception as error:  # One request's trouble must not stop the others.
+            self._fail(request, RayShardedError(f"The request failed: {summary(error)}"))
+
+    def _add(self, requests: tuple[Request, ...]) -> None:
+        for request in requests:
+            self._live.add(request)
+            self.scheduler.add(request)
+
+    def _drop(self, *requests: Request) -> None:
+        for request in requests:
+            if request in self._live:
+                self._live.remove(request)
+                self.scheduler.remove(request)
+
+    def _fail(self, request: Request, error: RayShardedError) -> None:
+        self._drop(request)
+        try:
+            request.on_error(_copy(error))
+        except Exception:  # Its listener is gone, as when an event loop has closed.
+            log.debug("Nobody took a request's error", exc_info=True)
+
+
+_NOT_FINITE_ADVICE = (
+    "The model's logits were not finite, which usually means that float16 overflowed. "
+    "Use --dtype bfloat16 or float32."
+)
+
+
+def _copy(error: RayShardedError) -> RayShardedError:
+    """Each raise adds to an exception's traceback, so callers must not share one."""
+    return type(error)(*error.args)
+
+
+def _build_step(spans: list[Span[Request]]) -> Step:
+    tokens = chain.from_iterable(s.sequence.tokens[s.start : s.stop] for s in spans)
+    blocks = chain.from_iterable(s.sequence.blocks[: blocks_for(s.stop)] for s in spans)
+    extents = [(s.start, s.stop - s.start, s.sequence.prompt_length) for s in spans]
+    step = Step(
+        np.fromiter(tokens, np.int32), np.array(extents, np.int32).T, np.fromiter(blocks, np.int32)
+    )
+    for index, span in enumerate(spans):
+        if not isinstance(span.sequence, Generation):
+            step.logits_for.append(index)
+        elif span.stop == len(span.sequence.tokens):
+            step.draws.append(span.sequence.draw(index))
+    return step

@@ -1,0 +1,143 @@
+"""What the engine needs from a row of stages, and the simplest thing that provides it."""
+
+from __future__ import annotations
+
+import os
+import socket
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.errors import InputError, RayShardedError, StageError, summary
+from raysharded.planning.plan import Plan
+from raysharded.stage.device import (
+    DeviceInfo,
+    describe_cpu,
+    describe_gpu,
+    limit_gpu_memory,
+    peak_bytes,
+    usable_cores,
+)
+from raysharded.stage.messages import Step, StepResult
+from raysharded.stage.stage import Stage
+from raysharded.terminal import OnProgress
+
+
+class PipelineDownError(StageError):
+    """A stage is gone, so no later step can succeed."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a stage runs."""
+
+    device: str
+    node: str
+    pid: int
+    info: DeviceInfo
+
+
+class Pipeline(Protocol):
+    """Every stage runs steps in the order in which they were submitted. That lets a prompt's
+    chunks follow each other closely, and a KV block be reused while a step still reads it."""
+
+    seats: list[Seat]
+
+    def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None: ...
+
+    def submit(self, step: Step) -> Future[StepResult]:
+        """The future fails with `StageError`, or `PipelineDownError` if nothing more will work."""
+
+    def silent_stage(self) -> int | None:
+        """The first stage that does not answer, if one can be told."""
+
+    def peak_memory(self) -> list[int | None]:
+        """The most that each stage has held on its device, where that can be told apart."""
+
+    def close(self) -> None: ...
+
+
+def stage_failure(index: int, error: Exception) -> RayShardedError:
+    if isinstance(error, InputError):
+        return error
+    if isinstance(error, torch.OutOfMemoryError):
+        return StageError(
+            f"Stage {index} ran out of GPU memory. If another program shares that GPU, leave it "
+            f"room with --gpu-memory. {summary(error)}"
+        )
+    return StageError(f"Stage {index} failed with {type(error).__name__}: {summary(error)}")
+
+
+def assign_gpus(chosen: tuple[int, ...] | None, visible: int, stages: int) -> list[int]:
+    """A GPU for each stage. Where stages outnumber GPUs, neighbours share one."""
+    if chosen and max(chosen) >= visible:
+        raise InputError(f"--gpus names GPU {max(chosen)}, but {visible} GPU(s) are visible.")
+    gpus = (chosen or range(visible))[:stages]
+    return [gpus[stage * len(gpus) // stages] for stage in range(stages)] if gpus else []
+
+
+class LocalPipeline:
+    """Stages called one after another in this process: for tests, and to time them without hops."""
+
+    def __init__(self, stages: int, gpus: list[int]) -> None:
+        self._devices = [torch.device("cuda", gpu) for gpu in gpus] or [
+            torch.device("cpu")
+        ] * stages
+        infos = [describe_gpu(gpu) for gpu in gpus] or [describe_cpu(len(usable_cores()))] * stages
+        self.seats = [
+            Seat(str(device), socket.gethostname(), os.getpid(), info)
+            for device, info in zip(self._devices, infos, strict=True)
+        ]
+        self._gpus = gpus
+        self.stages: list[Stage] = []
+
+    def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
+        for gpu in set(self._gpus):
+            sharing = [s for s, its in zip(plan.stages, self._gpus, strict=True) if its == gpu]
+            torch.cuda.reset_peak_memory_stats(gpu)
+            held = torch.cuda.memory_reserved(gpu)
+            limit_gpu_memory(gpu, held + sum(stage.allocator_bytes for stage in sharing))
+        done, total = 0, sum(stage.config.load_parts for stage in plan.stages)
+        for stage_plan, device in zip(plan.stages, self._devices, strict=True):
+            with _on(device):
+                self.stages.append(Stage(stage_plan.config, device))
+                for _ in self.stages[-1].load(files):
+                    done += 1
+                    on_progress(done, total)
+
+    def submit(self, step: Step) -> Future[StepResult]:
+        future: Future[StepResult] = Future()
+        for index, (stage, device) in enumerate(zip(self.stages, self._devices, strict=True)):
+            try:
+                with _on(device):
+                    output = stage.run(step)
+            except Exception as error:
+                future.set_exception(stage_failure(index, error))
+                break
+            if isinstance(output, StepResult):
+                future.set_result(output)
+            else:
+                step = output
+        return future
+
+    def silent_stage(self) -> int | None:
+        return None
+
+    def peak_memory(self) -> list[int | None]:
+        alone = len(self._gpus) == len(set(self._gpus))
+        return [peak_bytes(d) if alone else None for d in self._devices]
+
+    def close(self) -> None:
+        self.stages.clear()
+        for gpu in set(self._gpus):
+            limit_gpu_memory(gpu, None)
+        if self._gpus:
+            torch.cuda.empty_cache()
+
+
+def _on(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -1,0 +1,69 @@
+"""Check prompts and turn them into tokens."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raysharded.checkpoint.tokenizer import Tokenizer
+from raysharded.errors import InputError
+
+Prompt = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class PromptReader:
+    tokenizer: Tokenizer | None
+    vocabulary: int
+    context: int
+
+    def read(self, prompt: Prompt, room: int = 1) -> list[int]:
+        """`room` tokens of the context must remain for the answer."""
+        tokens = self._encode(prompt) if isinstance(prompt, str) else _as_ids(prompt)
+        if not tokens:
+            raise InputError("The prompt is empty. Give at least one token.")
+        if len(tokens) + room > self.context:
+            needs = f", and {room} more must fit" if len(tokens) <= self.context else ""
+            raise self._too_long(f"{len(tokens)} tokens{needs}")
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self.vocabulary:
+                raise InputError(
+                    f"Token id {token} is outside the model's vocabulary of {self.vocabulary}."
+                )
+        return tokens
+
+    def read_chat(self, message: str) -> list[int]:
+        if not message:
+            raise InputError("The prompt is empty. Give --chat a message.")
+        text = self._need_tokenizer().render_chat([{"role": "user", "content": message}])
+        return self.read(self._encode(text, special_tokens=False))
+
+    def _encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        if not text:
+            return []
+        tokenizer = self._need_tokenizer()
+        # Spares tokenizing megabytes only to refuse them.
+        if len(text) > self.context * tokenizer.longest_token:
+            raise self._too_long(f"{len(text)} characters")
+        return tokenizer.encode(text, special_tokens)
+
+    def _need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError("The model's folder has no tokenizer, so prompts must be token ids.")
+        return self.tokenizer
+
+    def _too_long(self, size: str) -> InputError:
+        return InputError(
+            f"The prompt is too long for the context of {self.context} tokens: it has {size}. "
+            "Shorten it, or raise --max-context if the model allows."
+        )
+
+
+def _as_ids(prompt: Sequence[int]) -> list[int]:
+    try:
+        if not isinstance(prompt, bytes):
+            return [operator.index(token) for token in prompt]
+    except TypeError:
+        pass
+    raise InputError("A prompt must be a string or a list of token ids.")

@@ -1,0 +1,112 @@
+"""A request's own state: what it asks of each step, and what it makes of the answers."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from raysharded.checkpoint.tokenizer import Tokenizer
+from raysharded.config import Sampling
+from raysharded.engine.scheduler import Sequence
+from raysharded.engine.text import Detokenizer, StopFilter
+from raysharded.stage.messages import Draw, Logprob, Penalties
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Output:
+    """A whole answer or, in a stream, what is new since the last piece."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprob] | None = None
+
+    @classmethod
+    def join(cls, pieces: Iterable[Output]) -> Output:
+        pieces = list(pieces)
+        logprobs = [entry for piece in pieces for entry in piece.logprobs or ()]
+        return cls(
+            "".join(piece.text for piece in pieces),
+            [token for piece in pieces for token in piece.token_ids],
+            pieces[-1].finish_reason,
+            logprobs or None,
+        )
+
+
+class Request(Sequence):
+    """Its callbacks run on the engine's thread and must not block."""
+
+    def __init__(self, prompt: list[int], on_error: Callable[[Exception], object]) -> None:
+        super().__init__(list(prompt))
+        self.prompt_length = len(prompt)
+        self.on_error = on_error
+
+
+class LogitsRequest(Request):
+    def __init__(
+        self,
+        prompt: list[int],
+        on_logits: Callable[[np.ndarray], object],
+        on_error: Callable[[Exception], object],
+    ) -> None:
+        super().__init__(prompt, on_error)
+        self._on_logits = on_logits
+        self._chunks: list[np.ndarray] = []
+
+    def accept(self, start: int, logits: np.ndarray) -> bool:
+        """Whether the request is now complete."""
+        if start == 0:
+            self._chunks.clear()  # A replay starts over.
+        self._chunks.append(logits)
+        if start + len(logits) < self.prompt_length:
+            return False
+        self._on_logits(np.concatenate(self._chunks))
+        return True
+
+
+class Generation(Request):
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        tokenizer: Tokenizer | None,
+        end_tokens: frozenset[int],
+        context: int,
+        sink: Callable[[Output | Exception], object],
+    ) -> None:
+        super().__init__(prompt, sink)
+        self._sampling, self._sink = sampling, sink
+        self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        self._end_tokens = frozenset() if sampling.ignore_eos else end_tokens
+        self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
+        self._detokenizer = Detokenizer(tokenizer.decode if tokenizer else lambda _: "", prompt)
+        self._stops = StopFilter(sampling.stop)
+
+    def draw(self, sequence: int) -> Draw:
+        s, penalties = self._sampling, None
+        strengths = (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
+        if strengths != (1, 0, 0):
+            penalties = Penalties(*strengths, np.array(self.tokens, np.int32), self.prompt_length)
+        filters = (s.temperature, s.top_k, s.top_p, s.min_p)
+        return Draw(sequence, len(self.tokens), self._seed, *filters, s.logprobs, penalties)
+
+    def accept(self, token: int, logprob: Logprob | None) -> bool:
+        """Whether the request is now complete."""
+        self.tokens.append(token)
+        ended, full = token in self._end_tokens, len(self.tokens) >= self._longest
+        text = "" if ended else self._detokenizer.add(token)
+        if ended or full:
+            text = self._stops.add(text + self._detokenizer.flush()) + self._stops.flush()
+        else:
+            text = self._stops.add(text)
+        reason: FinishReason | None = "length" if full else None
+        if ended or self._stops.stopped:
+            reason = "stop"
+        self._sink(Output(text, [token], reason, [logprob] if logprob else None))
+        return reason is not None

@@ -1,0 +1,70 @@
+"""Turn a growing list of tokens into text that can be sent at once and never taken back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+class Detokenizer:
+    """A token's text depends on those before it (a leading space, the bytes of one character),
+    so new tokens are decoded behind a little context, whose own text is then cut off."""
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
+        self._decode = decode
+        self._pending: list[int] = []
+        # A character has at most four bytes, so one of these starts on a whole one.
+        for length in range(4, 8):
+            self._context = prompt[-length:]
+            self._context_text = decode(self._context)
+            if not self._context_text.startswith(_BROKEN):
+                break
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self._pending_text()
+        if not text or text.endswith(_BROKEN):
+            return ""
+        self._context, self._pending = self._pending, []
+        self._context_text = self._decode(self._context)
+        return text
+
+    def flush(self) -> str:
+        """What is left at the end; a character that was cut off reads as U+FFFD."""
+        text = self._pending_text()
+        self._pending = []
+        return text
+
+    def _pending_text(self) -> str:
+        text = self._decode(self._context + self._pending)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        # With byte fallback, one unfinished character spoils the whole run of bytes before it.
+        return self._decode(self._pending)
+
+
+class StopFilter:
+    """Holds back text that may turn out to begin a stop string."""
+
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def add(self, text: str) -> str:
+        text = self._held + text
+        found = [index for stop in self._stops if (index := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        cut = next((i for i in range(len(text)) if self._begins_a_stop(text[i:])), len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text
+
+    def _begins_a_stop(self, tail: str) -> bool:
+        return any(stop.startswith(tail) for stop in self._stops)

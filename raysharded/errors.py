@@ -1,0 +1,19 @@
+"""The errors that users see. Each message names the cause and, where there is one, the remedy."""
+
+
+class RayShardedError(Exception):
+    """Base of every error that raysharded raises on purpose."""
+
+
+class InputError(RayShardedError, ValueError):
+    """A setting, checkpoint or prompt cannot be used as given."""
+
+
+class StageError(RayShardedError, RuntimeError):
+    """A stage raised, died or stopped answering."""
+
+
+def summary(error: BaseException) -> str:
+    """Another library's exception as one line."""
+    text = " ".join(str(error).split())
+    return text[:400] or type(error).__name__

@@ -1,0 +1,1 @@
+"""The operations of a decoder layer, in plain PyTorch and in Triton."""

@@ -1,0 +1,111 @@
+"""Paged attention in tiles with a running softmax, so memory does not grow with the context."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from raysharded.kernels.interface import BLOCK_TOKENS, Batch
+
+_QUERY_TILE = 128
+_KEY_TILE = 1024
+_MIN_KEYS_PER_SEQUENCE = 64
+
+
+def scratch_bytes(heads: int, kv_heads: int, head_size: int, tokens: int, keys: int) -> int:
+    queries, keys = min(tokens, _QUERY_TILE), min(keys, _KEY_TILE)
+    gathered = 2 * kv_heads * keys * head_size * 6  # as stored, and as float32
+    scores = (heads + 1) * queries * keys * 4
+    return gathered + scores + 4 * heads * queries * head_size * 4
+
+
+@dataclass
+class _Tile:
+    """Equally many consecutive tokens from each of some sequences."""
+
+    tokens: slice
+    positions: Tensor
+    """[sequences, queries]"""
+    table_starts: Tensor
+    context: int
+    """Keys that the furthest query sees."""
+    unmasked: int
+    """Keys that every query sees."""
+
+
+class PagedAttention:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._tiles = list(self._cut())
+
+    def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
+        out = queries.new_empty(queries.shape)
+        for tile in self._tiles:
+            out[tile.tokens] = self._attend(queries[tile.tokens], cache, tile)
+        return out
+
+    def _cut(self) -> Iterator[_Tile]:
+        batch = self.batch
+        starts, lengths = batch.query_starts.tolist(), batch.context_lengths.tolist()
+        together = _KEY_TILE // _MIN_KEYS_PER_SEQUENCE
+        for first in range(0, batch.decodes, together):
+            group = slice(first, min(first + together, batch.decodes))
+            positions = batch.context_lengths[group, None] - 1
+            tables = batch.table_starts[group, None]
+            yield _Tile(group, positions, tables, max(lengths[group]), min(lengths[group]))
+        for sequence in range(batch.decodes, len(lengths)):
+            end = starts[sequence + 1]
+            offset = lengths[sequence] - end
+            for first in range(starts[sequence], end, _QUERY_TILE):
+                last = min(first + _QUERY_TILE, end)
+                positions = torch.arange(first + offset, last + offset, device=batch.blocks.device)
+                tables = batch.table_starts[sequence, None, None]
+                yield _Tile(
+                    slice(first, last), positions[None], tables, last + offset, first + offset + 1
+                )
+
+    def _attend(self, queries: Tensor, cache: Tensor, tile: _Tile) -> Tensor:
+        _, kv_heads, _, size = cache.shape
+        sequences, length = tile.positions.shape
+        # [KV heads, sequences, queries * heads per KV head, size]
+        q = queries.reshape(sequences, length, kv_heads, -1, size).permute(2, 0, 1, 3, 4)
+        q = q.flatten(2, 3).float() * size**-0.5
+
+        step = _KEY_TILE // sequences
+        out, peak, total = self._part(q, cache, tile, 0, min(step, tile.context), None)
+        for start in range(step, tile.context, step):
+            stop = min(start + step, tile.context)
+            part, new_peak, part_total = self._part(q, cache, tile, start, stop, peak)
+            decay = (peak - new_peak).exp_()
+            out, total, peak = (
+                part.addcmul_(out, decay),
+                part_total.addcmul_(total, decay),
+                new_peak,
+            )
+        out = out.div_(total).view(kv_heads, sequences, length, -1, size)
+        return out.permute(1, 2, 0, 3, 4).reshape(queries.shape)
+
+    def _part(
+        self, q: Tensor, cache: Tensor, tile: _Tile, start: int, stop: int, floor: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Over some keys: the weighted values, the peak score so far, and the sum of weights."""
+        wanted = torch.arange(start, stop, device=q.device)
+        # Past its end a sequence re-reads its own last key: other slots may hold anything.
+        read = torch.minimum(wanted, tile.positions[:, -1:])
+        slots = self.batch.blocks[tile.table_starts + read // BLOCK_TOKENS] * BLOCK_TOKENS
+        slots = slots + read % BLOCK_TOKENS
+        gathered = cache.flatten(0, 1).index_select(1, slots.flatten()).float()
+        keys, values = gathered.view(2, -1, *slots.shape, q.shape[-1])
+
+        scores = q @ keys.mT
+        if stop > tile.unmasked:
+            future = wanted > tile.positions[:, :, None, None]
+            scores.unflatten(2, (future.shape[1], -1)).masked_fill_(future, -torch.inf)
+        peak = scores.amax(dim=-1, keepdim=True)
+        if floor is not None:
+            peak = torch.maximum(peak, floor)
+        weights = scores.sub_(peak).exp_()
+        return weights @ values, peak, weights.sum(dim=-1, keepdim=True)

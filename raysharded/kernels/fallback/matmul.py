@@ -1,0 +1,75 @@
+"""Quantized matmul that dequantizes a tile of outputs at a time."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from raysharded.kernels.quantized import STRIP, QuantizedWeight
+
+# A CPU wants a tile to stay in its cache; a GPU wants few launches.
+_TILE_WEIGHTS = {"cpu": 2**20, "cuda": 2**23}
+_BYTES_PER_TILE_WEIGHT = 20
+
+
+def scratch_bytes(largest_matrix: int, device_type: str) -> int:
+    return min(largest_matrix, _TILE_WEIGHTS[device_type]) * _BYTES_PER_TILE_WEIGHT
+
+
+def quantized_linear(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    whole_strips = weight.encoding.group_size % STRIP == 0
+    if whole_strips:
+        x = _in_stored_order(x, weight.encoding.bits)
+    out = x.new_empty(len(x), weight.outputs)
+    step = max(1, _TILE_WEIGHTS[x.device.type] // weight.inputs)
+    for start in range(0, weight.outputs, step):
+        tile = weight.rows(start, start + step)
+        dense = _dequantize_as_stored(tile, x.dtype) if whole_strips else tile.dequantize()
+        out[:, start : start + step] = linear(x, dense.to(x.dtype))
+    return out
+
+
+def _in_stored_order(x: Tensor, bits: int) -> Tensor:
+    """Shuffle the inputs like the nibbles, which is far cheaper than unshuffling the weights."""
+    if x.shape[1] % STRIP:
+        x = pad(x, (0, -x.shape[1] % STRIP))
+    return x.unflatten(1, (-1, 4, 8)).transpose(2, 3).flatten(1) if bits == 4 else x
+
+
+def _dequantize_as_stored(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    encoding = weight.encoding
+    stored = weight.codes.view(torch.uint8).transpose(0, 1)
+    if encoding.bits == 4:
+        index = stored.to(torch.int32, memory_format=torch.contiguous_format).flatten()
+        values = _pair_table(encoding.codebook, dtype, index.device).index_select(0, index)
+        values = values.view(dtype)
+    else:
+        values = stored.to(dtype, memory_format=torch.contiguous_format)
+
+    # A short last group is handled by cutting all groups into runs that divide the row.
+    width = stored.shape[1] * STRIP
+    run = math.gcd(encoding.group_size, width)
+    values = values.view(weight.outputs, -1, run)
+
+    def per_run(per_group: Tensor) -> Tensor:
+        if run != encoding.group_size:
+            per_group = per_group.repeat_interleave(encoding.group_size // run, dim=0)
+        return per_group[: width // run].T[:, :, None]
+
+    if weight.zeros is not None:
+        values.sub_(per_run(weight.zeros.to(dtype)))
+    return values.mul_(per_run(weight.scales.float())).flatten(1)
+
+
+@cache
+def _pair_table(
+    codebook: tuple[float, ...] | None, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """The two values of each byte as one wide element, so that one lookup fetches both."""
+    values = torch.tensor(codebook or range(16), dtype=dtype)
+    pairs = torch.stack((values.repeat(16), values.repeat_interleave(16)), dim=1)
+    return pairs.view(torch.float64 if dtype.itemsize == 4 else torch.float32).flatten().to(device)

@@ -1,0 +1,77 @@
+"""Quantized matmul for many rows: dequantize a slab of outputs, then call cuBLAS."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from raysharded.kernels.interface import SLAB_BYTES
+from raysharded.kernels.quantized import STRIP, QuantizedWeight
+
+_BLOCK_OUTPUTS = 32
+_BLOCK_STRIPS = 4
+
+
+@triton.jit(do_not_specialize=["first_output", "slab_outputs"])
+def _dequantize(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    codebook: tl.tensor,
+    slab: tl.tensor,
+    first_output: int,
+    slab_outputs: int,
+    outputs: int,
+    inputs: int,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_STRIPS: tl.constexpr,
+) -> None:
+    """A thread makes eight neighbouring values, and so reads and writes 16 bytes at a time."""
+    row = (tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS))[:, None, None]
+    octet = (tl.program_id(0) * BLOCK_STRIPS * 4 + tl.arange(0, BLOCK_STRIPS * 4))[None, :, None]
+    lane = tl.arange(0, 8)[None, None, :]
+    column = octet * 8 + lane
+    inside = (row < slab_outputs) & (octet * 8 < inputs)
+    output = first_output + row
+    strip = (octet // 4).to(tl.int64) * outputs + output
+    if BITS == 4:
+        code = (tl.load(codes + strip * 8 + lane, inside, 0) >> (octet % 4 * 4)) & 15
+    else:
+        as_bytes = codes.to(tl.pointer_type(tl.uint8))
+        code = tl.load(as_bytes + strip * 32 + octet % 4 * 8 + lane, inside, 0)
+    values = code.to(tl.float32) if codebook is None else tl.load(codebook + code)
+
+    first_in_group = octet * 8 if GROUP % 8 == 0 else tl.minimum(column, inputs - 1)
+    group = first_in_group // GROUP * outputs + output
+    if zeros is not None:
+        values -= tl.load(zeros + group, inside, 0).to(tl.float32)
+    values *= tl.load(scales + group, inside, 0.0).to(tl.float32)
+    tl.store(slab + row * inputs + column, values, (row < slab_outputs) & (column < inputs))
+
+
+@cache
+def codebook_on(codebook: tuple[float, ...] | None, device: torch.device) -> Tensor | None:
+    return None if codebook is None else torch.tensor(codebook, device=device)
+
+
+def dequantized_linear(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    outputs, inputs, encoding = weight.outputs, weight.inputs, weight.encoding
+    most = max(SLAB_BYTES // (inputs * x.itemsize) // 256, 1) * 256
+    slabs = -(-outputs // most)
+    # Even slabs, at boundaries that keep cuBLAS on its aligned kernels.
+    step = min(outputs, -(-outputs // (slabs * 256)) * 256)
+    slab = x.new_empty(step, inputs)
+    out = x.new_empty(len(x), outputs)
+    for start in range(0, outputs, step):
+        count = min(step, outputs - start)
+        _dequantize[(-(-inputs // (_BLOCK_STRIPS * STRIP)), -(-count // _BLOCK_OUTPUTS))](
+            *(weight.codes, weight.scales, weight.zeros, codebook_on(encoding.codebook, x.device)),
+            *(slab, start, count, outputs, inputs),
+            *(encoding.group_size, encoding.bits, _BLOCK_OUTPUTS, _BLOCK_STRIPS),
+        )
+        torch.mm(x, slab[:count].T, out=out[:, start : start + count])
+    return out

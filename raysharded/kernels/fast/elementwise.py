@@ -1,0 +1,108 @@
+"""The small operations between matmuls, each fused into one launch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _add_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    total: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0) * WIDTH + column
+    values = tl.load(x + at, inside, 0.0)
+    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        # Rounded before the norm, as it would be at a cut between stages.
+        values += tl.load(residual + at, inside, 0.0)
+        tl.store(total + at, values, inside)
+    wide = values.to(tl.float32)
+    tl.store(normed + at, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain, inside)
+
+
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    normed = torch.empty_like(x)
+    total = x if residual is None else torch.empty_like(x)
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 512, 1), 16)
+    _add_norm[(rows,)](x, residual, weight, normed, total, eps, width, block, num_warps=warps)
+    return normed, total
+
+
+@triton.jit
+def _gated_silu(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gate = tl.load(gate_up + row * 2 * WIDTH + column, inside).to(tl.float32)
+    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + column, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+
+
+def gated_silu(gate_up: Tensor) -> Tensor:
+    rows, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
+    out = gate_up.new_empty(rows, width)
+    _gated_silu[(rows, -(-width // block))](gate_up, out, width, block)
+    return out
+
+
+@triton.jit(do_not_specialize=["pool_slots"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    pool_slots: int,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    lane = tl.arange(0, BLOCK_HALF)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (lane < HALF)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + lane
+    first = tl.load(source, inside).to(tl.float32)
+    second = tl.load(source + HALF, inside).to(tl.float32)
+    slot = tl.load(slots + token)
+
+    is_value = head >= HEADS + KV_HEADS
+    c = tl.where(is_value, 1.0, tl.load(cos + token * HALF + lane, lane < HALF))
+    s = tl.where(is_value, 0.0, tl.load(sin + token * HALF + lane, lane < HALF))
+    first, second = first * c - second * s, second * c + first * s
+
+    tl.store(source, first, inside & (head < HEADS))
+    tl.store(source + HALF, second, inside & (head < HEADS))
+    target = cache + ((head - HEADS).to(tl.int64) * pool_slots + slot) * 2 * HALF + lane
+    cached = inside & (head >= HEADS) & (slot >= 0)
+    tl.store(target, first, cached)
+    tl.store(target + HALF, second, cached)
+
+
+def rotate_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+    tokens, all_heads, size = qkv.shape
+    _, kv_heads, pool_slots, _ = cache.shape
+    heads, half, block_heads = all_heads - 2 * kv_heads, size // 2, 16
+    _rotate_and_store[(tokens, -(-all_heads // block_heads))](
+        *(qkv, cos, sin, cache, slots, pool_slots),
+        *(heads, kv_heads, half, block_heads, triton.next_power_of_2(half)),
+    )
+    return qkv[:, :heads]

@@ -1,0 +1,1 @@
+"""One decoder, described by data, of which a stage holds a part."""

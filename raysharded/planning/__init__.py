@@ -1,0 +1,1 @@
+"""Decide which layers go where, and how much memory each stage needs. Pure arithmetic."""

@@ -1,0 +1,30 @@
+"""Split layers into consecutive ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+Cost = Callable[[int, range], float | None]
+"""Of giving a stage a range, or None if that is not allowed."""
+
+
+def partition(layers: int, stages: int, cost: Cost) -> list[range] | None:
+    """Non-empty ranges that minimise the largest cost, or None if no split is allowed.
+
+    If a range is not allowed, a longer one from the same start must not be either.
+    """
+    # By layers covered: the largest cost, the sum of squares (which evens out ties), the ranges.
+    best: dict[int, tuple[float, float, list[range]]] = {0: (0.0, 0.0, [])}
+    for stage in range(stages):
+        last_stop = layers - (stages - 1 - stage)
+        reached: dict[int, tuple[float, float, list[range]]] = {}
+        for start, (worst, squares, ranges) in best.items():
+            for stop in range(layers if stage == stages - 1 else start + 1, last_stop + 1):
+                price = cost(stage, range(start, stop))
+                if price is None:
+                    break
+                score = (max(worst, price), squares + price**2)
+                if stop not in reached or score < reached[stop][:2]:
+                    reached[stop] = (*score, [*ranges, range(start, stop)])
+        best = reached
+    return best[layers][2] if layers in best else None

@@ -1,0 +1,1 @@
+"""One range of layers on one device."""

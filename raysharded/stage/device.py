@@ -1,0 +1,103 @@
+"""Describe a device to the planner, and hold a process to its budget on it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sysconfig
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+
+CUDA_RUNTIME_BYTES = 768 * 2**20
+"""Kept out of PyTorch's reach for the CUDA context, loaded kernels and graphs."""
+
+ALLOCATOR_ENV = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+"""Without this, PyTorch's allocator wastes up to a megabyte per tensor and fragments."""
+
+_SMALLEST_CONTEXT_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    kind: str
+    """`cuda` or `cpu`."""
+    name: str
+    identity: str
+    """Equal for stages that share the device's memory."""
+    available_bytes: int
+    speed: float = 1.0
+    """Comparable within a kind: memory bandwidth of a GPU, cores of a CPU."""
+    capability: tuple[int, int] = (9, 0)
+    triton_problem: str | None = None
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.kind == "cpu" or self.capability >= (8, 0)
+
+
+def describe_cpu(cores: int, node: str = "") -> DeviceInfo:
+    return DeviceInfo("cpu", "CPU", node, psutil.virtual_memory().available, cores)
+
+
+def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
+    """Asking what is free makes a CUDA context, which then holds memory on that GPU."""
+    properties = torch.cuda.get_device_properties(index)
+    available = properties.total_memory
+    if ask_free:
+        # A budget covers the context too, and ours is no longer counted as free.
+        available = torch.cuda.mem_get_info(index)[0] + _SMALLEST_CONTEXT_BYTES
+    capability = (properties.major, properties.minor)
+    bandwidth = 2e3 * properties.memory_clock_rate * properties.memory_bus_width / 8
+    return DeviceInfo(
+        kind="cuda",
+        name=properties.name,
+        identity=str(properties.uuid),
+        available_bytes=available,
+        speed=bandwidth or 1.0,
+        capability=capability,
+        triton_problem=_triton_problem(capability),
+    )
+
+
+def _triton_problem(capability: tuple[int, int]) -> str | None:
+    if capability < (8, 0):
+        return "Triton needs compute capability 8.0, and this GPU has {}.{}".format(*capability)
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+        return "Triton needs a C compiler, and neither gcc nor clang is installed"
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        return "Triton needs Python's C headers (python3-dev), and they are not installed"
+    return None
+
+
+def limit_gpu_memory(index: int, allocator_bytes: int | None) -> None:
+    """Make PyTorch raise rather than hold more than this. None lifts the limit."""
+    total = torch.cuda.get_device_properties(index).total_memory
+    fraction = 1.0 if allocator_bytes is None else min(allocator_bytes / total, 1.0)
+    torch.cuda.set_per_process_memory_fraction(fraction, index)
+
+
+def peak_bytes(device: torch.device) -> int | None:
+    """The most that PyTorch's allocator has held on a GPU, slack included."""
+    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
+
+
+def pin_to_cores(cores: list[int]) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        for thread in psutil.Process().threads():
+            try:
+                os.sched_setaffinity(thread.id, cores)
+            except ProcessLookupError:
+                continue
+    torch.set_num_threads(len(cores))
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))

@@ -1,0 +1,60 @@
+"""Decode steps as CUDA graphs, one per batch size; a step is padded up to the next."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from raysharded.stage.inputs import Inputs, Layout
+from raysharded.stage.messages import Step
+
+
+def batch_sizes(largest: int) -> list[int]:
+    sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
+    return [*(size for size in sizes if size < largest), largest]
+
+
+class DecodeGraphs:
+    def __init__(
+        self,
+        forward: Callable[[Inputs, Tensor], Tensor],
+        hidden: Tensor,
+        output: Tensor,
+        blocks_per_sequence: int,
+    ) -> None:
+        """`hidden` and `output` are the buffers that all graphs share, a row per sequence."""
+        self._hidden, self._output = hidden, output
+        largest = len(output)
+        self._sizes = batch_sizes(largest)
+        room = Layout(largest, largest).header_size + largest * blocks_per_sequence
+        self._indices = hidden.new_zeros(room, dtype=torch.int32)
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        # Largest first, so that the others fit in the memory that it leaves in the pool.
+        for size in reversed(self._sizes):
+            inputs = Layout(size, size).view(self._indices, decodes=size, longest_query=1)
+            graph = self._graphs[size] = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(stream):
+                self._upload(Step.empty(), size)
+                forward(inputs, hidden[:size])  # Compiling cannot be captured.
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                output[:size].copy_(forward(inputs, hidden[:size]))
+
+    def replay(self, step: Step, hidden: Tensor | None) -> Tensor:
+        """The result is overwritten by the next replay."""
+        rows = len(step.token_ids)
+        size = self._sizes[bisect_left(self._sizes, rows)]
+        self._upload(step, size)
+        if hidden is not None:
+            self._hidden[:rows].copy_(hidden, non_blocking=True)
+        self._graphs[size].replay()
+        return self._output[:rows]
+
+    def _upload(self, step: Step, size: int) -> None:
+        packed = Layout(size, size).pack(step)
+        self._indices[: len(packed)].copy_(packed, non_blocking=True)

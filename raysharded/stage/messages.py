@@ -1,0 +1,75 @@
+"""What travels down the pipeline and what comes back. A stage remembers nothing but its KV pool,
+so a step says everything that is needed to run it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Penalties(NamedTuple):
+    repetition: float
+    presence: float
+    frequency: float
+    history: np.ndarray
+    prompt_length: int
+
+
+class Draw(NamedTuple):
+    """Choose the token that follows one of the step's sequences."""
+
+    sequence: int
+    position: int
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    logprobs: int | None = None
+    penalties: Penalties | None = None
+
+
+@dataclass
+class Step:
+    """The next tokens of some sequences; those with a single token come first."""
+
+    token_ids: np.ndarray
+    """Of all sequences, end to end."""
+    spans: np.ndarray
+    """Rows, per sequence: position of its first token here, tokens here, length of its prompt."""
+    blocks: np.ndarray
+    """Block tables, end to end, each just long enough."""
+    draws: list[Draw] = field(default_factory=list)
+    logits_for: list[int] = field(default_factory=list)
+    """Sequences for whose every token the logits are wanted."""
+    hidden: np.ndarray | None = None
+    """The previous stage's output, as bytes."""
+
+    @classmethod
+    def empty(cls) -> Step:
+        """Computes nothing; coming back, it shows that every stage is alive."""
+        return cls(np.empty(0, np.int32), np.empty((3, 0), np.int32), np.empty(0, np.int32))
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """Under the model's own distribution, before penalties, temperature and filters."""
+
+    logprob: float
+    top: dict[int, float]
+
+
+NOT_FINITE = -1
+"""In place of a token whose logits held NaN or infinity."""
+
+
+@dataclass
+class StepResult:
+    tokens: list[int]
+    """One per draw."""
+    logprobs: dict[int, Logprob]
+    """By index of the draw."""
+    logits: list[np.ndarray]
+    """One per entry of `logits_for`."""
