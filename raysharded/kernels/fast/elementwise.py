@@ -92,7 +92,7 @@ def _rotate_and_store(
     tl.store(source, first, inside & (head < HEADS))
     tl.store(source + HALF, second, inside & (head < HEADS))
     target = cache + ((head - HEADS).to(tl.int64) * pool_slots + slot) * 2 * HALF + lane
-    cached = inside & (head >= HEADS) & (slot >= 0)
+    cached = inside & (tl.where(head >= HEADS, slot, -1) >= 0)
     tl.store(target, first, cached)
     tl.store(target + HALF, second, cached)
 

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
+os.environ.pop("RAY_ADDRESS", None)
+os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # As in a stage's process.
+
+from tests import support
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a random five-layer Llama with a byte-fallback tokenizer."""
+    return support.save_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def oracle(tiny):
+    return support.load_oracle(tiny)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from raysharded.checkpoint.locate import locate
+    from raysharded.errors import InputError
+
+    try:
+        locate(support.SMOLLM).fetch("model.safetensors")
+    except InputError as error:
+        pytest.skip(str(error))
+    return support.SMOLLM

@@ -1,0 +1,48 @@
+"""Compile every launch of a large model's step for a GPU that need not be here.
+
+Prints each kernel's name and shared memory. It is a program because the interpreter, which the
+other tests use, replaces the compiler for a whole process.
+"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from raysharded.kernels.fast import TritonKernels
+from tests.kernels.cases import paged_case, random_weight
+
+
+def compile_instead(kernel, *arguments, grid, warmup, **options):
+    signature, constants, alignments = {}, {}, {}
+    for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
+        if parameter.is_constexpr or value is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+            continue
+        signature[parameter.name] = mangle_type(value)
+        if torch.is_tensor(value) or (not parameter.do_not_specialize and value % 16 == 0):
+            alignments[(index,)] = [["tt.divisibility", 16]]
+    source = ASTSource(kernel, signature, constants, alignments)
+    compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
+    print(compiled.name, compiled.metadata.shared)
+
+
+JITFunction.run = compile_instead
+cpu, dtype = torch.device("cpu"), torch.bfloat16
+kernels = TritonKernels(cpu, processors=128)
+for method, rows in (
+    ("int4", 1),
+    ("int4", 32),
+    ("int4", 64),
+    ("nf4", 64),
+    ("int8", 64),
+    ("nf4", 200),
+):
+    kernels.linear(
+        torch.zeros(rows, 4096, dtype=dtype), random_weight(method, 128, 4096, 4096, cpu)
+    )
+for size in (128, 256):
+    kernels.attention(*paged_case([(9, 1), (0, 9)], 8, 2, size, dtype, cpu)[:3])

@@ -1,0 +1,109 @@
+"""Whole stages on the GPU: accuracy of the 16-bit paths, and memory against the plan."""
+
+import numpy as np
+import pytest
+import torch
+
+from raysharded import Sampling, StageError
+from raysharded.checkpoint.quantize import Quantization
+from raysharded.stage import stage as stage_module
+from tests import support
+from tests.support import greedy, load_in_process, oracle_logits, relative_error
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.04,
+}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return support.save_llama(tmp_path_factory.mktemp("small"), **SHAPE)
+
+
+def transform_for(method):
+    if method == "nf4":
+        pytest.importorskip("bitsandbytes")
+        return support.through_bitsandbytes(method)
+    if method != "none":
+        return lambda weight: Quantization(method, 128).apply(weight.cuda()).dequantize()
+    return None
+
+
+@pytest.mark.parametrize("path", ["graphs", "eager", "fallback"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("method", ["none", "int4", "nf4", "int8"])
+def test_error_is_at_most_twice_that_of_transformers(small, method, dtype, path, monkeypatch):
+    exact = support.load_oracle(small, transform_for(method)).cuda()
+    rounded = support.load_oracle(small, dtype=getattr(torch, dtype)).cuda()
+    rounded.load_state_dict(exact.state_dict())
+    prompts = [support.random_prompt(length, length) for length in (300, 41, 7)]
+    options = {
+        "cuda_graphs": path == "graphs",
+        "kernels": "torch" if path == "fallback" else "auto",
+    }
+    sampled_from = {}
+
+    def record(logits, draws, sample=stage_module.sample):
+        for row, draw in zip(logits, draws, strict=True):
+            sampled_from.setdefault(draw.seed, []).append(row.float().cpu())
+        return sample(logits, draws)
+
+    with load_in_process(
+        small, quantize=method, dtype=dtype, stages=2, max_batch=4, **options
+    ) as model:
+        stages = model._runtime.pipeline.stages
+        assert all((stage._graphs is not None) == (path == "graphs") for stage in stages)
+        monkeypatch.setattr(stage_module, "sample", record)
+        prefilled = model.logits(prompts[0])
+        outputs = model.generate(prompts * 2, [greedy(20, seed=seed) for seed in range(6)])
+
+    cases = [(prompts[0], prefilled)] + [
+        (prompt + output.token_ids[:-1], torch.stack(sampled_from[seed]))
+        for seed, (prompt, output) in enumerate(zip(prompts * 2, outputs, strict=True))
+    ]
+    ratios = []
+    for tokens, ours in cases:
+        truth, theirs = (oracle_logits(oracle, tokens)[-len(ours) :] for oracle in (exact, rounded))
+        ratios.append(relative_error(ours, truth) / relative_error(theirs, truth))
+    print(f"error over transformers' error: {max(ratios):.2f}")
+    assert max(ratios) <= 2
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_a_real_shape_stays_within_its_plan(tmp_path, kernels):
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+    config = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
+    support.llama_config(num_hidden_layers=3, **shape, **config).save_pretrained(tmp_path)
+    options = {"quantize": "int4", "dtype": "float16", "random_weights": True, "kernels": kernels}
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    with load_in_process(tmp_path, gpu_memory=5.5, step_tokens=2048, **options) as model:
+        prompts = [[5] * (model.max_context - 2), *[[n] * 100 for n in range(70)]]
+        model.generate(prompts, Sampling(max_tokens=6, top_p=0.9, presence_penalty=1, logprobs=2))
+        [stage] = model._runtime.plan.stages
+        held = torch.cuda.max_memory_reserved() - before
+        assert held <= stage.peak_bytes - stage.adapter_bytes - (
+            stage.budget_bytes - stage.allocator_bytes
+        )
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(2**31, dtype=torch.uint8, device="cuda")
+
+
+def test_a_step_past_the_budget_fails_alone(small):
+    with load_in_process(small, dtype="bfloat16", gpu_memory=2, kv_memory="64MiB") as model:
+        [stage] = model._runtime.pipeline.stages
+        run, stage.run = (
+            stage.run,
+            lambda step: torch.empty(np.size(step.blocks) * 2**32, device="cuda"),
+        )
+        with pytest.raises(StageError, match="ran out of GPU memory"):
+            model.generate([[5, 6]], greedy(2))
+        stage.run = run
+        assert len(model.generate([[5, 6]], greedy(2))[0].token_ids) == 2
