@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from raysharded.checkpoint import loader
+from raysharded.checkpoint.quantize import CODEBOOKS, Quantization
+from tests import support
+
+
+@pytest.mark.parametrize("method", ["nf4", "fp4"])
+@pytest.mark.parametrize("shape", [(8, 128), (6, 96), (5, 77)])
+def test_four_bit_floats_are_those_of_bitsandbytes(method, shape):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    assert functional.get_4bit_type(method, "cpu").tolist() == pytest.approx(CODEBOOKS[method])
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(support.DEVICE)
+    expected = support.through_bitsandbytes(method)(weight)
+    torch.testing.assert_close(Quantization(method, 0).apply(weight).dequantize(), expected)
+
+
+def test_int8_is_that_of_bitsandbytes():
+    functional = pytest.importorskip("bitsandbytes.functional")
+    weight = torch.randn(9, 70, generator=torch.Generator().manual_seed(0))
+    codes, largest, _ = functional.int8_vectorwise_quant(weight)
+    expected = codes * largest[:, None] / 127
+    torch.testing.assert_close(Quantization("int8", 0).apply(weight).dequantize(), expected)
+
+
+@pytest.mark.parametrize("size", [32, 128])
+def test_int4_is_within_half_a_step(size):
+    weight = torch.randn(6, 200, generator=torch.Generator().manual_seed(0))
+    weight[0], weight[1], weight[2] = 0, weight[1].abs() + 5, weight[2] * 1e-9
+    error = (Quantization("int4", size).apply(weight).dequantize() - weight).abs()
+    for values, errors in zip(weight.split(size, 1), error.split(size, 1), strict=True):
+        step = (values.amax(1).clamp(min=0) - values.amin(1).clamp(max=0)) / 15
+        assert (errors.amax(1) <= 0.56 * step).all()
+
+
+def test_loading_in_chunks_changes_nothing(tiny, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    logits = []
+    for chunk in (2**22, 1):
+        monkeypatch.setattr(loader, "_CHUNK_WEIGHTS", chunk)
+        with support.load_in_process(tiny, quantize="nf4") as model:
+            logits.append(model.logits([5, 6, 7]))
+    assert logits[0].equal(logits[1])

@@ -1,0 +1,130 @@
+import json
+import shutil
+import sys
+
+import pytest
+
+from raysharded import Sampling
+from raysharded.cli import main
+from raysharded.launch import Blueprint
+from raysharded.terminal import printable
+from tests import support
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Run a command in this process. Stages, if it gets that far, run here too."""
+    start = Blueprint.start
+    monkeypatch.setattr(Blueprint, "start", lambda blueprint, *_: start(blueprint, True))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main(list(map(str, arguments))), *capsys.readouterr()
+
+    return run
+
+
+def test_generate_as_a_program(tiny, oracle):
+    pytest.importorskip("ray")
+    flags = ["--quantize", "none", "--dtype", "float32", "--stages", 2, "--max-new-tokens", 8]
+    result = support.run_command("generate", "--model", tiny, "--prompt", "the", *flags, "--json")
+    answer = json.loads(result.stdout)
+    assert answer["token_ids"] == support.oracle_greedy(oracle, [1, support.VOCABULARY["▁the"]], 8)
+    assert (result.returncode, answer["finish_reason"]) == (0, "length")
+    starts = [line.split()[0] for line in result.stderr.splitlines()]
+    assert starts == ["Weights", "Stage", "Stage", "Loaded"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ([], {"temperature": 0}),
+        (["--do-sample", "--top-k", 9], {"top_k": 9}),
+        (
+            ["--temperature", 3, "--stop", "a", "--stop", "e"],
+            {"temperature": 3, "stop": ["a", "e"]},
+        ),
+    ],
+)
+def test_generate_streams_a_chat(run, tiny, flags, settings):
+    loading = ["--model", tiny, "--quantize", "none", "--dtype", "float32"]
+    code, out, _ = run(
+        "generate", *loading, "--chat", "the", "--max-new-tokens", 20, "--seed", 1, *flags
+    )
+    with support.load_in_process(tiny) as model:
+        prompt = model._runtime.tokenizer.encode("<s>[the]:", special_tokens=False)
+        [expected] = model.generate([prompt], Sampling(max_tokens=20, seed=1, **settings))
+    assert (code, out) == (0, expected.text + "\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model", "/no/such\x1b[2J"], "There is no folder /no/such\\x1b[2J"),
+        (["--gpu-memory", "1MiB", "1MiB"], "short"),
+        (["--stages", 6], "6 stages are too many for a model of 5 layers"),
+        (["--prompt", ""], "The prompt is empty"),
+        (["--prompt", "a " * 300], "too long for the context of 256 tokens"),
+        (["--max-context", 16, "--prompt", "a " * 20], "too long for the context of 16 tokens"),
+        (["--gpus", 99], "GPU 99"),
+        (["--top-p", 2], "top_p"),
+        (["--stage", 2], "unrecognized arguments"),
+        (["--config", "absent.yaml"], "Cannot read the config file"),
+    ],
+    ids=range(10),
+)
+def test_mistakes_get_one_line_before_anything_starts(run, tiny, flags, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delattr(Blueprint, "open_weights")
+    code, out, err = run("generate", "--model", tiny, "--prompt", "a", *flags)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_an_unknown_hub_model(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    result = support.run_command("plan", "--model", "nobody/nothing")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "nobody/nothing was not found" in result.stderr
+
+
+def test_plan_needs_no_ray_and_no_weights(run, pytestconfig, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    flags = ["--model", pytestconfig.rootpath / "configs/shapes/llama-65b", "--gpu-memory", 32, 16]
+    plan = json.loads(run("plan", *flags, "--json")[1])
+    first, second = plan["stages"]
+    assert plan["max_context"] == 2048
+    assert first["layers"] == [0, second["layers"][0]] and second["layers"][1] == 80
+    assert 15 * 2**30 < second["peak_bytes"] <= second["budget_bytes"] == 16 * 2**30
+    rows = [line for line in run("plan", *flags)[1].splitlines() if "%" in line]
+    assert len(rows) == 2 and all("█" in row for row in rows)
+
+
+def test_plan_checks_the_headers(run, tiny, tmp_path):
+    path = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-9])
+    code, _, err = run("plan", "--model", path.parent)
+    assert code == 2 and "truncated" in err
+
+
+@pytest.mark.parametrize("weights", [[], ["--random-weights"]])
+def test_bench_has_a_row_per_system_and_case(run, tiny, weights):
+    pytest.importorskip("bitsandbytes")
+    sizes = ["--prompt-tokens", 20, "--new-tokens", 4, "--batches", 1, 3, 70, "--repeats", 1]
+    code, out, _ = run("bench", "--model", tiny, *weights, *sizes, "--in-process", "--json")
+    report = json.loads(out)
+    cases = {}
+    for row in report["rows"]:
+        cases.setdefault(row["system"], []).append((row["case"], row["batch"]))
+        assert row["tokens_per_second"] > 0 and (row["floor_share"] is None) == (
+            row["case"] == "prefill"
+        )
+    ours, *peers = cases.values()
+    assert code == 0 and ours == [("prefill", 1), ("decode", 1), ("decode", 3)]
+    assert peers == [[*ours, ("decode", 70)]] * 2
+    assert [name.endswith("batch 70") for name in report["skipped"]] == [True]
+
+
+def test_control_characters_are_shown_not_obeyed():
+    assert printable("a\x1b[0m\r\x9b\n\t中") == "a\\x1b[0m\\x0d\\x9b\n\t中"

@@ -1,0 +1,117 @@
+"""Stages as Ray actors. All of these share this process's embedded cluster."""
+
+import os
+import signal
+from contextlib import closing
+
+import numpy as np
+import psutil
+import pytest
+
+from raysharded import InputError, Sampling, ShardedModel, StageError
+from raysharded.stage.messages import Step
+from tests import support
+from tests.support import greedy, oracle_greedy, oracle_logits, relative_error
+
+ray = pytest.importorskip("ray")
+
+
+def load(folder, **options):
+    return ShardedModel.load(folder, **{"quantize": "none", "dtype": "float32"} | options)
+
+
+@pytest.mark.parametrize(("method", "stages"), [("none", 1), ("nf4", 2), ("none", 3), ("nf4", 5)])
+def test_actors_match_transformers(tiny, method, stages):
+    oracle = support.load_oracle(
+        tiny, support.through_bitsandbytes(method) if method != "none" else None
+    )
+    prompts = [support.random_prompt(length, length) for length in (200, 3, 40, 17)]
+    with load(tiny, quantize=method, stages=stages, step_tokens=64) as model:
+        assert relative_error(model.logits(prompts[0]), oracle_logits(oracle, prompts[0])) < 1e-4
+        outputs = model.generate(prompts, greedy(16))
+        assert [o.token_ids for o in outputs] == [oracle_greedy(oracle, p, 16) for p in prompts]
+        assert [layer for s in model.stages for layer in range(*s.layers)] == list(range(5))
+        processes = {psutil.Process(stage.pid) for stage in model.stages}
+        assert len(processes - {psutil.Process()}) == stages
+        if support.DEVICE.type == "cpu" and 1 < stages <= len(os.sched_getaffinity(0)):
+            cores = [core for process in processes for core in process.cpu_affinity()]
+            assert len(cores) == len(set(cores))
+    assert not support.alive(processes)
+
+
+def test_a_real_model_matches_transformers(smollm):
+    oracle = support.load_oracle(smollm, support.through_bitsandbytes("nf4"))
+    with load(smollm, quantize="nf4", stages=2) as model:
+        # Long enough for its activations to go through the object store, not inline.
+        prompt = model._runtime.prompts.read(
+            "One, two, three, four. " * 12 + "The capital of France is"
+        )
+        assert relative_error(model.logits(prompt), oracle_logits(oracle, prompt)) < 1e-3
+        [output] = model.generate([prompt], greedy(8))
+    assert output.token_ids == oracle_greedy(oracle, prompt, 8)
+    assert "Paris" in output.text
+
+
+def test_a_stage_that_raises_lives_on_and_one_that_dies_is_named(tiny):
+    with load(tiny, stages=3) as model:
+        nonsense = Step(np.array([5], np.int32), np.array([[0], [1], [1]]), np.empty(0, np.int32))
+        with pytest.raises(StageError, match="Stage 0 failed with IndexError"):
+            model._runtime.pipeline.submit(nonsense).result()
+
+        streams = [model.stream([5 + n], greedy(250)) for n in range(2)]
+        assert all(next(stream).token_ids for stream in streams)
+        os.kill(model.stages[1].pid, signal.SIGKILL)
+        for use in (*map(lambda s: lambda: list(s), streams), lambda: model.generate([[5]])):
+            with pytest.raises(StageError, match=f"Stage 1 died .process {model.stages[1].pid}"):
+                use()
+
+
+def test_a_frozen_stage_is_named_after_the_deadline(tiny):
+    with load(tiny, stages=2, step_timeout=4) as model:
+        frozen = psutil.Process(model.stages[1].pid)
+        frozen.suspend()
+        with pytest.raises(StageError, match="Stage 1 gave no answer in 4 s"):
+            model.generate([[5]], Sampling())
+    assert not support.alive([frozen])
+
+
+def test_a_failed_load_leaves_no_actor(tiny):
+    load(tiny, stages=1).close()
+    with pytest.raises(InputError, match="does not fit"):
+        load(tiny, gpu_memory=["1MiB", "1MiB"])
+    workers = psutil.Process().children(recursive=True)
+    assert not [
+        worker
+        for worker in support.alive(workers)
+        if "StageActor" in worker.name() + "".join(worker.cmdline())
+    ]
+
+
+def test_an_unreachable_cluster(tiny):
+    address = f"127.0.0.1:{support.free_port()}"
+    result = support.run_command("generate", "--model", tiny, "--prompt", "a", "--address", address)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert f"Cannot join the Ray cluster at {address}" in result.stderr
+
+
+def test_cores_are_shared_out():
+    from raysharded.cluster.actor import share_cores
+
+    assert [share_cores([2, 3, 4, 5, 6], rank, 2) for rank in range(2)] == [[2, 3], [4, 5]]
+    assert [share_cores([0, 1], rank, 3) for rank in range(3)] == [[0], [1], [0]]
+
+
+@pytest.mark.gpu
+def test_a_gpu_stage_s_whole_process_stays_within_its_plan(pytestconfig):
+    import torch
+
+    config = pytestconfig.rootpath / "configs/llama-3-8b.yaml"
+    free_before, _ = torch.cuda.mem_get_info()
+    with closing(ShardedModel.load(config=config, gpus=[0], gpu_memory=[6, 6])) as model:
+        prompts = [[5] * (model.max_context - 4), *[[n] * 60 for n in range(130)]]
+        model.generate(prompts, Sampling(max_tokens=4, top_p=0.9))
+        # PyTorch keeps what it has allocated, so this is the peak.
+        used = free_before - torch.cuda.mem_get_info()[0]
+        planned = sum(s.peak_bytes - s.adapter_bytes for s in model._runtime.plan.stages)
+    print(f"used {used / 2**30:.2f} GiB of {planned / 2**30:.2f} planned, without adapters")
+    assert used <= planned

@@ -1,0 +1,68 @@
+import random
+from collections import deque
+
+import pytest
+
+from raysharded.engine.scheduler import Scheduler, Sequence
+from raysharded.kernels.interface import blocks_for
+from raysharded.stage.stage import Limits
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
+    """Steps run against a model of the pool, amid arrivals, cancellations and pre-emptions."""
+    rng = random.Random(seed)
+    context, depth, tokens = rng.randint(8, 120), rng.randint(1, 4), rng.randint(1, 40)
+    limits = Limits(
+        context, blocks_for(context) + rng.randint(0, 12), tokens, rng.randint(1, tokens)
+    )
+    scheduler, pool, in_flight, live = Scheduler(limits, depth), {}, deque(), {}
+    arrivals = [rng.randint(1, context - 1) for _ in range(20)]
+
+    for _ in range(100_000):
+        if arrivals and rng.random() < 0.3:
+            sequence = Sequence([0] * arrivals.pop())
+            live[sequence] = rng.randint(len(sequence.tokens) + 1, context)
+            scheduler.add(sequence)
+        if live and rng.random() < 0.005:
+            del live[cancelled := rng.choice(list(live))]
+            scheduler.remove(cancelled)
+        while len(in_flight) < depth and (spans := scheduler.schedule()):
+            sizes = [span.stop - span.start for span in spans]
+            assert min(sizes) > 0 and sum(sizes) <= limits.step_tokens
+            assert len(spans) <= limits.step_sequences
+            assert sizes == sorted(sizes, key=lambda size: size > 1)
+            for span in spans:
+                slots = [(span.sequence.blocks[p // 16], p % 16) for p in range(span.stop)]
+                pool.update({slots[p]: (span.sequence, p) for p in range(span.start, span.stop)})
+                assert [pool[slot] for slot in slots] == [
+                    (span.sequence, p) for p in range(span.stop)
+                ]
+            in_flight.append([span for span in spans if span.stop == len(span.sequence.tokens)])
+        assert in_flight or not live, "stalled"
+        for span in in_flight.popleft() if in_flight else ():
+            if span.current:
+                span.sequence.tokens.append(0)
+                if len(span.sequence.tokens) == live[span.sequence]:
+                    del live[span.sequence]
+                    scheduler.remove(span.sequence)
+        scheduler.audit()
+        if not arrivals and not live:
+            break
+    assert not live and scheduler.pool.free == limits.kv_blocks
+
+
+def test_decodes_are_spread_over_the_steps_in_flight():
+    scheduler = Scheduler(Limits(64, 100, 64, 64), depth=3)
+    for _ in range(11):
+        scheduler.add(Sequence([0]))
+    assert [len(scheduler.schedule()) for _ in range(4)] == [4, 4, 3, 0]
+
+
+def test_one_long_prompt_keeps_every_stage_busy():
+    scheduler = Scheduler(Limits(4096, 256, 512, 8), depth=2)
+    scheduler.add(Sequence([0] * 4000))
+    assert [(s.start, s.stop) for _ in range(2) for s in scheduler.schedule()] == [
+        (0, 512),
+        (512, 1024),
+    ]

@@ -1,0 +1,41 @@
+import random
+from pathlib import Path
+
+import pytest
+
+from raysharded.checkpoint.locate import locate
+from raysharded.checkpoint.tokenizer import Tokenizer
+from raysharded.engine.text import Detokenizer, StopFilter
+
+WORDS = ["the", " the", " a", " ", "\n", "é", "中文", "🙂", "👩‍👩‍👧", " , ", "n't", "ह"]
+
+
+@pytest.fixture(scope="module", params=["tiny", "smollm"])
+def tokenizer(request):
+    model = request.getfixturevalue(request.param)
+    return Tokenizer.open(model if isinstance(model, Path) else locate(model).folder)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_pieces_join_to_the_text_and_split_no_character(tokenizer, seed):
+    rng = random.Random(seed)
+    tokens = tokenizer.encode("".join(rng.choices(WORDS, k=25)))
+    cuts = [n for n in range(1, len(tokens)) if "\ufffd" not in tokenizer.decode(tokens[:n])]
+    cut = rng.choice(cuts)
+    detokenizer = Detokenizer(tokenizer.decode, tokens[:cut])
+    pieces = [detokenizer.add(token) for token in tokens[cut:]]
+    assert detokenizer.flush() == ""
+    assert tokenizer.decode(tokens[:cut]) + "".join(pieces) == tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_stop_strings_cut_where_they_first_complete(seed):
+    rng = random.Random(seed)
+    stops = tuple("".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(2))
+    stop_filter, given, sent = StopFilter(stops), "", ""
+    while len(given) < 20 and not stop_filter.stopped:
+        given += (piece := "".join(rng.choices("abc", k=rng.randint(0, 3))))
+        sent += stop_filter.add(piece)
+        found = [given.index(stop) for stop in stops if stop in given]
+        assert stop_filter.stopped == bool(found)
+    assert sent + stop_filter.flush() == given[: min(found, default=None)]

@@ -1,0 +1,76 @@
+import pytest
+
+from raysharded import InputError, Sampling
+from raysharded.config import GIB, LoadOptions, ServeOptions
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        (10, [10 * GIB]),
+        (["10", "9.5GiB"], [10 * GIB, 9.5 * GIB]),
+        ("3500MiB 2 gb", [3500 * 2**20, 2e9]),
+        ("1, 1234567B", [GIB, 1234567]),
+    ],
+)
+def test_sizes(written, expected):
+    options = LoadOptions(model="m", gpu_memory=written)
+    assert [round(size * GIB) for size in options.gpu_memory] == expected
+    assert LoadOptions(**options.model_dump()) == options
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"gpu_memory": ["lots"]}, "'lots' is not a size"),
+        ({"gpu_memory": [0]}, "gpu_memory: .*greater than 0"),
+        ({"gpu_memory": [1, 2], "stages": 3}, "got 2 for 3 stages"),
+        ({"gpus": [0, 0]}, "twice"),
+        ({"gpus": [0, 1], "stages": 1}, "2 GPUs for only 1"),
+        ({"quantize": "q4"}, "quantize: .*'nf4'"),
+        ({"stagez": 2}, "'stagez' is not a known setting"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(InputError, match=message):
+        LoadOptions(model="m", **settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 0},
+        {"stop": ""},
+        {"max_tokens": 0},
+    ],
+)
+def test_bad_sampling(settings):
+    with pytest.raises(InputError, match=next(iter(settings))):
+        Sampling(**settings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "模型").mkdir()
+    text = "version: 1\r\nmodel: 模型\r\nmax-context: 99\r\nstages: 3\r\nport: 81\r\ndtype:\r\n"
+    (path := tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+    options = LoadOptions.resolve(path, stages=2, max_context=None)
+    assert options == LoadOptions(model=tmp_path / "模型", max_context=99, stages=2)
+    assert ServeOptions.resolve(path).port == 81
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("version: 2", "version 2"),
+        ("- a", "settings by name"),
+        ("a: [", "not valid YAML"),
+        ("", "model is required"),
+    ],
+)
+def test_bad_files(tmp_path, text, message):
+    (path := tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        LoadOptions.resolve(path)
