@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, DynamicCache
 
 from raysharded.checkpoint.locate import read_json
 from raysharded.checkpoint.model_config import transformers_config
@@ -29,21 +29,23 @@ class Transformers:
 
     def time_prefill(self, prompt: list[int]) -> float:
         began = time.perf_counter()
-        self._step([prompt], None)
+        self._step([prompt], DynamicCache())
         return time.perf_counter() - began
 
     def time_decode(self, prompts: list[list[int]], new_tokens: int) -> float:
-        tokens, cache = self._step(prompts, None)
+        cache = DynamicCache()
+        tokens = self._step(prompts, cache)
         began = time.perf_counter()
         for _ in range(new_tokens):
-            tokens, cache = self._step(tokens, cache)
+            tokens = self._step(tokens, cache)
         return time.perf_counter() - began
 
     @torch.inference_mode()
-    def _step(self, tokens: list[list[int]], cache: Any) -> tuple[list[list[int]], Any]:
+    def _step(self, tokens: list[list[int]], cache: DynamicCache) -> list[list[int]]:
         ids = torch.tensor(tokens, device=self._device)
-        output = self._model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        return output.logits.argmax(dim=-1).tolist(), output.past_key_values
+        # By position, because transformers is renaming the cache's keyword.
+        output = self._model(ids, None, None, cache, use_cache=True, logits_to_keep=1)
+        return output.logits.argmax(dim=-1).tolist()
 
 
 def _load(blueprint: Blueprint, device: torch.device, dtype: torch.dtype, nf4: bool) -> Any:

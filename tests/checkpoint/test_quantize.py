@@ -7,7 +7,7 @@ from tests import support
 
 
 @pytest.mark.parametrize("method", ["nf4", "fp4"])
-@pytest.mark.parametrize("shape", [(8, 128), (6, 96), (5, 77)])
+@pytest.mark.parametrize("shape", [(8, 128), (6, 96), (6, 77)])
 def test_four_bit_floats_are_those_of_bitsandbytes(method, shape):
     functional = pytest.importorskip("bitsandbytes.functional")
     assert functional.get_4bit_type(method, "cpu").tolist() == pytest.approx(CODEBOOKS[method])

@@ -18,10 +18,12 @@ PROGRAM = """
 import sys, threading, ray
 from raysharded import Sampling, ShardedModel
 models = []
-thread = threading.Thread(target=lambda: models.append(ShardedModel.load(sys.argv[1], quantize="none")))
+load = lambda: models.append(ShardedModel.load(sys.argv[1], quantize="none"))
+thread = threading.Thread(target=load)
 thread.start()
 thread.join()
-print(len(models[0].generate([[5]], Sampling(max_tokens=3, ignore_eos=True))[0].token_ids), flush=True)
+[output] = models[0].generate([[5]], Sampling(max_tokens=3, ignore_eos=True))
+print(len(output.token_ids), flush=True)
 input()
 raise KeyError("the program's own")
 """

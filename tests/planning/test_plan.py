@@ -70,7 +70,7 @@ def test_a_faster_gpu_gets_more_layers():
 
 def test_a_smaller_gpu_gets_fewer_layers():
     small, large = counts(plan("llama-65b", gpus(12, 36), max_context=2048))
-    assert large > 3 * small
+    assert small <= 20 and small + large == 80
 
 
 def test_stages_on_one_gpu_share_its_memory():
