@@ -1,24 +1,18 @@
 """The deployment: one replica owns one pipeline and answers HTTP for it."""
 
-import json
 import logging
 import threading
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.responses import Response, StreamingResponse
+from fastapi.responses import Response
 from ray import serve
 
 from raysharded.config import ServeOptions
-from raysharded.engine import streams
-from raysharded.errors import InputError, RayShardedError, summary
+from raysharded.errors import RayShardedError, summary
 from raysharded.launch import Blueprint, Runtime
-from raysharded.serving.protocol import CompletionRequest, CompletionWriter, error_body
-
-MAX_BODY_BYTES = 16 * 2**20
+from raysharded.serving import routes
 
 api = FastAPI(openapi_url=None)
 
@@ -102,70 +96,11 @@ class Server:
 
     @api.get("/health")
     async def health(self) -> Response:
-        try:
-            self._working_runtime()
-        except RayShardedError as error:
-            return _error(503, str(error))
-        return _json(200, {"status": "ok"})
+        return routes.health(self._working_runtime)
 
     @api.post("/v1/completions")
     async def completions(self, http: Request) -> Response:
-        body = bytearray()
-        async for part in http.stream():
-            body += part
-            if len(body) > MAX_BODY_BYTES:
-                return _error(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
-        try:
-            return await self._complete(CompletionRequest.parse(bytes(body)))
-        except RayShardedError as error:
-            return _error(_status(error), str(error))
-
-    async def _complete(self, request: CompletionRequest) -> Response:
-        if request.model not in (None, self._name):
-            message = f"The model {request.model[:200]!r} is not served here; {self._name!r} is."
-            return _error(404, message, "model_not_found")
-        runtime = self._working_runtime()
-        prompts = [runtime.prompts.read(p, request.reserved_tokens) for p in request.prompts]
-        writer = CompletionWriter(self._name, prompts, runtime.tokenizer)
-        starters = [runtime.starter(prompt, request.sampling) for prompt in prompts]
-        pieces = streams.astream(runtime.engine, starters)
-        if request.stream:
-            events = _events(pieces, writer, request.stream_options.include_usage)
-            return StreamingResponse(events, media_type="text/event-stream")
-        async with aclosing(pieces):
-            outputs = streams.gather([piece async for piece in pieces])
-        return _json(200, writer.body(outputs, with_usage=True))
-
-
-async def _events(
-    pieces: AsyncGenerator[Any, None], writer: CompletionWriter, with_usage: bool
-) -> AsyncGenerator[str, None]:
-    try:
-        async with aclosing(pieces):
-            async for piece in pieces:
-                yield _event(writer.body([piece], with_usage=False))
-        if with_usage:
-            yield _event(writer.body([], with_usage=True))
-    except RayShardedError as error:
-        yield _event(error_body(_status(error), str(error)))
-    yield "data: [DONE]\n\n"
-
-
-def _event(body: dict[str, Any]) -> str:
-    return f"data: {json.dumps(body)}\n\n"
-
-
-def _status(error: RayShardedError) -> int:
-    return 400 if isinstance(error, InputError) else 503
-
-
-def _json(status: int, body: dict[str, Any]) -> Response:
-    # Escaped to ASCII, because an error may quote a client's invalid Unicode.
-    return Response(json.dumps(body), status, media_type="application/json")
-
-
-def _error(status: int, message: str, code: str | None = None) -> Response:
-    return _json(status, error_body(status, message, code))
+        return await routes.completions(http, self._name, self._working_runtime)
 
 
 def bind(options: ServeOptions, in_background: bool) -> serve.Application:

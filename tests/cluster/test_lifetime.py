@@ -51,8 +51,13 @@ def test_a_program_that_ends_badly(tiny, ending):
     children = process.children(recursive=True)
     assert len(children) >= 3
     if ending == "kill":
+        # Ray's two agents hold no device, and take a minute to notice.
+        agents = [child for child in children if "Agent" in "".join(child.cmdline()[:1])]
         process.kill()
-        support.wait_until(lambda: not support.alive(children))
+        support.wait_until(lambda: set(support.alive(children)) <= set(agents))
+        for agent in support.alive(agents):
+            agent.kill()
+        support.wait_until(lambda: not support.alive(agents))
     _, errors = process.communicate("\n", timeout=60)
     assert not support.alive(children)
     assert ending == "kill" or (errors.count("Traceback") == 1 and "program's own" in errors)
