@@ -144,7 +144,7 @@ class LoadOptions(Schema):
         None, description="most tokens in one step, so the prefill chunk; default: by memory"
     )
     kernels: Literal["auto", "torch"] = Field(
-        "auto", description="torch forces the fallback that older GPUs use"
+        "auto", description="torch forces the plain PyTorch kernels that older GPUs use"
     )
     cuda_graphs: bool = Field(True, description="replay decode steps as CUDA graphs")
     step_timeout: float = Field(

@@ -142,16 +142,13 @@ def _log_plan(plan: Plan, options: LoadOptions) -> None:
     log.info("%s", plan.headline)
     for index, stage in enumerate(plan.stages):
         config, device = stage.config, stage.device
-        kernels = "Triton" if config.triton else "PyTorch"
         log.info(
             "Stage %d: layers %d-%d on %s, %s kernels, %s of %s.",
-            *(index, config.layers[0], config.layers[-1], device.name, kernels),
+            *(index, config.layers[0], config.layers[-1], device.name, config.kernels),
             *(format_bytes(stage.peak_bytes), format_bytes(stage.budget_bytes)),
         )
-        if device.triton_problem and options.kernels == "auto":
-            log.warning(
-                "Stage %d uses the slower PyTorch kernels: %s.", index, device.triton_problem
-            )
+        if device.obstacle and options.kernels == "auto":
+            log.warning("Stage %d uses the slower PyTorch kernels: %s.", index, device.obstacle)
         if options.gpu_memory and stage.budget_bytes < round(options.gpu_memory[index] * GIB):
             log.warning(
                 "Stage %d has a budget of %s: its device has no more free.",

@@ -1,1 +1,1 @@
-"""The operations of a decoder layer, in plain PyTorch and in Triton."""
+"""The operations of a decoder layer, in plain PyTorch, in Triton and, for CPUs, in C."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -17,6 +17,15 @@ FUSED_ROWS = 128
 
 SLAB_BYTES = 128 * 2**20
 """The most of one matrix that the Triton kernels hold dequantized."""
+
+
+KernelSet = Literal["Triton", "AVX2", "PyTorch"]
+
+
+class GpuTraits(NamedTuple):
+    processors: int
+    shared_memory: int
+    """Bytes on each processor."""
 
 
 def blocks_for(tokens: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -117,3 +118,8 @@ class QuantizedWeight:
         if self.zeros is not None:
             values -= self.zeros[group].T
         return values * self.scales[group].T
+
+
+@cache
+def codebook_on(codebook: tuple[float, ...] | None, device: torch.device) -> Tensor | None:
+    return None if codebook is None else torch.tensor(codebook, dtype=torch.float32, device=device)

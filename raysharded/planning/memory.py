@@ -10,11 +10,15 @@ import torch
 from raysharded.checkpoint import loader
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.kernels.fallback import attention, matmul
-from raysharded.kernels.interface import BLOCK_TOKENS, FUSED_ROWS, SLAB_BYTES, blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS, FUSED_ROWS, SLAB_BYTES, KernelSet, blocks_for
 from raysharded.model.spec import ModelSpec
 from raysharded.stage import sampler
-from raysharded.stage.device import CUDA_RUNTIME_BYTES
+from raysharded.stage.graphs import batch_sizes
 
+# Outside PyTorch's allocator an H100 showed 685 MiB for the context and its kernels, and
+# 0.27 MiB for each layer of each graph.
+_CUDA_CONTEXT_BYTES = 736 * 2**20
+_GRAPH_LAYER_BYTES = 340 * 2**10
 # cuBLAS takes 32 MiB per stream, and the allocator maps memory in pages of 20 MiB.
 _CUDA_LIBRARY_BYTES = 160 * 2**20
 # Partial sums of split matmuls and split attention, in a step and again in the graphs' pool.
@@ -29,7 +33,7 @@ class MemoryModel:
     quantization: Quantization
     dtype: torch.dtype
     device_kind: str
-    triton: bool
+    kernels: KernelSet
     step_tokens: int
     step_sequences: int
     adapter_ranks: int
@@ -46,7 +50,7 @@ class MemoryModel:
         return len(layers) * self._layer + (layers.stop == self.spec.layers) * self._table
 
     def step_cost(self, layers: range) -> int:
-        """Memory traffic of a decode step, which is what its time depends on."""
+        """A decode step's time, as the bytes that could be read in it."""
         return self.read_per_step(layers) + len(layers) * self._dequantizing_traffic
 
     def kv_block(self, layers: range) -> int:
@@ -58,20 +62,34 @@ class MemoryModel:
 
     def workspace(self, layers: range) -> int:
         """The most that loading or a step needs for a while. It does not grow with the context."""
-        return self._last_workspace if layers.stop == self.spec.layers else self._inner_workspace
+        own = self._last_workspace if layers.stop == self.spec.layers else self._inner_workspace
+        return own + (self.device_kind == "cuda") * _CUDA_LIBRARY_BYTES
 
-    @property
-    def runtime(self) -> int:
-        return CUDA_RUNTIME_BYTES + _CUDA_LIBRARY_BYTES if self.device_kind == "cuda" else 0
+    def runtime(self, layers: range) -> int:
+        """What CUDA holds outside PyTorch's allocator."""
+        return (self.device_kind == "cuda") * _CUDA_CONTEXT_BYTES + len(layers) * self._graph_layer
 
     def without_kv(self, layers: range) -> int:
-        return self.weights(layers) + self.adapters(layers) + self.workspace(layers) + self.runtime
+        return (
+            self.weights(layers)
+            + self.adapters(layers)
+            + self.workspace(layers)
+            + self.runtime(layers)
+        )
 
     @cached_property
     def activations_per_token(self) -> int:
         spec, size = self.spec, self.dtype.itemsize
         widest = max(2 * spec.linears["qkv"].outputs, 4 * spec.intermediate)
         return size * (6 * spec.hidden + widest) + 8 * spec.hidden + 16 * spec.head_size
+
+    @property
+    def triton(self) -> bool:
+        return self.kernels == "Triton"
+
+    @cached_property
+    def _graph_layer(self) -> int:
+        return self.triton * len(batch_sizes(self.step_sequences)) * _GRAPH_LAYER_BYTES
 
     @cached_property
     def _table(self) -> int:
@@ -90,11 +108,12 @@ class MemoryModel:
 
     @cached_property
     def _dequantizing_traffic(self) -> int:
-        """The fallback writes each weight out, scales it in place and reads it again."""
         if self.triton or self.quantization.method == "none":
             return 0
         weights = sum(shape.outputs * shape.inputs for shape in self.spec.linears.values())
-        return 4 * weights * self.dtype.itemsize
+        # AVX2 decodes a weight about as fast as a core reads a float32. The fallback writes each
+        # weight out, scales it in place and reads it again.
+        return 4 * weights * (1 if self.kernels == "AVX2" else self.dtype.itemsize)
 
     @cached_property
     def _adapters_per_layer(self) -> int:

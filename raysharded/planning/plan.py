@@ -11,11 +11,11 @@ import torch
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import GIB, LoadOptions
 from raysharded.errors import InputError
-from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet, blocks_for
 from raysharded.model.spec import ModelSpec
 from raysharded.planning.memory import MemoryModel
 from raysharded.planning.partition import partition
-from raysharded.stage.device import CUDA_RUNTIME_BYTES, DeviceInfo
+from raysharded.stage.device import DeviceInfo
 from raysharded.stage.stage import Limits, StageConfig
 from raysharded.terminal import format_bytes
 
@@ -45,7 +45,7 @@ class StagePlan:
     @property
     def allocator_bytes(self) -> int:
         """The part of a GPU budget that PyTorch may use."""
-        return self.budget_bytes - CUDA_RUNTIME_BYTES
+        return self.budget_bytes - self.runtime_bytes
 
 
 @dataclass(frozen=True)
@@ -104,14 +104,13 @@ class _Planner:
 
     def _memory_models(self) -> list[MemoryModel]:
         options = self._options
-        may_use_triton = options.kernels == "auto" and self._dtype != torch.float32
         models = [
             MemoryModel(
                 self._spec,
                 self._quantization,
                 self._dtype,
                 device.kind,
-                triton=may_use_triton and device.kind == "cuda" and not device.triton_problem,
+                self._kernels(device),
                 step_tokens=0,
                 step_sequences=0,
                 adapter_ranks=options.max_adapters * options.max_lora_rank,
@@ -125,6 +124,13 @@ class _Planner:
         tokens = options.step_tokens or max(tokens, options.max_batch)
         sequences = min(options.max_batch, tokens)
         return [replace(model, step_tokens=tokens, step_sequences=sequences) for model in models]
+
+    def _kernels(self, device: DeviceInfo) -> KernelSet:
+        if self._options.kernels == "torch" or device.obstacle:
+            return "PyTorch"
+        if device.kind == "cpu":
+            return "AVX2"
+        return "PyTorch" if self._dtype == torch.float32 else "Triton"
 
     def _room(self, stage: int, layers: range) -> int:
         """KV blocks that the stage can hold beside those layers; negative if they do not fit."""
@@ -162,7 +168,7 @@ class _Planner:
         graphs = memory.triton and self._options.cuda_graphs
         return StagePlan(
             StageConfig(
-                self._spec, self._quantization, self._dtype, limits, layers, memory.triton, graphs
+                self._spec, self._quantization, self._dtype, limits, layers, memory.kernels, graphs
             ),
             self._devices[stage],
             budget_bytes=self._budgets[stage],
@@ -170,7 +176,7 @@ class _Planner:
             kv_bytes=limits.kv_blocks * memory.kv_block(layers),
             adapter_bytes=memory.adapters(layers),
             workspace_bytes=memory.workspace(layers),
-            runtime_bytes=memory.runtime,
+            runtime_bytes=memory.runtime(layers),
             step_read_bytes=memory.read_per_step(layers),
         )
 

@@ -12,8 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-CUDA_RUNTIME_BYTES = 768 * 2**20
-"""Kept out of PyTorch's reach for the CUDA context, loaded kernels and graphs."""
+from raysharded.kernels import avx2
 
 ALLOCATOR_ENV = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
 """Without this, PyTorch's allocator wastes up to a megabyte per tensor and fragments."""
@@ -32,7 +31,8 @@ class DeviceInfo:
     speed: float = 1.0
     """Comparable within a kind: memory bandwidth of a GPU, cores of a CPU."""
     capability: tuple[int, int] = (9, 0)
-    triton_problem: str | None = None
+    obstacle: str | None = None
+    """Why the fast kernels for this kind of device cannot run on it."""
 
     @property
     def has_bfloat16(self) -> bool:
@@ -40,7 +40,8 @@ class DeviceInfo:
 
 
 def describe_cpu(cores: int, node: str = "") -> DeviceInfo:
-    return DeviceInfo("cpu", "CPU", node, psutil.virtual_memory().available, cores)
+    available = psutil.virtual_memory().available
+    return DeviceInfo("cpu", "CPU", node, available, cores, obstacle=avx2.obstacle())
 
 
 def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
@@ -59,11 +60,11 @@ def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
         available_bytes=available,
         speed=bandwidth or 1.0,
         capability=capability,
-        triton_problem=_triton_problem(capability),
+        obstacle=_triton_obstacle(capability),
     )
 
 
-def _triton_problem(capability: tuple[int, int]) -> str | None:
+def _triton_obstacle(capability: tuple[int, int]) -> str | None:
     if capability < (8, 0):
         return "Triton needs compute capability 8.0, and this GPU has {}.{}".format(*capability)
     if find_spec("triton") is None:

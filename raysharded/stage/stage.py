@@ -12,8 +12,9 @@ from torch import Tensor
 from raysharded.checkpoint import loader
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.kernels.avx2 import Avx2Kernels
 from raysharded.kernels.fallback import TorchKernels
-from raysharded.kernels.interface import BLOCK_TOKENS, Kernels, blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS, GpuTraits, Kernels, KernelSet, blocks_for
 from raysharded.model.decoder import Backend, Decoder
 from raysharded.model.spec import ModelSpec
 from raysharded.stage.graphs import DecodeGraphs
@@ -39,7 +40,7 @@ class StageConfig:
     dtype: torch.dtype
     limits: Limits
     layers: range
-    triton: bool
+    kernels: KernelSet
     graphs: bool
 
     @property
@@ -51,7 +52,7 @@ class StageConfig:
 class Stage:
     def __init__(self, config: StageConfig, device: torch.device) -> None:
         self._config, self._device = config, device
-        kernels = _triton_kernels(device) if config.triton else TorchKernels()
+        kernels = _kernels(config.kernels, device)
         backend = Backend(device, config.dtype, kernels, config.quantization.encoding_for)
         self.decoder = Decoder(config.spec, config.layers, backend)
         self._is_last = self.decoder.head is not None
@@ -147,7 +148,12 @@ class Stage:
         self.run(step)
 
 
-def _triton_kernels(device: torch.device) -> Kernels:
+def _kernels(name: KernelSet, device: torch.device) -> Kernels:
+    if name != "Triton":
+        return Avx2Kernels() if name == "AVX2" else TorchKernels()
     from raysharded.kernels.fast import TritonKernels
 
-    return TritonKernels(device, torch.cuda.get_device_properties(device).multi_processor_count)
+    gpu = torch.cuda.get_device_properties(device)
+    return TritonKernels(
+        device, GpuTraits(gpu.multi_processor_count, gpu.shared_memory_per_multiprocessor)
+    )

@@ -13,6 +13,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from raysharded.kernels.fast import TritonKernels
+from raysharded.kernels.interface import GpuTraits
 from tests.kernels.cases import paged_case, random_weight
 
 
@@ -32,7 +33,7 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
 
 JITFunction.run = compile_instead
 cpu, dtype = torch.device("cpu"), torch.bfloat16
-kernels = TritonKernels(cpu, processors=128)
+kernels = TritonKernels(cpu, GpuTraits(processors=128, shared_memory=99 * 1024))
 for method, rows in (
     ("int4", 1),
     ("int4", 32),

@@ -1,9 +1,11 @@
-"""Both sets of kernels against plain references. Without a GPU, Triton's interpreter runs them."""
+"""Each set of kernels against plain references. Without a GPU, Triton's interpreter runs them."""
 
 import pytest
 import torch
 
+from raysharded.kernels import avx2
 from raysharded.kernels.fallback import TorchKernels, matmul
+from raysharded.kernels.interface import GpuTraits
 from tests.kernels.cases import paged_case, random_weight
 from tests.support import DEVICE, relative_error
 
@@ -14,6 +16,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
     params=[
         ("torch", torch.float32),
         ("torch", torch.float16),
+        ("avx2", torch.float32),
         ("triton", torch.float16),
         pytest.param(("triton", torch.bfloat16), marks=pytest.mark.gpu),
     ],
@@ -24,10 +27,15 @@ def setup(request):
     torch.manual_seed(0)
     if kind == "torch":
         return TorchKernels(), dtype
-    pytest.importorskip("triton")
+    if kind == "avx2":
+        if reason := avx2.obstacle() or (DEVICE.type != "cpu" and "the inputs are on the GPU"):
+            pytest.skip(reason)
+        return avx2.Avx2Kernels(), dtype
+    # Older interpreters do not work with current NumPy.
+    pytest.importorskip("triton", minversion="3.6" if DEVICE.type == "cuda" else "3.7")
     from raysharded.kernels.fast import TritonKernels
 
-    return TritonKernels(DEVICE, processors=132 if DEVICE.type == "cuda" else 8), dtype
+    return TritonKernels(DEVICE, GpuTraits(132 if DEVICE.type == "cuda" else 8, 99 * 1024)), dtype
 
 
 @pytest.mark.parametrize(

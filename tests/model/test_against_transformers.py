@@ -36,12 +36,15 @@ def test_any_split(tiny, method, stages):
 
 
 @pytest.mark.parametrize(("method", "group"), [("int4", 128), ("int4", 24), ("int8", 128)])
-def test_integer_weights(tiny, method, group):
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_integer_weights(tiny, method, group, kernels):
     quantization = Quantization(method, group)
     oracle = support.load_oracle(
         tiny, lambda w: quantization.apply(w.to(support.DEVICE)).dequantize()
     )
-    with load_in_process(tiny, quantize=method, group_size=group, stages=2) as model:
+    with load_in_process(
+        tiny, quantize=method, group_size=group, stages=2, kernels=kernels
+    ) as model:
         assert_matches(model, oracle)
 
 

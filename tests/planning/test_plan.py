@@ -88,9 +88,9 @@ def test_adapters_take_room():
 
 
 def test_an_old_gpu_gets_float16_and_the_fallback():
-    old = gpus(32, capability=(7, 0), triton_problem="too old")
+    old = gpus(32, capability=(7, 0), obstacle="too old")
     made = plan("llama-7b", old)
-    assert (made.dtype, made.stages[0].config.triton) == (torch.float16, False)
+    assert (made.dtype, made.stages[0].config.kernels) == (torch.float16, "PyTorch")
     assert plan("llama-7b", gpus(32)).stages[0].config.graphs
     with pytest.raises(InputError, match="no bfloat16"):
         plan("llama-7b", old, dtype="bfloat16")

@@ -1,4 +1,4 @@
-"""Plain PyTorch kernels, for CPUs, float32 and GPUs that Triton does not support."""
+"""Plain PyTorch kernels, which run on any device and in any dtype."""
 
 from __future__ import annotations
 

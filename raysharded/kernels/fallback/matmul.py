@@ -42,16 +42,17 @@ def _in_stored_order(x: Tensor, bits: int) -> Tensor:
 
 def _dequantize_as_stored(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     encoding = weight.encoding
-    stored = weight.codes.view(torch.uint8).transpose(0, 1)
+    # Moved as 16-byte elements, which is several times faster than byte by byte.
+    stored = weight.codes.view(torch.complex128).transpose(0, 1).flatten().view(torch.uint8)
     if encoding.bits == 4:
-        index = stored.to(torch.int32, memory_format=torch.contiguous_format).flatten()
+        index = stored.int()
         values = _pair_table(encoding.codebook, dtype, index.device).index_select(0, index)
         values = values.view(dtype)
     else:
-        values = stored.to(dtype, memory_format=torch.contiguous_format)
+        values = stored.to(dtype)
 
     # A short last group is handled by cutting all groups into runs that divide the row.
-    width = stored.shape[1] * STRIP
+    width = len(weight.codes) * STRIP
     run = math.gcd(encoding.group_size, width)
     values = values.view(weight.outputs, -1, run)
 

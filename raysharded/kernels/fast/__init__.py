@@ -10,7 +10,7 @@ from raysharded.kernels.fast import elementwise
 from raysharded.kernels.fast.attention import paged_attention
 from raysharded.kernels.fast.dequantize import dequantized_linear
 from raysharded.kernels.fast.matmul import FusedMatmul
-from raysharded.kernels.interface import FUSED_ROWS, Batch
+from raysharded.kernels.interface import FUSED_ROWS, Batch, GpuTraits
 from raysharded.kernels.quantized import QuantizedWeight
 
 
@@ -19,9 +19,9 @@ class TritonKernels:
     gated_silu = staticmethod(elementwise.gated_silu)
     rotate_and_store = staticmethod(elementwise.rotate_and_store)
 
-    def __init__(self, device: torch.device, processors: int) -> None:
-        self._processors = processors
-        self._fused = FusedMatmul(device, processors)
+    def __init__(self, device: torch.device, gpu: GpuTraits) -> None:
+        self._processors = gpu.processors
+        self._fused = FusedMatmul(device, gpu)
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         if len(x) <= FUSED_ROWS and weight.encoding.tiles_evenly(weight.outputs, weight.inputs):

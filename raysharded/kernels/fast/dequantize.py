@@ -1,14 +1,12 @@
 """Quantized matmul for many rows: dequantize a slab of outputs, then call cuBLAS."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from raysharded.kernels.interface import SLAB_BYTES
-from raysharded.kernels.quantized import STRIP, QuantizedWeight
+from raysharded.kernels.quantized import STRIP, QuantizedWeight, codebook_on
 
 _BLOCK_OUTPUTS = 32
 _BLOCK_STRIPS = 4
@@ -50,12 +48,15 @@ def _dequantize(
     if zeros is not None:
         values -= tl.load(zeros + group, inside, 0).to(tl.float32)
     values *= tl.load(scales + group, inside, 0.0).to(tl.float32)
-    tl.store(slab + row * inputs + column, values, (row < slab_outputs) & (column < inputs))
 
-
-@cache
-def codebook_on(codebook: tuple[float, ...] | None, device: torch.device) -> Tensor | None:
-    return None if codebook is None else torch.tensor(codebook, device=device)
+    # Stored as plain rows, which has neighbouring threads write neighbouring addresses.
+    WIDTH: tl.constexpr = 32 * BLOCK_STRIPS
+    to_row = (tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS))[:, None]
+    to_column = (tl.program_id(0) * WIDTH + tl.arange(0, WIDTH))[None, :]
+    tile = tl.reshape(values.to(slab.dtype.element_ty), (BLOCK_OUTPUTS, WIDTH))
+    tl.store(
+        slab + to_row * inputs + to_column, tile, (to_row < slab_outputs) & (to_column < inputs)
+    )
 
 
 def dequantized_linear(x: Tensor, weight: QuantizedWeight) -> Tensor:

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.fast.dequantize import codebook_on
 from raysharded.kernels.fast.unpack import nibble_program, unscaled_tile
-from raysharded.kernels.quantized import QuantizedWeight
+from raysharded.kernels.interface import GpuTraits
+from raysharded.kernels.quantized import Encoding, QuantizedWeight, codebook_on
 
 
 @triton.jit
@@ -99,24 +99,23 @@ def _matmul(
             tl.store(arrived, 0)
 
 
-class Tiling(NamedTuple):
+class _Tiling(NamedTuple):
     rows: int
     outputs: int
     splits: int
-    warps: int
     stages: int
 
 
 class FusedMatmul:
-    def __init__(self, device: torch.device, processors: int) -> None:
-        self._processors = processors
+    def __init__(self, device: torch.device, gpu: GpuTraits) -> None:
+        self._gpu = gpu
         self._arrivals = torch.zeros(2**14, dtype=torch.int32, device=device)
 
-    def __call__(self, x: Tensor, weight: QuantizedWeight, tiling: Tiling | None = None) -> Tensor:
+    def __call__(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         rows, outputs, inputs, encoding = len(x), weight.outputs, weight.inputs, weight.encoding
         block_inputs = math.gcd(128, inputs, encoding.group_size)
         steps = inputs // block_inputs
-        tiling = tiling or self._choose(rows, outputs, inputs)
+        tiling = self._choose(rows, outputs, inputs, encoding)
         splits = tiling.splits
         out = x.new_empty(rows, outputs)
         parts = x.new_empty(splits, rows, outputs, dtype=torch.float32) if splits > 1 else None
@@ -129,13 +128,18 @@ class FusedMatmul:
             *(rows, -(-steps // splits), outputs, inputs),
             *(encoding.group_size, encoding.bits, ptx, offset),
             *(tiling.rows, tiling.outputs, block_inputs, splits, tiling.stages),
-            num_warps=tiling.warps,
         )
         return out
 
-    def _choose(self, rows: int, outputs: int, inputs: int) -> Tiling:
+    def _choose(self, rows: int, outputs: int, inputs: int, encoding: Encoding) -> _Tiling:
+        """Fitted to a sweep over Llama-3-8B's matrices on an H100."""
         block_rows = 16 if rows <= 16 else 32 if rows <= 32 else 64
-        block_outputs = 128
+        # Looking codes up is bound by arithmetic, and gains from more, narrower programs.
+        block_outputs, per_processor, most_splits = (64, 7, 4) if encoding.codebook else (128, 3, 8)
         tiles = -(-outputs // block_outputs) * -(-rows // block_rows)
-        splits = max(1, min(4 * self._processors // tiles, inputs // 512))
-        return Tiling(block_rows, block_outputs, splits, 4, 3)
+        # Adding up the splits costs more with more rows, so each must then do more.
+        worthwhile = inputs // (512 if rows <= 16 else 1024)
+        splits = max(1, min(per_processor * self._gpu.processors // tiles, worthwhile, most_splits))
+        long_and_light = splits == 1 and encoding.bits == 4 and rows <= 32
+        deep = encoding.codebook or (long_and_light and self._gpu.shared_memory > 200 * 1024)
+        return _Tiling(block_rows, block_outputs, splits, stages=5 if deep else 3)

@@ -1,0 +1,68 @@
+// Quantized matmul for a few rows on x86-64. The layout is described in quantized.py.
+
+#include <immintrin.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { STRIP = 32, TILE = 64, MAX_ROWS = 32 };
+
+// The 32 values of one strip, before the zero point and the scale.
+static inline void decode(const uint8_t *strip, int bits, const float *codebook, __m256 values[4]) {
+    if (bits == 8) {
+        for (int i = 0; i < 4; i++)
+            values[i] = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(strip + 8 * i)));
+        return;
+    }
+    __m256i words = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)strip));
+    for (int i = 0; i < 4; i++, words = _mm256_srli_epi32(words, 4)) {
+        if (codebook) {
+            // The permutes read a code's low three bits; its top bit picks one of them.
+            __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(codebook), words);
+            __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(codebook + 8), words);
+            values[i] = _mm256_blendv_ps(low, high, (__m256)_mm256_slli_epi32(words, 28));
+        } else {
+            values[i] = _mm256_cvtepi32_ps(_mm256_and_si256(words, _mm256_set1_epi32(15)));
+        }
+    }
+}
+
+// out[rows, outputs] = x[rows, strips * 32] times the weight's transpose.
+// `zeros` and `codebook` may be null.
+void quantized_linear(const float *x, const uint8_t *codes, const float *scales,
+                      const uint8_t *zeros, const float *codebook, float *out, int rows,
+                      int outputs, int strips, int strips_per_group, int bits, int threads) {
+    const size_t strip_bytes = STRIP * bits / 8;
+#pragma omp parallel for num_threads(threads)
+    for (int first = 0; first < outputs; first += TILE) {
+        const int count = outputs - first < TILE ? outputs - first : TILE;
+        __m256 sums[TILE * MAX_ROWS];
+        for (int i = 0; i < count * rows; i++) sums[i] = _mm256_setzero_ps();
+
+        for (int strip = 0; strip < strips; strip++) {
+            const size_t group = (size_t)(strip / strips_per_group) * outputs + first;
+            const uint8_t *packed = codes + ((size_t)strip * outputs + first) * strip_bytes;
+            for (int n = 0; n < count; n++, packed += strip_bytes) {
+                // The next strip is too far away for the hardware to guess.
+                __builtin_prefetch(packed + outputs * strip_bytes);
+                __m256 values[4], scale = _mm256_set1_ps(scales[group + n]);
+                decode(packed, bits, codebook, values);
+                if (zeros)
+                    for (int i = 0; i < 4; i++) values[i] -= _mm256_set1_ps(zeros[group + n]);
+                for (int row = 0; row < rows; row++) {
+                    const float *inputs = x + ((size_t)row * strips + strip) * STRIP;
+                    __m256 dot = values[0] * _mm256_loadu_ps(inputs);
+                    for (int i = 1; i < 4; i++)
+                        dot = _mm256_fmadd_ps(values[i], _mm256_loadu_ps(inputs + 8 * i), dot);
+                    sums[n * rows + row] = _mm256_fmadd_ps(dot, scale, sums[n * rows + row]);
+                }
+            }
+        }
+
+        for (int n = 0; n < count; n++)
+            for (int row = 0; row < rows; row++) {
+                float total = 0;
+                for (int lane = 0; lane < 8; lane++) total += sums[n * rows + row][lane];
+                out[(size_t)row * outputs + first + n] = total;
+            }
+    }
+}
