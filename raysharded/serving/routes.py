@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -46,7 +47,10 @@ async def completions(http: Request, name: str, get_runtime: GetRuntime) -> Resp
 
 
 async def _complete(request: CompletionRequest, name: str, runtime: Runtime) -> Response:
-    prompts = [runtime.prompts.read(p, request.reserved_tokens) for p in request.prompts]
+    # Tokenizing long prompts on the event loop would stall every other stream.
+    prompts = await asyncio.to_thread(
+        lambda: [runtime.prompts.read(p, request.reserved_tokens) for p in request.prompts]
+    )
     writer = CompletionWriter(name, prompts, runtime.tokenizer)
     starters = [runtime.starter(prompt, request.sampling) for prompt in prompts]
     pieces = streams.astream(runtime.engine, starters)

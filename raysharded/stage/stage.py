@@ -14,7 +14,14 @@ from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.kernels.avx2 import Avx2Kernels
 from raysharded.kernels.fallback import TorchKernels
-from raysharded.kernels.interface import BLOCK_TOKENS, GpuTraits, Kernels, KernelSet, blocks_for
+from raysharded.kernels.interface import (
+    BLOCK_TOKENS,
+    FUSED_ROWS,
+    GpuTraits,
+    Kernels,
+    KernelSet,
+    blocks_for,
+)
 from raysharded.model.decoder import Backend, Decoder
 from raysharded.model.spec import ModelSpec
 from raysharded.stage.graphs import DecodeGraphs
@@ -69,7 +76,11 @@ class Stage:
         if self._config.graphs:
             self._capture()
         if self._device.type == "cuda":
-            self._rehearse()
+            # Compiling, and any lack of memory, should come before traffic. The matmul has a
+            # variant for each of these row counts.
+            most = self._config.limits.step_tokens
+            for tokens in (most, *(rows for rows in (FUSED_ROWS, 64, 32, 16) if rows < most)):
+                self._rehearse(tokens)
         yield
 
     @torch.inference_mode()
@@ -132,11 +143,10 @@ class Stage:
             blocks_per_sequence=blocks_for(limits.context),
         )
 
-    def _rehearse(self) -> None:
-        """Run the largest step, so that compiling, and any lack of memory, come before traffic."""
+    def _rehearse(self, tokens: int) -> None:
         limits, config = self._config.limits, self._config
-        sequences = limits.step_sequences
-        lengths = np.full(sequences, min(limits.step_tokens // sequences, limits.context))
+        sequences = min(limits.step_sequences, max(tokens // 2, 1))
+        lengths = np.full(sequences, min(tokens // sequences, limits.context))
         tokens = int(lengths.sum())
         step = Step(
             token_ids=np.zeros(tokens, np.int32),

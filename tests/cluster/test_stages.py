@@ -115,3 +115,15 @@ def test_a_gpu_stage_s_whole_process_stays_within_its_plan(pytestconfig):
         planned = sum(s.peak_bytes - s.adapter_bytes for s in model._runtime.plan.stages)
     print(f"used {used / 2**30:.2f} GiB of {planned / 2**30:.2f} planned, without adapters")
     assert used <= planned
+
+
+@pytest.mark.gpu
+def test_gpus_are_booked_on_a_cluster_that_is_not_ours(tiny, oracle, monkeypatch):
+    monkeypatch.setattr("raysharded.cluster.placement.is_embedded", lambda: False)
+    with load(tiny, stages=3, gpu_memory=[2, 2, 2]) as model:
+        assert ray.available_resources().get("GPU", 0) < ray.cluster_resources()["GPU"]
+        assert all(stage.device.startswith("cuda:") for stage in model.stages)
+        assert model.generate([[5, 6]], greedy(8))[0].token_ids == oracle_greedy(oracle, [5, 6], 8)
+    support.wait_until(
+        lambda: ray.available_resources().get("GPU") == ray.cluster_resources()["GPU"]
+    )
