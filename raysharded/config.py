@@ -53,12 +53,25 @@ Count = Annotated[int, Field(ge=1)]
 Method = Literal["nf4", "fp4", "int4", "int8", "none"]
 
 
+def existing_path(name: str | os.PathLike[str], beside: Path | None = None) -> Path | None:
+    """The absolute path, or None for a name that is absent or could be no path at all."""
+    try:
+        path = (beside or Path()) / Path(name).expanduser()
+        return path.absolute() if path.exists() else None
+    except (OSError, RuntimeError, ValueError):
+        return None
+
+
 class Schema(BaseModel):
     """Immutable settings whose validation errors read as one short message."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def __init__(self, /, **values: Any) -> None:
+        for name, field in type(self).model_fields.items():
+            # YAML reads `yes` as True, which would pass for the number 1.
+            if isinstance(values.get(name), bool) and field.annotation is not bool:
+                raise InputError(f"{name}: takes a value, not {values[name]}")
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -170,7 +183,7 @@ class LoadOptions(Schema):
     @classmethod
     def resolve(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:
         """Lay the given settings over those of a YAML file. None counts as not given."""
-        stored = _read_config(Path(config).expanduser()) if config is not None else {}
+        stored = _read_config(existing_path(config) or Path(config)) if config is not None else {}
         # One file serves every command, so `generate` passes over what only `serve` reads.
         foreign = ServeOptions.model_fields.keys() - cls.model_fields.keys()
         values = {name: value for name, value in stored.items() if name not in foreign}
@@ -189,7 +202,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         stored = yaml.safe_load(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {summary(error)}") from None
     if not isinstance(stored, dict | None):
         raise InputError(f"{path} must hold settings by name, such as 'stages: 2'.")
@@ -198,6 +211,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     if str(version) != str(CONFIG_VERSION):
         raise InputError(f"{path} has version {version!r}; this release reads {CONFIG_VERSION}.")
     for name in ("model", "weights"):
-        if isinstance(values.get(name), str) and (path.parent / values[name]).exists():
-            values[name] = str(path.parent / values[name])
+        written = values.get(name)
+        if written and isinstance(written, str) and (found := existing_path(written, path.parent)):
+            values[name] = str(found)
     return values

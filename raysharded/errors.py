@@ -15,5 +15,7 @@ class StageError(RayShardedError, RuntimeError):
 
 def summary(error: BaseException) -> str:
     """Another library's exception as one line."""
+    # Ray wraps a remote error in the text of its traceback.
+    error = getattr(error, "cause", None) or error
     text = " ".join(str(error).split())
     return text[:400] or type(error).__name__

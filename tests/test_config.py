@@ -65,6 +65,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     ("text", "message"),
     [
         ("version: 2", "version 2"),
+        ("model: 2024-13-45", "not valid YAML"),
+        ("model: m\nstages: yes", "stages: takes a value"),
+        ("model: ''", "model: string should have at least 1"),
         ("- a", "settings by name"),
         ("a: [", "not valid YAML"),
         ("", "model is required"),

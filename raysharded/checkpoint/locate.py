@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raysharded.config import existing_path
 from raysharded.errors import InputError, summary
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/[\w.-]{1,96})?")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -49,10 +50,10 @@ class Source:
 
 
 def locate(name: str, revision: str | None = None) -> Source:
-    path = Path(name).expanduser()
-    if path.is_dir():
+    path = existing_path(name)
+    if path and path.is_dir():
         return Source(name, path.resolve())
-    if path.exists():
+    if path:
         raise InputError(f"{name} is a file. Give the folder that holds config.json.")
     if not _HUB_ID.fullmatch(name):
         raise InputError(f"There is no folder {name}. Give a model's folder or its hub id.")

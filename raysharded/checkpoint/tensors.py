@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from raysharded.checkpoint.locate import Source, locate, read_json
+from raysharded.config import existing_path
 from raysharded.errors import InputError, summary
 from raysharded.model.spec import ModelSpec
 
@@ -35,7 +36,7 @@ class TensorFiles:
     @classmethod
     def open(cls, where: Source | str) -> TensorFiles:
         """Download what is not here yet, and read the headers."""
-        if isinstance(where, str) and (path := Path(where).expanduser().absolute()).is_file():
+        if isinstance(where, str) and (path := existing_path(where)) and path.is_file():
             source, files = Source(where, path.parent), [path.name]
         else:
             source = locate(where) if isinstance(where, str) else where

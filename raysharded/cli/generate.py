@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import sys
 from argparse import Namespace
 from dataclasses import asdict
@@ -14,11 +15,17 @@ from raysharded.errors import InputError
 from raysharded.launch import Blueprint
 from raysharded.terminal import printable
 
+log = logging.getLogger(__name__)
+
+_SAMPLING_ONLY = {"seed", "top_k", "top_p", "min_p"}
+
 
 def run(arguments: Namespace) -> None:
     sampling = Sampling(**{"temperature": int(arguments.do_sample)} | given(arguments, Sampling))
     if sampling.logprobs is not None and not arguments.json:
         raise InputError("--logprobs are printed only with --json.")
+    if not sampling.temperature and given(arguments, Sampling).keys() & _SAMPLING_ONLY:
+        log.warning("Greedy decoding uses no --seed, --top-k, --top-p or --min-p: add --do-sample.")
     blueprint = Blueprint(options_from(arguments, LoadOptions))
     reader = blueprint.preflight()
     raw = arguments.chat is None

@@ -52,7 +52,9 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("--prompt", metavar="TEXT", help="raw text to continue")
     prompt.add_argument("--chat", metavar="TEXT", help="a user's message, put in the chat template")
     group = parser.add_argument_group("sampling")
-    group.add_argument("--max-new-tokens", dest="max_tokens", metavar="N", help="default: 256")
+    group.add_argument(
+        "--max-new-tokens", dest="max_tokens", type=_count, metavar="N", help="default: 256"
+    )
     group.add_argument("--do-sample", action="store_true", help="sample instead of taking the best")
     group.add_argument("--temperature", help="implies --do-sample; default with it: 1")
     group.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raysharded.cli.parser import options_from
-from raysharded.config import LoadOptions
+from raysharded.config import LoadOptions, existing_path
 from raysharded.launch import Blueprint
 from raysharded.planning.plan import Plan, StagePlan
 from raysharded.terminal import format_bytes
@@ -22,13 +22,21 @@ _PARTS = (("weights", "█", "cyan"), ("KV pool", "▓", "green"), ("other", "�
 
 def run(arguments: Namespace) -> None:
     blueprint = Blueprint(options_from(arguments, LoadOptions))
-    if not blueprint.source.on_hub and any(blueprint.source.folder.glob("*.safetensors")):
+    if _weights_are_here(blueprint):
         blueprint.open_weights()
     plan = blueprint.plan()
     if arguments.json:
         print(json.dumps(_as_json(plan)))
     else:
         _print_table(plan)
+
+
+def _weights_are_here(blueprint: Blueprint) -> bool:
+    """Planning checks the headers of weights that are at hand, but downloads none."""
+    if blueprint.options.weights:
+        return existing_path(blueprint.options.weights) is not None
+    source = blueprint.source
+    return any(source.folder.glob("model.safetensors" if source.on_hub else "*.safetensors"))
 
 
 def _as_json(plan: Plan) -> dict[str, Any]:

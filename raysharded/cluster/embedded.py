@@ -43,14 +43,22 @@ _starting = threading.Lock()
 def connect(address: str | None) -> None:
     """Does nothing if this process already uses Ray."""
     with _starting:
+        address = None if address == "local" else address
         if ray.is_initialized():
+            if address and is_embedded():
+                raise InputError(
+                    f"Cannot join {address}: this program already runs an embedded Ray cluster. "
+                    "Give the address from the first load on."
+                )
             return
-        if address and address != "local":
-            _join(address)
-        elif threading.current_thread() is threading.main_thread():
-            _start_embedded()
-        else:
-            _on_lasting_thread(_start_embedded)
+        # That thread prints a worker's death to stdout, among the program's results.
+        with patch("ray._private.worker.listen_error_messages", lambda *_: None):
+            if address:
+                _join(address)
+            elif threading.current_thread() is threading.main_thread():
+                _start_embedded()
+            else:
+                _on_lasting_thread(_start_embedded)
 
 
 def is_embedded() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import queue
 import threading
 import time
@@ -47,11 +48,14 @@ class Engine:
         self._accepting = threading.Lock()
         self._live: set[Request] = set()
         self._in_flight: deque[_InFlight] = deque()
-        self._last_progress = time.monotonic()
+        self._silence = 0.0
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="raysharded-engine", daemon=True)
         self._thread.start()
 
     def submit(self, *requests: Request) -> None:
+        if os.getpid() != self._pid:
+            raise RayShardedError("A model cannot be used in a forked process. Use threads.")
         with self._accepting:
             if self.failure:
                 raise _copy(self.failure)
@@ -91,14 +95,21 @@ class Engine:
 
     def _receive(self) -> None:
         """Wait for a command or a finished step."""
+        began = time.monotonic()
         try:
-            if command := self._inbox.get(timeout=min(_HEARTBEAT_SECONDS, self._step_timeout)):
-                command()
+            command = self._inbox.get(timeout=_HEARTBEAT_SECONDS)
         except queue.Empty:
-            if not self._in_flight:
-                self.scheduler.audit()
-                self._send([], Step.empty())
+            command = self._heartbeat
+        # Capped, because time that this process spent suspended is not a stage's fault.
+        self._silence += min(time.monotonic() - began, _HEARTBEAT_SECONDS)
+        if command:
+            command()
         self._drain()
+
+    def _heartbeat(self) -> None:
+        if not self._in_flight:
+            self.scheduler.audit()
+            self._send([], Step.empty())
 
     def _drain(self) -> None:
         while not self._inbox.empty():
@@ -108,7 +119,7 @@ class Engine:
     def _collect(self) -> None:
         while self._in_flight and self._in_flight[0].result.done():
             spans, step, result = self._in_flight.popleft()
-            self._last_progress = time.monotonic()
+            self._silence = 0.0
             error = result.exception()
             if error is None:
                 self._deliver(spans, step, result.result())
@@ -118,7 +129,7 @@ class Engine:
                 for span in spans:
                     if span.current:
                         self._fail(span.sequence, StageError(str(error)))
-        if self._in_flight and time.monotonic() - self._last_progress > self._step_timeout:
+        if self._in_flight and self._silence > self._step_timeout:
             stage = self._pipeline.silent_stage()
             raise PipelineDownError(
                 f"{'A stage' if stage is None else f'Stage {stage}'} gave no answer in "
@@ -132,7 +143,7 @@ class Engine:
 
     def _send(self, spans: list[Span[Request]], step: Step) -> None:
         if not self._in_flight:
-            self._last_progress = time.monotonic()
+            self._silence = 0.0
         result = self._pipeline.submit(step)
         self._in_flight.append(_InFlight(spans, step, result))
         result.add_done_callback(lambda _: self._inbox.put(None))
@@ -149,7 +160,9 @@ class Engine:
         for sequence, logits in zip(step.logits_for, result.logits, strict=True):
             span = spans[sequence]
             assert isinstance(span.sequence, LogitsRequest)
-            if span.current:
+            if span.current and not np.isfinite(logits).all():
+                self._fail(span.sequence, StageError(_NOT_FINITE_ADVICE))
+            elif span.current:
                 self._advance(span.sequence, partial(span.sequence.accept, span.start, logits))
 
     def _advance(self, request: Request, accept: Callable[[], bool]) -> None:

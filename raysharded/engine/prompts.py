@@ -23,9 +23,14 @@ class PromptReader:
         tokens = self._encode(prompt) if isinstance(prompt, str) else _as_ids(prompt)
         if not tokens:
             raise InputError("The prompt is empty. Give at least one token.")
-        if len(tokens) + room > self.context:
-            needs = f", and {room} more must fit" if len(tokens) <= self.context else ""
+        if len(tokens) + min(room, 1) > self.context:
+            needs = ", and 1 more must fit" if len(tokens) == self.context else ""
             raise self._too_long(f"{len(tokens)} tokens{needs}")
+        if len(tokens) + room > self.context:
+            raise InputError(
+                f"The context of {self.context} tokens leaves this prompt room for "
+                f"{self.context - len(tokens)} new ones, not {room}. Ask for fewer."
+            )
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < self.vocabulary:
                 raise InputError(

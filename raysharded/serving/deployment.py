@@ -10,7 +10,7 @@ from fastapi.responses import Response
 from ray import serve
 
 from raysharded.config import ServeOptions
-from raysharded.errors import RayShardedError, summary
+from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.launch import Blueprint, Runtime
 from raysharded.serving import routes
 
@@ -40,7 +40,12 @@ class _Recorder(logging.Handler):
 
 
 # Streams hold a slot for their whole length, and the engine does its own queueing.
-@serve.deployment(name="raysharded", max_ongoing_requests=4096, ray_actor_options={"num_cpus": 0})
+@serve.deployment(
+    name="raysharded",
+    max_ongoing_requests=4096,
+    health_check_period_s=2,
+    ray_actor_options={"num_cpus": 0},
+)
 @serve.ingress(api)
 class Server:
     def __init__(self, options: ServeOptions, in_background: bool) -> None:
@@ -109,4 +114,8 @@ def bind(options: ServeOptions, in_background: bool) -> serve.Application:
 
 def build_app(args: dict[str, Any]) -> serve.Application:
     """`args` holds the loading options, `served_name` or `config`, by their Python names."""
+    if args.keys() & {"host", "port"}:
+        raise InputError(
+            "Here the host and port are Ray Serve's own: set them in its http_options."
+        )
     return bind(ServeOptions.resolve(**args), in_background=False)

@@ -28,7 +28,7 @@ class StreamOptions(Schema):
 
 class CompletionRequest(Schema):
     model: str | None = None
-    prompts: list[StrictStr | list[StrictInt]] = Field(min_length=1, max_length=MAX_PROMPTS)
+    prompt: list[StrictStr | list[StrictInt]] = Field(min_length=1, max_length=MAX_PROMPTS)
     sampling: Sampling
     reserved_tokens: int
     """Of the context, beside each prompt: `max_tokens` if the client gave it."""
@@ -48,14 +48,14 @@ class CompletionRequest(Schema):
         for name, neutral in _UNSUPPORTED.items():
             if fields.pop(name, neutral) != neutral:
                 raise InputError(f"{name} is not supported; leave it out.")
-        for name in fields.keys() & {"prompts", "sampling", "reserved_tokens"}:
+        for name in fields.keys() & {"sampling", "reserved_tokens"}:
             raise InputError(f"{name!r} is not a known setting")
 
         chosen = {name: fields.pop(name) for name in Sampling.model_fields if name in fields}
         sampling = Sampling(**{"max_tokens": _DEFAULT_MAX_TOKENS} | chosen)
         reserved = sampling.max_tokens if "max_tokens" in chosen else 1
         prompts = _as_prompts(fields.pop("prompt", None))
-        return cls(prompts=prompts, sampling=sampling, reserved_tokens=reserved, **fields)
+        return cls(prompt=prompts, sampling=sampling, reserved_tokens=reserved, **fields)
 
 
 def _as_prompts(prompt: Any) -> list[Prompt]:

@@ -49,7 +49,7 @@ async def completions(http: Request, name: str, get_runtime: GetRuntime) -> Resp
 async def _complete(request: CompletionRequest, name: str, runtime: Runtime) -> Response:
     # Tokenizing long prompts on the event loop would stall every other stream.
     prompts = await asyncio.to_thread(
-        lambda: [runtime.prompts.read(p, request.reserved_tokens) for p in request.prompts]
+        lambda: [runtime.prompts.read(p, request.reserved_tokens) for p in request.prompt]
     )
     writer = CompletionWriter(name, prompts, runtime.tokenizer)
     starters = [runtime.starter(prompt, request.sampling) for prompt in prompts]

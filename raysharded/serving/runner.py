@@ -5,16 +5,16 @@ from __future__ import annotations
 import logging
 import socket
 import time
-from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from raysharded.cluster import embedded
-from raysharded.config import ServeOptions
+from raysharded.config import ServeOptions, existing_path
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.launch import Blueprint
 from raysharded.serving.deployment import Startup, bind
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _APP = "raysharded"
 _WATCH_SECONDS = 1.0
+_ANSWER_SECONDS = 60
 
 
 def run(options: ServeOptions) -> NoReturn:
@@ -37,6 +38,8 @@ def run(options: ServeOptions) -> NoReturn:
 
     embedded.connect(blueprint.address)
     logging.getLogger("ray.serve").disabled = True
+    shared = not embedded.is_embedded()
+    joins_serve = shared and _check_running_serve(options)
     try:
         with progress_bar("Starting Ray Serve"):
             handle = _deploy(options)
@@ -46,8 +49,35 @@ def run(options: ServeOptions) -> NoReturn:
         log.info("Serving %s at http://%s:%d", name, host, options.port)
         _watch(handle)
     finally:
-        if not embedded.is_embedded():
+        if shared and _serve_details():
             serve.delete(_APP)
+            if not joins_serve and not serve.status().applications:
+                serve.shutdown()
+
+
+def _serve_details() -> dict[str, Any] | None:
+    """None if Serve does not run. Its public status has neither routes nor the HTTP address."""
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return client.get_serve_details() if client else None
+
+
+def _check_running_serve(options: ServeOptions) -> bool:
+    """Whether Serve runs already. It would silently replace an application or ignore our port."""
+    details = _serve_details()
+    if details is None:
+        return False
+    for name, application in details["applications"].items():
+        if name == _APP or application["route_prefix"] == "/":
+            raise InputError(
+                f"The Serve application {name!r} is in the way on this cluster: only one can have "
+                "the route / or that name. End it first, or use another cluster."
+            )
+    host, port = (details["http_options"].get(key) for key in ("host", "port"))
+    if (host, port) != (options.host, options.port):
+        raise InputError(
+            f"Ray Serve already runs on this cluster at {host}:{port}. Give that --host and --port."
+        )
+    return True
 
 
 def _check_port(host: str, port: int) -> None:
@@ -63,7 +93,7 @@ def _check_port(host: str, port: int) -> None:
 def _deploy(options: ServeOptions) -> DeploymentHandle:
     # The replica may have another working directory.
     paths = {name: getattr(options, name) for name in ("model", "weights")}
-    absolute = {k: str(Path(v).absolute()) for k, v in paths.items() if v and Path(v).exists()}
+    absolute = {k: str(existing_path(v)) for k, v in paths.items() if v and existing_path(v)}
     named = {"served_name": options.served_name or options.model}
     quiet = {"enable_access_log": False}
     try:
@@ -77,8 +107,8 @@ def _deploy(options: ServeOptions) -> DeploymentHandle:
 def _ask(handle: DeploymentHandle) -> Startup | None:
     """None while Serve replaces the replica."""
     try:
-        return handle.startup.remote().result()
-    except (RayError, RayServeException):
+        return handle.startup.remote().result(timeout_s=_ANSWER_SECONDS)
+    except (RayError, RayServeException, TimeoutError):
         return None
 
 
@@ -107,6 +137,8 @@ def _watch(handle: DeploymentHandle) -> NoReturn:
     while True:
         time.sleep(_WATCH_SECONDS)
         startup = _ask(handle)
+        if startup is None and _APP not in serve.status().applications:
+            raise RayShardedError("The application was deleted from the cluster.")
         if startup and not startup.ready:
             _follow_loading(handle)
             reported = None

@@ -67,12 +67,15 @@ def test_generate_streams_a_chat(run, tiny, flags, settings):
         (["--prompt", ""], "The prompt is empty"),
         (["--prompt", "a " * 300], "too long for the context of 256 tokens"),
         (["--max-context", 16, "--prompt", "a " * 20], "too long for the context of 16 tokens"),
+        (["--model", "~nobody-here/model"], "There is no folder ~nobody-here"),
+        (["--model", "m" * 300], "There is no folder mmm"),
+        (["--config", "~nobody-here/a.yaml"], "Cannot read the config file"),
         (["--gpus", 99], "GPU 99"),
         (["--top-p", 2], "top_p"),
         (["--stage", 2], "unrecognized arguments"),
         (["--config", "absent.yaml"], "Cannot read the config file"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_mistakes_get_one_line_before_anything_starts(run, tiny, flags, message, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
@@ -106,6 +109,8 @@ def test_plan_checks_the_headers(run, tiny, tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     code, _, err = run("plan", "--model", path.parent)
     assert code == 2 and "truncated" in err
+    path = path.rename(tmp_path / "apart.safetensors")
+    assert "truncated" in run("plan", "--model", tmp_path / "model", "--weights", path)[2]
 
 
 @pytest.mark.parametrize("weights", [[], ["--random-weights"]])

@@ -94,6 +94,12 @@ def test_an_unreachable_cluster(tiny):
     assert f"Cannot join the Ray cluster at {address}" in result.stderr
 
 
+def test_an_address_is_not_ignored_once_the_embedded_cluster_runs(tiny):
+    load(tiny, stages=1).close()
+    with pytest.raises(InputError, match="already runs an embedded"):
+        load(tiny, address="127.0.0.1:1")
+
+
 def test_cores_are_shared_out():
     from raysharded.cluster.actor import share_cores
 

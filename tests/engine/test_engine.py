@@ -175,6 +175,8 @@ def test_float16_overflow_fails_one_request_and_leaves_its_blocks_harmless(tiny,
         assert model.generate([[5, 6]], greedy(3)) == expected
         with pytest.raises(StageError, match="--dtype bfloat16"):
             broken.result()
+        with pytest.raises(StageError, match="--dtype bfloat16"):
+            model.logits([7] * 30)
         assert model.generate([[5, 6]] * 2, greedy(3)) == expected * 2
 
 
@@ -187,6 +189,12 @@ def test_closing_fails_requests_under_way(tiny):
         with pytest.raises(RayShardedError, match="closed"):
             use()
     model.close()
+
+
+def test_a_fork_is_refused_instead_of_hanging(model, monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(RayShardedError, match="forked process"):
+        model.generate([[5]])
 
 
 def test_the_engine_imports_without_ray_or_bitsandbytes():

@@ -111,7 +111,7 @@ def test_concurrent_streams(server, local):
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": [[1], {}]}, 400, "prompt"),
         ({"prompt": [5] * 300, "stream": True}, 400, "too long"),
-        ({"prompt": [5] * 200, "max_tokens": 57}, 400, "57 more must fit"),
+        ({"prompt": [5] * 200, "max_tokens": 57}, 400, "room for 56 new ones, not 57"),
         ({"prompt": "\ud800"}, 400, "Unicode"),
         ({"prompt": "a", "temperature": "hot"}, 400, "temperature"),
         ({"prompt": "a", "n": 2}, 400, "n is not supported"),
@@ -181,6 +181,6 @@ def test_ctrl_c_leaves_nothing_behind(server):
     os.killpg(server.process.pid, signal.SIGINT)
     assert server.process.wait(60) == 130
     assert not support.alive(children)
-    assert "Traceback" not in server.log.read_text()
+    assert not any(noise in server.log.read_text() for noise in ("Traceback", "raylet"))
     # NVIDIA's driver keeps a cache of compiled kernels there.
     assert [path for path in server.home.iterdir() if path.name != ".nv"] == []
