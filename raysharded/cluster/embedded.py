@@ -38,6 +38,7 @@ _ENVIRONMENT = {
 # Ray appends about 70 characters to this for a Unix socket, whose path may have 107.
 _LONGEST_TEMP_ROOT = 20
 _starting = threading.Lock()
+_started_here = threading.Event()
 
 
 def connect(address: str | None) -> None:
@@ -45,7 +46,7 @@ def connect(address: str | None) -> None:
     with _starting:
         address = None if address == "local" else address
         if ray.is_initialized():
-            if address and is_embedded():
+            if address and _started_here.is_set() and is_embedded():
                 raise InputError(
                     f"Cannot join {address}: this program already runs an embedded Ray cluster. "
                     "Give the address from the first load on."
@@ -76,6 +77,7 @@ def _join(address: str) -> None:
 
 
 def _start_embedded() -> None:
+    _started_here.set()
     os.environ.update(_ENVIRONMENT)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable at import.
