@@ -37,6 +37,7 @@ _ENVIRONMENT = {
 }
 # Ray appends about 70 characters to this for a Unix socket, whose path may have 107.
 _LONGEST_TEMP_ROOT = 20
+_MARKER = "RAYSHARDED_CLUSTER"
 _starting = threading.Lock()
 _started_here = threading.Event()
 
@@ -84,6 +85,7 @@ def _start_embedded() -> None:
     root = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="rs", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
     atexit.register(_stop_embedded, folder, os.getpid())
+    os.environ[_MARKER] = folder
     handler = signal.getsignal(signal.SIGTERM)
     try:
         # The dashboard's process starts even when it is off, and it is what probes.
@@ -108,6 +110,7 @@ def _start_embedded() -> None:
     except Exception as error:
         raise RayShardedError(f"Ray did not start: {summary(error)}") from error
     finally:
+        del os.environ[_MARKER]
         # Ray replaces the program's own handler. Ray's is better than none: it exits cleanly.
         if callable(handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
@@ -119,21 +122,28 @@ def _stop_embedded(folder: str, owner: int) -> None:
     ours = _processes_using(folder)
     with suppress(Exception):
         ray.shutdown()
-    # Ray neither waits for its workers nor knows the processes of an interrupted start.
-    for process in ours:
-        with suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(ours, timeout=1)
+    # Ray neither waits for its workers nor knows the processes of an interrupted start. Those
+    # may have started others meanwhile, hence the second round.
+    _kill(ours)
+    _kill(_processes_using(folder))
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _processes_using(folder: str) -> list[psutil.Process]:
-    found = []
-    for child in psutil.Process().children():
+def _processes_using(folder: str) -> set[psutil.Process]:
+    """Those that our Ray started, even if they have lost their parent."""
+    found: set[psutil.Process] = set()
+    for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if any(folder in argument for argument in child.cmdline()):
-                found += [child, *child.children(recursive=True)]
+            if folder in " ".join(process.cmdline()) and process.environ().get(_MARKER) == folder:
+                found.update((process, *process.children(recursive=True)))
     return found
+
+
+def _kill(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(list(processes), timeout=1)
 
 
 def _on_lasting_thread(start: Callable[[], None]) -> None:
