@@ -43,7 +43,8 @@ def _in_stored_order(x: Tensor, bits: int) -> Tensor:
 def _dequantize_as_stored(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     encoding = weight.encoding
     # Moved as 16-byte elements, which is several times faster than byte by byte.
-    stored = weight.codes.view(torch.complex128).transpose(0, 1).flatten().view(torch.uint8)
+    by_output = weight.codes.view(torch.complex128).transpose(0, 1)
+    stored = by_output.clone(memory_format=torch.contiguous_format).view(torch.uint8).flatten()
     if encoding.bits == 4:
         index = stored.int()
         values = _pair_table(encoding.codebook, dtype, index.device).index_select(0, index)
