@@ -32,7 +32,7 @@ def setup(request):
             pytest.skip(reason)
         return avx2.Avx2Kernels(), dtype
     # Older interpreters do not work with current NumPy.
-    pytest.importorskip("triton", minversion="3.6" if DEVICE.type == "cuda" else "3.7")
+    pytest.importorskip("triton", minversion="3.6" if DEVICE.type == "cuda" else "3.8")
     from raysharded.kernels.fast import TritonKernels
 
     return TritonKernels(DEVICE, GpuTraits(132 if DEVICE.type == "cuda" else 8, 99 * 1024)), dtype
@@ -74,10 +74,10 @@ def test_linear(setup, method, group, rows, outputs, inputs):
 
 def test_linear_in_several_tiles(setup, monkeypatch):
     kernels, dtype = setup
-    monkeypatch.setitem(matmul._TILE_WEIGHTS, DEVICE.type, 5000)
+    monkeypatch.setitem(matmul._TILE_WEIGHTS, DEVICE.type, 78 * 64)  # Leaves one output over.
     if not isinstance(kernels, TorchKernels):
         monkeypatch.setattr("raysharded.kernels.fast.dequantize.SLAB_BYTES", 1)
-    weight, x = random_weight("int4", 32, 530, 64, DEVICE), torch.randn(129, 64).to(DEVICE, dtype)
+    weight, x = random_weight("int4", 32, 547, 64, DEVICE), torch.randn(129, 64).to(DEVICE, dtype)
     expected = x.double() @ weight.dequantize().double().T
     assert relative_error(kernels.linear(x, weight), expected) < TOLERANCE[dtype]
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import LoadOptions
 from raysharded.launch import Blueprint
 from raysharded.planning.plan import make_plan
@@ -37,6 +38,7 @@ def step_of(spans, hidden):
 def test_stages_stay_within_their_plan(tmp_path, method, vocabulary):
     if method == "nf4":
         pytest.importorskip("bitsandbytes")
+        Quantization(method, 0).apply(torch.ones(1, 64))  # Its first use caches some tables.
     shape = {"hidden_size": 128, "intermediate_size": 352, "max_position_embeddings": 16384}
     support.save_llama(
         tmp_path, vocab_size=vocabulary, tie_word_embeddings=True, mlp_bias=True, **shape
