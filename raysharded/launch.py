@@ -124,7 +124,6 @@ class Runtime:
             end_tokens.add(self.tokenizer.end_token)
         self._end_tokens = frozenset(end_tokens)
         self.engine = Engine(pipeline, plan.limits, blueprint.options.step_timeout)
-        self._owner = os.getpid()
         # Registered after Ray's own handler, so it runs first.
         atexit.register(self.close)
 
@@ -135,7 +134,7 @@ class Runtime:
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        if os.getpid() != self._owner:  # A fork must not end its parent's stages.
+        if self.engine.forked:  # A fork must not end its parent's stages.
             return
         self.engine.close()
         self.pipeline.close()

@@ -53,8 +53,13 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="raysharded-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def forked(self) -> bool:
+        """Whether this is a copy in a child process, where the engine's thread does not exist."""
+        return os.getpid() != self._pid
+
     def submit(self, *requests: Request) -> None:
-        if os.getpid() != self._pid:
+        if self.forked:
             raise RayShardedError("A model cannot be used in a forked process. Use threads.")
         with self._accepting:
             if self.failure:

@@ -93,7 +93,7 @@ def _check_port(host: str, port: int) -> None:
 def _deploy(options: ServeOptions) -> DeploymentHandle:
     # The replica may have another working directory.
     paths = {name: getattr(options, name) for name in ("model", "weights")}
-    absolute = {k: str(existing_path(v)) for k, v in paths.items() if v and existing_path(v)}
+    absolute = {k: str(found) for k, v in paths.items() if v and (found := existing_path(v))}
     named = {"served_name": options.served_name or options.model}
     quiet = {"enable_access_log": False}
     try:
