@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
-from concurrent.futures import Future
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, closing
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Self
 
-import numpy as np
 import torch
 
-from raysharded.config import LoadOptions, Sampling
+from raysharded.config import LoadOptions, NamedAdapter, Sampling
 from raysharded.engine import streams
 from raysharded.engine.prompts import Prompt
-from raysharded.engine.request import LogitsRequest, Output
+from raysharded.engine.request import Output
 from raysharded.errors import InputError
 from raysharded.launch import Blueprint, Runtime
 
@@ -36,7 +34,7 @@ class ShardedModel:
     """A model whose layers are spread over Ray actors. Make one with `load`.
 
     Its methods may be called from several threads and event loops at once, and share one batch.
-    A prompt is a string or a list of token ids.
+    A prompt is a string or a list of token ids; `adapter` names a loaded adapter.
     """
 
     def __init__(self, _runtime: Runtime) -> None:
@@ -44,7 +42,7 @@ class ShardedModel:
 
     @classmethod
     def load(cls, model: str | PathLike[str] | None = None, **options: Any) -> Self:
-        """Load a folder or a hub id. The keywords are the loading options, `config` included."""
+        """Load a folder, hub id or preset. The keywords are the loading options, `config` too."""
         return cls(Blueprint(LoadOptions.resolve(model=model, **options)).start())
 
     @property
@@ -60,22 +58,31 @@ class ShardedModel:
         """The most tokens that a prompt and its answer may have together."""
         return self._runtime.plan.limits.context
 
-    def generate(self, prompts: Iterable[Prompt], sampling: Samplings = None) -> list[Output]:
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the loaded adapters."""
+        return self._runtime.adapters.names
+
+    def generate(
+        self, prompts: Iterable[Prompt], sampling: Samplings = None, *, adapter: str | None = None
+    ) -> list[Output]:
         """One output per prompt. `sampling` is one for all, or a list with one for each."""
-        starters = self._starters(prompts, sampling)
+        starters = self._starters(prompts, sampling, adapter)
         with closing(streams.stream(self._runtime.engine, starters)) as pieces:
             return [output for _, output in streams.gather(list(pieces))]
 
     async def agenerate(
-        self, prompts: Iterable[Prompt], sampling: Samplings = None
+        self, prompts: Iterable[Prompt], sampling: Samplings = None, *, adapter: str | None = None
     ) -> list[Output]:
-        starters = self._starters(prompts, sampling)
+        starters = self._starters(prompts, sampling, adapter)
         async with aclosing(streams.astream(self._runtime.engine, starters)) as pieces:
             return [output for _, output in streams.gather([piece async for piece in pieces])]
 
-    def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Output]:
+    def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, adapter: str | None = None
+    ) -> Generator[Output]:
         """Pieces of the answer; the last has a `finish_reason`. Closing the stream cancels it."""
-        starters = self._starters([prompt], sampling)
+        starters = self._starters([prompt], sampling, adapter)
 
         def outputs() -> Generator[Output]:
             with closing(streams.stream(self._runtime.engine, starters)) as pieces:
@@ -83,8 +90,10 @@ class ShardedModel:
 
         return outputs()
 
-    def astream(self, prompt: Prompt, sampling: Sampling | None = None) -> AsyncGenerator[Output]:
-        starters = self._starters([prompt], sampling)
+    def astream(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, adapter: str | None = None
+    ) -> AsyncGenerator[Output]:
+        starters = self._starters([prompt], sampling, adapter)
 
         async def outputs() -> AsyncGenerator[Output]:
             async with aclosing(streams.astream(self._runtime.engine, starters)) as pieces:
@@ -93,14 +102,24 @@ class ShardedModel:
 
         return outputs()
 
-    def logits(self, prompt: Prompt) -> torch.Tensor:
+    def logits(self, prompt: Prompt, *, adapter: str | None = None) -> torch.Tensor:
         """Float32 [tokens, vocabulary], on the CPU."""
-        with self._asking_logits(prompt) as answer:
+        tokens = self._runtime.prompts.read(prompt, room=0)
+        with self._runtime.asking_logits(tokens, adapter) as answer:
             return torch.from_numpy(answer.result())
 
-    async def alogits(self, prompt: Prompt) -> torch.Tensor:
-        with self._asking_logits(prompt) as answer:
+    async def alogits(self, prompt: Prompt, *, adapter: str | None = None) -> torch.Tensor:
+        tokens = self._runtime.prompts.read(prompt, room=0)
+        with self._runtime.asking_logits(tokens, adapter) as answer:
             return torch.from_numpy(await asyncio.wrap_future(answer))
+
+    def load_adapter(self, name: str, path: str | PathLike[str]) -> None:
+        """Load a PEFT LoRA adapter from a folder or a hub id, while other requests go on."""
+        checked = NamedAdapter(name=name, path=path)
+        self._runtime.load_adapter(checked.name, checked.path)
+
+    async def aload_adapter(self, name: str, path: str | PathLike[str]) -> None:
+        await asyncio.to_thread(self.load_adapter, name, path)
 
     def close(self) -> None:
         """End the stages and free their devices. Requests under way fail."""
@@ -112,7 +131,9 @@ class ShardedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _starters(self, prompts: Iterable[Prompt], sampling: Samplings) -> list[streams.Starter]:
+    def _starters(
+        self, prompts: Iterable[Prompt], sampling: Samplings, adapter: str | None
+    ) -> list[streams.Starter]:
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         if listed and isinstance(listed[0], int):
             raise InputError("Give a list of prompts: [[1, 2, 3]] for one prompt of token ids.")
@@ -122,17 +143,6 @@ class ShardedModel:
         if len(each) != len(listed) or not all(isinstance(one, Sampling) for one in each):
             raise InputError("sampling must be a Sampling, or a list with one for each prompt.")
         return [
-            self._runtime.starter(self._runtime.prompts.read(prompt), one)
+            self._runtime.starter(self._runtime.prompts.read(prompt), one, adapter)
             for prompt, one in zip(listed, each, strict=True)
         ]
-
-    @contextmanager
-    def _asking_logits(self, prompt: Prompt) -> Generator[Future[np.ndarray]]:
-        answer: Future[np.ndarray] = Future()
-        tokens = self._runtime.prompts.read(prompt, room=0)
-        request = LogitsRequest(tokens, answer.set_result, answer.set_exception)
-        try:
-            self._runtime.engine.submit(request)
-            yield answer
-        finally:
-            self._runtime.engine.cancel(request)

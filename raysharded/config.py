@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from raysharded.errors import InputError, summary
 
@@ -47,6 +56,35 @@ def _to_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _check_bits(bits: int) -> int:
+    if bits not in (0, 2, 3, 4, 8, 16):
+        raise ValueError(f"{bits} is not one of 2, 3, 4, 8 and 16")
+    return bits
+
+
+def _check_adapter_name(name: str) -> str:
+    if not (0 < len(name) <= 200 and name.isprintable()):
+        raise ValueError(f"{name[:40]!r} is not a name of 1 to 200 printable characters")
+    return name
+
+
+def _to_adapters(value: Any, beside: Path | None = None) -> Any:
+    """From `DIR` or `NAME=DIR`, or a list of those. A bare folder gives its own name."""
+    if isinstance(value, str | os.PathLike):
+        value = [value]
+    if not isinstance(value, list | tuple):
+        return value
+    adapters: dict[str, str] = {}
+    for item in map(str, value):
+        name, separator, where = item.partition("=")
+        if not separator or "/" in name or existing_path(item, beside):
+            name, where = Path(os.path.normpath(existing_path(item, beside) or item)).name, item
+        if adapters.setdefault(name, where) != where:
+            raise ValueError(f"two adapters are called {name!r}; name them as NAME=DIR")
+    return adapters
+
+
+AdapterName = Annotated[str, AfterValidator(_check_adapter_name)]
 Gibibytes = Annotated[float, Field(gt=0, le=2**20), BeforeValidator(_to_gib)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_to_text)]
 Count = Annotated[int, Field(ge=1)]
@@ -96,6 +134,7 @@ class Sampling(Schema):
     """How one request chooses its tokens and when it ends."""
 
     max_tokens: Count | None = Field(256, description="most new tokens; the context also ends it")
+    min_tokens: int = Field(0, ge=0, description="no end token is chosen before this many")
     temperature: float = Field(1.0, ge=0, description="0 is greedy")
     top_p: float = Field(1.0, gt=0, le=1, description="keep the likeliest tokens up to this mass")
     top_k: int = Field(0, ge=-1, description="keep this many tokens; 0 or -1 keeps all")
@@ -120,15 +159,34 @@ class Sampling(Schema):
     )
 
 
+class NamedAdapter(Schema):
+    name: AdapterName
+    path: Location
+
+
 class LoadOptions(Schema):
     """Which model to load, and how to lay it over the devices."""
 
-    model: Location = Field(description="a folder or a hub id")
+    model: Location = Field(description="a folder, a hub id, or a preset of llmtune or falcontune")
     weights: Location | None = Field(
-        None, description="a .safetensors file, folder or hub id, if the weights are not in --model"
+        None, description="a weight file, folder or hub id, if the weights are not in --model"
     )
-    quantize: Method = Field("nf4", description="how to quantize while loading")
+    tokenizer: Location | None = Field(
+        None, description="a folder or a hub id, if the tokenizer is not with the model"
+    )
+    adapter: Annotated[dict[AdapterName, Location], BeforeValidator(_to_adapters)] = Field(
+        default_factory=dict, description="a PEFT LoRA adapter; repeatable"
+    )
+    quantize: Method | None = Field(
+        None, description="for dense weights; default: nf4, but none where perplexity is measured"
+    )
     group_size: Count = Field(128, description="inputs that share a scale, for int4")
+    wbits: Annotated[int, AfterValidator(_check_bits)] | None = Field(
+        None, description="refuse weights of any other number of bits"
+    )
+    groupsize: Annotated[int, Field(ge=-1)] | None = Field(
+        None, description="refuse weights of any other group size; -1 for no groups"
+    )
     stages: Count | None = Field(None, description="default: one per budget, else per GPU, else 1")
     gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_list)] | None = (
         Field(None, min_length=1, description="which visible GPUs, in pipeline order")
@@ -140,7 +198,10 @@ class LoadOptions(Schema):
         None, description="tokens per request; default: the longest that fits"
     )
     kv_memory: Gibibytes | None = Field(None, description="caps each stage's KV pool")
-    max_adapters: int = Field(3, ge=0, description="adapters that the plan keeps room for")
+    max_adapters: Annotated[int, Field(ge=0)] | None = Field(
+        None,
+        description="adapters loaded later that the plan keeps room for; default: 3, if they fit",
+    )
     max_lora_rank: Count = Field(16, description="rank of those adapters")
     dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
         None, description="of activations; default: the fastest that is safe on the device"
@@ -152,7 +213,9 @@ class LoadOptions(Schema):
     transport: Literal["auto", "object-store"] = Field(
         "auto", description="how activations travel; auto chooses the object store"
     )
-    max_batch: int = Field(64, ge=1, le=1024, description="most requests in one step")
+    max_batch: Annotated[int, Field(ge=1, le=1024)] | None = Field(
+        None, description="most requests in one step; default: 64, or 16 if memory is short"
+    )
     step_tokens: Annotated[int, Field(ge=1, le=16384)] | None = Field(
         None, description="most tokens in one step, so the prefill chunk; default: by memory"
     )
@@ -165,7 +228,9 @@ class LoadOptions(Schema):
     )
 
     @model_validator(mode="after")
-    def _check_counts(self) -> Self:
+    def _check_together(self) -> Self:
+        if self.weights and self.random_weights:
+            raise ValueError("--random-weights and --weights exclude each other")
         budgets = len(self.gpu_memory or ())
         if budgets and self.stages and budgets != self.stages:
             raise ValueError(
@@ -187,6 +252,8 @@ class LoadOptions(Schema):
         # One file serves every command, so `generate` passes over what only `serve` reads.
         foreign = ServeOptions.model_fields.keys() - cls.model_fields.keys()
         values = {name: value for name, value in stored.items() if name not in foreign}
+        if given.get("weights") is not None:
+            values.pop("random_weights", None)
         return cls(**values | {name: value for name, value in given.items() if value is not None})
 
 
@@ -194,6 +261,12 @@ class ServeOptions(LoadOptions):
     host: Location = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="HTTP port")
     served_name: Location | None = Field(None, description="name in requests; default: --model")
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if (name := self.served_name or self.model) in self.adapter:
+            raise ValueError(f"the model and an adapter are both called {name!r}; use NAME=DIR")
+        return self
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -210,8 +283,14 @@ def _read_config(path: Path) -> dict[str, Any]:
     version = values.pop("version", CONFIG_VERSION)
     if str(version) != str(CONFIG_VERSION):
         raise InputError(f"{path} has version {version!r}; this release reads {CONFIG_VERSION}.")
-    for name in ("model", "weights"):
-        written = values.get(name)
-        if written and isinstance(written, str) and (found := existing_path(written, path.parent)):
-            values[name] = str(found)
+    for name in values.keys() & {"model", "weights", "tokenizer"}:
+        values[name] = _beside(path, values[name])
+    with suppress(ValueError):  # The schema reports it.
+        if isinstance(adapters := _to_adapters(values.get("adapter"), path.parent), dict):
+            values["adapter"] = {name: _beside(path, where) for name, where in adapters.items()}
     return values
+
+
+def _beside(config: Path, written: Any) -> Any:
+    found = written and isinstance(written, str) and existing_path(written, config.parent)
+    return str(found) if found else written

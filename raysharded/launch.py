@@ -7,20 +7,22 @@ import logging
 import os
 import sys
 import time
-from contextlib import closing, nullcontext
-from functools import cached_property, partial
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 
+import numpy as np
 import torch
 
-from raysharded.checkpoint.locate import locate
-from raysharded.checkpoint.model_config import read_end_tokens, read_spec
-from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.checkpoint.tokenizer import Tokenizer
-from raysharded.config import GIB, LoadOptions, Sampling
+from raysharded.checkpoint.adapter import Adapter
+from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.config import GIB, LoadOptions, Method, Sampling
+from raysharded.engine.adapters import Adapters
 from raysharded.engine.engine import Engine
 from raysharded.engine.pipeline import LocalPipeline, Pipeline, assign_gpus
 from raysharded.engine.prompts import PromptReader
-from raysharded.engine.request import Generation
+from raysharded.engine.request import Generation, LogitsRequest
 from raysharded.engine.streams import Starter
 from raysharded.errors import InputError
 from raysharded.planning.plan import Plan, check_against_model, make_plan
@@ -33,38 +35,40 @@ log = logging.getLogger(__name__)
 class Blueprint:
     """A model and its settings, read and checked but not yet loaded."""
 
-    def __init__(self, options: LoadOptions) -> None:
+    def __init__(self, options: LoadOptions, default_quantize: Method = "nf4") -> None:
         self.options = options
         self.address = options.address or os.environ.get("RAY_ADDRESS")
-        self.source = locate(options.model)
-        config = self.source.folder / "config.json"
-        if not config.is_file():
-            raise InputError(f"{options.model} has no config.json, so it is not a model's folder.")
-        self.spec = read_spec(config)
-        check_against_model(self.spec, options, options.stage_count(len(options.gpus or ())))
+        self.checkpoint = Checkpoint(options, default_quantize)
+        stages = options.stage_count(len(options.gpus or ()))
+        check_against_model(self.checkpoint.spec, options, stages)
+        self._adapters: dict[str, Adapter] = {}
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.open(self.source.folder)
-
-    def open_weights(self) -> TensorFiles | None:
-        """Download the weights if need be, and check their headers."""
-        if self.options.random_weights:
-            return None
-        files = TensorFiles.open(self.options.weights or self.source)
-        self.spec = files.reconcile(self.spec)
-        return files
+    def need_context(self, flag: str, tokens: int | None, default: int) -> int:
+        """Plan for a measurement over that many tokens, and return how many it is."""
+        longest = self.options.max_context or self.checkpoint.spec.context
+        tokens = tokens or min(default, longest)
+        if not 2 <= tokens <= longest:
+            raise InputError(f"{flag} must be from 2 to the context's {longest}, not {tokens}.")
+        if self.options.max_context is None:
+            self.options = self.options.model_copy(update={"max_context": tokens})
+        return tokens
 
     def preflight(self) -> PromptReader:
         """Refuse what cannot fit even on idle devices. The real context may be shorter still."""
-        context = self.options.max_context or self.spec.context
-        ray = sys.modules.get("ray")
-        if not self.address and not (ray and ray.is_initialized()):
+        checkpoint, ray = self.checkpoint, sys.modules.get("ray")
+        self._open(checkpoint.weights_are_local)
+        context = self.options.max_context or checkpoint.spec.context
+        local = not self.address and not (ray and ray.is_initialized())
+        if local and checkpoint.storage_is_certain:
             context = self._plan_on(self._local_devices(ask_free=False)).limits.context
-        return PromptReader(self.tokenizer, self.spec.vocabulary, context)
+        return PromptReader(checkpoint.tokenizer, checkpoint.spec.vocabulary, context)
 
     def plan(self) -> Plan:
-        """For GPUs of the budgets' sizes if those are given, else for the devices as they are."""
+        """For GPUs of the budgets' sizes if those are given, else for the devices as they are.
+
+        Weights that are at hand are checked, but none are downloaded.
+        """
+        self._open(self.checkpoint.weights_are_local, optional=True)
         if budgets := self.options.gpu_memory:
             sizes = enumerate(round(budget * GIB) for budget in budgets)
             return self._plan_on([DeviceInfo("cuda", "GPU", str(i), size) for i, size in sizes])
@@ -75,7 +79,7 @@ class Blueprint:
 
     def start(self, in_process: bool = False, on_progress: OnProgress | None = None) -> Runtime:
         self.preflight()
-        files = self.open_weights()
+        self._open(weights=True)
         began = time.monotonic()
         bar = nullcontext(on_progress) if on_progress else progress_bar("Loading")
         with bar as report:
@@ -83,18 +87,34 @@ class Blueprint:
             try:
                 plan = self._plan_on([seat.info for seat in pipeline.seats])
                 _log_plan(plan, self.options)
-                pipeline.load(plan, files, report)
+                pipeline.load(plan, self.checkpoint.files, report)
+                adapters = Adapters(pipeline, plan, self._adapters)
                 log.info("Loaded in %.1f s.", time.monotonic() - began)
-                return Runtime(self, plan, pipeline)
+                return Runtime(self, plan, pipeline, adapters)
             except BaseException:
                 pipeline.close()
                 raise
 
+    def _open(self, weights: bool, optional: bool = False) -> None:
+        checkpoint, unseen = self.checkpoint, self.checkpoint.files is None
+        if weights:
+            checkpoint.open_weights(optional)
+        if not self._adapters or (unseen and checkpoint.files):
+            self._adapters = {
+                name: Adapter.open(where, checkpoint.spec, checkpoint.files)
+                for name, where in self.options.adapter.items()
+            }
+
     def _plan_on(self, devices: list[DeviceInfo]) -> Plan:
-        return make_plan(self.spec, self.options, devices)
+        ranks = [adapter.ranks for adapter in self._adapters.values()]
+        return make_plan(
+            self.checkpoint.spec, self.checkpoint.storage, self.options, devices, ranks
+        )
 
     def _stage_count(self, gpus: int) -> int:
-        return self.options.stage_count(len(self.options.gpus or ()) or min(gpus, self.spec.layers))
+        return self.options.stage_count(
+            len(self.options.gpus or ()) or min(gpus, self.checkpoint.spec.layers)
+        )
 
     def _local_seats(self) -> tuple[int, list[int]]:
         visible = torch.cuda.device_count()
@@ -116,21 +136,41 @@ class Blueprint:
 class Runtime:
     """A loaded model: what the Python API, the server and the benchmark all drive."""
 
-    def __init__(self, blueprint: Blueprint, plan: Plan, pipeline: Pipeline) -> None:
-        self.plan, self.pipeline, self.tokenizer = plan, pipeline, blueprint.tokenizer
-        self.prompts = PromptReader(self.tokenizer, blueprint.spec.vocabulary, plan.limits.context)
-        end_tokens = read_end_tokens(blueprint.source.folder)
-        if self.tokenizer and self.tokenizer.end_token is not None:
-            end_tokens.add(self.tokenizer.end_token)
-        self._end_tokens = frozenset(end_tokens)
+    def __init__(
+        self, blueprint: Blueprint, plan: Plan, pipeline: Pipeline, adapters: Adapters
+    ) -> None:
+        self._checkpoint = checkpoint = blueprint.checkpoint
+        self.plan, self.pipeline, self.adapters = plan, pipeline, adapters
+        self.tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
+        self.prompts = PromptReader(self.tokenizer, checkpoint.spec.vocabulary, plan.limits.context)
         self.engine = Engine(pipeline, plan.limits, blueprint.options.step_timeout)
         # Registered after Ray's own handler, so it runs first.
         atexit.register(self.close)
 
-    def starter(self, prompt: list[int], sampling: Sampling) -> Starter:
+    def starter(self, prompt: list[int], sampling: Sampling, adapter: str | None = None) -> Starter:
         """`prompt` comes from `self.prompts`, which has checked it."""
-        context = self.plan.limits.context
-        return partial(Generation, prompt, sampling, self.tokenizer, self._end_tokens, context)
+        context, number = self.plan.limits.context, self.adapters.number(adapter)
+        return partial(
+            Generation, prompt, sampling, self.tokenizer, self._end_tokens, context, number
+        )
+
+    @contextmanager
+    def asking_logits(
+        self, prompt: list[int], adapter: str | None, targets: list[int] | None = None
+    ) -> Iterator[Future[np.ndarray]]:
+        """With `targets`, each position yields only the log-probability of its target."""
+        answer: Future[np.ndarray] = Future()
+        number = self.adapters.number(adapter)
+        request = LogitsRequest(prompt, targets, number, answer.set_result, answer.set_exception)
+        try:
+            self.engine.submit(request)
+            yield answer
+        finally:
+            self.engine.cancel(request)
+
+    def load_adapter(self, name: str, where: str) -> None:
+        self.engine.submit()  # Raises if the model is closed or has failed.
+        self.adapters.load(name, Adapter.open(where, self._checkpoint.spec, self._checkpoint.files))
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -142,6 +182,8 @@ class Runtime:
 
 def _log_plan(plan: Plan, options: LoadOptions) -> None:
     log.info("%s", plan.headline)
+    if options.random_weights:
+        log.info("The weights are random, so what the model says means nothing.")
     for index, stage in enumerate(plan.stages):
         config, device = stage.config, stage.device
         log.info(

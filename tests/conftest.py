@@ -8,7 +8,9 @@ if not torch.cuda.is_available():
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # As in a stage's process.
 
-from tests import support
+pytest.register_assert_rewrite("tests.support")
+
+from tests import support  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):

@@ -1,22 +1,31 @@
 """Small models, and transformers as the oracle for them."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from raysharded import Sampling, ShardedModel
+from raysharded import InputError, Sampling, ShardedModel
+from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import LoadOptions
+from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.launch import Blueprint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+CHECKPOINTS = Path(
+    os.environ.get("RAYSHARDED_CHECKPOINTS", Path(__file__).parents[2] / "shared/checkpoints")
+)
+"""Models that other projects' code packed. They are not part of this repository."""
 COMMAND = [sys.executable, "-m", "raysharded"]
 
 _PIECES = ["▁", *"abcdefghijklmnopqrstuvwxyzDEN", "aE", "Db", "▁a", "th", "the", "▁the"]
@@ -61,10 +70,14 @@ def llama_config(**overrides):
         "max_position_embeddings": 256,
         "initializer_range": 0.15,
     }
-    return LlamaConfig(**settings | overrides)
+    kind = overrides.pop("model_type", "llama")
+    if kind == "falcon":
+        del settings["intermediate_size"], settings["num_key_value_heads"]
+    return AutoConfig.for_model(kind, **settings | overrides)
 
 
 def save_llama(folder, shard_size="1GB", **overrides):
+    """Or, with `model_type`, a model of another family."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(llama_config(**overrides), dtype=torch.float32)
     for parameter in model.parameters():
@@ -82,10 +95,21 @@ def edit_json(path, **changes):
 def load_oracle(folder, transform=None, dtype=torch.float32):
     """`transform` replaces each layer's matrices, as quantizing would."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval().requires_grad_(False)
-    for module in model.model.layers.modules():
+    for module in model.base_model.modules():
         if transform and isinstance(module, torch.nn.Linear):
             module.weight.copy_(transform(module.weight))
     return model
+
+
+def through_quantizing(method, group_size):
+    def transform(weight):
+        quantization = Quantization(method, group_size)
+        encoding = quantization.encoding_for(weight.shape[1])
+        return QuantizedWeight.pack(
+            encoding, *quantization.unpacked(weight.to(DEVICE))
+        ).dequantize()
+
+    return transform
 
 
 def through_bitsandbytes(method):
@@ -106,7 +130,7 @@ def oracle_logits(model, prompt):
 def oracle_greedy(model, prompt, count, **settings):
     ids = torch.tensor([prompt], device=model.device)
     output = model.generate(
-        ids,
+        input_ids=ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=count,
         do_sample=False,
@@ -118,8 +142,24 @@ def oracle_greedy(model, prompt, count, **settings):
 
 
 def load_in_process(folder, **options):
-    defaults = {"quantize": "none", "dtype": "float32", "stages": 1}
-    return ShardedModel(Blueprint(LoadOptions(model=folder, **defaults | options)).start(True))
+    options = LoadOptions(model=folder, **{"dtype": "float32", "stages": 1} | options)
+    return ShardedModel(Blueprint(options, default_quantize="none").start(in_process=True))
+
+
+def refusal(folder, **options):
+    with pytest.raises(InputError) as caught:
+        load_in_process(folder, **options)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def assert_matches(model, oracle, length=45, adapter=None):
+    prompt = random_prompt(length)
+    assert (
+        relative_error(model.logits(prompt, adapter=adapter), oracle_logits(oracle, prompt)) < 1e-4
+    )
+    [output] = model.generate([prompt], greedy(12), adapter=adapter)
+    assert output.token_ids == oracle_greedy(oracle, prompt, 12)
 
 
 def greedy(count, **settings):

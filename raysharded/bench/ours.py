@@ -13,16 +13,18 @@ from raysharded.launch import Runtime
 
 
 class Ours:
-    def __init__(self, runtime: Runtime, in_process: bool) -> None:
-        self._runtime, plan = runtime, runtime.plan
+    def __init__(self, runtime: Runtime, adapter: str | None, in_process: bool) -> None:
+        self._runtime, self._adapter, plan = runtime, adapter, runtime.plan
         where = "in-process" if in_process else "Ray"
-        self.name = f"raysharded {plan.quantization.method}, {len(plan.stages)} {where} stage(s)"
+        self.name = f"raysharded {plan.storage.method}, {len(plan.stages)} {where} stage(s)"
         self.weight_bytes = sum(stage.step_read_bytes for stage in plan.stages)
         pool_tokens = plan.limits.kv_blocks * BLOCK_TOKENS
         self.kv_token_bytes = sum(stage.kv_bytes for stage in plan.stages) // pool_tokens
 
     def time_prefill(self, prompt: list[int]) -> float:
-        starter = self._runtime.starter(prompt, Sampling(max_tokens=1, temperature=0))
+        starter = self._runtime.starter(
+            prompt, Sampling(max_tokens=1, temperature=0), self._adapter
+        )
         began = time.perf_counter()
         list(streams.stream(self._runtime.engine, [starter]))
         return time.perf_counter() - began
@@ -31,7 +33,7 @@ class Ours:
         """The clock starts when the last prompt has its first token."""
         self._check_room(prompts, new_tokens)
         sampling = Sampling(max_tokens=None, temperature=0, ignore_eos=True)
-        starters = [self._runtime.starter(prompt, sampling) for prompt in prompts]
+        starters = [self._runtime.starter(prompt, sampling, self._adapter) for prompt in prompts]
         prefilling, wanted = set(range(len(prompts))), len(prompts) * new_tokens
         began, counted = 0.0, 0
         with closing(streams.stream(self._runtime.engine, starters)) as pieces:

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import re
 import time
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, DynamicCache
 
-from raysharded.checkpoint.locate import read_json
+from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.model_config import transformers_config
-from raysharded.launch import Blueprint
 
 
 class Transformers:
     """Driven by a bare greedy loop, which is a little faster than its `generate`."""
 
     def __init__(
-        self, name: str, blueprint: Blueprint, device: torch.device, dtype: torch.dtype, nf4: bool
+        self, name: str, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, nf4: bool
     ) -> None:
         self.name, self._device = name, device
-        self._model = _load(blueprint, device, dtype, nf4).eval()
-        spec = blueprint.spec
+        self._model = _load(checkpoint, device, dtype, nf4).eval()
+        spec = checkpoint.spec
         self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * dtype.itemsize
-        read = [*self._model.model.layers.parameters(), self._model.lm_head.weight]
+        read = [
+            *self._model.get_submodule(spec.family.layer).parameters(),
+            self._model.lm_head.weight,
+        ]
         states = [state for weight in read if (state := getattr(weight, "quant_state", None))]
-        self.weight_bytes = sum(t.nbytes for t in (*read, *(state.absmax for state in states)))
+        routed = spec.mixture.chosen / spec.mixture.experts if spec.mixture else 1
+        tensors = (*read, *(state.absmax for state in states))
+        self.weight_bytes = round(sum(t.nbytes * (routed if t.dim() == 3 else 1) for t in tensors))
 
     def time_prefill(self, prompt: list[int]) -> float:
         began = time.perf_counter()
@@ -48,20 +53,32 @@ class Transformers:
         return output.logits.argmax(dim=-1).tolist()
 
 
-def _load(blueprint: Blueprint, device: torch.device, dtype: torch.dtype, nf4: bool) -> Any:
-    folder = blueprint.source.folder
-    if not blueprint.options.random_weights and not blueprint.options.weights:
+def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, nf4: bool) -> Any:
+    """Where transformers could not open the checkpoint unaided, it gets random weights."""
+    files, config = checkpoint.files, transformers_config(checkpoint.config)
+    if files and files.source == checkpoint.source and _is_ordinary(checkpoint):
         settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         quantized = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **settings)}
         return AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, device_map=device, use_safetensors=True, **quantized if nf4 else {}
+            files.source.folder,
+            config=config,
+            dtype=dtype,
+            device_map=device,
+            use_safetensors=True,
+            **quantized if nf4 else {},
         )
     with device:
-        config = transformers_config(read_json(folder / "config.json"))
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     if nf4:
-        _quantize_in_place(model.model.layers, device, dtype)
+        _quantize_in_place(model.get_submodule(checkpoint.spec.family.layer), device, dtype)
     return model
+
+
+def _is_ordinary(checkpoint: Checkpoint) -> bool:
+    assert checkpoint.files is not None
+    names = {entry.file for entry in checkpoint.files.entries.values()}
+    standard = all(re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name) for name in names)
+    return standard and checkpoint.storage.quantization is not None
 
 
 def _quantize_in_place(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:

@@ -44,16 +44,31 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Stepwise:
+    tokens: int
+    median_seconds: float
+    perplexity: float | None
+
+
+@dataclass
 class StageMemory:
     planned_bytes: int
+    budget_bytes: int
+    measured_bytes: int | None
+    """The peak of the stage's whole process: on its GPU, or resident in a CPU's memory."""
     allocator_peak_bytes: int | None
+    short_workspace_bytes: int | None = None
+    """What tensors took for a while, with prompts of 2,048 tokens and then of the full context."""
+    full_workspace_bytes: int | None = None
 
 
 @dataclass
 class Report:
     device: str
-    bandwidth_bytes_per_second: float
-    workload: Workload
+    context: int = 0
+    bandwidth_bytes_per_second: float | None = None
+    workload: Workload | None = None
     rows: list[Row] = field(default_factory=list)
+    stepwise: Stepwise | None = None
     stages: list[StageMemory] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)

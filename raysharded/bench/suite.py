@@ -6,62 +6,102 @@ import gc
 import logging
 import os
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from statistics import median
 
 import torch
 
+from raysharded.bench import memory, stepwise
 from raysharded.bench.ours import Ours
-from raysharded.bench.peers import Transformers
-from raysharded.bench.report import Report, Row, StageMemory, System, Workload
+from raysharded.bench.perplexity import WINDOW
+from raysharded.bench.report import Report, Row, System, Workload
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError, summary
-from raysharded.launch import Blueprint
-from raysharded.stage.device import ALLOCATOR_ENV, usable_cores
+from raysharded.launch import Blueprint, Runtime
+from raysharded.stage.device import usable_cores
+from raysharded.stage.device_memory import ALLOCATOR_ENV
 
 log = logging.getLogger(__name__)
 
 
-def run_suite(options: LoadOptions, workload: Workload, in_process: bool, peers: bool) -> Report:
-    os.environ.update(ALLOCATOR_ENV)
-    blueprint = Blueprint(options)
-    blueprint.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
-    on_gpu = torch.cuda.is_available()
-    device = torch.device(f"cuda:{(options.gpus or [0])[0]}" if on_gpu else "cpu")
-    name = torch.cuda.get_device_name(device) if on_gpu else f"CPU, {len(usable_cores())} cores"
-    report = Report(name, _copy_bandwidth(device), workload)
+class Suite:
+    def __init__(self, options: LoadOptions, adapter: str | None, in_process: bool) -> None:
+        os.environ.update(ALLOCATOR_ENV)
+        self._options, self._adapter, self._in_process = options, adapter, in_process
 
-    with closing(blueprint.start(in_process)) as runtime:
-        dtype = runtime.plan.dtype
-        _measure(Ours(runtime, in_process), blueprint, report)
-        measured = runtime.pipeline.peak_memory()
-        for stage, peak in zip(runtime.plan.stages, measured, strict=True):
-            report.stages.append(StageMemory(stage.peak_bytes, peak))
-    if peers:
-        dense = torch.float16 if dtype == torch.float16 else torch.bfloat16
-        _measure_peer(blueprint, report, device, dense, nf4=False)
-        _measure_peer(blueprint, report, device, dtype, nf4=True)
-    return report
+    def speed(self, workload: Workload, peers: bool) -> Report:
+        blueprint = Blueprint(self._options)
+        blueprint.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
+        gpu = (self._options.gpus or [0])[0]
+        device = torch.device(f"cuda:{gpu}" if torch.cuda.is_available() else "cpu")
+        bandwidth, vocabulary = _copy_bandwidth(device), blueprint.checkpoint.spec.vocabulary
+        with self._running(blueprint) as (runtime, report):
+            report.bandwidth_bytes_per_second, report.workload = bandwidth, workload
+            _measure(self._ours(runtime), vocabulary, report)
+        if peers:
+            dtype = runtime.plan.dtype
+            dense = torch.float16 if dtype == torch.float16 else torch.bfloat16
+            _measure_peer(blueprint, report, device, dense, nf4=False)
+            _measure_peer(blueprint, report, device, dtype, nf4=True)
+        return report
+
+    def stepwise(
+        self, count: int | None, text: str | None, seed: int, check: bool, stress: bool
+    ) -> Report:
+        blueprint = Blueprint(self._options, default_quantize="none" if check else "nf4")
+        count = blueprint.need_context("--tokens", count, WINDOW)
+        tokens = stepwise.choose_tokens(blueprint.preflight(), text, count, seed)
+        with self._running(blueprint) as (runtime, report):
+            report.stepwise = stepwise.measure(runtime, tokens, self._adapter, check)
+            speed = 1 / report.stepwise.median_seconds
+            report.rows.append(Row(self._ours(runtime).name, "token by token", 1, speed))
+            if stress:
+                report.stages = memory.stress(runtime, self._adapter)
+        return report
+
+    def memory(self) -> Report:
+        with self._running(Blueprint(self._options)) as (runtime, report):
+            report.stages = memory.stress(runtime, self._adapter)
+        return report
+
+    def _ours(self, runtime: Runtime) -> Ours:
+        return Ours(runtime, self._adapter, self._in_process)
+
+    @contextmanager
+    def _running(self, blueprint: Blueprint) -> Iterator[tuple[Runtime, Report]]:
+        with closing(blueprint.start(self._in_process)) as runtime:
+            device = runtime.pipeline.seats[0].info
+            name = device.name if device.kind == "cuda" else f"CPU, {len(usable_cores())} cores"
+            report = Report(name, runtime.plan.limits.context)
+            yield runtime, report
+            report.stages = report.stages or memory.read_stages(runtime)
 
 
 def _measure_peer(
     blueprint: Blueprint, report: Report, device: torch.device, dtype: torch.dtype, nf4: bool
 ) -> None:
+    from raysharded.bench.peers import Transformers
+
     precision = str(dtype).removeprefix("torch.")
     name = f"transformers + bitsandbytes nf4, {precision}" if nf4 else f"transformers {precision}"
     if nf4 and find_spec("bitsandbytes") is None:
         report.skipped[name] = "bitsandbytes is not installed"
         return
     _free_memory()
+    checkpoint = blueprint.checkpoint
     try:
-        _measure(Transformers(name, blueprint, device, dtype, nf4), blueprint, report)
+        _measure(
+            Transformers(name, checkpoint, device, dtype, nf4), checkpoint.spec.vocabulary, report
+        )
     except Exception as error:  # Typically, the model does not fit one device.
         report.skipped[name] = summary(error)
 
 
-def _measure(system: System, blueprint: Blueprint, report: Report) -> None:
-    work, vocabulary = report.workload, blueprint.spec.vocabulary
+def _measure(system: System, vocabulary: int, report: Report) -> None:
+    work = report.workload
+    assert work and report.bandwidth_bytes_per_second
     log.info("Measuring %s.", system.name)
     [prompt] = work.prompts(1, vocabulary)
     system.time_prefill(prompt)

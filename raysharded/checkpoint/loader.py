@@ -1,96 +1,164 @@
-"""Fill a decoder's weights, from files or at random, a few rows at a time."""
+"""Give a decoder its weights, from files or at random, a few rows at a time."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from raysharded.checkpoint.quantize import BITSANDBYTES_BLOCK, Quantization
+from raysharded.checkpoint.formats.base import Matrix, Reader
+from raysharded.checkpoint.quantize import BITSANDBYTES_BLOCK
+from raysharded.checkpoint.storage import Run, Storage
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.model.decoder import Decoder, Layer, Linear
+from raysharded.model.spec import LinearSpec, ModelSpec
+from raysharded.model.weights import Weight
 
 _CHUNK_WEIGHTS = 2**22
 _BYTES_PER_CHUNK_WEIGHT = 32
-
-Weight = Tensor | QuantizedWeight
 
 
 def scratch_bytes(largest_matrix: int) -> int:
     return min(largest_matrix, _CHUNK_WEIGHTS) * _BYTES_PER_CHUNK_WEIGHT
 
 
-def load(decoder: Decoder, files: TensorFiles | None, quantization: Quantization) -> Iterator[None]:
-    """Yield after each layer. Without files the weights are random."""
-    fill: Callable[[str, Weight], None]
-    fill = _fill_randomly if files is None else _FileFiller(files, quantization)
-    spec, family = decoder.spec, decoder.spec.family
-    embedding, head = f"{family.embedding}.weight", f"{family.head}.weight"
-    if spec.tied:
-        embedding = head = embedding if files is None else files.tied_name(spec)
-    if decoder.embedding is not None:
-        fill(embedding, decoder.embedding)
-    if decoder.head is not None and decoder.head is not decoder.embedding:
-        fill(head, decoder.head)
-    if decoder.final_norm is not None:
-        fill(f"{family.final_norm}.weight", decoder.final_norm)
+class _Allocator(ABC):
+    """Allocates each weight as the storage says, and has a subclass fill it."""
 
-    for index, layer in decoder.layers.items():
-        assert isinstance(layer, Layer)
-        prefix = f"{family.layer}.{index}"
-        fill(f"{prefix}.{family.attention_norm}.weight", layer.attention_norm)
-        fill(f"{prefix}.{family.mlp_norm}.weight", layer.mlp_norm)
-        for role, shape in spec.linears.items():
-            linear: Linear = getattr(layer, role)
-            start = 0
-            for name, outputs in zip(family.linears[role], shape.parts, strict=True):
-                fill(f"{prefix}.{name}.weight", _rows(linear.weight, start, start + outputs))
-                if linear.bias is not None:
-                    fill(f"{prefix}.{name}.bias", linear.bias[start : start + outputs])
-                start += outputs
-        yield
+    def __init__(self, storage: Storage, device: torch.device, dtype: torch.dtype) -> None:
+        self._storage, self.device, self.dtype = storage, device, dtype
 
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        target = torch.empty(shape, dtype=self.dtype, device=self.device)
+        self._fill_dense(name, target, None)
+        return target
 
-def _rows(weight: Weight, start: int, stop: int) -> Weight:
-    return weight[start:stop] if isinstance(weight, Tensor) else weight.rows(start, stop)
+    def matrices(self, linear: LinearSpec) -> list[Weight]:
+        matrices = []
+        for run in self._storage.runs([linear]):
+            matrices.append(self._allocate(run, (run.outputs, linear.inputs)))
+            self._fill(matrices[-1], linear, run)
+        return matrices
 
+    def stacks(self, linears: Sequence[LinearSpec]) -> list[QuantizedWeight] | None:
+        if not self._storage.stackable(linears):
+            return None
+        stacks = []
+        for run in self._storage.runs(linears):
+            stack = self._allocate(run, (len(linears), run.outputs, linears[0].inputs))
+            assert isinstance(stack, QuantizedWeight)
+            for index, linear in enumerate(linears):
+                self._fill(stack[index], linear, run)
+            stacks.append(stack)
+        return stacks
 
-class _FileFiller:
-    def __init__(self, files: TensorFiles, quantization: Quantization) -> None:
-        self._files, self._quantization = files, quantization
+    def _allocate(self, run: Run, shape: tuple[int, ...]) -> Weight:
+        if run.encoding is None:
+            return torch.empty(shape, dtype=self.dtype, device=self.device)
+        return QuantizedWeight.empty(run.encoding, shape, self.device, run.ordered)
 
-    def __call__(self, name: str, target: Weight) -> None:
-        shape = self._files.entries[name].shape
-        blocks = max(1, _CHUNK_WEIGHTS // shape[-1] // BITSANDBYTES_BLOCK)
-        step = blocks * BITSANDBYTES_BLOCK if len(shape) > 1 else shape[0]
-        for start in range(0, shape[0], step):
-            rows = self._files.read(name, start, min(start + step, shape[0]))
-            part = _rows(target, start, start + len(rows))
-            if isinstance(part, Tensor):
-                self._check_finite(name, part.copy_(rows))
+    def _fill(self, target: Weight, linear: LinearSpec, run: Run) -> None:
+        start = 0
+        for part in run.parts:
+            name, stop = linear.names[part], start + linear.parts[part]
+            places = linear.places(part).to(self.device) if linear.interleaved else None
+            if isinstance(target, Tensor):
+                self._fill_dense(f"{name}.weight", target[start:stop], places)
             else:
-                rows = self._check_finite(name, rows.to(part.codes.device))
-                part.copy_(self._quantization.apply(rows))
+                self._fill_quantized(name, target.rows(start, stop), places)
+            start = stop
 
-    def _check_finite(self, name: str, rows: Tensor) -> Tensor:
-        if not all(bound.isfinite() for bound in rows.aminmax()):
+    @abstractmethod
+    def _fill_dense(self, name: str, target: Tensor, places: Tensor | None) -> None: ...
+
+    @abstractmethod
+    def _fill_quantized(self, name: str, target: QuantizedWeight, places: Tensor | None) -> None:
+        """`places` has the target's row for each stored row, unless they are the same."""
+
+
+class FileWeights(_Allocator):
+    def __init__(
+        self, files: TensorFiles, storage: Storage, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(storage, device, dtype)
+        self._files = files
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def _fill_dense(self, name: str, target: Tensor, places: Tensor | None) -> None:
+        for rows in _chunks(len(target), target[0].numel()):
+            values = self._files.read(name, rows).to(self.device).to(self.dtype)
+            target[rows if places is None else places[rows]] = self._finite(name, values)
+
+    def _fill_quantized(self, name: str, target: QuantizedWeight, places: Tensor | None) -> None:
+        stored = self._storage.formats[name]
+        matrix = Matrix(self._files, name, target.outputs, target.inputs)
+        order = stored.read_order(matrix).to(self.device) if stored.order else None
+        if target.order is not None:
+            target.order.copy_(torch.arange(target.inputs) if order is None else order)
+        read = self._reader(matrix)
+        for rows in _chunks(target.outputs, target.inputs):
+            codes, scales, zeros = read(rows)
+            codes = codes if order is None else codes.index_select(1, order)
+            packed = QuantizedWeight.pack(target.encoding, codes, scales, zeros)
+            for ours, theirs in zip(target.tensors(), packed.tensors(), strict=True):
+                ours[:, rows if places is None else places[rows]] = theirs
+        for table in target.tensors():
+            if table.is_floating_point():
+                self._finite(f"{name}.{stored.suffixes[0]}", table, "scales")
+
+    def _reader(self, matrix: Matrix) -> Reader:
+        if (quantization := self._storage.quantization) is None:
+            return self._storage.formats[matrix.name].reader(matrix, self.device)
+        name = f"{matrix.name}.weight"
+        return lambda rows: quantization.unpacked(
+            self._finite(name, self._files.read(name, rows).to(self.device))
+        )
+
+    def _finite(self, name: str, values: Tensor, what: str = "values") -> Tensor:
+        if not torch.stack(values.aminmax()).isfinite().all():
             raise InputError(
-                f"{name} in {self._files.source.name} has values that are not finite in "
-                f"{rows.dtype}. The file is damaged, or needs a wider --dtype."
+                f"{name} in {self._files.path(name)} has {what} that are not finite in "
+                f"{values.dtype}. The file is damaged, or needs a wider --dtype."
             )
-        return rows
+        return values
 
 
-def _fill_randomly(name: str, target: Weight) -> None:
+def _chunks(rows: int, width: int) -> Iterator[slice]:
+    step = max(1, _CHUNK_WEIGHTS // width // BITSANDBYTES_BLOCK) * BITSANDBYTES_BLOCK
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+class RandomWeights(_Allocator):
     """Seeded by name, so that every split holds the same model; scaled to keep values near 1."""
-    device = target.device if isinstance(target, Tensor) else target.codes.device
-    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-    if isinstance(target, QuantizedWeight):
-        encoding = target.encoding
+
+    def __init__(
+        self, spec: ModelSpec, storage: Storage, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(storage, device, dtype)
+        self._aliases = {f"{spec.family.head}.weight": spec.embedding} if spec.tied else {}
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def _generator(self, name: str) -> torch.Generator:
+        seed = zlib.crc32(self._aliases.get(name, name).encode())
+        return torch.Generator(self.device).manual_seed(seed)
+
+    def _fill_dense(self, name: str, target: Tensor, places: Tensor | None) -> None:
+        generator = self._generator(name)
+        if target.dim() == 2:
+            target.normal_(std=target.shape[1] ** -0.5, generator=generator)
+        else:
+            target.normal_(0.0 if name.endswith("bias") else 1.0, 0.02, generator=generator)
+
+    def _fill_quantized(self, name: str, target: QuantizedWeight, places: Tensor | None) -> None:
+        generator, encoding = self._generator(name), target.encoding
         spread = 0.5 if encoding.codebook else 2**encoding.bits / 12**0.5
         scale = target.inputs**-0.5 / spread
         target.codes.random_(-(2**15), 2**15, generator=generator)
@@ -98,7 +166,7 @@ def _fill_randomly(name: str, target: Weight) -> None:
         if target.zeros is not None:
             middle = 2 ** (encoding.bits - 1)
             target.zeros.random_(middle - 1, middle + 1, generator=generator)
-    elif target.dim() == 2:
-        target.normal_(std=target.shape[1] ** -0.5, generator=generator)
-    else:
-        target.normal_(0.0 if name.endswith("bias") else 1.0, 0.02, generator=generator)
+        if target.order is not None:
+            target.order.copy_(
+                torch.randperm(target.inputs, generator=generator, device=self.device)
+            )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,8 +23,19 @@ _SMALL_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.*",
-    "model.safetensors.index.json",
+    "*.index.json",
+    "quant*_config.json",
+    "adapter_config.json",
 ]
+_NOT_GGUF = "in llama.cpp's {} format, which is not supported. Use a checkpoint for transformers"
+_SIGNATURES = {
+    b"version https://git-lfs": (
+        "a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder"
+    ),
+    b"<!doctype html": "a web page, not the file itself. Download it again by its direct link",
+    b"gguf": _NOT_GGUF.format("GGUF"),
+    **dict.fromkeys((b"lmgg", b"fmgg", b"tjgg"), _NOT_GGUF.format("GGML")),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,18 @@ class Source:
     name: str
     folder: Path
     on_hub: bool = False
+
+    def listing(self, remote: bool = False) -> list[str]:
+        """Names of the files that are here and, with `remote`, of those that can be fetched."""
+        names: set[str] = set()
+        with suppress(OSError):
+            names.update(path.name for path in self.folder.iterdir() if not path.is_dir())
+        if remote and self.on_hub:
+            from huggingface_hub import list_repo_files
+
+            with suppress(Exception):  # Offline, what is cached is all there is.
+                names.update(list_repo_files(self.name, revision=self.folder.name))
+        return sorted(name for name in names if "/" not in name)
 
     def fetch(self, filename: str) -> Path:
         path = self.folder / filename
@@ -54,7 +79,11 @@ def locate(name: str, revision: str | None = None) -> Source:
     if path and path.is_dir():
         return Source(name, path.resolve())
     if path:
-        raise InputError(f"{name} is a file. Give the folder that holds config.json.")
+        check_file(path)
+        raise InputError(
+            f"{name} is a file, where a folder is needed. Give --model the folder that holds "
+            "config.json, and --weights a weight file."
+        )
     if not _HUB_ID.fullmatch(name):
         raise InputError(f"There is no folder {name}. Give a model's folder or its hub id.")
 
@@ -76,18 +105,37 @@ def locate(name: str, revision: str | None = None) -> Source:
         ) from None
     except Exception as error:  # The hub client raises its HTTP library's errors too.
         # Offline, a snapshot that transformers cached lacks files that we can do without.
-        if isinstance(
-            config := try_to_load_from_cache(name, "config.json", revision=revision), str
-        ):
-            return Source(name, Path(config).parent, on_hub=True)
+        for filename in ("config.json", "adapter_config.json", "tokenizer_config.json"):
+            if isinstance(cached := try_to_load_from_cache(name, filename, revision=revision), str):
+                return Source(name, Path(cached).parent, on_hub=True)
         raise InputError(
-            f"Model {name} was not found: there is no such folder, and the Hugging Face Hub did "
+            f"{name} was not found: there is no such folder, and the Hugging Face Hub did "
             f"not supply it ({type(error).__name__}). Check the name, the connection and HF_TOKEN."
         ) from None
     return Source(name, Path(folder), on_hub=True)
 
 
+def check_file(path: Path) -> None:
+    """Refuse what people commonly have in place of a model's file."""
+    with suppress(OSError):  # Whoever reads the file reports that.
+        if path.is_file():
+            with path.open("rb") as file:
+                start = file.read(64).removeprefix(codecs.BOM_UTF8).lower()
+            for signature, problem in _SIGNATURES.items():
+                if start.startswith(signature):
+                    raise InputError(f"{path} is {problem}.")
+
+
+def refuse_foreign_files(source: Source, names: list[str]) -> None:
+    for name in names:
+        if name.lower().endswith(".gguf"):
+            raise InputError(f"{name} in {source.name} is {_SIGNATURES[b'gguf']}.")
+        if name.startswith("ggml") or ".ggml" in name:
+            check_file(source.folder / name)
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    check_file(path)
     try:
         # Given bytes, the parser detects byte-order marks and UTF-16.
         content = json.loads(path.read_bytes())

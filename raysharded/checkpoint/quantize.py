@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from raysharded.checkpoint.formats import bitsandbytes
+from raysharded.checkpoint.formats.base import Unpacked
 from raysharded.config import Method
 from raysharded.errors import InputError
-from raysharded.kernels.quantized import STRIP, Encoding, QuantizedWeight
+from raysharded.kernels.quantized import Encoding, whole_row
 
 BITSANDBYTES_BLOCK = 64
 
@@ -38,30 +39,25 @@ class Quantization:
         return "unquantized" if self.method == "none" else self.method
 
     def encoding_for(self, inputs: int) -> Encoding | None:
-        whole_row = -(-inputs // STRIP) * STRIP
         if self.method in CODEBOOKS:
-            # bitsandbytes' blocks run on across rows. Where they do, each is cut into groups that
-            # stay inside a row.
-            group = math.gcd(inputs, BITSANDBYTES_BLOCK)
-            return Encoding(4, group, torch.float32, codebook=CODEBOOKS[self.method])
+            codebook = CODEBOOKS[self.method]
+            return bitsandbytes.four_bit_encoding(inputs, BITSANDBYTES_BLOCK, codebook)
         if self.method == "int4":
-            return Encoding(4, min(self.group_size, whole_row), torch.bfloat16, has_zeros=True)
-        if self.method == "int8":
-            return Encoding(8, whole_row, torch.float32, has_zeros=True)
-        return None
+            return Encoding(4, min(self.group_size, whole_row(inputs)), torch.bfloat16, torch.uint8)
+        return bitsandbytes.int8_encoding(inputs) if self.method == "int8" else None
 
-    def apply(self, rows: Tensor) -> QuantizedWeight:
+    def unpacked(self, rows: Tensor) -> Unpacked:
         """Quantize rows of a matrix that start at a multiple of `BITSANDBYTES_BLOCK`."""
         encoding = self.encoding_for(rows.shape[1])
         assert encoding is not None
         if self.method == "int4":
             return _round_groups(rows.float(), encoding)
         if self.method == "int8":
-            return _round_rows(rows.float(), encoding)
-        return _through_bitsandbytes(rows.float(), encoding, self.method)
+            return _round_rows(rows.float())
+        return _through_bitsandbytes(rows.float(), self.method)
 
 
-def _round_groups(rows: Tensor, encoding: Encoding) -> QuantizedWeight:
+def _round_groups(rows: Tensor, encoding: Encoding) -> Unpacked:
     """Round to the nearest of 16 even steps that span each group and include zero."""
     inputs, size = rows.shape[1], encoding.group_size
     groups = torch.nn.functional.pad(rows, (0, -inputs % size)).view(len(rows), -1, size)
@@ -69,17 +65,17 @@ def _round_groups(rows: Tensor, encoding: Encoding) -> QuantizedWeight:
     scales = ((high - low) / 15).clamp_(min=1e-30).to(encoding.scale_dtype).float()
     zeros = (-low / scales).round_().clamp_(0, 15)
     codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15)
-    return QuantizedWeight.pack(encoding, codes.flatten(1)[:, :inputs].byte(), scales, zeros)
+    return Unpacked(codes.flatten(1)[:, :inputs].byte(), scales, zeros)
 
 
-def _round_rows(rows: Tensor, encoding: Encoding) -> QuantizedWeight:
+def _round_rows(rows: Tensor) -> Unpacked:
     """bitsandbytes' int8 weights, without its detour through float16 on a GPU."""
     largest = rows.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30)
     codes = (rows * (127 / largest)).round_().add_(128).byte()
-    return QuantizedWeight.pack(encoding, codes, largest / 127, torch.full_like(largest, 128))
+    return Unpacked(codes, largest / 127, torch.full_like(largest, 128))
 
 
-def _through_bitsandbytes(rows: Tensor, encoding: Encoding, method: str) -> QuantizedWeight:
+def _through_bitsandbytes(rows: Tensor, method: str) -> Unpacked:
     try:
         from bitsandbytes.functional import quantize_4bit
     except ImportError:
@@ -87,7 +83,7 @@ def _through_bitsandbytes(rows: Tensor, encoding: Encoding, method: str) -> Quan
             f"--quantize {method} needs bitsandbytes. Install it, or use --quantize int4."
         ) from None
     packed, state = quantize_4bit(rows, blocksize=BITSANDBYTES_BLOCK, quant_type=method)
-    codes = torch.cat((packed >> 4, packed & 15), dim=1).flatten()[: rows.numel()]
-    scales = state.absmax.repeat_interleave(BITSANDBYTES_BLOCK // encoding.group_size)
-    scales = scales[: rows.numel() // encoding.group_size]
-    return QuantizedWeight.pack(encoding, codes.view(rows.shape), scales.view(len(rows), -1))
+    every = slice(0, len(rows))
+    return bitsandbytes.unpack_blocks(
+        packed, state.absmax, BITSANDBYTES_BLOCK, every, rows.shape[1]
+    )

@@ -6,11 +6,31 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from raysharded.checkpoint.locate import read_json
+from raysharded.checkpoint.locate import check_file, read_json
 from raysharded.checkpoint.model_config import transformers_config
 from raysharded.errors import InputError, summary
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SENTENCEPIECE_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+
+
+def _load(folder: Path, config: dict[str, Any], stated: dict[str, Any]) -> Any:
+    from transformers import AutoTokenizer, LlamaTokenizer
+
+    kind, converted = str(stated.get("tokenizer_class")), (folder / "tokenizer.json").is_file()
+    if kind != "LLaMATokenizer" and (converted or not (folder / "tokenizer.model").is_file()):
+        known = transformers_config(config)
+        return AutoTokenizer.from_pretrained(folder, config=known, trust_remote_code=False)
+    # The first LLaMA folders leave their special tokens empty, and say nothing of a start token.
+    tokens: dict[str, Any] = {
+        name: token for name, token in _SENTENCEPIECE_TOKENS.items() if not stated.get(name)
+    }
+    start = stated.get("add_bos_token", True)
+    return LlamaTokenizer.from_pretrained(folder, add_bos_token=start, **tokens)
 
 
 class Tokenizer:
@@ -19,22 +39,21 @@ class Tokenizer:
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         self._encoding = threading.Lock()
+        self.start_token: int | None = inner.bos_token_id
         self.end_token: int | None = inner.eos_token_id
+        self.has_chat_template = bool(inner.chat_template)
         self.longest_token = max(map(len, inner.get_vocab()))
         # The first call may reset stored padding and truncation, which must not race a decode.
         self._anchor = self.encode("a", special_tokens=False)
 
     @classmethod
-    def open(cls, folder: Path) -> Tokenizer | None:
-        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
-            return None
-        from transformers import AutoTokenizer
-
-        config = transformers_config(read_json(folder / "config.json"))
+    def open(cls, folder: Path, config: dict[str, Any]) -> Tokenizer:
+        for name in _VOCABULARY_FILES:
+            check_file(folder / name)
+        path = folder / "tokenizer_config.json"
+        stated = read_json(path) if path.is_file() else {}
         try:
-            return cls(
-                AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-            )
+            return cls(_load(folder, config, stated))
         except Exception as error:
             raise InputError(f"Cannot read the tokenizer in {folder}: {summary(error)}") from None
 
@@ -59,7 +78,7 @@ class Tokenizer:
 
     def render_chat(self, messages: list[dict[str, str]]) -> str:
         """The conversation as text, special tokens included, ready for the model's answer."""
-        if not self._inner.chat_template:
+        if not self.has_chat_template:
             raise InputError("This model has no chat template. Use --prompt for raw text.")
         try:
             return self._inner.apply_chat_template(

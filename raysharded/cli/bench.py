@@ -9,39 +9,73 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.table import Table
 
-from raysharded.bench.report import Report, Workload
-from raysharded.bench.suite import run_suite
-from raysharded.cli.parser import options_from
+from raysharded.bench.memory import SHORT_PROMPT
+from raysharded.bench.report import Report, StageMemory, Workload
+from raysharded.bench.suite import Suite
+from raysharded.cli.parser import chosen_adapter, options_from
 from raysharded.config import LoadOptions
+from raysharded.errors import InputError
 from raysharded.terminal import format_bytes
 
 
 def run(arguments: Namespace) -> None:
-    workload = Workload(
-        arguments.prompt_tokens, arguments.new_tokens, arguments.batches, arguments.repeats
-    )
+    stepwise = arguments.tokens or arguments.check
+    if arguments.text and not stepwise:
+        raise InputError("--text goes with --tokens or --check.")
     options = options_from(arguments, LoadOptions)
-    report = run_suite(options, workload, arguments.in_process, peers=not arguments.no_peers)
+    suite = Suite(options, chosen_adapter(arguments, options), arguments.in_process)
+    if stepwise:
+        text = (arguments.text, arguments.seed)
+        report = suite.stepwise(arguments.tokens, *text, arguments.check, arguments.memory)
+    elif arguments.memory:
+        report = suite.memory()
+    else:
+        sizes = (arguments.prompt_tokens, arguments.new_tokens, arguments.batches)
+        report = suite.speed(Workload(*sizes, arguments.repeats), peers=not arguments.no_peers)
     if arguments.json:
         print(json.dumps(asdict(report)))
     else:
-        _print_table(report)
+        _print(report)
 
 
-def _print_table(report: Report) -> None:
+def _print(report: Report) -> None:
+    console = Console(highlight=False, markup=False, width=160)
+    if bandwidth := report.bandwidth_bytes_per_second:
+        console.print(f"{report.device}, copying at {bandwidth / 1e9:,.0f} GB/s")
+    else:
+        console.print(report.device)
+    if report.rows:
+        console.print(_table(report))
+    if stepwise := report.stepwise:
+        milliseconds = 1000 * stepwise.median_seconds
+        console.print(f"Median: {milliseconds:.2f} ms per token, over {stepwise.tokens} tokens")
+        if stepwise.perplexity is not None:
+            console.print(f"Perplexity: {stepwise.perplexity:.4f}")
+    for index, stage in enumerate(report.stages):
+        console.print(f"Stage {index}: {_memory(stage, report.context)}")
+    for system, reason in report.skipped.items():
+        console.print(f"Skipped {system}: {reason}")
+
+
+def _table(report: Report) -> Table:
     table = Table("system", "case", box=None, pad_edge=False)
     for title in ("batch", "tokens/s", "of floor"):
         table.add_column(title, justify="right")
     for row in report.rows:
         share = "" if row.floor_share is None else f"{row.floor_share:.0%}"
         table.add_row(row.system, row.case, str(row.batch), f"{row.tokens_per_second:,.1f}", share)
-    console = Console(highlight=False, markup=False, width=160)
-    bandwidth = f"{report.bandwidth_bytes_per_second / 1e9:,.0f} GB/s"
-    console.print(f"{report.device}, copying at {bandwidth}", table, sep="\n")
-    for index, stage in enumerate(report.stages):
-        line = f"Stage {index}: planned peak {format_bytes(stage.planned_bytes)}"
-        if stage.allocator_peak_bytes:
-            line += f"; PyTorch's allocator held at most {format_bytes(stage.allocator_peak_bytes)}"
-        console.print(line)
-    for system, reason in report.skipped.items():
-        console.print(f"Skipped {system}: {reason}")
+    return table
+
+
+def _memory(stage: StageMemory, context: int) -> str:
+    line = f"planned peak {format_bytes(stage.planned_bytes)}"
+    if stage.measured_bytes:
+        line += f", measured {format_bytes(stage.measured_bytes)}"
+    elif stage.allocator_peak_bytes:
+        line += f", PyTorch's allocator alone {format_bytes(stage.allocator_peak_bytes)}"
+    if stage.short_workspace_bytes and stage.full_workspace_bytes and context > SHORT_PROMPT:
+        line += (
+            f"; workspace {format_bytes(stage.short_workspace_bytes)} at {SHORT_PROMPT} tokens, "
+            f"{format_bytes(stage.full_workspace_bytes)} at {context}"
+        )
+    return line

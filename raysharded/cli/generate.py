@@ -6,36 +6,150 @@ import json
 import logging
 import sys
 from argparse import Namespace
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, replace
 
 from raysharded.api import ShardedModel
-from raysharded.cli.parser import given, options_from
+from raysharded.cli.dialects import DIALECTS, OURS, Dialect, SamplingFlags
+from raysharded.cli.parser import chosen_adapter, options_from
 from raysharded.config import LoadOptions, Sampling
+from raysharded.engine.prompts import PromptReader
+from raysharded.engine.request import Output
+from raysharded.engine.templates import alpaca
 from raysharded.errors import InputError
 from raysharded.launch import Blueprint
 from raysharded.terminal import printable
 
 log = logging.getLogger(__name__)
 
-_SAMPLING_ONLY = {"seed", "top_k", "top_p", "min_p"}
+_MODES = ("prompt", "chat", "instruction")
 
 
 def run(arguments: Namespace) -> None:
-    sampling = Sampling(**{"temperature": int(arguments.do_sample)} | given(arguments, Sampling))
-    if sampling.logprobs is not None and not arguments.json:
-        raise InputError("--logprobs are printed only with --json.")
-    if not sampling.temperature and given(arguments, Sampling).keys() & _SAMPLING_ONLY:
-        log.warning("Greedy decoding uses no --seed, --top-k, --top-p or --min-p: add --do-sample.")
-    blueprint = Blueprint(options_from(arguments, LoadOptions))
-    reader = blueprint.preflight()
-    raw = arguments.chat is None
-    prompt = reader.read(arguments.prompt) if raw else reader.read_chat(arguments.chat)
+    mode = next((mode for mode in _MODES if getattr(arguments, mode) is not None), None)
+    if mode is None and not arguments.interactive:
+        raise InputError("Give one of --prompt, --chat, --instruction and --interactive.")
+    if arguments.input is not None and mode != "instruction":
+        raise InputError("--input goes with --instruction.")
+    options = options_from(arguments, LoadOptions)
+    if arguments.backend == "torch":
+        options = options.model_copy(update={"kernels": "torch"})
+    adapter = chosen_adapter(arguments, options)
+    blueprint = Blueprint(options)
+    preset = blueprint.checkpoint.preset
+    if preset:
+        log.info(
+            "%s is a preset of %s, whose defaults and template apply.", options.model, preset.tool
+        )
+    session = _Session(arguments, DIALECTS[preset.tool] if preset else OURS, adapter)
 
-    with ShardedModel(blueprint.start()) as model:
-        if arguments.json:
-            print(json.dumps(asdict(model.generate([prompt], sampling)[0])))
+    reader = blueprint.preflight()
+    if mode is None:
+        session.choose_mode(reader)
+    else:
+        session.mode = mode
+        session.encode(reader, getattr(arguments, mode))
+    with ShardedModel(runtime := blueprint.start()) as model:
+        if mode is not None:
+            session.answer(model, runtime.prompts, getattr(arguments, mode))
+        if arguments.interactive:
+            session.converse(model, runtime.prompts)
+
+
+class _Session:
+    def __init__(self, arguments: Namespace, dialect: Dialect, adapter: str | None) -> None:
+        self._flags, self._dialect = SamplingFlags(arguments, dialect), dialect
+        self._adapter, self._as_json = adapter, arguments.json
+        self._input: str = arguments.input or ""
+        self._history: list[dict[str, str]] = []
+        self.mode = "prompt"
+
+    def choose_mode(self, reader: PromptReader) -> None:
+        if reader.need_tokenizer().has_chat_template and not self._dialect.older_tool:
+            self.mode = "chat"
+        elif self._adapter or self._dialect.older_tool:
+            self.mode = "instruction"
+        log.info("Each line is taken as by --%s.", self.mode)
+
+    def encode(self, reader: PromptReader, text: str) -> tuple[list[int], Sampling]:
+        if not text:
+            raise InputError(f"The prompt is empty. Give --{self.mode} some text.")
+        if self.mode == "chat":
+            prompt = self._encode_chat(reader, text)
+        elif self.mode == "instruction":
+            prompt = reader.read(alpaca(text, self._input, self._dialect.older_tool))
+        else:
+            prompt = reader.read(text)
+        return prompt, self._flags.for_prompt(len(prompt))
+
+    def _encode_chat(self, reader: PromptReader, text: str) -> list[int]:
+        """The oldest turns are forgotten once the conversation leaves too little room to answer."""
+        message = {"role": "user", "content": text}
+        alone = reader.read_chat([message])
+        while self._history:
+            try:
+                return reader.read_chat([*self._history, message], min(reader.context // 4, 256))
+            except InputError:
+                del self._history[:2]
+                log.warning("The context is full, so the oldest turn is forgotten.")
+        return alone
+
+    def answer(self, model: ShardedModel, reader: PromptReader, text: str) -> None:
+        prompt, sampling = self.encode(reader, text)
+        with closing(model.stream(prompt, sampling, adapter=self._adapter)) as stream:
+            pieces = _stripped(stream) if self.mode == "instruction" else stream
+            if self._as_json:
+                output = Output.join(pieces)
+                print(json.dumps(asdict(output)), flush=True)
+            else:
+                _show(text if self.mode == "prompt" and self._dialect.older_tool else "")
+                output = Output.join(_shown(pieces))
+        turn = (("user", text), ("assistant", output.text))
+        self._history += [{"role": role, "content": content} for role, content in turn]
+
+    def converse(self, model: ShardedModel, reader: PromptReader) -> None:
+        """At a terminal a mistake or Ctrl-C ends only that answer."""
+        at_terminal = sys.stdin.isatty()
+        for line in _lines(at_terminal):
+            try:
+                self.answer(model, reader, line)
+            except (InputError, KeyboardInterrupt) as error:
+                if not at_terminal:
+                    raise
+                log.warning("%s", str(error) or "Interrupted. Ctrl-D ends the session.")
+
+
+def _lines(at_terminal: bool) -> Iterator[str]:
+    while True:
+        if at_terminal:
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
             return
-        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-        for piece in model.stream(prompt, sampling):
-            print(printable(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
-        print()
+        if (line := line.removeprefix("\ufeff").rstrip("\r\n")).strip():
+            yield line
+
+
+def _stripped(pieces: Iterator[Output]) -> Iterator[Output]:
+    """White space is held back until text follows it."""
+    held, begun = "", False
+    for piece in pieces:
+        text = held + piece.text if begun else piece.text.lstrip()
+        kept = text.rstrip()
+        held, begun = text[len(kept) :], begun or bool(kept)
+        yield replace(piece, text=kept)
+
+
+def _shown(pieces: Iterator[Output]) -> Iterator[Output]:
+    try:
+        for piece in pieces:
+            _show(piece.text)
+            yield piece
+    finally:
+        print(flush=True)
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    text = text.encode(encoding, errors="replace").decode(encoding)
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

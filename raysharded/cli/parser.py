@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import logging
+import re
+import sys
 from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
@@ -10,6 +13,9 @@ from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 from raysharded.config import LoadOptions, Sampling, Schema, ServeOptions
 from raysharded.errors import InputError
 
+log = logging.getLogger(__name__)
+
+_FLAG = re.compile(r"^--[a-z][\w-]*(?==|$)")
 _LISTS = ("gpus", "gpu_memory")
 _METAVARS = {"gpu_memory": "SIZE", "kv_memory": "SIZE", "gpus": "INDEX"}
 _OWN_SAMPLING_FLAGS = ("max_tokens", "temperature", "stop")
@@ -21,6 +27,12 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
         super().__init__(allow_abbrev=False, **settings)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """The older tools spell their flags with underscores."""
+        words = sys.argv[1:] if args is None else args
+        dashed = [_FLAG.sub(lambda flag: flag[0].replace("_", "-"), word) for word in words]
+        return super().parse_known_args(dashed, namespace)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See '{self.prog} --help'.")
@@ -36,21 +48,27 @@ def build_parser() -> argparse.ArgumentParser:
         loading = sub.add_argument_group("loading")
         loading.add_argument("--config", metavar="FILE", help="YAML with these names; flags win")
         _add_fields(loading, schema, schema.model_fields)
+        if name not in ("serve", "plan"):
+            loading.add_argument("--use-adapter", metavar="NAME", help="default: the first one")
         if name != "serve":
             sub.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
 
     command("plan", "show the split and its memory without loading any weight")
-    _add_generate(command("generate", "answer one prompt"))
+    _add_generate(command("generate", "answer a prompt, or each line of the input"))
     command("serve", "serve the model over HTTP", ServeOptions)
+    _add_perplexity(command("perplexity", "measure how well the model predicts a text"))
     _add_bench(command("bench", "measure prefill and decode beside the installed peers"))
     return parser
 
 
 def _add_generate(parser: argparse.ArgumentParser) -> None:
-    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", metavar="TEXT", help="raw text to continue")
     prompt.add_argument("--chat", metavar="TEXT", help="a user's message, put in the chat template")
+    prompt.add_argument("--instruction", metavar="TEXT", help="a task, put in the Alpaca template")
+    parser.add_argument("--input", metavar="TEXT", help="what the instruction is about")
+    parser.add_argument("--interactive", action="store_true", help="answer each line of stdin too")
     group = parser.add_argument_group("sampling")
     group.add_argument(
         "--max-new-tokens", dest="max_tokens", type=_count, metavar="N", help="default: 256"
@@ -59,6 +77,18 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--temperature", help="implies --do-sample; default with it: 1")
     group.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")
     _add_fields(group, Sampling, (n for n in Sampling.model_fields if n not in _OWN_SAMPLING_FLAGS))
+
+    add = parser.add_argument_group("of llmtune and falcontune").add_argument
+    add("--min-length", type=_whole, metavar="N", help="fewest tokens, with the prompt's")
+    add("--max-length", type=_count, metavar="N", help="most tokens, with the prompt's")
+    add("--backend", choices=("triton", "cuda", "torch"), help="torch is --kernels torch")
+    add("--num-beams", type=_count, default=1, metavar="1", help="beam search is not supported")
+    add("--use-cache", action="store_true", help="the KV cache is always used")
+
+
+def _add_perplexity(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", required=True, metavar="FILE", help="plain text")
+    parser.add_argument("--context", type=_count, metavar="N", help="of a window; default: 2048")
 
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:
@@ -71,6 +101,12 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=_count, default=3, metavar="N", help="runs per median; default: 3")
     add("--in-process", action="store_true", help="run the stages in this process, without Ray")
     add("--no-peers", action="store_true", help="measure raysharded alone")
+    add = parser.add_argument_group("instead of prefill and decode").add_argument
+    add("--memory", action="store_true", help="fill the context and the batch; compare to the plan")
+    add("--tokens", type=_count, metavar="N", help="time a text of N tokens, one at a time")
+    add("--check", action="store_true", help="with that, its perplexity; N defaults to 2048")
+    add("--text", metavar="FILE", help="to take those tokens from; default: Python's manual")
+    add("--seed", type=int, default=0, help="chooses where in the text; default: 0")
 
 
 def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:
@@ -78,15 +114,19 @@ def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:
     for name in names:
         field = schema.model_fields[name]
         settings: dict[str, Any] = {"help": field.description, "default": None}
-        if field.annotation is bool:
-            settings["action"] = argparse.BooleanOptionalAction if field.default else "store_true"
+        flags = [f"--{name.replace('_', '-')}"]
+        if name == "adapter":
+            flags.append("--lora-apply-dir")
+            settings |= {"action": "append", "metavar": "[NAME=]DIR"}
+        elif field.annotation is bool:
+            settings["action"] = argparse.BooleanOptionalAction
         elif choices := _choices(field.annotation):
             settings["choices"] = choices
         else:
             settings |= {"metavar": _METAVARS.get(name), "nargs": "+" if name in _LISTS else None}
-        if not field.is_required() and field.default not in (None, False):
+        if not field.is_required() and field.get_default(call_default_factory=True):
             settings["help"] += f"; default: {field.default}"
-        group.add_argument(f"--{name.replace('_', '-')}", **settings)
+        group.add_argument(*flags, **settings)
 
 
 def _choices(annotation: Any) -> tuple[str, ...]:
@@ -98,6 +138,10 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _whole(text: str) -> int:
+    return 0 if text == "0" else _count(text)
 
 
 def _version() -> str:
@@ -114,3 +158,14 @@ def given(arguments: argparse.Namespace, schema: type[Schema]) -> dict[str, Any]
 
 def options_from(arguments: argparse.Namespace, schema: type[Options]) -> Options:
     return schema.resolve(arguments.config, **given(arguments, schema))
+
+
+def chosen_adapter(arguments: argparse.Namespace, options: LoadOptions) -> str | None:
+    """The one that a command's requests use."""
+    names, named = list(options.adapter), arguments.use_adapter
+    if named is not None and named not in names:
+        raise InputError(f"--use-adapter {named} is not one of the adapters given: {names}.")
+    chosen = named or next(iter(names), None)
+    if len(names) > 1 and named is None:
+        log.info("Using the adapter %s. Choose another with --use-adapter.", chosen)
+    return chosen

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raysharded.cli.parser import options_from
-from raysharded.config import LoadOptions, existing_path
+from raysharded.config import LoadOptions
 from raysharded.launch import Blueprint
 from raysharded.planning.plan import Plan, StagePlan
 from raysharded.terminal import format_bytes
@@ -21,22 +21,11 @@ _PARTS = (("weights", "█", "cyan"), ("KV pool", "▓", "green"), ("other", "�
 
 
 def run(arguments: Namespace) -> None:
-    blueprint = Blueprint(options_from(arguments, LoadOptions))
-    if _weights_are_here(blueprint):
-        blueprint.open_weights()
-    plan = blueprint.plan()
+    plan = Blueprint(options_from(arguments, LoadOptions)).plan()
     if arguments.json:
         print(json.dumps(_as_json(plan)))
     else:
         _print_table(plan)
-
-
-def _weights_are_here(blueprint: Blueprint) -> bool:
-    """Planning checks the headers of weights that are at hand, but downloads none."""
-    if blueprint.options.weights:
-        return existing_path(blueprint.options.weights) is not None
-    source = blueprint.source
-    return any(source.folder.glob("model.safetensors" if source.on_hub else "*.safetensors"))
 
 
 def _as_json(plan: Plan) -> dict[str, Any]:
@@ -44,8 +33,11 @@ def _as_json(plan: Plan) -> dict[str, Any]:
     return {
         "max_context": plan.limits.context,
         "kv_blocks": plan.limits.kv_blocks,
+        "max_batch": plan.limits.step_sequences,
+        "max_adapters": plan.spare_adapters,
         "step_tokens": plan.limits.step_tokens,
-        "quantize": plan.quantization.method,
+        "quantize": plan.storage.method,
+        "weights": plan.storage.label,
         "dtype": str(plan.dtype).removeprefix("torch."),
         "stages": [
             {"layers": [stage.config.layers.start, stage.config.layers.stop]}
@@ -67,7 +59,8 @@ def _print_table(plan: Plan) -> None:
         sizes = map(format_bytes, (*_sizes(stage), stage.budget_bytes))
         row = (str(index), f"{layers[0]}-{layers[-1]}", stage.device.name, *sizes)
         table.add_row(*row, _bar(stage, symbols))
-    console.print(plan.headline, table, sep="\n")
+    console.print(plan.headline, soft_wrap=True)
+    console.print(table)
     weights, kv, other = symbols
     console.print(f"{weights} weights  {kv} KV pool  {other} workspace, adapters and CUDA runtime")
 

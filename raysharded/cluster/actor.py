@@ -13,8 +13,9 @@ import torch
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.engine.pipeline import Seat, stage_failure
 from raysharded.errors import InputError, RayShardedError
+from raysharded.model.linear import Lora
 from raysharded.planning.plan import StagePlan
-from raysharded.stage import device
+from raysharded.stage import device, device_memory
 from raysharded.stage.messages import Step, StepResult
 from raysharded.stage.stage import Stage
 
@@ -29,6 +30,7 @@ class StageActor:
         self._device = torch.device("cuda:0" if on_gpu else "cpu")
         self._loading: Iterator[None] = iter(())
         self._stage: Stage | None = None
+        self._meter = device_memory.Meter(self._device)
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._gpu = forced_gpu if forced_gpu is not None else visible
         if forced_gpu is not None:
@@ -75,12 +77,20 @@ class StageActor:
         except Exception as error:
             return self._failure(error)
 
-    def peak_memory(self) -> int | None:
-        return device.peak_bytes(self._device)
+    def set_adapter(self, adapter: int, loras: dict[str, Lora]) -> RayShardedError | None:
+        try:
+            assert self._stage is not None
+            self._stage.set_adapter(adapter, loras)
+        except Exception as error:
+            return self._failure(error)
+        return None
+
+    def memory_use(self) -> device_memory.MemoryUse:
+        return self._meter.read()
 
     def _load(self, plan: StagePlan, files: TensorFiles | None) -> Iterator[None]:
         if self._on_gpu:
-            device.limit_gpu_memory(0, plan.allocator_bytes)
+            device_memory.limit(0, plan.allocator_bytes)
         self._stage = Stage(plan.config, self._device)
         yield from self._stage.load(files and files.on_this_node())
 

@@ -18,7 +18,9 @@ from raysharded.cluster.placement import place
 from raysharded.config import LoadOptions
 from raysharded.engine.pipeline import PipelineDownError, Seat
 from raysharded.errors import RayShardedError, summary
+from raysharded.model.linear import Lora
 from raysharded.planning.plan import Plan
+from raysharded.stage.device_memory import MemoryUse
 from raysharded.stage.messages import Step, StepResult
 from raysharded.terminal import OnProgress
 
@@ -77,8 +79,7 @@ class RayPipeline:
             on_progress(len(parts) - len(pending), len(parts))
 
     def submit(self, step: Step) -> Future[StepResult]:
-        if not ray.is_initialized():  # A call now would silently start a new Ray.
-            raise PipelineDownError("Ray was shut down while the model was loaded.")
+        self._check_connected()
         message: Any = step
         for actor in self._actors:
             message = actor.run.remote(message)
@@ -91,8 +92,14 @@ class RayPipeline:
         _, silent = ray.wait(calls, num_returns=len(calls), timeout=1)
         return min(map(calls.index, silent), default=None)
 
-    def peak_memory(self) -> list[int | None]:
-        return self._gather([actor.peak_memory.remote() for actor in self._actors])
+    def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
+        self._check_connected()
+        self._get(self._actors[stage].set_adapter.remote(adapter, loras), stage, _START_SECONDS)
+
+    def memory_use(self) -> list[MemoryUse | None]:
+        # One after another: a stage may have to find itself among a GPU's processes by growing.
+        actors = enumerate(self._actors)
+        return [self._get(actor.memory_use.remote(), i, _START_SECONDS) for i, actor in actors]
 
     def close(self) -> None:
         actors, self._actors = self._actors, []
@@ -102,6 +109,12 @@ class RayPipeline:
             self._placement.release()
             # A GPU's memory is free only once its process is gone.
             psutil.wait_procs(self._processes, timeout=_EXIT_SECONDS)
+
+    def _check_connected(self) -> None:
+        if not ray.is_initialized():  # A call now would silently start a new Ray.
+            raise PipelineDownError("Ray was shut down while the model was loaded.")
+        if not self._actors:
+            raise PipelineDownError("The model is closed.")
 
     def _settle(self, result: Future[StepResult], call: Future[Any]) -> None:
         if error := call.exception():

@@ -13,7 +13,7 @@ from raysharded.cluster.embedded import is_embedded
 from raysharded.config import LoadOptions
 from raysharded.engine.pipeline import assign_gpus
 from raysharded.errors import InputError
-from raysharded.stage.device import ALLOCATOR_ENV
+from raysharded.stage.device_memory import ALLOCATOR_ENV
 
 _BOOKING_SECONDS = 60
 

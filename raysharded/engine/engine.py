@@ -214,9 +214,14 @@ def _build_step(spans: list[Span[Request]]) -> Step:
     step = Step(
         np.fromiter(tokens, np.int32), np.array(extents, np.int32).T, np.fromiter(blocks, np.int32)
     )
+    if any(adapters := [span.sequence.adapter for span in spans]):
+        step.adapters = np.array(adapters, np.int32)
     for index, span in enumerate(spans):
-        if not isinstance(span.sequence, Generation):
+        request = span.sequence
+        if isinstance(request, LogitsRequest):
             step.logits_for.append(index)
-        elif span.stop == len(span.sequence.tokens):
-            step.draws.append(span.sequence.draw(index))
+            if request.targets is not None:
+                step.targets[index] = np.array(request.targets[span.start : span.stop], np.int32)
+        elif isinstance(request, Generation) and span.stop == len(request.tokens):
+            step.draws.append(request.draw(index))
     return step

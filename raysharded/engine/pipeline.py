@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import threading
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,15 +14,10 @@ import torch
 
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError, RayShardedError, StageError, summary
+from raysharded.model.linear import Lora
 from raysharded.planning.plan import Plan
-from raysharded.stage.device import (
-    DeviceInfo,
-    describe_cpu,
-    describe_gpu,
-    limit_gpu_memory,
-    peak_bytes,
-    usable_cores,
-)
+from raysharded.stage import device_memory
+from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu, usable_cores
 from raysharded.stage.messages import Step, StepResult
 from raysharded.stage.stage import Stage
 from raysharded.terminal import OnProgress
@@ -55,8 +51,11 @@ class Pipeline(Protocol):
     def silent_stage(self) -> int | None:
         """The first stage that does not answer, if one can be told."""
 
-    def peak_memory(self) -> list[int | None]:
-        """The most that each stage has held on its device, where that can be told apart."""
+    def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
+        """Give a stage its share of an adapter, between two steps. An empty one removes it."""
+
+    def memory_use(self) -> list[device_memory.MemoryUse | None]:
+        """Of each stage on its device, where that can be told apart."""
 
     def close(self) -> None: ...
 
@@ -94,13 +93,15 @@ class LocalPipeline:
         ]
         self._gpus = gpus
         self.stages: list[Stage] = []
+        self._meters = [device_memory.Meter(device) for device in self._devices]
+        self._busy = threading.Lock()
 
     def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
         for gpu in set(self._gpus):
             sharing = [s for s, its in zip(plan.stages, self._gpus, strict=True) if its == gpu]
             torch.cuda.reset_peak_memory_stats(gpu)
             held = torch.cuda.memory_reserved(gpu)
-            limit_gpu_memory(gpu, held + sum(stage.allocator_bytes for stage in sharing))
+            device_memory.limit(gpu, held + sum(stage.allocator_bytes for stage in sharing))
         done, total = 0, sum(stage.config.load_parts for stage in plan.stages)
         for stage_plan, device in zip(plan.stages, self._devices, strict=True):
             with _on(device):
@@ -113,7 +114,7 @@ class LocalPipeline:
         future: Future[StepResult] = Future()
         for index, (stage, device) in enumerate(zip(self.stages, self._devices, strict=True)):
             try:
-                with _on(device):
+                with self._busy, _on(device):
                     output = stage.run(step)
             except Exception as error:
                 future.set_exception(stage_failure(index, error))
@@ -127,14 +128,21 @@ class LocalPipeline:
     def silent_stage(self) -> int | None:
         return None
 
-    def peak_memory(self) -> list[int | None]:
-        alone = len(self._gpus) == len(set(self._gpus))
-        return [peak_bytes(d) if alone else None for d in self._devices]
+    def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
+        try:
+            with self._busy, _on(self._devices[stage]):
+                self.stages[stage].set_adapter(adapter, loras)
+        except Exception as error:
+            raise stage_failure(stage, error) from None
+
+    def memory_use(self) -> list[device_memory.MemoryUse | None]:
+        alone = len(self._devices) == len(set(self._devices))
+        return [meter.read() if alone else None for meter in self._meters]
 
     def close(self) -> None:
         self.stages.clear()
         for gpu in set(self._gpus):
-            limit_gpu_memory(gpu, None)
+            device_memory.limit(gpu, None)
         if self._gpus:
             torch.cuda.empty_cache()
 

@@ -38,24 +38,24 @@ class PromptReader:
                 )
         return tokens
 
-    def read_chat(self, message: str) -> list[int]:
-        if not message:
-            raise InputError("The prompt is empty. Give --chat a message.")
-        text = self._need_tokenizer().render_chat([{"role": "user", "content": message}])
-        return self.read(self._encode(text, special_tokens=False))
+    def read_chat(self, messages: list[dict[str, str]], room: int = 1) -> list[int]:
+        text = self.need_tokenizer().render_chat(messages)
+        return self.read(self._encode(text, special_tokens=False), room)
 
     def _encode(self, text: str, special_tokens: bool = True) -> list[int]:
         if not text:
             return []
-        tokenizer = self._need_tokenizer()
+        tokenizer = self.need_tokenizer()
         # Spares tokenizing megabytes only to refuse them.
         if len(text) > self.context * tokenizer.longest_token:
             raise self._too_long(f"{len(text)} characters")
         return tokenizer.encode(text, special_tokens)
 
-    def _need_tokenizer(self) -> Tokenizer:
+    def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise InputError("The model's folder has no tokenizer, so prompts must be token ids.")
+            raise InputError(
+                "The model has no tokenizer. Give token ids, or name one with --tokenizer."
+            )
         return self.tokenizer
 
     def _too_long(self, size: str) -> InputError:

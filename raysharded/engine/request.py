@@ -42,9 +42,12 @@ class Output:
 class Request(Sequence):
     """Its callbacks run on the engine's thread and must not block."""
 
-    def __init__(self, prompt: list[int], on_error: Callable[[Exception], object]) -> None:
+    def __init__(
+        self, prompt: list[int], adapter: int, on_error: Callable[[Exception], object]
+    ) -> None:
+        """`adapter` is 0 for the base model."""
         super().__init__(list(prompt))
-        self.prompt_length = len(prompt)
+        self.prompt_length, self.adapter = len(prompt), adapter
         self.on_error = on_error
 
 
@@ -52,11 +55,14 @@ class LogitsRequest(Request):
     def __init__(
         self,
         prompt: list[int],
+        targets: list[int] | None,
+        adapter: int,
         on_logits: Callable[[np.ndarray], object],
         on_error: Callable[[Exception], object],
     ) -> None:
-        super().__init__(prompt, on_error)
-        self._on_logits = on_logits
+        """With `targets`, each position yields only the log-probability of its target."""
+        super().__init__(prompt, adapter, on_error)
+        self.targets, self._on_logits = targets, on_logits
         self._chunks: list[np.ndarray] = []
 
     def accept(self, start: int, logits: np.ndarray) -> bool:
@@ -78,9 +84,10 @@ class Generation(Request):
         tokenizer: Tokenizer | None,
         end_tokens: frozenset[int],
         context: int,
+        adapter: int,
         sink: Callable[[Output | Exception], object],
     ) -> None:
-        super().__init__(prompt, sink)
+        super().__init__(prompt, adapter, sink)
         self._sampling, self._sink = sampling, sink
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         self._end_tokens = frozenset() if sampling.ignore_eos else end_tokens
@@ -94,7 +101,9 @@ class Generation(Request):
         if strengths != (1, 0, 0):
             penalties = Penalties(*strengths, np.array(self.tokens, np.int32), self.prompt_length)
         filters = (s.temperature, s.top_k, s.top_p, s.min_p)
-        return Draw(sequence, len(self.tokens), self._seed, *filters, s.logprobs, penalties)
+        too_soon = len(self.tokens) - self.prompt_length < s.min_tokens
+        banned = tuple(self._end_tokens) if too_soon else ()
+        return Draw(sequence, len(self.tokens), self._seed, *filters, s.logprobs, penalties, banned)
 
     def accept(self, token: int, logprob: Logprob | None) -> bool:
         """Whether the request is now complete."""
@@ -110,3 +119,17 @@ class Generation(Request):
             reason = "stop"
         self._sink(Output(text, [token], reason, [logprob] if logprob else None))
         return reason is not None
+
+
+class Dictation(Generation):
+    """Decodes a given text token by token, and reports each token's log-probability."""
+
+    def __init__(
+        self, text: list[int], adapter: int, sink: Callable[[Output | Exception], object]
+    ) -> None:
+        sampling = Sampling(max_tokens=None, temperature=0, logprobs=0)
+        super().__init__(text[:1], sampling, None, frozenset(), len(text), adapter, sink)
+        self._text = text
+
+    def draw(self, sequence: int) -> Draw:
+        return super().draw(sequence)._replace(forced=self._text[len(self.tokens)])

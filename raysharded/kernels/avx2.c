@@ -6,6 +6,19 @@
 
 enum { STRIP = 32, TILE = 64, MAX_ROWS = 32 };
 
+// A strip of up to 4 bits as eight words of four nibbles, a word in each lane.
+static inline __m256i nibble_words(const uint8_t *strip, int bits) {
+    if (bits == 4) return _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)strip));
+    __m256i low = _mm256_cvtepu16_epi32(_mm_broadcastq_epi64(_mm_loadu_si64(strip)));
+    low = _mm256_srlv_epi32(low, _mm256_setr_epi32(0, 0, 0, 0, 2, 2, 2, 2));
+    low = _mm256_and_si256(low, _mm256_set1_epi32(0x3333));
+    if (bits == 2) return low;
+    __m256i top = _mm256_cvtepu16_epi32(_mm_broadcastd_epi32(_mm_loadu_si32(strip + 8)));
+    top = _mm256_srlv_epi32(top, _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
+    top = _mm256_and_si256(top, _mm256_set1_epi32(0x1111));
+    return _mm256_or_si256(low, _mm256_slli_epi32(top, 2));
+}
+
 // The 32 values of one strip, before the zero point and the scale.
 static inline void decode(const uint8_t *strip, int bits, const float *codebook, __m256 values[4]) {
     if (bits == 8) {
@@ -13,7 +26,7 @@ static inline void decode(const uint8_t *strip, int bits, const float *codebook,
             values[i] = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(strip + 8 * i)));
         return;
     }
-    __m256i words = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)strip));
+    __m256i words = nibble_words(strip, bits);
     for (int i = 0; i < 4; i++, words = _mm256_srli_epi32(words, 4)) {
         if (codebook) {
             // The permutes read a code's low three bits; its top bit picks one of them.
@@ -29,8 +42,8 @@ static inline void decode(const uint8_t *strip, int bits, const float *codebook,
 // out[rows, outputs] = x[rows, strips * 32] times the weight's transpose.
 // `zeros` and `codebook` may be null.
 void quantized_linear(const float *x, const uint8_t *codes, const float *scales,
-                      const uint8_t *zeros, const float *codebook, float *out, int rows,
-                      int outputs, int strips, int strips_per_group, int bits, int threads) {
+                      const void *zeros, const float *codebook, float *out, int rows, int outputs,
+                      int strips, int strips_per_group, int bits, int float_zeros, int threads) {
     const size_t strip_bytes = STRIP * bits / 8;
 #pragma omp parallel for num_threads(threads)
     for (int first = 0; first < outputs; first += TILE) {
@@ -46,8 +59,11 @@ void quantized_linear(const float *x, const uint8_t *codes, const float *scales,
                 __builtin_prefetch(packed + outputs * strip_bytes);
                 __m256 values[4], scale = _mm256_set1_ps(scales[group + n]);
                 decode(packed, bits, codebook, values);
-                if (zeros)
-                    for (int i = 0; i < 4; i++) values[i] -= _mm256_set1_ps(zeros[group + n]);
+                if (zeros) {
+                    const float zero = float_zeros ? ((const float *)zeros)[group + n]
+                                                   : ((const uint8_t *)zeros)[group + n];
+                    for (int i = 0; i < 4; i++) values[i] -= _mm256_set1_ps(zero);
+                }
                 for (int row = 0; row < rows; row++) {
                     const float *inputs = x + ((size_t)row * strips + strip) * STRIP;
                     __m256 dot = values[0] * _mm256_loadu_ps(inputs);

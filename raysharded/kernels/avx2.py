@@ -30,7 +30,7 @@ def _compiled() -> Callable[..., None]:
         command = [os.environ.get("CC", "gcc"), *flags, str(source), "-o", str(library)]
         subprocess.run(command, check=True, capture_output=True, timeout=60)
         function = ctypes.CDLL(str(library)).quantized_linear
-    function.argtypes, function.restype = [ctypes.c_void_p] * 6 + [ctypes.c_int] * 6, None
+    function.argtypes, function.restype = [ctypes.c_void_p] * 6 + [ctypes.c_int] * 7, None
     return function
 
 
@@ -52,12 +52,17 @@ class Avx2Kernels(TorchKernels):
         if len(x) > _MAX_ROWS or weight.inputs % STRIP or encoding.group_size % STRIP:
             return super().linear(x, weight)
         out = torch.empty(len(x), weight.outputs, dtype=torch.float32)
-        operands = (x.float(), weight.codes, weight.scales.float(), weight.zeros)
+        operands = (
+            weight.in_stored_order(x).float(),
+            weight.codes,
+            weight.scales.float(),
+            weight.zeros,
+        )
         tensors = [t if t is None else t.contiguous() for t in operands]
         tensors += [codebook_on(encoding.codebook, x.device), out]
         _compiled()(
             *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
             *(len(x), weight.outputs, weight.inputs // STRIP, encoding.group_size // STRIP),
-            *(encoding.bits, torch.get_num_threads()),
+            *(encoding.bits, encoding.zero_dtype == torch.float32, torch.get_num_threads()),
         )
         return out.to(x.dtype)

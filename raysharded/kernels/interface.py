@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -14,9 +14,6 @@ BLOCK_TOKENS = 16
 
 FUSED_ROWS = 128
 """Up to this many rows, the Triton matmul reads packed weights directly."""
-
-SLAB_BYTES = 128 * 2**20
-"""The most of one matrix that the Triton kernels hold dequantized."""
 
 
 KernelSet = Literal["Triton", "AVX2", "PyTorch"]
@@ -53,25 +50,76 @@ class Batch:
     longest_query: int
 
 
+class Norm(NamedTuple):
+    """An RMS norm or, with a bias, a layer norm."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+class LowRank(NamedTuple):
+    """The updates of all adapters to one linear, rank after rank."""
+
+    down: Tensor
+    """[ranks, parts, inputs]"""
+    up: Tensor
+    """[ranks, outputs], scaled. A part's outputs use that part of `down`."""
+    owners: Tensor
+    """int32 [ranks]: the adapter that each belongs to."""
+    parts: tuple[int, ...]
+
+
 class Kernels(Protocol):
     """A layer's `cache` is [2, KV heads, slots, head size]: keys, then values."""
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor: ...
 
-    def add_norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        """The RMS norm of `x + residual`, and that sum."""
+    def add_low_rank(self, out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
+        """Add to each row of `out` the update of that row's adapter."""
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum."""
 
     def gated_silu(self, gate_up: Tensor) -> Tensor: ...
 
     def rotate_and_store(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor
+        self,
+        qkv: Tensor,
+        angles: tuple[Tensor, Tensor],
+        cache: Tensor,
+        slots: Tensor,
+        norm: Norm | None = None,
     ) -> Tensor:
         """Rotate queries and keys, write keys and values to the cache, and return the queries.
 
-        `qkv` is [tokens, heads + 2 * KV heads, head size] and may be overwritten.
+        `qkv` is [tokens, heads + 2 * KV heads, head size] and may be overwritten. `angles` are
+        cosines and sines. `norm` comes first, per head; its weight has a row each for queries
+        and keys.
         """
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        """Causal attention of [tokens, heads, head size] over each sequence's cached context."""
+    def attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, window: int | None = None
+    ) -> Tensor:
+        """Causal attention of [tokens, heads, head size] over each sequence's cached context.
+
+        With a `window`, a token sees that many keys, its own included.
+        """
+
+
+class Routing(NamedTuple):
+    """Rows sorted by expert."""
+
+    experts: Tensor
+    """Per row."""
+    starts: Tensor
+    """Per expert, and one more: its first row."""
+    most: int
+    """A bound on the rows of any one expert."""
+
+
+@runtime_checkable
+class RoutingKernels(Protocol):
+    """Kernels that run all routed experts in one launch, without asking the device which."""
+
+    def routed_linear(self, x: Tensor, stack: QuantizedWeight, routing: Routing) -> Tensor: ...

@@ -19,13 +19,14 @@ class Encoding:
     bits: int
     group_size: int
     scale_dtype: torch.dtype
-    has_zeros: bool = False
+    zero_dtype: torch.dtype | None = None
+    """uint8; or float32, only where a row is one group. None means that every zero is 0."""
     codebook: tuple[float, ...] | None = None
     """None means that a code stands for itself."""
 
     def nbytes(self, outputs: int, inputs: int) -> int:
         strips, groups = -(-inputs // STRIP), -(-inputs // self.group_size)
-        group_bytes = self.scale_dtype.itemsize + self.has_zeros
+        group_bytes = sum(dtype.itemsize for dtype in (self.scale_dtype, self.zero_dtype) if dtype)
         return outputs * (strips * STRIP * self.bits // 8 + groups * group_bytes)
 
     def tiles_evenly(self, outputs: int, inputs: int) -> bool:
@@ -33,14 +34,21 @@ class Encoding:
         return inputs % STRIP == 0 and self.group_size % STRIP == 0 and outputs % 4 == 0
 
 
+def whole_row(inputs: int) -> int:
+    """The group size at which a row is one group."""
+    return -(-inputs // STRIP) * STRIP
+
+
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A packed [outputs, inputs] matrix.
+    """A packed [outputs, inputs] matrix or, with one more leading dimension, a stack of them.
 
-    `codes` is int16 [strips, outputs, 2 * bits]. Word `i` of a 4-bit strip holds inputs `i`,
-    `8 + i`, `16 + i` and `24 + i`, lowest nibble first, which is the order in which a tensor-core
-    thread needs them. 8-bit strips are bytes in natural order. Strips come first so that a tile of
-    outputs is contiguous. `scales` and `zeros` (uint8) are [groups, outputs].
+    `codes` is int16 [strips, outputs, 2 * bits]. Strips come first so that a tile of outputs is
+    contiguous. `scales` and `zeros` are [groups, outputs].
+
+    Word `i` of a 4-bit strip holds inputs `i`, `8 + i`, `16 + i` and `24 + i`, lowest nibble first,
+    which is the order in which a tensor-core thread needs them. Narrower codes fold those eight
+    words: see `nibble_words`. 8-bit strips are bytes in natural order.
     """
 
     encoding: Encoding
@@ -48,19 +56,24 @@ class QuantizedWeight:
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None
+    order: Tensor | None = None
+    """int32: the input that each stored column takes. It makes act-order groups consecutive."""
 
     @classmethod
     def empty(
-        cls, encoding: Encoding, outputs: int, inputs: int, device: torch.device
+        cls, encoding: Encoding, shape: tuple[int, ...], device: torch.device, ordered: bool = False
     ) -> QuantizedWeight:
-        codes = (-(-inputs // STRIP), outputs, 2 * encoding.bits)
-        groups = (-(-inputs // encoding.group_size), outputs)
+        *stack, outputs, inputs = shape
+        codes = (*stack, -(-inputs // STRIP), outputs, 2 * encoding.bits)
+        groups = (*stack, -(-inputs // encoding.group_size), outputs)
+        zero_dtype = encoding.zero_dtype
         return cls(
             encoding,
             inputs,
             torch.empty(codes, dtype=torch.int16, device=device),
             torch.empty(groups, dtype=encoding.scale_dtype, device=device),
-            torch.empty(groups, dtype=torch.uint8, device=device) if encoding.has_zeros else None,
+            torch.empty(groups, dtype=zero_dtype, device=device) if zero_dtype else None,
+            torch.empty(*stack, inputs, dtype=torch.int32, device=device) if ordered else None,
         )
 
     @classmethod
@@ -70,23 +83,32 @@ class QuantizedWeight:
         """Build from uint8 `codes` [outputs, inputs] and `scales`, `zeros` [outputs, groups]."""
         outputs, inputs = codes.shape
         strips = torch.nn.functional.pad(codes, (0, -inputs % STRIP)).view(outputs, -1, STRIP)
-        if encoding.bits == 4:
+        if encoding.bits < 8:
             nibbles = strips.view(outputs, -1, 2, 2, 8)
             strips = (nibbles[:, :, :, 0] | nibbles[:, :, :, 1] << 4).transpose(2, 3).flatten(2)
+        words = strips.transpose(0, 1).contiguous().view(torch.int16)
         return cls(
             encoding,
             inputs,
-            strips.transpose(0, 1).contiguous().view(torch.int16),
+            _fold(words, encoding.bits) if encoding.bits < 4 else words,
             scales.T.to(encoding.scale_dtype).contiguous(),
-            None if zeros is None else zeros.T.to(torch.uint8).contiguous(),
+            None if zeros is None else zeros.T.to(encoding.zero_dtype).contiguous(),
         )
 
     @property
     def outputs(self) -> int:
-        return self.codes.shape[1]
+        return self.codes.shape[-2]
 
     def tensors(self) -> list[Tensor]:
+        """Those that have the outputs as their second dimension."""
         return [self.codes, self.scales, *([] if self.zeros is None else [self.zeros])]
+
+    def __getitem__(self, index: int) -> QuantizedWeight:
+        """A view of one matrix of a stack."""
+        zeros, order = (None if t is None else t[index] for t in (self.zeros, self.order))
+        return replace(
+            self, codes=self.codes[index], scales=self.scales[index], zeros=zeros, order=order
+        )
 
     def rows(self, start: int, stop: int) -> QuantizedWeight:
         """A view of some outputs."""
@@ -97,15 +119,26 @@ class QuantizedWeight:
             self, codes=self.codes[:, start:stop], scales=self.scales[:, start:stop], zeros=zeros
         )
 
-    def copy_(self, source: QuantizedWeight) -> None:
-        for ours, theirs in zip(self.tensors(), source.tensors(), strict=True):
-            ours.copy_(theirs)
+    def nibble_words(self) -> Tensor:
+        """Codes of up to 4 bits in the 4-bit layout.
+
+        In a 2-bit strip, word `i` has the nibbles of words `i` and `i + 4` in its nibbles' low and
+        high halves. A 3-bit strip adds two words of top bits, for the even and the odd words.
+        """
+        if self.encoding.bits == 4:
+            return self.codes
+        low, top = self.codes[..., :4], self.codes[..., 4:]
+        words = torch.cat((low, low >> 2), dim=-1).bitwise_and_(0x3333)
+        if self.encoding.bits == 3:
+            words |= torch.cat((top << 2, top << 1, top, top >> 1), dim=-1).bitwise_and_(0x4444)
+        return words
 
     def unpack(self) -> Tensor:
-        """The codes as uint8 [outputs, inputs]."""
-        strips = self.codes.view(torch.uint8).transpose(0, 1)
-        if self.encoding.bits == 4:
-            pairs = strips.unflatten(2, (8, 2)).transpose(2, 3)
+        """The codes as uint8 [outputs, inputs], in their stored order."""
+        if self.encoding.bits == 8:
+            strips = self.codes.view(torch.uint8).transpose(0, 1)
+        else:
+            pairs = self.nibble_words().view(torch.uint8).unflatten(2, (8, 2)).permute(1, 0, 3, 2)
             strips = torch.stack((pairs & 15, pairs >> 4), dim=3)
         return strips.flatten(1)[:, : self.inputs]
 
@@ -117,7 +150,20 @@ class QuantizedWeight:
         group = torch.arange(self.inputs, device=values.device) // self.encoding.group_size
         if self.zeros is not None:
             values -= self.zeros[group].T
-        return values * self.scales[group].T
+        values *= self.scales[group].T
+        return values if self.order is None else values[:, self.order.argsort()]
+
+    def in_stored_order(self, x: Tensor) -> Tensor:
+        return x if self.order is None else x.index_select(1, self.order)
+
+
+def _fold(words: Tensor, bits: int) -> Tensor:
+    low, top = words & 0x3333, words & 0x4444
+    folded = low[..., :4] | low[..., 4:] << 2
+    if bits == 2:
+        return folded
+    a, b, c, d = top.chunk(4, dim=-1)
+    return torch.cat((folded, a >> 2 | b >> 1 | c | d << 1), dim=-1)
 
 
 @cache

@@ -2,59 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from raysharded.kernels.interface import Batch, Kernels
-from raysharded.kernels.quantized import Encoding, QuantizedWeight
+from raysharded.kernels.interface import Batch, Kernels, Norm
+from raysharded.model.linear import Linear, Lora
+from raysharded.model.mlp import Mixture, Mlp
 from raysharded.model.rotary import Rotary
-from raysharded.model.spec import LinearShape, ModelSpec
+from raysharded.model.spec import ModelSpec
+from raysharded.model.weights import Weight, Weights
 
 
-@dataclass(frozen=True)
-class Backend:
-    """Where and how a part of the model is stored and run."""
+class Inputs(NamedTuple):
+    """All but `batch` are int32, with an entry per token."""
 
-    device: torch.device
-    dtype: torch.dtype
-    kernels: Kernels
-    encoding_for: Callable[[int], Encoding | None]
-    """From a linear's input width; None keeps it dense."""
-
-    def empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    token_ids: Tensor
+    positions: Tensor
+    rotary_lengths: Tensor
+    adapters: Tensor | None
+    """0 stands for the base model; None means that every token is for it."""
+    batch: Batch
 
 
-class Linear(nn.Module):
-    def __init__(self, shape: LinearShape, backend: Backend) -> None:
-        super().__init__()
-        self._kernels = backend.kernels
-        encoding = backend.encoding_for(shape.inputs)
-        self.weight: Tensor | QuantizedWeight = (
-            backend.empty(shape.outputs, shape.inputs)
-            if encoding is None
-            else QuantizedWeight.empty(encoding, shape.outputs, shape.inputs, backend.device)
-        )
-        self.bias = backend.empty(shape.outputs) if shape.bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        if isinstance(self.weight, Tensor):
-            return nn.functional.linear(x, self.weight, self.bias)
-        out = self._kernels.linear(x, self.weight)
-        return out if self.bias is None else out.add_(self.bias)
+def _norm(spec: ModelSpec, name: str, weights: Weights) -> Norm:
+    weight, *bias = (weights.tensor(tensor, spec.hidden) for tensor in spec.norm_tensors(name))
+    return Norm(weight, bias[0] if bias else None, spec.norm_eps)
 
 
 class Layer(nn.Module):
-    def __init__(self, spec: ModelSpec, backend: Backend) -> None:
+    def __init__(self, spec: ModelSpec, index: int, weights: Weights, kernels: Kernels) -> None:
         super().__init__()
-        self._spec, self._kernels = spec, backend.kernels
-        self.attention_norm = backend.empty(spec.hidden)
-        self.mlp_norm = backend.empty(spec.hidden)
-        self.qkv, self.out, self.gate_up, self.down = (
-            Linear(spec.linears[name], backend) for name in ("qkv", "out", "gate_up", "down")
+        layer, family = spec.layer_specs[index], spec.family
+        self._spec, self._kernels, self._window = spec, kernels, spec.windows[index]
+        self._norms = [_norm(spec, f"{layer.prefix}.{name}", weights) for name in family.norms]
+        names = (f"{layer.prefix}.{name}.weight" for name in family.head_norms)
+        gains = [weights.tensor(name, spec.head_size) for name in names]
+        self._head_norm = Norm(torch.stack(gains), None, spec.norm_eps) if gains else None
+        self.qkv = Linear(layer.qkv, weights, kernels)
+        self.out = Linear(layer.out, weights, kernels)
+        self.mlp = (
+            Mixture(layer, spec.mixture, weights, kernels)
+            if layer.router and spec.mixture
+            else Mlp.of(layer, weights, kernels)
         )
 
     def forward(
@@ -63,47 +55,86 @@ class Layer(nn.Module):
         residual: Tensor | None,
         angles: tuple[Tensor, Tensor],
         cache: Tensor,
-        batch: Batch,
+        inputs: Inputs,
     ) -> tuple[Tensor, Tensor]:
         """The hidden state is `x + residual`; the next norm does the adding."""
-        kernels, eps = self._kernels, self._spec.norm_eps
-        x, residual = kernels.add_norm(x, residual, self.attention_norm, eps)
-        x = self.qkv(x).view(len(x), -1, self._spec.head_size)
-        x = kernels.rotate_and_store(x, *angles, cache, batch.slots)
-        x = self.out(kernels.attention(x, cache, batch).flatten(1))
-        x, residual = kernels.add_norm(x, residual, self.mlp_norm, eps)
-        return self.down(kernels.gated_silu(self.gate_up(x))), residual
+        kernels, norms = self._kernels, self._norms
+        x, residual = kernels.add_norm(x, residual, norms[0])
+        if not self._spec.family.parallel:
+            x = self._attend(x, angles, cache, inputs)
+            x, residual = kernels.add_norm(x, residual, norms[1])
+            return self.mlp(x, inputs.adapters), residual
+        attended = self._attend(x, angles, cache, inputs)
+        if len(norms) > 1:
+            x, _ = kernels.add_norm(residual, None, norms[1])
+        return self.mlp(x, inputs.adapters).add_(attended), residual
+
+    def _attend(
+        self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Tensor, inputs: Inputs
+    ) -> Tensor:
+        kernels, batch = self._kernels, inputs.batch
+        x = self.qkv(x, inputs.adapters).view(len(x), -1, self._spec.head_size)
+        x = kernels.rotate_and_store(x, angles, cache, batch.slots, self._head_norm)
+        x = kernels.attention(x, cache, batch, self._window)
+        return self.out(x.flatten(1), inputs.adapters)
 
 
 class Decoder(nn.Module):
-    """Built with its weights allocated but not filled."""
+    """Empty until `load` has run."""
 
-    def __init__(self, spec: ModelSpec, layers: range, backend: Backend) -> None:
+    def __init__(self, spec: ModelSpec, kernels: Kernels, device: torch.device) -> None:
         super().__init__()
-        self.spec, self.backend = spec, backend
-        self._rotary = Rotary(spec.rotary, backend.device)
-        self.layers = nn.ModuleDict({str(index): Layer(spec, backend) for index in layers})
-        self.embedding = backend.empty(spec.vocabulary, spec.hidden) if layers.start == 0 else None
-        self.final_norm: Tensor | None = None
-        self.head: Tensor | None = None
-        if layers.stop == spec.layers:
-            self.final_norm = backend.empty(spec.hidden)
-            shared = self.embedding if spec.tied else None
-            self.head = backend.empty(spec.vocabulary, spec.hidden) if shared is None else shared
+        self._spec, self._kernels = spec, kernels
+        self._rotary = Rotary(spec.rotary, device)
+        self.layers = nn.ModuleDict()
+        self.embedding: Tensor | None = None
+        self.final_norm: Norm | None = None
+        self.head: Linear | None = None
 
-    def forward(
-        self, x: Tensor, positions: Tensor, lengths: Tensor, caches: list[Tensor], batch: Batch
-    ) -> Tensor:
+    def load(self, layers: range, weights: Weights) -> Iterator[None]:
+        """Yields after each layer."""
+        spec = self._spec
+        if layers.start == 0:
+            self.embedding = weights.tensor(spec.embedding, spec.vocabulary, spec.hidden)
+        if layers.stop == spec.layers:
+            self.final_norm = _norm(spec, spec.family.final_norm, weights)
+            shared: list[Weight] = (
+                [self.embedding] if spec.tied and self.embedding is not None else []
+            )
+            self.head = Linear(spec.head, weights, self._kernels, shared)
+        for index in layers:
+            self.layers[str(index)] = Layer(spec, index, weights, self._kernels)
+            yield
+
+    def forward(self, hidden: Tensor | None, inputs: Inputs, caches: list[Tensor]) -> Tensor:
         """From token ids (first stage) or hidden states, to hidden states."""
-        if self.embedding is not None:
-            x = self.embedding.index_select(0, x)
-        angles, residual = self._rotary(positions, lengths), None
+        x = hidden if self.embedding is None else self.embedding.index_select(0, inputs.token_ids)
+        angles, residual = self._rotary(inputs.positions, inputs.rotary_lengths), None
         for layer, cache in zip(self.layers.values(), caches, strict=True):
-            x, residual = layer(x, residual, angles, cache, batch)
-        assert residual is not None
+            x, residual = layer(x, residual, angles, cache, inputs)
+        assert x is not None and residual is not None
         return x.add_(residual)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, adapters: Tensor | None) -> Tensor:
         assert self.final_norm is not None and self.head is not None
-        normed, _ = self.backend.kernels.add_norm(hidden, None, self.final_norm, self.spec.norm_eps)
-        return nn.functional.linear(normed, self.head)
+        normed, _ = self._kernels.add_norm(hidden, None, self.final_norm)
+        return self.head(normed, adapters)
+
+    def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
+        """Without any `loras` the adapter is removed."""
+        for linear in _linears(self):
+            linear.remove_adapter(adapter)
+            linear.add_adapter(adapter, loras)
+        for mixture in self._mixtures():
+            mixture.adapted = any(linear.update for linear in _linears(mixture.experts))
+
+    @property
+    def experts_adapted(self) -> bool:
+        return any(mixture.adapted for mixture in self._mixtures())
+
+    def _mixtures(self) -> list[Mixture]:
+        return [layer.mlp for layer in self.layers.values() if isinstance(layer.mlp, Mixture)]
+
+
+def _linears(module: nn.Module) -> Iterator[Linear]:
+    return (child for child in module.modules() if isinstance(child, Linear))

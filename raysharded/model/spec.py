@@ -2,38 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
+import torch
+from torch import Tensor
 
-@dataclass(frozen=True)
-class Family:
-    """What a model family calls its tensors. Linears listed together run as one matmul."""
-
-    embedding: str
-    final_norm: str
-    head: str
-    layer: str
-    attention_norm: str
-    mlp_norm: str
-    linears: dict[str, tuple[str, ...]]
-
-
-FAMILIES = {
-    "llama": Family(
-        embedding="model.embed_tokens",
-        final_norm="model.norm",
-        head="lm_head",
-        layer="model.layers",
-        attention_norm="input_layernorm",
-        mlp_norm="post_attention_layernorm",
-        linears={
-            "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-            "out": ("self_attn.o_proj",),
-            "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-            "down": ("mlp.down_proj",),
-        },
-    ),
-}
+from raysharded.model.families import Family, MlpNames
 
 
 @dataclass(frozen=True)
@@ -47,15 +24,72 @@ class RotarySpec:
 
 
 @dataclass(frozen=True)
-class LinearShape:
-    inputs: int
+class MixtureSpec:
+    layers: frozenset[int]
+    experts: int
+    chosen: int
+    """Experts that each token goes through."""
+    intermediate: int
+    normalized: bool
+    """Whether the chosen experts' weights are scaled to sum to 1."""
+
+
+class Biases(NamedTuple):
+    qkv: bool = False
+    out: bool = False
+    mlp: bool = False
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    """Linears of the checkpoint that read the same input, with their outputs side by side."""
+
+    names: tuple[str, ...]
     parts: tuple[int, ...]
-    """Outputs of each of the checkpoint's linears that this one joins."""
-    bias: bool
+    inputs: int
+    bias: bool = False
+    quantizable: bool = True
+    """While loading. A checkpoint may have quantized it all the same."""
+    interleaved: tuple[int, int] | None = None
+    """KV heads and head size, if each KV head is stored with its queries, key and value."""
 
     @property
     def outputs(self) -> int:
         return sum(self.parts)
+
+    def places(self, part: int) -> Tensor:
+        """For each stored row of a part, which of that part's outputs it is."""
+        rows = torch.arange(self.parts[part])
+        if self.interleaved is None:
+            return rows
+        kv_heads, size = self.interleaved
+        pieces = rows.split([len(rows) - 2 * kv_heads * size, kv_heads * size, kv_heads * size])
+        return torch.cat([piece.view(kv_heads, -1) for piece in pieces], dim=1).flatten()
+
+
+class MlpSpec(NamedTuple):
+    up: LinearSpec
+    down: LinearSpec
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    prefix: str
+    qkv: LinearSpec
+    out: LinearSpec
+    mlps: tuple[MlpSpec, ...]
+    """One, or with a router one per expert."""
+    router: LinearSpec | None
+
+    @property
+    def linears(self) -> list[LinearSpec]:
+        router = [self.router] if self.router else []
+        return [self.qkv, self.out, *router, *(linear for mlp in self.mlps for linear in mlp)]
+
+    @property
+    def activation_scales(self) -> str:
+        """AWQ adds this tensor to a GELU, whose output is divided by it."""
+        return f"{self.prefix}.mlp.act.scales"
 
 
 @dataclass(frozen=True)
@@ -72,16 +106,56 @@ class ModelSpec:
     norm_eps: float
     rotary: RotarySpec
     tied: bool
-    attention_bias: bool
-    mlp_bias: bool
+    biases: Biases
+    windows: tuple[int | None, ...]
+    """Per layer: how many keys a token sees, if not all."""
+    mixture: MixtureSpec | None = None
 
     @property
-    def linears(self) -> dict[str, LinearShape]:
-        """The matmuls of one layer."""
+    def embedding(self) -> str:
+        return f"{self.family.embedding}.weight"
+
+    @property
+    def head(self) -> LinearSpec:
+        return LinearSpec((self.family.head,), (self.vocabulary,), self.hidden, quantizable=False)
+
+    @cached_property
+    def layer_specs(self) -> list[LayerSpec]:
+        return [self._layer(index) for index in range(self.layers)]
+
+    def linears(self) -> Iterator[LinearSpec]:
+        for layer in self.layer_specs:
+            yield from layer.linears
+        yield self.head
+
+    def norm_tensors(self, name: str) -> list[str]:
+        return [f"{name}.weight", f"{name}.bias"] if self.family.layer_norm else [f"{name}.weight"]
+
+    def _layer(self, index: int) -> LayerSpec:
+        family, hidden, mixture = self.family, self.hidden, self.mixture
+        prefix = f"{family.layer}.{index}"
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        return {
-            "qkv": LinearShape(self.hidden, (queries, keys, keys), self.attention_bias),
-            "out": LinearShape(queries, (self.hidden,), self.attention_bias),
-            "gate_up": LinearShape(self.hidden, (self.intermediate,) * 2, self.mlp_bias),
-            "down": LinearShape(self.intermediate, (self.hidden,), self.mlp_bias),
-        }
+        names = tuple(f"{prefix}.{name}" for name in family.qkv)
+        if len(names) == 1:
+            layout = (self.kv_heads, self.head_size)
+            qkv = LinearSpec(names, (queries + 2 * keys,), hidden, self.biases.qkv, True, layout)
+        else:
+            qkv = LinearSpec(names, (queries, keys, keys), hidden, self.biases.qkv)
+        out = LinearSpec((f"{prefix}.{family.out}",), (hidden,), queries, self.biases.out)
+        if mixture is None or index not in mixture.layers:
+            mlp = self._mlp(prefix, family.mlp, self.intermediate)
+            return LayerSpec(prefix, qkv, out, (mlp,), router=None)
+        block = f"{prefix}.{family.mixture}"
+        experts = tuple(
+            self._mlp(f"{block}.experts.{expert}", family.expert, mixture.intermediate)
+            for expert in range(mixture.experts)
+        )
+        router = LinearSpec((f"{block}.gate",), (mixture.experts,), hidden, quantizable=False)
+        return LayerSpec(prefix, qkv, out, experts, router)
+
+    def _mlp(self, prefix: str, names: MlpNames, width: int) -> MlpSpec:
+        ups = tuple(f"{prefix}.{name}" for name in names.up)
+        return MlpSpec(
+            LinearSpec(ups, (width,) * len(ups), self.hidden, self.biases.mlp),
+            LinearSpec((f"{prefix}.{names.down}",), (self.hidden,), width, self.biases.mlp),
+        )

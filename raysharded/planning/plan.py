@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.storage import Storage
 from raysharded.config import GIB, LoadOptions
 from raysharded.errors import InputError
 from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet, blocks_for
 from raysharded.model.spec import ModelSpec
-from raysharded.planning.memory import MemoryModel
+from raysharded.planning.comforts import ESSENTIAL_CONTEXT, comfort_levels, flags_for
+from raysharded.planning.footprint import Footprint, PerLayer
+from raysharded.planning.memory import Comforts, MemoryModel
 from raysharded.planning.partition import partition
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.stage import Limits, StageConfig
 from raysharded.terminal import format_bytes
 
-_STEP_TOKENS = {"cuda": (2048, 1024, 512, 256), "cpu": (512, 256)}
-_ACTIVATION_SHARE = 0.02
 _CPU_POOL_CONTEXTS = 8
 _LEAST_DEFAULT_CONTEXT = 4 * BLOCK_TOKENS
 
@@ -52,16 +53,27 @@ class StagePlan:
 class Plan:
     stages: list[StagePlan]
     limits: Limits
-    dtype: torch.dtype
-    quantization: Quantization
+    footprint: Footprint
+    spare_adapters: int
+    """How many may be loaded later, room permitting."""
+    economies: list[str]
+    """The defaults that gave way to the context."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.footprint.dtype
+
+    @property
+    def storage(self) -> Storage:
+        return self.footprint.storage
 
     @property
     def headline(self) -> str:
         return (
-            f"Weights {self.quantization}, activations {str(self.dtype).removeprefix('torch.')}, "
+            f"Weights {self.storage.label}, activations {str(self.dtype).removeprefix('torch.')}, "
             f"context {self.limits.context} tokens, KV pool "
             f"{self.limits.kv_blocks * BLOCK_TOKENS} tokens."
-        )
+        ) + (f" Memory is short, so: {' '.join(self.economies)}." if self.economies else "")
 
 
 def check_against_model(spec: ModelSpec, options: LoadOptions, stages: int) -> None:
@@ -76,61 +88,69 @@ def check_against_model(spec: ModelSpec, options: LoadOptions, stages: int) -> N
         )
 
 
-def make_plan(spec: ModelSpec, options: LoadOptions, devices: list[DeviceInfo]) -> Plan:
-    """`devices` has one entry per stage."""
+def make_plan(
+    spec: ModelSpec,
+    storage: Storage,
+    options: LoadOptions,
+    devices: list[DeviceInfo],
+    adapters: Sequence[Mapping[str, int]] = (),
+) -> Plan:
+    """`devices` has one entry per stage; `adapters` has the ranks of each that loads at once."""
     check_against_model(spec, options, len(devices))
-    return _Planner(spec, options, devices).plan()
+    footprint = Footprint(spec, storage, _dtype(options, devices))
+    budgets = _budgets(options, devices)
+    given = [footprint.adapter(ranks) for ranks in adapters]
+    levels = comfort_levels(footprint, options, devices[0].kind, min(budgets))
+    planners = [_Planner(footprint, given, options, devices, budgets, level) for level in levels]
+
+    def roomiest(context: int) -> _Planner:
+        essential = min(context, ESSENTIAL_CONTEXT)
+        return next((planner for planner in planners if planner.split(essential)), planners[-1])
+
+    planner = roomiest(options.max_context or spec.context)
+    context = options.max_context or planner.longest_context()
+    if context and (split := planner.split(context)):
+        return planner.plan(split, context, levels[0])
+    context = context or min(_LEAST_DEFAULT_CONTEXT, spec.context)
+    # Larger budgets would bring the comforts back, unless the context is an essential one.
+    advisor = planners[0] if context > ESSENTIAL_CONTEXT else planners[-1]
+    raise advisor.shortfall(context, roomiest(spec.context).longest_context())
 
 
 class _Planner:
-    def __init__(self, spec: ModelSpec, options: LoadOptions, devices: list[DeviceInfo]) -> None:
-        self._spec, self._options, self._devices = spec, options, devices
-        self._budgets = _budgets(options, devices)
+    def __init__(
+        self,
+        footprint: Footprint,
+        adapters: list[PerLayer],
+        options: LoadOptions,
+        devices: list[DeviceInfo],
+        budgets: list[int],
+        comforts: Comforts,
+    ) -> None:
+        self._footprint, self._spec, self._options = footprint, footprint.spec, options
+        self._devices, self._budgets, self._comforts = devices, budgets, comforts
         self._kv_cap = None if options.kv_memory is None else round(options.kv_memory * GIB)
-        self._dtype = _dtype(options, devices)
-        self._quantization = Quantization(options.quantize, options.group_size)
-        self._memory = self._memory_models()
+        self._memory = []
+        for device in devices:
+            kernels = self._kernels(device)
+            graphs = kernels == "Triton" and options.cuda_graphs and footprint.routable
+            model = MemoryModel(footprint, adapters, device.kind, kernels, graphs, comforts)
+            self._memory.append(model)
 
-    def plan(self) -> Plan:
-        context = self._options.max_context or self._longest_context()
-        split = self._split(context) if context else None
-        if split is None:
-            raise self._shortfall()
+    def plan(self, split: list[range], context: int, defaults: Comforts) -> Plan:
         pool = min(self._pool(stage, layers, context) for stage, layers in enumerate(split))
-        first = self._memory[0]
-        limits = Limits(context, pool, first.step_tokens, first.step_sequences)
+        comforts = self._comforts
+        limits = Limits(context, pool, comforts.step_tokens, comforts.step_sequences)
         stages = [self._stage(stage, layers, limits) for stage, layers in enumerate(split)]
-        return Plan(stages, limits, self._dtype, self._quantization)
-
-    def _memory_models(self) -> list[MemoryModel]:
-        options = self._options
-        models = [
-            MemoryModel(
-                self._spec,
-                self._quantization,
-                self._dtype,
-                device.kind,
-                self._kernels(device),
-                step_tokens=0,
-                step_sequences=0,
-                adapter_ranks=options.max_adapters * options.max_lora_rank,
-            )
-            for device in self._devices
-        ]
-        # Long steps prefill faster, but should not crowd out the KV pool.
-        affordable = _ACTIVATION_SHARE * min(self._budgets) / models[0].activations_per_token
-        choices = _STEP_TOKENS[self._devices[0].kind]
-        tokens = next((count for count in choices if count <= affordable), choices[-1])
-        tokens = options.step_tokens or max(tokens, options.max_batch)
-        sequences = min(options.max_batch, tokens)
-        return [replace(model, step_tokens=tokens, step_sequences=sequences) for model in models]
+        economies = flags_for(comforts, defaults)
+        return Plan(stages, limits, self._footprint, comforts.spare_adapters, economies)
 
     def _kernels(self, device: DeviceInfo) -> KernelSet:
         if self._options.kernels == "torch" or device.obstacle:
             return "PyTorch"
         if device.kind == "cpu":
             return "AVX2"
-        return "PyTorch" if self._dtype == torch.float32 else "Triton"
+        return "PyTorch" if self._footprint.dtype == torch.float32 else "Triton"
 
     def _room(self, stage: int, layers: range) -> int:
         """KV blocks that the stage can hold beside those layers; negative if they do not fit."""
@@ -138,7 +158,7 @@ class _Planner:
         room = self._budgets[stage] - memory.without_kv(layers)
         return min(room, self._kv_cap or room) // memory.kv_block(layers)
 
-    def _split(self, context: int) -> list[range] | None:
+    def split(self, context: int) -> list[range] | None:
         def step_time(stage: int, layers: range) -> float | None:
             if self._room(stage, layers) < blocks_for(context):
                 return None
@@ -146,44 +166,42 @@ class _Planner:
 
         return partition(self._spec.layers, len(self._devices), step_time)
 
-    def _longest_context(self) -> int:
+    def longest_context(self) -> int:
         """0 if not even a short one fits."""
         own = self._spec.context
-        if self._split(own):
+        if self.split(own):
             return own
         lengths = range(_LEAST_DEFAULT_CONTEXT, own, BLOCK_TOKENS)
-        fitting = bisect_left(lengths, True, key=lambda length: self._split(length) is None)
+        fitting = bisect_left(lengths, True, key=lambda length: self.split(length) is None)
         return lengths[fitting - 1] if fitting else 0
 
     def _pool(self, stage: int, layers: range, context: int) -> int:
         memory, one_context = self._memory[stage], blocks_for(context)
-        wanted = one_context * memory.step_sequences * len(self._devices)
+        wanted = one_context * self._comforts.step_sequences * len(self._devices)
         if memory.device_kind == "cpu" and self._kv_cap is None:
             modest = min(_CPU_POOL_CONTEXTS * one_context, GIB // memory.kv_block(layers))
             wanted = max(modest, one_context)
         return min(self._room(stage, layers), wanted)
 
     def _stage(self, stage: int, layers: range, limits: Limits) -> StagePlan:
-        memory = self._memory[stage]
-        graphs = memory.triton and self._options.cuda_graphs
+        memory, footprint = self._memory[stage], self._footprint
         return StagePlan(
             StageConfig(
-                self._spec, self._quantization, self._dtype, limits, layers, memory.kernels, graphs
+                *(self._spec, footprint.storage, footprint.dtype, limits, layers),
+                *(memory.kernels, memory.graphs, self._comforts.slab_bytes),
             ),
             self._devices[stage],
             budget_bytes=self._budgets[stage],
-            weight_bytes=memory.weights(layers),
+            weight_bytes=footprint.weights(layers),
             kv_bytes=limits.kv_blocks * memory.kv_block(layers),
             adapter_bytes=memory.adapters(layers),
             workspace_bytes=memory.workspace(layers),
             runtime_bytes=memory.runtime(layers),
-            step_read_bytes=memory.read_per_step(layers),
+            step_read_bytes=footprint.read_per_step(layers),
         )
 
-    def _shortfall(self) -> InputError:
-        options, stages = self._options, len(self._devices)
-        context = options.max_context or min(_LEAST_DEFAULT_CONTEXT, self._spec.context)
-        longest = self._longest_context()
+    def shortfall(self, context: int, longest: int) -> InputError:
+        stages = len(self._devices)
         shorter = f"--max-context {longest} would fit. " if longest else ""
 
         def kv(stage: int, layers: range) -> int:
@@ -209,10 +227,10 @@ class _Planner:
         short = sum(max(needed - budget, 0) for needed, budget in pairs)
         enough = " ".join(f"{-(-max(pair) // 2**20)}MiB" for pair in pairs)
         return InputError(
-            f"The model ({self._quantization}) does not fit in "
+            f"The model ({self._footprint.storage.label}) does not fit in "
             f"{' + '.join(map(format_bytes, self._budgets))} with a context of {context} tokens: "
             f"it is {format_bytes(short)} short. {shorter}Budgets that would fit: --gpu-memory "
-            f"{enough} --step-tokens {self._memory[0].step_tokens}."
+            f"{enough} --step-tokens {self._comforts.step_tokens}."
         )
 
 

@@ -38,10 +38,13 @@ async def completions(http: Request, name: str, get_runtime: GetRuntime) -> Resp
             return _error(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
     try:
         request = CompletionRequest.parse(bytes(body))
-        if request.model not in (None, name):
-            message = f"The model {request.model[:200]!r} is not served here; {name!r} is."
+        runtime = get_runtime()
+        served = [name, *runtime.adapters.names]
+        if request.model is not None and request.model not in served:
+            listed = ", ".join(map(repr, served))
+            message = f"The model {request.model[:200]!r} is not served here. Served: {listed}."
             return _error(404, message, "model_not_found")
-        return await _complete(request, name, get_runtime())
+        return await _complete(request, name, runtime)
     except RayShardedError as error:
         return _error(_status(error), str(error))
 
@@ -51,8 +54,9 @@ async def _complete(request: CompletionRequest, name: str, runtime: Runtime) -> 
     prompts = await asyncio.to_thread(
         lambda: [runtime.prompts.read(p, request.reserved_tokens) for p in request.prompt]
     )
-    writer = CompletionWriter(name, prompts, runtime.tokenizer)
-    starters = [runtime.starter(prompt, request.sampling) for prompt in prompts]
+    adapter = None if request.model == name else request.model
+    writer = CompletionWriter(adapter or name, prompts, runtime.tokenizer)
+    starters = [runtime.starter(prompt, request.sampling, adapter) for prompt in prompts]
     pieces = streams.astream(runtime.engine, starters)
     if request.stream:
         events = _events(pieces, writer, request.stream_options.include_usage)

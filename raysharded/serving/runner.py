@@ -32,7 +32,7 @@ def run(options: ServeOptions) -> NoReturn:
     if not blueprint.address:
         _check_port(options.host, options.port)
     blueprint.preflight()
-    blueprint.open_weights()
+    blueprint.checkpoint.open_weights()
     if options.host not in ("127.0.0.1", "localhost", "::1"):
         log.warning("Anyone who can reach %s can use this server: it takes no key.", options.host)
 

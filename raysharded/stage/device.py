@@ -1,4 +1,4 @@
-"""Describe a device to the planner, and hold a process to its budget on it."""
+"""Describe a device to the planner."""
 
 from __future__ import annotations
 
@@ -13,9 +13,6 @@ import psutil
 import torch
 
 from raysharded.kernels import avx2
-
-ALLOCATOR_ENV = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
-"""Without this, PyTorch's allocator wastes up to a megabyte per tensor and fragments."""
 
 _SMALLEST_CONTEXT_BYTES = 256 * 2**20
 
@@ -74,18 +71,6 @@ def _triton_obstacle(capability: tuple[int, int]) -> str | None:
     if not Path(sysconfig.get_path("include"), "Python.h").is_file():
         return "Triton needs Python's C headers (python3-dev), and they are not installed"
     return None
-
-
-def limit_gpu_memory(index: int, allocator_bytes: int | None) -> None:
-    """Make PyTorch raise rather than hold more than this. None lifts the limit."""
-    total = torch.cuda.get_device_properties(index).total_memory
-    fraction = 1.0 if allocator_bytes is None else min(allocator_bytes / total, 1.0)
-    torch.cuda.set_per_process_memory_fraction(fraction, index)
-
-
-def peak_bytes(device: torch.device) -> int | None:
-    """The most that PyTorch's allocator has held on a GPU, slack included."""
-    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
 
 
 def pin_to_cores(cores: list[int]) -> None:

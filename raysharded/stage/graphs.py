@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from raysharded.stage.inputs import Inputs, Layout
+from raysharded.model.decoder import Inputs
+from raysharded.stage.inputs import Layout
 from raysharded.stage.messages import Step
 
 
 def batch_sizes(largest: int) -> list[int]:
     sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
     return [*(size for size in sizes if size < largest), largest]
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 class DecodeGraphs:
@@ -24,6 +32,7 @@ class DecodeGraphs:
         hidden: Tensor,
         output: Tensor,
         blocks_per_sequence: int,
+        adapted: bool,
     ) -> None:
         """`hidden` and `output` are the buffers that all graphs share, a row per sequence."""
         self._hidden, self._output = hidden, output
@@ -33,11 +42,11 @@ class DecodeGraphs:
         self._indices = hidden.new_zeros(room, dtype=torch.int32)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(hidden.device)
         stream.wait_stream(torch.cuda.current_stream())
         # Largest first, so that the others fit in the memory that it leaves in the pool.
         for size in reversed(self._sizes):
-            inputs = Layout(size, size).view(self._indices, decodes=size, longest_query=1)
+            inputs = Layout(size, size).view(self._indices, size, longest_query=1, adapted=adapted)
             graph = self._graphs[size] = torch.cuda.CUDAGraph()
             with torch.cuda.stream(stream):
                 self._upload(Step.empty(), size)

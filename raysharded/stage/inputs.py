@@ -9,15 +9,10 @@ import torch
 from torch import Tensor
 
 from raysharded.kernels.interface import BLOCK_TOKENS, Batch
+from raysharded.model.decoder import Inputs
 from raysharded.stage.messages import Step
 
-
-@dataclass
-class Inputs:
-    token_ids: Tensor
-    positions: Tensor
-    rotary_lengths: Tensor
-    batch: Batch
+_PER_TOKEN = 5
 
 
 @dataclass(frozen=True)
@@ -35,17 +30,16 @@ class Layout:
     @property
     def header_size(self) -> int:
         per_token, per_sequence = self._widths
-        return 4 * per_token + 3 * per_sequence
+        return _PER_TOKEN * per_token + 3 * per_sequence
 
     def pack(self, step: Step) -> Tensor:
         starts, lengths, prompt_lengths = step.spans
         tokens, sequences = len(step.token_ids), len(lengths)
         per_token, per_sequence = self._widths
         buffer = np.zeros(self.header_size + len(step.blocks), np.int32)
-        token_ids, positions, rotary_lengths, slots = buffer[: 4 * per_token].reshape(4, -1)
-        query_starts, contexts, table_starts = buffer[4 * per_token : self.header_size].reshape(
-            3, per_sequence
-        )
+        end = _PER_TOKEN * per_token
+        token_ids, positions, rotary_lengths, adapters, slots = buffer[:end].reshape(-1, per_token)
+        query_starts, contexts, table_starts = buffer[end : self.header_size].reshape(3, -1)
 
         query_starts[1 : sequences + 1] = lengths.cumsum()
         query_starts[sequences + 1 :] = tokens + np.arange(1, per_sequence - sequences)
@@ -58,14 +52,17 @@ class Layout:
         token_ids[:tokens] = step.token_ids
         positions[:tokens] = position
         rotary_lengths[:tokens] = np.maximum(position + 1, prompt_lengths[owner])
+        if step.adapters is not None:
+            adapters[:tokens] = step.adapters[owner]
         slots[:tokens] = block * BLOCK_TOKENS + position % BLOCK_TOKENS
         slots[tokens:] = -1
         buffer[self.header_size :] = step.blocks
         return torch.from_numpy(buffer)
 
-    def view(self, buffer: Tensor, decodes: int, longest_query: int) -> Inputs:
-        tokens_end = 4 * self._widths[0]
-        token_ids, positions, lengths, slots = buffer[:tokens_end].view(4, -1)[:, : self.tokens]
+    def view(self, buffer: Tensor, decodes: int, longest_query: int, adapted: bool) -> Inputs:
+        tokens_end = _PER_TOKEN * self._widths[0]
+        by_token = buffer[:tokens_end].view(_PER_TOKEN, -1)[:, : self.tokens]
+        token_ids, positions, lengths, adapters, slots = by_token
         query_starts, contexts, table_starts = buffer[tokens_end : self.header_size].view(3, -1)
         batch = Batch(
             slots=slots,
@@ -76,11 +73,13 @@ class Layout:
             decodes=decodes,
             longest_query=longest_query,
         )
-        return Inputs(token_ids, positions, lengths, batch)
+        return Inputs(token_ids, positions, lengths, adapters if adapted else None, batch)
 
 
 def upload(step: Step, device: torch.device) -> Inputs:
     lengths = step.spans[1]
     layout = Layout(len(step.token_ids), len(lengths))
     decodes = int((lengths == 1).cumprod().sum())
-    return layout.view(layout.pack(step).to(device), decodes, int(lengths.max()))
+    return layout.view(
+        layout.pack(step).to(device), decodes, int(lengths.max()), step.adapters is not None
+    )

@@ -29,6 +29,9 @@ class Draw(NamedTuple):
     min_p: float = 0.0
     logprobs: int | None = None
     penalties: Penalties | None = None
+    banned: tuple[int, ...] = ()
+    forced: int | None = None
+    """Take this token whatever the logits say, so as to learn its log-probability."""
 
 
 @dataclass
@@ -44,6 +47,10 @@ class Step:
     draws: list[Draw] = field(default_factory=list)
     logits_for: list[int] = field(default_factory=list)
     """Sequences for whose every token the logits are wanted."""
+    targets: dict[int, np.ndarray] = field(default_factory=dict)
+    """For some of those, a token per position: only its log-probability is wanted."""
+    adapters: np.ndarray | None = None
+    """Per sequence: its adapter, or 0. None if no sequence has one."""
     hidden: np.ndarray | None = None
     """The previous stage's output, as bytes."""
 

@@ -22,12 +22,17 @@ _GREEDY_BELOW = 1e-5
 def sample(logits: Tensor, draws: list[Draw]) -> tuple[list[int], dict[int, Logprob]]:
     """One row of `logits` per draw."""
     best, tokens = logits.max(dim=-1)
-    shaped = [i for i, d in enumerate(draws) if d.temperature >= _GREEDY_BELOW or d.penalties]
+    shaped = [
+        i for i, d in enumerate(draws) if d.temperature >= _GREEDY_BELOW or d.penalties or d.banned
+    ]
     for start in range(0, len(shaped), ROWS_AT_ONCE):
         rows = shaped[start : start + ROWS_AT_ONCE]
         index = torch.tensor(rows, device=logits.device)
         tokens[index] = _choose(logits[index].float(), [draws[row] for row in rows])
     chosen: list[int] = torch.where(best.isfinite(), tokens, NOT_FINITE).tolist()
+    for row, draw in enumerate(draws):
+        if draw.forced is not None and chosen[row] != NOT_FINITE:
+            chosen[row] = draw.forced
     logprobs = {
         row: _logprob(logits[row], token, draw.logprobs)
         for row, (draw, token) in enumerate(zip(draws, chosen, strict=True))
@@ -40,6 +45,8 @@ def _choose(logits: Tensor, draws: list[Draw]) -> Tensor:
     for row, draw in zip(logits, draws, strict=True):
         if draw.penalties:
             _penalize(row, draw.penalties)
+        if draw.banned:
+            row[list(draw.banned)] = -torch.inf
     size = logits.shape[1]
     settings = [
         (d.temperature, d.top_k if 0 < d.top_k < size else size, d.top_p, d.min_p) for d in draws

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.checkpoint import loader
-from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.containers import forget_whole_files
+from raysharded.checkpoint.loader import FileWeights, RandomWeights
+from raysharded.checkpoint.storage import Storage
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.kernels.avx2 import Avx2Kernels
 from raysharded.kernels.fallback import TorchKernels
@@ -22,10 +23,11 @@ from raysharded.kernels.interface import (
     KernelSet,
     blocks_for,
 )
-from raysharded.model.decoder import Backend, Decoder
+from raysharded.model.decoder import Decoder, Inputs
+from raysharded.model.linear import Lora
 from raysharded.model.spec import ModelSpec
 from raysharded.stage.graphs import DecodeGraphs
-from raysharded.stage.inputs import Inputs, upload
+from raysharded.stage.inputs import upload
 from raysharded.stage.messages import Draw, Step, StepResult
 from raysharded.stage.sampler import ROWS_AT_ONCE, sample
 
@@ -43,12 +45,14 @@ class Limits:
 @dataclass(frozen=True)
 class StageConfig:
     spec: ModelSpec
-    quantization: Quantization
+    storage: Storage
     dtype: torch.dtype
     limits: Limits
     layers: range
     kernels: KernelSet
     graphs: bool
+    slab_bytes: int
+    """The most of one matrix that the Triton kernels may hold dequantized."""
 
     @property
     def load_parts(self) -> int:
@@ -59,22 +63,25 @@ class StageConfig:
 class Stage:
     def __init__(self, config: StageConfig, device: torch.device) -> None:
         self._config, self._device = config, device
-        kernels = _kernels(config.kernels, device)
-        backend = Backend(device, config.dtype, kernels, config.quantization.encoding_for)
-        self.decoder = Decoder(config.spec, config.layers, backend)
-        self._is_last = self.decoder.head is not None
+        self.decoder = Decoder(config.spec, _kernels(config, device), device)
+        self._is_last = config.layers.stop == config.spec.layers
         self._caches: list[Tensor] = []
         self._graphs: DecodeGraphs | None = None
+        self._graphs_take_adapters = True
 
     def load(self, files: TensorFiles | None) -> Iterator[None]:
-        yield from loader.load(self.decoder, files, self._config.quantization)
-        spec, slots = self._config.spec, self._config.limits.kv_blocks * BLOCK_TOKENS
-        shape = (len(self._config.layers), 2, spec.kv_heads, slots, spec.head_size)
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
-        self._caches = list(self.decoder.backend.empty(*shape))
-        if self._config.graphs:
-            self._capture()
+        """Without files the weights are random."""
+        config, spec = self._config, self._config.spec
+        where = (config.storage, self._device, config.dtype)
+        weights = RandomWeights(spec, *where) if files is None else FileWeights(files, *where)
+        yield from self.decoder.load(config.layers, weights)
+        forget_whole_files()
+        self._release_cached_memory()
+        slots = config.limits.kv_blocks * BLOCK_TOKENS
+        self._caches = list(
+            self._empty(len(config.layers), 2, spec.kv_heads, slots, spec.head_size)
+        )
+        self._capture()
         if self._device.type == "cuda":
             # Compiling, and any lack of memory, should come before traffic. The matmul has a
             # variant for each of these row counts.
@@ -82,6 +89,14 @@ class Stage:
             for tokens in (most, *(rows for rows in (FUSED_ROWS, 64, 32, 16) if rows < most)):
                 self._rehearse(tokens)
         yield
+
+    def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
+        """Without any `loras` the adapter is removed."""
+        self._graphs = None  # They hold the addresses of the updates.
+        self._release_cached_memory()
+        self.decoder.set_adapter(adapter, loras)
+        self._release_cached_memory()
+        self._capture()
 
     @torch.inference_mode()
     def run(self, step: Step) -> Step | StepResult:
@@ -95,53 +110,74 @@ class Stage:
         hidden = None
         if step.hidden is not None:
             hidden = torch.tensor(step.hidden).view(self._config.dtype)
-        if self._graphs and tokens == sequences and not step.logits_for:
+        capturable = step.adapters is None or self._graphs_take_adapters
+        if self._graphs and capturable and tokens == sequences and not step.logits_for:
             output = self._graphs.replay(step, hidden)
             if self._is_last:
                 if len(step.draws) < sequences:
                     output = output[[draw.sequence for draw in step.draws]]
                 return StepResult(*sample(output, step.draws), logits=[])
         else:
-            output = self._forward(upload(step, self._device), hidden)
+            inputs = upload(step, self._device)
+            output = self.decoder(
+                None if hidden is None else hidden.to(self._device), inputs, self._caches
+            )
             if self._is_last:
-                return self._finish(step, output)
+                return self._finish(step, output, inputs.adapters)
         return replace(step, hidden=output.cpu().view(torch.uint8).numpy())
 
-    def _forward(self, inputs: Inputs, hidden: Tensor | None) -> Tensor:
-        x = inputs.token_ids
-        if self.decoder.embedding is None:
-            assert hidden is not None
-            x = hidden.to(self._device)
-        return self.decoder(x, inputs.positions, inputs.rotary_lengths, self._caches, inputs.batch)
-
-    def _finish(self, step: Step, hidden: Tensor) -> StepResult:
+    def _finish(self, step: Step, hidden: Tensor, adapters: Tensor | None) -> StepResult:
         lengths = step.spans[1].tolist()
         ends = np.cumsum(lengths).tolist()
+
+        def logits(rows: list[int] | slice) -> Tensor:
+            return self.decoder.logits(hidden[rows], None if adapters is None else adapters[rows])
+
         result = StepResult([], {}, [])
         if step.draws:
-            rows = hidden[[ends[draw.sequence] - 1 for draw in step.draws]]
-            result.tokens, result.logprobs = sample(self.decoder.logits(rows), step.draws)
+            last = [ends[draw.sequence] - 1 for draw in step.draws]
+            result.tokens, result.logprobs = sample(logits(last), step.draws)
         for sequence in step.logits_for:
-            pieces = hidden[ends[sequence] - lengths[sequence] : ends[sequence]].split(ROWS_AT_ONCE)
-            logits = [self.decoder.logits(piece).float().cpu().numpy() for piece in pieces]
-            result.logits.append(np.concatenate(logits))
+            start, stop, pieces = ends[sequence] - lengths[sequence], ends[sequence], []
+            targets = step.targets.get(sequence)
+            for first in range(start, stop, ROWS_AT_ONCE):
+                piece = logits(slice(first, min(first + ROWS_AT_ONCE, stop))).float()
+                if targets is not None:
+                    wanted = torch.tensor(
+                        targets[first - start :][: len(piece)], device=piece.device
+                    )
+                    piece = piece.log_softmax(-1).gather(1, wanted.long()[:, None])[:, 0]
+                pieces.append(piece.cpu().numpy())
+            result.logits.append(np.concatenate(pieces))
         return result
 
     @torch.inference_mode()
     def _capture(self) -> None:
-        spec, limits, backend = self._config.spec, self._config.limits, self.decoder.backend
+        if not self._config.graphs:
+            return
+        spec, limits = self._config.spec, self._config.limits
 
         def forward(inputs: Inputs, hidden: Tensor) -> Tensor:
-            hidden = self._forward(inputs, hidden)
-            return self.decoder.logits(hidden) if self._is_last else hidden
+            hidden = self.decoder(hidden, inputs, self._caches)
+            return self.decoder.logits(hidden, inputs.adapters) if self._is_last else hidden
 
         rows = limits.step_sequences
+        self._graphs_take_adapters = not self.decoder.experts_adapted
         self._graphs = DecodeGraphs(
             forward,
-            hidden=backend.empty(rows, spec.hidden).zero_(),
-            output=backend.empty(rows, spec.vocabulary if self._is_last else spec.hidden),
+            hidden=self._empty(rows, spec.hidden).zero_(),
+            output=self._empty(rows, spec.vocabulary if self._is_last else spec.hidden),
             blocks_per_sequence=blocks_for(limits.context),
+            adapted=self._graphs_take_adapters,
         )
+        self._release_cached_memory()
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self._config.dtype, device=self._device)
+
+    def _release_cached_memory(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def _rehearse(self, tokens: int) -> None:
         limits, config = self._config.limits, self._config
@@ -158,12 +194,11 @@ class Stage:
         self.run(step)
 
 
-def _kernels(name: KernelSet, device: torch.device) -> Kernels:
-    if name != "Triton":
-        return Avx2Kernels() if name == "AVX2" else TorchKernels()
+def _kernels(config: StageConfig, device: torch.device) -> Kernels:
+    if config.kernels != "Triton":
+        return Avx2Kernels() if config.kernels == "AVX2" else TorchKernels()
     from raysharded.kernels.fast import TritonKernels
 
     gpu = torch.cuda.get_device_properties(device)
-    return TritonKernels(
-        device, GpuTraits(gpu.multi_processor_count, gpu.shared_memory_per_multiprocessor)
-    )
+    traits = GpuTraits(gpu.multi_processor_count, gpu.shared_memory_per_multiprocessor)
+    return TritonKernels(device, traits, config.slab_bytes)

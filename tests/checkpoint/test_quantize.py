@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from raysharded.checkpoint import loader
-from raysharded.checkpoint.quantize import CODEBOOKS, Quantization
+from raysharded.checkpoint.quantize import CODEBOOKS
 from tests import support
 
 
@@ -13,7 +13,7 @@ def test_four_bit_floats_are_those_of_bitsandbytes(method, shape):
     assert functional.get_4bit_type(method, "cpu").tolist() == pytest.approx(CODEBOOKS[method])
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(support.DEVICE)
     expected = support.through_bitsandbytes(method)(weight)
-    torch.testing.assert_close(Quantization(method, 0).apply(weight).dequantize(), expected)
+    torch.testing.assert_close(support.through_quantizing(method, 0)(weight), expected)
 
 
 def test_int8_is_that_of_bitsandbytes():
@@ -21,14 +21,14 @@ def test_int8_is_that_of_bitsandbytes():
     weight = torch.randn(9, 70, generator=torch.Generator().manual_seed(0))
     codes, largest, _ = functional.int8_vectorwise_quant(weight)
     expected = codes * largest[:, None] / 127
-    torch.testing.assert_close(Quantization("int8", 0).apply(weight).dequantize(), expected)
+    torch.testing.assert_close(support.through_quantizing("int8", 0)(weight).cpu(), expected)
 
 
 @pytest.mark.parametrize("size", [32, 128])
 def test_int4_is_within_half_a_step(size):
     weight = torch.randn(6, 200, generator=torch.Generator().manual_seed(0))
     weight[0], weight[1], weight[2] = 0, weight[1].abs() + 5, weight[2] * 1e-9
-    error = (Quantization("int4", size).apply(weight).dequantize() - weight).abs()
+    error = (support.through_quantizing("int4", size)(weight).cpu() - weight).abs()
     for values, errors in zip(weight.split(size, 1), error.split(size, 1), strict=True):
         step = (values.amax(1).clamp(min=0) - values.amin(1).clamp(max=0)) / 15
         assert (errors.amax(1) <= 0.56 * step).all()

@@ -1,25 +1,61 @@
 """Inputs for the kernels, and the plainest possible references."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from raysharded.checkpoint.quantize import Quantization
-from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
-from raysharded.kernels.quantized import QuantizedWeight
+from raysharded.kernels.interface import BLOCK_TOKENS, LowRank, Routing, blocks_for
+from raysharded.kernels.quantized import Encoding, QuantizedWeight, whole_row
 from raysharded.stage.inputs import upload
 from raysharded.stage.messages import Step
 
 
+def encoding_for(method, group_size, inputs):
+    if method == "early":
+        return Encoding(4, whole_row(inputs), torch.float32, torch.float32)
+    if method.endswith("bit"):
+        return Encoding(int(method[0]), group_size, torch.float16, torch.uint8)
+    return Quantization(method, group_size).encoding_for(inputs)
+
+
 def random_weight(method, group_size, outputs, inputs, device):
-    encoding = Quantization(method, group_size).encoding_for(inputs)
+    """`method` is one of --quantize's, `early` or like `3bit`; `+order` shuffles the inputs."""
+    method, _, ordered = method.partition("+")
+    encoding = encoding_for(method, group_size, inputs)
     groups = (outputs, -(-inputs // encoding.group_size))
     codes = torch.randint(2**encoding.bits, (outputs, inputs), dtype=torch.uint8)
     scales = (torch.rand(groups) + 0.5) / (1 if encoding.codebook else 2**encoding.bits)
-    zeros = torch.randint(2**encoding.bits, groups).to(device) if encoding.has_zeros else None
-    return QuantizedWeight.pack(encoding, codes.to(device), scales.to(device), zeros)
+    zeros = (torch.rand(groups) * 2**encoding.bits).to(device) if encoding.zero_dtype else None
+    weight = QuantizedWeight.pack(encoding, codes.to(device), scales.to(device), zeros)
+    order = torch.randperm(inputs, dtype=torch.int32).to(device) if ordered else None
+    return replace(weight, order=order)
 
 
-def paged_case(spans, heads, kv_heads, size, dtype, device):
+def stack_of(weights):
+    fields = {
+        name: torch.stack([getattr(weight, name) for weight in weights])
+        for name in ("codes", "scales", "zeros", "order")
+        if getattr(weights[0], name) is not None
+    }
+    return replace(weights[0], **fields)
+
+
+def routing_for(counts, device):
+    counts = torch.tensor(counts, device=device)
+    starts = torch.cat((counts.new_zeros(1), counts.cumsum(0))).int()
+    return Routing(torch.repeat_interleave(counts), starts, int(counts.max()))
+
+
+def random_update(owners, parts, inputs, dtype, device):
+    down = torch.randn(len(owners), len(parts), inputs) / inputs**0.5
+    up = torch.randn(len(owners), sum(parts))
+    owners = torch.tensor(owners, dtype=torch.int32, device=device)
+    return LowRank(down.to(device, dtype), up.to(device, dtype), owners, parts)
+
+
+def paged_case(spans, heads, kv_heads, size, dtype, device, window=None):
     """`spans` are (tokens cached before, new tokens). Unused slots hold NaN."""
     counts = [blocks_for(before + new) for before, new in spans]
     blocks = torch.randperm(sum(counts) + 3)[: sum(counts)]
@@ -35,6 +71,8 @@ def paged_case(spans, heads, kv_heads, size, dtype, device):
         keys, values = kv.double().repeat_interleave(heads // kv_heads, dim=1)
         scores = queries[-1].double().transpose(0, 1) @ keys.mT / size**0.5
         scores.masked_fill_(position > position[before:, None], -torch.inf)
+        if window:
+            scores.masked_fill_(position <= position[before:, None] - window, -torch.inf)
         expected.append((scores.softmax(-1) @ values).transpose(0, 1))
     extents = np.array([(before, new, before + new) for before, new in spans], np.int32).T
     step = Step(np.zeros(extents[1].sum(), np.int32), extents, blocks.numpy())

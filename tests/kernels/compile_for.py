@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from raysharded.kernels.fast import TritonKernels
 from raysharded.kernels.interface import GpuTraits
-from tests.kernels.cases import paged_case, random_weight
+from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
@@ -33,7 +33,7 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
 
 JITFunction.run = compile_instead
 cpu, dtype = torch.device("cpu"), torch.bfloat16
-kernels = TritonKernels(cpu, GpuTraits(processors=128, shared_memory=99 * 1024))
+kernels = TritonKernels(cpu, GpuTraits(processors=128, shared_memory=99 * 1024), 2**27)
 for method, rows in (
     ("int4", 1),
     ("int4", 32),
@@ -41,9 +41,14 @@ for method, rows in (
     ("nf4", 64),
     ("int8", 64),
     ("nf4", 200),
+    ("early", 64),
+    ("3bit+order", 64),
 ):
     kernels.linear(
         torch.zeros(rows, 4096, dtype=dtype), random_weight(method, 128, 4096, 4096, cpu)
     )
 for size in (128, 256):
-    kernels.attention(*paged_case([(9, 1), (0, 9)], 8, 2, size, dtype, cpu)[:3])
+    kernels.attention(*paged_case([(9, 1), (0, 9)], 8, 2, size, dtype, cpu)[:3], 4096)
+x, stack = torch.zeros(200, 512, dtype=dtype), stack_of([random_weight("4bit", 128, 512, 512, cpu)])
+kernels.routed_linear(x, stack, routing_for([200], cpu))
+kernels.add_low_rank(x, x, random_update([1], (512,), 512, dtype, cpu), torch.ones(200).int())

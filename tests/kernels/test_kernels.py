@@ -5,8 +5,8 @@ import torch
 
 from raysharded.kernels import avx2
 from raysharded.kernels.fallback import TorchKernels, matmul
-from raysharded.kernels.interface import GpuTraits
-from tests.kernels.cases import paged_case, random_weight
+from raysharded.kernels.interface import GpuTraits, Norm, RoutingKernels
+from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
 from tests.support import DEVICE, relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
@@ -35,7 +35,8 @@ def setup(request):
     pytest.importorskip("triton", minversion="3.6" if DEVICE.type == "cuda" else "3.8")
     from raysharded.kernels.fast import TritonKernels
 
-    return TritonKernels(DEVICE, GpuTraits(132 if DEVICE.type == "cuda" else 8, 99 * 1024)), dtype
+    gpu = GpuTraits(132 if DEVICE.type == "cuda" else 8, 99 * 1024)
+    return TritonKernels(DEVICE, gpu, slab_bytes=2**27), dtype
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,18 @@ def setup(request):
         ("fp4", 0, 33, 68, 96),
         ("int8", 0, 4, 76, 1184),
         ("int8", 0, 129, 21, 75),
+        ("early", 0, 2, 136, 1568),
+        ("early", 0, 40, 12, 96),
+        ("early", 0, 129, 21, 75),
+        ("2bit", 32, 3, 132, 1056),
+        ("2bit", 16, 3, 33, 80),
+        ("3bit", 128, 18, 140, 576),
+        ("3bit+order", 64, 129, 35, 160),
+        ("4bit+order", 128, 2, 36, 576),
+        ("4bit+order", 24, 2, 35, 100),
+        ("8bit+order", 64, 5, 36, 192),
+        pytest.param("early", 0, 1, 8192, 22016, marks=pytest.mark.gpu),
+        pytest.param("3bit+order", 128, 8, 4096, 11008, marks=pytest.mark.gpu),
         pytest.param("int4", 128, 1, 4672, 4544, marks=pytest.mark.gpu),
         pytest.param("nf4", 0, 32, 4096, 14336, marks=pytest.mark.gpu),
         pytest.param("nf4", 0, 300, 28672, 4096, marks=pytest.mark.gpu),
@@ -76,10 +89,60 @@ def test_linear_in_several_tiles(setup, monkeypatch):
     kernels, dtype = setup
     monkeypatch.setitem(matmul._TILE_WEIGHTS, DEVICE.type, 78 * 64)  # Leaves one output over.
     if not isinstance(kernels, TorchKernels):
-        monkeypatch.setattr("raysharded.kernels.fast.dequantize.SLAB_BYTES", 1)
+        kernels._slab_bytes = 1
     weight, x = random_weight("int4", 32, 547, 64, DEVICE), torch.randn(129, 64).to(DEVICE, dtype)
     expected = x.double() @ weight.dequantize().double().T
     assert relative_error(kernels.linear(x, weight), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(
+    ("method", "counts", "outputs", "inputs"),
+    [
+        ("4bit", [1, 0, 0, 1], 132, 1088),
+        ("4bit+order", [0, 70, 3], 36, 192),
+        ("nf4", [2, 19, 0, 1, 1], 68, 128),
+        ("early", [3, 0, 20], 8, 1024),
+        ("3bit", [0, 2], 8, 64),
+        pytest.param("4bit", [500, 0, 1, 47] * 2, 4096, 14336, marks=pytest.mark.gpu),
+    ],
+)
+def test_routed_linear(setup, method, counts, outputs, inputs):
+    kernels, dtype = setup
+    if not isinstance(kernels, RoutingKernels):
+        pytest.skip("these kernels take experts one by one")
+    experts = [random_weight(method, 64, outputs, inputs, DEVICE) for _ in counts]
+    x = torch.randn(sum(counts), inputs).to(DEVICE, dtype)
+    pairs = zip(x.double().split(counts), experts, strict=True)
+    expected = torch.cat([rows @ expert.dequantize().double().T for rows, expert in pairs])
+    stack, routing = stack_of(experts), routing_for(counts, DEVICE)
+    for _ in range(2):
+        assert relative_error(kernels.routed_linear(x, stack, routing), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(("rows", "parts"), [(1, (70,)), (35, (130, 24, 24)), (4, (200, 200))])
+def test_low_rank_updates_go_to_their_own_rows(setup, rows, parts):
+    kernels, dtype = setup
+    update = random_update([1] * 3 + [7] * 17 + [2], parts, 40, dtype, DEVICE)
+    update.down[-1] = torch.inf  # No row is for adapter 2.
+    adapters = torch.tensor([7, 0, 1] * rows, dtype=torch.int32, device=DEVICE)[:rows]
+    x, out = (torch.randn(rows, width).to(DEVICE, dtype) for width in (40, sum(parts)))
+    expected = out.double()
+    for row, adapter in enumerate(adapters):
+        down, up = (t[update.owners == adapter].double() for t in update[:2])
+        pieces = [
+            (down[:, part] @ x[row].double()) @ b for part, b in enumerate(up.split(parts, 1))
+        ]
+        expected[row] += torch.cat(pieces)
+    kernels.add_low_rank(out, x, update, adapters)
+    assert relative_error(out, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("window", [1, 16, 70, 1050])
+def test_sliding_window(setup, window):
+    kernels, dtype = setup
+    for spans in ([(1100, 1)], [(3, 1), (200, 1), (0, 140), (1090, 9)]):
+        *inputs, expected = paged_case(spans, 2, 1, 16, dtype, DEVICE, window)
+        assert relative_error(kernels.attention(*inputs, window), expected) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize(
@@ -108,10 +171,13 @@ def test_add_norm_and_gated_silu(setup, width):
     x, residual = (torch.randn(3, width).mul(300).to(DEVICE, dtype) for _ in range(2))
     gain = torch.randn(width).to(DEVICE, dtype)
     for extra, total in ((None, x.double()), (residual, x.double() + residual)):
-        normed, summed = kernels.add_norm(x, extra, gain, 1e-5)
+        normed, summed = kernels.add_norm(x, extra, Norm(gain, None, 1e-5))
         expected = total / (total.square().mean(-1, keepdim=True) + 1e-5).sqrt() * gain
         assert relative_error(normed, expected) < TOLERANCE[dtype]
         assert relative_error(summed, total) < TOLERANCE[dtype]
+    normed, _ = kernels.add_norm(x + 500, None, Norm(gain, gain.flip(0), 1e-5))
+    expected = torch.layer_norm((x + 500).double(), [width], gain.double(), gain.flip(0).double())
+    assert relative_error(normed, expected) < TOLERANCE[dtype]
 
     gate, up = (x / 100).double().chunk(2, dim=1)
     assert (
@@ -120,19 +186,26 @@ def test_add_norm_and_gated_silu(setup, width):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (71, 1, 10)])
-def test_rotate_and_store(setup, heads, kv_heads, size):
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotate_and_store(setup, heads, kv_heads, size, normed):
     kernels, dtype = setup
     qkv = torch.randn(3, heads + 2 * kv_heads, size).to(DEVICE, dtype)
     angles = torch.randn(3, size // 2, device=DEVICE)
     slots = torch.tensor([17, 2, 30], dtype=torch.int32, device=DEVICE)
-    turned = torch.complex(*qkv.double().chunk(2, dim=-1)) * (1j * angles[:, None].double()).exp()
+    norm, turned = Norm(torch.randn(2, size).to(DEVICE, dtype), None, 0.1), qkv.double()
+    if normed:
+        gains = norm.weight[[0] * heads + [1] * 2 * kv_heads]
+        turned = turned / (turned.square().mean(-1, keepdim=True) + norm.eps).sqrt() * gains
+    turned = torch.complex(*turned.chunk(2, dim=-1)) * (1j * angles[:, None].double()).exp()
     turned = torch.cat((turned.real, turned.imag), dim=-1)
     expected = torch.zeros(2, kv_heads, 32, size, dtype=torch.float64, device=DEVICE)
     expected[0][:, slots] = turned[:, heads:-kv_heads].transpose(0, 1)
     expected[1][:, slots] = qkv[:, -kv_heads:].double().transpose(0, 1)
 
     cache = torch.zeros_like(expected, dtype=dtype)
-    queries = kernels.rotate_and_store(qkv, angles.cos(), angles.sin(), cache, slots)
+    queries = kernels.rotate_and_store(
+        qkv, (angles.cos(), angles.sin()), cache, slots, norm if normed else None
+    )
 
     assert relative_error(queries, turned[:, :heads]) < TOLERANCE[dtype]
     assert relative_error(cache, expected) < TOLERANCE[dtype]

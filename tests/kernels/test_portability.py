@@ -22,7 +22,14 @@ def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
     )
     assert result.returncode == 0, result.stderr
     used = [line.split() for line in result.stdout.splitlines()]
-    assert {name for name, _ in used} == {"_matmul", "_dequantize", "_attend", "_merge"}
+    assert {name for name, _ in used} == {
+        "_matmul",
+        "_dequantize",
+        "_attend",
+        "_merge",
+        "_reorder",
+        "_expand",
+    }
     assert [entry for entry in used if int(entry[1]) > CONSUMER_SHARED_MEMORY] == []
 
 

@@ -11,7 +11,7 @@ def test_packing_loses_nothing_and_takes_the_stated_bytes(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     outputs, inputs, size = rng.randint(1, 20), rng.randint(1, 300), rng.choice([1, 7, 32, 128])
-    encoding = Encoding(rng.choice([4, 8]), size, torch.float32, has_zeros=True)
+    encoding = Encoding(rng.choice([2, 3, 4, 8]), size, torch.float32, torch.uint8)
     codes = torch.randint(2**encoding.bits, (outputs, inputs), dtype=torch.uint8)
     scales = torch.rand(outputs, -(-inputs // size))
     zeros = torch.randint(2**encoding.bits, scales.shape)

@@ -3,9 +3,15 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from raysharded.checkpoint.quantize import Quantization
 from tests import support
-from tests.support import greedy, load_in_process, oracle_greedy, oracle_logits, relative_error
+from tests.support import (
+    assert_matches,
+    greedy,
+    load_in_process,
+    oracle_greedy,
+    oracle_logits,
+    relative_error,
+)
 
 ORIGINAL = {"original_max_position_embeddings": 32}
 SCALINGS = {
@@ -16,12 +22,6 @@ SCALINGS = {
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL,
     "proportional": {"partial_rotary_factor": 0.5},
 }
-
-
-def assert_matches(model, oracle, length=45):
-    prompt = support.random_prompt(length)
-    assert relative_error(model.logits(prompt), oracle_logits(oracle, prompt)) < 1e-4
-    assert model.generate([prompt], greedy(12))[0].token_ids == oracle_greedy(oracle, prompt, 12)
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3, 5])
@@ -38,10 +38,7 @@ def test_any_split(tiny, method, stages):
 @pytest.mark.parametrize(("method", "group"), [("int4", 128), ("int4", 24), ("int8", 128)])
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_integer_weights(tiny, method, group, kernels):
-    quantization = Quantization(method, group)
-    oracle = support.load_oracle(
-        tiny, lambda w: quantization.apply(w.to(support.DEVICE)).dequantize()
-    )
+    oracle = support.load_oracle(tiny, support.through_quantizing(method, group))
     with load_in_process(
         tiny, quantize=method, group_size=group, stages=2, kernels=kernels
     ) as model:

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from raysharded import Sampling, StageError
-from raysharded.checkpoint.quantize import Quantization
 from raysharded.stage import stage as stage_module
 from tests import support
 from tests.support import greedy, load_in_process, oracle_logits, relative_error
@@ -32,7 +31,7 @@ def transform_for(method):
         pytest.importorskip("bitsandbytes")
         return support.through_bitsandbytes(method)
     if method != "none":
-        return lambda weight: Quantization(method, 128).apply(weight.cuda()).dequantize()
+        return support.through_quantizing(method, 128)
     return None
 
 

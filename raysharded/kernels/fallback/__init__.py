@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
+from torch.nn.functional import layer_norm, rms_norm, silu
 
 from raysharded.kernels.fallback.attention import PagedAttention
 from raysharded.kernels.fallback.matmul import quantized_linear
-from raysharded.kernels.interface import Batch
+from raysharded.kernels.interface import Batch, LowRank, Norm
 from raysharded.kernels.quantized import QuantizedWeight
 
 
@@ -18,31 +18,49 @@ class TorchKernels:
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         return quantized_linear(x, weight)
 
-    def add_norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
+    def add_low_rank(self, out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
+        shrunk = (update.down.flatten(0, 1) @ x.T).view(*update.down.shape[:2], -1)
+        shrunk.masked_fill_(update.owners[:, None, None] != adapters, 0)
+        pieces = (out.split(update.parts, 1), shrunk.unbind(1), update.up.split(update.parts, 1))
+        for target, source, up in zip(*pieces, strict=True):
+            target.addmm_(source.T, up)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
-        return torch.nn.functional.rms_norm(total, weight.shape, weight, eps), total
+        if norm.bias is None:
+            return rms_norm(total, norm.weight.shape, norm.weight, norm.eps), total
+        return layer_norm(total, norm.weight.shape, *norm), total
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
-        return torch.nn.functional.silu(gate).mul_(up)
+        return silu(gate).mul_(up)
 
     def rotate_and_store(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor
+        self,
+        qkv: Tensor,
+        angles: tuple[Tensor, Tensor],
+        cache: Tensor,
+        slots: Tensor,
+        norm: Norm | None = None,
     ) -> Tensor:
         kv_heads = cache.shape[1]
         heads = qkv.shape[1] - 2 * kv_heads
-        first, second = qkv[:, : heads + kv_heads].chunk(2, dim=-1)
-        cos, sin = cos[:, None], sin[:, None]
+        turning = qkv[:, : heads + kv_heads]
+        if norm is not None:
+            for part, gain in zip(turning.split([heads, kv_heads], 1), norm.weight, strict=True):
+                part.copy_(rms_norm(part, gain.shape, gain, norm.eps))
+        first, second = turning.chunk(2, dim=-1)
+        cos, sin = (values[:, None] for values in angles)
         rotated = (first * cos).addcmul_(second, sin, value=-1)
         second.copy_((second * cos).addcmul_(first, sin))
         first.copy_(rotated)
         cache.flatten(0, 1).index_copy_(1, slots.long(), qkv[:, heads:].transpose(0, 1))
         return qkv[:, :heads]
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, window: int | None = None
+    ) -> Tensor:
         # Every layer of a step shares one tiling.
         if self._attention is None or self._attention.batch is not batch:
             self._attention = PagedAttention(batch)
-        return self._attention(queries, cache)
+        return self._attention(queries, cache, window)

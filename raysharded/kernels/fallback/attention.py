@@ -33,7 +33,7 @@ class _Tile:
     context: int
     """Keys that the furthest query sees."""
     unmasked: int
-    """Keys that every query sees."""
+    """Keys that the nearest query sees."""
 
 
 class PagedAttention:
@@ -41,10 +41,10 @@ class PagedAttention:
         self.batch = batch
         self._tiles = list(self._cut())
 
-    def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
+    def __call__(self, queries: Tensor, cache: Tensor, window: int | None) -> Tensor:
         out = queries.new_empty(queries.shape)
         for tile in self._tiles:
-            out[tile.tokens] = self._attend(queries[tile.tokens], cache, tile)
+            out[tile.tokens] = self._attend(queries[tile.tokens], cache, tile, window)
         return out
 
     def _cut(self) -> Iterator[_Tile]:
@@ -67,7 +67,7 @@ class PagedAttention:
                     slice(first, last), positions[None], tables, last + offset, first + offset + 1
                 )
 
-    def _attend(self, queries: Tensor, cache: Tensor, tile: _Tile) -> Tensor:
+    def _attend(self, queries: Tensor, cache: Tensor, tile: _Tile, window: int | None) -> Tensor:
         _, kv_heads, _, size = cache.shape
         sequences, length = tile.positions.shape
         # [KV heads, sequences, queries * heads per KV head, size]
@@ -75,10 +75,11 @@ class PagedAttention:
         q = q.flatten(2, 3).float() * size**-0.5
 
         step = _KEY_TILE // sequences
-        out, peak, total = self._part(q, cache, tile, 0, min(step, tile.context), None)
-        for start in range(step, tile.context, step):
-            stop = min(start + step, tile.context)
-            part, new_peak, part_total = self._part(q, cache, tile, start, stop, peak)
+        keys = range(max(tile.unmasked - window, 0) if window else 0, tile.context)
+        out, peak, total = self._part(q, cache, tile, keys[:step], window, None)
+        for start in range(step, len(keys), step):
+            some = keys[start : start + step]
+            part, new_peak, part_total = self._part(q, cache, tile, some, window, peak)
             decay = (peak - new_peak).exp_()
             out, total, peak = (
                 part.addcmul_(out, decay),
@@ -89,10 +90,16 @@ class PagedAttention:
         return out.permute(1, 2, 0, 3, 4).reshape(queries.shape)
 
     def _part(
-        self, q: Tensor, cache: Tensor, tile: _Tile, start: int, stop: int, floor: Tensor | None
+        self,
+        q: Tensor,
+        cache: Tensor,
+        tile: _Tile,
+        some: range,
+        window: int | None,
+        floor: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Over some keys: the weighted values, the peak score so far, and the sum of weights."""
-        wanted = torch.arange(start, stop, device=q.device)
+        wanted = torch.arange(some.start, some.stop, device=q.device)
         # Past its end a sequence re-reads its own last key: other slots may hold anything.
         read = torch.minimum(wanted, tile.positions[:, -1:])
         slots = self.batch.blocks[tile.table_starts + read // BLOCK_TOKENS] * BLOCK_TOKENS
@@ -101,11 +108,14 @@ class PagedAttention:
         keys, values = gathered.view(2, -1, *slots.shape, q.shape[-1])
 
         scores = q @ keys.mT
-        if stop > tile.unmasked:
-            future = wanted > tile.positions[:, :, None, None]
-            scores.unflatten(2, (future.shape[1], -1)).masked_fill_(future, -torch.inf)
+        positions = tile.positions[:, :, None, None]
+        by_query = scores.unflatten(2, (positions.shape[1], -1))
+        if some.stop > tile.unmasked:
+            by_query.masked_fill_(wanted > positions, -torch.inf)
+        if window and some.start < tile.context - window:
+            by_query.masked_fill_(wanted <= positions - window, -torch.inf)
         peak = scores.amax(dim=-1, keepdim=True)
-        if floor is not None:
-            peak = torch.maximum(peak, floor)
+        # A window can hide all of these keys from a query, whose peak must still be finite.
+        peak = peak.clamp_(min=-1e30) if floor is None else torch.maximum(peak, floor)
         weights = scores.sub_(peak).exp_()
         return weights @ values, peak, weights.sum(dim=-1, keepdim=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -21,9 +22,11 @@ def scratch_bytes(largest_matrix: int, device_type: str) -> int:
 
 
 def quantized_linear(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    if weight.order is not None:
+        x, weight = weight.in_stored_order(x), replace(weight, order=None)
     whole_strips = weight.encoding.group_size % STRIP == 0
     if whole_strips:
-        x = _in_stored_order(x, weight.encoding.bits)
+        x = _in_nibble_order(x, weight.encoding.bits)
     out = x.new_empty(len(x), weight.outputs)
     step = max(1, _TILE_WEIGHTS[x.device.type] // weight.inputs)
     for start in range(0, weight.outputs, step):
@@ -33,19 +36,20 @@ def quantized_linear(x: Tensor, weight: QuantizedWeight) -> Tensor:
     return out
 
 
-def _in_stored_order(x: Tensor, bits: int) -> Tensor:
+def _in_nibble_order(x: Tensor, bits: int) -> Tensor:
     """Shuffle the inputs like the nibbles, which is far cheaper than unshuffling the weights."""
     if x.shape[1] % STRIP:
         x = pad(x, (0, -x.shape[1] % STRIP))
-    return x.unflatten(1, (-1, 4, 8)).transpose(2, 3).flatten(1) if bits == 4 else x
+    return x.unflatten(1, (-1, 4, 8)).transpose(2, 3).flatten(1) if bits < 8 else x
 
 
 def _dequantize_as_stored(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     encoding = weight.encoding
     # Moved as 16-byte elements, which is several times faster than byte by byte.
-    by_output = weight.codes.view(torch.complex128).transpose(0, 1)
+    words = weight.codes if encoding.bits == 8 else weight.nibble_words()
+    by_output = words.view(torch.complex128).transpose(0, 1)
     stored = by_output.clone(memory_format=torch.contiguous_format).view(torch.uint8).flatten()
-    if encoding.bits == 4:
+    if encoding.bits < 8:
         index = stored.int()
         values = _pair_table(encoding.codebook, dtype, index.device).index_select(0, index)
         values = values.view(dtype)

@@ -6,27 +6,36 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.fast import elementwise
+from raysharded.kernels.fast import elementwise, low_rank
 from raysharded.kernels.fast.attention import paged_attention
 from raysharded.kernels.fast.dequantize import dequantized_linear
 from raysharded.kernels.fast.matmul import FusedMatmul
-from raysharded.kernels.interface import FUSED_ROWS, Batch, GpuTraits
+from raysharded.kernels.interface import FUSED_ROWS, Batch, GpuTraits, Routing
 from raysharded.kernels.quantized import QuantizedWeight
 
 
 class TritonKernels:
+    add_low_rank = staticmethod(low_rank.add_low_rank)
     add_norm = staticmethod(elementwise.add_norm)
     gated_silu = staticmethod(elementwise.gated_silu)
     rotate_and_store = staticmethod(elementwise.rotate_and_store)
 
-    def __init__(self, device: torch.device, gpu: GpuTraits) -> None:
-        self._processors = gpu.processors
+    def __init__(self, device: torch.device, gpu: GpuTraits, slab_bytes: int) -> None:
+        """`slab_bytes` is the most of one matrix to hold dequantized."""
+        self._processors, self._slab_bytes = gpu.processors, slab_bytes
         self._fused = FusedMatmul(device, gpu)
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        x = elementwise.reorder(x, weight.order)
         if len(x) <= FUSED_ROWS and weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
             return self._fused(x, weight)
-        return dequantized_linear(x, weight)
+        return dequantized_linear(x, weight, self._slab_bytes)
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return paged_attention(queries, cache, batch, self._processors)
+    def routed_linear(self, x: Tensor, stack: QuantizedWeight, routing: Routing) -> Tensor:
+        """For stacks that tile evenly."""
+        return self._fused(elementwise.reorder(x, stack.order, routing.experts), stack, routing)
+
+    def attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, window: int | None = None
+    ) -> Tensor:
+        return paged_attention(queries, cache, batch, window, self._processors)

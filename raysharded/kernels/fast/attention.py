@@ -32,6 +32,7 @@ def _attend(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -57,21 +58,27 @@ def _attend(
     position = context - length + token
 
     seen = tl.minimum(context, context - length + (first_row + BLOCK_ROWS - 1) // GROUP + 1)
-    share = tl.cdiv(tl.cdiv(seen, splits), BLOCK_KEYS) * BLOCK_KEYS
-    stop = tl.minimum(seen, (split + 1) * share)
+    oldest = 0
+    if WINDOW is not None:
+        oldest = tl.maximum(context - length + first_row // GROUP + 1 - WINDOW, 0) // PAGE * PAGE
+    share = tl.cdiv(tl.cdiv(seen - oldest, splits), BLOCK_KEYS) * BLOCK_KEYS
+    stop = tl.minimum(seen, oldest + (split + 1) * share)
     keys = cache + kv_head.to(tl.int64) * pool_slots * SIZE
     values = cache + (KV_HEADS + kv_head).to(tl.int64) * pool_slots * SIZE
 
     peak = tl.full((BLOCK_ROWS,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_ROWS,), tl.float32)
     weighted = tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32)
-    for start in range(split * share, stop, BLOCK_KEYS):
+    for start in range(oldest + split * share, stop, BLOCK_KEYS):
         key = start + tl.arange(0, BLOCK_KEYS)
         slot = tl.load(table + key // PAGE, key < stop, 0).to(tl.int64) * PAGE + key % PAGE
         at = slot[:, None] * SIZE + lane
         written = (key < stop)[:, None] & (lane < SIZE)
         scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0.0))) * scale
-        scores = tl.where(key[None, :] <= position[:, None], scores, -float("inf"))
+        visible = key[None, :] <= position[:, None]
+        if WINDOW is not None:
+            visible &= key[None, :] > position[:, None] - WINDOW
+        scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -107,7 +114,9 @@ def _merge(
     tl.store(out + tl.program_id(0) * SIZE + lane, merged, lane < SIZE)
 
 
-def paged_attention(queries: Tensor, cache: Tensor, batch: Batch, processors: int) -> Tensor:
+def paged_attention(
+    queries: Tensor, cache: Tensor, batch: Batch, window: int | None, processors: int
+) -> Tensor:
     _, heads, size = queries.shape
     _, kv_heads, pool_slots, _ = cache.shape
     group, block_size = heads // kv_heads, max(16, triton.next_power_of_2(size))
@@ -122,7 +131,7 @@ def paged_attention(queries: Tensor, cache: Tensor, batch: Batch, processors: in
             *(queries, cache, into, logs),
             *(batch.query_starts, batch.context_lengths, batch.table_starts, batch.blocks),
             *(first, pool_slots, grid[1] // kv_heads, math.log2(math.e) / math.sqrt(size)),
-            *(queries.stride(0), kv_heads, group, size, BLOCK_TOKENS),
+            *(queries.stride(0), kv_heads, group, size, BLOCK_TOKENS, window),
             *(rows, block_keys, block_size),
             num_stages=3,
         )

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.interface import SLAB_BYTES
+from raysharded.kernels.fast.unpack import load_nibble_words
 from raysharded.kernels.quantized import STRIP, QuantizedWeight, codebook_on
 
 _BLOCK_OUTPUTS = 32
@@ -36,8 +36,9 @@ def _dequantize(
     inside = (row < slab_outputs) & (octet * 8 < inputs)
     output = first_output + row
     strip = (octet // 4).to(tl.int64) * outputs + output
-    if BITS == 4:
-        code = (tl.load(codes + strip * 8 + lane, inside, 0) >> (octet % 4 * 4)) & 15
+    if BITS < 8:
+        words = load_nibble_words(codes + strip * (2 * BITS), lane, inside, BITS)
+        code = (words >> (octet % 4 * 4)) & 15
     else:
         as_bytes = codes.to(tl.pointer_type(tl.uint8))
         code = tl.load(as_bytes + strip * 32 + octet % 4 * 8 + lane, inside, 0)
@@ -59,9 +60,9 @@ def _dequantize(
     )
 
 
-def dequantized_linear(x: Tensor, weight: QuantizedWeight) -> Tensor:
+def dequantized_linear(x: Tensor, weight: QuantizedWeight, slab_bytes: int) -> Tensor:
     outputs, inputs, encoding = weight.outputs, weight.inputs, weight.encoding
-    most = max(SLAB_BYTES // (inputs * x.itemsize) // 256, 1) * 256
+    most = max(slab_bytes // (inputs * x.itemsize) // 256, 1) * 256
     slabs = -(-outputs // most)
     # Even slabs, at boundaries that keep cuBLAS on its aligned kernels.
     step = min(outputs, -(-outputs // (slabs * 256)) * 256)

@@ -5,12 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from raysharded.kernels.interface import Norm
+
 
 @triton.jit
 def _add_norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     normed: tl.tensor,
     total: tl.tensor,
     eps: float,
@@ -27,18 +30,23 @@ def _add_norm(
         values += tl.load(residual + at, inside, 0.0)
         tl.store(total + at, values, inside)
     wide = values.to(tl.float32)
-    tl.store(normed + at, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain, inside)
+    if bias is not None:
+        wide = tl.where(inside, wide - tl.sum(wide) / WIDTH, 0.0)
+    wide = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain
+    if bias is not None:
+        wide += tl.load(bias + column, inside).to(tl.float32)
+    tl.store(normed + at, wide, inside)
 
 
-def add_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
     normed = torch.empty_like(x)
     total = x if residual is None else torch.empty_like(x)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _add_norm[(rows,)](x, residual, weight, normed, total, eps, width, block, num_warps=warps)
+    _add_norm[(rows,)](
+        x, residual, norm.weight, norm.bias, normed, total, norm.eps, width, block, num_warps=warps
+    )
     return normed, total
 
 
@@ -68,6 +76,8 @@ def _rotate_and_store(
     sin: tl.tensor,
     cache: tl.tensor,
     slots: tl.tensor,
+    gains: tl.tensor,
+    eps: float,
     pool_slots: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -80,11 +90,16 @@ def _rotate_and_store(
     lane = tl.arange(0, BLOCK_HALF)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (lane < HALF)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + lane
-    first = tl.load(source, inside).to(tl.float32)
-    second = tl.load(source + HALF, inside).to(tl.float32)
+    first = tl.load(source, inside, 0.0).to(tl.float32)
+    second = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     slot = tl.load(slots + token)
 
     is_value = head >= HEADS + KV_HEADS
+    if gains is not None:
+        gain = gains + tl.where(head < HEADS, 0, 2 * HALF) + lane
+        shrink = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
+        first *= tl.where(is_value, 1.0, shrink * tl.load(gain, inside, 0.0))
+        second *= tl.where(is_value, 1.0, shrink * tl.load(gain + HALF, inside, 0.0))
     c = tl.where(is_value, 1.0, tl.load(cos + token * HALF + lane, lane < HALF))
     s = tl.where(is_value, 0.0, tl.load(sin + token * HALF + lane, lane < HALF))
     first, second = first * c - second * s, second * c + first * s
@@ -97,12 +112,48 @@ def _rotate_and_store(
     tl.store(target + HALF, second, cached)
 
 
-def rotate_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+def rotate_and_store(
+    qkv: Tensor,
+    angles: tuple[Tensor, Tensor],
+    cache: Tensor,
+    slots: Tensor,
+    norm: Norm | None = None,
+) -> Tensor:
     tokens, all_heads, size = qkv.shape
     _, kv_heads, pool_slots, _ = cache.shape
     heads, half, block_heads = all_heads - 2 * kv_heads, size // 2, 16
     _rotate_and_store[(tokens, -(-all_heads // block_heads))](
-        *(qkv, cos, sin, cache, slots, pool_slots),
+        *(qkv, *angles, cache, slots),
+        *((norm.weight, norm.eps) if norm else (None, 0.0)),
+        pool_slots,
         *(heads, kv_heads, half, block_heads, triton.next_power_of_2(half)),
     )
     return qkv[:, :heads]
+
+
+@triton.jit
+def _reorder(
+    x: tl.tensor,
+    order: tl.tensor,
+    experts: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    if experts is not None:
+        order += tl.load(experts + row) * WIDTH
+    source = tl.load(order + column, inside, 0)
+    tl.store(out + row * WIDTH + column, tl.load(x + row * WIDTH + source), inside)
+
+
+def reorder(x: Tensor, order: Tensor | None, experts: Tensor | None = None) -> Tensor:
+    """Put each row in the stored order of a weight, or of its expert's in a stack."""
+    if order is None:
+        return x
+    (rows, width), block = x.shape, 512
+    out = torch.empty_like(x)
+    _reorder[(rows, -(-width // block))](x, order, experts, out, width, block)
+    return out

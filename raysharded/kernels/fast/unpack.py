@@ -56,6 +56,21 @@ def nibble_program(codebook: tuple[float, ...] | None, dtype: torch.dtype) -> tu
 
 
 @triton.jit
+def load_nibble_words(
+    strips: tl.tensor, lane: tl.tensor, mask: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """Word `lane` (0 to 7) of the strips at these addresses, as `nibble_words` defines it."""
+    if BITS == 4:
+        words = tl.load(strips + lane, mask)
+    else:
+        words = (tl.load(strips + lane % 4, mask) >> (lane // 4 * 2).to(tl.int16)) & 0x3333
+        if BITS == 3:
+            top = tl.load(strips + 4 + lane % 2, mask) >> (lane // 2).to(tl.int16)
+            words |= (top & 0x1111) << 2
+    return words
+
+
+@triton.jit
 def _look_up(codes: tl.tensor, codebook: tl.tensor) -> tl.tensor:
     return codes.to(tl.float32) if codebook is None else tl.load(codebook + codes)
 
@@ -70,7 +85,7 @@ def unscaled_tile(
     PTX: tl.constexpr,
     OFFSET: tl.constexpr,
 ) -> tl.tensor:
-    """`codebook[code] - zero` as [outputs, 32 * strips], from `words` [strips, outputs, 2 * BITS].
+    """`codebook[code] - zero` as [outputs, 32 * strips], from `words` [strips, outputs, 8 or 16].
 
     `zeros` is float32 and broadcasts against `words`. Without `PTX` it uses portable operations.
     """

@@ -1,0 +1,47 @@
+"""Read a text file, however its editor saved it."""
+
+from __future__ import annotations
+
+import codecs
+import logging
+from pathlib import Path
+
+from raysharded.config import existing_path
+from raysharded.errors import InputError
+from raysharded.terminal import format_bytes
+
+log = logging.getLogger(__name__)
+
+MAX_TEXT_BYTES = 32 * 2**20
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, with which it begins.
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+def read_text(name: str) -> str:
+    """Without a byte-order mark, and with every line ending as a newline."""
+    try:
+        with (existing_path(name) or Path(name)).open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', error)}.") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(
+            f"{name} is larger than {format_bytes(MAX_TEXT_BYTES)}. Give a part of it."
+        )
+    marked = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None)
+    for encoding in [marked] if marked else ["utf-8", "cp1252"]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            if encoding == "cp1252":
+                log.warning("%s is not UTF-8, so it is read as Windows-1252.", name)
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"{name} is not a text file. Save it as UTF-8.")

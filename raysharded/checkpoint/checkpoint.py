@@ -1,0 +1,204 @@
+"""Everything that the loading options name: config, weights and tokenizer, wherever each lies."""
+
+from __future__ import annotations
+
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from raysharded.checkpoint.containers import forget_whole_files
+from raysharded.checkpoint.discovery import (
+    NoWeightsError,
+    find_weights,
+    has_standard_weights,
+    with_sibling_shards,
+)
+from raysharded.checkpoint.formats.settings import Settings, read_settings
+from raysharded.checkpoint.locate import Source, locate, read_json, refuse_foreign_files
+from raysharded.checkpoint.model_config import listed_end_tokens, modernize, to_spec
+from raysharded.checkpoint.presets import find_preset
+from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.storage import Storage, usual_packing
+from raysharded.checkpoint.survey import survey
+from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.checkpoint.tokenizer import Tokenizer, has_tokenizer
+from raysharded.config import LoadOptions, Method, existing_path
+from raysharded.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoint:
+    """`spec` and `storage` follow the config until `open_weights` has seen the tensors."""
+
+    def __init__(self, options: LoadOptions, default_quantize: Method) -> None:
+        self._options, self._default_quantize = options, default_quantize
+        self.preset = find_preset(options.model)
+        self.source = None if self.preset else locate(options.model)
+        self.config = self.preset.config if self.preset else _read_config(self.source)
+        self.spec = to_spec(self.config, self._config_name)
+        self.files: TensorFiles | None = None
+        self._settings = self._read_settings()
+        self.storage = self._declared_storage()
+
+    @property
+    def weights_are_local(self) -> bool:
+        """Whether opening them would download nothing."""
+        if named := self._options.weights:
+            return existing_path(named) is not None
+        return self.source is not None and not self.source.on_hub
+
+    @property
+    def storage_is_certain(self) -> bool:
+        """Early GPTQ files declare nothing, so weights still on the hub may be anything."""
+        options = self._options
+        if self.files or options.random_weights or self._settings.method or self.source is None:
+            return True
+        return not options.weights and has_standard_weights(self.source)
+
+    def open_weights(self, optional: bool = False) -> None:
+        """Download the weights if need be, and check every tensor against the config."""
+        if self.files or self._options.random_weights:
+            return
+        try:
+            source, names = self._find_weights()
+        except NoWeightsError:
+            if optional and not self._options.weights:
+                return
+            raise
+        self._settings = self._read_settings(source)
+        try:
+            self.spec, self.files, formats = survey(
+                self.spec, TensorFiles.open(source, names), self._settings
+            )
+        finally:
+            forget_whole_files()
+        self._check_flags(usual_packing(self.spec, formats), source.folder / names[0])
+        if any(each.encoding for each in formats.values()):
+            self.storage = Storage.found(self.spec, formats)
+            if self._options.quantize:
+                log.warning("--quantize is for dense weights; these are used as they are stored.")
+        else:
+            self.storage = self._quantized_while_loading()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if named := self._options.tokenizer:
+            folder = locate(named).folder
+            if not has_tokenizer(folder):
+                raise InputError(f"--tokenizer {named} has no tokenizer.json or tokenizer.model.")
+            return Tokenizer.open(folder, self.config)
+        for source in filter(None, (self.source, self._weights_source)):
+            if has_tokenizer(source.folder):
+                return Tokenizer.open(source.folder, self.config)
+        if self.preset is None or self._options.random_weights:
+            return None
+        try:
+            return Tokenizer.open(locate(self.preset.tokenizer).folder, self.config)
+        except InputError as error:
+            raise InputError(
+                f"{error} Or name a folder with its tokenizer in --tokenizer."
+            ) from None
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        source = self.source or self._weights_source
+        tokens = listed_end_tokens(self.config, source.folder if source else None)
+        if tokenizer := self.tokenizer:
+            # Early LLaMA configs give the start token's id for the end token.
+            tokens -= {tokenizer.start_token}
+            tokens |= {tokenizer.end_token}
+        return frozenset(
+            token for token in tokens if token is not None and 0 <= token < self.spec.vocabulary
+        )
+
+    @property
+    def _config_name(self) -> str:
+        return str(self.source.folder / "config.json") if self.source else self._options.model
+
+    @cached_property
+    def _weights_source(self) -> Source | None:
+        options = self._options
+        if options.random_weights:
+            return None
+        named = options.weights or (self.preset.weights if self.preset else None)
+        if named is None:
+            return self.source
+        if (path := existing_path(named)) and path.is_file():
+            return Source(named, path.parent)
+        if not path and named.endswith((".pt", ".pth", ".bin", ".safetensors", ".gguf")):
+            # The name of a file in the model's folder or repository.
+            if self.source and named in self.source.listing(remote=True):
+                return self.source
+            raise InputError(f"There is no file {named}. Check --weights.")
+        return locate(named)
+
+    def _find_weights(self) -> tuple[Source, list[str]]:
+        source, options = self._weights_source, self._options
+        if source is None:
+            raise NoWeightsError(
+                f"The preset {options.model} has no weights of its own. Name the file with "
+                "--weights, or try the model's shape with --random-weights."
+            )
+        if options.weights:
+            path = existing_path(options.weights)
+            if path.is_file() if path else source is self.source:
+                return source, with_sibling_shards(Path(options.weights).name)
+        return find_weights(source, None if options.wbits in (0, 16) else options.wbits)
+
+    def _read_settings(self, weights: Source | None = None) -> Settings:
+        options, model = self._options, self.source
+        remote = model and options.weights and not self.weights_are_local
+        apart = weights or (self._weights_source if remote else None)
+        folders = [source.folder for source in (apart, model) if source]
+        # Beside a lone file, the settings may be those of some other model.
+        if weights and model and Path(weights.name).is_file():
+            folders.reverse()
+        settings = read_settings(folders)
+        if self.preset and not settings.method:
+            settings = self.preset.settings
+        if weights is None and options.wbits in (2, 3, 4, 8):
+            settings = settings._replace(method=settings.method or "gptq", bits=options.wbits)
+        if options.groupsize and (weights is None or not settings.group_size or self.preset):
+            settings = settings._replace(group_size=options.groupsize)
+        return settings
+
+    def _declared_storage(self) -> Storage:
+        if self._settings.method:
+            return Storage.declared(self.spec, self._settings)
+        return self._quantized_while_loading()
+
+    def _quantized_while_loading(self) -> Storage:
+        # A quantizer that chose to leave every layer dense is obeyed too.
+        default = self.preset.quantize if self.preset else None
+        default = default or ("none" if self._settings.method else self._default_quantize)
+        method = self._options.quantize or default
+        return Storage.quantized(self.spec, Quantization(method, self._options.group_size))
+
+    def _check_flags(self, packing: tuple[int, int], path: Path) -> None:
+        (bits, size), options = packing, self._options
+        if options.wbits and options.wbits != bits:
+            found = "is dense (--quantize packs it)" if bits == 16 else f"has {bits}-bit weights"
+            raise InputError(f"--wbits is {options.wbits}, but {path} {found}. Leave the flag out.")
+        widest = max(linear.inputs for linear in self.spec.linears())
+        asked = -1 if (options.groupsize or 0) >= widest else options.groupsize
+        if asked and asked != size:
+            found = f"groups of {size}" if size > 0 else "no groups"
+            raise InputError(
+                f"--groupsize is {options.groupsize}, but {path} has {found}. Leave the flag out."
+            )
+
+
+def _read_config(source: Source | None) -> dict[str, Any]:
+    assert source is not None
+    path = source.folder / "config.json"
+    if not path.is_file():
+        names = source.listing(remote=True)
+        refuse_foreign_files(source, names)
+        if "adapter_config.json" in names:
+            raise InputError(
+                f"{source.name} is an adapter. Give it as --adapter, beside its model."
+            )
+        raise InputError(f"{source.name} has no config.json, so it is not a model's folder.")
+    return modernize(read_json(path))

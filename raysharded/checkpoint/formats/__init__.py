@@ -1,0 +1,63 @@
+"""One reader per format. Each turns its tensors, without loss, into codes, scales and zeros."""
+
+from __future__ import annotations
+
+from raysharded.checkpoint.formats import bitsandbytes
+from raysharded.checkpoint.formats.awq import Awq
+from raysharded.checkpoint.formats.base import Format, Matrix
+from raysharded.checkpoint.formats.compressed_tensors import CompressedTensors
+from raysharded.checkpoint.formats.gptq import Gptq, OldestGptq
+from raysharded.checkpoint.formats.settings import SUPPORTED, Settings
+from raysharded.checkpoint.tensors import FLOATS, TensorFiles
+from raysharded.errors import InputError
+
+DENSE = Format(None)
+
+_GIVEAWAYS = {
+    "q_weight": "EXL2",
+    "trellis": "EXL3",
+    "B": "Marlin",
+    "W_q": "HQQ",
+    "codebooks": "AQLM",
+    "weight_scale_inv": "FP8",
+    "wq.weight": "Meta's or Mistral's original",
+}
+
+
+def refuse_foreign_tensors(files: TensorFiles) -> None:
+    endings = tuple(f".{suffix}" for suffix in _GIVEAWAYS)
+    for name in files.entries:
+        if name.endswith(endings):
+            kind = next(kind for end, kind in _GIVEAWAYS.items() if name.endswith(f".{end}"))
+            raise _foreign(files, name, kind)
+
+
+def identify(matrix: Matrix, settings: Settings) -> Format:
+    """Tell a linear's format from its tensors, and check them against its shape."""
+    if matrix.has("weight_packed"):
+        return CompressedTensors.inspect(matrix, settings)
+    if matrix.has("SCB"):
+        return bitsandbytes.Int8.inspect(matrix, settings)
+    if any(map(matrix.has, bitsandbytes.STATES)):
+        return bitsandbytes.FourBit.inspect(matrix, settings)
+    if not matrix.has("qweight"):
+        matrix.expect("weight", (matrix.outputs, matrix.inputs), FLOATS)
+        return DENSE
+    if matrix.has("zeros"):
+        return OldestGptq.inspect(matrix, settings)
+
+    name = f"{matrix.name}.qweight"
+    words, scales = matrix.shape("qweight"), matrix.shape("scales")
+    if matrix.files.entries[name].dtype.itemsize < 4:
+        raise _foreign(matrix.files, name, "the AWQ GEMV-fast or a narrow-word GPTQ")
+    by_output = words[0] == scales[0] == matrix.outputs
+    if by_output and scales[1] != matrix.outputs:
+        raise _foreign(matrix.files, name, "the AWQ GEMV")
+    return (Awq if words[1] * 8 == scales[1] else Gptq).inspect(matrix, settings)
+
+
+def _foreign(files: TensorFiles, name: str, kind: str) -> InputError:
+    return InputError(
+        f"{files.path(name)} is in {kind} format (it holds {name}), which is not supported. "
+        f"Use {SUPPORTED} in transformers' layout."
+    )

@@ -1,0 +1,120 @@
+"""How each of a model's linears is held on a stage. The planner and the loader both go by this."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+
+from raysharded.checkpoint.formats import DENSE
+from raysharded.checkpoint.formats.base import Format
+from raysharded.checkpoint.formats.settings import Settings
+from raysharded.checkpoint.quantize import Quantization
+from raysharded.kernels.quantized import Encoding, whole_row
+from raysharded.model.spec import LinearSpec, ModelSpec
+
+_TITLES = {"gptq": "GPTQ", "early gptq": "early GPTQ", "awq": "AWQ"}
+
+
+class Run(NamedTuple):
+    """Neighbouring parts of a linear that are held as one matrix."""
+
+    parts: range
+    outputs: int
+    encoding: Encoding | None
+    ordered: bool
+
+
+@dataclass(frozen=True)
+class Storage:
+    formats: dict[str, Format]
+    """By the name of the checkpoint's linear."""
+    method: str
+    label: str
+    quantization: Quantization | None = None
+    """What makes the encoded matrices, if the checkpoint has them dense."""
+
+    @classmethod
+    def quantized(cls, spec: ModelSpec, quantization: Quantization) -> Storage:
+        formats = _alike(spec, lambda inputs: Format(quantization.encoding_for(inputs)))
+        return cls(formats, quantization.method, str(quantization), quantization)
+
+    @classmethod
+    def declared(cls, spec: ModelSpec, settings: Settings) -> Storage:
+        """What a checkpoint with these settings usually holds, for when its files are not read."""
+        method, size = settings.method or "", settings.group_size or -1
+        if method in ("nf4", "fp4", "int8"):
+            return cls.quantized(spec, Quantization(method, 0))  # type: ignore[arg-type]
+        early = method == "early gptq"
+        scale_dtype = torch.float32 if early else torch.float16
+
+        def format_for(inputs: int) -> Format:
+            grouped = 0 < size < inputs
+            zero_dtype = torch.float32 if early and not grouped else torch.uint8
+            group = size if grouped else whole_row(inputs)
+            order = b"shuffled" if settings.act_order and grouped else None
+            return Format(Encoding(settings.bits, group, scale_dtype, zero_dtype), order)
+
+        formats = _alike(spec, format_for)
+        label = _describe(_TITLES.get(method, method), spec, formats)
+        return cls(formats, method.removeprefix("early "), label)
+
+    @classmethod
+    def found(cls, spec: ModelSpec, formats: dict[str, Format]) -> Storage:
+        usual = Counter(type(f) for f in formats.values() if f.encoding).most_common(1)[0][0]
+        return cls(formats, usual.method, _describe(usual.title, spec, formats))
+
+    def runs(self, linears: Sequence[LinearSpec]) -> list[Run]:
+        """Of one linear, or those that all the linears of a stack have in common."""
+
+        def held(part: int) -> list[tuple[Encoding | None, bytes | None]]:
+            return [(f.encoding, f.order) for f in (self.formats[x.names[part]] for x in linears)]
+
+        runs, outputs = [], linears[0].parts
+        for each, group in groupby(range(len(outputs)), key=held):
+            first, *rest = group
+            parts = range(first, first + 1 + len(rest))
+            ordered = any(order for _, order in each)
+            runs.append(Run(parts, sum(outputs[part] for part in parts), each[0][0], ordered))
+        return runs
+
+    def stackable(self, linears: Sequence[LinearSpec]) -> bool:
+        """Whether experts' linears are alike and aligned, so that one launch can run them all."""
+        for part, outputs in enumerate(linears[0].parts):
+            encoding, *others = {self.formats[linear.names[part]].encoding for linear in linears}
+            if others or not encoding or not encoding.tiles_evenly(outputs, linears[0].inputs):
+                return False
+        return True
+
+
+def usual_packing(spec: ModelSpec, formats: dict[str, Format]) -> tuple[int, int]:
+    """The bits and the group size of most linears: 16 if dense, and -1 without groups."""
+    packings: Counter[tuple[int, int]] = Counter()
+    for linear in spec.linears():
+        for encoding in filter(None, (formats[name].encoding for name in linear.names)):
+            grouped = encoding.group_size < linear.inputs
+            packings[encoding.bits, encoding.group_size if grouped else -1] += 1
+    # A linear that is no wider than a group says nothing about the group size.
+    ranked = sorted(packings, key=lambda packing: (packing[1] > 0, packings[packing]))
+    return ranked[-1] if ranked else (16, -1)
+
+
+def _describe(title: str, spec: ModelSpec, formats: dict[str, Format]) -> str:
+    bits, size = usual_packing(spec, formats)
+    groups = f" in groups of {size}" if size > 0 else ""
+    order = " with act-order" if any(each.order for each in formats.values()) else ""
+    return f"{title} {bits}-bit{groups}{order}"
+
+
+def _alike(spec: ModelSpec, format_for: Callable[[int], Format]) -> dict[str, Format]:
+    shared = cache(format_for)
+    return {
+        name: shared(linear.inputs) if linear.quantizable else DENSE
+        for linear in spec.linears()
+        for name in linear.names
+    }

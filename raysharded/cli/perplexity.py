@@ -1,0 +1,29 @@
+"""`raysharded perplexity`"""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import asdict
+
+from raysharded.bench import perplexity
+from raysharded.bench.text import read_text
+from raysharded.cli.parser import chosen_adapter, options_from
+from raysharded.config import LoadOptions
+from raysharded.launch import Blueprint
+from raysharded.terminal import progress_bar
+
+
+def run(arguments: Namespace) -> None:
+    options = options_from(arguments, LoadOptions)
+    adapter, text = chosen_adapter(arguments, options), read_text(arguments.text)
+    blueprint = Blueprint(options, default_quantize="none")
+    context = blueprint.need_context("--context", arguments.context, perplexity.WINDOW)
+    windows = perplexity.cut_windows(blueprint.preflight(), arguments.text, text, context)
+    with closing(blueprint.start()) as runtime, progress_bar("Scoring") as on_progress:
+        result = perplexity.measure(runtime, windows, adapter, on_progress)
+    if arguments.json:
+        print(json.dumps(asdict(result)))
+    else:
+        print(f"Perplexity {result.perplexity:.4f} over {result.windows} x {context} tokens")

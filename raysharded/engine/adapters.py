@@ -1,0 +1,91 @@
+"""The adapters that the stages hold: their names, their numbers in a step, and the room left."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from contextlib import suppress
+
+from raysharded.checkpoint.adapter import Adapter
+from raysharded.engine.pipeline import Pipeline
+from raysharded.errors import InputError, RayShardedError
+from raysharded.planning.plan import Plan
+from raysharded.terminal import format_bytes
+
+
+class Adapters:
+    def __init__(self, pipeline: Pipeline, plan: Plan, given: dict[str, Adapter]) -> None:
+        """Loads those that the plan was made with."""
+        self._pipeline, self._plan = pipeline, plan
+        self._numbers: dict[str, int] = {}
+        self._unused_numbers = itertools.count(1)
+        self._most = len(given) + plan.spare_adapters
+        self._room = [stage.adapter_bytes for stage in plan.stages]
+        self._changing = threading.Lock()
+        for name, adapter in given.items():
+            self.load(name, adapter)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._numbers)
+
+    def number(self, name: str | None) -> int:
+        """0 stands for the base model."""
+        if name is None:
+            return 0
+        if not isinstance(name, str) or name not in self._numbers:
+            loaded = ", ".join(map(repr, self.names)) or "none"
+            raise InputError(f"No adapter is called {name!r:.200}. Loaded: {loaded}.")
+        return self._numbers[name]
+
+    def load(self, name: str, adapter: Adapter) -> None:
+        """On all stages or, if that fails, on none."""
+        with self._changing:
+            needs = self._check_room(name, adapter)
+            shares = [adapter.read(names, self._plan.dtype) for names in self._linears_by_stage()]
+            number, touched = next(self._unused_numbers), []
+            try:
+                for stage, loras in enumerate(shares):
+                    if loras:
+                        touched.append(stage)
+                        self._pipeline.set_adapter(stage, number, loras)
+            except RayShardedError:
+                for stage in touched:
+                    with suppress(RayShardedError):
+                        self._pipeline.set_adapter(stage, number, {})
+                raise
+            self._room = [room - need for room, need in zip(self._room, needs, strict=True)]
+            self._numbers[name] = number
+
+    def _check_room(self, name: str, adapter: Adapter) -> list[int]:
+        if name in self._numbers:
+            raise InputError(f"An adapter called {name!r} is loaded already. Choose another name.")
+        if len(self._numbers) >= self._most:
+            raise InputError(
+                f"The plan has room for {self._plan.spare_adapters} adapter(s) loaded later, and "
+                f"none is left for {name!r}. Load the model with a larger --max-adapters."
+            )
+        size = self._plan.footprint.adapter(adapter.ranks)
+        needs = [size(stage.config.layers) for stage in self._plan.stages]
+        for stage, (need, room) in enumerate(zip(needs, self._room, strict=True)):
+            if need > room:
+                raise InputError(
+                    f"{adapter.files.source.name} (rank {max(adapter.ranks.values())}) needs "
+                    f"{format_bytes(need)} on stage {stage}, where {format_bytes(room)} is left. "
+                    "Load the model with it in --adapter, or with a larger --max-lora-rank."
+                )
+        return needs
+
+    def _linears_by_stage(self) -> list[list[str]]:
+        spec = self._plan.footprint.spec
+        by_stage = [
+            [
+                name
+                for i in stage.config.layers
+                for x in spec.layer_specs[i].linears
+                for name in x.names
+            ]
+            for stage in self._plan.stages
+        ]
+        by_stage[-1] += spec.head.names
+        return by_stage

@@ -1,0 +1,84 @@
+"""Hold a process to its budget on a GPU, and measure what it has held on its device."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+ALLOCATOR_ENV = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+"""Without this, PyTorch's allocator wastes up to a megabyte per tensor and fragments."""
+
+_PROBE_BYTES = 32 * 2**20
+
+
+class MemoryUse(NamedTuple):
+    process_peak: int | None
+    """On a GPU: the allocator's peak, and what the driver counts for the process beyond that."""
+    allocator_peak: int | None = None
+    """The most that PyTorch's allocator has held, slack included."""
+    transient_peak: int | None = None
+    """The most that tensors have taken above those that stay, since this was last asked."""
+
+
+def limit(index: int, allocator_bytes: int | None) -> None:
+    """Make PyTorch raise rather than hold more than this. None lifts the limit."""
+    total = torch.cuda.get_device_properties(index).total_memory
+    fraction = 1.0 if allocator_bytes is None else min(allocator_bytes / total, 1.0)
+    torch.cuda.set_per_process_memory_fraction(fraction, index)
+
+
+class Meter:
+    """PyTorch resets its peaks only all together, so the overall one is kept here."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._peak = device, 0
+
+    def read(self) -> MemoryUse:
+        """Call it while no step is running."""
+        device = self._device
+        if device.type != "cuda":
+            return MemoryUse(peak_resident_bytes())
+        torch.cuda.synchronize(device)
+        self._peak = max(self._peak, torch.cuda.max_memory_reserved(device))
+        transient = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+        outside = _outside_allocator(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return MemoryUse(None if outside is None else self._peak + outside, self._peak, transient)
+
+
+def peak_resident_bytes() -> int | None:
+    """Not from `getrusage`, which also counts what the parent process held before `exec`."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else None
+
+
+def _outside_allocator(device: torch.device) -> int | None:
+    """None where the driver does not tell, as under WSL."""
+    import pynvml
+
+    def by_process() -> dict[int, int]:
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(
+            f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+        )
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+        return {each.pid: each.usedGpuMemory for each in processes if each.usedGpuMemory}
+
+    try:
+        pynvml.nvmlInit()
+        if ours := by_process().get(os.getpid()):
+            return ours - torch.cuda.memory_reserved(device)
+        # In a container the driver has other process ids; ours is the one that grows when we do.
+        torch.cuda.empty_cache()
+        before, held = by_process(), torch.cuda.memory_reserved(device)
+        probes = []
+        while torch.cuda.memory_reserved(device) == held:
+            probes.append(torch.empty(_PROBE_BYTES, dtype=torch.uint8, device=device))
+        grown = [before[pid] for pid, used in by_process().items() if used > before.get(pid, used)]
+        return grown[0] - held if len(grown) == 1 else None
+    except (pynvml.NVMLError, torch.OutOfMemoryError):
+        return None
