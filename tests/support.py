@@ -101,6 +101,20 @@ def load_oracle(folder, transform=None, dtype=torch.float32):
     return model
 
 
+def save_adapter(base, folder, **settings):
+    """Returns the model with the adapter, as peft runs it."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    settings = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj"]} | settings
+    model = get_peft_model(load_oracle(base), LoraConfig(task_type="CAUSAL_LM", **settings))
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        if "lora_B" in name:
+            parameter.normal_(std=0.05)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
 def through_quantizing(method, group_size):
     def transform(weight):
         quantization = Quantization(method, group_size)

@@ -77,3 +77,26 @@ def test_bad_files(tmp_path, text, message):
     (path := tmp_path / "config.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         LoadOptions.resolve(path)
+
+
+def test_adapters_by_folder_or_by_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lr=3").mkdir()
+    options = LoadOptions(model="m", adapter=["runs/first/", "b=x=y", "lr=3", "runs/lr=4"])
+    assert options.adapter == {
+        "first": "runs/first/",
+        "b": "x=y",
+        "lr=3": "lr=3",
+        "lr=4": "runs/lr=4",
+    }
+    assert LoadOptions(**options.model_dump()) == options
+    with pytest.raises(InputError, match="two adapters are called 'a'"):
+        LoadOptions(model="m", adapter=["one/a", "two/a"])
+
+
+@pytest.mark.parametrize("written", ["mine", "[mine=mine]", "{mine: mine}"])
+def test_a_file_s_paths_are_beside_it_and_weights_replace_random_ones(tmp_path, written):
+    (tmp_path / "mine").mkdir()
+    (path := tmp_path / "a.yaml").write_text(f"model: m\nrandom_weights: true\nadapter: {written}")
+    options = LoadOptions.resolve(path, weights="real.pt")
+    assert (options.adapter, options.random_weights) == ({"mine": str(tmp_path / "mine")}, False)

@@ -70,7 +70,8 @@ def _table(report: Report) -> Table:
 def _memory(stage: StageMemory, context: int) -> str:
     line = f"planned peak {format_bytes(stage.planned_bytes)}"
     if stage.measured_bytes:
-        line += f", measured {format_bytes(stage.measured_bytes)}"
+        what = "measured" if stage.allocator_peak_bytes else "resident with Python and PyTorch"
+        line += f", {what} {format_bytes(stage.measured_bytes)}"
     elif stage.allocator_peak_bytes:
         line += f", PyTorch's allocator alone {format_bytes(stage.allocator_peak_bytes)}"
     if stage.short_workspace_bytes and stage.full_workspace_bytes and context > SHORT_PROMPT:

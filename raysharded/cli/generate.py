@@ -38,13 +38,13 @@ def run(arguments: Namespace) -> None:
     adapter = chosen_adapter(arguments, options)
     blueprint = Blueprint(options)
     preset = blueprint.checkpoint.preset
+    session = _Session(arguments, DIALECTS[preset.tool] if preset else OURS, adapter)
+
+    reader = blueprint.preflight()
     if preset:
         log.info(
             "%s is a preset of %s, whose defaults and template apply.", options.model, preset.tool
         )
-    session = _Session(arguments, DIALECTS[preset.tool] if preset else OURS, adapter)
-
-    reader = blueprint.preflight()
     if mode is None:
         session.choose_mode(reader)
     else:

@@ -11,10 +11,6 @@ from raysharded.checkpoint.storage import Storage
 from raysharded.model.linear import lora_rank, lora_width
 from raysharded.model.spec import LayerSpec, LinearSpec, ModelSpec
 
-_SMALL_LAUNCHES = 6
-_ROUTING_LAUNCHES = 20
-_LORA_LAUNCHES = 3
-
 
 class PerLayer:
     """Sums over any range of layers at once, since a partition asks for thousands."""
@@ -48,8 +44,6 @@ class Footprint:
         """Weights that one token's decode step reads."""
         packed = [sum(self._packed_values(x) * n for x, n in self._used(layer)) for layer in layers]
         self.unpacked_per_step = PerLayer(spec, packed, self._packed_values(spec.head))
-        self.launches = PerLayer(spec, [self._launches(layer) for layer in layers])
-        self.lora_launches = PerLayer(spec, [_LORA_LAUNCHES * len(_shared(x)) for x in layers])
         widths = [sum(map(lora_width, _shared(layer))) * self._size for layer in layers]
         self.adapter_per_rank = PerLayer(spec, widths)
         """Of an adapter on every linear of the layers but the experts'."""
@@ -100,17 +94,6 @@ class Footprint:
         mixture, shared = self.spec.mixture, _shared(layer)
         routed = mixture.chosen / mixture.experts if mixture else 1.0
         return ((linear, 1.0 if linear in shared else routed) for linear in layer.linears)
-
-    def _launches(self, layer: LayerSpec) -> int:
-        """Of a decode step with the Triton kernels."""
-        total = _SMALL_LAUNCHES + _ROUTING_LAUNCHES * (layer.router is not None)
-        for linear in (layer.qkv, layer.out, *layer.mlps[0]):
-            runs = self._held[linear]
-            total += linear.bias + (len(runs) > 1)
-            for run in runs:
-                fused = run.encoding and run.encoding.tiles_evenly(run.outputs, linear.inputs)
-                total += (1 if fused else 2) + run.ordered
-        return total
 
 
 def _shared(layer: LayerSpec) -> list[LinearSpec]:

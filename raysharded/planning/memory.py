@@ -12,10 +12,11 @@ from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.stage import sampler
 from raysharded.stage.graphs import batch_sizes
 
-# Outside PyTorch's allocator an H100 showed 685 MiB for the context and its kernels, and
-# 27 KiB for each launch in each graph.
-_CUDA_CONTEXT_BYTES = 736 * 2**20
-_GRAPH_LAUNCH_BYTES = 34 * 2**10
+# Outside PyTorch's allocator an H100 showed 680 MiB for the context and its kernels. Graphs added
+# 66 MiB, and about 30 KiB for each layer of each; adapters and experts add launches to a layer.
+_CUDA_CONTEXT_BYTES = 720 * 2**20
+_GRAPH_BYTES = 48 * 2**20
+_GRAPH_LAYER_BYTES = 128 * 2**10
 # cuBLAS takes 32 MiB per stream, and the allocator maps memory in pages of 20 MiB.
 _CUDA_LIBRARY_BYTES = 160 * 2**20
 # Partial sums of split matmuls and split attention, in a step and again in the graphs' pool.
@@ -69,9 +70,8 @@ class MemoryModel:
 
     def runtime(self, layers: range) -> int:
         """What CUDA holds outside PyTorch's allocator."""
-        adapted = bool(self.given_adapters or self.comforts.spare_adapters)
-        launches = self.footprint.launches(layers) + adapted * self.footprint.lora_launches(layers)
-        return (self.device_kind == "cuda") * _CUDA_CONTEXT_BYTES + launches * self._launch_bytes
+        graphs = _GRAPH_BYTES + len(layers) * self._graph_count * _GRAPH_LAYER_BYTES
+        return (self.device_kind == "cuda") * _CUDA_CONTEXT_BYTES + self.graphs * graphs
 
     def without_kv(self, layers: range) -> int:
         return (
@@ -86,8 +86,8 @@ class MemoryModel:
         return self.footprint.dtype.itemsize
 
     @cached_property
-    def _launch_bytes(self) -> int:
-        return self.graphs * len(batch_sizes(self.comforts.step_sequences)) * _GRAPH_LAUNCH_BYTES
+    def _graph_count(self) -> int:
+        return len(batch_sizes(self.comforts.step_sequences))
 
     @cached_property
     def _step(self) -> int:

@@ -1,15 +1,17 @@
 import json
 import shutil
+import zipfile
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from raysharded import InputError
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import LoadOptions
 from raysharded.launch import Blueprint
 from tests import support
+from tests.checkpoint.packers import Packing, pack_folder
+from tests.support import refusal
 
 
 @pytest.fixture
@@ -17,14 +19,7 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
 
 
-def refusal(folder, **options):
-    with pytest.raises(InputError) as caught:
-        support.load_in_process(folder, **options)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
-
-
-def test_a_stage_reads_only_its_own_tensors(tiny, monkeypatch):
+def test_each_tensor_is_read_once(tiny, monkeypatch):
     reads, read = [], TensorFiles.read
     monkeypatch.setattr(
         TensorFiles, "read", lambda s, name, *r: reads.append(name) or read(s, name, *r)
@@ -58,12 +53,13 @@ def test_an_index_stays_in_its_folder(folder):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "exl2"}}, "quant_method 'exl2'"),
+        ({"model_type": "falcon", "alibi": True}, "turns on alibi"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"hidden_size": None}, "needs hidden_size"),
         ({"num_key_value_heads": 3}, "cannot share 3"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "'spiral'"),
-        ({"intermediate_size": 128}, "config.json implies [128, 64]"),
+        ({"intermediate_size": 128}, "the config implies [128, 64]"),
         ({"num_hidden_layers": 6}, "lack model.layers.5"),
         ({"num_hidden_layers": 4}, "holds model.layers.4"),
     ],
@@ -85,7 +81,7 @@ def test_things_that_are_not_models(folder, tmp_path):
     assert "has no config.json" in refusal(tmp_path)
     assert "is a file" in refusal(folder / "config.json")
     (folder / "model.safetensors").unlink()
-    assert "has neither model.safetensors" in refusal(folder)
+    assert "has no weights" in refusal(folder)
     (folder / "config.json").write_text("{")
     assert "not valid JSON" in refusal(folder)
 
@@ -106,7 +102,7 @@ def test_a_checkpoint_s_code_never_runs(folder):
     support.edit_json(
         folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.T", None]}
     )
-    assert Blueprint(LoadOptions(model=folder)).tokenizer.encode("a")
+    assert Blueprint(LoadOptions(model=folder)).checkpoint.tokenizer.encode("a")
     assert not (folder / "ran").exists()
 
 
@@ -115,6 +111,151 @@ def test_older_spelling_of_rope_scaling(folder):
     del config["rope_parameters"]
     config |= {"rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 2.0}}
     (folder / "config.json").write_text(json.dumps(config))
-    spec = Blueprint(LoadOptions(model=folder)).spec
+    spec = Blueprint(LoadOptions(model=folder)).checkpoint.spec
     assert spec.context == 512
     assert spec.rotary.frequencies[4] == pytest.approx(0.1 / 2)
+
+
+def take_tensors(folder):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    return tensors
+
+
+def as_views(tensors):
+    """Of one storage, and transposed in it."""
+    flat = torch.cat([tensor.t().flatten() for tensor in tensors.values()])
+    pieces = flat.split([tensor.numel() for tensor in tensors.values()])
+    return {n: p.view(t.t().shape).t() for (n, t), p in zip(tensors.items(), pieces, strict=True)}
+
+
+def rezip(path, compression):
+    with zipfile.ZipFile(path) as archive:
+        records = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, data in records.items():
+            archive.writestr(name, data)
+
+
+SAVERS = {
+    "plain": torch.save,
+    "wrapped": lambda t, path: torch.save({"state_dict": t, "epoch": 3}, path),
+    "parameters": lambda t, path: torch.save(
+        {n: torch.nn.Parameter(v) for n, v in t.items()}, path
+    ),
+    "views": lambda t, path: torch.save(as_views(t), path),
+    "before 1.6": lambda t, path: torch.save(
+        as_views(t), path, _use_new_zipfile_serialization=False
+    ),
+    "compressed": lambda t, path: (torch.save(t, path), rezip(path, zipfile.ZIP_DEFLATED)),
+    "zipped again": lambda t, path: (torch.save(t, path), rezip(path, zipfile.ZIP_STORED)),
+    "misnamed safetensors": save_file,
+}
+
+
+@pytest.mark.parametrize("how", SAVERS)
+def test_a_pickle_reads_the_same_however_it_was_saved(folder, oracle, how, monkeypatch):
+    monkeypatch.setattr("raysharded.checkpoint.loader._CHUNK_WEIGHTS", 1)
+    SAVERS[how](take_tensors(folder), folder / "my model.pt")
+    torch.save(range(3), folder / "training_args.bin")
+    save_file({"logits": torch.ones(3)}, folder / "expected.safetensors")
+    with support.load_in_process(folder, stages=2) as model:
+        support.assert_matches(model, oracle)
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_bin_shards_of_early_llama(folder, oracle, with_index):
+    tensors, shards = take_tensors(folder), {}
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+    for index, name in enumerate(tensors):
+        shards[name] = f"pytorch_model-0000{index % 3 + 1}-of-00003.bin"
+    for file in set(shards.values()):
+        torch.save({name: tensors[name] for name in tensors if shards[name] == file}, folder / file)
+    if with_index:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    support.edit_json(folder / "config.json", architectures=["LLaMAForCausalLM"], pad_token_id=-1)
+    with support.load_in_process(folder, stages=3) as model:
+        support.assert_matches(model, oracle)
+    (missing := folder / "pytorch_model-00002-of-00003.bin").unlink()
+    assert f"{missing} is missing" in refusal(folder)
+
+
+def test_finding_a_quantizer_s_file(tiny, folder):
+    def method(**options):
+        with support.load_in_process(folder, **options) as model:
+            return model._runtime.plan.storage.method
+
+    pack_folder(folder, Packing("early"))
+    torch.save(take_tensors(folder), folder.parent / "model-4bit.pt")
+    left_over = {"weight_map": {"lm_head.weight": "pytorch_model-00001-of-00002.bin"}}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(left_over))
+    assert method() == "gptq"
+    shutil.copy(tiny / "model.safetensors", folder)
+    assert (method(), method(wbits=4), method(wbits=16)) == ("none", "gptq", "none")
+    for name in ("a.pt", "b.pt"):
+        shutil.copy(folder.parent / "model-4bit.pt", folder / name)
+    assert "several sets of weights: a.pt, b.pt" in refusal(folder, wbits=4)
+    assert method(weights="b.pt") == "gptq"
+    assert "There is no file c.pt" in refusal(folder, weights="c.pt")
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_that_holds_code(folder, zipped):
+    content = take_tensors(folder) | {"extra": Payload(folder / "ran")}
+    torch.save(content, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert f"{folder / 'pytorch_model.bin'} holds code" in refusal(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("kept", [1, 4, 3000, -30])
+def test_a_truncated_pickle(folder, kept):
+    torch.save(take_tensors(folder), path := folder / "llama-4bit.pt")
+    path.write_bytes(path.read_bytes()[:kept])
+    assert f"{path} is truncated" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "pytorch_model.bin", "4bit.pt", "tokenizer.json"]
+)
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
+            "a Git LFS pointer",
+        ),
+        (b"<!DOCTYPE html><html>", "a web page"),
+        (b"GGUF\3\0\0\0", "in llama.cpp's GGUF format"),
+    ],
+    ids=["lfs", "html", "gguf"],
+)
+def test_something_else_in_a_file_s_place(folder, name, content, cause):
+    if "tokenizer" not in name:
+        take_tensors(folder)
+    (folder / name).write_bytes(content)
+    assert f"{folder / name} is {cause}" in refusal(folder)
+
+
+def test_gguf_however_it_is_named(folder):
+    take_tensors(folder)
+    (path := folder / "model.Q4_K_M.gguf").write_bytes(b"GGUF\3\0\0\0")
+    messages = [refusal(folder), refusal(path), refusal(folder, weights=path)]
+    (folder / "config.json").unlink()
+    assert all(path.name in text and "GGUF format" in text for text in [*messages, refusal(folder)])
+
+
+def test_exl2_without_a_config_that_says_so(folder):
+    tensors = take_tensors(folder)
+    tensors["model.layers.0.mlp.up_proj.q_weight"] = tensors.pop(
+        "model.layers.0.mlp.up_proj.weight"
+    )
+    save_file(tensors, folder / "output.safetensors")
+    assert f"{folder / 'output.safetensors'} is in EXL2 format" in refusal(folder)

@@ -5,24 +5,9 @@ import sys
 import pytest
 
 from raysharded import Sampling
-from raysharded.cli import main
 from raysharded.launch import Blueprint
 from raysharded.terminal import printable
 from tests import support
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    """Run a command in this process. Stages, if it gets that far, run here too."""
-    start = Blueprint.start
-    monkeypatch.setattr(Blueprint, "start", lambda blueprint, *_: start(blueprint, True))
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
-    def run(*arguments):
-        capsys.readouterr()
-        return main(list(map(str, arguments))), *capsys.readouterr()
-
-    return run
 
 
 def test_generate_as_a_program(tiny, oracle):
@@ -74,12 +59,20 @@ def test_generate_streams_a_chat(run, tiny, flags, settings):
         (["--top-p", 2], "top_p"),
         (["--stage", 2], "unrecognized arguments"),
         (["--config", "absent.yaml"], "Cannot read the config file"),
+        (["--adapter", "/no/such"], "There is no folder /no/such"),
+        (["--use-adapter", "other"], "other is not one of the adapters"),
+        (["--num_beams", 4], "Beam search is not supported"),
+        (["--max-length", 2], "leaves none for the answer"),
+        (["--input", "x"], "--input goes with --instruction"),
+        (["--wbits", 4], "model.safetensors is dense"),
+        (["--model", "opt-6.7b-4bit"], "OPT architecture"),
+        (["--model", "llama-7b-4bit"], "has no weights of its own"),
     ],
-    ids=range(13),
+    ids=range(21),
 )
 def test_mistakes_get_one_line_before_anything_starts(run, tiny, flags, message, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delattr(Blueprint, "open_weights")
+    monkeypatch.delattr(Blueprint, "start")
     code, out, err = run("generate", "--model", tiny, "--prompt", "a", *flags)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err

@@ -7,10 +7,13 @@ from contextlib import closing
 import numpy as np
 import psutil
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from raysharded import InputError, Sampling, ShardedModel, StageError
+from raysharded import InputError, RayShardedError, Sampling, ShardedModel, StageError
 from raysharded.stage.messages import Step
 from tests import support
+from tests.checkpoint.packers import Packing, pack_folder
 from tests.support import greedy, oracle_greedy, oracle_logits, relative_error
 
 ray = pytest.importorskip("ray")
@@ -37,6 +40,21 @@ def test_actors_match_transformers(tiny, method, stages):
             cores = [core for process in processes for core in process.cpu_affinity()]
             assert len(cores) == len(set(cores))
     assert not support.alive(processes)
+
+
+def test_a_quantized_pickle_with_adapters_loaded_early_and_late(tmp_path):
+    dense = pack_folder(support.save_llama(tmp_path), Packing("gptq", group=32, order="own"))
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "4bit.pt")
+    early = support.save_adapter(dense, tmp_path / "early")
+    late = support.save_adapter(dense, tmp_path / "late", target_modules=["lm_head", "up_proj"])
+    options = {"weights": tmp_path / "4bit.pt", "adapter": tmp_path / "early", "stages": 2}
+    with load(tmp_path, quantize=None, **options) as model:
+        model.load_adapter("late", tmp_path / "late")
+        for name, oracle in (("early", early), ("late", late), (None, support.load_oracle(dense))):
+            support.assert_matches(model, oracle, adapter=name)
+        assert all(use.process_peak > 2**26 for use in model._runtime.pipeline.memory_use())
+    with pytest.raises(RayShardedError, match="closed"):
+        model.load_adapter("later", tmp_path / "late")
 
 
 def test_a_real_model_matches_transformers(smollm):
@@ -109,8 +127,6 @@ def test_cores_are_shared_out():
 
 @pytest.mark.gpu
 def test_a_gpu_stage_s_whole_process_stays_within_its_plan(pytestconfig):
-    import torch
-
     config = pytestconfig.rootpath / "configs/llama-3-8b.yaml"
     free_before, _ = torch.cuda.mem_get_info()
     with closing(ShardedModel.load(config=config, gpus=[0], gpu_memory=[6, 6])) as model:

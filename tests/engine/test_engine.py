@@ -91,6 +91,18 @@ def test_every_listed_end_token_stops(tiny, tmp_path, script):
         assert (output.text, output.finish_reason) == ("azb", "length")
 
 
+def test_min_tokens_puts_off_the_end(tiny, oracle, tmp_path):
+    folder, prompt = shutil.copytree(tiny, tmp_path / "model"), random_prompt(9)
+    ends = [2, *support.oracle_greedy(oracle, prompt, 2)]
+    support.edit_json(folder / "generation_config.json", eos_token_id=ends)
+    with load_in_process(folder) as model:
+        short, long = model.generate(
+            [prompt] * 2, [Sampling(max_tokens=6, min_tokens=n, temperature=0) for n in (0, 6)]
+        )
+    assert short.token_ids == ends[1:2]
+    assert long.token_ids == support.oracle_greedy(oracle, prompt, 6, suppress_tokens=ends)
+
+
 @pytest.mark.parametrize(
     ("tokens", "settings", "text", "reason"),
     [

@@ -1,10 +1,9 @@
 import random
-from pathlib import Path
 
 import pytest
 
-from raysharded.checkpoint.locate import locate
-from raysharded.checkpoint.tokenizer import Tokenizer
+from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.config import LoadOptions
 from raysharded.engine.text import Detokenizer, StopFilter
 
 WORDS = ["the", " the", " a", " ", "\n", "é", "中文", "🙂", "👩‍👩‍👧", " , ", "n't", "ह"]
@@ -13,7 +12,7 @@ WORDS = ["the", " the", " a", " ", "\n", "é", "中文", "🙂", "👩‍👩‍
 @pytest.fixture(scope="module", params=["tiny", "smollm"])
 def tokenizer(request):
     model = request.getfixturevalue(request.param)
-    return Tokenizer.open(model if isinstance(model, Path) else locate(model).folder)
+    return Checkpoint(LoadOptions(model=model), "none").tokenizer
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -13,6 +13,9 @@ from raysharded.stage.device import describe_cpu
 from raysharded.stage.messages import Draw, Step
 from raysharded.stage.stage import Stage
 from tests import support
+from tests.checkpoint.packers import Packing, pack_folder
+
+SHAPE = {"hidden_size": 128, "max_position_embeddings": 16384}
 
 
 def traced(action):
@@ -33,27 +36,16 @@ def step_of(spans, hidden):
     return step
 
 
-@pytest.mark.parametrize("method", ["none", "int4", "int8", "nf4"])
-@pytest.mark.parametrize("vocabulary", [300, 32000])
-def test_stages_stay_within_their_plan(tmp_path, method, vocabulary):
-    if method == "nf4":
-        pytest.importorskip("bitsandbytes")
-        Quantization(method, 0).apply(torch.ones(1, 64))  # Its first use caches some tables.
-    shape = {"hidden_size": 128, "intermediate_size": 352, "max_position_embeddings": 16384}
-    support.save_llama(
-        tmp_path, vocab_size=vocabulary, tie_word_embeddings=True, mlp_bias=True, **shape
-    )
-    blueprint = Blueprint(
-        LoadOptions(model=tmp_path, quantize=method, max_batch=20, step_tokens=160)
-    )
-    files = blueprint.open_weights()
+def check_stages(folder, slack=1024, **options):
+    blueprint = Blueprint(LoadOptions(model=folder, max_batch=20, step_tokens=160, **options))
+    blueprint.preflight()
+    checkpoint, cpus = blueprint.checkpoint, [describe_cpu(1)] * 2
 
-    for planned in make_plan(blueprint.spec, blueprint.options, [describe_cpu(1)] * 2).stages:
-        stage, weights, _ = traced(lambda p=planned: Stage(p.config, torch.device("cpu")))
-        assert 0 <= weights - planned.weight_bytes < 1024  # Rotary frequencies.
-        _, kv, peak = traced(lambda s=stage: list(s.load(files)))
-        assert kv == planned.kv_bytes
-        assert peak <= max(kv, planned.workspace_bytes)
+    for planned in make_plan(checkpoint.spec, checkpoint.storage, blueprint.options, cpus).stages:
+        stage = Stage(planned.config, torch.device("cpu"))
+        _, held, peak = traced(lambda s=stage: list(s.load(checkpoint.files)))
+        assert 0 <= held - planned.weight_bytes - planned.kv_bytes < slack
+        assert peak <= planned.weight_bytes + max(planned.kv_bytes, planned.workspace_bytes) + slack
 
         peaks = [
             traced(lambda s=stage, spans=spans: s.run(step_of(spans, 128)))[2]
@@ -61,3 +53,34 @@ def test_stages_stay_within_their_plan(tmp_path, method, vocabulary):
         ]
         assert max(peaks) <= planned.workspace_bytes
         assert peaks[1] < 1.02 * peaks[0]
+
+
+@pytest.mark.parametrize("method", ["none", "int4", "int8", "nf4"])
+@pytest.mark.parametrize("vocabulary", [300, 32000])
+def test_stages_stay_within_their_plan(tmp_path, method, vocabulary):
+    if method == "nf4":
+        pytest.importorskip("bitsandbytes")
+        Quantization(method, 0).unpacked(torch.ones(1, 64))  # Its first use caches some tables.
+    shape = {"vocab_size": vocabulary, "tie_word_embeddings": True, "mlp_bias": True}
+    check_stages(
+        support.save_llama(tmp_path, intermediate_size=352, **SHAPE, **shape), quantize=method
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "packing"),
+    [
+        ({}, Packing("gptq", bits=3, group=32, order="own")),
+        ({}, Packing("early")),
+        ({"model_type": "falcon", "bias": True}, Packing("int8")),
+        ({"model_type": "mixtral", "num_local_experts": 4}, Packing("gptq", group=32, order="own")),
+        (
+            {"model_type": "qwen3_moe", "num_experts": 16, "moe_intermediate_size": 64},
+            Packing("awq", group=32),
+        ),
+    ],
+    ids=range(5),
+)
+def test_so_do_other_families_and_formats(tmp_path, family, packing):
+    pack_folder(support.save_llama(tmp_path, num_hidden_layers=2, **SHAPE, **family), packing)
+    check_stages(tmp_path)

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from raysharded import InputError
-from raysharded.checkpoint.model_config import read_spec
+from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.storage import Storage
 from raysharded.config import GIB, LoadOptions
 from raysharded.engine.pipeline import assign_gpus
 from raysharded.launch import Blueprint
@@ -16,7 +18,8 @@ from raysharded.stage.device import DeviceInfo
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SHAPES = {
-    path.parent.name: read_spec(path) for path in sorted(CONFIGS.glob("shapes/*/config.json"))
+    path.name: Checkpoint(LoadOptions(model=path), "nf4").spec
+    for path in sorted(CONFIGS.glob("shapes/*"))
 }
 
 
@@ -24,8 +27,10 @@ def gpus(*sizes, **traits):
     return [DeviceInfo("cuda", "GPU", str(i), size * GIB, **traits) for i, size in enumerate(sizes)]
 
 
-def plan(shape, devices, **options):
-    return make_plan(SHAPES[shape], LoadOptions(model=shape, **options), devices)
+def plan(shape, devices, adapters=(), **options):
+    options = LoadOptions(model=shape, **options)
+    storage = Storage.quantized(SHAPES[shape], Quantization(options.quantize or "nf4", 128))
+    return make_plan(SHAPES[shape], storage, options, devices, adapters)
 
 
 def counts(made):
@@ -39,7 +44,7 @@ def test_a_plan_fits_and_a_refusal_says_what_would(seed):
     options = {
         "quantize": rng.choice(["nf4", "int4", "int8"]),
         "gpu_memory": [rng.uniform(1, 24) for _ in range(stages)],
-        "max_context": rng.choice([None, 2048]),
+        "max_context": rng.choice([None, 500, 2048, SHAPES[shape].context]),
         "kernels": rng.choice(["auto", "torch"]),
     }
     devices = gpus(*[200] * stages)
@@ -85,6 +90,61 @@ def test_adapters_take_room():
     # peft counts 159,907,840 parameters for rank 64 on all of this model's linears.
     assert some.stages[0].adapter_bytes == 2 * 159_907_840 * 2
     assert some.limits.kv_blocks < none.limits.kv_blocks
+
+
+def test_an_adapter_that_is_given_is_planned_at_its_own_size():
+    ranks = {f"model.layers.{layer}.self_attn.o_proj": 256 for layer in range(3)}
+    first, second = plan("llama-7b", gpus(8, 8), [ranks], max_adapters=0).stages
+    assert (first.adapter_bytes, second.adapter_bytes) == (3 * 256 * 2 * 4096 * 2, 0)
+
+
+def test_defaults_give_way_to_a_short_context_but_stated_options_do_not():
+    roomy, tight = (plan("llama-13b", gpus(size, size), quantize="int4") for size in (7, 5.5))
+    assert (roomy.spare_adapters, roomy.economies, roomy.limits.context) == (3, [], 2048)
+    assert tight.spare_adapters == 0 and "--max-adapters 0" in tight.headline
+    stated = plan("llama-13b", gpus(5.5, 5.5), quantize="int4", max_adapters=3, max_batch=64)
+    assert (stated.spare_adapters, stated.limits.step_sequences) == (3, 64)
+    assert stated.limits.step_tokens < tight.limits.step_tokens
+
+
+def test_a_token_reads_only_its_experts():
+    [stage] = plan("mixtral-8x7b", gpus(200), quantize="none").stages
+    # The model has 46.7 billion parameters, of which a token uses 12.9 with the embedding.
+    assert stage.weight_bytes / 2 == pytest.approx(46.7e9, rel=0.002)
+    assert stage.step_read_bytes / 2 + 32000 * 4096 == pytest.approx(12.9e9, rel=0.002)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "context"),
+    [
+        *((name, {}, 2048) for name in "abd"),
+        *(
+            (f"c-{size}", {"groupsize": group}, 512)
+            for size in ("13b", "30b")
+            for group in (-1, 128)
+        ),
+        ("e", {}, 16385),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "fallback", [{}, {"kernels": "torch", "dtype": "float16"}], ids=["fast", "old"]
+)
+def test_the_five_scenarios_fit(name, options, context, fallback):
+    made = Blueprint(
+        LoadOptions.resolve(CONFIGS / f"scenario-{name}.yaml", **options, **fallback)
+    ).plan()
+    assert made.limits.context >= context
+    assert all(stage.peak_bytes <= stage.budget_bytes for stage in made.stages)
+    assert max(counts(made)) - min(counts(made)) <= 2
+
+
+def test_the_workspace_does_not_grow_with_the_context():
+    short, long = (
+        Blueprint(LoadOptions.resolve(CONFIGS / "scenario-e.yaml", max_context=tokens)).plan()
+        for tokens in (2048, 16384)
+    )
+    assert [s.workspace_bytes for s in short.stages] == [s.workspace_bytes for s in long.stages]
 
 
 def test_an_old_gpu_gets_float16_and_the_fallback():

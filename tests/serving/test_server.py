@@ -37,10 +37,17 @@ def call(server, path, body=None):
 
 
 @pytest.fixture(scope="module")
-def server(tiny, tmp_path_factory):
+def adapter(tiny, tmp_path_factory):
+    support.save_adapter(tiny, folder := tmp_path_factory.mktemp("adapter"))
+    return f"tuned={folder}"
+
+
+@pytest.fixture(scope="module")
+def server(tiny, adapter, tmp_path_factory):
     home, port = tmp_path_factory.mktemp("home"), support.free_port()
     log = tmp_path_factory.mktemp("log") / "output"
     flags = ["--model", str(tiny), "--served-name", "tiny", "--port", str(port), "--stages", "2"]
+    flags += ["--adapter", adapter]
     # Without the settings that an earlier test's cluster left in this process.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     with log.open("w") as output:
@@ -63,9 +70,17 @@ def server(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def local(tiny):
-    with support.load_in_process(tiny) as model:
+def local(tiny, adapter):
+    with support.load_in_process(tiny, adapter=adapter) as model:
         yield model
+
+
+def test_the_model_s_name_chooses_an_adapter(server, local):
+    answer = server.client.completions.create(
+        prompt="a", max_tokens=20, **GREEDY | {"model": "tuned"}
+    )
+    tuned, base = (local.generate(["a"], support.greedy(20), adapter=a)[0] for a in ("tuned", None))
+    assert answer.model == "tuned" and answer.choices[0].text == tuned.text != base.text
 
 
 def test_completions(server, local):

@@ -1,0 +1,261 @@
+"""Every quantized format, in shapes and combinations beyond those of the outside checkpoints."""
+
+import json
+import logging
+import random
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from raysharded.checkpoint import loader
+from raysharded.checkpoint.formats import identify
+from raysharded.checkpoint.formats.base import Matrix
+from raysharded.checkpoint.formats.settings import Settings
+from raysharded.checkpoint.locate import Source
+from raysharded.checkpoint.storage import Storage
+from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.model.spec import LinearSpec
+from tests import support
+from tests.checkpoint.packers import Packing, pack_folder, pack_linear
+from tests.support import assert_matches, load_in_process, load_oracle, refusal
+
+UP = "model.layers.1.mlp.up_proj"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def read_back(folder, stored, shape, settings):
+    save_file({f"x.{k}": t.contiguous() for k, t in stored.items()}, folder / "x.safetensors")
+    files = TensorFiles.open(Source("", folder), ["x.safetensors"])
+    storage = Storage({"x": identify(Matrix(files, "x", *shape), settings)}, "", "")
+    weights = loader.FileWeights(files, storage, support.DEVICE, torch.float32)
+    [weight] = weights.matrices(LinearSpec(("x",), shape[:1], shape[1]))
+    return weight
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_reading_loses_nothing(tmp_path, seed, monkeypatch):
+    monkeypatch.setattr(loader, "_CHUNK_WEIGHTS", 1)
+    rng = random.Random(seed)
+    kind = ["early", "grouped", "gptq", "gptq_v2", "awq", "ct", "ct-symmetric", "int8"][seed % 8]
+    packing = Packing(
+        kind,
+        bits=4 if kind == "awq" else rng.choice([2, 3, 4, 8]),
+        group=-1 if kind == "early" else rng.choice([-1, 16, 32, 48, 128, 1024]),
+        order=rng.choice([None, "own"]) if kind.startswith(("gptq", "ct")) else None,
+        scale_dtype=rng.choice([torch.float16, torch.bfloat16, torch.float32]),
+    )
+    shape = (8 * rng.randint(2, 20), rng.choice([32, 72, 96, 200, 320]))
+    stored, expected = pack_linear(
+        "x", torch.randn(shape, generator=torch.manual_seed(seed)), packing
+    )
+    settings = Settings(group_size=packing.group, gptq_version=2 if kind == "gptq_v2" else 1)
+
+    weight = read_back(tmp_path, stored, shape, settings)
+
+    exact = kind not in ("early", "int8")  # Those two divide in float32.
+    torch.testing.assert_close(
+        weight.dequantize().cpu(), expected, rtol=0, atol=0 if exact else 2e-6
+    )
+    assert weight.encoding.bits == (8 if kind == "int8" else packing.bits)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "block", "storage"),
+    [((200, 128), 64, torch.uint8), ((130, 96), 256, torch.bfloat16), ((67, 77), 64, torch.uint8)],
+)
+def test_four_bit_states_of_bitsandbytes(
+    tmp_path, kind, nested, shape, block, storage, monkeypatch
+):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    monkeypatch.setattr(loader, "_CHUNK_WEIGHTS", 1)
+    dense = torch.randn(shape, generator=torch.manual_seed(0)).to(support.DEVICE)
+    settings = {"blocksize": block, "compress_statistics": nested, "quant_type": kind}
+    packed, state = functional.quantize_4bit(dense, **settings)
+    stored = {f"weight.{name}": t.cpu() for name, t in state.as_dict(packed=True).items()}
+    state.shape = torch.Size([1, dense.numel()])  # It misreads rows that end inside a block.
+    expected = functional.dequantize_4bit(packed, state).view(shape)
+    stored["weight"] = packed.cpu().flatten().view(storage)[:, None]
+    torch.testing.assert_close(
+        read_back(tmp_path, stored, shape, Settings()).dequantize(), expected
+    )
+
+
+def test_a_model_that_transformers_saved_in_fp4(tiny, folder):
+    pytest.importorskip("bitsandbytes")
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="fp4")
+    saved = AutoModelForCausalLM.from_pretrained(
+        tiny, quantization_config=settings, dtype="float32"
+    )
+    saved.save_pretrained(folder)
+    with load_in_process(folder, stages=2) as model:
+        assert_matches(model, load_oracle(tiny, support.through_bitsandbytes("fp4")))
+
+
+@pytest.mark.parametrize(
+    "packing",
+    [
+        Packing("early", scale_dtype=torch.float32),
+        Packing("early", bits=3),
+        Packing("grouped", group=32, scale_dtype=torch.float32),
+        Packing("grouped", group=128),  # Only the MLP has groups, and its last one is short.
+        Packing("grouped", group=40),
+        Packing("gptq", group=32, order="own"),
+        Packing("gptq", bits=8, group=128, order="shared"),
+    ],
+    ids=range(7),
+)
+def test_early_files_need_no_settings(tiny, folder, packing):
+    oracle = load_oracle(pack_folder(folder, packing))
+    torch.save(load_file(folder / "model.safetensors"), folder.parent / "llama-4bit.pt")
+    with load_in_process(tiny, weights=folder.parent / "llama-4bit.pt", stages=2) as model:
+        assert_matches(model, oracle)
+
+
+@pytest.mark.parametrize("kind", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("where", ["config.json", "quantize_config.json", "quant_config.json"])
+def test_the_config_tells_gptq_s_versions_apart(tiny, folder, kind, where):
+    oracle = load_oracle(pack_folder(folder, Packing(kind, group=32)))
+    if where != "config.json":
+        shutil.copy(tiny / "config.json", folder)
+        (folder / where).write_text(json.dumps({"bits": 4, "format": kind}), encoding="utf-8-sig")
+    with load_in_process(folder) as model:
+        assert_matches(model, oracle)
+
+
+def test_symmetric_version_2_is_known_without_its_config(tiny, folder):
+    pack_folder(folder, Packing("gptq_v2", group=32))
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("qzeros")]:
+        tensors[name] = torch.full_like(tensors[name], 0x88888888 - 2**32)
+    save_file(tensors, folder / "model.safetensors")
+    with load_in_process(folder) as model:
+        expected = model.logits([5, 6])
+    shutil.copy(tiny / "config.json", folder)
+    with load_in_process(folder) as model:
+        assert model.logits([5, 6]).equal(expected)
+
+
+MIXED = {
+    "layers.0.": None,
+    "k_proj": None,
+    "layers.2.mlp.up_proj": Packing("gptq", bits=8, group=64),
+    "experts.1.w2": None,
+    "lm_head": Packing("gptq", group=32),
+}
+FALCON = {"model_type": "falcon", "new_decoder_architecture": True, "num_kv_heads": 2, "bias": True}
+MIXTRAL = {"model_type": "mixtral", "num_local_experts": 3}
+COMBINATIONS = [
+    ({"vocab_size": 320}, Packing("gptq", group=32, order="shared"), MIXED),
+    (MIXTRAL | {"vocab_size": 320}, Packing("gptq", group=32), MIXED),
+    (MIXTRAL, Packing("gptq", group=32, order="own"), {}),
+    (FALCON, Packing("awq", group=32), {}),
+    (FALCON, Packing("ct", group=32, order="own"), {}),
+]
+
+
+@pytest.mark.parametrize(("family", "packing", "exceptions"), COMBINATIONS, ids=range(5))
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.gpu)])
+def test_combinations(tmp_path, family, packing, exceptions, dtype):
+    support.save_llama(tmp_path, initializer_range=0.05, **family)
+    oracle, prompt = (
+        load_oracle(pack_folder(tmp_path, packing, exceptions)),
+        support.random_prompt(40),
+    )
+    with load_in_process(tmp_path, stages=2, dtype=dtype, max_batch=2) as model:
+        expected = support.oracle_logits(oracle, prompt)
+        error = support.relative_error(model.logits(prompt), expected)
+        assert error < (1e-4 if dtype == "float32" else 2e-2)
+
+
+def test_dense_layers_stay_dense_and_like_parts_are_joined(tmp_path, caplog):
+    family, packing, exceptions = COMBINATIONS[0]
+    pack_folder(support.save_llama(tmp_path, **family), packing, exceptions)
+    logging.getLogger("raysharded").addHandler(caplog.handler)
+    with load_in_process(tmp_path, quantize="nf4") as model:
+        layers = model._runtime.pipeline.stages[0].decoder.layers
+        kinds = [[torch.is_tensor(m) for m in layers[i].qkv.matrices] for i in "01"]
+        assert kinds == [[True], [False, True, False]]
+        assert [len(layers[i].mlp.up.matrices) for i in "12"] == [1, 2]
+    logging.getLogger("raysharded").removeHandler(caplog.handler)
+    assert "used as they are stored" in caplog.text
+
+
+def test_wbits_and_groupsize_are_checked(folder):
+    pack_folder(folder, Packing("grouped", bits=3, group=128))
+    load_in_process(folder, wbits=3, groupsize=128).close()
+    path = folder / "model.safetensors"
+    assert f"--wbits is 4, but {path} has 3-bit weights" in refusal(folder, wbits=4)
+    for wrong in (-1, 32):
+        assert f"is {wrong}, but {path} has groups of 128" in refusal(folder, groupsize=wrong)
+
+
+def compressed(**weights):
+    groups = {"group_0": {"weights": {"num_bits": 4} | weights}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": groups,
+    }
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "gptq", "checkpoint_format": "gptq_v3"}, "format 'gptq_v3'"),
+        ({"bits": 4, "is_marlin_format": True}, "format 'marlin'"),
+        ({"quant_method": "gptq", "bits": 5}, "bits 5"),
+        ({"quant_method": "gptq", "bits": "many"}, "malformed"),
+        ({"quant_method": "awq", "version": "GEMV"}, "version 'gemv'"),
+        ({"quant_method": "fp8"}, "quant_method 'fp8'"),
+        (compressed() | {"format": "float-quantized"}, "'float-quantized'"),
+        (compressed(type="float"), "type 'float'"),
+        (compressed() | {"transform_config": {"u": 1}}, "transform_config"),
+    ],
+    ids=range(9),
+)
+def test_unsupported_settings(folder, settings, message):
+    support.edit_json(folder / "config.json", quantization_config=settings)
+    text = refusal(folder)
+    assert message in text and str(folder / "config.json") in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "suffix", "change", "message"),
+    [
+        ("gptq", "g_idx", torch.zeros_like, "evenly among 2 groups"),
+        ("gptq", "g_idx", lambda t: t * 7, "evenly among 2 groups"),
+        ("gptq", "qzeros", None, f"lack {UP}.qzeros"),
+        ("gptq", "qweight", lambda t: t.view(torch.int16), "GEMV-fast"),
+        ("gptq", "scales", lambda t: t / 0, "scales that are not finite"),
+        ("grouped", "bias", lambda t: t + 1, f"holds {UP}.bias"),
+        ("early", "zeros", lambda t: t * torch.nan, "not finite"),
+        ("ct", "weight_zero_point", None, f"lack {UP}.weight_zero_point"),
+        ("int8", "SCB", None, f"{UP}.weight as int8"),
+    ],
+    ids=range(9),
+)
+def test_damaged_tensors(folder, kind, suffix, change, message):
+    pack_folder(folder, Packing(kind, group=-1 if kind == "early" else 32))
+    tensors = load_file(path := folder / "model.safetensors")
+    old = tensors.pop(f"{UP}.{suffix}")
+    save_file(tensors | ({f"{UP}.{suffix}": change(old)} if change else {}), path)
+    text = refusal(folder)
+    assert message in text and str(path) in text
+
+
+@pytest.mark.parametrize("kind", ["early", "grouped", "gptq", "awq", "ct", "int8"])
+@pytest.mark.parametrize("width", [80, 128, 320])
+def test_weights_that_do_not_fit_the_config(folder, kind, width):
+    pack_folder(folder, Packing(kind, group=-1 if kind == "early" else 32))
+    support.edit_json(folder / "config.json", intermediate_size=width)
+    text = refusal(folder)
+    assert "belong to another model" in text and f"{folder / 'model.safetensors'} stores" in text

@@ -1,0 +1,18 @@
+import pytest
+
+from raysharded.cli import main
+from raysharded.launch import Blueprint
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Run a command in this process. Stages, if it gets that far, run here too."""
+    start = Blueprint.start
+    monkeypatch.setattr(Blueprint, "start", lambda blueprint, *_, **__: start(blueprint, True))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main(list(map(str, arguments))), *capsys.readouterr()
+
+    return run
