@@ -47,6 +47,8 @@ class Checkpoint:
         """Whether opening them would download nothing."""
         if named := self._options.weights:
             return existing_path(named) is not None
+        if self.preset:
+            return self.preset.weights is None
         return self.source is not None and not self.source.on_hub
 
     @property
