@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -17,6 +18,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """Running a command in this process stops the log from reaching pytest."""
+    monkeypatch.setattr(logging.getLogger("raysharded"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture(scope="session")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from raysharded.checkpoint.containers import forget_whole_files
 from raysharded.checkpoint.discovery import (
+    SUFFIXES,
     NoWeightsError,
     find_weights,
     has_standard_weights,
@@ -36,20 +38,25 @@ class Checkpoint:
         self._options, self._default_quantize = options, default_quantize
         self.preset = find_preset(options.model)
         self.source = None if self.preset else locate(options.model)
-        self.config = self.preset.config if self.preset else _read_config(self.source)
-        self.spec = to_spec(self.config, self._config_name)
+        stated = self.preset.config if self.preset else _read_config(self.source)
+        self.config = modernize(stated)
+        where = self.source.folder / "config.json" if self.source else options.model
+        self.spec = to_spec(self.config, str(where))
         self.files: TensorFiles | None = None
-        self._settings = self._read_settings()
+        self._own_settings = (
+            read_settings(self.source.folder, stated) if self.source else Settings()
+        )
+        remote = self.source and options.weights and not self.weights_are_local
+        self._settings = self._settings_for(self._weights_source if remote else None)
         self.storage = self._declared_storage()
 
     @property
     def weights_are_local(self) -> bool:
         """Whether opening them would download nothing."""
+        on_hub = self.source is not None and self.source.on_hub
         if named := self._options.weights:
-            return existing_path(named) is not None
-        if self.preset:
-            return self.preset.weights is None
-        return self.source is not None and not self.source.on_hub
+            return existing_path(named) is not None or (named.endswith(SUFFIXES) and not on_hub)
+        return self.preset.weights is None if self.preset else not on_hub
 
     @property
     def storage_is_certain(self) -> bool:
@@ -69,7 +76,9 @@ class Checkpoint:
             if optional and not self._options.weights:
                 return
             raise
-        self._settings = self._read_settings(source)
+        self._settings = self._settings_for(source)
+        if not self._options.weights and not names[0].startswith(("model", "pytorch_model")):
+            log.info("The weights are in %s.", source.folder / names[0])
         try:
             self.spec, self.files, formats = survey(
                 self.spec, TensorFiles.open(source, names), self._settings
@@ -77,23 +86,28 @@ class Checkpoint:
         finally:
             forget_whole_files()
         self._check_flags(usual_packing(self.spec, formats), source.folder / names[0])
+        self._compare_configs(source)
         if any(each.encoding for each in formats.values()):
             self.storage = Storage.found(self.spec, formats)
-            if self._options.quantize:
-                log.warning("--quantize is for dense weights; these are used as they are stored.")
+            self._pass_over_quantize()
         else:
             self.storage = self._quantized_while_loading()
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         if named := self._options.tokenizer:
-            folder = locate(named).folder
+            folder = locate(named, flag="--tokenizer").folder
             if not has_tokenizer(folder):
                 raise InputError(f"--tokenizer {named} has no tokenizer.json or tokenizer.model.")
             return Tokenizer.open(folder, self.config)
-        for source in filter(None, (self.source, self._weights_source)):
-            if has_tokenizer(source.folder):
-                return Tokenizer.open(source.folder, self.config)
+        if self.source and has_tokenizer(self.source.folder):
+            return Tokenizer.open(self.source.folder, self.config)
+        if (apart := self._weights_source) and has_tokenizer(apart.folder):
+            # It may be some other model's. A vocabulary is padded by a few hundred at most.
+            found = Tokenizer.open(apart.folder, self.config)
+            if -1 <= self.spec.vocabulary - found.size <= self.spec.vocabulary // 100:
+                log.info("The tokenizer is the one in %s.", apart.folder)
+                return found
         if self.preset is None or self._options.random_weights:
             return None
         try:
@@ -115,10 +129,6 @@ class Checkpoint:
             token for token in tokens if token is not None and 0 <= token < self.spec.vocabulary
         )
 
-    @property
-    def _config_name(self) -> str:
-        return str(self.source.folder / "config.json") if self.source else self._options.model
-
     @cached_property
     def _weights_source(self) -> Source | None:
         options = self._options
@@ -129,12 +139,12 @@ class Checkpoint:
             return self.source
         if (path := existing_path(named)) and path.is_file():
             return Source(named, path.parent)
-        if not path and named.endswith((".pt", ".pth", ".bin", ".safetensors", ".gguf")):
+        if not path and named.endswith(SUFFIXES):
             # The name of a file in the model's folder or repository.
             if self.source and named in self.source.listing(remote=True):
                 return self.source
             raise InputError(f"There is no file {named}. Check --weights.")
-        return locate(named)
+        return locate(named, flag="--weights")
 
     def _find_weights(self) -> tuple[Source, list[str]]:
         source, options = self._weights_source, self._options
@@ -147,29 +157,49 @@ class Checkpoint:
             path = existing_path(options.weights)
             if path.is_file() if path else source is self.source:
                 return source, with_sibling_shards(Path(options.weights).name)
-        return find_weights(source, None if options.wbits in (0, 16) else options.wbits)
+        return find_weights(source, options.wbits not in (None, 0, 16), options.groupsize)
 
-    def _read_settings(self, weights: Source | None = None) -> Settings:
-        options, model = self._options, self.source
-        remote = model and options.weights and not self.weights_are_local
-        apart = weights or (self._weights_source if remote else None)
-        folders = [source.folder for source in (apart, model) if source]
-        # Beside a lone file, the settings may be those of some other model.
-        if weights and model and Path(weights.name).is_file():
-            folders.reverse()
-        settings = read_settings(folders)
+    def _settings_for(self, weights: Source | None) -> Settings:
+        """Those beside the weights come first."""
+        settings = self._own_settings
+        if weights and weights != self.source:
+            nearer = read_settings(weights.folder, _config_beside(weights))
+            settings = nearer if nearer.method else settings
         if self.preset and not settings.method:
             settings = self.preset.settings
-        if weights is None and options.wbits in (2, 3, 4, 8):
-            settings = settings._replace(method=settings.method or "gptq", bits=options.wbits)
-        if options.groupsize and (weights is None or not settings.group_size or self.preset):
-            settings = settings._replace(group_size=options.groupsize)
+        if self._options.groupsize and not (settings.where and settings.group_size):
+            settings = settings._replace(group_size=self._options.groupsize)
         return settings
 
     def _declared_storage(self) -> Storage:
-        if self._settings.method:
-            return Storage.declared(self.spec, self._settings)
-        return self._quantized_while_loading()
+        settings, options = self._settings, self._options
+        if options.wbits in (2, 3, 4, 8) and not settings.where:
+            settings = settings._replace(method=settings.method or "gptq", bits=options.wbits)
+        if not settings.method:
+            return self._quantized_while_loading()
+        storage = Storage.declared(self.spec, settings)
+        if options.random_weights:
+            self._check_flags(usual_packing(self.spec, storage.formats), settings.where)
+            self._pass_over_quantize()
+        return storage
+
+    def _pass_over_quantize(self) -> None:
+        if self._options.quantize:
+            log.warning("--quantize is for dense weights; these are used as they are stored.")
+
+    def _compare_configs(self, weights: Source) -> None:
+        """Tensors show a model's sizes, but not these."""
+        if weights == self.source or not (stated := _config_beside(weights)):
+            return
+        with suppress(InputError):
+            theirs = to_spec(modernize(stated), "")
+            for name in ("rotary", "norm_eps", "windows", "heads"):
+                if getattr(theirs, name) != getattr(self.spec, name):
+                    log.warning(
+                        "%s differs from the config of --model (in %s), which is the one in use.",
+                        *(weights.folder / "config.json", name),
+                    )
+                    return
 
     def _quantized_while_loading(self) -> Storage:
         # A quantizer that chose to leave every layer dense is obeyed too.
@@ -178,7 +208,7 @@ class Checkpoint:
         method = self._options.quantize or default
         return Storage.quantized(self.spec, Quantization(method, self._options.group_size))
 
-    def _check_flags(self, packing: tuple[int, int], path: Path) -> None:
+    def _check_flags(self, packing: tuple[int, int], path: Path | str) -> None:
         (bits, size), options = packing, self._options
         if options.wbits and options.wbits != bits:
             found = "is dense (--quantize packs it)" if bits == 16 else f"has {bits}-bit weights"
@@ -192,6 +222,14 @@ class Checkpoint:
             )
 
 
+def _config_beside(weights: Source) -> dict[str, Any]:
+    """A folder with a lone weight file may have any program's config.json."""
+    try:
+        return read_json(weights.folder / "config.json")
+    except InputError:
+        return {}
+
+
 def _read_config(source: Source | None) -> dict[str, Any]:
     assert source is not None
     path = source.folder / "config.json"
@@ -203,4 +241,4 @@ def _read_config(source: Source | None) -> dict[str, Any]:
                 f"{source.name} is an adapter. Give it as --adapter, beside its model."
             )
         raise InputError(f"{source.name} has no config.json, so it is not a model's folder.")
-    return modernize(read_json(path))
+    return read_json(path)

@@ -178,6 +178,10 @@ def _unpickle(path: Path, device: str) -> dict[str, Tensor]:
             content = content[key]
     if not isinstance(content, dict):
         raise InputError(f"{path} holds a {type(content).__name__}, not tensors by name.")
+    for name, value in content.items():
+        # Early bitsandbytes gives as text what later releases give as a tensor.
+        if str(name).endswith(".weight_format") and isinstance(value, str) and value != "row":
+            raise InputError(f"{name} in {path} is one GPU's tiling; only rows are supported.")
     return {
         str(name): value.detach()
         for name, value in content.items()

@@ -74,18 +74,16 @@ class Source:
             ) from None
 
 
-def locate(name: str, revision: str | None = None) -> Source:
+def locate(name: str, revision: str | None = None, flag: str = "--model") -> Source:
     path = existing_path(name)
     if path and path.is_dir():
         return Source(name, path.resolve())
     if path:
         check_file(path)
-        raise InputError(
-            f"{name} is a file, where a folder is needed. Give --model the folder that holds "
-            "config.json, and --weights a weight file."
-        )
+        weights = ", and --weights a weight file" if flag == "--model" else ""
+        raise InputError(f"{name} is a file. Give {flag} the folder that holds it{weights}.")
     if not _HUB_ID.fullmatch(name):
-        raise InputError(f"There is no folder {name}. Give a model's folder or its hub id.")
+        raise InputError(f"There is no folder {name}. Give {flag} a folder or a hub id.")
 
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.errors import GatedRepoError

@@ -20,7 +20,10 @@ _REFINED_WEB_NAMES = {
     "n_embed": "hidden_size",
 }
 # Read elsewhere or not at all, and transformers rejects some values that old files have for them.
-_UNUSED = ("auto_map", "quantization_config", "compression_config", "pad_token_id")
+_UNUSED = (
+    *("auto_map", "quantization_config", "compression_config", "pad_token_id"),
+    *("use_cache", "torch_dtype", "dtype", "initializer_range", "pretraining_tp"),
+)
 
 
 def modernize(raw: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +89,9 @@ def _to_spec(config: Any) -> ModelSpec:
     rotary, context = _rotary_and_context(config, head_size)
     if 2 * len(rotary.frequencies) != head_size:
         raise ValueError("rotary embeddings that cover only part of a head are not supported")
+    eps = config.layer_norm_epsilon if falcon else config.rms_norm_eps
+    if context < 2 or not 0 <= eps < 1:
+        raise ValueError(f"a context of {context} or a norm epsilon of {eps} is out of range")
     return ModelSpec(
         family=_falcon_family(config) if falcon else FAMILIES[config.model_type],
         layers=config.num_hidden_layers,
@@ -96,7 +102,7 @@ def _to_spec(config: Any) -> ModelSpec:
         head_size=head_size,
         vocabulary=config.vocab_size,
         context=context,
-        norm_eps=config.layer_norm_epsilon if falcon else config.rms_norm_eps,
+        norm_eps=eps,
         rotary=rotary,
         tied=bool(config.tie_word_embeddings),
         biases=_biases(config),

@@ -51,6 +51,13 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
         found = identify(matrix, settings)
         formats[matrix.name] = distinct.setdefault(found, found)
         known.update(f"{matrix.name}.{suffix}" for suffix in found.suffixes)
+    # One folder may have files with and without act-order, but one file has it throughout.
+    declared = settings.act_order and settings.method == "compressed-tensors"
+    if declared or any(found.order for found in distinct):
+        for matrix in matrices:
+            found = formats[matrix.name]
+            if found.groups_suffix and found.encoding and found.encoding.group_size < matrix.inputs:
+                files.entry(f"{matrix.name}.{found.groups_suffix}")
     _refuse_strays(spec, files, known)
     return Survey(spec, files, formats)
 

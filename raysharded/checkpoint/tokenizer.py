@@ -22,13 +22,17 @@ def _load(folder: Path, config: dict[str, Any], stated: dict[str, Any]) -> Any:
     from transformers import AutoTokenizer, LlamaTokenizer
 
     kind, converted = str(stated.get("tokenizer_class")), (folder / "tokenizer.json").is_file()
-    if kind != "LLaMATokenizer" and (converted or not (folder / "tokenizer.model").is_file()):
+    sentencepiece_only = not converted and (folder / "tokenizer.model").is_file()
+    # The first LLaMA folders leave their special tokens empty, and say nothing of a start token.
+    spelled = {name: stated.get(name) for name in _SENTENCEPIECE_TOKENS}
+    spelled = {name: v.get("content") if isinstance(v, dict) else v for name, v in spelled.items()}
+    early = kind == "LLaMATokenizer" or (
+        kind.startswith("LlamaTokenizer") and "" in spelled.values()
+    )
+    if not early and not sentencepiece_only:
         known = transformers_config(config)
         return AutoTokenizer.from_pretrained(folder, config=known, trust_remote_code=False)
-    # The first LLaMA folders leave their special tokens empty, and say nothing of a start token.
-    tokens: dict[str, Any] = {
-        name: token for name, token in _SENTENCEPIECE_TOKENS.items() if not stated.get(name)
-    }
+    tokens: dict[str, Any] = {n: t for n, t in _SENTENCEPIECE_TOKENS.items() if not spelled[n]}
     start = stated.get("add_bos_token", True)
     return LlamaTokenizer.from_pretrained(folder, add_bos_token=start, **tokens)
 
@@ -42,6 +46,7 @@ class Tokenizer:
         self.start_token: int | None = inner.bos_token_id
         self.end_token: int | None = inner.eos_token_id
         self.has_chat_template = bool(inner.chat_template)
+        self.size = len(inner)
         self.longest_token = max(map(len, inner.get_vocab()))
         # The first call may reset stored padding and truncation, which must not race a decode.
         self._anchor = self.encode("a", special_tokens=False)

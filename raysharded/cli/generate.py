@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import logging
 import sys
@@ -121,6 +122,8 @@ class _Session:
 
 
 def _lines(at_terminal: bool) -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):  # A stray byte is then one prompt's mistake.
+        sys.stdin.reconfigure(errors="surrogateescape")
     while True:
         if at_terminal:
             print("> ", end="", file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from raysharded.planning.footprint import Footprint
 from raysharded.planning.memory import Comforts, activations_per_token
 
 ESSENTIAL_CONTEXT = 2048
-"""Up to this length, context matters more than speed or room for adapters."""
+"""Defaults give way to a context of up to this length unasked, and to any that is asked for."""
 
 _STEP_TOKENS = {"cuda": (2048, 1024, 512, 256), "cpu": (512, 256)}
 _ACTIVATION_SHARE = 0.02

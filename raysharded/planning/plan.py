@@ -103,18 +103,14 @@ def make_plan(
     levels = comfort_levels(footprint, options, devices[0].kind, min(budgets))
     planners = [_Planner(footprint, given, options, devices, budgets, level) for level in levels]
 
-    def roomiest(context: int) -> _Planner:
-        essential = min(context, ESSENTIAL_CONTEXT)
-        return next((planner for planner in planners if planner.split(essential)), planners[-1])
-
-    planner = roomiest(options.max_context or spec.context)
-    context = options.max_context or planner.longest_context()
-    if context and (split := planner.split(context)):
-        return planner.plan(split, context, levels[0])
-    context = context or min(_LEAST_DEFAULT_CONTEXT, spec.context)
-    # Larger budgets would bring the comforts back, unless the context is an essential one.
-    advisor = planners[0] if context > ESSENTIAL_CONTEXT else planners[-1]
-    raise advisor.shortfall(context, roomiest(spec.context).longest_context())
+    roomy, frugal = planners[0], planners[-1]
+    context = options.max_context or max(
+        roomy.longest_context(), min(frugal.longest_context(), ESSENTIAL_CONTEXT)
+    )
+    for planner in planners if context else ():
+        if split := planner.split(context):
+            return planner.plan(split, context, levels[0])
+    raise frugal.shortfall(context or min(_LEAST_DEFAULT_CONTEXT, spec.context))
 
 
 class _Planner:
@@ -200,8 +196,8 @@ class _Planner:
             step_read_bytes=footprint.read_per_step(layers),
         )
 
-    def shortfall(self, context: int, longest: int) -> InputError:
-        stages = len(self._devices)
+    def shortfall(self, context: int) -> InputError:
+        stages, longest = len(self._devices), self.longest_context()
         shorter = f"--max-context {longest} would fit. " if longest else ""
 
         def kv(stage: int, layers: range) -> int:
@@ -230,7 +226,7 @@ class _Planner:
             f"The model ({self._footprint.storage.label}) does not fit in "
             f"{' + '.join(map(format_bytes, self._budgets))} with a context of {context} tokens: "
             f"it is {format_bytes(short)} short. {shorter}Budgets that would fit: --gpu-memory "
-            f"{enough} --step-tokens {self._comforts.step_tokens}."
+            f"{enough}."
         )
 
 

@@ -87,7 +87,7 @@ def test_on_quantized_weights_which_stay_as_they_are(tmp_path, family, packing):
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.gpu)])
 def test_on_experts_and_their_router(tmp_path, dtype):
-    """peft no longer writes these, so the oracle has the update merged in."""
+    """As peft wrote them while experts were linears. The oracle has the update merged in."""
     shape = {"model_type": "mixtral", "num_local_experts": 3, "initializer_range": 0.05}
     dense = pack_folder(support.save_llama(tmp_path, **shape), Packing("gptq", group=32))
     tensors, lora = load_file(dense / "model.safetensors"), {}
@@ -142,6 +142,36 @@ def test_requests_for_different_adapters_share_a_step(tiny, oracle, saved, tmp_p
         )
 
 
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ({"model_type": "mixtral", "num_local_experts": 3}, "all-linear"),
+        ({"model_type": "mixtral", "num_local_experts": 3}, ["w2", "gate"]),
+        ({"model_type": "qwen3_moe", "num_experts": 9, "moe_intermediate_size": 32}, "all-linear"),
+    ],
+    ids=range(3),
+)
+def test_on_fused_experts(tmp_path, family, targets):
+    support.save_llama(tmp_path, **family)
+    tuned = save_adapter(tmp_path, tmp_path / "a", target_modules=targets, use_rslora=True)
+    assert any(".experts." in key for key in load_file(tmp_path / "a" / WEIGHTS))
+    with load_in_process(tmp_path, stages=2, adapter=tmp_path / "a") as model:
+        assert_matches(model, tuned, adapter="a")
+
+
+def test_a_named_file_and_a_trainer_s_checkpoint(tiny, saved, adapter):
+    (inner := adapter / "checkpoint-50").mkdir()
+    torch.save(load_file(adapter / WEIGHTS), inner / "pytorch_model.bin")
+    torch.save({}, inner / "adapter_model.bin")
+    with load_in_process(tiny, adapter={"a": inner / "pytorch_model.bin"}) as model:
+        assert_matches(model, saved[1], adapter="a")
+
+
+def test_tensors_that_the_config_does_not_target(tiny, adapter):
+    support.edit_json(adapter / "adapter_config.json", target_modules=["q_proj"])
+    assert "v_proj, which" in (text := refusal(tiny, adapter=adapter)) and "does not target" in text
+
+
 @pytest.mark.parametrize("name", ["adapter_model.bin", "pytorch_model.bin"])
 def test_as_older_tools_saved_it(tiny, saved, adapter, name):
     tensors = load_file(adapter / WEIGHTS)
@@ -166,7 +196,6 @@ def test_as_older_tools_saved_it(tiny, saved, adapter, name):
         {"modules_to_save": ["norm"]},
         {"init_lora_weights": "pissa"},
         {"layer_replication": [[0, 2]]},
-        {"target_parameters": ["experts.down_proj"]},
         {"peft_type": "IA3"},
         {"next_year_s_variant": 1},
     ],

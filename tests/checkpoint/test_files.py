@@ -56,6 +56,7 @@ def test_an_index_stays_in_its_folder(folder):
         ({"quantization_config": {"quant_method": "exl2"}}, "quant_method 'exl2'"),
         ({"model_type": "falcon", "alibi": True}, "turns on alibi"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"max_position_embeddings": 0}, "out of range"),
         ({"hidden_size": None}, "needs hidden_size"),
         ({"num_key_value_heads": 3}, "cannot share 3"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "'spiral'"),
@@ -197,6 +198,31 @@ def test_finding_a_quantizer_s_file(tiny, folder):
     assert "several sets of weights: a.pt, b.pt" in refusal(folder, wbits=4)
     assert method(weights="b.pt") == "gptq"
     assert "There is no file c.pt" in refusal(folder, weights="c.pt")
+
+
+def test_flags_and_pointers_do_not_change_which_model_loads(tiny, folder, tmp_path):
+    def label(model=folder, **options):
+        with support.load_in_process(model, **options) as loaded:
+            return loaded._runtime.plan.storage.label
+
+    (shelf := tmp_path / "models").mkdir()
+    for name, group in (("m-4bit", -1), ("m-4bit-32g", 32)):
+        pack_folder(
+            other := shutil.copytree(tiny, tmp_path / name), Packing("grouped", group=group)
+        )
+        torch.save(load_file(other / "model.safetensors"), shelf / f"{name}.pt")
+    pack_folder(folder, Packing("awq", group=32))
+    (link := shelf / "m-hf").symlink_to(folder)
+    assert label(link, wbits=4).startswith("AWQ")
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    assert label(link, groupsize=32) == "GPTQ 4-bit in groups of 32"
+    assert label(link, groupsize=-1) == "GPTQ 4-bit"
+
+
+def test_another_config_beside_the_weights_is_pointed_out(tiny, folder, logged):
+    support.edit_json(folder / "config.json", rms_norm_eps=1e-3, use_cache=None, torch_dtype="auto")
+    support.load_in_process(tiny, weights=folder).close()
+    assert "differs from the config of --model (in norm_eps)" in logged.text
 
 
 class Payload:

@@ -1,7 +1,6 @@
 """Every quantized format, in shapes and combinations beyond those of the outside checkpoints."""
 
 import json
-import logging
 import random
 import shutil
 
@@ -131,6 +130,40 @@ def test_the_config_tells_gptq_s_versions_apart(tiny, folder, kind, where):
         assert_matches(model, oracle)
 
 
+@pytest.mark.parametrize("kinds", [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
+def test_the_settings_beside_a_file_are_its_own(tiny, tmp_path, kinds):
+    first, second = (shutil.copytree(tiny, tmp_path / kind) for kind in kinds)
+    pack_folder(first, Packing(kinds[0], group=32))
+    oracle = load_oracle(pack_folder(second, Packing(kinds[1], group=32)))
+    with load_in_process(first, weights=second / "model.safetensors") as model:
+        assert_matches(model, oracle)
+
+
+def test_a_version_that_cannot_be_trusted(folder):
+    pack_folder(folder, Packing("grouped", group=32))
+    (path := folder / "quantize_config.json").write_text('{"bits": 8, "format": "gptq_v2"}')
+    assert f"other bits or groups than {path}" in refusal(folder)
+    support.edit_json(folder / "config.json", quantization_config={"checkpoint_format": "gptq"})
+    assert "both gptq and gptq_v2" in refusal(folder)
+
+
+def test_int8_in_a_gpu_s_tiling(folder):
+    pack_folder(folder, Packing("int8"))
+    tensors = load_file(folder / "model.safetensors")
+    for stated in ("col_turing", torch.tensor(2, dtype=torch.uint8)):
+        torch.save(tensors | {f"{UP}.weight_format": stated}, folder / "old.bin")
+        assert "one GPU's tiling" in refusal(folder, weights=folder / "old.bin")
+
+
+@pytest.mark.parametrize(("kind", "suffix"), [("gptq", "g_idx"), ("ct", "weight_g_idx")])
+def test_act_order_with_one_order_missing(folder, kind, suffix):
+    pack_folder(folder, Packing(kind, group=32, order="own"))
+    tensors = load_file(folder / "model.safetensors")
+    del tensors[f"{UP}.{suffix}"]
+    save_file(tensors, folder / "model.safetensors")
+    assert f"lack {UP}.{suffix}" in refusal(folder)
+
+
 def test_symmetric_version_2_is_known_without_its_config(tiny, folder):
     pack_folder(folder, Packing("gptq_v2", group=32))
     tensors = load_file(folder / "model.safetensors")
@@ -176,17 +209,15 @@ def test_combinations(tmp_path, family, packing, exceptions, dtype):
         assert error < (1e-4 if dtype == "float32" else 2e-2)
 
 
-def test_dense_layers_stay_dense_and_like_parts_are_joined(tmp_path, caplog):
+def test_dense_layers_stay_dense_and_like_parts_are_joined(tmp_path, logged):
     family, packing, exceptions = COMBINATIONS[0]
     pack_folder(support.save_llama(tmp_path, **family), packing, exceptions)
-    logging.getLogger("raysharded").addHandler(caplog.handler)
     with load_in_process(tmp_path, quantize="nf4") as model:
         layers = model._runtime.pipeline.stages[0].decoder.layers
         kinds = [[torch.is_tensor(m) for m in layers[i].qkv.matrices] for i in "01"]
         assert kinds == [[True], [False, True, False]]
         assert [len(layers[i].mlp.up.matrices) for i in "12"] == [1, 2]
-    logging.getLogger("raysharded").removeHandler(caplog.handler)
-    assert "used as they are stored" in caplog.text
+    assert "used as they are stored" in logged.text
 
 
 def test_wbits_and_groupsize_are_checked(folder):

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import sentencepiece
+from transformers import LlamaTokenizer
 
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import LoadOptions
@@ -42,14 +43,19 @@ def pieces():
         {"tokenizer_class": "LLaMATokenizer", "model_max_length": 10**30} | EMPTY,
         {"tokenizer_class": "LlamaTokenizer"} | EMPTY,
         {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>"},
+        {"tokenizer_class": "LlamaTokenizer"}
+        | {name: {"__type": "AddedToken", "content": ""} for name in EMPTY},
         None,
     ],
-    ids=range(4),
+    ids=range(5),
 )
-def test_a_sentencepiece_file_alone(tiny, tmp_path, pieces, stated):
+@pytest.mark.parametrize("converted", [False, True])
+def test_early_folders(tiny, tmp_path, pieces, stated, converted):
     shutil.copy(tiny / "config.json", tmp_path)
     support.edit_json(tmp_path / "config.json", bos_token_id=0, eos_token_id=1, pad_token_id=-1)
     (tmp_path / "tokenizer.model").write_bytes(pieces)
+    if converted:
+        LlamaTokenizer.from_pretrained(tmp_path, add_bos_token=True).save_pretrained(tmp_path)
     if stated:
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(stated))
         (tmp_path / "special_tokens_map.json").write_text("{}")

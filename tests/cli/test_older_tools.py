@@ -9,7 +9,8 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from raysharded import Sampling, ShardedModel
 from raysharded.checkpoint.presets import PRESETS
@@ -65,6 +66,22 @@ def test_llmtune_s_prompt(run, llmtune, requests):
     code, out, err = run(*llmtune, "--prompt", "the", "--top_k=7")
     assert code == 0 and out.startswith("the") and "preset of llmtune" in err
     assert requests == [("the", Sampling(min_tokens=8, max_tokens=198, top_p=0.95, top_k=7), None)]
+
+
+def test_what_else_lies_beside_a_preset_s_weights_is_passed_over(run, llmtune, tmp_path, requests):
+    (tmp_path / "config.json").write_text("// another program's")
+    other = Tokenizer(models.WordLevel({"x": 0}, unk_token="x"))
+    PreTrainedTokenizerFast(tokenizer_object=other).save_pretrained(tmp_path)
+    assert run(*llmtune, "--prompt", "the", "--max-length", 4)[0] == 0
+    assert requests[0][0] == "the"
+
+
+def test_a_stray_byte_at_a_terminal_spoils_one_line(run, tiny, requests, monkeypatch):
+    typed = io.TextIOWrapper(io.BytesIO(b"caf\xe9\na\n"), encoding="utf-8")
+    monkeypatch.setattr(typed, "isatty", lambda: True)
+    monkeypatch.setattr("sys.stdin", typed)
+    code, _, err = run("generate", "--model", tiny, "--interactive", "--max-new-tokens", 1)
+    assert (code, len(requests)) == (0, 1) and "not valid Unicode" in err
 
 
 def test_llmtune_s_instruction(run, llmtune, requests):

@@ -53,15 +53,28 @@ def test_a_plan_fits_and_a_refusal_says_what_would(seed):
     except InputError as error:
         if shorter := re.search(r"--max-context (\d+)", str(error)):
             assert plan(shape, devices, **options | {"max_context": int(shorter[1])})
-        budgets, tokens = re.search(r"--gpu-memory (.*) --step-tokens (\d+)", str(error)).groups()
-        made = plan(shape, devices, **options | {"gpu_memory": budgets, "step_tokens": tokens})
+        budgets = re.search(r"--gpu-memory (.*)\.$", str(error))[1]
+        made = plan(shape, devices, **options | {"gpu_memory": budgets})
     else:
         if not options["max_context"] and made.limits.context < SHAPES[shape].context:
-            with pytest.raises(InputError, match="short"):
-                plan(shape, devices, **options | {"max_context": made.limits.context + 1})
+            try:
+                longer = plan(shape, devices, **options | {"max_context": made.limits.context + 1})
+                assert made.limits.context >= 2048 and longer.economies
+            except InputError as error:
+                assert "short" in str(error)
     assert all(stage.peak_bytes <= stage.budget_bytes for stage in made.stages)
     assert sum(counts(made)) == SHAPES[shape].layers
     assert made.limits.kv_blocks * 16 >= made.limits.context
+
+
+def test_more_memory_never_shortens_the_context():
+    sizes = [size / 20 for size in range(64, 80)]
+    plans = [plan("mistral-7b-awq", gpus(size, size), quantize="int4") for size in sizes]
+    contexts = [made.limits.context for made in plans]
+    assert contexts == sorted(contexts) and contexts[0] <= 2048 < contexts[-1]
+    assert all(
+        plan("mistral-7b-awq", gpus(n, n), quantize="int4", max_context=3000) for n in sizes[1:]
+    )
 
 
 def test_the_head_counts_as_work():

@@ -100,12 +100,24 @@ def guess_settings(matrices: Iterable[Matrix], settings: Settings) -> Settings:
         return settings
     if settings.gptq_version is None and _all_zeros_are_eight(packed[0]):
         settings = settings._replace(gptq_version=2)
+    if settings.gptq_version == 2 and not any(_fits(matrix, settings) for matrix in packed):
+        raise packed[0].refusal(
+            "qweight",
+            f"has other bits or groups than {settings.where} states, so that file's gptq_v2 may "
+            "not hold for it either. Correct the settings, or move the weights away from them",
+        )
     counts = {(matrix.inputs, matrix.shape("scales")[0]) for matrix in packed}
     usual = (2**power for power in range(3, 14))
     for size in (settings.group_size or 0, *usual, *(inputs // n for inputs, n in counts)):
         if size > 0 and all(-(-inputs // size) == groups for inputs, groups in counts):
             return settings._replace(group_size=size)
     return settings
+
+
+def _fits(matrix: Matrix, settings: Settings) -> bool:
+    size, groups = settings.group_size, matrix.shape("scales")[0]
+    same_groups = size is None or groups == (1 if size < 0 else -(-matrix.inputs // size))
+    return same_groups and _bits(matrix) == settings.bits
 
 
 def _all_zeros_are_eight(matrix: Matrix) -> bool:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from raysharded.checkpoint.locate import read_json
 from raysharded.errors import InputError
 
-SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+_FILES = ("quantize_config.json", "quant_config.json")
 SUPPORTED = "GPTQ, AWQ, bitsandbytes, compressed-tensors or dense weights"
 
 _GPTQ_VERSIONS = {"gptq": 1, "gptq_v2": 2}
@@ -27,33 +26,32 @@ class Settings(NamedTuple):
     gptq_version: int | None = None
     asymmetric: bool = False
     """Whether every linear must have zero points."""
+    where: str = ""
+    """The files that say so."""
 
 
-def read_settings(folders: Iterable[Path]) -> Settings:
-    """From the first of these folders that says anything."""
-    for folder in folders:
-        stated: dict[str, Any] = {}
-        paths = []
-        for path in filter(Path.is_file, (folder / n for n in (*SETTINGS_FILES, "config.json"))):
-            content: Any = read_json(path)
-            if path.name == "config.json":
-                content = content.get("quantization_config") or content.get("compression_config")
-            if isinstance(content, dict) and content:
-                stated |= {key: value for key, value in content.items() if value is not None}
-                paths.append(str(path))
-        if stated:
-            where = " with ".join(reversed(paths))
-            try:
-                return _parse(stated)
-            except _UnsupportedError as error:
-                raise InputError(
-                    f"{where} has {error}, which is not supported. Use {SUPPORTED}."
-                ) from None
-            except (TypeError, ValueError, AttributeError, LookupError) as error:
-                raise InputError(
-                    f"{where} has malformed quantization settings: {error!r}."
-                ) from None
-    return Settings()
+def read_settings(folder: Path, config: dict[str, Any]) -> Settings:
+    """`config` is the folder's config.json."""
+    paths = [path for name in _FILES if (path := folder / name).is_file()]
+    sources = {path: read_json(path) for path in paths}
+    inner = config.get("quantization_config") or config.get("compression_config")
+    if isinstance(inner, dict):
+        sources[folder / "config.json"] = inner
+    pairs = [(k, v) for stated in sources.values() for k, v in stated.items() if v is not None]
+    if not pairs:
+        return Settings()
+    where = " with ".join(map(str, reversed(sources)))
+    kinds = {str(value).lower() for key, value in pairs if key in ("checkpoint_format", "format")}
+    if kinds >= _GPTQ_VERSIONS.keys():
+        raise InputError(
+            f"{where} names both gptq and gptq_v2 as the format. Remove the wrong one."
+        )
+    try:
+        return _parse(dict(pairs))._replace(where=where)
+    except _UnsupportedError as error:
+        raise InputError(f"{where} has {error}, which is not supported. Use {SUPPORTED}.") from None
+    except (TypeError, ValueError, AttributeError, LookupError) as error:
+        raise InputError(f"{where} has malformed quantization settings: {error!r}.") from None
 
 
 class _UnsupportedError(Exception):
