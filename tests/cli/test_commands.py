@@ -107,8 +107,10 @@ def test_plan_checks_the_headers(run, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("weights", [[], ["--random-weights"]])
-def test_bench_has_a_row_per_system_and_case(run, tiny, weights):
+def test_bench_has_a_row_per_system_and_case(run, tmp_path, weights):
     pytest.importorskip("bitsandbytes")
+    # With AVX-512, bitsandbytes cannot run rows that end inside a block.
+    tiny = support.save_llama(tmp_path, intermediate_size=128)
     sizes = ["--prompt-tokens", 20, "--new-tokens", 4, "--batches", 1, 3, 70, "--repeats", 1]
     code, out, _ = run("bench", "--model", tiny, *weights, *sizes, "--in-process", "--json")
     report = json.loads(out)
