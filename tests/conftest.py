@@ -6,6 +6,8 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # As in a stage's process.
 
@@ -14,8 +16,17 @@ pytest.register_assert_rewrite("tests.support")
 from tests import support  # noqa: E402
 
 
+def pytest_xdist_auto_num_workers():
+    """Ray's tests mostly wait, so the others run beside them. On a GPU, tests measure memory."""
+    return 0 if torch.cuda.is_available() else 2
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        # One worker takes all that share a Ray cluster or a server, in order.
+        uses_ray = item.path.parent.name in ("cluster", "serving")
+        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else "rest"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
 
