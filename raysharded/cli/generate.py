@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> None:
     adapter = chosen_adapter(arguments, options)
     blueprint = Blueprint(options)
     preset = blueprint.checkpoint.preset
-    session = _Session(arguments, DIALECTS[preset.tool] if preset else OURS, adapter)
+    conversation = _Conversation(arguments, DIALECTS[preset.tool] if preset else OURS, adapter)
 
     reader = blueprint.preflight()
     if preset:
@@ -47,18 +47,18 @@ def run(arguments: Namespace) -> None:
             "%s is a preset of %s, whose defaults and template apply.", options.model, preset.tool
         )
     if mode is None:
-        session.choose_mode(reader)
+        conversation.choose_mode(reader)
     else:
-        session.mode = mode
-        session.encode(reader, getattr(arguments, mode))
+        conversation.mode = mode
+        conversation.encode(reader, getattr(arguments, mode))
     with ShardedModel(runtime := blueprint.start()) as model:
         if mode is not None:
-            session.answer(model, runtime.prompts, getattr(arguments, mode))
+            conversation.answer(model, runtime.prompts, getattr(arguments, mode))
         if arguments.interactive:
-            session.converse(model, runtime.prompts)
+            conversation.converse(model, runtime.prompts)
 
 
-class _Session:
+class _Conversation:
     def __init__(self, arguments: Namespace, dialect: Dialect, adapter: str | None) -> None:
         self._flags, self._dialect = SamplingFlags(arguments, dialect), dialect
         self._adapter, self._as_json = adapter, arguments.json
@@ -118,7 +118,7 @@ class _Session:
             except (InputError, KeyboardInterrupt) as error:
                 if not at_terminal:
                     raise
-                log.warning("%s", str(error) or "Interrupted. Ctrl-D ends the session.")
+                log.warning("%s", str(error) or "Interrupted. Ctrl-D quits.")
 
 
 def _lines(at_terminal: bool) -> Iterator[str]:

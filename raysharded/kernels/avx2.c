@@ -39,40 +39,59 @@ static inline void decode(const uint8_t *strip, int bits, const float *codebook,
     }
 }
 
+typedef struct {
+    const float *x, *scales, *codebook;
+    const uint8_t *codes;
+    const void *zeros;
+    int rows, outputs, strips, strips_per_group, float_zeros;
+} Problem;
+
+// Inlined for each width, so that the inner loop does not ask for it.
+static inline __attribute__((always_inline)) void add_tile(Problem p, int first, int count, int bits,
+                                                           __m256 *sums) {
+    const size_t strip_bytes = STRIP * bits / 8;
+    float zeros[TILE];
+    for (int strip = 0; strip < p.strips; strip++) {
+        const size_t group = (size_t)(strip / p.strips_per_group) * p.outputs + first;
+        if (p.zeros && strip % p.strips_per_group == 0)
+            for (int n = 0; n < count; n++)
+                zeros[n] = p.float_zeros ? ((const float *)p.zeros)[group + n]
+                                         : ((const uint8_t *)p.zeros)[group + n];
+        const uint8_t *packed = p.codes + ((size_t)strip * p.outputs + first) * strip_bytes;
+        for (int n = 0; n < count; n++, packed += strip_bytes) {
+            // The next strip is too far away for the hardware to guess.
+            __builtin_prefetch(packed + p.outputs * strip_bytes);
+            __m256 values[4], scale = _mm256_set1_ps(p.scales[group + n]);
+            decode(packed, bits, p.codebook, values);
+            if (p.zeros)
+                for (int i = 0; i < 4; i++) values[i] -= _mm256_set1_ps(zeros[n]);
+            for (int row = 0; row < p.rows; row++) {
+                const float *inputs = p.x + ((size_t)row * p.strips + strip) * STRIP;
+                __m256 dot = values[0] * _mm256_loadu_ps(inputs);
+                for (int i = 1; i < 4; i++)
+                    dot = _mm256_fmadd_ps(values[i], _mm256_loadu_ps(inputs + 8 * i), dot);
+                sums[n * p.rows + row] = _mm256_fmadd_ps(dot, scale, sums[n * p.rows + row]);
+            }
+        }
+    }
+}
+
 // out[rows, outputs] = x[rows, strips * 32] times the weight's transpose.
 // `zeros` and `codebook` may be null.
-void quantized_linear(const float *x, const uint8_t *codes, const float *scales,
-                      const void *zeros, const float *codebook, float *out, int rows, int outputs,
-                      int strips, int strips_per_group, int bits, int float_zeros, int threads) {
-    const size_t strip_bytes = STRIP * bits / 8;
+void quantized_linear(const float *x, const uint8_t *codes, const float *scales, const void *zeros,
+                      const float *codebook, float *out, int rows, int outputs, int strips,
+                      int strips_per_group, int bits, int float_zeros, int threads) {
+    const Problem p = {x,    scales,  codebook, codes,            zeros,
+                       rows, outputs, strips,   strips_per_group, float_zeros};
 #pragma omp parallel for num_threads(threads)
     for (int first = 0; first < outputs; first += TILE) {
         const int count = outputs - first < TILE ? outputs - first : TILE;
         __m256 sums[TILE * MAX_ROWS];
         for (int i = 0; i < count * rows; i++) sums[i] = _mm256_setzero_ps();
 
-        for (int strip = 0; strip < strips; strip++) {
-            const size_t group = (size_t)(strip / strips_per_group) * outputs + first;
-            const uint8_t *packed = codes + ((size_t)strip * outputs + first) * strip_bytes;
-            for (int n = 0; n < count; n++, packed += strip_bytes) {
-                // The next strip is too far away for the hardware to guess.
-                __builtin_prefetch(packed + outputs * strip_bytes);
-                __m256 values[4], scale = _mm256_set1_ps(scales[group + n]);
-                decode(packed, bits, codebook, values);
-                if (zeros) {
-                    const float zero = float_zeros ? ((const float *)zeros)[group + n]
-                                                   : ((const uint8_t *)zeros)[group + n];
-                    for (int i = 0; i < 4; i++) values[i] -= _mm256_set1_ps(zero);
-                }
-                for (int row = 0; row < rows; row++) {
-                    const float *inputs = x + ((size_t)row * strips + strip) * STRIP;
-                    __m256 dot = values[0] * _mm256_loadu_ps(inputs);
-                    for (int i = 1; i < 4; i++)
-                        dot = _mm256_fmadd_ps(values[i], _mm256_loadu_ps(inputs + 8 * i), dot);
-                    sums[n * rows + row] = _mm256_fmadd_ps(dot, scale, sums[n * rows + row]);
-                }
-            }
-        }
+        if (bits == 4) add_tile(p, first, count, 4, sums);
+        else if (bits == 8) add_tile(p, first, count, 8, sums);
+        else add_tile(p, first, count, bits, sums);
 
         for (int n = 0; n < count; n++)
             for (int row = 0; row < rows; row++) {

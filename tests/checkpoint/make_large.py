@@ -1,6 +1,6 @@
 """Write a checkpoint of a real shape with random values, to measure loading.
 
-    python -m tests.checkpoint.make_large llama-7b-4bit early /tmp/llama-7b-4bit.pt
+    python -m tests.checkpoint.make_large llama-7b-4bit early llama-7b-4bit.pt
 
 With `--one-layer`, all layers of a .pt file share their storage: it is small, but loads in full.
 """
