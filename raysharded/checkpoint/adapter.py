@@ -97,11 +97,7 @@ def _find(where: str) -> tuple[Source, str, Path]:
 class _Checker:
     def __init__(self, files: TensorFiles, config: AdapterConfig, spec: ModelSpec) -> None:
         self._files, self._config, self._spec = files, config, spec
-        self._shapes = {
-            name: (outputs, linear.inputs)
-            for linear in spec.linears()
-            for name, outputs in zip(linear.names, linear.parts, strict=True)
-        }
+        self._shapes = spec.matrix_shapes()
         # transformers 5 calls every family's mixture `mlp`, and makes its experts one module.
         self._mixtures = {f"{x.prefix}.mlp": x for x in spec.layer_specs if x.router is not None}
 
@@ -190,7 +186,7 @@ class _Checker:
     def _check_unchanged(self, key: str, base: TensorFiles | None) -> None:
         """With an adapter for the head, PEFT also saves the model's head and embedding."""
         name = key.removeprefix(_PREFIX).replace(".base_layer.", ".")
-        table = name in (self._spec.embedding, f"{self._spec.family.head}.weight")
+        table = name in (self._spec.embedding, self._spec.head_weight)
         if table and (base is None or (name in base and same_values(self._files, key, base, name))):
             return
         raise InputError(

@@ -141,7 +141,7 @@ class RandomWeights(_Allocator):
         self, spec: ModelSpec, storage: Storage, device: torch.device, dtype: torch.dtype
     ) -> None:
         super().__init__(storage, device, dtype)
-        self._aliases = {f"{spec.family.head}.weight": spec.embedding} if spec.tied else {}
+        self._aliases = {spec.head_weight: spec.embedding} if spec.tied else {}
 
     def has(self, name: str) -> bool:
         return False

@@ -39,11 +39,7 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
     for name, shape in _dense_tensors(spec, files):
         files.expect(name, shape)
         known.add(name)
-    matrices = [
-        Matrix(files, name, outputs, linear.inputs)
-        for linear in spec.linears()
-        for name, outputs in zip(linear.names, linear.parts, strict=True)
-    ]
+    matrices = [Matrix(files, name, *shape) for name, shape in spec.matrix_shapes().items()]
     settings = gptq.guess_settings(matrices, settings)
     formats: dict[str, Format] = {}
     distinct: dict[Format, Format] = {}
@@ -94,7 +90,7 @@ def _refuse_strays(spec: ModelSpec, files: TensorFiles, known: set[str]) -> None
 
 def _tie(spec: ModelSpec, files: TensorFiles) -> ModelSpec:
     """A tied matrix is stored under either of its names, or both."""
-    entries, embedding, head = files.entries, spec.embedding, f"{spec.family.head}.weight"
+    entries, embedding, head = files.entries, spec.embedding, spec.head_weight
     if embedding not in entries and head in entries:
         entries[embedding] = entries[head]
     if not any(name.startswith(spec.family.head) and "bias" not in name for name in entries):

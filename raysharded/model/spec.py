@@ -119,6 +119,10 @@ class ModelSpec:
     def head(self) -> LinearSpec:
         return LinearSpec((self.family.head,), (self.vocabulary,), self.hidden, quantizable=False)
 
+    @property
+    def head_weight(self) -> str:
+        return f"{self.family.head}.weight"
+
     @cached_property
     def layer_specs(self) -> list[LayerSpec]:
         return [self._layer(index) for index in range(self.layers)]
@@ -127,6 +131,14 @@ class ModelSpec:
         for layer in self.layer_specs:
             yield from layer.linears
         yield self.head
+
+    def matrix_shapes(self) -> dict[str, tuple[int, int]]:
+        """Outputs and inputs, by the name of each of the checkpoint's linears."""
+        return {
+            name: (outputs, linear.inputs)
+            for linear in self.linears()
+            for name, outputs in zip(linear.names, linear.parts, strict=True)
+        }
 
     def norm_tensors(self, name: str) -> list[str]:
         return [f"{name}.weight", f"{name}.bias"] if self.family.layer_norm else [f"{name}.weight"]

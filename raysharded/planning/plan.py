@@ -104,9 +104,9 @@ def make_plan(
     planners = [_Planner(footprint, given, options, devices, budgets, level) for level in levels]
 
     roomy, frugal = planners[0], planners[-1]
-    context = options.max_context or max(
-        roomy.longest_context(), min(frugal.longest_context(), ESSENTIAL_CONTEXT)
-    )
+    context = options.max_context or roomy.longest_context()
+    if not options.max_context and context < min(spec.context, ESSENTIAL_CONTEXT):
+        context = max(context, min(frugal.longest_context(), ESSENTIAL_CONTEXT))
     for planner in planners if context else ():
         if split := planner.split(context):
             return planner.plan(split, context, levels[0])
