@@ -122,8 +122,9 @@ class Checkpoint:
         source = self.source or self._weights_source
         tokens = listed_end_tokens(self.config, source.folder if source else None)
         if tokenizer := self.tokenizer:
-            # Early LLaMA configs give the start token's id for the end token.
-            tokens -= {tokenizer.start_token}
+            # Early LLaMA configs have both ids one too low, so their end token is the start token.
+            if self.config.get("bos_token_id") != tokenizer.start_token:
+                tokens -= {tokenizer.start_token}
             tokens |= {tokenizer.end_token}
         return frozenset(
             token for token in tokens if token is not None and 0 <= token < self.spec.vocabulary

@@ -76,3 +76,9 @@ def test_a_tokenizer_from_elsewhere(tiny, tmp_path):
     with support.load_in_process(tmp_path, tokenizer=tiny) as model:
         assert model.logits("the").equal(model.logits([1, support.VOCABULARY["▁the"]]))
     assert "has no tokenizer.json" in support.refusal(tiny, tokenizer=tmp_path)
+
+
+def test_a_start_token_that_is_listed_as_an_end_on_purpose(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    support.edit_json(folder / "generation_config.json", eos_token_id=[2, 1])
+    assert Checkpoint(LoadOptions(model=folder), "none").end_tokens == {1, 2}
