@@ -121,6 +121,13 @@ class ShardedModel:
     async def aload_adapter(self, name: str, path: str | PathLike[str]) -> None:
         await asyncio.to_thread(self.load_adapter, name, path)
 
+    def unload_adapter(self, name: str) -> None:
+        """Requests under way keep the adapter. This returns once they end and its room is free."""
+        self._runtime.unload_adapter(name)
+
+    async def aunload_adapter(self, name: str) -> None:
+        await asyncio.to_thread(self.unload_adapter, name)
+
     def close(self) -> None:
         """End the stages and free their devices. Requests under way fail."""
         self._runtime.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,11 +20,12 @@ from pydantic import (
     model_validator,
 )
 
-from raysharded.errors import InputError, summary
+from raysharded.errors import InputError, SettingError, summary
 
 GIB = 2**30
 CONFIG_VERSION = 1
 MAX_LOGPROBS = 20
+KEY_VARIABLE = "RAYSHARDED_API_KEY"
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|(b))?", re.IGNORECASE)
 
@@ -50,6 +52,24 @@ def _to_list(value: Any) -> Any:
 
 def _to_stops(value: Any) -> Any:
     return () if value is None else (value,) if isinstance(value, str) else value
+
+
+def _to_biases(value: Any) -> Any:
+    """From a flag's `ID=BIAS,ID=BIAS`."""
+    if isinstance(value, str):
+        return dict(item.partition("=")[::2] for item in value.split(","))
+    return value
+
+
+def _to_key(value: Any) -> Any:
+    """Errors must not quote it. A file that holds a secret often ends with a newline."""
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise ValueError("must be text; in YAML, put it in quotes")
+    if not re.fullmatch(r"[!-~]+", key := value.strip()):
+        raise ValueError(f"is empty, or not ASCII without spaces; it may come from {KEY_VARIABLE}")
+    return key
 
 
 def _to_text(value: Any) -> Any:
@@ -109,11 +129,19 @@ class Schema(BaseModel):
         for name, field in type(self).model_fields.items():
             # YAML reads `yes` as True, which would pass for the number 1.
             if isinstance(values.get(name), bool) and field.annotation is not bool:
-                raise InputError(f"{name}: takes a value, not {values[name]}")
+                raise setting_error(name, f"{name}: takes a value, not {values[name]}")
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise InputError("; ".join(map(_describe, error.errors()[:3]))) from None
+            problems = error.errors()[:3]
+            first = next((str(part)[:80] for part in problems[0]["loc"]), None)
+            raise setting_error(first, "; ".join(map(_describe, problems))) from None
+
+
+def setting_error(name: str | None, message: str) -> SettingError:
+    error = SettingError(message)
+    error.setting = name
+    return error
 
 
 def _describe(problem: Any) -> str:
@@ -125,6 +153,8 @@ def _describe(problem: Any) -> str:
         return f"{name!r} is not a known setting"
     if problem["type"] == "missing":
         return f"{name} is required"
+    if isinstance(problem.get("ctx", {}).get("error"), SettingError):  # In a list's entry.
+        name += "".join(f"[{i}]" for i in takewhile(lambda i: type(i) is int, problem["loc"][1:]))
     if problem["type"] == "value_error":
         return f"{name}: {message}"
     return f"{name}: {message[0].lower()}{message[1:]} (got {repr(problem['input'])[:60]})"
@@ -157,6 +187,9 @@ class Sampling(Schema):
     frequency_penalty: float = Field(
         0.0, ge=-2, le=2, description="subtracted for each time a token is in the output"
     )
+    logit_bias: Annotated[
+        dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_to_biases)
+    ] = Field(default_factory=dict, max_length=1024, description="added to these tokens' logits")
 
 
 class NamedAdapter(Schema):
@@ -223,6 +256,7 @@ class LoadOptions(Schema):
         "auto", description="torch forces the plain PyTorch kernels that older GPUs use"
     )
     cuda_graphs: bool = Field(True, description="replay decode steps as CUDA graphs")
+    prefix_cache: bool = Field(True, description="share KV between prompts that begin alike")
     step_timeout: float = Field(
         600, gt=0, le=86400, description="seconds after which a silent stage counts as dead"
     )
@@ -260,12 +294,34 @@ class LoadOptions(Schema):
 class ServeOptions(LoadOptions):
     host: Location = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="HTTP port")
+    grpc_port: int = Field(9000, ge=1, le=65535, description="gRPC port")
     served_name: Location | None = Field(None, description="name in requests; default: --model")
+    api_key: Annotated[str | None, BeforeValidator(_to_key)] = Field(
+        default_factory=lambda: os.environ.get(KEY_VARIABLE),
+        validate_default=True,
+        repr=False,
+        description=f"clients must send it as a bearer token; default: {KEY_VARIABLE}, else none",
+    )
+    max_queue: Count = Field(1024, description="with this many waiting, requests are refused")
+    adapter_root: Location | None = Field(
+        None, description="lets clients load adapters from this folder, and unload any"
+    )
+    drain_timeout: float = Field(
+        60, ge=0, le=86400, description="seconds that requests under way get after SIGTERM"
+    )
+
+    @property
+    def name(self) -> str:
+        return self.served_name or self.model
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        if (name := self.served_name or self.model) in self.adapter:
-            raise ValueError(f"the model and an adapter are both called {name!r}; use NAME=DIR")
+        if self.name in self.adapter:
+            raise ValueError(
+                f"the model and an adapter are both called {self.name!r}; use NAME=DIR"
+            )
+        if self.port == self.grpc_port and "grpc_port" in self.model_fields_set:
+            raise ValueError(f"--port and --grpc-port are both {self.port}")
         return self
 
 
@@ -283,7 +339,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     version = values.pop("version", CONFIG_VERSION)
     if str(version) != str(CONFIG_VERSION):
         raise InputError(f"{path} has version {version!r}; this release reads {CONFIG_VERSION}.")
-    for name in values.keys() & {"model", "weights", "tokenizer"}:
+    for name in values.keys() & {"model", "weights", "tokenizer", "adapter_root"}:
         values[name] = _beside(path, values[name])
     with suppress(ValueError):  # The schema reports it.
         if isinstance(adapters := _to_adapters(values.get("adapter"), path.parent), dict):

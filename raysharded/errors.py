@@ -9,6 +9,20 @@ class InputError(RayShardedError, ValueError):
     """A setting, checkpoint or prompt cannot be used as given."""
 
 
+class SettingError(InputError):
+    """With the name of the setting at fault, where it is one."""
+
+    setting: str | None = None
+
+
+class TooLongError(InputError):
+    """The context cannot hold a prompt, or the answer that is asked for."""
+
+
+class UnknownModelError(InputError):
+    """Neither the model nor a loaded adapter has that name."""
+
+
 class StageError(RayShardedError, RuntimeError):
     """A stage raised, died or stopped answering."""
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -20,9 +20,10 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import GIB, LoadOptions, Method, Sampling
 from raysharded.engine.adapters import Adapters
 from raysharded.engine.engine import Engine
+from raysharded.engine.grammar import Grammars, Guide
 from raysharded.engine.pipeline import LocalPipeline, Pipeline, assign_gpus
 from raysharded.engine.prompts import PromptReader
-from raysharded.engine.request import Generation, LogitsRequest
+from raysharded.engine.request import Generation, LogitsRequest, Scoring
 from raysharded.engine.streams import Starter
 from raysharded.errors import InputError
 from raysharded.planning.plan import Plan, check_against_model, make_plan
@@ -143,25 +144,42 @@ class Runtime:
         self.plan, self.pipeline, self.adapters = plan, pipeline, adapters
         self.tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
         self.prompts = PromptReader(self.tokenizer, checkpoint.spec.vocabulary, plan.limits.context)
-        self.engine = Engine(pipeline, plan.limits, blueprint.options.step_timeout)
+        options = blueprint.options
+        self.engine = Engine(pipeline, plan, options.step_timeout, options.prefix_cache)
         # Registered after Ray's own handler, so it runs first.
         atexit.register(self.close)
 
-    def starter(self, prompt: list[int], sampling: Sampling, adapter: str | None = None) -> Starter:
-        """`prompt` comes from `self.prompts`, which has checked it."""
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.prompts.need_tokenizer(), self.prompts.vocabulary, self._end_tokens)
+
+    def starter(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        adapter: str | None = None,
+        guide: Guide | None = None,
+        shown: frozenset[int] = frozenset(),
+    ) -> Starter:
+        """`prompt` comes from `self.prompts`, which has checked it.
+
+        The special tokens in `shown` are spelled out in the text.
+        """
+        self.prompts.check_ids(sampling.logit_bias)
         context, number = self.plan.limits.context, self.adapters.number(adapter)
+        decode = partial(self.tokenizer.decode, shown=shown) if self.tokenizer else None
         return partial(
-            Generation, prompt, sampling, self.tokenizer, self._end_tokens, context, number
+            Generation, prompt, sampling, decode, self._end_tokens, context, number, guide
         )
 
+    def scorer(self, prompt: list[int], alternatives: int, adapter: str | None) -> Starter:
+        return partial(Scoring, prompt, alternatives, self.adapters.number(adapter))
+
     @contextmanager
-    def asking_logits(
-        self, prompt: list[int], adapter: str | None, targets: list[int] | None = None
-    ) -> Iterator[Future[np.ndarray]]:
-        """With `targets`, each position yields only the log-probability of its target."""
+    def asking_logits(self, prompt: list[int], adapter: str | None) -> Iterator[Future[np.ndarray]]:
         answer: Future[np.ndarray] = Future()
         number = self.adapters.number(adapter)
-        request = LogitsRequest(prompt, targets, number, answer.set_result, answer.set_exception)
+        request = LogitsRequest(prompt, number, answer.set_result, answer.set_exception)
         try:
             self.engine.submit(request)
             yield answer
@@ -171,6 +189,10 @@ class Runtime:
     def load_adapter(self, name: str, where: str) -> None:
         self.engine.submit()  # Raises if the model is closed or has failed.
         self.adapters.load(name, Adapter.open(where, self._checkpoint.spec, self._checkpoint.files))
+
+    def unload_adapter(self, name: str) -> None:
+        self.engine.submit()
+        self.adapters.unload(name, self.engine)
 
     def close(self) -> None:
         atexit.unregister(self.close)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from contextlib import closing
+from itertools import cycle
 
 from raysharded.config import Sampling
 from raysharded.engine import streams
@@ -13,8 +15,10 @@ from raysharded.launch import Runtime
 
 
 class Ours:
-    def __init__(self, runtime: Runtime, adapter: str | None, in_process: bool) -> None:
-        self._runtime, self._adapter, plan = runtime, adapter, runtime.plan
+    def __init__(self, runtime: Runtime, adapters: list[str], in_process: bool) -> None:
+        """Prompts take the `adapters` in turn."""
+        self._runtime, plan = runtime, runtime.plan
+        self._adapters: Sequence[str | None] = adapters or [None]
         where = "in-process" if in_process else "Ray"
         self.name = f"raysharded {plan.storage.method}, {len(plan.stages)} {where} stage(s)"
         self.weight_bytes = sum(stage.step_read_bytes for stage in plan.stages)
@@ -23,7 +27,7 @@ class Ours:
 
     def time_prefill(self, prompt: list[int]) -> float:
         starter = self._runtime.starter(
-            prompt, Sampling(max_tokens=1, temperature=0), self._adapter
+            prompt, Sampling(max_tokens=1, temperature=0), self._adapters[0]
         )
         began = time.perf_counter()
         list(streams.stream(self._runtime.engine, [starter]))
@@ -33,7 +37,10 @@ class Ours:
         """The clock starts when the last prompt has its first token."""
         self._check_room(prompts, new_tokens)
         sampling = Sampling(max_tokens=None, temperature=0, ignore_eos=True)
-        starters = [self._runtime.starter(prompt, sampling, self._adapter) for prompt in prompts]
+        starters = [
+            self._runtime.starter(prompt, sampling, adapter)
+            for prompt, adapter in zip(prompts, cycle(self._adapters))
+        ]
         prefilling, wanted = set(range(len(prompts))), len(prompts) * new_tokens
         began, counted = 0.0, 0
         with closing(streams.stream(self._runtime.engine, starters)) as pieces:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
+from raysharded.engine import streams
 from raysharded.engine.prompts import PromptReader
 from raysharded.errors import InputError
 from raysharded.launch import Runtime
@@ -41,14 +43,11 @@ def measure(
     runtime: Runtime, windows: list[list[int]], adapter: str | None, on_progress: OnProgress
 ) -> Perplexity:
     losses: list[float] = []
-    with ExitStack() as stack:
-        # All are asked for at once, so that every stage has work. The last position has no target.
-        answers = [
-            stack.enter_context(runtime.asking_logits(window, adapter, targets=[*window[1:], 0]))
-            for window in windows
-        ]
-        for answer in answers:
-            losses.append(-answer.result()[:-1].mean(dtype=np.float64))
+    # All are asked for at once, so that every stage has work.
+    scorers = [runtime.scorer(window, 0, adapter) for window in windows]
+    with closing(streams.stream(runtime.engine, scorers)) as answers:
+        for _, answer in answers:
+            losses.append(-fmean(entry.logprob for entry in answer.logprobs or ()))
             on_progress(len(losses), len(windows))
     context = len(windows[0])
     return Perplexity(float(np.exp(np.mean(losses))), len(windows) * context, len(windows), context)

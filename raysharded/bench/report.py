@@ -43,6 +43,18 @@ class Row:
     """The time that reading weights and KV once per step takes, over the time measured."""
 
 
+@dataclass
+class Comparison:
+    case: str
+    unit: str
+    value: float
+    against: float
+    ratio: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.ratio = self.value / self.against
+
+
 @dataclass(frozen=True)
 class Stepwise:
     tokens: int
@@ -69,6 +81,7 @@ class Report:
     bandwidth_bytes_per_second: float | None = None
     workload: Workload | None = None
     rows: list[Row] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
     stepwise: Stepwise | None = None
     stages: list[StageMemory] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)

@@ -14,7 +14,7 @@ from raysharded.bench.report import Stepwise
 from raysharded.bench.text import read_text
 from raysharded.engine import streams
 from raysharded.engine.prompts import PromptReader
-from raysharded.engine.request import Dictation, Output
+from raysharded.engine.request import Dictation, Output, Sink
 from raysharded.errors import InputError
 from raysharded.launch import Runtime
 
@@ -43,7 +43,7 @@ def choose_tokens(reader: PromptReader, path: str | None, count: int, seed: int)
 def measure(runtime: Runtime, tokens: list[int], adapter: str | None, check: bool) -> Stepwise:
     number, times = runtime.adapters.number(adapter), [time.perf_counter()]
 
-    def start(sink: streams.Sink) -> Dictation:
+    def start(sink: Sink) -> Dictation:
         def timed(event: Output | Exception) -> None:
             times.append(time.perf_counter())
             sink(event)

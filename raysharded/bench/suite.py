@@ -17,6 +17,7 @@ from raysharded.bench import memory, stepwise
 from raysharded.bench.ours import Ours
 from raysharded.bench.perplexity import WINDOW
 from raysharded.bench.report import Report, Row, System, Workload
+from raysharded.bench.serving import ServingBench
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError, summary
 from raysharded.launch import Blueprint, Runtime
@@ -29,7 +30,9 @@ log = logging.getLogger(__name__)
 class Suite:
     def __init__(self, options: LoadOptions, adapter: str | None, in_process: bool) -> None:
         os.environ.update(ALLOCATOR_ENV)
-        self._options, self._adapter, self._in_process = options, adapter, in_process
+        # A repeated prompt must be computed again, or prefill would seem to take no time.
+        self._options = options.model_copy(update={"prefix_cache": False})
+        self._adapter, self._in_process = adapter, in_process
 
     def speed(self, workload: Workload, peers: bool) -> Report:
         blueprint = Blueprint(self._options)
@@ -66,8 +69,18 @@ class Suite:
             report.stages = memory.stress(runtime, self._adapter)
         return report
 
+    def serving(self, workload: Workload, cases: list[str]) -> Report:
+        options = self._options.model_copy(update={"prefix_cache": True})
+        bench = ServingBench(options, workload, self._in_process)
+        bench.check(cases)
+        http, prefix = bench.over_http(cases) if "http" in cases else (None, [])
+        with self._running(bench.blueprint) as (runtime, report):
+            report.workload = workload
+            report.comparisons = [*bench.on_engine(runtime, cases, http), *prefix]
+        return report
+
     def _ours(self, runtime: Runtime) -> Ours:
-        return Ours(runtime, self._adapter, self._in_process)
+        return Ours(runtime, [self._adapter] if self._adapter else [], self._in_process)
 
     @contextmanager
     def _running(self, blueprint: Blueprint) -> Iterator[tuple[Runtime, Report]]:

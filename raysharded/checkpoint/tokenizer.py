@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-import threading
+import inspect
+import re
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from raysharded.checkpoint.model_config import transformers_config
 from raysharded.errors import InputError, summary
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SENTENCEPIECE_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
@@ -42,13 +46,15 @@ class Tokenizer:
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
-        self._encoding = threading.Lock()
+        added = inner.added_tokens_decoder.items()
+        self.special_tokens = frozenset(index for index, token in added if token.special)
+        self._bytes: dict[int, bytes] = {}
         self.start_token: int | None = inner.bos_token_id
         self.end_token: int | None = inner.eos_token_id
         self.has_chat_template = bool(inner.chat_template)
         self.size = len(inner)
         self.longest_token = max(map(len, inner.get_vocab()))
-        # The first call may reset stored padding and truncation, which must not race a decode.
+        # The first call may reset stored padding and truncation, which must not race another.
         self._anchor = self.encode("a", special_tokens=False)
 
     @classmethod
@@ -67,27 +73,71 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The prompt is not valid Unicode at index {error.start}.") from None
-        with self._encoding:
-            return self._inner.encode(text, add_special_tokens=special_tokens, verbose=False)
+        return self._inner.encode(text, add_special_tokens=special_tokens, verbose=False)
 
-    def decode(self, tokens: list[int], special_tokens: bool = False) -> str:
-        return self._inner.decode(
-            tokens, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
-        )
+    def decode(self, tokens: list[int], shown: frozenset[int] = frozenset()) -> str:
+        """Of the special tokens, only those in `shown` are spelled out."""
+        hidden = self.special_tokens
+        kept = [token for token in tokens if token not in hidden or token in shown]
+        return self._inner.decode(kept, clean_up_tokenization_spaces=False)
 
-    def spell(self, token: int) -> str:
-        """One token's text. Decoded alone, it might lose its leading space."""
-        both = self.decode([*self._anchor, token], special_tokens=True)
-        anchor = self.decode(self._anchor)
-        return both[len(anchor) :] if both.startswith(anchor) else self.decode([token], True)
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for, which may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
 
-    def render_chat(self, messages: list[dict[str, str]]) -> str:
-        """The conversation as text, special tokens included, ready for the model's answer."""
+    def _find_bytes(self, token: int) -> bytes:
+        # Decoded alone, a token might lose its leading space.
+        both = self.decode([*self._anchor, token], self.special_tokens)
+        text = both.removeprefix(self.decode(self._anchor))
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            piece, alphabet = self.piece(token), _byte_alphabet()
+            if match := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if all(letter in alphabet for letter in piece):
+                return bytes(alphabet[letter] for letter in piece)
+        return text.encode()
+
+    def piece(self, token: int) -> str:
+        """As the vocabulary writes it."""
+        return self._inner.convert_ids_to_tokens(token) or ""
+
+    def find(self, piece: str) -> int | None:
+        return self._inner.added_tokens_encoder.get(piece)
+
+    def as_json(self) -> str:
+        return self._inner.backend_tokenizer.to_str()
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The conversation as text, special tokens included. `variables` go to the template."""
         if not self.has_chat_template:
-            raise InputError("This model has no chat template. Use --prompt for raw text.")
+            raise InputError("This model has no chat template. Give it a raw prompt instead.")
+        apply, variables = self._inner.apply_chat_template, variables or {}
+        # Among the function's own arguments is the template itself, which is code.
+        for name in variables.keys() & inspect.signature(apply).parameters.keys():
+            raise InputError(f"{name} is not a variable that a chat template can be given.")
         try:
-            return self._inner.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+            return apply(
+                messages,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+                **variables,
             )
         except Exception as error:
             raise InputError(f"The model's chat template failed: {summary(error)}") from None
+
+
+@cache
+def _byte_alphabet() -> dict[str, int]:
+    """The letters in which byte-level vocabularies write bytes."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {letter: byte for byte, letter in bytes_to_unicode().items()}

@@ -12,7 +12,7 @@ from rich.table import Table
 from raysharded.bench.memory import SHORT_PROMPT
 from raysharded.bench.report import Report, StageMemory, Workload
 from raysharded.bench.suite import Suite
-from raysharded.cli.parser import chosen_adapter, options_from
+from raysharded.cli.parser import SERVING_CASES, chosen_adapter, options_from
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
 from raysharded.terminal import format_bytes
@@ -23,6 +23,8 @@ def run(arguments: Namespace) -> None:
     if arguments.text and not stepwise:
         raise InputError("--text goes with --tokens or --check.")
     options = options_from(arguments, LoadOptions)
+    if arguments.serving is not None and (stepwise or arguments.memory or options.adapter):
+        raise InputError("--serving does not go with --tokens, --check, --memory or --adapter.")
     suite = Suite(options, chosen_adapter(arguments, options), arguments.in_process)
     if stepwise:
         text = (arguments.text, arguments.seed)
@@ -31,7 +33,11 @@ def run(arguments: Namespace) -> None:
         report = suite.memory()
     else:
         sizes = (arguments.prompt_tokens, arguments.new_tokens, arguments.batches)
-        report = suite.speed(Workload(*sizes, arguments.repeats), peers=not arguments.no_peers)
+        workload = Workload(*sizes, arguments.repeats)
+        if arguments.serving is None:
+            report = suite.speed(workload, peers=not arguments.no_peers)
+        else:
+            report = suite.serving(workload, arguments.serving or SERVING_CASES)
     if arguments.json:
         print(json.dumps(asdict(report)))
     else:
@@ -46,6 +52,9 @@ def _print(report: Report) -> None:
         console.print(report.device)
     if report.rows:
         console.print(_table(report))
+    for each in report.comparisons:
+        figures = f"{each.value:,.1f} and {each.against:,.1f} {each.unit}"
+        console.print(f"{each.case[0].upper()}{each.case[1:]}: {figures}, ratio {each.ratio:.2f}")
     if stepwise := report.stepwise:
         milliseconds = 1000 * stepwise.median_seconds
         console.print(f"Median: {milliseconds:.2f} ms per token, over {stepwise.tokens} tokens")

@@ -15,9 +15,16 @@ from raysharded.errors import InputError
 
 log = logging.getLogger(__name__)
 
+SERVING_CASES = ["http", "prefix", "adapters"]
+
 _FLAG = re.compile(r"^--[a-z][\w-]*(?==|$)")
 _LISTS = ("gpus", "gpu_memory")
-_METAVARS = {"gpu_memory": "SIZE", "kv_memory": "SIZE", "gpus": "INDEX"}
+_METAVARS = {
+    "gpu_memory": "SIZE",
+    "kv_memory": "SIZE",
+    "gpus": "INDEX",
+    "logit_bias": "ID=BIAS,...",
+}
 _OWN_SAMPLING_FLAGS = ("max_tokens", "temperature", "stop")
 
 Options = TypeVar("Options", bound=LoadOptions)
@@ -44,7 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, does: str, schema: type[Schema] = LoadOptions) -> Any:
-        sub = commands.add_parser(name, help=does, description=does.capitalize() + ".")
+        sub = commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.")
         loading = sub.add_argument_group("loading")
         loading.add_argument("--config", metavar="FILE", help="YAML with these names; flags win")
         _add_fields(loading, schema, schema.model_fields)
@@ -56,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("plan", "show the split and its memory without loading any weight")
     _add_generate(command("generate", "answer a prompt, or each line of the input"))
-    command("serve", "serve the model over HTTP", ServeOptions)
+    command("serve", "serve the model over HTTP and gRPC", ServeOptions)
     _add_perplexity(command("perplexity", "measure how well the model predicts a text"))
     _add_bench(command("bench", "measure prefill and decode beside the installed peers"))
     return parser
@@ -102,6 +109,9 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("--in-process", action="store_true", help="run the stages in this process, without Ray")
     add("--no-peers", action="store_true", help="measure raysharded alone")
     add = parser.add_argument_group("instead of prefill and decode").add_argument
+    add(
+        "--serving", nargs="*", choices=SERVING_CASES, help="what each costs or saves; default: all"
+    )
     add("--memory", action="store_true", help="fill the context and the batch; compare to the plan")
     add("--tokens", type=_count, metavar="N", help="time a text of N tokens, one at a time")
     add("--check", action="store_true", help="with that, its perplexity; N defaults to 2048")
@@ -124,7 +134,7 @@ def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:
             settings["choices"] = choices
         else:
             settings |= {"metavar": _METAVARS.get(name), "nargs": "+" if name in _LISTS else None}
-        if not field.is_required() and field.get_default(call_default_factory=True):
+        if not (field.is_required() or field.default_factory) and field.default:
             settings["help"] += f"; default: {field.default}"
         group.add_argument(*flags, **settings)
 

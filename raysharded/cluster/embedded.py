@@ -13,11 +13,13 @@ import secrets
 import shutil
 import signal
 import socket
+import subprocess
 import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import Any
 from unittest.mock import patch
 
 import psutil
@@ -40,6 +42,14 @@ _LONGEST_TEMP_ROOT = 20
 _MARKER = "RAYSHARDED_CLUSTER"
 _starting = threading.Lock()
 _started_here = threading.Event()
+
+
+class _OwnGroup(subprocess.Popen):
+    """A signal to the program's process group must not end Ray before the program has drained."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        settings["start_new_session"] = True
+        super().__init__(*arguments, **settings)
 
 
 def connect(address: str | None) -> None:
@@ -89,7 +99,10 @@ def _start_embedded() -> None:
     handler = signal.getsignal(signal.SIGTERM)
     try:
         # The dashboard's process starts even when it is off, and it is what probes.
-        with patch("ray._private.services.start_api_server", return_value=("", None)):
+        with (
+            patch("ray._private.services.start_api_server", return_value=("", None)),
+            patch("ray._private.services.ConsolePopen", _OwnGroup),
+        ):
             ray.init(
                 "local",
                 num_gpus=torch.cuda.device_count(),

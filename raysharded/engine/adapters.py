@@ -7,8 +7,9 @@ import threading
 from contextlib import suppress
 
 from raysharded.checkpoint.adapter import Adapter
+from raysharded.engine.engine import Engine
 from raysharded.engine.pipeline import Pipeline
-from raysharded.errors import InputError, RayShardedError
+from raysharded.errors import InputError, RayShardedError, UnknownModelError
 from raysharded.planning.plan import Plan
 from raysharded.terminal import format_bytes
 
@@ -18,9 +19,10 @@ class Adapters:
         """Loads those that the plan was made with."""
         self._pipeline, self._plan = pipeline, plan
         self._numbers: dict[str, int] = {}
+        self._bytes: dict[int, list[int]] = {}
+        """On each stage. An adapter that has lost its name is here until its requests end."""
         self._unused_numbers = itertools.count(1)
         self._most = len(given) + plan.spare_adapters
-        self._room = [stage.adapter_bytes for stage in plan.stages]
         self._changing = threading.Lock()
         for name, adapter in given.items():
             self.load(name, adapter)
@@ -33,10 +35,11 @@ class Adapters:
         """0 stands for the base model."""
         if name is None:
             return 0
-        if not isinstance(name, str) or name not in self._numbers:
+        number = self._numbers.get(name) if isinstance(name, str) else None
+        if number is None:
             loaded = ", ".join(map(repr, self.names)) or "none"
-            raise InputError(f"No adapter is called {name!r:.200}. Loaded: {loaded}.")
-        return self._numbers[name]
+            raise UnknownModelError(f"No adapter is called {name!r:.200}. Loaded: {loaded}.")
+        return number
 
     def load(self, name: str, adapter: Adapter) -> None:
         """On all stages or, if that fails, on none."""
@@ -54,20 +57,32 @@ class Adapters:
                     with suppress(RayShardedError):
                         self._pipeline.set_adapter(stage, number, {})
                 raise
-            self._room = [room - need for room, need in zip(self._room, needs, strict=True)]
-            self._numbers[name] = number
+            self._bytes[number], self._numbers[name] = needs, number
+
+    def unload(self, name: str, engine: Engine) -> None:
+        """The name goes at once, and the weights when the requests under way have ended."""
+        with self._changing:
+            number = self.number(name or "")
+            del self._numbers[name]
+        engine.retire(number)
+        with self._changing:
+            for stage, size in enumerate(self._bytes.pop(number)):
+                if size:
+                    self._pipeline.set_adapter(stage, number, {})
 
     def _check_room(self, name: str, adapter: Adapter) -> list[int]:
         if name in self._numbers:
-            raise InputError(f"An adapter called {name!r} is loaded already. Choose another name.")
-        if len(self._numbers) >= self._most:
+            raise InputError(f"An adapter called {name!r} is loaded already. Unload it first.")
+        if len(self._bytes) >= self._most:
             raise InputError(
                 f"The plan has room for {self._plan.spare_adapters} adapter(s) loaded later, and "
-                f"none is left for {name!r}. Load the model with a larger --max-adapters."
+                f"none is left for {name!r}. Unload one, or raise --max-adapters."
             )
         size = self._plan.footprint.adapter(adapter.ranks)
         needs = [size(stage.config.layers) for stage in self._plan.stages]
-        for stage, (need, room) in enumerate(zip(needs, self._room, strict=True)):
+        for stage, need in enumerate(needs):
+            taken = sum(sizes[stage] for sizes in self._bytes.values())
+            room = self._plan.stages[stage].adapter_bytes - taken
             if need > room:
                 raise InputError(
                     f"{adapter.files.source.name} (rank {max(adapter.ranks.values())}) needs "

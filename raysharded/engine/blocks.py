@@ -1,6 +1,13 @@
-"""Which blocks of the KV pool are free. Block numbers mean the same on every stage."""
+"""Who holds each block of the KV pool. Block numbers mean the same on every stage.
+
+A full block can be published under a key that stands for every token up to its end. It is then
+shared by all who ask for that key, and outlives its last holder until the room is needed.
+"""
 
 from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable
 
 from raysharded.kernels.interface import blocks_for
 
@@ -8,22 +15,84 @@ from raysharded.kernels.interface import blocks_for
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
-        # A stack, so that a CPU stage touches only as many pages as it ever needs at once.
-        self._free = list(reversed(range(size)))
+        # A stack, so that a CPU stage touches no more pages than it must.
+        self._empty = list(reversed(range(size)))
+        self._holders: dict[int, int] = {}
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        """Published blocks without a holder, the longest unused first."""
+
+    @property
+    def used(self) -> int:
+        return len(self._holders)
+
+    @property
+    def cached(self) -> int:
+        return len(self._idle)
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._empty) + len(self._idle)
 
     def grow(self, table: list[int], tokens: int) -> bool:
         """Extend `table` to hold that many tokens, or leave it alone and return False."""
         missing = blocks_for(tokens) - len(table)
-        if missing > len(self._free):
+        if missing > 0 and missing > self.free:
             return False
         for _ in range(missing):
-            table.append(self._free.pop())
+            block = self._empty.pop() if self._empty else self._evict()
+            self._holders[block] = 1
+            table.append(block)
         return True
 
-    def release(self, table: list[int]) -> None:
-        self._free.extend(reversed(table))
-        table.clear()
+    def release(self, blocks: list[int]) -> None:
+        # From the end, so that a prefix is evicted after what follows it.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
+                if block in self._keys:
+                    self._idle[block] = None
+                else:
+                    self._empty.append(block)
+
+    def publish(self, key: bytes, block: int) -> None:
+        if key not in self._by_key:
+            self._by_key[key], self._keys[block] = block, key
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the keys, up to the first that has none."""
+        found = []
+        for key in keys:
+            if key not in self._by_key:
+                break
+            found.append(self._by_key[key])
+        return found
+
+    def count_held(self, blocks: list[int]) -> int:
+        return sum(block in self._holders for block in blocks)
+
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._holders[block] = self._holders.get(block, 0) + 1
+            self._idle.pop(block, None)
+
+    def forget(self) -> None:
+        """Unpublish everything."""
+        self._empty.extend(self._idle)
+        for table in (self._idle, self._by_key, self._keys):
+            table.clear()
+
+    def audit(self, holders: dict[int, int]) -> None:
+        """`holders` counts the tables that each block is in."""
+        if holders != self._holders or self.used + self.free != self.size:
+            raise AssertionError(
+                f"{len(holders)} blocks in tables, {self.used} held, {self.free} free, "
+                f"{self.size} in all"
+            )
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._by_key[self._keys.pop(block)]
+        return block

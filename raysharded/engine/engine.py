@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import queue
 import threading
@@ -12,17 +13,18 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from raysharded.engine.load import StageLoad
 from raysharded.engine.pipeline import Pipeline, PipelineDownError
-from raysharded.engine.request import Generation, LogitsRequest, Request
+from raysharded.engine.request import Generation, LogitsRequest, Request, Scoring
 from raysharded.engine.scheduler import Scheduler, Span
-from raysharded.errors import RayShardedError, StageError, summary
+from raysharded.errors import RayShardedError, StageError, UnknownModelError, summary
 from raysharded.kernels.interface import blocks_for
+from raysharded.planning.plan import Plan
 from raysharded.stage.messages import NOT_FINITE, Step, StepResult
-from raysharded.stage.stage import Limits
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +40,22 @@ class _InFlight(NamedTuple):
 class Engine:
     """One thread owns all state; the others reach it through a queue."""
 
-    def __init__(self, pipeline: Pipeline, limits: Limits, step_timeout: float) -> None:
+    def __init__(
+        self, pipeline: Pipeline, plan: Plan, step_timeout: float, prefix_cache: bool
+    ) -> None:
         self._pipeline, self._step_timeout = pipeline, step_timeout
         self._depth = len(pipeline.seats)
-        self.scheduler: Scheduler[Request] = Scheduler(limits, self._depth)
+        self.scheduler: Scheduler[Request] = Scheduler(plan.limits, self._depth, prefix_cache)
+        self.loads = [StageLoad() for _ in pipeline.seats]
+        self._rotary = plan.footprint.spec.rotary
         self.failure: RayShardedError | None = None
         """Why the engine has stopped, once it has."""
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._accepting = threading.Lock()
         self._live: set[Request] = set()
+        self._submitted = self._added = 0
+        self._retired: set[int] = set()
+        self._retiring: dict[int, threading.Event] = {}
         self._in_flight: deque[_InFlight] = deque()
         self._silence = 0.0
         self._pid = os.getpid()
@@ -58,12 +67,18 @@ class Engine:
         """Whether this is a copy in a child process, where the engine's thread does not exist."""
         return os.getpid() != self._pid
 
+    @property
+    def waiting(self) -> int:
+        """Requests that have been submitted and do not run yet."""
+        return self._submitted - self._added + len(self.scheduler.waiting)
+
     def submit(self, *requests: Request) -> None:
         if self.forked:
             raise RayShardedError("A model cannot be used in a forked process. Use threads.")
         with self._accepting:
             if self.failure:
                 raise _copy(self.failure)
+            self._submitted += len(requests)
             self._inbox.put(partial(self._add, requests))
 
     def cancel(self, *requests: Request) -> None:
@@ -71,8 +86,15 @@ class Engine:
         if not self.failure:
             self._inbox.put(partial(self._drop, *requests))
 
-    def close(self) -> None:
-        self._refuse(RayShardedError("The model is closed."))
+    def retire(self, adapter: int) -> None:
+        """Refuse new requests for an adapter, and wait until those under way have ended."""
+        unused = threading.Event()
+        self._inbox.put(partial(self._retire, adapter, unused))
+        while not unused.wait(_HEARTBEAT_SECONDS) and self._thread.is_alive():
+            pass
+
+    def close(self, reason: str = "The model is closed.") -> None:
+        self._refuse(RayShardedError(reason))
         self._inbox.put(None)
         self._thread.join()
 
@@ -87,6 +109,7 @@ class Engine:
             while not self.failure:
                 self._receive()
                 self._collect()
+                self._report_retired()
                 self._launch()
         except PipelineDownError as error:
             reason = StageError(str(error))
@@ -134,6 +157,7 @@ class Engine:
                 for span in spans:
                     if span.current:
                         self._fail(span.sequence, StageError(str(error)))
+                self.scheduler.distrust_cache()
         if self._in_flight and self._silence > self._step_timeout:
             stage = self._pipeline.silent_stage()
             raise PipelineDownError(
@@ -154,33 +178,57 @@ class Engine:
         result.add_done_callback(lambda _: self._inbox.put(None))
 
     def _deliver(self, spans: list[Span[Request]], step: Step, result: StepResult) -> None:
+        for load, effort in zip(self.loads, result.efforts, strict=True):
+            load.record(effort)
         for index, (draw, token) in enumerate(zip(step.draws, result.tokens, strict=True)):
             span = spans[draw.sequence]
-            request = span.sequence
-            assert isinstance(request, Generation)
-            if span.current and token == NOT_FINITE:
-                self._fail(request, StageError(_NOT_FINITE_ADVICE))
-            elif span.current:
-                self._advance(request, partial(request.accept, token, result.logprobs.get(index)))
+            self._advance(span, token != NOT_FINITE, token, result.logprobs.get(index))
         for sequence, logits in zip(step.logits_for, result.logits, strict=True):
             span = spans[sequence]
-            assert isinstance(span.sequence, LogitsRequest)
-            if span.current and not np.isfinite(logits).all():
-                self._fail(span.sequence, StageError(_NOT_FINITE_ADVICE))
-            elif span.current:
-                self._advance(span.sequence, partial(span.sequence.accept, span.start, logits))
+            self._advance(span, np.isfinite(logits).all().item(), span.start, logits)
+        for score, logprobs in zip(step.scores, result.scores, strict=True):
+            span = spans[score.sequence]
+            finite = all(math.isfinite(entry.logprob) for entry in logprobs)
+            self._advance(span, finite, span.start, logprobs)
 
-    def _advance(self, request: Request, accept: Callable[[], bool]) -> None:
+    def _advance(self, span: Span[Request], finite: bool, *answer: Any) -> None:
+        request = span.sequence
+        if span.current and not finite:
+            # An overflow spoils its whole chunk. If this request only borrowed one, it starts over.
+            self.scheduler.distrust_cache()
+        if not span.current:
+            return
         try:
-            if accept():
+            if not finite:
+                raise StageError(_NOT_FINITE_ADVICE)
+            if request.accept(*answer):
                 self._drop(request)
+        except RayShardedError as error:
+            self._fail(request, error)
         except Exception as error:  # One request's trouble must not stop the others.
             self._fail(request, RayShardedError(f"The request failed: {summary(error)}"))
 
     def _add(self, requests: tuple[Request, ...]) -> None:
         for request in requests:
+            # An adapter's number is never used again, so it stands for its weights.
+            request.lineage = b"%d/%d" % (
+                request.adapter,
+                self._rotary.variant(request.prompt_length),
+            )
             self._live.add(request)
             self.scheduler.add(request)
+            self._added += 1
+            if request.adapter in self._retired:
+                self._fail(request, UnknownModelError("The adapter has just been unloaded."))
+
+    def _retire(self, adapter: int, unused: threading.Event) -> None:
+        self._retired.add(adapter)
+        self._retiring[adapter] = unused
+
+    def _report_retired(self) -> None:
+        if self._retiring:
+            for adapter in self._retiring.keys() - {request.adapter for request in self._live}:
+                self._retiring.pop(adapter).set()
 
     def _drop(self, *requests: Request) -> None:
         for request in requests:
@@ -220,8 +268,8 @@ def _build_step(spans: list[Span[Request]]) -> Step:
         request = span.sequence
         if isinstance(request, LogitsRequest):
             step.logits_for.append(index)
-            if request.targets is not None:
-                step.targets[index] = np.array(request.targets[span.start : span.stop], np.int32)
+        elif isinstance(request, Scoring):
+            step.scores.append(request.score(index, span.start, span.stop))
         elif isinstance(request, Generation) and span.stop == len(request.tokens):
             step.draws.append(request.draw(index))
     return step

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from raysharded.checkpoint.tokenizer import Tokenizer
-from raysharded.errors import InputError
+from raysharded.errors import InputError, TooLongError
 
 Prompt = str | Sequence[int]
 
@@ -27,19 +28,25 @@ class PromptReader:
             needs = ", and 1 more must fit" if len(tokens) == self.context else ""
             raise self._too_long(f"{len(tokens)} tokens{needs}")
         if len(tokens) + room > self.context:
-            raise InputError(
+            raise TooLongError(
                 f"The context of {self.context} tokens leaves this prompt room for "
                 f"{self.context - len(tokens)} new ones, not {room}. Ask for fewer."
             )
-        for token in (min(tokens), max(tokens)):
+        self.check_ids(tokens)
+        return tokens
+
+    def check_ids(self, tokens: Collection[int]) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self.vocabulary:
                 raise InputError(
                     f"Token id {token} is outside the model's vocabulary of {self.vocabulary}."
                 )
-        return tokens
 
-    def read_chat(self, messages: list[dict[str, str]], room: int = 1) -> list[int]:
-        text = self.need_tokenizer().render_chat(messages)
+    def read_chat(self, messages: list[dict[str, Any]], room: int = 1) -> list[int]:
+        return self.read_rendered(self.need_tokenizer().render_chat(messages), room)
+
+    def read_rendered(self, text: str, room: int) -> list[int]:
+        """A chat template writes its special tokens itself."""
         return self.read(self._encode(text, special_tokens=False), room)
 
     def _encode(self, text: str, special_tokens: bool = True) -> list[int]:
@@ -59,7 +66,7 @@ class PromptReader:
         return self.tokenizer
 
     def _too_long(self, size: str) -> InputError:
-        return InputError(
+        return TooLongError(
             f"The prompt is too long for the context of {self.context} tokens: it has {size}. "
             "Shorten it, or raise --max-context if the model allows."
         )

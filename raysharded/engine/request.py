@@ -9,11 +9,11 @@ from typing import Literal
 
 import numpy as np
 
-from raysharded.checkpoint.tokenizer import Tokenizer
 from raysharded.config import Sampling
+from raysharded.engine.grammar import Guide
 from raysharded.engine.scheduler import Sequence
-from raysharded.engine.text import Detokenizer, StopFilter
-from raysharded.stage.messages import Draw, Logprob, Penalties
+from raysharded.engine.text import Decode, Detokenizer, StopFilter
+from raysharded.stage.messages import Draw, Logprob, Penalties, Score
 
 FinishReason = Literal["stop", "length"]
 
@@ -39,6 +39,9 @@ class Output:
         )
 
 
+Sink = Callable[[Output | Exception], object]
+
+
 class Request(Sequence):
     """Its callbacks run on the engine's thread and must not block."""
 
@@ -50,23 +53,23 @@ class Request(Sequence):
         self.prompt_length, self.adapter = len(prompt), adapter
         self.on_error = on_error
 
+    accept: Callable[..., bool]
+    """Takes a step's answer, and tells whether the request is now complete."""
+
 
 class LogitsRequest(Request):
     def __init__(
         self,
         prompt: list[int],
-        targets: list[int] | None,
         adapter: int,
         on_logits: Callable[[np.ndarray], object],
         on_error: Callable[[Exception], object],
     ) -> None:
-        """With `targets`, each position yields only the log-probability of its target."""
         super().__init__(prompt, adapter, on_error)
-        self.targets, self._on_logits = targets, on_logits
+        self.may_borrow, self._on_logits = False, on_logits
         self._chunks: list[np.ndarray] = []
 
     def accept(self, start: int, logits: np.ndarray) -> bool:
-        """Whether the request is now complete."""
         if start == 0:
             self._chunks.clear()  # A replay starts over.
         self._chunks.append(logits)
@@ -76,23 +79,45 @@ class LogitsRequest(Request):
         return True
 
 
+class Scoring(Request):
+    """Answers with the prompt's own tokens, all but the first, and their log-probabilities."""
+
+    def __init__(self, prompt: list[int], alternatives: int, adapter: int, sink: Sink) -> None:
+        super().__init__(prompt, adapter, sink)
+        self.may_borrow, self._alternatives, self._sink = False, alternatives, sink
+        self._logprobs: list[Logprob] = []
+
+    def score(self, sequence: int, start: int, stop: int) -> Score:
+        # Nothing follows the last token; its stand-in's score is dropped.
+        targets = [*self.tokens[start + 1 : stop + 1], 0][: stop - start]
+        return Score(sequence, targets, self._alternatives)
+
+    def accept(self, start: int, logprobs: list[Logprob]) -> bool:
+        self._logprobs[start:] = logprobs
+        if len(self._logprobs) < self.prompt_length:
+            return False
+        self._sink(Output("", self.tokens[1:], "length", self._logprobs[:-1]))
+        return True
+
+
 class Generation(Request):
     def __init__(
         self,
         prompt: list[int],
         sampling: Sampling,
-        tokenizer: Tokenizer | None,
+        decode: Decode | None,
         end_tokens: frozenset[int],
         context: int,
         adapter: int,
-        sink: Callable[[Output | Exception], object],
+        guide: Guide | None,
+        sink: Sink,
     ) -> None:
         super().__init__(prompt, adapter, sink)
-        self._sampling, self._sink = sampling, sink
+        self._sampling, self._guide, self._sink = sampling, guide, sink
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        self._end_tokens = frozenset() if sampling.ignore_eos else end_tokens
+        self._end_tokens = frozenset() if sampling.ignore_eos and not guide else end_tokens
         self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
-        self._detokenizer = Detokenizer(tokenizer.decode if tokenizer else lambda _: "", prompt)
+        self._detokenizer = Detokenizer(decode or (lambda _: ""), prompt)
         self._stops = StopFilter(sampling.stop)
 
     def draw(self, sequence: int) -> Draw:
@@ -103,13 +128,16 @@ class Generation(Request):
         filters = (s.temperature, s.top_k, s.top_p, s.min_p)
         too_soon = len(self.tokens) - self.prompt_length < s.min_tokens
         banned = tuple(self._end_tokens) if too_soon else ()
-        return Draw(sequence, len(self.tokens), self._seed, *filters, s.logprobs, penalties, banned)
+        shaping = (penalties, banned, s.logit_bias, self._guide.allowed if self._guide else None)
+        return Draw(sequence, len(self.tokens), self._seed, *filters, s.logprobs, *shaping)
 
     def accept(self, token: int, logprob: Logprob | None) -> bool:
-        """Whether the request is now complete."""
         self.tokens.append(token)
         ended, full = token in self._end_tokens, len(self.tokens) >= self._longest
         text = "" if ended else self._detokenizer.add(token)
+        if self._guide and not ended:
+            self._guide.advance(token)
+            ended = self._guide.complete
         if ended or full:
             text = self._stops.add(text + self._detokenizer.flush()) + self._stops.flush()
         else:
@@ -124,11 +152,9 @@ class Generation(Request):
 class Dictation(Generation):
     """Decodes a given text token by token, and reports each token's log-probability."""
 
-    def __init__(
-        self, text: list[int], adapter: int, sink: Callable[[Output | Exception], object]
-    ) -> None:
+    def __init__(self, text: list[int], adapter: int, sink: Sink) -> None:
         sampling = Sampling(max_tokens=None, temperature=0, logprobs=0)
-        super().__init__(text[:1], sampling, None, frozenset(), len(text), adapter, sink)
+        super().__init__(text[:1], sampling, None, frozenset(), len(text), adapter, None, sink)
         self._text = text
 
     def draw(self, sequence: int) -> Draw:

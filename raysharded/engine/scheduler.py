@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections import deque
+from array import array
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Generic, TypeVar
 
 from raysharded.engine.blocks import BlockPool
-from raysharded.kernels.interface import blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
 from raysharded.stage.stage import Limits
 
 # Shorter chunks lose more to dequantizing than they gain from overlapping.
@@ -17,15 +19,32 @@ _LEAST_PREFILL_CHUNK = 256
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
+    lineage: bytes = b""
+    """Stands for whatever decides the sequence's KV besides its tokens."""
+    may_borrow: bool = True
+    """Whether it may skip tokens whose blocks another sequence has filled."""
     blocks: list[int] = field(default_factory=list, init=False)
     submitted: int = field(default=0, init=False)
     """Tokens that have entered the pipeline. Their keys are in place before any later step."""
     epoch: int = field(default=0, init=False)
     """Rises when the sequence loses its blocks, which voids its steps in flight."""
+    borrows: bool = field(default=False, init=False)
+    cached_tokens: int = field(default=0, init=False)
+    """Of its prompt, that it never had to compute."""
+    _keys: list[bytes] = field(default_factory=list, init=False)
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.submitted
+
+    def keys(self, start: int, stop: int) -> list[bytes]:
+        """Of those full blocks. The hash is a strong one, since users choose the tokens."""
+        keys = self._keys
+        for first in range(len(keys) * BLOCK_TOKENS, stop * BLOCK_TOKENS, BLOCK_TOKENS):
+            tokens = array("i", self.tokens[first : first + BLOCK_TOKENS]).tobytes()
+            before = keys[-1] if keys else self.lineage
+            keys.append(blake2b(tokens + before, digest_size=32).digest())
+        return keys[start:stop]
 
 
 S = TypeVar("S", bound=Sequence)
@@ -47,14 +66,18 @@ class Span(Generic[S]):
 
 class Scheduler(Generic[S]):
     """First come, first served. When blocks run out the youngest sequence gives its own up, and
-    is later replayed from its tokens. The pool holds a whole context, so the oldest always ends."""
+    is later replayed from its tokens. The pool holds a whole context, so the oldest always ends.
 
-    def __init__(self, limits: Limits, depth: int) -> None:
-        self._limits, self._depth = limits, depth
+    A block is shared as soon as the step that fills it is made: steps run in order, and within
+    one, every key is stored before any is read. So prompts that arrive together share too.
+    """
+
+    def __init__(self, limits: Limits, depth: int, prefix_cache: bool = True) -> None:
+        self._limits, self._depth, self._prefix_cache = limits, depth, prefix_cache
         self.pool = BlockPool(limits.kv_blocks)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
-        self.preemptions = 0
+        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
 
     def add(self, sequence: S) -> None:
         self.waiting.append(sequence)
@@ -63,10 +86,15 @@ class Scheduler(Generic[S]):
         (self.running if sequence.blocks else self.waiting).remove(sequence)
         self._reset(sequence)
 
+    def distrust_cache(self) -> None:
+        """After a step went wrong, any shared block may be spoilt. Borrowers start over alone."""
+        self.pool.forget()
+        for sequence in [sequence for sequence in reversed(self.running) if sequence.borrows]:
+            sequence.may_borrow = False
+            self._preempt(sequence)
+
     def audit(self) -> None:
-        held = sum(len(sequence.blocks) for sequence in self.running)
-        if held + self.pool.free != self.pool.size:
-            raise AssertionError(f"{held} held + {self.pool.free} free != {self.pool.size} blocks")
+        self.pool.audit(Counter(block for sequence in self.running for block in sequence.blocks))
 
     def schedule(self) -> list[Span[S]]:
         """The next step, with single tokens first. Empty if nothing can run now."""
@@ -84,6 +112,7 @@ class Scheduler(Generic[S]):
         room = min(limits.step_tokens - len(spans), even)
         for sequence in prefills[: limits.step_sequences - len(spans)]:
             if room > 0:
+                self._borrow(sequence, self._published(sequence))
                 count = min(sequence.pending, room)
                 spans.append(self._take(sequence, count))
                 room -= count
@@ -93,27 +122,61 @@ class Scheduler(Generic[S]):
         # Pre-empting shortens the list from its end, behind the loop's position.
         for sequence in self.running:
             while not self.pool.grow(sequence.blocks, len(sequence.tokens)):
-                youngest = self.running.pop()
-                self._reset(youngest)
-                self.waiting.appendleft(youngest)
-                self.preemptions += 1
+                self._preempt(youngest := self.running[-1])
                 if youngest is sequence:
                     return
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._limits.step_sequences * self._depth:
             sequence = self.waiting[0]
+            published = self._published(sequence)
+            needed = blocks_for(len(sequence.tokens)) - self.pool.count_held(published)
             # A spare block for each one running, or the newcomer would soon be pre-empted.
-            if blocks_for(len(sequence.tokens)) + len(self.running) > self.pool.free:
+            if needed + len(self.running) > self.pool.free:
                 return
+            self._borrow(sequence, published)
             self.pool.grow(sequence.blocks, len(sequence.tokens))
             self.running.append(self.waiting.popleft())
+            self.prompt_tokens += 0 if sequence.epoch else len(sequence.tokens)
+
+    def _published(self, sequence: S) -> list[int]:
+        """Blocks that hold its next tokens. The very last must run, for its logits."""
+        if not (self._prefix_cache and sequence.may_borrow):
+            return []
+        start, stop = sequence.submitted, len(sequence.tokens) - 1
+        return self.pool.find(sequence.keys(start // BLOCK_TOKENS, stop // BLOCK_TOKENS))
+
+    def _borrow(self, sequence: S, published: list[int]) -> None:
+        if not published:
+            return
+        first = sequence.submitted // BLOCK_TOKENS
+        replaced = slice(first, first + len(published))
+        self.pool.share(published)
+        self.pool.release(sequence.blocks[replaced])
+        sequence.blocks[replaced] = published
+        skipped = replaced.stop * BLOCK_TOKENS - sequence.submitted
+        sequence.submitted += skipped
+        sequence.borrows = True
+        if not sequence.epoch:
+            sequence.cached_tokens += skipped
+            self.cached_tokens += skipped
 
     def _take(self, sequence: S, count: int) -> Span[S]:
-        sequence.submitted += count
-        return Span(sequence, sequence.submitted - count, sequence.submitted, sequence.epoch)
+        span = Span(sequence, sequence.submitted, sequence.submitted + count, sequence.epoch)
+        sequence.submitted = span.stop
+        first, stop = span.start // BLOCK_TOKENS, span.stop // BLOCK_TOKENS
+        if self._prefix_cache and first < stop:
+            filled = sequence.blocks[first:stop]
+            for key, block in zip(sequence.keys(first, stop), filled, strict=True):
+                self.pool.publish(key, block)
+        return span
+
+    def _preempt(self, sequence: S) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
 
     def _reset(self, sequence: S) -> None:
         self.pool.release(sequence.blocks)
-        sequence.submitted = 0
+        sequence.blocks, sequence.submitted, sequence.borrows = [], 0, False
         sequence.epoch += 1

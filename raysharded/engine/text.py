@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+Decode = Callable[[list[int]], str]
+
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -11,7 +13,7 @@ class Detokenizer:
     """A token's text depends on those before it (a leading space, the bytes of one character),
     so new tokens are decoded behind a little context, whose own text is then cut off."""
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
+    def __init__(self, decode: Decode, prompt: list[int]) -> None:
         self._decode = decode
         self._pending: list[int] = []
         # A character has at most four bytes, so one of these starts on a whole one.

@@ -22,6 +22,12 @@ class RotarySpec:
     long_frequencies: tuple[float, ...] | None = None
     dynamic_factor: float | None = None
 
+    def variant(self, prompt_length: int) -> int:
+        """Prompts of one variant rotate their tokens alike, so they can share a prefix's keys."""
+        if prompt_length <= self.threshold:
+            return 0
+        return 1 if self.long_frequencies else prompt_length if self.dynamic_factor else 0
+
 
 @dataclass(frozen=True)
 class MixtureSpec:

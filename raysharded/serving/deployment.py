@@ -1,29 +1,34 @@
-"""The deployment: one replica owns one pipeline and answers HTTP for it."""
+"""The deployment: one replica owns one pipeline and answers HTTP and gRPC for it."""
 
 import logging
 import threading
-from dataclasses import dataclass, field
+from collections import deque
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.responses import Response
 from ray import serve
+from starlette.applications import Starlette
 
-from raysharded.config import ServeOptions
+from raysharded.config import ServeOptions, existing_path
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.launch import Blueprint, Runtime
+from raysharded.launch import Blueprint
 from raysharded.serving import routes
+from raysharded.serving.rpc import Inference
+from raysharded.serving.service import Service
 
-api = FastAPI(openapi_url=None)
+log = logging.getLogger(__name__)
+
+APP = "raysharded"
+OPEN_GRPC = "On this cluster Serve's gRPC port listens on every interface"
 
 
 @dataclass
 class Startup:
-    """How loading is going, for the command that started the server."""
+    """How loading is going and what has been logged, for the command that started the server."""
 
     done: int = 0
     total: int = 0
-    messages: list[tuple[int, str]] = field(default_factory=list)
+    messages: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=1000))
     ready: bool = False
     error: RayShardedError | None = None
     failure: str | None = None
@@ -36,24 +41,22 @@ class _Recorder(logging.Handler):
         self._startup = startup
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._startup.messages.append((record.levelno, record.getMessage()))
+        self._startup.messages.append((record.levelno, self.format(record)))
 
 
-# Streams hold a slot for their whole length, and the engine does its own queueing.
+# Serve's own queue would hold up cheap routes too, so the service does the admitting.
 @serve.deployment(
-    name="raysharded",
-    max_ongoing_requests=4096,
+    name=APP,
+    max_ongoing_requests=2**20,
     health_check_period_s=2,
     ray_actor_options={"num_cpus": 0},
 )
-@serve.ingress(api)
-class Server:
+@serve.ingress()
+class Server(Inference):
     def __init__(self, options: ServeOptions, in_background: bool) -> None:
         """Loading `in_background` lets a caller watch it, and see an error without Serve's 20
         retries. Otherwise Serve counts the replica as running only once it can generate."""
-        self._options, self._name = options, options.served_name or options.model
-        self._runtime: Runtime | None = None
-        self._startup = Startup()
+        self.service, self._startup = Service(options), Startup()
         logging.getLogger("raysharded").setLevel(logging.INFO)
         if in_background:
             threading.Thread(target=self._load, daemon=True).start()
@@ -62,60 +65,70 @@ class Server:
             if self._startup.error:
                 raise self._startup.error
 
+    def __serve_build_asgi_app__(self) -> Starlette:
+        return routes.build(self.service)
+
     def _load(self) -> None:
         startup, logger = self._startup, logging.getLogger("raysharded")
 
         def on_progress(done: int, total: int) -> None:
             startup.done, startup.total = done, total
 
-        logger.addHandler(recorder := _Recorder(startup))
+        logger.addHandler(_Recorder(startup))
         try:
-            self._runtime = Blueprint(self._options).start(on_progress=on_progress)
+            check_adapter_root(self.service.options)
+            self.service.runtime = Blueprint(self.service.options).start(on_progress=on_progress)
             startup.ready = True
-        except RayShardedError as error:
-            startup.error = error
         except Exception as error:
-            startup.error = RayShardedError(f"Loading failed: {summary(error)}")
-        finally:
-            logger.removeHandler(recorder)
+            unexpected = RayShardedError(f"Loading failed: {summary(error)}")
+            startup.error = error if isinstance(error, RayShardedError) else unexpected
+            self.service.unready = str(startup.error)
 
-    def startup(self) -> Startup:
-        if self._runtime and self._runtime.engine.failure:
-            self._startup.failure = str(self._runtime.engine.failure)
-        return self._startup
+    async def startup(self) -> Startup:
+        """Each message is handed over once."""
+        startup, runtime = self._startup, self.service.runtime
+        failure = str(runtime.engine.failure) if runtime and runtime.engine.failure else None
+        news = replace(startup, failure=failure, messages=deque())
+        news.messages.extend(startup.messages.popleft() for _ in range(len(startup.messages)))
+        return news
 
-    def check_health(self) -> None:
+    async def drain(self, seconds: float) -> int:
+        left = await self.service.drain(seconds)
+        if left and self.service.runtime:
+            self.service.runtime.engine.close("The server shut down before the answer was whole.")
+        return left
+
+    async def check_health(self) -> None:
         """Serve replaces a replica that fails this, and the new one loads the model again."""
-        if self._runtime and self._runtime.engine.failure:
-            raise RayShardedError(str(self._runtime.engine.failure))
+        runtime = self.service.runtime
+        if runtime and runtime.engine.failure and not self.service.draining:
+            raise RayShardedError(str(runtime.engine.failure))
 
     def __del__(self) -> None:
-        if self._runtime:
-            self._runtime.close()
+        if self.service.runtime:
+            self.service.runtime.close()
 
-    def _working_runtime(self) -> Runtime:
-        if self._runtime is None:
-            raise RayShardedError(str(self._startup.error or "The model is still loading."))
-        self.check_health()
-        return self._runtime
 
-    @api.get("/health")
-    async def health(self) -> Response:
-        return routes.health(self._working_runtime)
-
-    @api.post("/v1/completions")
-    async def completions(self, http: Request) -> Response:
-        return await routes.completions(http, self._name, self._working_runtime)
+def check_adapter_root(options: ServeOptions) -> None:
+    root = options.adapter_root
+    if root and not ((path := existing_path(root)) and path.is_dir()):
+        raise InputError(f"--adapter-root {root} is not a folder.")
 
 
 def bind(options: ServeOptions, in_background: bool) -> serve.Application:
-    return Server.bind(options, in_background)  # type: ignore[attr-defined]
+    deployment: Any = Server
+    patient = deployment.options(graceful_shutdown_timeout_s=options.drain_timeout)
+    return patient.bind(options, in_background)
 
 
 def build_app(args: dict[str, Any]) -> serve.Application:
-    """`args` holds the loading options, `served_name` or `config`, by their Python names."""
-    if args.keys() & {"host", "port"}:
+    """`args` holds `serve`'s settings, or `config`, by their Python names."""
+    if args.keys() & {"host", "port", "grpc_port"}:
         raise InputError(
-            "Here the host and port are Ray Serve's own: set them in its http_options."
+            "Here the host and the ports are Ray Serve's own: set them in its http_options and "
+            "grpc_options."
         )
-    return bind(ServeOptions.resolve(**args), in_background=False)
+    options = ServeOptions.resolve(**args)
+    if not options.api_key:
+        log.warning("%s, if it is on, and this application takes no api_key.", OPEN_GRPC)
+    return bind(options, in_background=False)

@@ -1,97 +1,187 @@
-"""What the HTTP routes do."""
+"""The HTTP face of the service."""
 
 from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 
-from fastapi import Request
-from fastapi.responses import Response, StreamingResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
-from raysharded.engine import streams
-from raysharded.errors import InputError, RayShardedError
-from raysharded.launch import Runtime
-from raysharded.serving.protocol import CompletionRequest, CompletionWriter, error_body
+from raysharded.serving import page
+from raysharded.serving.protocol import adapters, tokens
+from raysharded.serving.protocol.chat import Chat
+from raysharded.serving.protocol.completions import Completion
+from raysharded.serving.protocol.exchange import Exchange, Json
+from raysharded.serving.refusals import Refusal
+from raysharded.serving.service import MAX_BODY_BYTES, Service, Visit
+from raysharded.serving.status import describe_model, status
 
-MAX_BODY_BYTES = 16 * 2**20
+_RETRY = {"Retry-After": "1"}
+_REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+# The second keeps nginx from collecting a stream.
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_GONE = 499
 
-GetRuntime = Callable[[], Runtime]
-"""Raises `RayShardedError` if the model cannot generate now."""
+Handler = Callable[[Request, Visit], Awaitable[Response]]
 
 
-def health(get_runtime: GetRuntime) -> Response:
+def build(service: Service) -> Starlette:
+    # Threads of their own: an unload waits for requests, and a text to count may be huge.
+    changing, counting = ThreadPoolExecutor(32), ThreadPoolExecutor(2)
+    table: dict[str, tuple[str, Handler]] = {
+        "/v1/completions": ("POST", partial(_generate, Completion)),
+        "/v1/chat/completions": ("POST", partial(_generate, Chat)),
+        "/v1/models": ("GET", _models),
+        "/v1/models/{name:path}": ("GET", _model),
+        "/v1/load_lora_adapter": ("POST", partial(_on_thread, changing, adapters.load)),
+        "/v1/unload_lora_adapter": ("POST", partial(_on_thread, changing, adapters.unload)),
+        "/tokenize": ("POST", partial(_on_thread, counting, tokens.tokenize)),
+        "/detokenize": ("POST", partial(_on_thread, counting, tokens.detokenize)),
+        "/health": ("GET", _health),
+        "/status": ("GET", _status),
+        "/metrics": ("GET", _metrics),
+        "/": ("GET", _page),
+    }
+    routes = [
+        Route(path, _Endpoint(service, path, handler), methods=[method])
+        for path, (method, handler) in table.items()
+    ]
+    app = Starlette(routes=routes, exception_handlers={HTTPException: partial(_no_route, service)})
+    app.router.redirect_slashes = False
+    return app
+
+
+class _Endpoint:
+    """The visit lasts until the response is sent, a stream's too."""
+
+    def __init__(self, service: Service, path: str, handler: Handler) -> None:
+        self._service, self._path, self._handler = service, path, handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http, outcome = Request(scope, receive), _GONE
+        try:
+            with Visit(self._service) as visit:
+                response = await self._respond(http, visit)
+                await response(scope, receive, send)
+                outcome = visit.failure.status if visit.failure else response.status_code
+        except ClientDisconnect:
+            pass
+        finally:
+            self._service.metrics.requests.labels(self._path, outcome).inc()
+
+    async def _respond(self, http: Request, visit: Visit) -> Response:
+        try:
+            if self._path != "/health":
+                self._service.authorize(http.headers.get("authorization", ""))
+            # Otherwise any site that the operator opens could post to a server on loopback.
+            if http.method == "POST" and http.headers.get("sec-fetch-site") == "cross-site":
+                raise Refusal(403, "Pages of other sites may not post here.")
+            return await self._handler(http, visit)
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            refusal = Refusal.of(error)
+        if self._path == "/" and "text/html" in http.headers.get("accept", ""):
+            # A browser cannot send the key unasked. The page holds no data, and asks for it.
+            return page.response(refusal.status, _REFUSAL_HEADERS.get(refusal.status, {}))
+        return _refuse(refusal)
+
+
+async def _generate(kind: type[Chat | Completion], http: Request, visit: Visit) -> Response:
+    body = await _read_body(http)
+    exchange = await visit.admit(lambda runtime: kind(body, visit.service, runtime))
+    await exchange.start(visit)
+    if not exchange.streams:
+        return _json(await exchange.whole(visit))
+    events = _events(exchange, visit)
+    return StreamingResponse(events, headers=_STREAM_HEADERS, media_type="text/event-stream")
+
+
+async def _events(exchange: Exchange, visit: Visit) -> AsyncGenerator[str]:
+    def written(bodies: Iterable[Json]) -> str:
+        return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies)
+
     try:
-        get_runtime()
-    except RayShardedError as error:
-        return _error(503, str(error))
-    return _json(200, {"status": "ok"})
+        async for pieces in visit.stream():
+            if text := written(exchange.chunks(pieces)):
+                yield text
+        last = exchange.last_chunks()
+    except Exception as error:
+        visit.failure = Refusal.of(error)
+        last = [visit.failure.body]
+    yield written(last) + "data: [DONE]\n\n"
 
 
-async def completions(http: Request, name: str, get_runtime: GetRuntime) -> Response:
+async def _on_thread(
+    threads: Executor, work: Callable[[bytes, Service], Json], http: Request, visit: Visit
+) -> Response:
+    body = await _read_body(http)
+    run = asyncio.get_running_loop().run_in_executor
+    return await run(threads, lambda: _json(work(body, visit.service)))
+
+
+async def _models(_: Request, visit: Visit) -> Response:
+    models = [describe_model(visit.service, name) for name in visit.service.models]
+    return _json({"object": "list", "data": models})
+
+
+async def _model(http: Request, visit: Visit) -> Response:
+    visit.service.adapter(name := http.path_params["name"])
+    return _json(describe_model(visit.service, name))
+
+
+async def _health(_: Request, visit: Visit) -> Response:
+    visit.service.working()
+    return _json({"status": "ok"})
+
+
+async def _status(_: Request, visit: Visit) -> Response:
+    return _json(status(visit.service))
+
+
+async def _metrics(_: Request, visit: Visit) -> Response:
+    return Response(visit.service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _page(*_: object) -> Response:
+    return page.response(200, {})
+
+
+async def _no_route(service: Service, http: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    try:
+        service.authorize(http.headers.get("authorization", ""))
+    except Refusal as locked:
+        return _refuse(locked)
+    refusal = Refusal(error.status_code, f"There is no {http.method} {http.scope['path']!r:.200}.")
+    return _json(refusal.body, refusal.status, dict(error.headers or {}))
+
+
+async def _read_body(http: Request) -> bytes:
+    too_large = Refusal(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
     body = bytearray()
     async for part in http.stream():
         body += part
         if len(body) > MAX_BODY_BYTES:
-            return _error(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
-    try:
-        request = CompletionRequest.parse(bytes(body))
-        runtime = get_runtime()
-        served = [name, *runtime.adapters.names]
-        if request.model is not None and request.model not in served:
-            listed = ", ".join(map(repr, served))
-            message = f"The model {request.model[:200]!r} is not served here. Served: {listed}."
-            return _error(404, message, "model_not_found")
-        return await _complete(request, name, runtime)
-    except RayShardedError as error:
-        return _error(_status(error), str(error))
+            raise too_large
+    return bytes(body)
 
 
-async def _complete(request: CompletionRequest, name: str, runtime: Runtime) -> Response:
-    # Tokenizing long prompts on the event loop would stall every other stream.
-    prompts = await asyncio.to_thread(
-        lambda: [runtime.prompts.read(p, request.reserved_tokens) for p in request.prompt]
-    )
-    adapter = None if request.model == name else request.model
-    writer = CompletionWriter(adapter or name, prompts, runtime.tokenizer)
-    starters = [runtime.starter(prompt, request.sampling, adapter) for prompt in prompts]
-    pieces = streams.astream(runtime.engine, starters)
-    if request.stream:
-        events = _events(pieces, writer, request.stream_options.include_usage)
-        return StreamingResponse(events, media_type="text/event-stream")
-    async with aclosing(pieces):
-        outputs = streams.gather([piece async for piece in pieces])
-    return _json(200, writer.body(outputs, with_usage=True))
+def _refuse(refusal: Refusal) -> Response:
+    return _json(refusal.body, refusal.status, _REFUSAL_HEADERS.get(refusal.status))
 
 
-async def _events(
-    pieces: AsyncGenerator[Any, None], writer: CompletionWriter, with_usage: bool
-) -> AsyncGenerator[str, None]:
-    try:
-        async with aclosing(pieces):
-            async for piece in pieces:
-                yield _event(writer.body([piece], with_usage=False))
-        if with_usage:
-            yield _event(writer.body([], with_usage=True))
-    except RayShardedError as error:
-        yield _event(error_body(_status(error), str(error)))
-    yield "data: [DONE]\n\n"
-
-
-def _event(body: dict[str, Any]) -> str:
-    return f"data: {json.dumps(body)}\n\n"
-
-
-def _status(error: RayShardedError) -> int:
-    return 400 if isinstance(error, InputError) else 503
-
-
-def _json(status: int, body: dict[str, Any]) -> Response:
+def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     # Escaped to ASCII, because an error may quote a client's invalid Unicode.
-    return Response(json.dumps(body), status, media_type="application/json")
-
-
-def _error(status: int, message: str, code: str | None = None) -> Response:
-    return _json(status, error_body(status, message, code))
+    return Response(json.dumps(body), status, headers, media_type="application/json")

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import logging
-import socket
+import os
+import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from ray import serve
@@ -14,44 +17,72 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from raysharded.cluster import embedded
+from raysharded.cluster.loopback import PUBLIC_GRPC
 from raysharded.config import ServeOptions, existing_path
-from raysharded.errors import InputError, RayShardedError, summary
+from raysharded.errors import RayShardedError, summary
 from raysharded.launch import Blueprint
-from raysharded.serving.deployment import Startup, bind
+from raysharded.serving import listeners
+from raysharded.serving.deployment import APP, Startup, bind, check_adapter_root
+from raysharded.serving.rpc import SERVICER
+from raysharded.serving.service import MAX_BODY_BYTES
 from raysharded.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
-_APP = "raysharded"
 _WATCH_SECONDS = 1.0
 _ANSWER_SECONDS = 60
+# For the proxy to pass on the last chunks.
+_FLUSH_SECONDS = 1.0
+_UNANSWERED = (RayError, RayServeException, TimeoutError)
 
 
-def run(options: ServeOptions) -> NoReturn:
+def run(options: ServeOptions) -> None:
+    """SIGTERM lets the requests under way end. Ctrl-C, or a second SIGTERM, does not."""
+    with deployed(options) as handle:
+        try:
+            _watch(handle)
+        except SystemExit as ending:
+            if ending.code != 128 + signal.SIGTERM:
+                raise
+        log.info("Draining: requests under way have %g s to end.", options.drain_timeout)
+        if left := _drain(handle, options.drain_timeout):
+            log.warning("%d request(s) were cut off.", left)
+        time.sleep(_FLUSH_SECONDS)
+
+
+@contextmanager
+def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[DeploymentHandle]:
+    """A server that is ready to answer. Unless `tidy`, an embedded one ends with the program."""
     blueprint = Blueprint(options)
-    if not blueprint.address:
-        _check_port(options.host, options.port)
+    check_adapter_root(options)
+    grpc_port = options.grpc_port if blueprint.address else listeners.check_ports(options)
     blueprint.preflight()
     blueprint.checkpoint.open_weights()
-    if options.host not in ("127.0.0.1", "localhost", "::1"):
-        log.warning("Anyone who can reach %s can use this server: it takes no key.", options.host)
 
+    # Only an embedded cluster's processes inherit these.
+    os.environ[PUBLIC_GRPC] = listeners.address(options.host, grpc_port) if grpc_port else ""
+    os.environ.setdefault("RAY_SERVE_GRPC_MAX_MESSAGE_SIZE", str(2 * MAX_BODY_BYTES))
     embedded.connect(blueprint.address)
     logging.getLogger("ray.serve").disabled = True
     shared = not embedded.is_embedded()
-    joins_serve = shared and _check_running_serve(options)
+    if running := _serve_details():
+        grpc_port = listeners.check_running_serve(options, running)
+    listeners.warn_if_open(options, grpc_everywhere=shared and grpc_port is not None)
+    handle = None
     try:
         with progress_bar("Starting Ray Serve"):
-            handle = _deploy(options)
+            handle = _deploy(options, grpc_port)
         _follow_loading(handle)
-        host = f"[{options.host}]" if ":" in options.host else options.host
-        name = options.served_name or options.model
-        log.info("Serving %s at http://%s:%d", name, host, options.port)
-        _watch(handle)
+        grpc = f", and gRPC on port {grpc_port}" if grpc_port else ""
+        where = listeners.address(options.host, options.port)
+        log.info("Serving %s at http://%s%s", options.name, where, grpc)
+        yield handle
     finally:
-        if shared and _serve_details():
-            serve.delete(_APP)
-            if not joins_serve and not serve.status().applications:
+        if (shared or tidy) and _serve_details():
+            if handle:  # Serve would wait for the requests under way.
+                _drain(handle, 0)
+            serve.delete(APP)
+            if not running and not serve.status().applications:
                 serve.shutdown()
 
 
@@ -61,67 +92,57 @@ def _serve_details() -> dict[str, Any] | None:
     return client.get_serve_details() if client else None
 
 
-def _check_running_serve(options: ServeOptions) -> bool:
-    """Whether Serve runs already. It would silently replace an application or ignore our port."""
-    details = _serve_details()
-    if details is None:
-        return False
-    for name, application in details["applications"].items():
-        if name == _APP or application["route_prefix"] == "/":
-            raise InputError(
-                f"The Serve application {name!r} is in the way on this cluster: only one can have "
-                "the route / or that name. End it first, or use another cluster."
-            )
-    host, port = (details["http_options"].get(key) for key in ("host", "port"))
-    if (host, port) != (options.host, options.port):
-        raise InputError(
-            f"Ray Serve already runs on this cluster at {host}:{port}. Give that --host and --port."
-        )
-    return True
-
-
-def _check_port(host: str, port: int) -> None:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        raise InputError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
-        ) from None
-
-
-def _deploy(options: ServeOptions) -> DeploymentHandle:
+def _deploy(options: ServeOptions, grpc_port: int | None) -> DeploymentHandle:
     # The replica may have another working directory.
-    paths = {name: getattr(options, name) for name in ("model", "weights")}
-    absolute = {k: str(found) for k, v in paths.items() if v and (found := existing_path(v))}
-    named = {"served_name": options.served_name or options.model}
-    quiet = {"enable_access_log": False}
+    def absolute(name: str) -> str:
+        return str(existing_path(name) or name)
+
+    paths = {
+        name: getattr(options, name) for name in ("model", "weights", "tokenizer", "adapter_root")
+    }
+    changes = {name: absolute(path) for name, path in paths.items() if path} | {
+        "adapter": {name: absolute(path) for name, path in options.adapter.items()},
+        "served_name": options.name,
+    }
+    http, quiet = {"host": options.host, "port": options.port}, {"enable_access_log": False}
+    grpc = {
+        "port": grpc_port,
+        "grpc_servicer_functions": [SERVICER],
+        "enable_reflection": not options.api_key,  # The proxy answers that itself, to anyone.
+    }
     try:
-        serve.start(http_options={"host": options.host, "port": options.port}, logging_config=quiet)
-        app = bind(options.model_copy(update=absolute | named), in_background=True)
-        return serve.run(app, name=_APP, logging_config=quiet)
+        serve.start(
+            http_options=http, grpc_options=grpc if grpc_port else None, logging_config=quiet
+        )
+        app = bind(options.model_copy(update=changes), in_background=True)
+        return serve.run(app, name=APP, logging_config=quiet)
     except (RayError, RayServeException, RuntimeError) as error:
         raise RayShardedError(f"Ray Serve did not start: {summary(error)}") from None
 
 
+def _drain(handle: DeploymentHandle, seconds: float) -> int:
+    with suppress(*_UNANSWERED):
+        return handle.drain.remote(seconds).result(timeout_s=seconds + 10)
+    return 0
+
+
 def _ask(handle: DeploymentHandle) -> Startup | None:
-    """None while Serve replaces the replica."""
+    """Also shows what the replica has logged. None while Serve replaces it."""
     try:
-        return handle.startup.remote().result(timeout_s=_ANSWER_SECONDS)
-    except (RayError, RayServeException, TimeoutError):
+        startup = handle.startup.remote().result(timeout_s=_ANSWER_SECONDS)
+    except _UNANSWERED:
         return None
+    for level, message in startup.messages:
+        log.log(level, "%s", message)
+    return startup
 
 
 def _follow_loading(handle: DeploymentHandle) -> None:
-    shown = 0
     with progress_bar("Loading") as report:
         while True:
             startup = _ask(handle)
             if startup is None:
                 raise RayShardedError("The server's process died while it loaded the model.")
-            for level, message in startup.messages[shown:]:
-                log.log(level, "%s", message)
-            shown = len(startup.messages)
             if startup.error:
                 raise startup.error
             if startup.ready:
@@ -137,7 +158,7 @@ def _watch(handle: DeploymentHandle) -> NoReturn:
     while True:
         time.sleep(_WATCH_SECONDS)
         startup = _ask(handle)
-        if startup is None and _APP not in serve.status().applications:
+        if startup is None and APP not in serve.status().applications:
             raise RayShardedError("The application was deleted from the cluster.")
         if startup and not startup.ready:
             _follow_loading(handle)

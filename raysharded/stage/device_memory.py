@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 
 ALLOCATOR_ENV = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
@@ -48,6 +50,22 @@ class Meter:
         outside = _outside_allocator(device)
         torch.cuda.reset_peak_memory_stats(device)
         return MemoryUse(None if outside is None else self._peak + outside, self._peak, transient)
+
+
+class Gauge:
+    """What PyTorch holds on a GPU now, or else the process's resident memory. Cheap to ask."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._bytes, self._fresh_until = device, 0, 0.0
+
+    def read(self) -> int:
+        if (now := time.monotonic()) >= self._fresh_until:
+            self._fresh_until = now + 1
+            if self._device.type == "cuda":
+                self._bytes = torch.cuda.memory_reserved(self._device)
+            else:
+                self._bytes = psutil.Process().memory_info().rss
+        return self._bytes
 
 
 def peak_resident_bytes() -> int | None:

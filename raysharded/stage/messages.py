@@ -3,10 +3,12 @@ so a step says everything that is needed to run it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
+
+from raysharded.kernels.interface import BLOCK_TOKENS
 
 
 class Penalties(NamedTuple):
@@ -30,8 +32,26 @@ class Draw(NamedTuple):
     logprobs: int | None = None
     penalties: Penalties | None = None
     banned: tuple[int, ...] = ()
+    bias: dict[int, float] | None = None
+    allowed: bytes | None = None
+    """A bit per token id, lowest first."""
     forced: int | None = None
     """Take this token whatever the logits say, so as to learn its log-probability."""
+
+
+class Score(NamedTuple):
+    """Give the log-probability of a target after each of a sequence's tokens in the step."""
+
+    sequence: int
+    targets: list[int]
+    alternatives: int
+
+
+class Effort(NamedTuple):
+    """A stage's account of one step."""
+
+    seconds: float
+    memory_bytes: int
 
 
 @dataclass
@@ -47,17 +67,36 @@ class Step:
     draws: list[Draw] = field(default_factory=list)
     logits_for: list[int] = field(default_factory=list)
     """Sequences for whose every token the logits are wanted."""
-    targets: dict[int, np.ndarray] = field(default_factory=dict)
-    """For some of those, a token per position: only its log-probability is wanted."""
+    scores: list[Score] = field(default_factory=list)
     adapters: np.ndarray | None = None
     """Per sequence: its adapter, or 0. None if no sequence has one."""
     hidden: np.ndarray | None = None
     """The previous stage's output, as bytes."""
+    efforts: tuple[Effort, ...] = ()
+    """Of the stages so far."""
 
     @classmethod
     def empty(cls) -> Step:
         """Computes nothing; coming back, it shows that every stage is alive."""
         return cls(np.empty(0, np.int32), np.empty((3, 0), np.int32), np.empty(0, np.int32))
+
+    def token_by_token(self) -> Step:
+        """The same work shaped as a decode step, with each token a sequence of its own."""
+        starts, lengths, prompt_lengths = self.spans
+        if len(self.token_ids) == len(lengths):
+            return self
+        owner, ends = np.arange(len(lengths)).repeat(lengths), lengths.cumsum()
+        positions = np.arange(len(owner)) + (starts + lengths - ends)[owner]
+        sizes = -(-(starts + lengths) // BLOCK_TOKENS)
+        firsts = (sizes.cumsum() - sizes)[owner]
+        stops = firsts + positions // BLOCK_TOKENS + 1
+        return replace(
+            self,
+            spans=np.stack((positions, np.ones_like(positions), prompt_lengths[owner])),
+            blocks=np.concatenate([self.blocks[a:b] for a, b in zip(firsts, stops, strict=True)]),
+            draws=[draw._replace(sequence=int(ends[draw.sequence]) - 1) for draw in self.draws],
+            adapters=None if self.adapters is None else self.adapters[owner],
+        )
 
 
 @dataclass(frozen=True)
@@ -78,5 +117,7 @@ class StepResult:
     """One per draw."""
     logprobs: dict[int, Logprob]
     """By index of the draw."""
-    logits: list[np.ndarray]
+    logits: list[np.ndarray] = field(default_factory=list)
     """One per entry of `logits_for`."""
+    scores: list[list[Logprob]] = field(default_factory=list)
+    efforts: tuple[Effort, ...] = ()

@@ -7,6 +7,7 @@ only where the two best candidates tie to within them.
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,38 +23,62 @@ _GREEDY_BELOW = 1e-5
 def sample(logits: Tensor, draws: list[Draw]) -> tuple[list[int], dict[int, Logprob]]:
     """One row of `logits` per draw."""
     best, tokens = logits.max(dim=-1)
-    shaped = [
-        i for i, d in enumerate(draws) if d.temperature >= _GREEDY_BELOW or d.penalties or d.banned
-    ]
-    for start in range(0, len(shaped), ROWS_AT_ONCE):
-        rows = shaped[start : start + ROWS_AT_ONCE]
+    for rows in _batches([row for row, draw in enumerate(draws) if _is_shaped(draw)]):
         index = torch.tensor(rows, device=logits.device)
         tokens[index] = _choose(logits[index].float(), [draws[row] for row in rows])
     chosen: list[int] = torch.where(best.isfinite(), tokens, NOT_FINITE).tolist()
     for row, draw in enumerate(draws):
         if draw.forced is not None and chosen[row] != NOT_FINITE:
             chosen[row] = draw.forced
-    logprobs = {
-        row: _logprob(logits[row], token, draw.logprobs)
-        for row, (draw, token) in enumerate(zip(draws, chosen, strict=True))
-        if draw.logprobs is not None and token != NOT_FINITE
-    }
+    logprobs: dict[int, Logprob] = {}
+    asking = [row for row, draw in enumerate(draws) if draw.logprobs is not None]
+    for rows in _batches([row for row in asking if chosen[row] != NOT_FINITE]):
+        counts = [draws[row].logprobs or 0 for row in rows]
+        scores = score(logits[rows], [chosen[row] for row in rows], counts)
+        logprobs.update(zip(rows, scores, strict=True))
     return chosen, logprobs
+
+
+def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprob]:
+    """For at most ROWS_AT_ONCE rows, each with its token and its number of alternatives."""
+    table = logits.float().log_softmax(dim=-1).clamp_(min=torch.finfo(torch.float32).min)
+    own = table.gather(1, torch.tensor(tokens, device=table.device)[:, None])[:, 0].tolist()
+    values, ids = (x.tolist() for x in table.topk(min(max(alternatives), table.shape[1])))
+    return [
+        Logprob(own[row], dict(zip(ids[row][:count], values[row], strict=False)))
+        for row, count in enumerate(alternatives)
+    ]
+
+
+def _batches(rows: list[int]) -> list[list[int]]:
+    return [rows[start : start + ROWS_AT_ONCE] for start in range(0, len(rows), ROWS_AT_ONCE)]
+
+
+def _is_shaped(draw: Draw) -> bool:
+    reshaped = draw.penalties or draw.bias or draw.banned or draw.allowed
+    return bool(reshaped) or draw.temperature >= _GREEDY_BELOW
 
 
 def _choose(logits: Tensor, draws: list[Draw]) -> Tensor:
     for row, draw in zip(logits, draws, strict=True):
         if draw.penalties:
             _penalize(row, draw.penalties)
+        if draw.bias:
+            row[list(draw.bias)] += row.new_tensor(list(draw.bias.values()))
         if draw.banned:
             row[list(draw.banned)] = -torch.inf
+        if draw.allowed:
+            bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), bitorder="little")
+            row.masked_fill_(torch.from_numpy(bits[: len(row)] == 0).to(row.device), -torch.inf)
+    greedy = logits.argmax(dim=-1)
+    if all(draw.temperature < _GREEDY_BELOW for draw in draws):
+        return greedy
+
     size = logits.shape[1]
     settings = [
         (d.temperature, d.top_k if 0 < d.top_k < size else size, d.top_p, d.min_p) for d in draws
     ]
     temperature, top_k, top_p, min_p = logits.new_tensor(settings).T[:, :, None]
-    greedy = logits.argmax(dim=-1)
-
     logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(temperature.clamp(_GREEDY_BELOW, 1e30))
     floor = min_p.log()
     if any(d.top_k > 0 or d.top_p < 1 for d in draws):
@@ -102,9 +127,3 @@ def _mix(state: Tensor) -> Tensor:
         state ^= (state >> shift).bitwise_and_(2 ** (64 - shift) - 1)
         state *= _signed(factor)
     return state
-
-
-def _logprob(row: Tensor, token: int, alternatives: int) -> Logprob:
-    logprobs = row.float().log_softmax(dim=-1).clamp_(min=torch.finfo(torch.float32).min)
-    values, ids = logprobs.topk(min(alternatives, len(row)))
-    return Logprob(logprobs[token].item(), dict(zip(ids.tolist(), values.tolist(), strict=True)))

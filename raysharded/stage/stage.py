@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -26,10 +27,14 @@ from raysharded.kernels.interface import (
 from raysharded.model.decoder import Decoder, Inputs
 from raysharded.model.linear import Lora
 from raysharded.model.spec import ModelSpec
+from raysharded.stage.device_memory import Gauge
 from raysharded.stage.graphs import DecodeGraphs
 from raysharded.stage.inputs import upload
-from raysharded.stage.messages import Draw, Step, StepResult
-from raysharded.stage.sampler import ROWS_AT_ONCE, sample
+from raysharded.stage.messages import Draw, Effort, Logprob, Step, StepResult
+from raysharded.stage.sampler import ROWS_AT_ONCE, sample, score
+
+# In a graph each token of a prompt reads its context anew. Past this, launching by hand is faster.
+_MOST_REREAD_TOKENS = 2**16
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class Stage:
         self._caches: list[Tensor] = []
         self._graphs: DecodeGraphs | None = None
         self._graphs_take_adapters = True
+        self._memory = Gauge(device)
 
     def load(self, files: TensorFiles | None) -> Iterator[None]:
         """Without files the weights are random."""
@@ -101,22 +107,27 @@ class Stage:
     @torch.inference_mode()
     def run(self, step: Step) -> Step | StepResult:
         """The step for the next stage or, from the last, its result."""
-        tokens, sequences = len(step.token_ids), step.spans.shape[1]
-        if not tokens:
+        began = time.perf_counter()
+        output = self._compute(step)
+        output.efforts = (*step.efforts, Effort(time.perf_counter() - began, self._memory.read()))
+        return output
+
+    def _compute(self, step: Step) -> Step | StepResult:
+        if not len(step.token_ids):
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)  # Raises if the device has failed.
-            return StepResult([], {}, []) if self._is_last else step
+            return StepResult([], {}) if self._is_last else replace(step)
 
         hidden = None
         if step.hidden is not None:
             hidden = torch.tensor(step.hidden).view(self._config.dtype)
-        capturable = step.adapters is None or self._graphs_take_adapters
-        if self._graphs and capturable and tokens == sequences and not step.logits_for:
-            output = self._graphs.replay(step, hidden)
+        if self._graphs and self._fits_a_graph(step):
+            rows = step.token_by_token()
+            output = self._graphs.replay(rows, hidden)
             if self._is_last:
-                if len(step.draws) < sequences:
-                    output = output[[draw.sequence for draw in step.draws]]
-                return StepResult(*sample(output, step.draws), logits=[])
+                if len(rows.draws) < len(output):
+                    output = output[[draw.sequence for draw in rows.draws]]
+                return StepResult(*sample(output, rows.draws))
         else:
             inputs = upload(step, self._device)
             output = self.decoder(
@@ -126,6 +137,16 @@ class Stage:
                 return self._finish(step, output, inputs.adapters)
         return replace(step, hidden=output.cpu().view(torch.uint8).numpy())
 
+    def _fits_a_graph(self, step: Step) -> bool:
+        """Short prompts do, such as what is left of one after its cached prefix."""
+        starts, lengths, _ = step.spans
+        return (
+            len(step.token_ids) <= self._config.limits.step_sequences
+            and (lengths - 1) @ (starts + lengths) <= _MOST_REREAD_TOKENS
+            and (step.adapters is None or self._graphs_take_adapters)
+            and not (step.logits_for or step.scores)
+        )
+
     def _finish(self, step: Step, hidden: Tensor, adapters: Tensor | None) -> StepResult:
         lengths = step.spans[1].tolist()
         ends = np.cumsum(lengths).tolist()
@@ -133,22 +154,25 @@ class Stage:
         def logits(rows: list[int] | slice) -> Tensor:
             return self.decoder.logits(hidden[rows], None if adapters is None else adapters[rows])
 
-        result = StepResult([], {}, [])
+        def pieces(sequence: int) -> Iterator[Tensor]:
+            stop = ends[sequence]
+            for first in range(stop - lengths[sequence], stop, ROWS_AT_ONCE):
+                yield logits(slice(first, min(first + ROWS_AT_ONCE, stop)))
+
+        result = StepResult([], {})
         if step.draws:
             last = [ends[draw.sequence] - 1 for draw in step.draws]
             result.tokens, result.logprobs = sample(logits(last), step.draws)
         for sequence in step.logits_for:
-            start, stop, pieces = ends[sequence] - lengths[sequence], ends[sequence], []
-            targets = step.targets.get(sequence)
-            for first in range(start, stop, ROWS_AT_ONCE):
-                piece = logits(slice(first, min(first + ROWS_AT_ONCE, stop))).float()
-                if targets is not None:
-                    wanted = torch.tensor(
-                        targets[first - start :][: len(piece)], device=piece.device
-                    )
-                    piece = piece.log_softmax(-1).gather(1, wanted.long()[:, None])[:, 0]
-                pieces.append(piece.cpu().numpy())
-            result.logits.append(np.concatenate(pieces))
+            result.logits.append(
+                np.concatenate([x.float().cpu().numpy() for x in pieces(sequence)])
+            )
+        for sequence, targets, alternatives in step.scores:
+            scores: list[Logprob] = []
+            for piece in pieces(sequence):
+                wanted = targets[len(scores) : len(scores) + len(piece)]
+                scores += score(piece, wanted, [alternatives] * len(piece))
+            result.scores.append(scores)
         return result
 
     @torch.inference_mode()

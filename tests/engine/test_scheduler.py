@@ -8,41 +8,50 @@ from raysharded.kernels.interface import blocks_for
 from raysharded.stage.stage import Limits
 
 
+def contents(sequence, positions):
+    """What each slot must hold: it depends on the lineage and on every token up to its own."""
+    return {
+        (sequence.blocks[p // 16], p % 16): (sequence.lineage, sequence.tokens[: p + 1])
+        for p in positions
+    }
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
-    """Steps run against a model of the pool, amid arrivals, cancellations and pre-emptions."""
+    """Steps run against a model of the pool, amid sharing, cancellations and pre-emptions."""
     rng = random.Random(seed)
     context, depth, tokens = rng.randint(8, 120), rng.randint(1, 4), rng.randint(1, 40)
     limits = Limits(
         context, blocks_for(context) + rng.randint(0, 12), tokens, rng.randint(1, tokens)
     )
     scheduler, pool, in_flight, live = Scheduler(limits, depth), {}, deque(), {}
-    arrivals = [rng.randint(1, context - 1) for _ in range(20)]
+    stems = [[rng.randrange(2) for _ in range(context)] for _ in range(2)]
+    arrivals = [rng.choice(stems)[: rng.randint(1, context - 1)] for _ in range(20)]
 
     for _ in range(100_000):
         if arrivals and rng.random() < 0.3:
-            sequence = Sequence([0] * arrivals.pop())
+            sequence = Sequence(arrivals.pop(), rng.choice([b"a", b"b"]), rng.random() < 0.9)
             live[sequence] = rng.randint(len(sequence.tokens) + 1, context)
             scheduler.add(sequence)
         if live and rng.random() < 0.005:
             del live[cancelled := rng.choice(list(live))]
             scheduler.remove(cancelled)
+        if rng.random() < 0.002:
+            scheduler.distrust_cache()
         while len(in_flight) < depth and (spans := scheduler.schedule()):
             sizes = [span.stop - span.start for span in spans]
             assert min(sizes) > 0 and sum(sizes) <= limits.step_tokens
             assert len(spans) <= limits.step_sequences
             assert sizes == sorted(sizes, key=lambda size: size > 1)
             for span in spans:
-                slots = [(span.sequence.blocks[p // 16], p % 16) for p in range(span.stop)]
-                pool.update({slots[p]: (span.sequence, p) for p in range(span.start, span.stop)})
-                assert [pool[slot] for slot in slots] == [
-                    (span.sequence, p) for p in range(span.stop)
-                ]
+                pool.update(contents(span.sequence, range(span.start, span.stop)))
+            for span in spans:
+                assert contents(span.sequence, range(span.stop)).items() <= pool.items()
             in_flight.append([span for span in spans if span.stop == len(span.sequence.tokens)])
         assert in_flight or not live, "stalled"
         for span in in_flight.popleft() if in_flight else ():
             if span.current:
-                span.sequence.tokens.append(0)
+                span.sequence.tokens.append(rng.randrange(2))
                 if len(span.sequence.tokens) == live[span.sequence]:
                     del live[span.sequence]
                     scheduler.remove(span.sequence)
@@ -66,3 +75,28 @@ def test_one_long_prompt_keeps_every_stage_busy():
         (0, 512),
         (512, 1024),
     ]
+
+
+def run_alone(scheduler, tokens):
+    scheduler.add(sequence := Sequence(tokens))
+    while scheduler.schedule():
+        pass
+    scheduler.remove(sequence)
+    return sequence.cached_tokens
+
+
+def test_prompts_that_arrive_together_compute_their_prefix_once():
+    scheduler = Scheduler(Limits(256, 64, 256, 8), depth=1)
+    for question in range(4):
+        scheduler.add(Sequence([7] * 100 + [question] * 3))
+    assert [(s.start, s.stop) for s in scheduler.schedule()] == [(0, 103), *[(96, 103)] * 3]
+    assert scheduler.pool.used == 6 + 4
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
+    scheduler = Scheduler(Limits(96, 6, 96, 8), depth=1)
+    a, b = [1] * 33, [2] * 33
+    assert [run_alone(scheduler, tokens) for tokens in (a, b, a, [3] * 47)] == [0, 0, 32, 0]
+    assert (run_alone(scheduler, a), scheduler.pool.used) == (32, 0)
+    assert run_alone(scheduler, b) == 16
+    assert run_alone(scheduler, a[:32]) == 16  # The last token has to run.

@@ -1,0 +1,174 @@
+"""What serving costs and saves: HTTP, the prefix cache, and adapters that share a batch."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import secrets
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from raysharded.bench.ours import Ours
+from raysharded.bench.report import Comparison, Workload
+from raysharded.config import LoadOptions, Sampling, ServeOptions
+from raysharded.engine import streams
+from raysharded.errors import RayShardedError
+from raysharded.launch import Blueprint, Runtime
+from raysharded.model.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+STREAMS = 32
+PREFIX_TOKENS = 1000
+ADAPTERS = 4
+_QUESTION_TOKENS = 16
+
+Generate = Callable[[list[list[int]], int], object]
+"""Streams that many tokens for each prompt at once, and returns when all have come."""
+
+
+class ServingBench:
+    def __init__(self, options: LoadOptions, work: Workload, in_process: bool) -> None:
+        self._options = options.model_copy(update={"max_adapters": ADAPTERS})
+        self._work, self._in_process = work, in_process
+        self.blueprint = Blueprint(self._options)
+        self._spec, self._chance = self.blueprint.checkpoint.spec, np.random.default_rng(0)
+
+    def check(self, cases: list[str]) -> None:
+        reader = self.blueprint.preflight()
+        reader.read([0] * self._work.prompt_tokens, room=self._work.new_tokens)
+        if "prefix" in cases:
+            reader.read([0] * (PREFIX_TOKENS + _QUESTION_TOKENS))
+
+    def over_http(self, cases: list[str]) -> tuple[float, list[Comparison]]:
+        """Tokens per second. The server is gone afterwards, and its devices are free."""
+        log.info("Measuring over HTTP.")
+        with _served(self._options) as generate:
+            prefix = [self._prefix(generate, "over HTTP")] if "prefix" in cases else []
+            return self._throughput(generate), prefix
+
+    def on_engine(self, runtime: Runtime, cases: list[str], http: float | None) -> list[Comparison]:
+        def generate(prompts: list[list[int]], tokens: int) -> None:
+            sampling = Sampling(max_tokens=tokens, temperature=0, ignore_eos=True)
+            list(streams.stream(runtime.engine, [runtime.starter(p, sampling) for p in prompts]))
+
+        log.info("Measuring the engine.")
+        found = []
+        if http is not None:
+            case = f"{STREAMS} streams over HTTP, against the engine"
+            found.append(Comparison(case, "tokens/s", http, self._throughput(generate)))
+        if "prefix" in cases:
+            found.append(self._prefix(generate, "in the engine"))
+        if "adapters" in cases:
+            found += self._adapters(runtime)
+        return found
+
+    def _tokens(self, count: int) -> list[int]:
+        """New each time, so that the prefix cache helps only where it is meant to."""
+        return self._chance.integers(self._spec.vocabulary, size=count).tolist()
+
+    def _throughput(self, generate: Generate) -> float:
+        work = self._work
+
+        def run(new_tokens: int) -> float:
+            prompts = [self._tokens(work.prompt_tokens) for _ in range(STREAMS)]
+            return _seconds(generate, prompts, new_tokens)
+
+        run(min(work.new_tokens, 2))
+        return STREAMS * work.new_tokens / median(run(work.new_tokens) for _ in range(work.repeats))
+
+    def _prefix(self, generate: Generate, where: str) -> Comparison:
+        def cold_then_warm() -> list[float]:
+            prefix = self._tokens(PREFIX_TOKENS)
+            return [_seconds(generate, [prefix + self._tokens(_QUESTION_TOKENS)], 1) for _ in "12"]
+
+        cold_then_warm()
+        runs = [cold_then_warm() for _ in range(self._work.repeats)]
+        cold, warm = (1000 * median(times) for times in zip(*runs, strict=True))
+        case = f"first token of a new {PREFIX_TOKENS}-token prefix, against a repeated one, {where}"
+        return Comparison(case, "ms", cold, warm)
+
+    def _adapters(self, runtime: Runtime) -> list[Comparison]:
+        work, names = self._work, [f"adapter-{number}" for number in range(ADAPTERS)]
+        batches = (ADAPTERS, STREAMS)
+
+        def speed(batch: int, adapters: list[str]) -> float:
+            ours = Ours(runtime, adapters, self._in_process)
+            prompts = [self._tokens(work.prompt_tokens) for _ in range(batch)]
+            runs = [ours.time_decode(prompts, work.new_tokens) for _ in range(work.repeats)]
+            return batch * work.new_tokens / median(runs)
+
+        bare = [speed(batch, []) for batch in batches]
+        with TemporaryDirectory() as folder:
+            _save_random_adapter(self._spec, self._options.max_lora_rank, Path(folder))
+            for name in names:
+                runtime.load_adapter(name, folder)
+        case = f"decode over {ADAPTERS} adapters, against none loaded, batch"
+        return [
+            Comparison(f"{case} {batch}", "tokens/s", speed(batch, names), base)
+            for batch, base in zip(batches, bare, strict=True)
+        ]
+
+
+def _seconds(generate: Generate, prompts: list[list[int]], new_tokens: int) -> float:
+    began = time.perf_counter()
+    generate(prompts, new_tokens)
+    return time.perf_counter() - began
+
+
+def _save_random_adapter(spec: ModelSpec, rank: int, folder: Path) -> None:
+    """On every linear of the layers, but for experts and routers."""
+    linears = [
+        linear
+        for layer in spec.layer_specs
+        for linear in ((layer.qkv, layer.out) if layer.router else layer.linears)
+    ]
+    names, shapes = [name for linear in linears for name in linear.names], spec.matrix_shapes()
+    tensors = {
+        f"base_model.model.{name}.lora_{side}.weight": torch.randn(shape).mul_(0.01).half()
+        for name in names
+        for side, shape in (("A", (rank, shapes[name][1])), ("B", (shapes[name][0], rank)))
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": names}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+@contextmanager
+def _served(options: LoadOptions) -> Iterator[Generate]:
+    import aiohttp
+
+    from raysharded.serving import runner
+
+    host, key = "127.0.0.1", secrets.token_hex(16)
+    with socket.create_server((host, 0)) as http, socket.create_server((host, 0)) as grpc:
+        ports = {"port": http.getsockname()[1], "grpc_port": grpc.getsockname()[1]}
+    url = f"http://{host}:{ports['port']}/v1/completions"
+    settings = {"temperature": 0, "ignore_eos": True, "stream": True}
+
+    async def one(session: aiohttp.ClientSession, prompt: list[int], tokens: int) -> None:
+        usage = {"stream_options": {"include_usage": True}}
+        body = {"prompt": prompt, "max_tokens": tokens} | settings | usage
+        async with session.post(url, json=body) as response:
+            events = [json.loads(line[6:]) async for line in response.content if line[6:7] == b"{"]
+        if not events or (events[-1].get("usage") or {}).get("completion_tokens") != tokens:
+            raise RayShardedError(f"The server answered {response.status}: {events[-1:]}")
+
+    async def together(prompts: list[list[int]], tokens: int) -> None:
+        headers, patient = {"Authorization": f"Bearer {key}"}, aiohttp.ClientTimeout()
+        async with aiohttp.ClientSession(headers=headers, timeout=patient) as session:
+            await asyncio.gather(*(one(session, prompt, tokens) for prompt in prompts))
+
+    serving = ServeOptions(**dict(options), **ports, host=host, api_key=key)
+    with runner.deployed(serving, tidy=True), closing(asyncio.new_event_loop()) as loop:
+        yield lambda prompts, tokens: loop.run_until_complete(together(prompts, tokens))

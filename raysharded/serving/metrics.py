@@ -1,0 +1,103 @@
+"""The figures behind `/metrics`. No label holds text that a client chose."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from raysharded.engine.request import Generation, Output, Request
+from raysharded.launch import Runtime
+
+_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 2, 3.5, 6)]
+
+
+class Metrics:
+    def __init__(self, runtime: Callable[[], Runtime | None]) -> None:
+        self._registry = registry = CollectorRegistry()
+        registry.register(_EngineCollector(runtime))
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(f"raysharded_{name}", meaning, buckets=_SECONDS, registry=registry)
+
+        self.first_token = seconds("time_to_first_token_seconds", "From an answer's request")
+        self.per_token = seconds("time_per_token_seconds", "An answer's mean after its first")
+        self.tokens = Counter("raysharded_generated_tokens", "Tokens answered", registry=registry)
+        self.requests = Counter(
+            "raysharded_requests",
+            "Requests that have ended",
+            ("route", "status"),
+            registry=registry,
+        )
+
+    def stopwatch(self, arrived: float, requests: list[Request]) -> Stopwatch:
+        return Stopwatch(self, arrived, requests)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class Stopwatch:
+    """Times the answers to one client's request."""
+
+    def __init__(self, metrics: Metrics, arrived: float, requests: list[Request]) -> None:
+        self._metrics, self._arrived, self._requests = metrics, arrived, requests
+        self._firsts: dict[int, tuple[float, int]] = {}
+
+    def note(self, pieces: list[tuple[int, Output]]) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        for index, piece in pieces:
+            request = self._requests[index]
+            if not isinstance(request, Generation):
+                continue
+            metrics.tokens.inc(len(piece.token_ids))
+            if index not in self._firsts:
+                self._firsts[index] = (now, request.prompt_length + len(piece.token_ids))
+                metrics.first_token.observe(now - self._arrived)
+            elif piece.finish_reason:
+                began, length = self._firsts[index]
+                metrics.per_token.observe((now - began) / (len(request.tokens) - length))
+
+
+class _EngineCollector(Collector):
+    def __init__(self, runtime: Callable[[], Runtime | None]) -> None:
+        self._runtime = runtime
+
+    def collect(self) -> Iterator[Metric]:
+        runtime = self._runtime()
+        up = runtime is not None and not runtime.engine.failure
+        yield GaugeMetricFamily("raysharded_up", "Whether the model is loaded and works", up)
+        if runtime is None:
+            return
+        engine, scheduler = runtime.engine, runtime.engine.scheduler
+        for name, meaning, value in (
+            ("running", "Answers that hold KV blocks", len(scheduler.running)),
+            ("waiting", "Answers in the queue", engine.waiting),
+            ("kv_blocks_used", "Held by answers", scheduler.pool.used),
+            (
+                "kv_blocks_cached",
+                "Free, but with a prefix that can be reused",
+                scheduler.pool.cached,
+            ),
+            ("kv_blocks_total", "In the pool", scheduler.pool.size),
+            ("adapters", "Loaded adapters", len(runtime.adapters.names)),
+        ):
+            yield GaugeMetricFamily(f"raysharded_{name}", meaning, value)
+        for name, meaning, value in (
+            ("prompt_tokens", "Of answers that have begun", scheduler.prompt_tokens),
+            ("prefix_cache_hit_tokens", "Prompt tokens not computed", scheduler.cached_tokens),
+            ("preemptions", "Answers that gave up their blocks", scheduler.preemptions),
+        ):
+            yield CounterMetricFamily(f"raysharded_{name}", meaning, value)
+        for family, name, meaning in (
+            (GaugeMetricFamily, "busy_share", "Of the last few seconds"),
+            (CounterMetricFamily, "busy_seconds", "Spent on steps"),
+            (GaugeMetricFamily, "memory_bytes", "PyTorch's on a GPU, else resident"),
+        ):
+            metric = family(f"raysharded_stage_{name}", meaning, labels=["stage"])
+            for stage, load in enumerate(engine.loads):
+                metric.add_metric([str(stage)], getattr(load, name))
+            yield metric

@@ -1,0 +1,52 @@
+"""`/v1/load_lora_adapter` and `/v1/unload_lora_adapter`, as vLLM spells them."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from raysharded.config import AdapterName, Location, setting_error
+from raysharded.serving.protocol.exchange import Body, Json, parse_object
+from raysharded.serving.refusals import Refusal
+from raysharded.serving.service import Service
+from raysharded.serving.status import describe_model
+
+
+class _LoadRequest(Body):
+    lora_name: AdapterName
+    lora_path: Location
+
+
+class _UnloadRequest(Body):
+    lora_name: AdapterName
+    lora_path: Location | None = None
+
+
+def load(body: bytes, service: Service) -> Json:
+    root, request = _need_root(service), _LoadRequest(**parse_object(body))
+    if request.lora_name == service.options.name:
+        raise setting_error("lora_name", f"{request.lora_name!r} is the base model's name.")
+    service.working().load_adapter(request.lora_name, str(_inside(root, request.lora_path)))
+    return describe_model(service, request.lora_name)
+
+
+def unload(body: bytes, service: Service) -> Json:
+    _need_root(service)
+    request = _UnloadRequest(**parse_object(body))
+    service.working().unload_adapter(request.lora_name)
+    return {"id": request.lora_name, "object": "model", "deleted": True}
+
+
+def _need_root(service: Service) -> Path:
+    if service.options.adapter_root is None:
+        raise Refusal(403, "Adapters cannot be changed: the server has no --adapter-root.")
+    return Path(service.options.adapter_root).expanduser().resolve()
+
+
+def _inside(root: Path, given: str) -> Path:
+    """One message for all, so that it tells nothing of files elsewhere."""
+    with suppress(OSError, RuntimeError, ValueError):
+        path = (root / given).resolve()
+        if path.is_relative_to(root) and path.exists():
+            return path
+    raise setting_error("lora_path", f"There is no {given!r:.200} under the --adapter-root.")

@@ -1,0 +1,114 @@
+"""Chat messages and tools, and the text that a model's template makes of them."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, StrictStr
+
+from raysharded.checkpoint.tokenizer import Tokenizer
+from raysharded.config import setting_error
+from raysharded.serving.protocol.exchange import Body, Json
+from raysharded.serving.protocol.tool_styles import ToolStyle, find_style
+
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+
+
+def _to_text(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+            raise ValueError(f"only parts of the type 'text' are supported (got {part!r:.60})")
+        texts.append(part[kind])
+    return "\n".join(texts)
+
+
+class _Echoed(Body):
+    """Clients send earlier answers back with whatever their libraries added to them."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class CalledFunction(_Echoed):
+    name: StrictStr
+    arguments: StrictStr | Json = "{}"
+
+
+class PastCall(_Echoed):
+    id: StrictStr = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+    def for_template(self) -> Json:
+        """Templates take arguments as a mapping, and would quote a string once more."""
+        arguments = self.function.arguments or {}
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments)
+        return self.model_dump() | {
+            "function": {"name": self.function.name, "arguments": arguments}
+        }
+
+
+class Message(_Echoed):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[StrictStr | None, BeforeValidator(_to_text)] = None
+    name: StrictStr | None = None
+    reasoning_content: StrictStr | None = None
+    tool_calls: list[PastCall] = Field(default_factory=list)
+    tool_call_id: StrictStr | None = None
+    audio: None = None
+    function_call: None = None
+
+    def for_template(self) -> Json:
+        if self.content is None and self.role != "assistant":
+            raise setting_error("messages", f"A {self.role} message needs content.")
+        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = self.content or ""
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return message
+
+
+class Function(Body):
+    name: StrictStr = Field(pattern=r"^[\w.:-]{1,128}$")
+    description: StrictStr = ""
+    parameters: Json = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class Conversation(Body):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    def render(self, tokenizer: Tokenizer, tools: list[Tool]) -> str:
+        if tools or any(message.tool_calls or message.role == "tool" for message in self.messages):
+            need_style(tokenizer)  # Another template would leave them out without a word.
+        return tokenizer.render_chat(
+            [message.for_template() for message in self.messages],
+            [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools] or None,
+            self.add_generation_prompt,
+            self.chat_template_kwargs,
+        )
+
+
+def need_style(tokenizer: Tokenizer) -> ToolStyle:
+    if style := find_style(tokenizer):
+        return style
+    raise setting_error(
+        "tools", "This model's chat template has no tool calls in the Hermes or the Llama 3 style."
+    )

@@ -1,0 +1,141 @@
+"""What HTTP and gRPC share: the key, the model's names, admission, pacing and draining."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Self, TypeVar
+
+from raysharded.config import ServeOptions
+from raysharded.engine.request import Output, Request
+from raysharded.engine.streams import Answers, Starter, gather
+from raysharded.errors import RayShardedError, UnknownModelError
+from raysharded.launch import Runtime
+from raysharded.serving.metrics import Metrics
+from raysharded.serving.refusals import Refusal
+
+MAX_BODY_BYTES = 16 * 2**20
+
+# A chunk costs Serve about the same however long it is, and takes that time from the engine. So
+# streams take turns: after a chunk, each leaves this long for every other one.
+_TURN_SECONDS = 0.004
+_LONGEST_REST_SECONDS = 0.5
+
+T = TypeVar("T")
+
+
+class Service:
+    """Used from one event loop. `runtime` is set by whoever loads the model."""
+
+    def __init__(self, options: ServeOptions) -> None:
+        self.options, self.started = options, int(time.time())
+        self.runtime: Runtime | None = None
+        self.unready = "The model is still loading."
+        self.draining = False
+        self.metrics = Metrics(lambda: self.runtime)
+        self.admitted = self.preparing = self.streams = 0
+
+    def authorize(self, header: str) -> None:
+        scheme, _, token = header.strip().partition(" ")
+        key, given = self.options.api_key, token.strip().encode(errors="replace")
+        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given, key.encode())):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            raise Refusal(401, message, "invalid_api_key")
+
+    def loaded(self) -> Runtime:
+        if self.runtime is None:
+            raise RayShardedError(self.unready)
+        return self.runtime
+
+    def working(self) -> Runtime:
+        """Raises unless a new request would be served."""
+        if self.draining:
+            raise RayShardedError("The server is shutting down.")
+        runtime = self.loaded()
+        if runtime.engine.failure:
+            raise RayShardedError(str(runtime.engine.failure))
+        return runtime
+
+    @property
+    def models(self) -> list[str]:
+        return [self.options.name, *self.loaded().adapters.names]
+
+    def adapter(self, model: str | None) -> str | None:
+        """None stands for the base model, in and out."""
+        if model is not None and model not in (served := self.models):
+            listed = ", ".join(map(repr, served))
+            raise UnknownModelError(
+                f"The model {model!r:.200} is not served here. Served: {listed}."
+            )
+        return None if model == self.options.name else model
+
+    async def drain(self, seconds: float) -> int:
+        """Refuse new requests, wait for the others, and tell how many are left."""
+        self.draining, deadline = True, time.monotonic() + seconds
+        while self.admitted and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        return self.admitted
+
+
+class Visit:
+    """One client's request. However it ends, leaving the `with` block stops its work."""
+
+    def __init__(self, service: Service) -> None:
+        self.service, self._arrived = service, time.monotonic()
+        self._admitted = self._preparing = False
+        self._streams = 0
+        self._answers: Answers | None = None
+        self.failure: Refusal | None = None
+        """What ended a stream that had begun as a success."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._answers and self._answers.unfinished:
+            self._answers.cancel()
+        self._leave_preparing()
+        self.service.admitted -= self._admitted
+        self.service.streams -= self._streams
+
+    async def admit(self, prepare: Callable[[Runtime], T]) -> T:
+        """Take a place in the queue. `prepare` may be slow, since it runs on a thread."""
+        service = self.service
+        runtime, most = service.working(), service.options.max_queue
+        if runtime.engine.waiting + service.preparing >= most:
+            raise Refusal(429, f"The queue of {most} is full. Try again soon.", "queue_full")
+        self._admitted = self._preparing = True
+        service.admitted += 1
+        service.preparing += 1
+        return await asyncio.to_thread(prepare, runtime)
+
+    def start(self, starters: Sequence[Starter]) -> list[Request]:
+        self._answers = Answers(self.service.loaded().engine, starters)
+        self._leave_preparing()
+        return self._answers.requests
+
+    async def stream(self) -> AsyncGenerator[list[tuple[int, Output]]]:
+        """A chunk's worth of pieces at a time. First and last tokens never wait for a turn."""
+        service, self._streams = self.service, 1
+        service.streams += 1
+        async for pieces in self._read(lambda: (service.streams - 1) * _TURN_SECONDS):
+            yield pieces
+
+    async def outputs(self) -> list[Output]:
+        batches = self._read(lambda: _LONGEST_REST_SECONDS)
+        return [output for _, output in gather([piece async for b in batches for piece in b])]
+
+    async def _read(self, rest: Callable[[], float]) -> AsyncGenerator[list[tuple[int, Output]]]:
+        answers = self._answers
+        assert answers
+        stopwatch = self.service.metrics.stopwatch(self._arrived, answers.requests)
+        while answers.unfinished:
+            pieces = await answers.take(min(rest(), _LONGEST_REST_SECONDS))
+            stopwatch.note(pieces)
+            yield pieces
+
+    def _leave_preparing(self) -> None:
+        self.service.preparing -= self._preparing
+        self._preparing = False

@@ -1,0 +1,56 @@
+"""What the server tells of itself: `/status` and its list of models."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from raysharded.serving.service import Service
+
+
+def status(service: Service) -> dict[str, Any]:
+    runtime = service.loaded()
+    plan, engine, pool = runtime.plan, runtime.engine, runtime.engine.scheduler.pool
+    stages = [
+        {
+            "layers": [stage.config.layers.start, stage.config.layers.stop],
+            "device": seat.device,
+            "device_name": seat.info.name,
+            "node": seat.node,
+            "pid": seat.pid,
+            "busy_share": load.busy_share,
+            "memory": {
+                "used_bytes": load.memory_bytes,
+                "weight_bytes": stage.weight_bytes,
+                "kv_bytes": stage.kv_bytes,
+                "peak_bytes": stage.peak_bytes,
+                "budget_bytes": stage.budget_bytes,
+            },
+        }
+        for stage, seat, load in zip(plan.stages, runtime.pipeline.seats, engine.loads, strict=True)
+    ]
+    return {
+        "model": service.options.name,
+        "state": "failed" if engine.failure else "draining" if service.draining else "ready",
+        "weights": plan.storage.label,
+        "max_context": plan.limits.context,
+        "chat": bool(runtime.tokenizer and runtime.tokenizer.has_chat_template),
+        "adapters": runtime.adapters.names,
+        "stages": stages,
+        "running": len(engine.scheduler.running),
+        "waiting": engine.waiting,
+        "kv_blocks_used": pool.used,
+        "kv_blocks_cached": pool.cached,
+        "kv_blocks_total": pool.size,
+    }
+
+
+def describe_model(service: Service, name: str) -> dict[str, Any]:
+    base = service.options.name
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "raysharded",
+        "parent": None if name == base else base,
+        "max_model_len": service.loaded().plan.limits.context,
+    }

@@ -1,0 +1,1 @@
+"""gRPC stubs, which `protos/generate` makes from `protos/raysharded/v1/inference.proto`."""
