@@ -11,7 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # As in a stage's process.
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.serving.servers")
 
 from tests import support  # noqa: E402
 
@@ -36,6 +36,21 @@ def logged(caplog, monkeypatch):
     """Running a command in this process stops the log from reaching pytest."""
     monkeypatch.setattr(logging.getLogger("raysharded"), "propagate", True)
     return caplog
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Make the sampler of stages in this process emit these tokens."""
+
+    def install(*tokens):
+        ids = [support.VOCABULARY.get(token, token) for token in tokens]
+        remaining = iter(ids * 10)
+        monkeypatch.setattr(
+            "raysharded.stage.stage.sample", lambda _, draws: ([next(remaining) for _ in draws], {})
+        )
+        return ids
+
+    return install
 
 
 @pytest.fixture(scope="session")

@@ -21,19 +21,6 @@ def model(tiny):
         yield loaded
 
 
-@pytest.fixture
-def script(monkeypatch):
-    """Make the sampler emit these tokens."""
-
-    def install(*tokens):
-        ids = [VOCABULARY.get(token, token) for token in tokens]
-        remaining = iter(ids * 10)
-        monkeypatch.setattr(stage_module, "sample", lambda _, d: ([next(remaining) for _ in d], {}))
-        return ids
-
-    return install
-
-
 def is_idle(model):
     scheduler = model._runtime.engine.scheduler
     return not scheduler.waiting and scheduler.pool.free == scheduler.pool.size

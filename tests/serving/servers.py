@@ -1,0 +1,127 @@
+"""Servers for tests: the command itself, and its HTTP routes alone on stages in this process."""
+
+import http.client
+import json
+import os
+import socket
+import threading
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from tests import support
+
+pytest.importorskip("ray")
+openai = pytest.importorskip("openai")
+
+KEY = "sesame"
+
+
+class Client:
+    def __init__(self, port, grpc_port=None, key=KEY):
+        self.port, self.grpc_port, self.key = port, grpc_port, key
+        self.url = f"http://127.0.0.1:{port}"
+        self.settings = {"base_url": f"{self.url}/v1", "api_key": key, "max_retries": 0}
+        self.openai = openai.OpenAI(**self.settings)
+        self.metadata = [("authorization", f"Bearer {key}")]
+
+    def send(self, path, body=None, **headers):
+        """The connection, before anything is read from it."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        raw = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = {"authorization": f"Bearer {self.key}"} | headers
+        connection.request("GET" if body is None else "POST", path, raw, headers)
+        return connection
+
+    def call(self, path, body=None, **headers):
+        """The response, with its body in `text` and, if it is JSON, in `json`."""
+        connection = self.send(path, body, **headers)
+        response = connection.getresponse()
+        response.text = response.read().decode()
+        if response.headers["content-type"] == "application/json":
+            response.json = json.loads(response.text)
+        connection.close()
+        return response
+
+    def events(self, path, body):
+        *events, done, rest = self.call(path, body | {"stream": True}).text.split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def status(self):
+        return self.call("/status").json
+
+    def metrics(self):
+        from prometheus_client.parser import text_string_to_metric_families as parse
+
+        samples = (
+            sample for family in parse(self.call("/metrics").text) for sample in family.samples
+        )
+        return {
+            " ".join(
+                (sample.name.removeprefix("raysharded_"), *sample.labels.values())
+            ): sample.value
+            for sample in samples
+        }
+
+    def wait_until_idle(self):
+        fields = ("running", "waiting", "kv_blocks_used")
+        support.wait_until(lambda: not any(map(self.status().get, fields)))
+
+
+@contextmanager
+def command(folder, *flags, **environment):
+    """`raysharded serve`, with `folder` as its home and its log in there."""
+    client = Client(support.free_port(), support.free_port())
+    client.home, client.log = folder / "home", folder / "log"
+    client.home.mkdir()
+    flags = [*flags, "--port", client.port, "--grpc-port", client.grpc_port]
+    # Without the settings that an earlier test's cluster left in this process.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    with client.log.open("w") as output:
+        client.process = process = psutil.Popen(
+            [*support.COMMAND, "serve", *map(str, flags)],
+            env=inherited | {"HOME": str(client.home)} | environment,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        support.wait_until(lambda: "Serving" in client.log.read_text() or process.poll(), 200)
+        assert process.poll() is None, client.log.read_text()
+        yield client
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+        process.wait(90)
+
+
+@contextmanager
+def in_process(model, **options):
+    import uvicorn
+
+    from raysharded import ShardedModel
+    from raysharded.config import ServeOptions
+    from raysharded.launch import Blueprint
+    from raysharded.serving import routes
+    from raysharded.serving.service import Service
+
+    usual = {"served_name": "tiny", "api_key": KEY, "dtype": "float32", "quantize": "none"}
+    service = Service(ServeOptions(model=model, **usual | {"stages": 2} | options))
+    service.runtime = Blueprint(service.options).start(in_process=True)
+    server = uvicorn.Server(uvicorn.Config(routes.build(service), log_level="warning"))
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        ShardedModel(service.runtime) as loaded,
+    ):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        client = Client(listener.getsockname()[1])
+        client.service, client.model = service, loaded
+        try:
+            yield client
+        finally:
+            server.should_exit = server.force_exit = True
+            thread.join()
