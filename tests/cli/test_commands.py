@@ -126,5 +126,17 @@ def test_bench_has_a_row_per_system_and_case(run, tmp_path, weights):
     assert [name.endswith("batch 70") for name in report["skipped"]] == [True]
 
 
+def test_bench_compares_the_prefix_cache_and_adapters(run, tmp_path):
+    shape = support.save_llama(tmp_path, max_position_embeddings=1024, num_hidden_layers=1)
+    flags = ["--model", shape, "--quantize", "none", "--in-process", "--repeats", 1, "--json"]
+    sizes = ["--prompt-tokens", 8, "--new-tokens", 2]
+    code, out, _ = run("bench", *flags, *sizes, "--serving", "prefix", "adapters")
+    found = json.loads(out)["comparisons"]
+    assert code == 0 and [each["unit"] for each in found] == ["ms", "tokens/s", "tokens/s"]
+    assert all(each["ratio"] == each["value"] / each["against"] > 0 for each in found)
+    code, _, err = run("bench", *flags, *sizes, "--max-context", 512, "--serving")
+    assert code == 2 and "1016 tokens" in err
+
+
 def test_control_characters_are_shown_not_obeyed():
     assert printable("a\x1b[0m\r\x9b\n\t中") == "a\\x1b[0m\\x0d\\x9b\n\t中"

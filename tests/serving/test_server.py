@@ -1,146 +1,224 @@
 """`raysharded serve` as a client and an operator see it. The last tests end the shared server."""
 
+import asyncio
 import ipaddress
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from raysharded import Sampling
 from tests import support
+from tests.serving import servers
+from tests.serving.servers import openai
 
-pytest.importorskip("ray")
-openai = pytest.importorskip("openai")
+aiohttp, grpc = pytest.importorskip("aiohttp"), pytest.importorskip("grpc")
+
+from raysharded.v1 import inference_pb2 as pb  # noqa: E402
+from raysharded.v1.inference_pb2_grpc import InferenceStub  # noqa: E402
 
 GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
-
-
-def call(server, path, body=None):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with opener.open(f"http://127.0.0.1:{server.port}{path}", body, timeout=60) as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, error.read().decode()
-    except OSError:
-        return None, ""
+ENDLESS = {"prompt": [5], "max_tokens": 255, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def adapter(tiny, tmp_path_factory):
-    support.save_adapter(tiny, folder := tmp_path_factory.mktemp("adapter"))
-    return f"tuned={folder}"
+def root(tiny, tmp_path_factory):
+    support.save_adapter(tiny, (folder := tmp_path_factory.mktemp("adapters")) / "one")
+    return folder
 
 
 @pytest.fixture(scope="module")
-def server(tiny, adapter, tmp_path_factory):
-    home, port = tmp_path_factory.mktemp("home"), support.free_port()
-    log = tmp_path_factory.mktemp("log") / "output"
-    flags = ["--model", str(tiny), "--served-name", "tiny", "--port", str(port), "--stages", "2"]
-    flags += ["--adapter", adapter]
-    # Without the settings that an earlier test's cluster left in this process.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    with log.open("w") as output:
-        process = psutil.Popen(
-            [*support.COMMAND, "serve", *flags, "--quantize", "none", "--dtype", "float32"],
-            env=environment | {"HOME": str(home)},
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
-    try:
-        support.wait_until(lambda: "Serving" in log.read_text() or process.poll() is not None, 200)
-        assert process.poll() is None, log.read_text()
-        yield SimpleNamespace(process=process, port=port, home=home, log=log, client=client)
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            process.terminate()
-        process.wait(60)
+def server(tiny, root, tmp_path_factory):
+    flags = ["--model", tiny, "--served-name", "tiny", "--stages", 2, "--quantize", "none"]
+    flags += ["--adapter", f"tuned={root / 'one'}", "--adapter-root", root, "--dtype", "float32"]
+    flags += ["--kv-memory", "768KiB", "--step-tokens", 64]
+    folder = tmp_path_factory.mktemp("server")
+    with servers.command(folder, *flags, RAYSHARDED_API_KEY=f"{servers.KEY}\n") as client:
+        yield client
 
 
 @pytest.fixture(scope="module")
-def local(tiny, adapter):
-    with support.load_in_process(tiny, adapter=adapter) as model:
+def stub(server):
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+        yield InferenceStub(channel)
+
+
+@pytest.fixture(scope="module")
+def local(tiny, root):
+    with support.load_in_process(
+        tiny, adapter={"tuned": root / "one"}, prefix_cache=False
+    ) as model:
         yield model
 
 
-def test_the_model_s_name_chooses_an_adapter(server, local):
-    answer = server.client.completions.create(
-        prompt="a", max_tokens=20, **GREEDY | {"model": "tuned"}
-    )
+def endless_rpc():
+    return pb.GenerateRequest(prompt_token_ids=[5], sampling={"ignore_eos": True})
+
+
+def health(server):
+    return server.call("/health").status
+
+
+def generated(server):
+    server.wait_until_idle()
+    return server.metrics()["generated_tokens_total"]
+
+
+def test_adapters_come_and_go_on_the_actors(server, local):
     tuned, base = (local.generate(["a"], support.greedy(20), adapter=a)[0] for a in ("tuned", None))
-    assert answer.model == "tuned" and answer.choices[0].text == tuned.text != base.text
-
-
-def test_completions(server, local):
-    prompts = ["the a", "中文 🙂"]
-    expected = local.generate(prompts, support.greedy(20, logprobs=2))
-    answer = server.client.completions.create(prompt=prompts, max_tokens=20, logprobs=2, **GREEDY)
-    for choice, output in zip(answer.choices, expected, strict=True):
-        assert (choice.text, choice.finish_reason) == (output.text, "length")
-        wanted = [entry.logprob for entry in output.logprobs]
-        assert choice.logprobs.token_logprobs == pytest.approx(wanted, abs=1e-4)
-    assert (answer.model, answer.usage.completion_tokens) == ("tiny", 40)
-
-
-def test_concurrent_streams(server, local):
-    def streamed(seed):
-        chunks = list(
-            server.client.completions.create(
-                model="tiny",
-                prompt=[1, 270],
-                seed=seed,
-                max_tokens=30,
-                stream=True,
-                stream_options={"include_usage": True},
-            )
+    named = {"lora_name": "later", "lora_path": "one"}
+    assert server.call("/v1/load_lora_adapter", named).status == 200
+    for model, expected in (("tuned", tuned), ("later", tuned), ("tiny", base)):
+        answer = server.openai.completions.create(
+            prompt="a", max_tokens=20, **GREEDY | {"model": model}
         )
-        text = "".join(chunk.choices[0].text for chunk in chunks[:-1])
-        return text, chunks[-2].choices[0].finish_reason, chunks[-1].usage.completion_tokens
+        assert (answer.model, answer.choices[0].text) == (model, expected.text)
+    assert tuned.text != base.text
+    assert server.call("/v1/unload_lora_adapter", named).status == 200
+    assert server.status()["adapters"] == ["tuned"]
 
-    expected = local.generate([[1, 270]] * 12, [Sampling(seed=n, max_tokens=30) for n in range(12)])
-    with ThreadPoolExecutor(12) as pool:
-        answers = list(pool.map(streamed, range(12)))
-    assert answers == [(o.text, o.finish_reason, len(o.token_ids)) for o in expected]
-    _, raw = call(server, "/v1/completions", b'{"prompt": "a", "stream": true}')
-    assert raw.endswith("\n\ndata: [DONE]\n\n")
+
+def test_200_streams_of_which_a_third_drop(server, local):
+    """The pool holds about 20 as they arrive, and 8 of the long ones once they have grown."""
+    rng, stem = random.Random(0), support.random_prompt(20)
+    prompts = [stem[: rng.randint(1, 20)] + support.random_prompt(8, n) for n in range(200)]
+    lengths = [100 if 100 <= n < 120 else rng.randint(4, 16) for n in range(200)]
+    settings = [{"seed": n, "max_tokens": lengths[n], "ignore_eos": True} for n in range(200)]
+    models = ["tuned" if n % 4 == 0 else "tiny" for n in range(200)]
+
+    async def stream(session, n):
+        body = settings[n] | {"prompt": prompts[n], "model": models[n], "stream": True}
+        async with session.post(f"{server.url}/v1/completions", json=body) as response:
+            assert response.status == 200
+            text = ""
+            async for line in response.content:
+                if n % 3 == 0:
+                    return response.close()
+                if line.startswith(b"data: {"):
+                    text += json.loads(line[6:])["choices"][0]["text"]
+            return text
+
+    async def all_streams():
+        settings = {"headers": dict(server.metadata), "connector": aiohttp.TCPConnector(limit=0)}
+        async with aiohttp.ClientSession(**settings) as session:
+            return await asyncio.gather(*(stream(session, n) for n in range(200)))
+
+    texts = asyncio.run(all_streams())
+    server.wait_until_idle()
+    for n in range(200):
+        if n % 3:
+            adapter = "tuned" if models[n] == "tuned" else None
+            [alone] = local.generate([prompts[n]], Sampling(**settings[n]), adapter=adapter)
+            assert texts[n] == alone.text
+    metrics = server.metrics()
+    assert metrics["preemptions_total"] > 0 < metrics["prefix_cache_hit_tokens_total"]
+    assert not [name for name in metrics if name.startswith("requests_total") and " 5" in name]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_clients_that_leave_stop_their_work(server, streamed):
+    """Their prompts fill the pool, so some wait, some prefill and some decode."""
+    before = generated(server)
+    bodies = [{"prompt": support.random_prompt(100, n), "max_tokens": 150} for n in range(20)]
+    settings = {"stream": streamed, "ignore_eos": True}
+    connections = [server.send("/v1/completions", body | settings) for body in bodies]
+    support.wait_until(lambda: server.status()["waiting"] >= 8)
+    for connection in connections:
+        connection.close()
+    assert generated(server) - before < 20 * 150 / 4
+    assert server.metrics()["requests_total /v1/completions 499"] >= 20
+    assert server.call("/v1/completions", {"prompt": [5] * 255}).status == 200
+
+
+def test_a_client_that_reads_nothing_stalls_nobody(server):
+    body = ENDLESS | {"stream": True, "logprobs": 20, "n": 16, "max_tokens": 40}
+    slow = server.send("/v1/completions", body)
+    slow.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    support.wait_until(lambda: server.status()["running"])
+    assert server.openai.completions.create(prompt="a", **GREEDY).usage.completion_tokens == 16
+    server.wait_until_idle()
+    slow.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**20)
+    assert slow.getresponse().read().count(b'"finish_reason": "length"') == 16
+
+
+def test_a_body_that_is_too_large_is_refused_before_it_is_sent(server):
+    connection = server.send("/v1/completions", b"{", **{"content-length": str(2**40)})
+    assert connection.getresponse().status == 413
+
+
+def test_grpc_answers_as_the_engine_does(server, stub, local):
+    """A random model writes many broken characters, and max_tokens cuts some."""
+    bias = dict.fromkeys(support.byte_tokens("🙂中"), 4.0)
+    for seed in range(4):
+        settings = {"seed": seed, "max_tokens": 15, "logprobs": 2, "logit_bias": bias, "top_k": 30}
+        [expected] = local.generate(["the a"], Sampling(**settings), adapter="tuned")
+        request = pb.GenerateRequest(model="tuned", prompt="the a", sampling=settings)
+        whole = stub.Generate(request, metadata=server.metadata)
+        pieces = list(stub.GenerateStream(request, metadata=server.metadata))
+        assert whole.text == "".join(piece.text for piece in pieces) == expected.text
+        assert list(whole.token_ids) == expected.token_ids
+        assert dict(whole.logprobs[0].top) == pytest.approx(expected.logprobs[0].top, abs=1e-4)
+        assert (pieces[-1].finish_reason, pieces[-1].usage) == (whole.finish_reason, whole.usage)
+        assert whole.usage.completion_tokens == len(expected.token_ids)
+    request = pb.GenerateRequest(prompt="a", json_schema='{"const": ["🙂", null]}')
+    pieces = list(stub.GenerateStream(request, metadata=server.metadata))
+    assert json.loads("".join(piece.text for piece in pieces)) == ["🙂", None]
+    listed = stub.ListModels(pb.ListModelsRequest(), metadata=server.metadata).models
+    assert [(m.id, m.parent, m.max_context) for m in listed] == [
+        ("tiny", "", 256),
+        ("tuned", "tiny", 256),
+    ]
 
 
 @pytest.mark.parametrize(
-    ("body", "status", "message"),
+    ("fields", "code", "message"),
     [
-        (b"{", 400, "not valid JSON"),
-        (b"[]", 400, "JSON object"),
-        ({}, 400, "prompt is required"),
-        ({"prompt": ""}, 400, "empty"),
-        ({"prompt": [[1], {}]}, 400, "prompt"),
-        ({"prompt": [5] * 300, "stream": True}, 400, "too long"),
-        ({"prompt": [5] * 200, "max_tokens": 57}, 400, "room for 56 new ones, not 57"),
-        ({"prompt": "\ud800"}, 400, "Unicode"),
-        ({"prompt": "a", "temperature": "hot"}, 400, "temperature"),
-        ({"prompt": "a", "n": 2}, 400, "n is not supported"),
-        ({"prompt": "a", "beams": 2}, 400, "beams"),
-        ({"prompt": "a", "model": "other"}, 404, "'other' is not served"),
-        ({"prompt": "a" * 2**24}, 413, "larger than"),
+        ({}, "INVALID_ARGUMENT", "exactly one of"),
+        ({"prompt": "a", "sampling": {"top_p": 2}}, "INVALID_ARGUMENT", "top_p"),
+        ({"prompt_token_ids": [5] * 300}, "INVALID_ARGUMENT", "too long"),
+        ({"prompt": "a", "json_schema": "{"}, "INVALID_ARGUMENT", "json_schema is not valid"),
+        ({"prompt": "a", "model": "中\n"}, "NOT_FOUND", "'中\\n' is not served"),
+        ({"prompt": "a" * 2**24}, "RESOURCE_EXHAUSTED", "larger than"),
+        (b"\x12\x01a\xf8\x01\x01", "INVALID_ARGUMENT", "does not know"),
     ],
-    ids=range(13),
+    ids=range(7),
 )
-def test_bad_requests(server, body, status, message):
-    raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-    code, answer = call(server, "/v1/completions", raw)
-    assert code == status
-    assert message in json.loads(answer)["error"]["message"]
+def test_grpc_status_codes(server, stub, fields, code, message):
+    is_raw = isinstance(fields, bytes)
+    request = pb.GenerateRequest.FromString(fields) if is_raw else pb.GenerateRequest(**fields)
+    for call in (stub.Generate, stub.GenerateStream):
+        with pytest.raises(grpc.RpcError) as caught:
+            list(call(request, metadata=server.metadata))
+        assert caught.value.code().name == code and message in caught.value.details()
+        assert "Traceback" not in caught.value.details()
+
+
+def test_the_key_guards_every_rpc(server, stub):
+    for method in pb.DESCRIPTOR.services_by_name["Inference"].methods:
+        for metadata in ((), [("authorization", "Bearer wrong")]):
+            with pytest.raises(grpc.RpcError) as caught:
+                request = getattr(pb, method.input_type.name)()
+                list(getattr(stub, method.name)(request, metadata=metadata))
+            assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+    assert server.call("/status", authorization="").status == 401
+
+
+def test_a_deadline_or_a_cancellation_stops_the_work(server, stub):
+    before = generated(server)
+    with pytest.raises(grpc.RpcError) as caught:
+        stub.Generate(endless_rpc(), metadata=server.metadata, timeout=0.2)
+    assert caught.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    stream = stub.GenerateStream(endless_rpc(), metadata=server.metadata)
+    next(stream)
+    stream.cancel()
+    assert generated(server) - before < 255
 
 
 def test_every_socket_is_on_loopback(server):
@@ -172,30 +250,46 @@ def test_it_is_quiet(server):
     assert starts == ["Weights", "Stage", "Stage", "Loaded", "Serving"]
 
 
-def test_a_busy_port_is_refused(tiny):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        result = support.run_command("serve", "--model", tiny, "--port", taken.getsockname()[1])
-    assert result.returncode == 2 and "Cannot listen" in result.stderr
+def test_a_dead_stage_fails_health_until_the_model_is_reloaded(server, stub):
+    before = server.openai.completions.create(prompt="the", **GREEDY).choices[0].text
+    assert health(server) == 200
+    stream = stub.GenerateStream(endless_rpc(), metadata=server.metadata)
+    stage = psutil.Process(server.status()["stages"][1]["pid"])
+    assert stage in server.process.children(recursive=True) and next(stream)
+    stage.kill()
+    with pytest.raises(grpc.RpcError, match="Stage 1 died") as caught:
+        list(stream)
+    assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+
+    assert health(server) == 503
+    with pytest.raises(openai.InternalServerError, match="Stage 1 died"):
+        server.openai.completions.create(prompt="the", **GREEDY)
+    support.wait_until(lambda: health(server) == 200, 200)
+    assert server.openai.completions.create(prompt="the", **GREEDY).choices[0].text == before
+    assert server.log.read_text().count("Stage 1 died") == 1
 
 
-def test_a_dead_stage_fails_health_until_the_model_is_reloaded(server):
-    before = server.client.completions.create(prompt="the", **GREEDY).choices[0].text
-    assert call(server, "/health")[0] == 200
+def test_sigterm_drains_and_leaves_nothing_behind(server, stub):
+    support.wait_until(lambda: server.log.read_text().count("Loaded") == 2)
     children = server.process.children(recursive=True)
-    next(child for child in children if "StageActor" in "".join(child.cmdline())).kill()
-
-    support.wait_until(lambda: call(server, "/health")[0] == 503)
-    with pytest.raises(openai.InternalServerError, match=r"Stage \d died"):
-        server.client.completions.create(prompt="the", **GREEDY)
-    support.wait_until(lambda: call(server, "/health")[0] == 200, 200)
-    assert server.client.completions.create(prompt="the", **GREEDY).choices[0].text == before
-
-
-def test_ctrl_c_leaves_nothing_behind(server):
-    children = server.process.children(recursive=True)
-    os.killpg(server.process.pid, signal.SIGINT)
-    assert server.process.wait(60) == 130
+    stage = psutil.Process(server.status()["stages"][0]["pid"])
+    stage.suspend()  # So that the answers cannot end too soon.
+    with ThreadPoolExecutor() as pool:
+        try:
+            events = pool.submit(server.events, "/v1/completions", ENDLESS)
+            rpc = stub.Generate.future(endless_rpc(), metadata=server.metadata)
+            support.wait_until(lambda: sum(map(server.status().get, ("running", "waiting"))) == 2)
+            os.killpg(server.process.pid, signal.SIGTERM)
+            support.wait_until(lambda: health(server) == 503)
+            assert "shutting down" in server.call("/v1/completions", ENDLESS).text
+        finally:
+            stage.resume()
+        assert events.result()[-1]["choices"][0]["finish_reason"] == "length"
+        assert len(rpc.result().token_ids) == 255
+    assert server.process.wait(60) == 0
     assert not support.alive(children)
-    assert not any(noise in server.log.read_text() for noise in ("Traceback", "raylet"))
+    assert not any(
+        noise in server.log.read_text() for noise in ("Traceback", "raylet", servers.KEY)
+    )
     # NVIDIA's driver keeps a cache of compiled kernels there.
     assert [path for path in server.home.iterdir() if path.name != ".nv"] == []

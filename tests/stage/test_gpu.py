@@ -106,3 +106,29 @@ def test_a_step_past_the_budget_fails_alone(small):
             model.generate([[5, 6]], greedy(2))
         stage.run = run
         assert len(model.generate([[5, 6]], greedy(2))[0].token_ids) == 2
+
+
+def test_short_prompts_and_cached_prefixes_run_in_the_graphs(small, monkeypatch):
+    oracle, stem = support.load_oracle(small).cuda(), support.random_prompt(300)
+    prompts = [stem + support.random_prompt(3, 1), stem[:290], support.random_prompt(21, 2)]
+    with load_in_process(small, dtype="float16", stages=2) as model:
+        model.generate([stem], greedy(1))
+        monkeypatch.setattr(stage_module, "upload", None)  # Which only the eager path needs.
+        outputs = model.generate(prompts, greedy(5, logprobs=0))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        table = oracle_logits(oracle, prompt + output.token_ids)[-6:-1].log_softmax(-1)
+        expected = table[range(5), output.token_ids].tolist()
+        assert [entry.logprob for entry in output.logprobs] == pytest.approx(expected, abs=2e-2)
+
+
+def test_adapters_that_come_and_go_leave_no_memory_behind(small, tmp_path):
+    support.save_adapter(small, tmp_path, r=16, target_modules="all-linear")
+    with load_in_process(small, dtype="float16", max_adapters=1, prefix_cache=False) as model:
+        base, held = model.generate([[5, 6]], greedy(8, logprobs=0)), []
+        for _ in range(4):
+            model.load_adapter("a", tmp_path)
+            assert model.generate([[5, 6]], greedy(8, logprobs=0), adapter="a") != base
+            model.unload_adapter("a")
+            held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+        assert model.generate([[5, 6]], greedy(8, logprobs=0)) == base
+    assert held[-1] <= held[0]

@@ -5,6 +5,7 @@ from transformers import generation
 
 from raysharded.stage.messages import NOT_FINITE, Draw, Penalties
 from raysharded.stage.sampler import sample
+from tests.support import DEVICE
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.0, -0.5, -1.0, -3.0, 0.7])
 
@@ -82,3 +83,13 @@ def test_a_broken_row_is_marked_and_spoils_no_other(bad, temperature):
     logits[0, 3] = bad
     draws = [Draw(0, 0, 0, temperature, top_k=1, top_p=1e-60, logprobs=1)] * 2
     assert sample(logits, draws)[0] == [NOT_FINITE, 0]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_mask_outranks_a_bias_and_a_bias_the_logits(temperature):
+    logits = torch.zeros(3, 20, device=DEVICE)
+    logits[:, 4] = 50
+    only_17 = (1 << 17).to_bytes(4, "little")
+    shapes = [{}, {"bias": {9: 100.0}}, {"bias": {9: 100.0, 17: -100.0}, "allowed": only_17}]
+    draws = [Draw(row, 0, temperature=temperature, **shape) for row, shape in enumerate(shapes)]
+    assert sample(logits, draws)[0] == [4, 9, 17]

@@ -1,4 +1,4 @@
-"""Bodies are validated with the types that the `openai` package makes from OpenAI's specification."""
+"""Bodies are validated with the `openai` package's types, which come from the specification."""
 
 import json
 

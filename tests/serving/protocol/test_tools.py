@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import pairwise
 
 import pytest
 from transformers import AutoTokenizer
@@ -181,8 +182,6 @@ def test_a_reading_does_not_depend_on_the_pieces(style, text, content, arguments
     for count in (0, len(text), *range(1, 12)):
         cuts = [0, *sorted(rng.sample(range(len(text)), count)), len(text)]
         reader = style.reader({"f"})
-        read = [
-            reader.add(text[a:b], last=b == len(text)) for a, b in zip(cuts, cuts[1:], strict=False)
-        ]
+        read = [reader.add(text[a:b], last=b == len(text)) for a, b in pairwise(cuts)]
         assert "".join(piece for piece, _ in read) == (text if content is None else content)
         assert [json.loads(call.arguments) for _, calls in read for call in calls] == arguments
