@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import logging
-import secrets
-import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import psutil
 import torch
 from safetensors.torch import save_file
 
+from raysharded.bench.client import Client, served
 from raysharded.bench.ours import Ours
 from raysharded.bench.report import Comparison, Workload
-from raysharded.config import LoadOptions, Sampling, ServeOptions
+from raysharded.config import LoadOptions, Sampling
 from raysharded.engine import streams
-from raysharded.errors import RayShardedError
+from raysharded.errors import InputError
 from raysharded.launch import Blueprint, Runtime
 from raysharded.model.spec import ModelSpec
 
@@ -45,17 +43,24 @@ class ServingBench:
         self._spec, self._chance = self.blueprint.checkpoint.spec, np.random.default_rng(0)
 
     def check(self, cases: list[str]) -> None:
+        if self.blueprint.address and {"http", "memory"} & set(cases):
+            raise InputError("The cases http and memory need an embedded cluster, not --address.")
+        if self._in_process and {"http", "memory"} & set(cases):
+            log.info("The server's stages are Ray actors; --in-process is for the engine's alone.")
         reader = self.blueprint.preflight()
         reader.read([0] * self._work.prompt_tokens, room=self._work.new_tokens)
         if "prefix" in cases:
             reader.read([0] * (PREFIX_TOKENS + _QUESTION_TOKENS))
 
-    def over_http(self, cases: list[str]) -> tuple[float, list[Comparison]]:
-        """Tokens per second. The server is gone afterwards, and its devices are free."""
+    def over_http(self, cases: list[str]) -> tuple[float | None, list[Comparison]]:
+        """With tokens per second. The server is gone afterwards, and its devices are free."""
+        if not {"http", "memory"} & set(cases):
+            return None, []
         log.info("Measuring over HTTP.")
-        with _served(self._options) as generate:
-            prefix = [self._prefix(generate, "over HTTP")] if "prefix" in cases else []
-            return self._throughput(generate), prefix
+        with served(self._options) as client:
+            found = [self._prefix(client.generate, "over HTTP")] if "prefix" in cases else []
+            found += [self._memory(client)] if "memory" in cases else []
+            return self._throughput(client.generate) if "http" in cases else None, found
 
     def on_engine(self, runtime: Runtime, cases: list[str], http: float | None) -> list[Comparison]:
         def generate(prompts: list[list[int]], tokens: int) -> None:
@@ -97,6 +102,17 @@ class ServingBench:
         cold, warm = (1000 * median(times) for times in zip(*runs, strict=True))
         case = f"first token of a new {PREFIX_TOKENS}-token prefix, against a repeated one, {where}"
         return Comparison(case, "ms", cold, warm)
+
+    def _memory(self, client: Client) -> Comparison:
+        def resident_after(requests: int) -> float:
+            prompts = [self._tokens(self._work.prompt_tokens) for _ in range(requests)]
+            client.generate(prompts, self._work.new_tokens, drop_every=3)
+            processes = psutil.Process().children(recursive=True)
+            return sum(process.memory_info().rss for process in processes) / 2**20
+
+        early = resident_after(1000)
+        case = "memory of the server's processes after 10,000 requests, against after 1,000"
+        return Comparison(case, "MiB", resident_after(9000), early)
 
     def _adapters(self, runtime: Runtime) -> list[Comparison]:
         work, names = self._work, [f"adapter-{number}" for number in range(ADAPTERS)]
@@ -142,33 +158,3 @@ def _save_random_adapter(spec: ModelSpec, rank: int, folder: Path) -> None:
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": names}
     (folder / "adapter_config.json").write_text(json.dumps(config))
-
-
-@contextmanager
-def _served(options: LoadOptions) -> Iterator[Generate]:
-    import aiohttp
-
-    from raysharded.serving import runner
-
-    host, key = "127.0.0.1", secrets.token_hex(16)
-    with socket.create_server((host, 0)) as http, socket.create_server((host, 0)) as grpc:
-        ports = {"port": http.getsockname()[1], "grpc_port": grpc.getsockname()[1]}
-    url = f"http://{host}:{ports['port']}/v1/completions"
-    settings = {"temperature": 0, "ignore_eos": True, "stream": True}
-
-    async def one(session: aiohttp.ClientSession, prompt: list[int], tokens: int) -> None:
-        usage = {"stream_options": {"include_usage": True}}
-        body = {"prompt": prompt, "max_tokens": tokens} | settings | usage
-        async with session.post(url, json=body) as response:
-            events = [json.loads(line[6:]) async for line in response.content if line[6:7] == b"{"]
-        if not events or (events[-1].get("usage") or {}).get("completion_tokens") != tokens:
-            raise RayShardedError(f"The server answered {response.status}: {events[-1:]}")
-
-    async def together(prompts: list[list[int]], tokens: int) -> None:
-        headers, patient = {"Authorization": f"Bearer {key}"}, aiohttp.ClientTimeout()
-        async with aiohttp.ClientSession(headers=headers, timeout=patient) as session:
-            await asyncio.gather(*(one(session, prompt, tokens) for prompt in prompts))
-
-    serving = ServeOptions(**dict(options), **ports, host=host, api_key=key)
-    with runner.deployed(serving, tidy=True), closing(asyncio.new_event_loop()) as loop:
-        yield lambda prompts, tokens: loop.run_until_complete(together(prompts, tokens))

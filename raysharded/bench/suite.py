@@ -73,10 +73,10 @@ class Suite:
         options = self._options.model_copy(update={"prefix_cache": True})
         bench = ServingBench(options, workload, self._in_process)
         bench.check(cases)
-        http, prefix = bench.over_http(cases) if "http" in cases else (None, [])
+        http, served = bench.over_http(cases)
         with self._running(bench.blueprint) as (runtime, report):
             report.workload = workload
-            report.comparisons = [*bench.on_engine(runtime, cases, http), *prefix]
+            report.comparisons = [*bench.on_engine(runtime, cases, http), *served]
         return report
 
     def _ours(self, runtime: Runtime) -> Ours:

@@ -48,6 +48,7 @@ class Tokenizer:
         self._inner = inner
         added = inner.added_tokens_decoder.items()
         self.special_tokens = frozenset(index for index, token in added if token.special)
+        self.added_tokens: dict[str, int] = {token.content: index for index, token in added}
         self._bytes: dict[int, bytes] = {}
         self.start_token: int | None = inner.bos_token_id
         self.end_token: int | None = inner.eos_token_id
@@ -102,9 +103,6 @@ class Tokenizer:
     def piece(self, token: int) -> str:
         """As the vocabulary writes it."""
         return self._inner.convert_ids_to_tokens(token) or ""
-
-    def find(self, piece: str) -> int | None:
-        return self._inner.added_tokens_encoder.get(piece)
 
     def as_json(self) -> str:
         return self._inner.backend_tokenizer.to_str()

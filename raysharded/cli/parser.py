@@ -110,7 +110,10 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("--no-peers", action="store_true", help="measure raysharded alone")
     add = parser.add_argument_group("instead of prefill and decode").add_argument
     add(
-        "--serving", nargs="*", choices=SERVING_CASES, help="what each costs or saves; default: all"
+        "--serving",
+        nargs="*",
+        choices=[*SERVING_CASES, "memory"],
+        help="what each costs or saves; default: all but memory",
     )
     add("--memory", action="store_true", help="fill the context and the batch; compare to the plan")
     add("--tokens", type=_count, metavar="N", help="time a text of N tokens, one at a time")

@@ -47,6 +47,7 @@ class Engine:
         self._depth = len(pipeline.seats)
         self.scheduler: Scheduler[Request] = Scheduler(plan.limits, self._depth, prefix_cache)
         self.loads = [StageLoad() for _ in pipeline.seats]
+        self.generated_tokens = 0
         self._rotary = plan.footprint.spec.rotary
         self.failure: RayShardedError | None = None
         """Why the engine has stopped, once it has."""
@@ -180,6 +181,7 @@ class Engine:
     def _deliver(self, spans: list[Span[Request]], step: Step, result: StepResult) -> None:
         for load, effort in zip(self.loads, result.efforts, strict=True):
             load.record(effort)
+        self.generated_tokens += len(result.tokens)
         for index, (draw, token) in enumerate(zip(step.draws, result.tokens, strict=True)):
             span = spans[draw.sequence]
             self._advance(span, token != NOT_FINITE, token, result.logprobs.get(index))

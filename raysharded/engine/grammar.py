@@ -24,8 +24,8 @@ def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
-def json_grammar(schema: Mapping[str, Any]) -> str:
-    return f"start: {json_rule(schema)}"
+def grammar_of(rule: str) -> str:
+    return f"start: {rule}"
 
 
 class Guide:
@@ -70,11 +70,10 @@ class Grammars:
             raise InputError(f"The JSON Schemas have over {MAX_GRAMMAR_CHARACTERS} characters.")
         return Guide(LLMatcher(self._tokens(), LLMatcher.grammar_from_lark(lark), log_level=0))
 
-    def special_token(self, text: str) -> int | None:
-        """The id, if `text` is a token that a grammar can name only by its id."""
-        index = self._tokens()
-        first, *rest = index.tokenize_str(text, parse_special=True)
-        return first if not rest and index.is_special_token(first) else None
+    def named_tokens(self) -> dict[str, int]:
+        """Added tokens, such as `<think>`, that no text in a grammar matches, but only their id."""
+        is_named, added = self._tokens().is_special_token, self._tokenizer.added_tokens
+        return {text: token for text, token in added.items() if is_named(token)}
 
     def _tokens(self) -> LLTokenizer:
         from llguidance import LLTokenizer

@@ -5,12 +5,15 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from raysharded.checkpoint.tokenizer import Tokenizer
 from raysharded.errors import InputError, TooLongError
 
 Prompt = str | Sequence[int]
+
+_SLICE = 2**18
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,17 @@ class PromptReader:
         if not text:
             return []
         tokenizer = self.need_tokenizer()
-        # Spares tokenizing megabytes only to refuse them.
-        if len(text) > self.context * tokenizer.longest_token:
+        # Tokenizing megabytes at once, only to refuse them, would take gigabytes.
+        longest = self.context * tokenizer.longest_token
+        if len(text) > longest or (len(text) > _SLICE and self._overflows(text, tokenizer)):
             raise self._too_long(f"{len(text)} characters")
         return tokenizer.encode(text, special_tokens)
+
+    def _overflows(self, text: str, tokenizer: Tokenizer) -> bool:
+        slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+        # A cut through a long token makes several of it.
+        counts = (len(tokenizer.encode(part, False)) - tokenizer.longest_token for part in slices)
+        return any(total > self.context for total in accumulate(counts))
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -79,6 +79,11 @@ class Scheduler(Generic[S]):
         self.running: list[S] = []
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
 
+    @property
+    def capacity(self) -> int:
+        """The most that run at once."""
+        return self._limits.step_sequences * self._depth
+
     def add(self, sequence: S) -> None:
         self.waiting.append(sequence)
 
@@ -127,7 +132,7 @@ class Scheduler(Generic[S]):
                     return
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._limits.step_sequences * self._depth:
+        while self.waiting and len(self.running) < self.capacity:
             sequence = self.waiting[0]
             published = self._published(sequence)
             needed = blocks_for(len(sequence.tokens)) - self.pool.count_held(published)

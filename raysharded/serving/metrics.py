@@ -25,7 +25,6 @@ class Metrics:
 
         self.first_token = seconds("time_to_first_token_seconds", "From an answer's request")
         self.per_token = seconds("time_per_token_seconds", "An answer's mean after its first")
-        self.tokens = Counter("raysharded_generated_tokens", "Tokens answered", registry=registry)
         self.requests = Counter(
             "raysharded_requests",
             "Requests that have ended",
@@ -53,7 +52,6 @@ class Stopwatch:
             request = self._requests[index]
             if not isinstance(request, Generation):
                 continue
-            metrics.tokens.inc(len(piece.token_ids))
             if index not in self._firsts:
                 self._firsts[index] = (now, request.prompt_length + len(piece.token_ids))
                 metrics.first_token.observe(now - self._arrived)
@@ -88,6 +86,7 @@ class _EngineCollector(Collector):
             yield GaugeMetricFamily(f"raysharded_{name}", meaning, value)
         for name, meaning, value in (
             ("prompt_tokens", "Of answers that have begun", scheduler.prompt_tokens),
+            ("generated_tokens", "Drawn, whether read or not", engine.generated_tokens),
             ("prefix_cache_hit_tokens", "Prompt tokens not computed", scheduler.cached_tokens),
             ("preemptions", "Answers that gave up their blocks", scheduler.preemptions),
         ):

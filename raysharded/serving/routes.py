@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from raysharded.serving import page
 from raysharded.serving.protocol import adapters, tokens
@@ -35,8 +35,8 @@ Handler = Callable[[Request, Visit], Awaitable[Response]]
 
 
 def build(service: Service) -> Starlette:
-    # Threads of their own: an unload waits for requests, and a text to count may be huge.
-    changing, counting = ThreadPoolExecutor(32), ThreadPoolExecutor(2)
+    # Threads of their own, since an unload waits for requests.
+    changing, counting = ThreadPoolExecutor(32), service.counting
     table: dict[str, tuple[str, Handler]] = {
         "/v1/completions": ("POST", partial(_generate, Completion)),
         "/v1/chat/completions": ("POST", partial(_generate, Chat)),
@@ -67,12 +67,14 @@ class _Endpoint:
         self._service, self._path, self._handler = service, path, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        receive = partial(_receive, receive)
         http, outcome = Request(scope, receive), _GONE
         try:
             with Visit(self._service) as visit:
                 response = await self._respond(http, visit)
                 await response(scope, receive, send)
-                outcome = visit.failure.status if visit.failure else response.status_code
+                if visit.failure or not visit.unfinished:
+                    outcome = visit.failure.status if visit.failure else response.status_code
         except ClientDisconnect:
             pass
         finally:
@@ -89,7 +91,7 @@ class _Endpoint:
         except ClientDisconnect:
             raise
         except Exception as error:
-            refusal = Refusal.of(error)
+            refusal = visit.failure = Refusal.of(error)
         if self._path == "/" and "text/html" in http.headers.get("accept", ""):
             # A browser cannot send the key unasked. The page holds no data, and asks for it.
             return page.response(refusal.status, _REFUSAL_HEADERS.get(refusal.status, {}))
@@ -101,24 +103,24 @@ async def _generate(kind: type[Chat | Completion], http: Request, visit: Visit) 
     exchange = await visit.admit(lambda runtime: kind(body, visit.service, runtime))
     await exchange.start(visit)
     if not exchange.streams:
-        return _json(await exchange.whole(visit))
+        return Response(await exchange.whole(visit), media_type="application/json")
     events = _events(exchange, visit)
     return StreamingResponse(events, headers=_STREAM_HEADERS, media_type="text/event-stream")
 
 
 async def _events(exchange: Exchange, visit: Visit) -> AsyncGenerator[str]:
-    def written(bodies: Iterable[Json]) -> str:
-        return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies)
+    def written(bodies: list[str]) -> str:
+        return "".join(f"data: {body}\n\n" for body in bodies)
 
     try:
         async for pieces in visit.stream():
-            if text := written(exchange.chunks(pieces)):
-                yield text
-        last = exchange.last_chunks()
+            if bodies := await exchange.chunks(pieces):
+                yield written(bodies)
+        last = await exchange.last_chunks()
     except Exception as error:
         visit.failure = Refusal.of(error)
-        last = [visit.failure.body]
-    yield written(last) + "data: [DONE]\n\n"
+        last = [json.dumps(visit.failure.body)]
+    yield written([*last, "[DONE]"])
 
 
 async def _on_thread(
@@ -164,6 +166,13 @@ async def _no_route(service: Service, http: Request, error: Exception) -> Respon
         return _refuse(locked)
     refusal = Refusal(error.status_code, f"There is no {http.method} {http.scope['path']!r:.200}.")
     return _json(refusal.body, refusal.status, dict(error.headers or {}))
+
+
+async def _receive(receive: Receive) -> Message:
+    try:
+        return await receive()
+    except Exception:  # Serve's way to the proxy is cancelled when the client leaves.
+        return {"type": "http.disconnect"}
 
 
 async def _read_body(http: Request) -> bytes:

@@ -12,7 +12,7 @@ from grpc import StatusCode
 from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from raysharded.config import Sampling
-from raysharded.engine.grammar import json_grammar
+from raysharded.engine.grammar import grammar_of, json_rule
 from raysharded.engine.request import Output, Request
 from raysharded.engine.streams import Starter
 from raysharded.errors import InputError, RayShardedError
@@ -64,8 +64,9 @@ class Inference:
     ) -> pb.TokenizeResponse:
         with self._visit("Tokenize", request, grpc_context):
             self.service.adapter(request.model or None)
-            encode = self.service.loaded().prompts.need_tokenizer().encode
-            tokens = await asyncio.to_thread(encode, request.text, not request.omit_special_tokens)
+            service, run = self.service, asyncio.get_running_loop().run_in_executor
+            special = not request.omit_special_tokens
+            tokens = await run(service.counting, service.tokenize, request.text, special)
             return pb.TokenizeResponse(token_ids=tokens)
 
     async def ListModels(
@@ -131,7 +132,7 @@ def _starter(request: pb.GenerateRequest, service: Service, runtime: Runtime) ->
     guide = None
     if request.json_schema:
         schema = parse_object(request.json_schema.encode(), "json_schema")
-        guide = runtime.grammars.guide(json_grammar(schema))
+        guide = runtime.grammars.guide(grammar_of(json_rule(schema)))
     return runtime.starter(prompt, sampling, adapter, guide)
 
 

@@ -6,17 +6,20 @@ import asyncio
 import hmac
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from raysharded.config import ServeOptions
 from raysharded.engine.request import Output, Request
 from raysharded.engine.streams import Answers, Starter, gather
-from raysharded.errors import RayShardedError, UnknownModelError
+from raysharded.errors import InputError, RayShardedError, UnknownModelError
 from raysharded.launch import Runtime
 from raysharded.serving.metrics import Metrics
 from raysharded.serving.refusals import Refusal
 
 MAX_BODY_BYTES = 16 * 2**20
+# Tokenizing takes up to 300 bytes of memory per character.
+MAX_TOKENIZED_CHARACTERS = 2**20
 
 # A chunk costs Serve about the same however long it is, and takes that time from the engine. So
 # streams take turns: after a chunk, each leaves this long for every other one.
@@ -36,6 +39,8 @@ class Service:
         self.draining = False
         self.metrics = Metrics(lambda: self.runtime)
         self.admitted = self.preparing = self.streams = 0
+        self.counting = ThreadPoolExecutor(2)
+        """For texts that are only tokenized, so that they cannot hold up prompts."""
 
     def authorize(self, header: str) -> None:
         scheme, _, token = header.strip().partition(" ")
@@ -71,6 +76,12 @@ class Service:
             )
         return None if model == self.options.name else model
 
+    def tokenize(self, text: str, special_tokens: bool) -> list[int]:
+        """A text may be longer than the context: finding that out is what this is for."""
+        if len(text) > MAX_TOKENIZED_CHARACTERS:
+            raise Refusal(413, f"The text has over {MAX_TOKENIZED_CHARACTERS} characters.")
+        return self.loaded().prompts.need_tokenizer().encode(text, special_tokens)
+
     async def drain(self, seconds: float) -> int:
         """Refuse new requests, wait for the others, and tell how many are left."""
         self.draining, deadline = True, time.monotonic() + seconds
@@ -88,31 +99,45 @@ class Visit:
         self._streams = 0
         self._answers: Answers | None = None
         self.failure: Refusal | None = None
-        """What ended a stream that had begun as a success."""
+        """What the client was told, perhaps at the end of a stream that began as a success."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._answers and self._answers.unfinished:
+        if self._answers and self.unfinished:
             self._answers.cancel()
         self._leave_preparing()
         self.service.admitted -= self._admitted
         self.service.streams -= self._streams
+
+    @property
+    def unfinished(self) -> bool:
+        return bool(self._answers and self._answers.unfinished)
 
     async def admit(self, prepare: Callable[[Runtime], T]) -> T:
         """Take a place in the queue. `prepare` may be slow, since it runs on a thread."""
         service = self.service
         runtime, most = service.working(), service.options.max_queue
         if runtime.engine.waiting + service.preparing >= most:
-            raise Refusal(429, f"The queue of {most} is full. Try again soon.", "queue_full")
+            raise _queue_full(most)
         self._admitted = self._preparing = True
         service.admitted += 1
         service.preparing += 1
         return await asyncio.to_thread(prepare, runtime)
 
     def start(self, starters: Sequence[Starter]) -> list[Request]:
-        self._answers = Answers(self.service.loaded().engine, starters)
+        """Only now is it known how many places the request needs."""
+        engine, most = self.service.loaded().engine, self.service.options.max_queue
+        scheduler = engine.scheduler
+        if len(starters) > most + scheduler.capacity:
+            raise InputError(
+                f"This server takes at most {most + scheduler.capacity} answers at once."
+            )
+        seats = 0 if scheduler.waiting else scheduler.capacity - len(scheduler.running)
+        if engine.waiting + len(starters) > most + seats:
+            raise _queue_full(most)
+        self._answers = Answers(engine, starters)
         self._leave_preparing()
         return self._answers.requests
 
@@ -139,3 +164,7 @@ class Visit:
     def _leave_preparing(self) -> None:
         self.service.preparing -= self._preparing
         self._preparing = False
+
+
+def _queue_full(most: int) -> Refusal:
+    return Refusal(429, f"The queue of {most} is full. Try again soon.", "queue_full")

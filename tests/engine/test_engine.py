@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -148,6 +149,18 @@ def test_bad_prompts(model, prompt, message):
     with pytest.raises(InputError, match=message):
         model.stream(prompt)
     assert is_idle(model)
+
+
+def test_a_huge_text_is_refused_after_tokenizing_only_its_start(model, monkeypatch):
+    tokenizer, sizes = model._runtime.tokenizer, []
+    reader, encode = replace(model._runtime.prompts, context=100_000), tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, _: sizes.append(len(text)) or encode(text)
+    )
+    with pytest.raises(InputError, match="550000 characters"):
+        reader.read("b" * 550_000)
+    assert sum(sizes) < 300_000
+    assert len(reader.read(" the" * 99_000)) == 99_002
 
 
 def test_a_stage_that_raises_fails_only_that_step(model, monkeypatch):

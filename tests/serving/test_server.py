@@ -125,7 +125,8 @@ def test_200_streams_of_which_a_third_drop(server, local):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_clients_that_leave_stop_their_work(server, streamed):
     """Their prompts fill the pool, so some wait, some prefill and some decode."""
-    before = generated(server)
+    before, gone = generated(server), "requests_total /v1/completions 499"
+    gone_before = server.metrics().get(gone, 0)
     bodies = [{"prompt": support.random_prompt(100, n), "max_tokens": 150} for n in range(20)]
     settings = {"stream": streamed, "ignore_eos": True}
     connections = [server.send("/v1/completions", body | settings) for body in bodies]
@@ -133,7 +134,7 @@ def test_clients_that_leave_stop_their_work(server, streamed):
     for connection in connections:
         connection.close()
     assert generated(server) - before < 20 * 150 / 4
-    assert server.metrics()["requests_total /v1/completions 499"] >= 20
+    assert server.metrics()[gone] - gone_before == 20
     assert server.call("/v1/completions", {"prompt": [5] * 255}).status == 200
 
 

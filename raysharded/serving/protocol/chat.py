@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from pydantic import Field
 
 from raysharded.config import MAX_LOGPROBS, setting_error
-from raysharded.engine.grammar import json_grammar, json_rule
+from raysharded.engine.grammar import Grammars, grammar_of, json_rule
 from raysharded.engine.request import Output
+from raysharded.errors import InputError
 from raysharded.launch import Runtime
 from raysharded.serving.protocol.conversation import Conversation, Function, Tool, need_style
 from raysharded.serving.protocol.exchange import (
@@ -52,25 +54,36 @@ class ChatRequest(GeneratingRequest, Conversation):
         )
 
     def grammar(self, runtime: Runtime, style: ToolStyle | None) -> str | None:
-        (tools, required), schema = self.chosen_tools(), self.response_format.enforced
+        (tools, required), answer = self.chosen_tools(), self.response_format.rule
         if style is None:
-            return None if schema is None else json_grammar(schema)
-        strict = any(tool.function.strict for tool in tools)
-        if schema is None and self.parallel_tool_calls and not (required or strict):
+            return answer and grammar_of(answer)
+        if not (answer or required or any(tool.function.strict for tool in tools)):
             return None
+        grammars, special = runtime.grammars, runtime.prompts.need_tokenizer().special_tokens
+        named = grammars.named_tokens()
         return style.grammar(
-            {tool.function.name: _arguments_rule(tool.function) for tool in tools},
+            {tool.function.name: _arguments_rule(tool.function, grammars) for tool in tools},
             required,
             several=self.parallel_tool_calls and isinstance(self.tool_choice, str),
-            answer=None if schema is None else json_rule(schema),
-            special_token=runtime.grammars.special_token,
+            answer=answer,
+            named=named,
+            asides=set(named.values()) - special,
         )
 
 
-def _arguments_rule(function: Function) -> str:
-    """Models make arguments up if they may, so only a schema that says so allows others."""
-    closed = {"additionalProperties": False} if "properties" in function.parameters else {}
-    return json_rule({"type": "object"} | closed | function.parameters, function.strict)
+def _arguments_rule(function: Function, grammars: Grammars) -> str:
+    """The first of these that compiles. Models make arguments up if they may, so at first only
+    a schema that says so allows others than it lists."""
+    schema = {"type": "object"} | function.parameters
+    plain = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    candidates = [{"additionalProperties": False} | schema] * plain + [schema]
+    candidates += [] if function.strict else [{"type": "object"}]
+    *tried, last = (json_rule(candidate, function.strict) for candidate in candidates)
+    for rule in tried:
+        with suppress(InputError):
+            grammars.guide(grammar_of(rule))
+            return rule
+    return last
 
 
 class Chat(Exchange):
@@ -86,19 +99,21 @@ class Chat(Exchange):
         if request.logprobs:
             sampling = sampling.model_copy(update={"logprobs": request.top_logprobs})
 
-        super().__init__(request, service, runtime)
+        super().__init__(request, sampling, service, runtime)
         self._tokenizer = tokenizer = runtime.prompts.need_tokenizer()
         tools, _ = request.chosen_tools()
         text = request.render(tokenizer, request.tools if tools else [])
         self._prompts = [runtime.prompts.read_rendered(text, room)]
         style = need_style(tokenizer) if tools else None
-        grammar = request.grammar(runtime, style)
-        tags = (tokenizer.find(tag) for tag in (style.tags if style else ()))
+        tags = (tokenizer.added_tokens.get(tag) for tag in (style.tags if style else ()))
         shown = frozenset(token for token in tags if token is not None)
-        self._ask(sampling, runtime.grammars.guide(grammar) if grammar else None, shown)
+        self._ask(request.grammar(runtime, style), shown)
 
         names = {tool.function.name for tool in tools}
-        self._choices = [_Choice(style.reader(names) if style else None) for _ in range(request.n)]
+        self._choices = [
+            _Choice(style.reader(names) if style else None, request.parallel_tool_calls)
+            for _ in range(request.n)
+        ]
 
     def _whole_choice(self, index: int, output: Output) -> Json:
         choice = self._choices[index]
@@ -138,18 +153,24 @@ class Chat(Exchange):
             entry(token, own.logprob) | {"top_logprobs": [entry(*top) for top in own.top.items()]}
             for token, own in zip(output.token_ids, output.logprobs, strict=True)
         ]
+        if (
+            output.finish_reason == "stop"
+            and output.token_ids[-1] in self._tokenizer.special_tokens
+        ):
+            content.pop()  # The end token is no part of the message.
         return {"content": content, "refusal": None}
 
 
 class _Choice:
-    def __init__(self, reader: CallReader | None) -> None:
-        self._reader, self.begun, self.calls = reader, False, 0
+    def __init__(self, reader: CallReader | None, several: bool) -> None:
+        self._reader, self._several, self.begun, self.calls = reader, several, False, 0
 
     def read(self, piece: Output) -> tuple[str, list[Json]]:
         self.begun = True
         if self._reader is None:
             return piece.text, []
         content, calls = self._reader.add(piece.text, last=piece.finish_reason is not None)
+        calls = calls if self._several else calls[: 1 - self.calls]
         self.calls += len(calls)
         return content, [
             {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}

@@ -8,7 +8,7 @@ from typing import Any
 
 from raysharded.checkpoint.tokenizer import Tokenizer
 from raysharded.config import setting_error
-from raysharded.engine.grammar import json_grammar
+from raysharded.engine.grammar import grammar_of
 from raysharded.engine.prompts import Prompt
 from raysharded.engine.request import Output
 from raysharded.launch import Runtime
@@ -25,6 +25,7 @@ from raysharded.stage.messages import Logprob
 
 MAX_PROMPTS = 256
 MAX_ANSWERS = 1024
+MAX_ECHOED = 2**20
 _DEFAULT_MAX_TOKENS = 16
 
 
@@ -40,9 +41,10 @@ class Completion(Exchange):
         fields = parse_fields(body)
         prompts = _as_prompts(fields.pop("prompt", None))
         # With `echo`, that is how a text is scored.
-        silent = type(fields.get("max_tokens")) is int and fields["max_tokens"] == 0
+        most = fields.get("max_completion_tokens", fields.get("max_tokens"))
+        silent = type(most) is int and most == 0
         if silent:
-            del fields["max_tokens"]
+            fields["max_completion_tokens"] = 1
         sampling, room = take_sampling(fields, _DEFAULT_MAX_TOKENS)
         request = CompletionRequest(**fields)
         if request.best_of not in (None, request.n):
@@ -50,18 +52,23 @@ class Completion(Exchange):
         if len(prompts) * request.n > MAX_ANSWERS:
             raise setting_error("n", f"The number of prompts times n is over {MAX_ANSWERS}.")
 
-        super().__init__(request, service, runtime)
+        super().__init__(request, sampling, service, runtime)
         self._prompts = [runtime.prompts.read(prompt, 0 if silent else room) for prompt in prompts]
         self._alternatives = sampling.logprobs
+        echoed = sum(map(len, self._prompts)) * request.n * (1 + (sampling.logprobs or 0))
+        if request.echo and echoed > MAX_ECHOED:
+            raise setting_error(
+                "echo",
+                f"With echo, prompt tokens times n times (1 + logprobs) is over {MAX_ECHOED}.",
+            )
         self._echoes = [self._text_of(prompt) for prompt in prompts] if request.echo else None
         self._scores: list[Output] = []
         self._begun: dict[int, _Offsets] = {}
         if silent:
             self._unasked = [Output("", [], "length")] * len(prompts) * request.n
         else:
-            schema = request.response_format.enforced
-            guide = None if schema is None else runtime.grammars.guide(json_grammar(schema))
-            self._ask(sampling, guide)
+            rule = request.response_format.rule
+            self._ask(rule and grammar_of(rule))
 
     async def start(self, visit: Visit) -> None:
         """Scoring comes first, and leaves the prompts in the prefix cache for the answers."""

@@ -6,7 +6,7 @@ import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, StrictStr
+from pydantic import BeforeValidator, ConfigDict, Field, StrictStr, field_validator
 
 from raysharded.checkpoint.tokenizer import Tokenizer
 from raysharded.config import setting_error
@@ -83,6 +83,13 @@ class Function(Body):
     parameters: Json = Field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
 
+    @field_validator("parameters")
+    @classmethod
+    def _check_object(cls, schema: Json) -> Json:
+        if schema.get("type", "object") != "object":
+            raise ValueError("must be the schema of an object")
+        return schema
+
 
 class Tool(Body):
     type: Literal["function"]
@@ -94,6 +101,16 @@ class Conversation(Body):
     tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     add_generation_prompt: bool = True
     chat_template_kwargs: Json = Field(default_factory=dict)
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_calls(cls, messages: Any) -> Any:
+        """Before each is checked, which takes long."""
+        listed = messages if isinstance(messages, list) else []
+        calls = (message.get("tool_calls") for message in listed if isinstance(message, dict))
+        if sum(len(some) for some in calls if isinstance(some, list)) > MAX_MESSAGES:
+            raise ValueError(f"they hold over {MAX_MESSAGES} tool calls")
+        return messages
 
     def render(self, tokenizer: Tokenizer, tools: list[Tool]) -> str:
         if tools or any(message.tool_calls or message.role == "tool" for message in self.messages):

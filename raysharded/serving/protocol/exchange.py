@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import time
 import uuid
@@ -13,7 +14,7 @@ from pydantic import Field, StrictStr, model_validator
 
 from raysharded.checkpoint.tokenizer import Tokenizer
 from raysharded.config import Sampling, Schema, setting_error
-from raysharded.engine.grammar import Guide
+from raysharded.engine.grammar import json_rule
 from raysharded.engine.request import Output, Request
 from raysharded.engine.streams import Starter
 from raysharded.errors import InputError, summary
@@ -73,7 +74,7 @@ class StreamOptions(Body):
 class NamedSchema(Body):
     name: str = ""
     description: str = ""
-    schema_: Json = Field(alias="schema")
+    schema_: Json = Field(alias="schema", default_factory=lambda: {"type": "object"})
     strict: bool = True
 
 
@@ -88,10 +89,10 @@ class ResponseFormat(Body):
         return self
 
     @property
-    def enforced(self) -> Json | None:
+    def rule(self) -> str | None:
         if self.json_schema:
-            return self.json_schema.schema_
-        return {"type": "object"} if self.type == "json_object" else None
+            return json_rule(self.json_schema.schema_, self.json_schema.strict)
+        return json_rule({"type": "object"}) if self.type == "json_object" else None
 
 
 class GeneratingRequest(Body):
@@ -117,6 +118,13 @@ def take_sampling(fields: Json, default_max_tokens: int | None) -> tuple[Samplin
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
     chosen = {name: fields.pop(name) for name in Sampling.model_fields if name in fields}
+    # What clients send to mean nothing, or to mean greedy.
+    if chosen.get("logprobs") is False:
+        del chosen["logprobs"]
+    if isinstance(stop := chosen.get("stop"), str | list):
+        chosen["stop"] = [one for one in ([stop] if isinstance(stop, str) else stop) if one != ""]
+    if chosen.get("top_p") == 0:
+        chosen |= {"top_p": 1, "top_k": 1}
     sampling = Sampling(**{"max_tokens": default_max_tokens} | chosen)
     return sampling, (sampling.max_tokens if "max_tokens" in chosen else None) or 1
 
@@ -128,7 +136,10 @@ class Exchange(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: GeneratingRequest, service: Service, runtime: Runtime) -> None:
+    def __init__(
+        self, request: GeneratingRequest, sampling: Sampling, service: Service, runtime: Runtime
+    ) -> None:
+        self._sampling, self._tabular = sampling, sampling.logprobs is not None
         self.streams, self._with_usage = request.stream, request.stream_options.include_usage
         self._runtime, self._n = runtime, request.n
         self._adapter = service.adapter(request.model)
@@ -148,20 +159,25 @@ class Exchange(ABC):
     async def start(self, visit: Visit) -> None:
         self._first_choices = visit.start(self._starters)[:: self._n]
 
-    async def whole(self, visit: Visit) -> Json:
+    async def whole(self, visit: Visit) -> str:
         outputs = await visit.outputs() or self._unasked
         self._completion_tokens = sum(len(output.token_ids) for output in outputs)
-        return self._body([self._whole_choice(*pair) for pair in enumerate(outputs)], self._usage())
+        choices = (self._whole_choice(*pair) for pair in enumerate(outputs))
+        return self._body(await self._dump(choices), self._usage())
 
-    def chunks(self, pieces: list[tuple[int, Output]]) -> Iterator[Json]:
-        for index, piece in pieces:
-            self._completion_tokens += len(piece.token_ids)
-            for choice in self._chunk_choices(index, piece):
-                yield self._body([choice], None)
+    async def chunks(self, pieces: list[tuple[int, Output]]) -> list[str]:
+        self._completion_tokens += sum(len(piece.token_ids) for _, piece in pieces)
+        choices = (choice for pair in pieces for choice in self._chunk_choices(*pair))
+        return [self._body([choice], None) for choice in await self._dump(choices)]
 
-    def last_chunks(self) -> list[Json]:
-        chunks = list(self.chunks(list(enumerate(self._unasked))))
+    async def last_chunks(self) -> list[str]:
+        chunks = await self.chunks(list(enumerate(self._unasked)))
         return [*chunks, self._body([], self._usage())] if self._with_usage else chunks
+
+    async def _dump(self, choices: Iterator[Json]) -> list[str]:
+        """Tables of log-probabilities can take seconds, which other streams must not wait for."""
+        dumped = map(json.dumps, choices)
+        return await asyncio.to_thread(lambda: list(dumped)) if self._tabular else list(dumped)
 
     @abstractmethod
     def _whole_choice(self, index: int, output: Output) -> Json: ...
@@ -169,10 +185,9 @@ class Exchange(ABC):
     @abstractmethod
     def _chunk_choices(self, index: int, piece: Output) -> Iterator[Json]: ...
 
-    def _ask(
-        self, sampling: Sampling, guide: Guide | None, shown: frozenset[int] = frozenset()
-    ) -> None:
+    def _ask(self, grammar: str | None, shown: frozenset[int] = frozenset()) -> None:
         """`n` answers to each prompt. With one seed they would all be the same."""
+        sampling, guide = self._sampling, self._runtime.grammars.guide(grammar) if grammar else None
         for prompt in self._prompts:
             for choice in range(self._n):
                 seed = None if sampling.seed is None else sampling.seed + choice
@@ -194,8 +209,9 @@ class Exchange(ABC):
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens()},
         }
 
-    def _body(self, choices: list[Json], usage: Json | None) -> Json:
-        return self._envelope | {"choices": choices, "usage": usage}
+    def _body(self, choices: list[str], usage: Json | None) -> str:
+        rest = json.dumps(self._envelope | {"usage": usage}).removesuffix("}")
+        return f'{rest}, "choices": [{", ".join(choices)}]}}'
 
 
 def spell(tokenizer: Tokenizer | None, token: int) -> str:

@@ -29,7 +29,6 @@ class _DetokenizeRequest(Body):
 
 
 def tokenize(body: bytes, service: Service) -> Json:
-    """A text may be longer than the context: finding that out is what this is for."""
     fields, reader = parse_fields(body), service.loaded().prompts
     request = _TokenizeChat(**fields) if "messages" in fields else _TokenizeText(**fields)
     service.adapter(request.model)
@@ -38,7 +37,7 @@ def tokenize(body: bytes, service: Service) -> Json:
         text = request.prompt
     else:
         text = request.render(tokenizer, request.tools)
-    tokens = tokenizer.encode(text, request.add_special_tokens)
+    tokens = service.tokenize(text, request.add_special_tokens)
     return {
         "count": len(tokens),
         "max_model_len": reader.context,

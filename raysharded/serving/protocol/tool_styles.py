@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,6 +15,7 @@ from raysharded.checkpoint.tokenizer import Tokenizer
 from raysharded.errors import InputError
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_JSON = json.JSONDecoder(strict=False)
 _SEPARATORS = re.compile(r"[\s;]*")
 
 
@@ -35,21 +36,21 @@ class CallReader(ABC):
     @abstractmethod
     def add(self, text: str, last: bool) -> tuple[str, list[Call]]: ...
 
-    def _calls(self, text: str) -> list[Call]:
-        """Empty unless the text is nothing but calls."""
+    def _calls(self, text: str, position: int) -> tuple[list[Call], int]:
+        """Those that follow each other from there, and where they and their blanks end."""
         calls: list[Call] = []
-        position, decoder = 0, json.JSONDecoder(strict=False)
-        while (blanks := _SEPARATORS.match(text, position)) and blanks.end() < len(text):
+        while True:
+            position = _SEPARATORS.match(text, position).end()  # type: ignore[union-attr]
             try:
-                call, position = decoder.raw_decode(text, blanks.end())
-                name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
+                call, end = _JSON.raw_decode(text, position)
+                name, arguments = call["name"], call.get("arguments", call.get("parameters")) or {}
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
                 if name not in self._names or not isinstance(arguments, dict):
-                    return []
+                    return calls, position
                 calls.append(Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
             except (ValueError, TypeError, KeyError, RecursionError):
-                return []
-        return calls
+                return calls, position
+            position = end
 
 
 class _TaggedReader(CallReader):
@@ -58,28 +59,31 @@ class _TaggedReader(CallReader):
     _after_call = False
 
     def add(self, text: str, last: bool) -> tuple[str, list[Call]]:
+        may_close = last or _CLOSE in self._held[1 - len(_CLOSE) :] + text
         content, calls, text = "", [], self._held + text
-        while True:
-            text = text.lstrip() if self._after_call else text
-            before, tag, inside = text.partition(_OPEN)
-            if not tag and not last:
-                partial = next(n for n in range(len(_OPEN), -1, -1) if text.endswith(_OPEN[:n]))
-                before = text[: len(text) - partial]
-            if before := before if last and not tag else before.rstrip():
-                content, text, self._after_call = content + before, text[len(before) :], False
-            found, rest = self._closed_calls(inside, last) if tag else ([], "")
-            if not found:
-                self._held = "" if last else text
-                return (content + text if last else content), calls
-            calls += found
-            text, self._after_call = rest, True
+        while may_close and (found := self._first_calls(text, last)):
+            content += self._content(text[: found[0]].rstrip())
+            calls += found[1]
+            text, self._after_call = text[found[2] :], True
+        sure = text
+        if not last:
+            partial = next(n for n in range(len(_OPEN), -1, -1) if text.endswith(_OPEN[:n]))
+            sure = text[: len(text) - partial].partition(_OPEN)[0].rstrip()
+        self._held = text[len(sure) :]
+        return content + self._content(sure), calls
 
-    def _closed_calls(self, text: str, last: bool) -> tuple[list[Call], str]:
-        # The closing tag may also be inside an argument, or be left out at the very end.
-        for tag in re.finditer(_CLOSE, text):
-            if calls := self._calls(text[: tag.start()]):
-                return calls, text[tag.end() :]
-        return self._calls(text) if last else [], ""
+    def _content(self, text: str) -> str:
+        text = text.lstrip() if self._after_call else text
+        self._after_call = self._after_call and not text
+        return text
+
+    def _first_calls(self, text: str, last: bool) -> tuple[int, list[Call], int] | None:
+        """With where their tags begin and end. At the very end, the closing one may be missing."""
+        for tag in re.finditer(_OPEN + r"(?=\s*\{)", text):
+            calls, end = self._calls(text, tag.end())
+            if calls and (text.startswith(_CLOSE, end) or (last and end == len(text))):
+                return tag.start(), calls, end + len(_CLOSE)
+        return None
 
 
 class _BareReader(CallReader):
@@ -93,8 +97,9 @@ class _BareReader(CallReader):
         if not (last or self._is_prose):
             self._held = text
             return "", []
-        self._held, calls = "", [] if self._is_prose else self._calls(text)
-        return "" if calls else text, calls
+        self._held = ""
+        calls, end = ([], 0) if self._is_prose else self._calls(text, 0)
+        return ("", calls) if calls and end == len(text) else (text, [])
 
 
 @dataclass(frozen=True)
@@ -109,11 +114,13 @@ class ToolStyle:
         required: bool,
         several: bool,
         answer: str | None,
-        special_token: Callable[[str], int | None],
+        named: Mapping[str, int],
+        asides: Collection[int],
     ) -> str:
         """In llguidance's Lark. `tools` has the rule for each one's arguments.
 
         Unless a call is `required`, the model may write what the rule `answer` allows, or any text.
+        `named` has the tokens that go by their id, and `asides` those of them that a text may hold.
         """
         rules, calls = {}, []
         for number, (name, arguments) in enumerate(tools.items()):
@@ -124,7 +131,7 @@ class ToolStyle:
         if not self.tags:
             rules |= {"calls": "call", "TEXT": r"/[^{\s](?s:.*)/"}
         else:
-            ids = [special_token(tag) for tag in self.tags]
+            ids = [named.get(tag) for tag in self.tags]
             opening, closing = (
                 json.dumps(tag) if token is None else f"<[{token}]>"
                 for tag, token in zip(self.tags, ids, strict=True)
@@ -132,10 +139,13 @@ class ToolStyle:
             rules["body"] = rf'"\n" call "\n" {closing}'
             rules["rest"] = rf'body ("\n" {opening} body)*' if several else "body"
             rules |= {"calls": f"{opening} rest", "TEXT": "/(?s:.*)/"}
-            if not required and not answer:
-                # A lazy lexeme ends at the first tag. A special token is never part of a text.
-                rules["lead" + "[lazy]" * (ids[0] is None)] = f"TEXT {opening}"
-                rules["calls"] = "lead rest"
+            if not required and not answer and ids[0] is None:
+                # A lazy lexeme ends at the first tag.
+                rules |= {"lead[lazy]": f"TEXT {opening}", "calls": "lead rest"}
+            elif not required and not answer:
+                others = ",".join(str(token) for token in asides if token not in ids)
+                rules["answer"] = f"TEXT? (<[{others}]> TEXT?)*" if others else "TEXT?"
+                rules["calls"] = f"answer {opening} rest"
         rules["start"] = "calls" if required else "calls | answer"
         return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 

@@ -104,6 +104,17 @@ def test_json_object_in_chat_and_completions(server):
     assert [type(json.loads(text)) for text in texts] == [dict] * 16
 
 
+def test_only_strict_false_lets_a_keyword_go_unenforced(server):
+    loose = as_schema({"const": [1], "uniqueItems": True})
+    loose["json_schema"]["strict"] = False
+    assert json.loads(chat(server, response_format=loose).choices[0].message.content) == [1]
+
+
+def test_the_end_token_has_no_entry_among_the_logprobs(server):
+    [choice] = chat(server, logprobs=True, logit_bias={"2": 100}).choices
+    assert (choice.message.content, choice.logprobs.content) == ("", [])
+
+
 def test_blanks_cannot_go_on_for_ever(server):
     blank = {str(support.VOCABULARY["▁"]): 100}
     schema = as_schema({"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1})
@@ -124,6 +135,15 @@ def test_blanks_cannot_go_on_for_ever(server):
         ({"messages": [{"role": "tool", "content": "4"}]}, "has no tool calls"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "has no tool calls"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0]"),
+        (
+            {
+                "tools": [
+                    {"type": "function", "function": {"name": "f", "parameters": {"type": "array"}}}
+                ]
+            },
+            "of an object",
+        ),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}] * 5000}]}, "over 4096 tool calls"),
         ({"tool_choice": "required"}, "tool_choice must be"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logprobs": 5}, "logprobs"),
@@ -136,7 +156,7 @@ def test_blanks_cannot_go_on_for_ever(server):
         ({"response_format": as_schema({"$ref": "other.json"})}, "cannot be enforced"),
         ({"response_format": as_schema({"enum": ["x" * 2**20]})}, "1048576 characters"),
     ],
-    ids=range(21),
+    ids=range(23),
 )
 def test_bad_chats(server, body, message):
     response = server.call(PATH, {"messages": HELLO} | body)

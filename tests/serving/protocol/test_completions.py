@@ -149,6 +149,7 @@ def test_every_parameter_in_the_specification_is_known(server):
         ({"prompt": "\ud800"}, 400, "Unicode", None),
         ({"prompt": ["a"] * 257}, 400, "at most 256 prompts", "prompt"),
         ({"prompt": ["a"] * 9, "n": 128}, 400, "over 1024", "n"),
+        ({"prompt": [[5] * 200] * 2, "n": 128, "echo": True, "logprobs": 20}, 400, "echo", "echo"),
         ({"n": 129}, 400, "128", "n"),
         ({"temperature": "hot"}, 400, "temperature", "temperature"),
         ({"max_tokens": -1}, 400, "max_tokens", "max_tokens"),
@@ -161,7 +162,7 @@ def test_every_parameter_in_the_specification_is_known(server):
         ({"model": "other"}, 404, "'other' is not served", "model"),
         ({"prompt": "a" * 2**24}, 413, "larger than", None),
     ],
-    ids=range(23),
+    ids=range(24),
 )
 def test_bad_requests(server, body, status, message, param):
     response = server.call(
@@ -171,6 +172,13 @@ def test_bad_requests(server, body, status, message, param):
     assert (response.status, error.type, error.param) == (status, "invalid_request_error", param)
     assert message in error.message
     assert server.service.admitted == server.service.preparing == 0
+
+
+def test_what_clients_send_to_mean_nothing(server):
+    expected = complete(server, prompt="a", **GREEDY).choices
+    for stop in ("", [""], []):
+        harmless = {"top_p": 0, "logprobs": False, "stop": stop, "suffix": "", "user": "u"}
+        assert complete(server, prompt="a", ignore_eos=True, **harmless).choices == expected
 
 
 def test_a_byte_order_mark_makes_no_difference(server):
@@ -194,3 +202,4 @@ def test_tokenize_and_back(server):
     chat = server.call("/tokenize", {"messages": [{"role": "user", "content": "a"}]}).json
     assert server.call("/detokenize", {"tokens": chat["tokens"]}).json == {"prompt": "<s> [a]:"}
     assert server.call("/detokenize", {"tokens": [-1]}).status == 400
+    assert server.call("/tokenize", {"prompt": "a" * (2**20 + 1)}).status == 413

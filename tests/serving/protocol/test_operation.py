@@ -73,6 +73,16 @@ def test_a_full_queue_refuses_at_once_and_cheap_routes_go_on(tiny, steps):
         assert server.call("/v1/completions", ASK).status == 200
 
 
+def test_each_of_a_request_s_answers_takes_a_place(tiny, steps):
+    with servers.in_process(tiny, max_queue=4, max_batch=1, stages=1) as server:
+        assert "at most 5 answers" in server.call("/v1/completions", ASK | {"n": 6}).text
+        held = server.send("/v1/completions", ASK | {"n": 3})
+        support.wait_until(lambda: server.status()["running"] == 1)
+        assert server.call("/v1/completions", ASK | {"n": 3}).status == 429
+        steps.release(1000)
+        assert held.getresponse().status == 200
+
+
 @pytest.mark.parametrize("streams", [1, 64])
 def test_first_and_last_tokens_leave_at_once_and_others_merge_only_in_a_crowd(
     server, steps, monkeypatch, streams

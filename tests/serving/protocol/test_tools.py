@@ -37,10 +37,11 @@ ASK = {"model": "tiny", "messages": [{"role": "user", "content": "a"}], "tools":
 
 
 def save_model(folder, call, special_tags=False):
-    support.save_llama(folder, vocab_size=len(support.VOCABULARY) + 2, num_hidden_layers=2)
+    support.save_llama(folder, vocab_size=len(support.VOCABULARY) + 3, num_hidden_layers=2)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     if special_tags:
         tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=True)
+        tokenizer.add_tokens(["<think>"])
     tokenizer.chat_template = TEMPLATE.replace("CALL", call)
     tokenizer.save_pretrained(folder)
     return folder
@@ -61,10 +62,14 @@ def written(server, name, arguments):
 
 
 def tokens_of(server, text):
-    tags = {"<tool_call>": "\0", "</tool_call>": "\1"} if server.style == "special tags" else {}
+    tags = (
+        {"<tool_call>": "\0", "</tool_call>": "\1", "<think>": "\2"}
+        if server.style == "special tags"
+        else {}
+    )
     for tag, mark in tags.items():
         text = text.replace(tag, mark)
-    tagged = {3: len(support.VOCABULARY), 4: len(support.VOCABULARY) + 1}
+    tagged = {3 + n: len(support.VOCABULARY) + n for n in range(3)}
     return [*(tagged.get(token, token) for token in support.byte_tokens(text)), 2]
 
 
@@ -92,6 +97,30 @@ def test_a_call_goes_out_and_its_result_comes_back(server, script):
     prompt = server.call("/detokenize", {"tokens": tokens}).json["prompt"]
     expected = f"<s>(weather)(time)[user a][assistant {text}][tool dry]:"
     assert "".join(prompt.split()) == "".join(expected.split())
+
+
+def test_without_parallel_calls_only_the_first_counts(server, script):
+    script(*tokens_of(server, written(server, "time", "null") * 2))
+    [choice] = server.openai.chat.completions.create(**ASK, parallel_tool_calls=False).choices
+    assert calls_of(choice) == [("time", {})]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "strict", "status"),
+    [
+        ({"properties": {"a": {"type": "float"}}}, False, 200),
+        ({"properties": {"a": {"type": "float"}}}, True, 400),
+        ({"properties": {}, "required": ["a"]}, True, 200),
+        ({"properties": {}, "allOf": [{"properties": {"a": {}}, "required": ["a"]}]}, True, 200),
+    ],
+)
+def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(server, parameters, strict, status):
+    tool = {
+        "type": "function",
+        "function": {"name": "f", "parameters": parameters, "strict": strict},
+    }
+    body = ASK | {"tools": [tool], "tool_choice": "required", "max_tokens": 1}
+    assert server.call("/v1/chat/completions", body).status == status
 
 
 def test_with_none_the_model_sees_no_tools(server):
@@ -126,7 +155,7 @@ def test_a_random_model_is_made_to_call(server, named):
 def test_strict_tools_allow_prose_and_right_calls_only(server, script, lead, arguments, allowed):
     """A scripted token that the grammar forbids fails the request."""
     strict = [{**tool, "function": tool["function"] | {"strict": True}} for tool in TOOLS]
-    lead = lead or ("" if server.style == "bare" else "Let me see.\n")
+    lead = lead or ("" if server.style == "bare" else "<think>Let me see.\n")
     script(*tokens_of(server, lead + (written(server, "weather", arguments) if arguments else "")))
     response = server.call("/v1/chat/completions", ASK | {"tools": strict})
     assert (response.status == 200) == allowed
@@ -170,11 +199,18 @@ def tagged(arguments, name="f"):
         (HERMES, f"a {tagged('{}', name='g')} b", None, []),
         (HERMES, tagged("[1]") + tagged('{"a": NaN}'), None, []),
         (LLAMA, ' {"name": "f", "parameters": {"a": 1}}; {"name": "f"}\n', "", [{"a": 1}, {}]),
+        (
+            HERMES,
+            f"Use <tool_call>. {tagged('{}', 'g')} {tagged('{}')}",
+            f"Use <tool_call>. {tagged('{}', 'g')}",
+            [{}],
+        ),
+        (LLAMA, '{"name": "f"} is how.', None, []),
         (LLAMA, '{"name": "Ada", "age": 36}', None, []),
         (LLAMA, '{"name": ["f"]}', None, []),
         (LLAMA, ' So: {"name": "f", "parameters": {}}', None, []),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_reading_does_not_depend_on_the_pieces(style, text, content, arguments):
     """Where `content` is None, all of the text is."""
