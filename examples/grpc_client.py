@@ -1,4 +1,4 @@
-"""Stream an answer over gRPC: python examples/grpc_client.py "Name a fruit." [HOST:PORT]"""
+"""Stream an answer over gRPC: python examples/grpc_client.py QUESTION [HOST:PORT]"""
 
 import os
 import sys
