@@ -26,6 +26,7 @@ GIB = 2**30
 CONFIG_VERSION = 1
 MAX_LOGPROBS = 20
 KEY_VARIABLE = "RAYSHARDED_API_KEY"
+PATH_SETTINGS = frozenset(("model", "weights", "tokenizer", "adapter_root"))
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|(b))?", re.IGNORECASE)
 
@@ -339,7 +340,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     version = values.pop("version", CONFIG_VERSION)
     if str(version) != str(CONFIG_VERSION):
         raise InputError(f"{path} has version {version!r}; this release reads {CONFIG_VERSION}.")
-    for name in values.keys() & {"model", "weights", "tokenizer", "adapter_root"}:
+    for name in values.keys() & PATH_SETTINGS:
         values[name] = _beside(path, values[name])
     with suppress(ValueError):  # The schema reports it.
         if isinstance(adapters := _to_adapters(values.get("adapter"), path.parent), dict):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
+import numpy as np
 from torch import Tensor
 
 from raysharded.kernels.quantized import QuantizedWeight
@@ -25,7 +26,10 @@ class GpuTraits(NamedTuple):
     """Bytes on each processor."""
 
 
-def blocks_for(tokens: int) -> int:
+_Counts = TypeVar("_Counts", int, np.ndarray)
+
+
+def blocks_for(tokens: _Counts) -> _Counts:
     return -(-tokens // BLOCK_TOKENS)
 
 

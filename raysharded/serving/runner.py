@@ -18,7 +18,7 @@ from ray.serve.handle import DeploymentHandle
 
 from raysharded.cluster import embedded
 from raysharded.cluster.loopback import PUBLIC_GRPC
-from raysharded.config import ServeOptions, existing_path
+from raysharded.config import PATH_SETTINGS, ServeOptions, existing_path
 from raysharded.errors import RayShardedError, summary
 from raysharded.launch import Blueprint
 from raysharded.serving import listeners
@@ -97,9 +97,7 @@ def _deploy(options: ServeOptions, grpc_port: int | None) -> DeploymentHandle:
     def absolute(name: str) -> str:
         return str(existing_path(name) or name)
 
-    paths = {
-        name: getattr(options, name) for name in ("model", "weights", "tokenizer", "adapter_root")
-    }
+    paths = {name: getattr(options, name) for name in PATH_SETTINGS}
     changes = {name: absolute(path) for name, path in paths.items() if path} | {
         "adapter": {name: absolute(path) for name, path in options.adapter.items()},
         "served_name": options.name,

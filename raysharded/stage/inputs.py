@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import BLOCK_TOKENS, Batch
+from raysharded.kernels.interface import BLOCK_TOKENS, Batch, blocks_for
 from raysharded.model.decoder import Inputs
 from raysharded.stage.messages import Step
 
@@ -44,7 +44,7 @@ class Layout:
         query_starts[1 : sequences + 1] = lengths.cumsum()
         query_starts[sequences + 1 :] = tokens + np.arange(1, per_sequence - sequences)
         contexts[:sequences] = starts + lengths
-        table_starts[1 : sequences + 1] = (-(-contexts[:sequences] // BLOCK_TOKENS)).cumsum()
+        table_starts[1 : sequences + 1] = blocks_for(contexts[:sequences]).cumsum()
 
         owner = np.arange(sequences).repeat(lengths)
         position = np.arange(tokens) + (starts - query_starts[:sequences])[owner]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raysharded.kernels.interface import BLOCK_TOKENS
+from raysharded.kernels.interface import blocks_for
 
 
 class Penalties(NamedTuple):
@@ -87,9 +87,9 @@ class Step:
             return self
         owner, ends = np.arange(len(lengths)).repeat(lengths), lengths.cumsum()
         positions = np.arange(len(owner)) + (starts + lengths - ends)[owner]
-        sizes = -(-(starts + lengths) // BLOCK_TOKENS)
+        sizes = blocks_for(starts + lengths)
         firsts = (sizes.cumsum() - sizes)[owner]
-        stops = firsts + positions // BLOCK_TOKENS + 1
+        stops = firsts + blocks_for(positions + 1)
         return replace(
             self,
             spans=np.stack((positions, np.ones_like(positions), prompt_lengths[owner])),
