@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
-from contextlib import aclosing, closing
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from typing import Any, Self
 
 import torch
 
-from raysharded.config import LoadOptions, NamedAdapter, Sampling
+from raysharded.config import FinetuneOptions, LoadOptions, NamedAdapter, Sampling
 from raysharded.engine import streams
 from raysharded.engine.prompts import Prompt
 from raysharded.engine.request import Output
 from raysharded.errors import InputError
 from raysharded.launch import Blueprint, Runtime
+from raysharded.training.files import numbered, read_records
+from raysharded.training.recipe import Wishes
+from raysharded.training.rows import check_rows
+from raysharded.training.trainer import OnStep, Trained
+from raysharded.tuning import Tuning
 
+Dataset = str | PathLike[str] | Iterable[Mapping[str, Any]]
 Samplings = Sampling | Sequence[Sampling] | None
 
 
@@ -128,6 +135,45 @@ class ShardedModel:
     async def aunload_adapter(self, name: str) -> None:
         await asyncio.to_thread(self.unload_adapter, name)
 
+    def finetune(
+        self,
+        dataset: Dataset,
+        output: str | PathLike[str],
+        *,
+        adapter: str | PathLike[str] | None = None,
+        name: str | None = None,
+        on_step: OnStep | None = None,
+        **options: Any,
+    ) -> Trained:
+        """Train a LoRA adapter into the folder `output`, while other requests go on.
+
+        `dataset` is a file, a hub dataset or the rows themselves. `adapter` is one to start from,
+        loaded or not. With `name`, the result is loaded under it. `on_step` gets each entry of
+        the log. The other keywords are the training options. An interrupt saves first.
+        """
+        return self._start_tuning(dataset, output, adapter, name, on_step, options).wait()
+
+    async def afinetune(
+        self,
+        dataset: Dataset,
+        output: str | PathLike[str],
+        *,
+        adapter: str | PathLike[str] | None = None,
+        name: str | None = None,
+        on_step: OnStep | None = None,
+        **options: Any,
+    ) -> Trained:
+        """Cancelling it saves first."""
+        start = partial(self._start_tuning, dataset, output, adapter, name, on_step, options)
+        starting = asyncio.ensure_future(asyncio.to_thread(start))
+        try:
+            tuning = await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            with suppress(Exception):
+                (await starting).stop()
+            raise
+        return await tuning.await_end()
+
     def close(self) -> None:
         """End the stages and free their devices. Requests under way fail."""
         self._runtime.close()
@@ -137,6 +183,27 @@ class ShardedModel:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _start_tuning(
+        self,
+        dataset: Dataset,
+        output: str | PathLike[str],
+        adapter: str | PathLike[str] | None,
+        name: str | None,
+        on_step: OnStep | None,
+        settings: dict[str, Any],
+    ) -> Tuning:
+        if isinstance(dataset, str | PathLike):
+            options = FinetuneOptions.layered(settings, {"dataset": dataset, "output": output})
+            records = read_records(str(options.dataset), options.split, options.sample_by)
+        else:
+            options, records = (
+                FinetuneOptions.layered(settings, {"output": output}),
+                numbered(dataset),
+            )
+        start = adapter and self._runtime.adapters.sources.get(str(adapter), str(adapter))
+        wishes = Wishes(options, start=start or None, tensorboard=options.tensorboard)
+        return Tuning.of(self._runtime, wishes, check_rows(records), output, name, on_step)
 
     def _starters(
         self, prompts: Iterable[Prompt], sampling: Samplings, adapter: str | None

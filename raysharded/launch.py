@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, nullcontext
@@ -27,6 +28,7 @@ from raysharded.engine.request import Generation, LogitsRequest, Scoring
 from raysharded.engine.streams import Starter
 from raysharded.errors import InputError
 from raysharded.planning.plan import Plan, check_against_model, make_plan
+from raysharded.planning.training import Needs, plan_training
 from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu
 from raysharded.terminal import OnProgress, format_bytes, progress_bar
 
@@ -42,7 +44,9 @@ class Blueprint:
         self.checkpoint = Checkpoint(options, default_quantize)
         stages = options.stage_count(len(options.gpus or ()))
         check_against_model(self.checkpoint.spec, options, stages)
-        self._adapters: dict[str, Adapter] = {}
+        self.adapters: dict[str, Adapter] = {}
+        self.training: Needs | None = None
+        """Set for a model that only trains."""
 
     def need_context(self, flag: str, tokens: int | None, default: int) -> int:
         """Plan for a measurement over that many tokens, and return how many it is."""
@@ -54,10 +58,13 @@ class Blueprint:
             self.options = self.options.model_copy(update={"max_context": tokens})
         return tokens
 
+    def open_local_weights(self) -> None:
+        self._open(self.checkpoint.weights_are_local)
+
     def preflight(self) -> PromptReader:
         """Refuse what cannot fit even on idle devices. The real context may be shorter still."""
         checkpoint, ray = self.checkpoint, sys.modules.get("ray")
-        self._open(checkpoint.weights_are_local)
+        self.open_local_weights()
         context = self.options.max_context or checkpoint.spec.context
         local = not self.address and not (ray and ray.is_initialized())
         if local and checkpoint.storage_is_certain:
@@ -89,7 +96,7 @@ class Blueprint:
                 plan = self._plan_on([seat.info for seat in pipeline.seats])
                 _log_plan(plan, self.options)
                 pipeline.load(plan, self.checkpoint.files, report)
-                adapters = Adapters(pipeline, plan, self._adapters)
+                adapters = Adapters(pipeline, plan, self.adapters)
                 log.info("Loaded in %.1f s.", time.monotonic() - began)
                 return Runtime(self, plan, pipeline, adapters)
             except BaseException:
@@ -100,17 +107,17 @@ class Blueprint:
         checkpoint, unseen = self.checkpoint, self.checkpoint.files is None
         if weights:
             checkpoint.open_weights(optional)
-        if not self._adapters or (unseen and checkpoint.files):
-            self._adapters = {
+        if not self.adapters or (unseen and checkpoint.files):
+            self.adapters = {
                 name: Adapter.open(where, checkpoint.spec, checkpoint.files)
                 for name, where in self.options.adapter.items()
             }
 
     def _plan_on(self, devices: list[DeviceInfo]) -> Plan:
-        ranks = [adapter.ranks for adapter in self._adapters.values()]
-        return make_plan(
-            self.checkpoint.spec, self.checkpoint.storage, self.options, devices, ranks
-        )
+        given = (self.checkpoint.spec, self.checkpoint.storage, self.options, devices)
+        if self.training:
+            return plan_training(*given, self.training)
+        return make_plan(*given, [adapter.ranks for adapter in self.adapters.values()])
 
     def _stage_count(self, gpus: int) -> int:
         return self.options.stage_count(
@@ -140,8 +147,12 @@ class Runtime:
     def __init__(
         self, blueprint: Blueprint, plan: Plan, pipeline: Pipeline, adapters: Adapters
     ) -> None:
-        self._checkpoint = checkpoint = blueprint.checkpoint
+        self.checkpoint = checkpoint = blueprint.checkpoint
         self.plan, self.pipeline, self.adapters = plan, pipeline, adapters
+        self.loaded_plan = plan
+        """`plan` differs from it while a run trains."""
+        self.tunings: deque[object] = deque()
+        """The training runs under way, of which the first has its turn."""
         self.tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
         self.prompts = PromptReader(self.tokenizer, checkpoint.spec.vocabulary, plan.limits.context)
         options = blueprint.options
@@ -187,11 +198,11 @@ class Runtime:
             self.engine.cancel(request)
 
     def load_adapter(self, name: str, where: str) -> None:
-        self.engine.submit()  # Raises if the model is closed or has failed.
-        self.adapters.load(name, Adapter.open(where, self._checkpoint.spec, self._checkpoint.files))
+        self.engine.check()
+        self.adapters.load(name, Adapter.open(where, self.checkpoint.spec, self.checkpoint.files))
 
     def unload_adapter(self, name: str) -> None:
-        self.engine.submit()
+        self.engine.check()
         self.adapters.unload(name, self.engine)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import MofNCompleteColumn, Progress, ProgressColumn, TimeElapsedColumn
 
 OnProgress = Callable[[int, int], None]
 """Takes the number of parts done and their total."""
@@ -25,17 +25,21 @@ def format_bytes(count: float) -> str:
     return f"{count / 2**10:.1f} KiB"
 
 
-@contextmanager
-def progress_bar(label: str) -> Iterator[OnProgress]:
-    """A bar on stderr, if that is a terminal."""
+def bars(*last_columns: ProgressColumn) -> Progress:
+    """On stderr, if that is a terminal."""
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), *last_columns)
+    return Progress(
         *columns,
         console=console,
         transient=True,
         redirect_stdout=False,
         disable=not console.is_terminal,
-    ) as bar:
+    )
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[OnProgress]:
+    with bars(TimeElapsedColumn()) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

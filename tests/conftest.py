@@ -11,7 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # As in a stage's process.
 
-pytest.register_assert_rewrite("tests.support", "tests.serving.servers")
+pytest.register_assert_rewrite("tests.support", "tests.serving.servers", "tests.training.reference")
 
 from tests import support  # noqa: E402
 

@@ -23,7 +23,7 @@ class Ours:
         self.name = f"raysharded {plan.storage.method}, {len(plan.stages)} {where} stage(s)"
         self.weight_bytes = sum(stage.step_read_bytes for stage in plan.stages)
         pool_tokens = plan.limits.kv_blocks * BLOCK_TOKENS
-        self.kv_token_bytes = sum(stage.kv_bytes for stage in plan.stages) // pool_tokens
+        self.kv_token_bytes = sum(stage.kv_bytes for stage in plan.stages) // max(pool_tokens, 1)
 
     def time_prefill(self, prompt: list[int]) -> float:
         starter = self._runtime.starter(

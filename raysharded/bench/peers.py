@@ -20,7 +20,7 @@ class Transformers:
         self, name: str, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, nf4: bool
     ) -> None:
         self.name, self._device = name, device
-        self._model = _load(checkpoint, device, dtype, nf4).eval()
+        self._model = load(checkpoint, device, dtype, nf4).eval()
         spec = checkpoint.spec
         self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * dtype.itemsize
         read = [
@@ -53,7 +53,7 @@ class Transformers:
         return output.logits.argmax(dim=-1).tolist()
 
 
-def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, nf4: bool) -> Any:
+def load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, nf4: bool) -> Any:
     """Where transformers could not open the checkpoint unaided, it gets random weights."""
     files, config = checkpoint.files, transformers_config(checkpoint.config)
     if files and files.source == checkpoint.source and _is_ordinary(checkpoint):
@@ -71,6 +71,7 @@ def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, nf4:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     if nf4:
         _quantize_in_place(model.get_submodule(checkpoint.spec.family.layer), device, dtype)
+        model.is_loaded_in_4bit = True  # peft goes by this.
     return model
 
 

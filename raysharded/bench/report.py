@@ -41,6 +41,8 @@ class Row:
     tokens_per_second: float
     floor_share: float | None = None
     """The time that reading weights and KV once per step takes, over the time measured."""
+    allocator_peak_bytes: int | None = None
+    """In training on a GPU: the most that PyTorch held, over all stages."""
 
 
 @dataclass

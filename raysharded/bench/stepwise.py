@@ -11,12 +11,12 @@ import numpy as np
 
 from raysharded.bench.perplexity import WINDOW
 from raysharded.bench.report import Stepwise
-from raysharded.bench.text import read_text
 from raysharded.engine import streams
 from raysharded.engine.prompts import PromptReader
 from raysharded.engine.request import Dictation, Output, Sink
 from raysharded.errors import InputError
 from raysharded.launch import Runtime
+from raysharded.text_files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,12 @@ import gc
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -18,11 +20,14 @@ from raysharded.bench.ours import Ours
 from raysharded.bench.perplexity import WINDOW
 from raysharded.bench.report import Report, Row, System, Workload
 from raysharded.bench.serving import ServingBench
-from raysharded.config import LoadOptions
+from raysharded.bench.training import TrainingBench
+from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError, summary
 from raysharded.launch import Blueprint, Runtime
 from raysharded.stage.device import usable_cores
 from raysharded.stage.device_memory import ALLOCATOR_ENV
+from raysharded.training.output import Output
+from raysharded.training.recipe import cutoff_for
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +42,42 @@ class Suite:
     def speed(self, workload: Workload, peers: bool) -> Report:
         blueprint = Blueprint(self._options)
         blueprint.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
-        gpu = (self._options.gpus or [0])[0]
-        device = torch.device(f"cuda:{gpu}" if torch.cuda.is_available() else "cpu")
+        device = self._peer_device
         bandwidth, vocabulary = _copy_bandwidth(device), blueprint.checkpoint.spec.vocabulary
         with self._running(blueprint) as (runtime, report):
             report.bandwidth_bytes_per_second, report.workload = bandwidth, workload
             _measure(self._ours(runtime), vocabulary, report)
         if peers:
-            dtype = runtime.plan.dtype
-            dense = torch.float16 if dtype == torch.float16 else torch.bfloat16
-            _measure_peer(blueprint, report, device, dense, nf4=False)
-            _measure_peer(blueprint, report, device, dtype, nf4=True)
+            from raysharded.bench.peers import Transformers
+
+            def measure(name: str, dtype: torch.dtype, nf4: bool) -> None:
+                peer = Transformers(name, blueprint.checkpoint, device, dtype, nf4)
+                _measure(peer, vocabulary, report)
+
+            _with_each_peer("transformers", measure, runtime.plan.dtype, report)
+        return report
+
+    def training(self, options: TrainOptions, repeats: int, peers: bool) -> Report:
+        blueprint = Blueprint(self._options)
+        blueprint.open_local_weights()
+        checkpoint = blueprint.checkpoint
+        options = TrainOptions.layered({"cutoff_len": self._options.max_context}, options.stated)
+        bench = TrainingBench(options, cutoff_for(checkpoint.spec, options), repeats)
+        with TemporaryDirectory() as folder, Output(folder, False, False) as output:
+            recipe = bench.recipe(checkpoint, output)
+            blueprint.training = recipe.needs
+            with self._running(blueprint) as (runtime, report):
+                row = bench.ours(self._ours(runtime).name, runtime, recipe)
+        peaks = [stage.allocator_peak_bytes or 0 for stage in report.stages]
+        report.rows.append(replace(row, allocator_peak_bytes=sum(peaks) or None))
+        if peers:
+            from raysharded.bench.peers import load
+
+            def measure(name: str, dtype: torch.dtype, nf4: bool) -> None:
+                model = load(checkpoint, self._peer_device, dtype, nf4)
+                report.rows += bench.peer(name, model, recipe, dtype)
+
+            _with_each_peer("transformers + peft", measure, runtime.plan.dtype, report)
         return report
 
     def stepwise(
@@ -79,6 +109,11 @@ class Suite:
             report.comparisons = [*bench.on_engine(runtime, cases, http), *served]
         return report
 
+    @property
+    def _peer_device(self) -> torch.device:
+        gpu = (self._options.gpus or [0])[0]
+        return torch.device(f"cuda:{gpu}" if torch.cuda.is_available() else "cpu")
+
     def _ours(self, runtime: Runtime) -> Ours:
         return Ours(runtime, [self._adapter] if self._adapter else [], self._in_process)
 
@@ -92,24 +127,24 @@ class Suite:
             report.stages = report.stages or memory.read_stages(runtime)
 
 
-def _measure_peer(
-    blueprint: Blueprint, report: Report, device: torch.device, dtype: torch.dtype, nf4: bool
+def _with_each_peer(
+    library: str,
+    measure: Callable[[str, torch.dtype, bool], None],
+    ours: torch.dtype,
+    report: Report,
 ) -> None:
-    from raysharded.bench.peers import Transformers
-
-    precision = str(dtype).removeprefix("torch.")
-    name = f"transformers + bitsandbytes nf4, {precision}" if nf4 else f"transformers {precision}"
-    if nf4 and find_spec("bitsandbytes") is None:
-        report.skipped[name] = "bitsandbytes is not installed"
-        return
-    _free_memory()
-    checkpoint = blueprint.checkpoint
-    try:
-        _measure(
-            Transformers(name, checkpoint, device, dtype, nf4), checkpoint.spec.vocabulary, report
-        )
-    except Exception as error:  # Typically, the model does not fit one device.
-        report.skipped[name] = summary(error)
+    """Dense in 16 bits, and in NF4 with our activations."""
+    dense = torch.float16 if ours == torch.float16 else torch.bfloat16
+    for dtype, nf4 in ((dense, False), (ours, True)):
+        name = f"{library}{' + bitsandbytes nf4,' * nf4} {str(dtype).removeprefix('torch.')}"
+        if nf4 and find_spec("bitsandbytes") is None:
+            report.skipped[name] = "bitsandbytes is not installed"
+            continue
+        _free_memory()
+        try:
+            measure(name, dtype, nf4)
+        except Exception as error:  # Typically, the model does not fit one device.
+            report.skipped[name] = summary(error)
 
 
 def _measure(system: System, vocabulary: int, report: Report) -> None:

@@ -7,24 +7,34 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import get_args
 
 import torch
 
 from raysharded.checkpoint.adapter_config import AdapterConfig
 from raysharded.checkpoint.containers import forget_whole_files
-from raysharded.checkpoint.locate import Source, locate
+from raysharded.checkpoint.locate import Source, locate, read_json
 from raysharded.checkpoint.survey import same_values
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.config import existing_path
+from raysharded.config import Template, existing_path
 from raysharded.errors import InputError, summary
 from raysharded.model.linear import Lora
 from raysharded.model.spec import LinearSpec, ModelSpec
 
-_CONFIG = "adapter_config.json"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+NOTES_FILE, NOTES_VERSION = "raysharded.json", 1
+"""What PEFT has no place for: the template that the adapter was trained with."""
+
 # The last is where falcontune's resumable checkpoints keep the adapter.
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_model.bin")
+_WEIGHT_FILES = (WEIGHTS_FILE, "adapter_model.bin", "pytorch_model.bin")
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
+
+
+def matrix_key(linear: str, matrix: str) -> str:
+    """The name of matrix `A` or `B` in the weight file."""
+    return f"{_PREFIX}{linear}.lora_{matrix}.weight"
 
 
 @dataclass(frozen=True)
@@ -42,9 +52,11 @@ class _Target:
 
 @dataclass(frozen=True)
 class Adapter:
+    where: str
     files: TensorFiles
     targets: dict[str, _Target]
     """By the name of the model's linear."""
+    template: Template | None
 
     @classmethod
     def open(cls, where: str, spec: ModelSpec, base: TensorFiles | None) -> Adapter:
@@ -52,7 +64,13 @@ class Adapter:
         source, file, config = _find(where)
         try:
             files = TensorFiles.open(source, [file])
-            return cls(files, _Checker(files, AdapterConfig(config), spec).targets(base))
+            targets = _Checker(files, AdapterConfig(config), spec).targets(base)
+            return cls(
+                str(existing_path(where) or where),
+                files,
+                targets,
+                _read_template(config.with_name(NOTES_FILE)),
+            )
         except (TypeError, AttributeError, re.error) as error:
             raise InputError(f"{config} is malformed: {summary(error)}") from None
         finally:
@@ -62,13 +80,16 @@ class Adapter:
     def ranks(self) -> dict[str, int]:
         return {name: target.rank for name, target in self.targets.items()}
 
-    def read(self, linears: Iterable[str], dtype: torch.dtype) -> dict[str, Lora]:
+    def read(
+        self, linears: Iterable[str], dtype: torch.dtype, scaled: bool = True
+    ) -> dict[str, Lora]:
         loras, read = {}, lru_cache(maxsize=4)(self.files.read)
         for name in filter(self.targets.__contains__, linears):
             target = self.targets[name]
             down = read(target.down).split(target.rank)[target.expert]
             rows = slice(target.outputs.start, target.outputs.stop)
-            up = read(target.up)[rows, target.expert :: target.experts].float() * target.scale
+            up = read(target.up)[rows, target.expert :: target.experts].float()
+            up = up * (target.scale if scaled else 1)
             loras[name] = Lora(down.to(dtype, copy=True), up.to(dtype))
             if not all(tensor.isfinite().all() for tensor in loras[name]):
                 raise InputError(
@@ -79,17 +100,28 @@ class Adapter:
         return loras
 
 
+def _read_template(path: Path) -> Template | None:
+    if not path.is_file():
+        return None
+    notes = read_json(path)
+    if (version := notes.get("version")) != NOTES_VERSION:
+        raise InputError(f"{path} has version {version!r:.20}; this release reads {NOTES_VERSION}.")
+    if (template := notes.get("template")) not in (None, *get_args(Template)):
+        raise InputError(f"{path} names the template {template!r:.40}, which is not known.")
+    return template
+
+
 def _find(where: str) -> tuple[Source, str, Path]:
     path = existing_path(where)
-    named = path.name if path and path.is_file() and path.name != _CONFIG else None
+    named = path.name if path and path.is_file() and path.name != CONFIG_FILE else None
     source = locate(str(path.parent) if path and path.is_file() else where, flag="--adapter")
     names = source.listing(remote=True)
     file = named or next((name for name in _WEIGHT_FILES if name in names), None)
-    config = source.folder / _CONFIG
+    config = source.folder / CONFIG_FILE
     if not config.is_file() and source.folder.name.startswith("checkpoint-"):
-        config = source.folder.parent / _CONFIG
+        config = source.folder.parent / CONFIG_FILE
     if file is None or not config.is_file():
-        missing = " or ".join(_WEIGHT_FILES[:2]) if config.is_file() else _CONFIG
+        missing = " or ".join(_WEIGHT_FILES[:2]) if config.is_file() else CONFIG_FILE
         raise InputError(f"{source.name} has no {missing}, so it is not a whole PEFT adapter.")
     return source, file, config
 

@@ -36,7 +36,7 @@ class Checkpoint:
 
     def __init__(self, options: LoadOptions, default_quantize: Method) -> None:
         self._options, self._default_quantize = options, default_quantize
-        self.preset = find_preset(options.model)
+        self.name, self.preset = options.model, find_preset(options.model)
         self.source = None if self.preset else locate(options.model)
         stated = self.preset.config if self.preset else _read_config(self.source)
         self.config = modernize(stated)

@@ -26,6 +26,7 @@ _SMALL_FILES = [
     "*.index.json",
     "quant*_config.json",
     "adapter_config.json",
+    "raysharded.json",
 ]
 _NOT_GGUF = "in llama.cpp's {} format, which is not supported. Use a checkpoint for transformers"
 _SIGNATURES = {

@@ -12,7 +12,7 @@ from rich.table import Table
 from raysharded.bench.memory import SHORT_PROMPT
 from raysharded.bench.report import Report, StageMemory, Workload
 from raysharded.bench.suite import Suite
-from raysharded.cli.parser import SERVING_CASES, chosen_adapter, options_from
+from raysharded.cli.parser import SERVING_CASES, chosen_adapter, options_from, training_options_from
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
 from raysharded.terminal import format_bytes
@@ -25,8 +25,17 @@ def run(arguments: Namespace) -> None:
     options = options_from(arguments, LoadOptions)
     if arguments.serving is not None and (stepwise or arguments.memory or options.adapter):
         raise InputError("--serving does not go with --tokens, --check, --memory or --adapter.")
+    training = training_options_from(arguments)
+    if arguments.train and (
+        stepwise or arguments.memory or options.adapter or arguments.serving is not None
+    ):
+        raise InputError(
+            "--train does not go with --tokens, --check, --memory, --serving or --adapter."
+        )
     suite = Suite(options, chosen_adapter(arguments, options), arguments.in_process)
-    if stepwise:
+    if arguments.train:
+        report = suite.training(training, arguments.repeats, peers=not arguments.no_peers)
+    elif stepwise:
         text = (arguments.text, arguments.seed)
         report = suite.stepwise(arguments.tokens, *text, arguments.check, arguments.memory)
     elif arguments.memory:
@@ -68,10 +77,12 @@ def _print(report: Report) -> None:
 
 def _table(report: Report) -> Table:
     table = Table("system", "case", box=None, pad_edge=False)
-    for title in ("batch", "tokens/s", "of floor"):
+    peaks = any(row.allocator_peak_bytes for row in report.rows)
+    for title in ("batch", "tokens/s", "PyTorch's peak" if peaks else "of floor"):
         table.add_column(title, justify="right")
     for row in report.rows:
         share = "" if row.floor_share is None else f"{row.floor_share:.0%}"
+        share = format_bytes(row.allocator_peak_bytes) if row.allocator_peak_bytes else share
         table.add_row(row.system, row.case, str(row.batch), f"{row.tokens_per_second:,.1f}", share)
     return table
 

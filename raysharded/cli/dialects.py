@@ -1,4 +1,4 @@
-"""What `generate`'s flags mean: ours, or with a preset's name, those of the tool that had it."""
+"""What the flags mean: ours, or with a preset's name, those of the tool that had it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from argparse import Namespace
 from dataclasses import dataclass, field
 from typing import Any
 
+from raysharded.checkpoint.presets import find_preset
 from raysharded.cli.parser import given
-from raysharded.config import Sampling
+from raysharded.config import LoadOptions, Sampling
 from raysharded.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,21 @@ DIALECTS = {
         older_tool=True,
     ),
 }
+
+OLDER_OUTPUT = "alpaca_lora"
+_OLDER_TRAINING = {
+    **{"batch_size": 2, "epochs": 3, "warmup_steps": 50, "val_set_size": 0.2},
+    **{"lora_r": 8, "lora_alpha": 16, "lora_dropout": 0.05},
+    **{"cutoff_len": 256, "truncate": "left", "template": "llmtune", "train_on_prompt": True},
+}
+# falcontune's own default names linears that Falcon lacks; its README gives this one.
+_OLDER_TARGETS = {"llmtune": ["q_proj", "v_proj"], "falcontune": ["query_key_value"]}
+
+
+def training_defaults(options: LoadOptions) -> dict[str, Any]:
+    preset = find_preset(options.model)
+    older = _OLDER_TRAINING | {"target_modules": _OLDER_TARGETS[preset.tool]} if preset else {}
+    return older | ({"cutoff_len": options.max_context} if options.max_context else {})
 
 
 class SamplingFlags:

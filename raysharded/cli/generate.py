@@ -14,7 +14,7 @@ from dataclasses import asdict, replace
 from raysharded.api import ShardedModel
 from raysharded.cli.dialects import DIALECTS, OURS, Dialect, SamplingFlags
 from raysharded.cli.parser import chosen_adapter, options_from
-from raysharded.config import LoadOptions, Sampling
+from raysharded.config import LoadOptions, Sampling, Template
 from raysharded.engine.prompts import PromptReader
 from raysharded.engine.request import Output
 from raysharded.engine.templates import alpaca
@@ -42,6 +42,7 @@ def run(arguments: Namespace) -> None:
     conversation = _Conversation(arguments, DIALECTS[preset.tool] if preset else OURS, adapter)
 
     reader = blueprint.preflight()
+    conversation.template = blueprint.adapters[adapter].template if adapter else None
     if preset:
         log.info(
             "%s is a preset of %s, whose defaults and template apply.", options.model, preset.tool
@@ -65,9 +66,12 @@ class _Conversation:
         self._input: str = arguments.input or ""
         self._history: list[dict[str, str]] = []
         self.mode = "prompt"
+        self.template: Template | None = None
+        """The one that the adapter was trained with, if it says."""
 
     def choose_mode(self, reader: PromptReader) -> None:
-        if reader.need_tokenizer().has_chat_template and not self._dialect.older_tool:
+        instructed = self._dialect.older_tool or self.template
+        if reader.need_tokenizer().has_chat_template and not instructed:
             self.mode = "chat"
         elif self._adapter or self._dialect.older_tool:
             self.mode = "instruction"
@@ -79,7 +83,8 @@ class _Conversation:
         if self.mode == "chat":
             prompt = self._encode_chat(reader, text)
         elif self.mode == "instruction":
-            prompt = reader.read(alpaca(text, self._input, self._dialect.older_tool))
+            keep_empty = self.template == "llmtune" if self.template else self._dialect.older_tool
+            prompt = reader.read(alpaca(text, self._input, keep_empty))
         else:
             prompt = reader.read(text)
         return prompt, self._flags.for_prompt(len(prompt))

@@ -10,19 +10,44 @@ from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
-from raysharded.config import LoadOptions, Sampling, Schema, ServeOptions
+from raysharded.config import (
+    KEY_VARIABLE,
+    FinetuneOptions,
+    LoadOptions,
+    Sampling,
+    Schema,
+    ServeOptions,
+    read_config,
+)
 from raysharded.errors import InputError
 
 log = logging.getLogger(__name__)
 
 SERVING_CASES = ["http", "prefix", "adapters"]
+SIZING_SETTINGS = (
+    "lora_r",
+    "target_modules",
+    "lora_dropout",
+    "batch_size",
+    "micro_batch_size",
+    "cutoff_len",
+)
+"""Of training: those that decide its memory and its speed."""
 
 _FLAG = re.compile(r"^--[a-z][\w-]*(?==|$)")
-_LISTS = ("gpus", "gpu_memory")
+_LISTS = ("gpus", "gpu_memory", "target_modules")
+_ALIASES = {
+    "adapter": "--lora-apply-dir",
+    "micro_batch_size": "--mbatch-size",
+    "output": "--lora-out-dir",
+}
 _METAVARS = {
     "gpu_memory": "SIZE",
     "kv_memory": "SIZE",
     "gpus": "INDEX",
+    "dataset": "FILE",
+    "output": "DIR",
+    "target_modules": "NAME",
     "logit_bias": "ID=BIAS,...",
 }
 _OWN_SAMPLING_FLAGS = ("max_tokens", "temperature", "stop")
@@ -61,9 +86,11 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
 
-    command("plan", "show the split and its memory without loading any weight")
+    plan = command("plan", "show the split and its memory without loading any weight")
+    _add_train_switch(plan, "for finetune instead")
     _add_generate(command("generate", "answer a prompt, or each line of the input"))
     command("serve", "serve the model over HTTP and gRPC", ServeOptions)
+    _add_finetune(command("finetune", "train a LoRA adapter, here or on a running server"))
     _add_perplexity(command("perplexity", "measure how well the model predicts a text"))
     _add_bench(command("bench", "measure prefill and decode beside the installed peers"))
     return parser
@@ -93,6 +120,33 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     add("--use-cache", action="store_true", help="the KV cache is always used")
 
 
+def _add_finetune(parser: argparse.ArgumentParser) -> None:
+    names = (name for name in FinetuneOptions.model_fields if name != "use_eos_token")
+    _add_fields(group := parser.add_argument_group("training"), FinetuneOptions, names)
+    group.add_argument(
+        "--use-eos-token", metavar="1|0", help="end each answer with the end token; default: 1"
+    )
+    add = parser.add_argument_group("on a server").add_argument
+    add("--server", metavar="URL", help="of `raysharded serve`; --model may then name an adapter")
+    add("--name", help="to serve the result under; default: the name of --output")
+    add("--api-key", help=f"default: {KEY_VARIABLE}")
+
+    add = parser.add_argument_group("of llmtune and falcontune").add_argument
+    add("--resume-checkpoint", nargs="?", const="", metavar="DIR", help="--resume, or from DIR")
+    add("--backend", choices=("triton", "cuda", "torch"), help="torch is --kernels torch")
+    add("--skip", action="store_true", help="save the adapter without training it")
+    for switch in ("--gradient-checkpointing", "--checkpoint", "--verbose"):
+        add(switch, action="store_true", help="changes nothing")
+    for flag in ("--gradient-checkpointing-ratio", "--local-rank"):
+        add(flag, type=float, metavar="N", help="changes nothing")
+
+
+def _add_train_switch(parser: argparse.ArgumentParser, does: str) -> None:
+    group = parser.add_argument_group("training")
+    group.add_argument("--train", action="store_true", help=does)
+    _add_fields(group, FinetuneOptions, SIZING_SETTINGS)
+
+
 def _add_perplexity(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", required=True, metavar="FILE", help="plain text")
     parser.add_argument("--context", type=_count, metavar="N", help="of a window; default: 2048")
@@ -120,6 +174,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("--check", action="store_true", help="with that, its perplexity; N defaults to 2048")
     add("--text", metavar="FILE", help="to take those tokens from; default: Python's manual")
     add("--seed", type=int, default=0, help="chooses where in the text; default: 0")
+    _add_train_switch(parser, "time --repeats steps on examples of --cutoff-len tokens, and save")
 
 
 def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:
@@ -127,9 +182,8 @@ def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:
     for name in names:
         field = schema.model_fields[name]
         settings: dict[str, Any] = {"help": field.description, "default": None}
-        flags = [f"--{name.replace('_', '-')}"]
+        flags = [f"--{name.replace('_', '-')}", *([_ALIASES[name]] if name in _ALIASES else [])]
         if name == "adapter":
-            flags.append("--lora-apply-dir")
             settings |= {"action": "append", "metavar": "[NAME=]DIR"}
         elif field.annotation is bool:
             settings["action"] = argparse.BooleanOptionalAction
@@ -138,7 +192,8 @@ def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:
         else:
             settings |= {"metavar": _METAVARS.get(name), "nargs": "+" if name in _LISTS else None}
         if not (field.is_required() or field.default_factory) and field.default:
-            settings["help"] += f"; default: {field.default}"
+            shown = " ".join(field.default) if name in _LISTS else field.default
+            settings["help"] += f"; default: {shown}"
         group.add_argument(*flags, **settings)
 
 
@@ -171,6 +226,17 @@ def given(arguments: argparse.Namespace, schema: type[Schema]) -> dict[str, Any]
 
 def options_from(arguments: argparse.Namespace, schema: type[Options]) -> Options:
     return schema.resolve(arguments.config, **given(arguments, schema))
+
+
+def training_options_from(arguments: argparse.Namespace) -> FinetuneOptions:
+    """`plan` and `bench` have only some of the flags."""
+    names, stored = FinetuneOptions.model_fields, read_config(arguments.config)
+    own = names if arguments.command == "finetune" else SIZING_SETTINGS
+    flags = {name: getattr(arguments, name) for name in own}
+    if not getattr(arguments, "train", True):
+        for name in (name for name, value in flags.items() if value is not None):
+            raise InputError(f"--{name.replace('_', '-')} goes with --train.")
+    return FinetuneOptions.layered({n: v for n, v in stored.items() if n in names}, flags)
 
 
 def chosen_adapter(arguments: argparse.Namespace, options: LoadOptions) -> str | None:

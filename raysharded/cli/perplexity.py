@@ -8,11 +8,11 @@ from contextlib import closing
 from dataclasses import asdict
 
 from raysharded.bench import perplexity
-from raysharded.bench.text import read_text
 from raysharded.cli.parser import chosen_adapter, options_from
 from raysharded.config import LoadOptions
 from raysharded.launch import Blueprint
 from raysharded.terminal import progress_bar
+from raysharded.text_files import read_text
 
 
 def run(arguments: Namespace) -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
+import numpy as np
 import ray
 import torch
 
@@ -17,9 +19,12 @@ from raysharded.model.linear import Lora
 from raysharded.planning.plan import StagePlan
 from raysharded.stage import device, device_memory
 from raysharded.stage.messages import Step, StepResult
+from raysharded.stage.orders import Order
 from raysharded.stage.stage import Stage
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class StageActor:
@@ -71,19 +76,18 @@ class StageActor:
     def run(self, message: Step | RayShardedError) -> Step | StepResult | RayShardedError:
         if isinstance(message, RayShardedError):
             return message
-        try:
-            assert self._stage is not None
-            return self._stage.run(message)
-        except Exception as error:
-            return self._failure(error)
+        return self._call(lambda stage: stage.run(message))
 
     def set_adapter(self, adapter: int, loras: dict[str, Lora]) -> RayShardedError | None:
-        try:
-            assert self._stage is not None
-            self._stage.set_adapter(adapter, loras)
-        except Exception as error:
-            return self._failure(error)
-        return None
+        return self._call(lambda stage: stage.set_adapter(adapter, loras))
+
+    def resize_pool(self, blocks: int) -> RayShardedError | None:
+        return self._call(lambda stage: stage.resize_pool(blocks))
+
+    @ray.method(num_returns=2)
+    def train(self, order: Order, carried: np.ndarray | None) -> tuple[object, object]:
+        result = self._call(lambda stage: stage.train(order, carried))
+        return (result, None) if isinstance(result, RayShardedError) else result
 
     def memory_use(self) -> device_memory.MemoryUse:
         return self._meter.read()
@@ -93,6 +97,13 @@ class StageActor:
             device_memory.limit(0, plan.allocator_bytes)
         self._stage = Stage(plan.config, self._device)
         yield from self._stage.load(files and files.on_this_node())
+
+    def _call(self, action: Callable[[Stage], T]) -> T | RayShardedError:
+        try:
+            assert self._stage is not None
+            return action(self._stage)
+        except Exception as error:
+            return self._failure(error)
 
     def _failure(self, error: Exception) -> RayShardedError:
         log.exception("Stage %d raised", self._index)

@@ -22,6 +22,7 @@ from raysharded.model.linear import Lora
 from raysharded.planning.plan import Plan
 from raysharded.stage.device_memory import MemoryUse
 from raysharded.stage.messages import Step, StepResult
+from raysharded.stage.orders import Order
 from raysharded.terminal import OnProgress
 
 _START_SECONDS = 300
@@ -83,9 +84,7 @@ class RayPipeline:
         message: Any = step
         for actor in self._actors:
             message = actor.run.remote(message)
-        result: Future[StepResult] = Future()
-        message.future().add_done_callback(partial(self._settle, result))
-        return result
+        return self._outcome(message)
 
     def silent_stage(self) -> int | None:
         calls = [actor.whereabouts.remote() for actor in self._actors]
@@ -95,6 +94,15 @@ class RayPipeline:
     def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
         self._check_connected()
         self._get(self._actors[stage].set_adapter.remote(adapter, loras), stage, _START_SECONDS)
+
+    def resize_pool(self, blocks: int) -> None:
+        self._check_connected()
+        self._gather([actor.resize_pool.remote(blocks) for actor in self._actors])
+
+    def train(self, stage: int, order: Order, carried: Any = None) -> tuple[Future[Any], Any]:
+        self._check_connected()
+        answer, passed_on = self._actors[stage].train.remote(order, carried)
+        return self._outcome(answer), passed_on
 
     def memory_use(self) -> list[MemoryUse | None]:
         # One after another: a stage may have to find itself among a GPU's processes by growing.
@@ -116,7 +124,12 @@ class RayPipeline:
         if not self._actors:
             raise PipelineDownError("The model is closed.")
 
-    def _settle(self, result: Future[StepResult], call: Future[Any]) -> None:
+    def _outcome(self, call: Any) -> Future[Any]:
+        result: Future[Any] = Future()
+        call.future().add_done_callback(partial(self._settle, result))
+        return result
+
+    def _settle(self, result: Future[Any], call: Future[Any]) -> None:
         if error := call.exception():
             cause = getattr(error, "cause", error)
             actor_id = getattr(cause, "actor_id", None)

@@ -21,6 +21,8 @@ class Adapters:
         self._numbers: dict[str, int] = {}
         self._bytes: dict[int, list[int]] = {}
         """On each stage. An adapter that has lost its name is here until its requests end."""
+        self.sources: dict[str, str] = {}
+        """Where each was loaded from."""
         self._unused_numbers = itertools.count(1)
         self._most = len(given) + plan.spare_adapters
         self._changing = threading.Lock()
@@ -44,8 +46,10 @@ class Adapters:
     def load(self, name: str, adapter: Adapter) -> None:
         """On all stages or, if that fails, on none."""
         with self._changing:
-            needs = self._check_room(name, adapter)
-            shares = [adapter.read(names, self._plan.dtype) for names in self._linears_by_stage()]
+            needs = self.check_room(name, adapter.ranks, adapter.files.source.name)
+            shares = [
+                adapter.read(names, self._plan.dtype) for names in self._plan.linears_by_stage()
+            ]
             number, touched = next(self._unused_numbers), []
             try:
                 for stage, loras in enumerate(shares):
@@ -58,19 +62,21 @@ class Adapters:
                         self._pipeline.set_adapter(stage, number, {})
                 raise
             self._bytes[number], self._numbers[name] = needs, number
+            self.sources[name] = adapter.where
 
     def unload(self, name: str, engine: Engine) -> None:
         """The name goes at once, and the weights when the requests under way have ended."""
         with self._changing:
             number = self.number(name or "")
-            del self._numbers[name]
+            del self._numbers[name], self.sources[name]
         engine.retire(number)
         with self._changing:
             for stage, size in enumerate(self._bytes.pop(number)):
                 if size:
                     self._pipeline.set_adapter(stage, number, {})
 
-    def _check_room(self, name: str, adapter: Adapter) -> list[int]:
+    def check_room(self, name: str, ranks: dict[str, int], label: str) -> list[int]:
+        """What an adapter of those ranks needs on each stage."""
         if name in self._numbers:
             raise InputError(f"An adapter called {name!r} is loaded already. Unload it first.")
         if len(self._bytes) >= self._most:
@@ -78,29 +84,15 @@ class Adapters:
                 f"The plan has room for {self._plan.spare_adapters} adapter(s) loaded later, and "
                 f"none is left for {name!r}. Unload one, or raise --max-adapters."
             )
-        size = self._plan.footprint.adapter(adapter.ranks)
+        size = self._plan.footprint.adapter(ranks)
         needs = [size(stage.config.layers) for stage in self._plan.stages]
         for stage, need in enumerate(needs):
-            taken = sum(sizes[stage] for sizes in self._bytes.values())
+            taken = sum(sizes[stage] for sizes in list(self._bytes.values()))
             room = self._plan.stages[stage].adapter_bytes - taken
             if need > room:
                 raise InputError(
-                    f"{adapter.files.source.name} (rank {max(adapter.ranks.values())}) needs "
+                    f"{label} (rank {max(ranks.values())}) needs "
                     f"{format_bytes(need)} on stage {stage}, where {format_bytes(room)} is left. "
                     "Load the model with it in --adapter, or with a larger --max-lora-rank."
                 )
         return needs
-
-    def _linears_by_stage(self) -> list[list[str]]:
-        spec = self._plan.footprint.spec
-        by_stage = [
-            [
-                name
-                for i in stage.config.layers
-                for x in spec.layer_specs[i].linears
-                for name in x.names
-            ]
-            for stage in self._plan.stages
-        ]
-        by_stage[-1] += spec.head.names
-        return by_stage

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -22,9 +22,9 @@ from raysharded.engine.pipeline import Pipeline, PipelineDownError
 from raysharded.engine.request import Generation, LogitsRequest, Request, Scoring
 from raysharded.engine.scheduler import Scheduler, Span
 from raysharded.errors import RayShardedError, StageError, UnknownModelError, summary
-from raysharded.kernels.interface import blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
 from raysharded.planning.plan import Plan
-from raysharded.stage.messages import NOT_FINITE, Step, StepResult
+from raysharded.stage.messages import NOT_FINITE, Effort, Step, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Engine:
         self._live: set[Request] = set()
         self._submitted = self._added = 0
         self._retired: set[int] = set()
-        self._retiring: dict[int, threading.Event] = {}
+        self._awaited: list[tuple[set[Request], Future[None]]] = []
         self._in_flight: deque[_InFlight] = deque()
         self._silence = 0.0
         self._pid = os.getpid()
@@ -73,12 +73,21 @@ class Engine:
         """Requests that have been submitted and do not run yet."""
         return self._submitted - self._added + len(self.scheduler.waiting)
 
-    def submit(self, *requests: Request) -> None:
+    @property
+    def busy(self) -> bool:
+        return bool(self._live)
+
+    def check(self) -> None:
+        """Raises if the model is closed or has failed."""
         if self.forked:
             raise RayShardedError("A model cannot be used in a forked process. Use threads.")
+        if self.failure:
+            raise _copy(self.failure)
+
+    def submit(self, *requests: Request) -> None:
+        self.check()  # First without the lock, which a fork may have copied while it was held.
         with self._accepting:
-            if self.failure:
-                raise _copy(self.failure)
+            self.check()
             self._submitted += len(requests)
             self._inbox.put(partial(self._add, requests))
 
@@ -87,12 +96,29 @@ class Engine:
         if not self.failure:
             self._inbox.put(partial(self._drop, *requests))
 
+    def record_effort(self, stage: int, effort: Effort) -> None:
+        """Of training. It stands in for a heartbeat, which makes stages wait for each other."""
+        self._inbox.put(partial(self.loads[stage].record, effort))
+
     def retire(self, adapter: int) -> None:
         """Refuse new requests for an adapter, and wait until those under way have ended."""
-        unused = threading.Event()
-        self._inbox.put(partial(self._retire, adapter, unused))
-        while not unused.wait(_HEARTBEAT_SECONDS) and self._thread.is_alive():
-            pass
+        self._ask(partial(self._retire, adapter))
+
+    def wait_for_live(self) -> None:
+        """Until the requests under way now have ended."""
+        self._ask(lambda done: self._awaited.append((set(self._live), done)))
+
+    def resize_pool(self, blocks: int) -> None:
+        """Requests under way pause, and go on. If this raises, the pool has its old size."""
+        self._ask(partial(self._resize, blocks))
+
+    def _ask(self, command: Callable[[Future[None]], object]) -> None:
+        done: Future[None] = Future()
+        self._inbox.put(partial(command, done))
+        while self._thread.is_alive():
+            if wait([done], _HEARTBEAT_SECONDS).done:
+                return done.result()
+        return None
 
     def close(self, reason: str = "The model is closed.") -> None:
         self._refuse(RayShardedError(reason))
@@ -110,8 +136,8 @@ class Engine:
             while not self.failure:
                 self._receive()
                 self._collect()
-                self._report_retired()
                 self._launch()
+                self._report_ended()
         except PipelineDownError as error:
             reason = StageError(str(error))
         except Exception as error:
@@ -168,8 +194,15 @@ class Engine:
             )
 
     def _launch(self) -> None:
-        while len(self._in_flight) < self._depth and (spans := self.scheduler.schedule()):
-            self._send(spans, _build_step(spans))
+        scheduler = self.scheduler
+        while len(self._in_flight) < self._depth:
+            if spans := scheduler.schedule():
+                self._send(spans, _build_step(spans))
+            elif not scheduler.outgrown:
+                return
+            if request := scheduler.outgrown:
+                room = scheduler.pool.size * BLOCK_TOKENS
+                self._fail(request, RayShardedError(_OUTGROWN.format(room)))
 
     def _send(self, spans: list[Span[Request]], step: Step) -> None:
         if not self._in_flight:
@@ -223,14 +256,28 @@ class Engine:
             if request.adapter in self._retired:
                 self._fail(request, UnknownModelError("The adapter has just been unloaded."))
 
-    def _retire(self, adapter: int, unused: threading.Event) -> None:
+    def _retire(self, adapter: int, done: Future[None]) -> None:
         self._retired.add(adapter)
-        self._retiring[adapter] = unused
+        self._awaited.append(({each for each in self._live if each.adapter == adapter}, done))
 
-    def _report_retired(self) -> None:
-        if self._retiring:
-            for adapter in self._retiring.keys() - {request.adapter for request in self._live}:
-                self._retiring.pop(adapter).set()
+    def _report_ended(self) -> None:
+        for entry in [entry for entry in self._awaited if entry[0].isdisjoint(self._live)]:
+            self._awaited.remove(entry)
+            entry[1].set_result(None)
+
+    def _resize(self, blocks: int, done: Future[None]) -> None:
+        if self.failure:
+            done.set_exception(_copy(self.failure))
+            return
+        before = self.scheduler.pool.size
+        try:
+            self._pipeline.resize_pool(blocks)
+        except RayShardedError as error:
+            done.set_exception(error)
+            self._pipeline.resize_pool(blocks := before)
+        self.scheduler.resize(blocks)
+        if not done.done():
+            done.set_result(None)
 
     def _drop(self, *requests: Request) -> None:
         for request in requests:
@@ -246,6 +293,10 @@ class Engine:
             log.debug("Nobody took a request's error", exc_info=True)
 
 
+_OUTGROWN = (
+    "While the model is being fine-tuned, a request has room for {} tokens, and this one needs "
+    "more. Send it again afterwards."
+)
 _NOT_FINITE_ADVICE = (
     "The model's logits were not finite, which usually means that float16 overflowed. "
     "Use --dtype bfloat16 or float32."

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import socket
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -19,6 +20,7 @@ from raysharded.planning.plan import Plan
 from raysharded.stage import device_memory
 from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu, usable_cores
 from raysharded.stage.messages import Step, StepResult
+from raysharded.stage.orders import Order
 from raysharded.stage.stage import Stage
 from raysharded.terminal import OnProgress
 
@@ -53,6 +55,13 @@ class Pipeline(Protocol):
 
     def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
         """Give a stage its share of an adapter, between two steps. An empty one removes it."""
+
+    def resize_pool(self, blocks: int) -> None:
+        """On every stage, after the steps in flight."""
+
+    def train(self, stage: int, order: Order, carried: Any = None) -> tuple[Future[Any], Any]:
+        """The stage's answer, and a handle on the tensor that it makes for a neighbour. Given as
+        `carried`, that tensor goes there without passing through this process."""
 
     def memory_use(self) -> list[device_memory.MemoryUse | None]:
         """Of each stage on its device, where that can be told apart."""
@@ -94,7 +103,7 @@ class LocalPipeline:
         self._gpus = gpus
         self.stages: list[Stage] = []
         self._meters = [device_memory.Meter(device) for device in self._devices]
-        self._busy = threading.Lock()
+        self._busy, self._next = threading.Lock(), threading.Lock()
 
     def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
         for gpu in set(self._gpus):
@@ -112,12 +121,12 @@ class LocalPipeline:
 
     def submit(self, step: Step) -> Future[StepResult]:
         future: Future[StepResult] = Future()
-        for index, (stage, device) in enumerate(zip(self.stages, self._devices, strict=True)):
+        for index in range(len(self.stages)):
             try:
-                with self._busy, _on(device):
+                with self._turn(index) as stage:
                     output = stage.run(step)
-            except Exception as error:
-                future.set_exception(stage_failure(index, error))
+            except RayShardedError as error:
+                future.set_exception(error)
                 break
             if isinstance(output, StepResult):
                 future.set_result(output)
@@ -129,11 +138,32 @@ class LocalPipeline:
         return None
 
     def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
+        with self._turn(stage) as own:
+            own.set_adapter(adapter, loras)
+
+    def resize_pool(self, blocks: int) -> None:
+        for index in range(len(self.stages)):
+            with self._turn(index) as stage:
+                stage.resize_pool(blocks)
+
+    def train(self, stage: int, order: Order, carried: Any = None) -> tuple[Future[Any], Any]:
+        future: Future[Any] = Future()
+        with self._turn(stage) as own:
+            answer, carried = own.train(order, carried)
+        future.set_result(answer)
+        return future, carried
+
+    @contextmanager
+    def _turn(self, index: int) -> Iterator[Stage]:
+        with self._next:  # A lock alone would go straight back to the thread that released it.
+            self._busy.acquire()
         try:
-            with self._busy, _on(self._devices[stage]):
-                self.stages[stage].set_adapter(adapter, loras)
+            with _on(self._devices[index]):
+                yield self.stages[index]
         except Exception as error:
-            raise stage_failure(stage, error) from None
+            raise stage_failure(index, error) from None
+        finally:
+            self._busy.release()
 
     def memory_use(self) -> list[device_memory.MemoryUse | None]:
         alone = len(self._devices) == len(set(self._devices))

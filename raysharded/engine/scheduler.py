@@ -98,6 +98,18 @@ class Scheduler(Generic[S]):
             sequence.may_borrow = False
             self._preempt(sequence)
 
+    def resize(self, blocks: int) -> None:
+        """Whatever runs is replayed into the new pool."""
+        for sequence in self.running[::-1]:
+            self._preempt(sequence)
+        self.pool = BlockPool(blocks)
+
+    @property
+    def outgrown(self) -> S | None:
+        """One that holds up the queue for good, since training has left the pool too small."""
+        first = self.waiting[0] if self.waiting else None
+        return first if first and blocks_for(len(first.tokens)) > self.pool.size else None
+
     def audit(self) -> None:
         self.pool.audit(Counter(block for sequence in self.running for block in sequence.blocks))
 

@@ -54,6 +54,14 @@ class Batch:
     longest_query: int
 
 
+class Packing(NamedTuple):
+    """Whole examples that lie end to end."""
+
+    lengths: list[int]
+    starts: Tensor
+    """int32, per example and one more."""
+
+
 class Norm(NamedTuple):
     """An RMS norm or, with a bias, a layer norm."""
 
@@ -109,6 +117,24 @@ class Kernels(Protocol):
 
         With a `window`, a token sees that many keys, its own included.
         """
+
+    def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
+        """Like the other backward kernels, it gives the input's gradient: weights are frozen."""
+
+    def add_norm_backward(
+        self, gradient: Tensor, bypassing: Tensor | None, total: Tensor, norm: Norm
+    ) -> Tensor:
+        """`bypassing` is the gradient that reaches `total` by way of the residual."""
+
+    def gated_silu_backward(self, gradient: Tensor, gate_up: Tensor) -> Tensor: ...
+
+    def rotate(self, qkv: Tensor, angles: tuple[Tensor, Tensor], heads: int) -> Tensor:
+        """A copy with that many leading heads rotated. With negated sines it is its backward."""
+
+    def packed_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, packing: Packing, window: int | None
+    ) -> Tensor:
+        """Causal attention within each example, which autograd can differentiate."""
 
 
 class Routing(NamedTuple):

@@ -156,6 +156,9 @@ class QuantizedWeight:
     def in_stored_order(self, x: Tensor) -> Tensor:
         return x if self.order is None else x.index_select(1, self.order)
 
+    def in_natural_order(self, x: Tensor) -> Tensor:
+        return x if self.order is None else torch.empty_like(x).index_copy_(1, self.order.long(), x)
+
 
 def _fold(words: Tensor, bits: int) -> Tensor:
     low, top = words & 0x3333, words & 0x4444

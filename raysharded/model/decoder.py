@@ -36,11 +36,11 @@ class Layer(nn.Module):
     def __init__(self, spec: ModelSpec, index: int, weights: Weights, kernels: Kernels) -> None:
         super().__init__()
         layer, family = spec.layer_specs[index], spec.family
-        self._spec, self._kernels, self._window = spec, kernels, spec.windows[index]
-        self._norms = [_norm(spec, f"{layer.prefix}.{name}", weights) for name in family.norms]
+        self._spec, self._kernels, self.window = spec, kernels, spec.windows[index]
+        self.norms = [_norm(spec, f"{layer.prefix}.{name}", weights) for name in family.norms]
         names = (f"{layer.prefix}.{name}.weight" for name in family.head_norms)
         gains = [weights.tensor(name, spec.head_size) for name in names]
-        self._head_norm = Norm(torch.stack(gains), None, spec.norm_eps) if gains else None
+        self.head_norm = Norm(torch.stack(gains), None, spec.norm_eps) if gains else None
         self.qkv = Linear(layer.qkv, weights, kernels)
         self.out = Linear(layer.out, weights, kernels)
         self.mlp = (
@@ -58,7 +58,7 @@ class Layer(nn.Module):
         inputs: Inputs,
     ) -> tuple[Tensor, Tensor]:
         """The hidden state is `x + residual`; the next norm does the adding."""
-        kernels, norms = self._kernels, self._norms
+        kernels, norms = self._kernels, self.norms
         x, residual = kernels.add_norm(x, residual, norms[0])
         if not self._spec.family.parallel:
             x = self._attend(x, angles, cache, inputs)
@@ -74,8 +74,8 @@ class Layer(nn.Module):
     ) -> Tensor:
         kernels, batch = self._kernels, inputs.batch
         x = self.qkv(x, inputs.adapters).view(len(x), -1, self._spec.head_size)
-        x = kernels.rotate_and_store(x, angles, cache, batch.slots, self._head_norm)
-        x = kernels.attention(x, cache, batch, self._window)
+        x = kernels.rotate_and_store(x, angles, cache, batch.slots, self.head_norm)
+        x = kernels.attention(x, cache, batch, self.window)
         return self.out(x.flatten(1), inputs.adapters)
 
 
@@ -84,8 +84,8 @@ class Decoder(nn.Module):
 
     def __init__(self, spec: ModelSpec, kernels: Kernels, device: torch.device) -> None:
         super().__init__()
-        self._spec, self._kernels = spec, kernels
-        self._rotary = Rotary(spec.rotary, device)
+        self._spec, self.kernels = spec, kernels
+        self.rotary = Rotary(spec.rotary, device)
         self.layers = nn.ModuleDict()
         self.embedding: Tensor | None = None
         self.final_norm: Norm | None = None
@@ -101,15 +101,15 @@ class Decoder(nn.Module):
             shared: list[Weight] = (
                 [self.embedding] if spec.tied and self.embedding is not None else []
             )
-            self.head = Linear(spec.head, weights, self._kernels, shared)
+            self.head = Linear(spec.head, weights, self.kernels, shared)
         for index in layers:
-            self.layers[str(index)] = Layer(spec, index, weights, self._kernels)
+            self.layers[str(index)] = Layer(spec, index, weights, self.kernels)
             yield
 
     def forward(self, hidden: Tensor | None, inputs: Inputs, caches: list[Tensor]) -> Tensor:
         """From token ids (first stage) or hidden states, to hidden states."""
         x = hidden if self.embedding is None else self.embedding.index_select(0, inputs.token_ids)
-        angles, residual = self._rotary(inputs.positions, inputs.rotary_lengths), None
+        angles, residual = self.rotary(inputs.positions, inputs.rotary_lengths), None
         for layer, cache in zip(self.layers.values(), caches, strict=True):
             x, residual = layer(x, residual, angles, cache, inputs)
         assert x is not None and residual is not None
@@ -117,16 +117,16 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor, adapters: Tensor | None) -> Tensor:
         assert self.final_norm is not None and self.head is not None
-        normed, _ = self._kernels.add_norm(hidden, None, self.final_norm)
+        normed, _ = self.kernels.add_norm(hidden, None, self.final_norm)
         return self.head(normed, adapters)
 
     def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
         """Without any `loras` the adapter is removed."""
-        for linear in _linears(self):
+        for linear in linears_of(self):
             linear.remove_adapter(adapter)
             linear.add_adapter(adapter, loras)
         for mixture in self._mixtures():
-            mixture.adapted = any(linear.update for linear in _linears(mixture.experts))
+            mixture.adapted = any(linear.update for linear in linears_of(mixture.experts))
 
     @property
     def experts_adapted(self) -> bool:
@@ -136,5 +136,5 @@ class Decoder(nn.Module):
         return [layer.mlp for layer in self.layers.values() if isinstance(layer.mlp, Mixture)]
 
 
-def _linears(module: nn.Module) -> Iterator[Linear]:
+def linears_of(module: nn.Module) -> Iterator[Linear]:
     return (child for child in module.modules() if isinstance(child, Linear))

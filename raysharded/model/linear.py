@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -59,6 +60,17 @@ class Linear(nn.Module):
         if self.update is not None and adapters is not None:
             self._kernels.add_low_rank(out, x, self.update, adapters)
         return out
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """The input's gradient, without any adapter's share."""
+        widths = [len(m) if isinstance(m, Tensor) else m.outputs for m in self.matrices]
+        shares = (
+            part @ matrix
+            if isinstance(matrix, Tensor)
+            else self._kernels.linear_backward(part, matrix)
+            for part, matrix in zip(gradient.split(widths, 1), self.matrices, strict=True)
+        )
+        return reduce(Tensor.add_, shares)
 
     def _multiply(self, x: Tensor, matrix: Weight) -> Tensor:
         if isinstance(matrix, Tensor):

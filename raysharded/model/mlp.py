@@ -17,7 +17,7 @@ class Mlp(nn.Module):
         self, up: Linear, down: Linear, kernels: Kernels, divisors: Tensor | None = None
     ) -> None:
         super().__init__()
-        self.up, self.down, self._kernels, self._divisors = up, down, kernels, divisors
+        self.up, self.down, self._kernels, self.divisors = up, down, kernels, divisors
 
     @classmethod
     def of(cls, layer: LayerSpec, weights: Weights, kernels: Kernels) -> Mlp:
@@ -28,7 +28,7 @@ class Mlp(nn.Module):
     def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         x = self.up(x, adapters)
         x = self._kernels.gated_silu(x) if len(self.up.spec.parts) == 2 else nn.functional.gelu(x)
-        return self.down(x if self._divisors is None else x.div_(self._divisors), adapters)
+        return self.down(x if self.divisors is None else x.div_(self.divisors), adapters)
 
 
 class Mixture(nn.Module):
@@ -61,12 +61,7 @@ class Mixture(nn.Module):
         """Whether an adapter changes an expert. Steps with adapters then take them one by one."""
 
     def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        logits = self.router(x, adapters)
-        shares, chosen = logits.softmax(-1, torch.float32).topk(self._spec.chosen)
-        if self._spec.normalized:
-            shares = shares / shares.sum(-1, keepdim=True)
-        experts, pairs = chosen.flatten().sort(stable=True)
-        starts = torch.searchsorted(experts, self._indices, out_int32=True)
+        shares, experts, pairs, starts = self.route(self.router(x, adapters))
         tokens = pairs // self._spec.chosen
         rows = x.index_select(0, tokens)
         if adapters is not None and self.adapted:
@@ -78,6 +73,15 @@ class Mixture(nn.Module):
         # Put back in place and summed, since atomic adds would round differently from run to run.
         by_token = torch.empty_like(rows).index_copy_(0, pairs, rows).view(*shares.shape, -1)
         return by_token.mul_(shares[:, :, None]).sum(1)
+
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each token's shares; the choices sorted by expert, as experts and as flat indices into
+        the shares; and where each expert's begin."""
+        shares, chosen = logits.softmax(-1, torch.float32).topk(self._spec.chosen)
+        if self._spec.normalized:
+            shares = shares / shares.sum(-1, keepdim=True)
+        experts, pairs = chosen.flatten().sort(stable=True)
+        return shares, experts, pairs, torch.searchsorted(experts, self._indices, out_int32=True)
 
     def _at_once(self, rows: Tensor, routing: Routing) -> Tensor:
         assert self._ups and self._downs

@@ -39,12 +39,12 @@ class Footprint:
 
         stored = [sum(map(self._bytes, layer.linears)) + norms for layer in layers]
         self._stored = PerLayer(spec, stored, head + norm)
-        read = [sum(self._bytes(x) * share for x, share in self._used(layer)) for layer in layers]
+        read = [sum(self._bytes(x) * share for x, share in self.used(layer)) for layer in layers]
         self.read_per_step = PerLayer(spec, read, head)
         """Weights that one token's decode step reads."""
-        packed = [sum(self._packed_values(x) * n for x, n in self._used(layer)) for layer in layers]
+        packed = [sum(self._packed_values(x) * n for x, n in self.used(layer)) for layer in layers]
         self.unpacked_per_step = PerLayer(spec, packed, self._packed_values(spec.head))
-        widths = [sum(map(lora_width, _shared(layer))) * self._size for layer in layers]
+        widths = [sum(map(lora_width, shared_linears(layer))) * self._size for layer in layers]
         self.adapter_per_rank = PerLayer(spec, widths)
         """Of an adapter on every linear of the layers but the experts'."""
 
@@ -89,13 +89,13 @@ class Footprint:
     def _packed_values(self, linear: LinearSpec) -> int:
         return sum(run.outputs * linear.inputs for run in self._held[linear] if run.encoding)
 
-    def _used(self, layer: LayerSpec) -> Iterator[tuple[LinearSpec, float]]:
+    def used(self, layer: LayerSpec) -> Iterator[tuple[LinearSpec, float]]:
         """Each linear, with the share of tokens that go through it."""
-        mixture, shared = self.spec.mixture, _shared(layer)
+        mixture, shared = self.spec.mixture, shared_linears(layer)
         routed = mixture.chosen / mixture.experts if mixture else 1.0
         return ((linear, 1.0 if linear in shared else routed) for linear in layer.linears)
 
 
-def _shared(layer: LayerSpec) -> list[LinearSpec]:
+def shared_linears(layer: LayerSpec) -> list[LinearSpec]:
     """The linears that every token goes through."""
     return [layer.qkv, layer.out, *([layer.router] if layer.router else layer.mlps[0])]

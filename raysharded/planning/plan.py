@@ -37,10 +37,11 @@ class StagePlan:
     workspace_bytes: int
     runtime_bytes: int
     step_read_bytes: int
+    training_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:
-        temporary = self.workspace_bytes + self.runtime_bytes
+        temporary = self.workspace_bytes + self.runtime_bytes + self.training_bytes
         return self.weight_bytes + self.kv_bytes + self.adapter_bytes + temporary
 
     @property
@@ -58,6 +59,8 @@ class Plan:
     """How many may be loaded later, room permitting."""
     economies: list[str]
     """The defaults that gave way to the context."""
+    training_tokens: int = 0
+    """The most in one micro-batch, if there is room to train."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -69,11 +72,19 @@ class Plan:
 
     @property
     def headline(self) -> str:
-        return (
-            f"Weights {self.storage.label}, activations {str(self.dtype).removeprefix('torch.')}, "
-            f"context {self.limits.context} tokens, KV pool "
-            f"{self.limits.kv_blocks * BLOCK_TOKENS} tokens."
-        ) + (f" Memory is short, so: {' '.join(self.economies)}." if self.economies else "")
+        limits, dtype = self.limits, str(self.dtype).removeprefix("torch.")
+        room = f"context {limits.context} tokens, KV pool {limits.kv_blocks * BLOCK_TOKENS} tokens"
+        if not limits.kv_blocks:
+            room = f"examples of up to {limits.context} tokens, {self.training_tokens} at once"
+        short = f" Memory is short, so: {' '.join(self.economies)}." if self.economies else ""
+        return f"Weights {self.storage.label}, activations {dtype}, {room}.{short}"
+
+    def linears_by_stage(self) -> list[list[str]]:
+        spec = self.footprint.spec
+        layers = ([spec.layer_specs[i] for i in stage.config.layers] for stage in self.stages)
+        names = [[name for each in own for x in each.linears for name in x.names] for own in layers]
+        names[-1] += spec.head.names
+        return names
 
 
 def check_against_model(spec: ModelSpec, options: LoadOptions, stages: int) -> None:
@@ -97,11 +108,11 @@ def make_plan(
 ) -> Plan:
     """`devices` has one entry per stage; `adapters` has the ranks of each that loads at once."""
     check_against_model(spec, options, len(devices))
-    footprint = Footprint(spec, storage, _dtype(options, devices))
-    budgets = _budgets(options, devices)
+    footprint = Footprint(spec, storage, choose_dtype(options, devices))
+    budgets = stage_budgets(options, devices)
     given = [footprint.adapter(ranks) for ranks in adapters]
     levels = comfort_levels(footprint, options, devices[0].kind, min(budgets))
-    planners = [_Planner(footprint, given, options, devices, budgets, level) for level in levels]
+    planners = [Planner(footprint, given, options, devices, budgets, level) for level in levels]
 
     roomy, frugal = planners[0], planners[-1]
     context = options.max_context or roomy.longest_context()
@@ -113,7 +124,7 @@ def make_plan(
     raise frugal.shortfall(context or min(_LEAST_DEFAULT_CONTEXT, spec.context))
 
 
-class _Planner:
+class Planner:
     def __init__(
         self,
         footprint: Footprint,
@@ -126,18 +137,18 @@ class _Planner:
         self._footprint, self._spec, self._options = footprint, footprint.spec, options
         self._devices, self._budgets, self._comforts = devices, budgets, comforts
         self._kv_cap = None if options.kv_memory is None else round(options.kv_memory * GIB)
-        self._memory = []
+        self.memory = []
         for device in devices:
             kernels = self._kernels(device)
             graphs = kernels == "Triton" and options.cuda_graphs and footprint.routable
             model = MemoryModel(footprint, adapters, device.kind, kernels, graphs, comforts)
-            self._memory.append(model)
+            self.memory.append(model)
 
     def plan(self, split: list[range], context: int, defaults: Comforts) -> Plan:
         pool = min(self._pool(stage, layers, context) for stage, layers in enumerate(split))
         comforts = self._comforts
         limits = Limits(context, pool, comforts.step_tokens, comforts.step_sequences)
-        stages = [self._stage(stage, layers, limits) for stage, layers in enumerate(split)]
+        stages = [self.stage(stage, layers, limits) for stage, layers in enumerate(split)]
         economies = flags_for(comforts, defaults)
         return Plan(stages, limits, self._footprint, comforts.spare_adapters, economies)
 
@@ -150,7 +161,7 @@ class _Planner:
 
     def _room(self, stage: int, layers: range) -> int:
         """KV blocks that the stage can hold beside those layers; negative if they do not fit."""
-        memory = self._memory[stage]
+        memory = self.memory[stage]
         room = self._budgets[stage] - memory.without_kv(layers)
         return min(room, self._kv_cap or room) // memory.kv_block(layers)
 
@@ -158,7 +169,7 @@ class _Planner:
         def step_time(stage: int, layers: range) -> float | None:
             if self._room(stage, layers) < blocks_for(context):
                 return None
-            return self._memory[stage].step_cost(layers) / self._devices[stage].speed
+            return self.memory[stage].step_cost(layers) / self._devices[stage].speed
 
         return partition(self._spec.layers, len(self._devices), step_time)
 
@@ -172,15 +183,15 @@ class _Planner:
         return lengths[fitting - 1] if fitting else 0
 
     def _pool(self, stage: int, layers: range, context: int) -> int:
-        memory, one_context = self._memory[stage], blocks_for(context)
+        memory, one_context = self.memory[stage], blocks_for(context)
         wanted = one_context * self._comforts.step_sequences * len(self._devices)
         if memory.device_kind == "cpu" and self._kv_cap is None:
             modest = min(_CPU_POOL_CONTEXTS * one_context, GIB // memory.kv_block(layers))
             wanted = max(modest, one_context)
         return min(self._room(stage, layers), wanted)
 
-    def _stage(self, stage: int, layers: range, limits: Limits) -> StagePlan:
-        memory, footprint = self._memory[stage], self._footprint
+    def stage(self, stage: int, layers: range, limits: Limits) -> StagePlan:
+        memory, footprint = self.memory[stage], self._footprint
         return StagePlan(
             StageConfig(
                 *(self._spec, footprint.storage, footprint.dtype, limits, layers),
@@ -201,10 +212,10 @@ class _Planner:
         shorter = f"--max-context {longest} would fit. " if longest else ""
 
         def kv(stage: int, layers: range) -> int:
-            return blocks_for(context) * self._memory[stage].kv_block(layers)
+            return blocks_for(context) * self.memory[stage].kv_block(layers)
 
         def need(stage: int, layers: range) -> int:
-            return self._memory[stage].without_kv(layers) + kv(stage, layers)
+            return self.memory[stage].without_kv(layers) + kv(stage, layers)
 
         def lack(stage: int, layers: range) -> int | None:
             if self._kv_cap is not None and kv(stage, layers) > self._kv_cap:
@@ -230,7 +241,7 @@ class _Planner:
         )
 
 
-def _budgets(options: LoadOptions, devices: list[DeviceInfo]) -> list[int]:
+def stage_budgets(options: LoadOptions, devices: list[DeviceInfo]) -> list[int]:
     """What was asked for, scaled down where a device has less than its stages' sum."""
     available: dict[str, int] = {}
     for device in devices:
@@ -249,7 +260,7 @@ def _budgets(options: LoadOptions, devices: list[DeviceInfo]) -> list[int]:
     ]
 
 
-def _dtype(options: LoadOptions, devices: list[DeviceInfo]) -> torch.dtype:
+def choose_dtype(options: LoadOptions, devices: list[DeviceInfo]) -> torch.dtype:
     lacking = next((device for device in devices if not device.has_bfloat16), None)
     if options.dtype == "bfloat16" and lacking:
         raise InputError(f"{lacking.name} has no bfloat16. Use --dtype float16.")

@@ -12,24 +12,27 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from raysharded.serving import page
-from raysharded.serving.protocol import adapters, tokens
+from raysharded.serving.protocol import adapters, fine_tuning, tokens
 from raysharded.serving.protocol.chat import Chat
 from raysharded.serving.protocol.completions import Completion
 from raysharded.serving.protocol.exchange import Exchange, Json
 from raysharded.serving.refusals import Refusal
 from raysharded.serving.service import MAX_BODY_BYTES, Service, Visit
 from raysharded.serving.status import describe_model, status
+from raysharded.training.files import MAX_JOB_BYTES
+from raysharded.training.snapshots import ADAPTER_FILES
 
 _RETRY = {"Retry-After": "1"}
 _REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 # The second keeps nginx from collecting a stream.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _GONE = 499
+_CANCEL_SECONDS = 30
 
 Handler = Callable[[Request, Visit], Awaitable[Response]]
 
@@ -37,23 +40,28 @@ Handler = Callable[[Request, Visit], Awaitable[Response]]
 def build(service: Service) -> Starlette:
     # Threads of their own, since an unload waits for requests.
     changing, counting = ThreadPoolExecutor(32), service.counting
-    table: dict[str, tuple[str, Handler]] = {
-        "/v1/completions": ("POST", partial(_generate, Completion)),
-        "/v1/chat/completions": ("POST", partial(_generate, Chat)),
-        "/v1/models": ("GET", _models),
-        "/v1/models/{name:path}": ("GET", _model),
-        "/v1/load_lora_adapter": ("POST", partial(_on_thread, changing, adapters.load)),
-        "/v1/unload_lora_adapter": ("POST", partial(_on_thread, changing, adapters.unload)),
-        "/tokenize": ("POST", partial(_on_thread, counting, tokens.tokenize)),
-        "/detokenize": ("POST", partial(_on_thread, counting, tokens.detokenize)),
-        "/health": ("GET", _health),
-        "/status": ("GET", _status),
-        "/metrics": ("GET", _metrics),
-        "/": ("GET", _page),
+    table: dict[str, Handler] = {
+        "POST /v1/completions": partial(_generate, Completion),
+        "POST /v1/chat/completions": partial(_generate, Chat),
+        "GET /v1/models": _models,
+        "GET /v1/models/{name:path}": _model,
+        "POST /v1/load_lora_adapter": partial(_on_thread, changing, adapters.load),
+        "POST /v1/unload_lora_adapter": partial(_on_thread, changing, adapters.unload),
+        "POST /v1/fine_tuning/jobs": partial(_create_job, ThreadPoolExecutor(1)),
+        "GET /v1/fine_tuning/jobs": _jobs,
+        "GET /v1/fine_tuning/jobs/{job}": _job,
+        "POST /v1/fine_tuning/jobs/{job}/cancel": _cancel_job,
+        "GET /v1/fine_tuning/jobs/{job}/files/{name}": _job_file,
+        "POST /tokenize": partial(_on_thread, counting, tokens.tokenize),
+        "POST /detokenize": partial(_on_thread, counting, tokens.detokenize),
+        "GET /health": _health,
+        "GET /status": _status,
+        "GET /metrics": _metrics,
+        "GET /": _page,
     }
     routes = [
-        Route(path, _Endpoint(service, path, handler), methods=[method])
-        for path, (method, handler) in table.items()
+        Route(path, _Endpoint(service, path, table[f"{method} {path}"]), methods=[method])
+        for method, path in map(str.split, table)
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: partial(_no_route, service)})
     app.router.redirect_slashes = False
@@ -124,11 +132,51 @@ async def _events(exchange: Exchange, visit: Visit) -> AsyncGenerator[str]:
 
 
 async def _on_thread(
-    threads: Executor, work: Callable[[bytes, Service], Json], http: Request, visit: Visit
+    threads: Executor,
+    work: Callable[[bytes, Service], Json],
+    http: Request,
+    visit: Visit,
+    most_bytes: int = MAX_BODY_BYTES,
 ) -> Response:
-    body = await _read_body(http)
+    body = await _read_body(http, most_bytes)
     run = asyncio.get_running_loop().run_in_executor
     return await run(threads, lambda: _json(work(body, visit.service)))
+
+
+async def _create_job(threads: Executor, http: Request, visit: Visit) -> Response:
+    adapters.need_root(visit.service)
+    return await _on_thread(threads, fine_tuning.create, http, visit, MAX_JOB_BYTES)
+
+
+async def _jobs(_: Request, visit: Visit) -> Response:
+    adapters.need_root(visit.service)
+    jobs = [job.describe() for job in visit.service.jobs.newest_first]
+    return _json({"object": "list", "data": jobs, "has_more": False})
+
+
+async def _job(http: Request, visit: Visit) -> Response:
+    job, after = (
+        visit.service.jobs.find(http.path_params["job"]),
+        http.query_params.get("after", "0"),
+    )
+    if not (after.isdecimal() and len(after) < 12):
+        raise Refusal(400, f"after must be a step's number, not {after!r:.40}.", param="after")
+    return _json(job.describe(int(after)))
+
+
+async def _cancel_job(http: Request, visit: Visit) -> Response:
+    """Answers once the job has saved, unless that takes long."""
+    job = visit.service.jobs.find(http.path_params["job"])
+    job.cancel()
+    await asyncio.to_thread(job.ended.wait, _CANCEL_SECONDS)
+    return _json(job.describe())
+
+
+async def _job_file(http: Request, visit: Visit) -> Response:
+    job, name = visit.service.jobs.find(http.path_params["job"]), http.path_params["name"]
+    if job.status != "succeeded" or name not in ADAPTER_FILES or not (job.folder / name).is_file():
+        raise Refusal(404, f"The job has no file {name!r:.100}.")
+    return FileResponse(job.folder / name, media_type="application/octet-stream")
 
 
 async def _models(_: Request, visit: Visit) -> Response:
@@ -175,14 +223,14 @@ async def _receive(receive: Receive) -> Message:
         return {"type": "http.disconnect"}
 
 
-async def _read_body(http: Request) -> bytes:
-    too_large = Refusal(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def _read_body(http: Request, most_bytes: int = MAX_BODY_BYTES) -> bytes:
+    too_large = Refusal(413, f"The body is larger than {most_bytes} bytes.")
+    if int(http.headers.get("content-length", 0)) > most_bytes:
         raise too_large
     body = bytearray()
     async for part in http.stream():
         body += part
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > most_bytes:
             raise too_large
     return bytes(body)
 

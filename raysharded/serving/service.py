@@ -14,6 +14,7 @@ from raysharded.engine.request import Output, Request
 from raysharded.engine.streams import Answers, Starter, gather
 from raysharded.errors import InputError, RayShardedError, UnknownModelError
 from raysharded.launch import Runtime
+from raysharded.serving.jobs import Jobs
 from raysharded.serving.metrics import Metrics
 from raysharded.serving.refusals import Refusal
 
@@ -38,6 +39,7 @@ class Service:
         self.unready = "The model is still loading."
         self.draining = False
         self.metrics = Metrics(lambda: self.runtime)
+        self.jobs = Jobs()
         self.admitted = self.preparing = self.streams = 0
         self.counting = ThreadPoolExecutor(2)
         """For texts that are only tokenized, so that they cannot hold up prompts."""
@@ -83,9 +85,10 @@ class Service:
         return self.loaded().prompts.need_tokenizer().encode(text, special_tokens)
 
     async def drain(self, seconds: float) -> int:
-        """Refuse new requests, wait for the others, and tell how many are left."""
+        """Refuse new requests, have jobs save, wait for all, and tell how many are left."""
         self.draining, deadline = True, time.monotonic() + seconds
-        while self.admitted and time.monotonic() < deadline:
+        self.jobs.cancel_all()
+        while (self.admitted or self.jobs.unfinished) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         return self.admitted
 

@@ -83,3 +83,12 @@ def upload(step: Step, device: torch.device) -> Inputs:
     return layout.view(
         layout.pack(step).to(device), decodes, int(lengths.max()), step.adapters is not None
     )
+
+
+def as_bytes(hidden: Tensor) -> np.ndarray:
+    """How hidden states and their gradients travel: NumPy has no bfloat16."""
+    return hidden.cpu().view(torch.uint8).numpy()
+
+
+def from_bytes(hidden: np.ndarray, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(hidden).view(dtype)

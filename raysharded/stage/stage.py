@@ -27,9 +27,11 @@ from raysharded.kernels.interface import (
 from raysharded.model.decoder import Decoder, Inputs
 from raysharded.model.linear import Lora
 from raysharded.model.spec import ModelSpec
+from raysharded.stage import orders
 from raysharded.stage.device_memory import Gauge
 from raysharded.stage.graphs import DecodeGraphs
-from raysharded.stage.inputs import upload
+from raysharded.stage.inputs import as_bytes, from_bytes, upload
+from raysharded.stage.learner import Learner
 from raysharded.stage.messages import Draw, Effort, Logprob, Step, StepResult
 from raysharded.stage.sampler import ROWS_AT_ONCE, sample, score
 
@@ -43,6 +45,7 @@ class Limits:
 
     context: int
     kv_blocks: int
+    """0 for a model that only trains."""
     step_tokens: int
     step_sequences: int
 
@@ -73,6 +76,7 @@ class Stage:
         self._caches: list[Tensor] = []
         self._graphs: DecodeGraphs | None = None
         self._graphs_take_adapters = True
+        self._learner: Learner | None = None
         self._memory = Gauge(device)
 
     def load(self, files: TensorFiles | None) -> Iterator[None]:
@@ -82,19 +86,33 @@ class Stage:
         weights = RandomWeights(spec, *where) if files is None else FileWeights(files, *where)
         yield from self.decoder.load(config.layers, weights)
         forget_whole_files()
-        self._release_cached_memory()
-        slots = config.limits.kv_blocks * BLOCK_TOKENS
-        self._caches = list(
-            self._empty(len(config.layers), 2, spec.kv_heads, slots, spec.head_size)
-        )
-        self._capture()
-        if self._device.type == "cuda":
+        self.resize_pool(config.limits.kv_blocks)
+        if self._device.type == "cuda" and config.limits.kv_blocks:
             # Compiling, and any lack of memory, should come before traffic. The matmul has a
             # variant for each of these row counts.
             most = self._config.limits.step_tokens
             for tokens in (most, *(rows for rows in (FUSED_ROWS, 64, 32, 16) if rows < most)):
                 self._rehearse(tokens)
         yield
+
+    def resize_pool(self, blocks: int) -> None:
+        """What the pool held is lost."""
+        spec, self._graphs, self._caches = self._config.spec, None, []
+        self._release_cached_memory()
+        shape = (2, spec.kv_heads, blocks * BLOCK_TOKENS, spec.head_size)
+        self._caches = list(self._empty(len(self._config.layers), *shape))
+        self._capture()
+
+    def train(self, order: orders.Order, carried: np.ndarray | None) -> tuple[object, object]:
+        """The answer, and what a neighbour is to get as `carried`."""
+        if not isinstance(order, orders.Begin | orders.End):
+            assert self._learner is not None
+            return self._learner.obey(order, carried)
+        self._learner, config = None, self._config
+        self._release_cached_memory()
+        if isinstance(order, orders.Begin):
+            self._learner = Learner(order, self.decoder, config.spec, self._device, config.dtype)
+        return None, None
 
     def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
         """Without any `loras` the adapter is removed."""
@@ -118,9 +136,7 @@ class Stage:
                 torch.cuda.synchronize(self._device)  # Raises if the device has failed.
             return StepResult([], {}) if self._is_last else replace(step)
 
-        hidden = None
-        if step.hidden is not None:
-            hidden = torch.tensor(step.hidden).view(self._config.dtype)
+        hidden = None if step.hidden is None else from_bytes(step.hidden, self._config.dtype)
         if self._graphs and self._fits_a_graph(step):
             rows = step.token_by_token()
             output = self._graphs.replay(rows, hidden)
@@ -135,7 +151,7 @@ class Stage:
             )
             if self._is_last:
                 return self._finish(step, output, inputs.adapters)
-        return replace(step, hidden=output.cpu().view(torch.uint8).numpy())
+        return replace(step, hidden=as_bytes(output))
 
     def _fits_a_graph(self, step: Step) -> bool:
         """Short prompts do, such as what is left of one after its cached prefix."""

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from raysharded.kernels import avx2
-from raysharded.kernels.fallback import TorchKernels, matmul
-from raysharded.kernels.interface import GpuTraits, Norm, RoutingKernels
+from raysharded.kernels.fallback import TorchKernels, matmul, training
+from raysharded.kernels.interface import GpuTraits, Norm, Packing, RoutingKernels
 from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
 from tests.support import DEVICE, relative_error
 
@@ -83,6 +83,9 @@ def test_linear(setup, method, group, rows, outputs, inputs):
             < TOLERANCE[dtype]
         )
     assert results[0].equal(results[2])
+    gradient = torch.randn(rows, outputs + 8).to(DEVICE, dtype)[:, 8:]
+    expected = gradient.double() @ weight.dequantize().double()
+    assert relative_error(kernels.linear_backward(gradient, weight), expected) < TOLERANCE[dtype]
 
 
 def test_linear_in_several_tiles(setup, monkeypatch):
@@ -93,6 +96,8 @@ def test_linear_in_several_tiles(setup, monkeypatch):
     weight, x = random_weight("int4", 32, 547, 64, DEVICE), torch.randn(129, 64).to(DEVICE, dtype)
     expected = x.double() @ weight.dequantize().double().T
     assert relative_error(kernels.linear(x, weight), expected) < TOLERANCE[dtype]
+    back = kernels.linear_backward(expected.to(dtype), weight)
+    assert relative_error(back, expected @ weight.dequantize().double()) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize(
@@ -209,3 +214,71 @@ def test_rotate_and_store(setup, heads, kv_heads, size, normed):
 
     assert relative_error(queries, turned[:, :heads]) < TOLERANCE[dtype]
     assert relative_error(cache, expected) < TOLERANCE[dtype]
+
+
+def gradient_of(function, x, upstream):
+    """By autograd, in float64."""
+    x = x.double().requires_grad_()
+    return torch.autograd.grad(function(x), x, upstream.double())[0]
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("bypassed", [False, True])
+def test_add_norm_backward(setup, centred, bypassed):
+    kernels, dtype = setup
+    (total, gradient, bypassing), gain = (
+        (torch.randn(3, 5, 576) + 0.5).to(DEVICE, dtype),
+        torch.randn(576).to(DEVICE, dtype),
+    )
+    norm, function = Norm(gain, gain if centred else None, 1e-5), torch.nn.functional
+    plain = function.layer_norm if centred else function.rms_norm
+    expected = gradient_of(lambda x: plain(x, [576], gain.double(), eps=1e-5), total, gradient)
+    actual = kernels.add_norm_backward(gradient, bypassing if bypassed else None, total, norm)
+    assert relative_error(actual, expected + bypassed * bypassing) < TOLERANCE[dtype]
+
+
+def test_gated_silu_backward(setup):
+    kernels, dtype = setup
+    gate_up, gradient = (3 * torch.randn(5, width).to(DEVICE, dtype) for width in (2200, 1100))
+    expected = gradient_of(
+        lambda x: x[:, :1100] * x[:, :1100].sigmoid() * x[:, 1100:], gate_up, gradient
+    )
+    actual = kernels.gated_silu_backward(gradient, gate_up)
+    assert relative_error(actual, expected) < TOLERANCE[dtype]
+
+
+def test_rotate(setup):
+    kernels, dtype = setup
+    qkv, angles = torch.randn(5, 19, 24).to(DEVICE, dtype), torch.randn(5, 12).to(DEVICE)
+    turned = torch.complex(*qkv[:, :17].double().chunk(2, -1)) * (1j * angles[:, None]).exp()
+    expected = torch.cat((torch.cat((turned.real, turned.imag), -1), qkv[:, 17:]), 1)
+    actual = kernels.rotate(qkv, (angles.cos(), angles.sin()), 17)
+    assert relative_error(actual, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("window", [None, 1, 20])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 2, 64), (7, 1, 24), (2, 2, 128)])
+def test_packed_attention(setup, window, heads, kv_heads, size, monkeypatch):
+    kernels, dtype = setup
+    monkeypatch.setattr(training, "WINDOW_TILE", 16)
+    lengths, widths = torch.tensor([3, 61, 1, 20, 21]), [heads, kv_heads, kv_heads]
+    owner, place = torch.repeat_interleave(lengths).to(DEVICE), torch.arange(106, device=DEVICE)
+    behind = place[:, None] - place
+    seen = (owner[:, None] == owner) & (behind >= 0) & (behind < (window or 106))
+
+    def plain(qkv):
+        q, k, v = (
+            x.transpose(0, 1).repeat_interleave(heads // x.shape[1], 0)
+            for x in qkv.split(widths, 1)
+        )
+        return ((q @ k.mT / size**0.5).masked_fill(~seen, -torch.inf).softmax(-1) @ v).transpose(
+            0, 1
+        )
+
+    qkv = torch.randn(106, sum(widths), size).to(DEVICE, dtype).requires_grad_()
+    upstream = torch.randn(106, heads, size).to(DEVICE, dtype)
+    starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(DEVICE, torch.int32)
+    out = kernels.packed_attention(*qkv.split(widths, 1), Packing(lengths.tolist(), starts), window)
+    [actual] = torch.autograd.grad(out, qkv, upstream)
+    assert relative_error(out, plain(qkv.double())) < TOLERANCE[dtype]
+    assert relative_error(actual, gradient_of(plain, qkv.detach(), upstream)) < TOLERANCE[dtype]

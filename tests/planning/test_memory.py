@@ -6,12 +6,16 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from raysharded.checkpoint.quantize import Quantization
-from raysharded.config import LoadOptions
+from raysharded.config import LoadOptions, TrainOptions
+from raysharded.kernels.fallback import matmul
 from raysharded.launch import Blueprint
 from raysharded.planning.plan import make_plan
+from raysharded.planning.training import Needs, plan_training
+from raysharded.stage import orders
 from raysharded.stage.device import describe_cpu
 from raysharded.stage.messages import Draw, Step
 from raysharded.stage.stage import Stage
+from raysharded.training.lora import choose_targets
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
 
@@ -84,3 +88,43 @@ def test_stages_stay_within_their_plan(tmp_path, method, vocabulary):
 def test_so_do_other_families_and_formats(tmp_path, family, packing):
     pack_folder(support.save_llama(tmp_path, num_hidden_layers=2, **SHAPE, **family), packing)
     check_stages(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "packing", "options"),
+    [
+        ({"vocab_size": 32000}, Packing("gptq", group=32), {}),
+        (
+            {"intermediate_size": 1024},
+            Packing("gptq", group=32, order="own"),
+            {"dtype": "bfloat16"},
+        ),
+        ({"model_type": "falcon"}, Packing("int8"), {}),
+        ({"model_type": "qwen3", "head_dim": 128}, Packing("awq", group=32), {}),
+        ({"model_type": "mixtral", "sliding_window": 100}, Packing("early"), {}),
+    ],
+    ids=range(5),
+)
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_training_stays_within_its_plan(tmp_path, family, packing, options, dropout):
+    pack_folder(support.save_llama(tmp_path, num_hidden_layers=4, **SHAPE, **family), packing)
+    blueprint = Blueprint(LoadOptions(model=tmp_path, **options))
+    blueprint.preflight()
+    checkpoint, tokens = blueprint.checkpoint, np.arange(600, dtype=np.int32) % 200
+    targets = choose_targets(checkpoint.spec, TrainOptions())
+    given = (checkpoint.spec, checkpoint.storage, blueprint.options, [describe_cpu(1)] * 2)
+    plan = plan_training(*given, Needs(targets, bool(dropout), 600, 600))
+    batch = orders.MicroBatch(tokens, tokens, [600], tokens | 1 if dropout else None)
+    carried = np.zeros((600, 128 * plan.dtype.itemsize), np.uint8)
+    forward, backward = (lambda i: orders.Forward(i, batch, 1.0)), orders.Backward
+    passes = [[forward(0), forward(1), backward(0), forward(2), backward(1)], [forward(0)] * 2]
+
+    for planned, own in zip(plan.stages, passes, strict=True):
+        stage = Stage(planned.config, torch.device("cpu"))
+        list(stage.load(checkpoint.files))
+        work = [orders.Work(each, 1e9) for each in own]
+        run = [orders.Begin(targets, dropout), *work, orders.Optimize(1, 0, 0, 1), orders.End()]
+        _, left, peak = traced(lambda s=stage, run=run: [s.train(o, carried)[0] for o in run])
+        scratch = matmul.scratch_bytes(plan.footprint.largest_packed, "cpu")
+        assert 0.4 * planned.training_bytes < peak <= planned.training_bytes + scratch
+        assert left < 2**13

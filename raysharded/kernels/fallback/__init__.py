@@ -5,13 +5,20 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm, silu
 
+from raysharded.kernels.fallback import training
 from raysharded.kernels.fallback.attention import PagedAttention
-from raysharded.kernels.fallback.matmul import quantized_linear
+from raysharded.kernels.fallback.matmul import quantized_linear, quantized_linear_backward
 from raysharded.kernels.interface import Batch, LowRank, Norm
 from raysharded.kernels.quantized import QuantizedWeight
 
 
 class TorchKernels:
+    linear_backward = staticmethod(quantized_linear_backward)
+    add_norm_backward = staticmethod(training.add_norm_backward)
+    gated_silu_backward = staticmethod(training.gated_silu_backward)
+    rotate = staticmethod(training.rotate)
+    packed_attention = staticmethod(training.packed_attention)
+
     def __init__(self) -> None:
         self._attention: PagedAttention | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -22,18 +23,44 @@ def scratch_bytes(largest_matrix: int, device_type: str) -> int:
 
 
 def quantized_linear(x: Tensor, weight: QuantizedWeight) -> Tensor:
-    if weight.order is not None:
-        x, weight = weight.in_stored_order(x), replace(weight, order=None)
-    whole_strips = weight.encoding.group_size % STRIP == 0
-    if whole_strips:
+    x = weight.in_stored_order(x)
+    if _has_whole_strips(weight):
         x = _in_nibble_order(x, weight.encoding.bits)
     out = x.new_empty(len(x), weight.outputs)
-    step = max(1, _TILE_WEIGHTS[x.device.type] // weight.inputs)
+    for outputs, dense in _tiles(weight, x.dtype):
+        out[:, outputs] = linear(x, dense)
+    return out
+
+
+def quantized_linear_backward(gradient: Tensor, weight: QuantizedWeight) -> Tensor:
+    strips = _has_whole_strips(weight)
+    width = len(weight.codes) * STRIP if strips else weight.inputs
+    # Summed in float32, since a large matrix has hundreds of tiles.
+    total = gradient.new_zeros(len(gradient), width, dtype=torch.float32)
+    for outputs, dense in _tiles(weight, gradient.dtype):
+        if dense.dtype == torch.float32:
+            total.addmm_(gradient[:, outputs], dense)
+        else:
+            total.add_(gradient[:, outputs] @ dense)
+    total = total.to(gradient.dtype)
+    if strips and weight.encoding.bits < 8:
+        total = total.unflatten(1, (-1, 8, 4)).transpose(2, 3).flatten(1)
+    return weight.in_natural_order(total[:, : weight.inputs])
+
+
+def _has_whole_strips(weight: QuantizedWeight) -> bool:
+    return weight.encoding.group_size % STRIP == 0
+
+
+def _tiles(weight: QuantizedWeight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Their columns are in stored order and, with whole strips, in the nibbles' order too."""
+    if weight.order is not None:
+        weight = replace(weight, order=None)
+    step = max(1, _TILE_WEIGHTS[weight.codes.device.type] // weight.inputs)
     for start in range(0, weight.outputs, step):
         tile = weight.rows(start, start + step)
-        dense = _dequantize_as_stored(tile, x.dtype) if whole_strips else tile.dequantize()
-        out[:, start : start + step] = linear(x, dense.to(x.dtype))
-    return out
+        dense = _dequantize_as_stored(tile, dtype) if _has_whole_strips(tile) else tile.dequantize()
+        yield slice(start, start + step), dense.to(dtype)
 
 
 def _in_nibble_order(x: Tensor, bits: int) -> Tensor:

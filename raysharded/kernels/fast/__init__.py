@@ -6,9 +6,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.fast import elementwise, low_rank
+from raysharded.kernels.fast import elementwise, low_rank, training
 from raysharded.kernels.fast.attention import paged_attention
-from raysharded.kernels.fast.dequantize import dequantized_linear
+from raysharded.kernels.fast.dequantize import dequantized_linear, dequantized_linear_backward
 from raysharded.kernels.fast.matmul import FusedMatmul
 from raysharded.kernels.interface import FUSED_ROWS, Batch, GpuTraits, Routing
 from raysharded.kernels.quantized import QuantizedWeight
@@ -19,6 +19,10 @@ class TritonKernels:
     add_norm = staticmethod(elementwise.add_norm)
     gated_silu = staticmethod(elementwise.gated_silu)
     rotate_and_store = staticmethod(elementwise.rotate_and_store)
+    add_norm_backward = staticmethod(training.add_norm_backward)
+    gated_silu_backward = staticmethod(training.gated_silu_backward)
+    rotate = staticmethod(training.rotate)
+    packed_attention = staticmethod(training.packed_attention)
 
     def __init__(self, device: torch.device, gpu: GpuTraits, slab_bytes: int) -> None:
         """`slab_bytes` is the most of one matrix to hold dequantized."""
@@ -30,6 +34,9 @@ class TritonKernels:
         if len(x) <= FUSED_ROWS and weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
             return self._fused(x, weight)
         return dequantized_linear(x, weight, self._slab_bytes)
+
+    def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
+        return dequantized_linear_backward(gradient, weight, self._slab_bytes)
 
     def routed_linear(self, x: Tensor, stack: QuantizedWeight, routing: Routing) -> Tensor:
         """For stacks that tile evenly."""

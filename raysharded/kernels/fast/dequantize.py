@@ -1,5 +1,7 @@
 """Quantized matmul for many rows: dequantize a slab of outputs, then call cuBLAS."""
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
@@ -61,19 +63,36 @@ def _dequantize(
 
 
 def dequantized_linear(x: Tensor, weight: QuantizedWeight, slab_bytes: int) -> Tensor:
+    out = x.new_empty(len(x), weight.outputs)
+    for outputs, slab in _slabs(weight, x, slab_bytes):
+        torch.mm(x, slab.T, out=out[:, outputs])
+    return out
+
+
+def dequantized_linear_backward(
+    gradient: Tensor, weight: QuantizedWeight, slab_bytes: int
+) -> Tensor:
+    total = gradient.new_empty(len(gradient), weight.inputs)
+    for outputs, slab in _slabs(weight, gradient, slab_bytes):
+        total.addmm_(gradient[:, outputs], slab, beta=1 if outputs.start else 0)
+    return weight.in_natural_order(total)
+
+
+def _slabs(
+    weight: QuantizedWeight, like: Tensor, slab_bytes: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each overwrites the one before it."""
     outputs, inputs, encoding = weight.outputs, weight.inputs, weight.encoding
-    most = max(slab_bytes // (inputs * x.itemsize) // 256, 1) * 256
+    most = max(slab_bytes // (inputs * like.itemsize) // 256, 1) * 256
     slabs = -(-outputs // most)
     # Even slabs, at boundaries that keep cuBLAS on its aligned kernels.
     step = min(outputs, -(-outputs // (slabs * 256)) * 256)
-    slab = x.new_empty(step, inputs)
-    out = x.new_empty(len(x), outputs)
+    slab, codebook = like.new_empty(step, inputs), codebook_on(encoding.codebook, like.device)
     for start in range(0, outputs, step):
         count = min(step, outputs - start)
         _dequantize[(-(-inputs // (_BLOCK_STRIPS * STRIP)), -(-count // _BLOCK_OUTPUTS))](
-            *(weight.codes, weight.scales, weight.zeros, codebook_on(encoding.codebook, x.device)),
+            *(weight.codes, weight.scales, weight.zeros, codebook),
             *(slab, start, count, outputs, inputs),
             *(encoding.group_size, encoding.bits, _BLOCK_OUTPUTS, _BLOCK_STRIPS),
         )
-        torch.mm(x, slab[:count].T, out=out[:, start : start + count])
-    return out
+        yield slice(start, start + count), slab[:count]

@@ -23,21 +23,25 @@ class _UnloadRequest(Body):
 
 
 def load(body: bytes, service: Service) -> Json:
-    root, request = _need_root(service), _LoadRequest(**parse_object(body))
-    if request.lora_name == service.options.name:
-        raise setting_error("lora_name", f"{request.lora_name!r} is the base model's name.")
+    root, request = need_root(service), _LoadRequest(**parse_object(body))
+    check_name(service, request.lora_name, "lora_name")
     service.working().load_adapter(request.lora_name, str(_inside(root, request.lora_path)))
     return describe_model(service, request.lora_name)
 
 
 def unload(body: bytes, service: Service) -> Json:
-    _need_root(service)
+    need_root(service)
     request = _UnloadRequest(**parse_object(body))
     service.working().unload_adapter(request.lora_name)
     return {"id": request.lora_name, "object": "model", "deleted": True}
 
 
-def _need_root(service: Service) -> Path:
+def check_name(service: Service, name: str, field: str) -> None:
+    if name == service.options.name:
+        raise setting_error(field, f"{name!r} is the base model's name.")
+
+
+def need_root(service: Service) -> Path:
     if service.options.adapter_root is None:
         raise Refusal(403, "Adapters cannot be changed: the server has no --adapter-root.")
     return Path(service.options.adapter_root).expanduser().resolve()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import logging
+import os
 from pathlib import Path
 
 from raysharded.config import existing_path
@@ -23,18 +24,18 @@ _MARKS = {
 }
 
 
-def read_text(name: str) -> str:
+def read_text(name: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
     """Without a byte-order mark, and with every line ending as a newline."""
     try:
         with (existing_path(name) or Path(name)).open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            size = os.fstat(file.fileno()).st_size  # A pipe has none.
+            data = file.read(most_bytes + 1) if size <= most_bytes else b""
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', error)}.") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise InputError(
-            f"{name} is larger than {format_bytes(MAX_TEXT_BYTES)}. Give a part of it."
-        )
+    if max(size, len(data)) > most_bytes:
+        raise InputError(f"{name} is larger than {format_bytes(most_bytes)}. Give a part of it.")
     marked = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None)
+    marked = marked or _unmarked_utf16(data)
     for encoding in [marked] if marked else ["utf-8", "cp1252"]:
         try:
             text = data.decode(encoding)
@@ -45,3 +46,12 @@ def read_text(name: str) -> str:
                 log.warning("%s is not UTF-8, so it is read as Windows-1252.", name)
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise InputError(f"{name} is not a text file. Save it as UTF-8.")
+
+
+def _unmarked_utf16(start: bytes) -> str | None:
+    """Told by a beginning in ASCII, of which every other byte is 0."""
+    even, odd = start[:16:2], start[1:16:2]
+    for encoding, letters, zeros in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
+        if zeros and all(letters) and not any(zeros):
+            return encoding
+    return None

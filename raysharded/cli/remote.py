@@ -1,0 +1,165 @@
+"""`raysharded finetune --server`: run the job on a server, and fetch its adapter."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from http.client import HTTPException, HTTPResponse
+from pathlib import Path
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import quote, urlsplit
+from urllib.request import Request, urlopen
+
+from raysharded.cli.parser import given
+from raysharded.cli.progress import training_progress
+from raysharded.config import KEY_VARIABLE, FinetuneOptions, LoadOptions, to_key
+from raysharded.errors import InputError, RayShardedError, summary
+from raysharded.training.files import MAX_JOB_BYTES, Record
+from raysharded.training.output import Output, check_unused
+from raysharded.training.rows import check_rows
+from raysharded.training.snapshots import ADAPTER_FILES
+from raysharded.training.trainer import Trained
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+_PATIENCE_SECONDS = 60
+# The server tokenizes the examples before it answers.
+_CREATE_SECONDS = 1800
+
+Json = dict[str, Any]
+
+
+class _UnreachableError(RayShardedError):
+    pass
+
+
+class _Server:
+    def __init__(self, url: str, key: str | None) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("it must be like http://127.0.0.1:8000")
+        except ValueError as error:
+            raise InputError(f"--server {url} is no address: {error}.") from None
+        try:
+            self._key = to_key(key or os.environ.get(KEY_VARIABLE))
+        except ValueError as error:
+            raise InputError(f"The API key {error}.") from None
+        self._url = parts.geturl().rstrip("/").removesuffix("/v1")
+
+    @contextmanager
+    def open(self, path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
+        headers = {"Content-Type": "application/json"}
+        request = Request(f"{self._url}/v1/fine_tuning/jobs{path}", body, headers)
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        try:
+            with urlopen(request, timeout=_CREATE_SECONDS if body else _PATIENCE_SECONDS) as answer:
+                yield answer
+        except HTTPError as error:
+            message = f"HTTP {error.code}"
+            with suppress(ValueError, LookupError, TypeError, OSError):
+                message = json.load(error)["error"]["message"]
+            kind = InputError if error.code < 500 else _UnreachableError
+            raise kind(f"{self._url} answers: {message}") from None
+        except (OSError, HTTPException, ValueError) as error:
+            cause = getattr(error, "reason", error)
+            raise _UnreachableError(
+                f"No answer from {self._url}: {summary(Exception(cause))}"
+            ) from None
+
+    def call(self, path: str, body: bytes | None = None) -> Json:
+        with self.open(path, body) as answer:
+            return json.load(answer)
+
+    def call_patiently(self, path: str) -> Json:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(_UnreachableError):
+                return self.call(path)
+            time.sleep(1)
+        return self.call(path)
+
+
+def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Record]) -> Trained:
+    check_rows(records)
+    server, body = (
+        _Server(arguments.server, arguments.api_key),
+        _request(arguments, options, records),
+    )
+    folder = Path(options.output).expanduser() if options.output else None
+    if folder and not (options.overwrite or options.resume):
+        check_unused(folder)
+    server.call("")  # A wrong key is found before the examples are sent.
+    job = server.call("", body)
+    log.info("Job %s trains %s on %d rows.", job["id"], job["name"], job["examples"])
+    if job["cut"] or job["skipped"]:
+        log.warning(
+            "%d row(s) were cut, and %d skipped for having no answer that fits.",
+            job["cut"],
+            job["skipped"],
+        )
+    path = f"/{quote(job['id'])}"
+    try:
+        entries = _follow(server, path, job)
+    except (KeyboardInterrupt, SystemExit):
+        server.call(f"{path}/cancel", b"")
+        log.warning("The job is cancelled. The server saves it, and --resume goes on from there.")
+        raise
+    log.info("The server now serves %s.", job["name"])
+    if folder:
+        with Output(folder, resume=False, overwrite=True) as output, output.new_adapter() as new:
+            for name in ADAPTER_FILES:
+                with server.open(f"{path}/files/{name}") as answer:
+                    content = answer.read()
+                (new / name).write_bytes(content)
+    checked = {entry["step"]: entry["val_loss"] for entry in entries if "val_loss" in entry}
+    result = str(folder.absolute()) if folder else job["name"]
+    losses = [entry["loss"] for entry in entries]
+    return Trained(losses, job["examples"], result, checked, job["cut"], job["skipped"])
+
+
+def _request(arguments: Namespace, options: FinetuneOptions, records: list[Record]) -> bytes:
+    local = [
+        *given(arguments, LoadOptions).keys() - {"model"},
+        *["tensorboard"] * options.tensorboard,
+    ]
+    if local or arguments.skip or arguments.resume_checkpoint:
+        flag = min(local, default="skip" if arguments.skip else "resume_checkpoint")
+        raise InputError(f"--{flag.replace('_', '-')} does not go with --server.")
+    name = arguments.name or (options.output and Path(os.path.abspath(options.output)).name)  # noqa: PTH100
+    if not name:
+        raise InputError("Name the adapter with --name, or with a folder for it in --output.")
+    request = {"name": name, "model": arguments.model, "examples": [r.fields for r in records]}
+    body = json.dumps(options.stated | request, default=str, ensure_ascii=False).encode(
+        errors="replace"
+    )
+    if len(body) > MAX_JOB_BYTES:
+        raise InputError(f"A job may have {MAX_JOB_BYTES} bytes, and this one has {len(body)}.")
+    return body
+
+
+def _follow(server: _Server, path: str, job: Json) -> list[Json]:
+    entries: list[Json] = []
+    done = job["resumed_step"]
+    with training_progress(done, job["steps"], job["settings"]["logging_steps"]) as show:
+        while True:
+            job = server.call_patiently(f"{path}?after={len(entries)}")
+            for entry in job["log"]:
+                entries.append(entry)
+                if entry["step"] > done:
+                    show(entry)
+            if job["status"] == "succeeded":
+                return entries
+            if job["status"] == "failed":
+                raise RayShardedError(f"The job failed: {job['error']['message']}")
+            if job["status"] == "cancelled":
+                raise RayShardedError("The job was cancelled on the server. --resume goes on.")
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,43 @@
+"""The one schema behind the flags, the YAML files, the Serve arguments and the Python keywords."""
+
+from raysharded.config.files import PATH_SETTINGS, read_config
+from raysharded.config.loading import (
+    KEY_VARIABLE,
+    LoadOptions,
+    Method,
+    NamedAdapter,
+    ServeOptions,
+    to_key,
+)
+from raysharded.config.sampling import MAX_LOGPROBS, Sampling
+from raysharded.config.schema import (
+    GIB,
+    AdapterName,
+    Location,
+    Schema,
+    existing_path,
+    setting_error,
+)
+from raysharded.config.training import FinetuneOptions, Template, TrainOptions
+
+__all__ = [
+    "GIB",
+    "KEY_VARIABLE",
+    "MAX_LOGPROBS",
+    "PATH_SETTINGS",
+    "AdapterName",
+    "FinetuneOptions",
+    "LoadOptions",
+    "Location",
+    "Method",
+    "NamedAdapter",
+    "Sampling",
+    "Schema",
+    "ServeOptions",
+    "Template",
+    "TrainOptions",
+    "existing_path",
+    "read_config",
+    "setting_error",
+    "to_key",
+]

@@ -1,0 +1,173 @@
+"""The settings for loading a model, and for serving it."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from raysharded.config.files import read_config
+from raysharded.config.schema import AdapterName, Count, Gibibytes, Location, Schema, to_adapters
+from raysharded.config.training import FinetuneOptions
+
+KEY_VARIABLE = "RAYSHARDED_API_KEY"
+
+Method = Literal["nf4", "fp4", "int4", "int8", "none"]
+
+
+def _to_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item for item in re.split(r"\s*,\s*|\s+(?=[\d.])", value.strip()) if item]
+    return [value] if isinstance(value, int | float) else value
+
+
+def to_key(value: Any) -> Any:
+    """Errors must not quote it. A file that holds a secret often ends with a newline."""
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise ValueError("must be text; in YAML, put it in quotes")
+    if not re.fullmatch(r"[!-~]+", key := value.strip()):
+        raise ValueError(f"is empty, or not ASCII without spaces; it may come from {KEY_VARIABLE}")
+    return key
+
+
+def _check_bits(bits: int) -> int:
+    if bits not in (0, 2, 3, 4, 8, 16):
+        raise ValueError(f"{bits} is not one of 2, 3, 4, 8 and 16")
+    return bits
+
+
+class NamedAdapter(Schema):
+    name: AdapterName
+    path: Location
+
+
+class LoadOptions(Schema):
+    """Which model to load, and how to lay it over the devices."""
+
+    model: Location = Field(description="a folder, a hub id, or a preset of llmtune or falcontune")
+    weights: Location | None = Field(
+        None, description="a weight file, folder or hub id, if the weights are not in --model"
+    )
+    tokenizer: Location | None = Field(
+        None, description="a folder or a hub id, if the tokenizer is not with the model"
+    )
+    adapter: Annotated[dict[AdapterName, Location], BeforeValidator(to_adapters)] = Field(
+        default_factory=dict, description="a PEFT LoRA adapter; repeatable"
+    )
+    quantize: Method | None = Field(
+        None, description="for dense weights; default: nf4, but none where perplexity is measured"
+    )
+    group_size: Count = Field(128, description="inputs that share a scale, for int4")
+    wbits: Annotated[int, AfterValidator(_check_bits)] | None = Field(
+        None, description="refuse weights of any other number of bits"
+    )
+    groupsize: Annotated[int, Field(ge=-1)] | None = Field(
+        None, description="refuse weights of any other group size; -1 for no groups"
+    )
+    stages: Count | None = Field(None, description="default: one per budget, else per GPU, else 1")
+    gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_list)] | None = (
+        Field(None, min_length=1, description="which visible GPUs, in pipeline order")
+    )
+    gpu_memory: Annotated[tuple[Gibibytes, ...], BeforeValidator(_to_list)] | None = Field(
+        None, min_length=1, description="one budget per stage, in GiB unless a unit is given"
+    )
+    max_context: Annotated[int, Field(ge=2)] | None = Field(
+        None, description="tokens per request; default: the longest that fits"
+    )
+    kv_memory: Gibibytes | None = Field(None, description="caps each stage's KV pool")
+    max_adapters: Annotated[int, Field(ge=0)] | None = Field(
+        None,
+        description="adapters loaded later that the plan keeps room for; default: 3, if they fit",
+    )
+    max_lora_rank: Count = Field(16, description="rank of those adapters")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
+        None, description="of activations; default: the fastest that is safe on the device"
+    )
+    random_weights: bool = Field(False, description="real shapes with random values")
+    address: Location | None = Field(
+        None, description="a Ray cluster; default: RAY_ADDRESS, else an embedded one"
+    )
+    transport: Literal["auto", "object-store"] = Field(
+        "auto", description="how activations travel; auto chooses the object store"
+    )
+    max_batch: Annotated[int, Field(ge=1, le=1024)] | None = Field(
+        None, description="most requests in one step; default: 64, or 16 if memory is short"
+    )
+    step_tokens: Annotated[int, Field(ge=1, le=16384)] | None = Field(
+        None, description="most tokens in one step, so the prefill chunk; default: by memory"
+    )
+    kernels: Literal["auto", "torch"] = Field(
+        "auto", description="torch forces the plain PyTorch kernels that older GPUs use"
+    )
+    cuda_graphs: bool = Field(True, description="replay decode steps as CUDA graphs")
+    prefix_cache: bool = Field(True, description="share KV between prompts that begin alike")
+    step_timeout: float = Field(
+        600, gt=0, le=86400, description="seconds after which a silent stage counts as dead"
+    )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.weights and self.random_weights:
+            raise ValueError("--random-weights and --weights exclude each other")
+        budgets = len(self.gpu_memory or ())
+        if budgets and self.stages and budgets != self.stages:
+            raise ValueError(
+                f"--gpu-memory takes one budget per stage: got {budgets} for {self.stages} stages"
+            )
+        if self.gpus and len(set(self.gpus)) < len(self.gpus):
+            raise ValueError("--gpus names a GPU twice; to share GPUs, raise --stages")
+        if self.gpus and len(self.gpus) > (stages := self.stage_count(len(self.gpus))):
+            raise ValueError(f"--gpus names {len(self.gpus)} GPUs for only {stages} stage(s)")
+        return self
+
+    def stage_count(self, gpus: int) -> int:
+        return self.stages or len(self.gpu_memory or ()) or gpus or 1
+
+    @classmethod
+    def resolve(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:
+        """Lay the given settings over those of a YAML file. None counts as not given."""
+        # One file serves every command, so `generate` passes over what only the others read.
+        known = ServeOptions.model_fields.keys() | FinetuneOptions.model_fields.keys()
+        foreign = known - cls.model_fields.keys()
+        values = {name: value for name, value in read_config(config).items() if name not in foreign}
+        if given.get("weights") is not None:
+            values.pop("random_weights", None)
+        return cls(**values | {name: value for name, value in given.items() if value is not None})
+
+
+class ServeOptions(LoadOptions):
+    host: Location = Field("127.0.0.1", description="address to listen on")
+    port: int = Field(8000, ge=1, le=65535, description="HTTP port")
+    grpc_port: int = Field(9000, ge=1, le=65535, description="gRPC port")
+    served_name: Location | None = Field(None, description="name in requests; default: --model")
+    api_key: Annotated[str | None, BeforeValidator(to_key)] = Field(
+        default_factory=lambda: os.environ.get(KEY_VARIABLE),
+        validate_default=True,
+        repr=False,
+        description=f"clients must send it as a bearer token; default: {KEY_VARIABLE}, else none",
+    )
+    max_queue: Count = Field(1024, description="with this many waiting, requests are refused")
+    adapter_root: Location | None = Field(
+        None, description="lets clients load adapters from this folder, and unload any"
+    )
+    drain_timeout: float = Field(
+        60, ge=0, le=86400, description="seconds that requests under way get after SIGTERM"
+    )
+
+    @property
+    def name(self) -> str:
+        return self.served_name or self.model
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if self.name in self.adapter:
+            raise ValueError(
+                f"the model and an adapter are both called {self.name!r}; use NAME=DIR"
+            )
+        if self.port == self.grpc_port and "grpc_port" in self.model_fields_set:
+            raise ValueError(f"--port and --grpc-port are both {self.port}")
+        return self

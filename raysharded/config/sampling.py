@@ -1,0 +1,54 @@
+"""The settings of one request."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from raysharded.config.schema import Count, Schema
+
+MAX_LOGPROBS = 20
+
+
+def _to_stops(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, str) else value
+
+
+def _to_biases(value: Any) -> Any:
+    """From a flag's `ID=BIAS,ID=BIAS`."""
+    if isinstance(value, str):
+        return dict(item.partition("=")[::2] for item in value.split(","))
+    return value
+
+
+class Sampling(Schema):
+    """How one request chooses its tokens and when it ends."""
+
+    max_tokens: Count | None = Field(256, description="most new tokens; the context also ends it")
+    min_tokens: int = Field(0, ge=0, description="no end token is chosen before this many")
+    temperature: float = Field(1.0, ge=0, description="0 is greedy")
+    top_p: float = Field(1.0, gt=0, le=1, description="keep the likeliest tokens up to this mass")
+    top_k: int = Field(0, ge=-1, description="keep this many tokens; 0 or -1 keeps all")
+    min_p: float = Field(0.0, ge=0, le=1, description="drop tokens below this share of the best")
+    seed: int | None = Field(None, description="makes sampling repeatable")
+    stop: Annotated[
+        tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...],
+        BeforeValidator(_to_stops),
+    ] = Field((), max_length=64, description="end before any of these strings")
+    ignore_eos: bool = Field(False, description="go on past the model's end tokens")
+    logprobs: int | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="report log-probabilities, with N alternatives"
+    )
+    repetition_penalty: float = Field(
+        1.0, ge=1e-3, le=1e3, description="scales down tokens in the prompt or the output"
+    )
+    presence_penalty: float = Field(
+        0.0, ge=-2, le=2, description="subtracted from tokens in the output"
+    )
+    frequency_penalty: float = Field(
+        0.0, ge=-2, le=2, description="subtracted for each time a token is in the output"
+    )
+    logit_bias: Annotated[
+        dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_to_biases)
+    ] = Field(default_factory=dict, max_length=1024, description="added to these tokens' logits")

@@ -1,0 +1,116 @@
+"""The settings of a fine-tuning run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from raysharded.config.schema import Count, Location, Schema
+
+Template = Literal["alpaca-lora", "llmtune"]
+
+_LENGTHS = ("steps", "epochs")
+
+
+def _to_names(value: Any) -> Any:
+    """Also from falcontune's `["a", "b"]`, which is taken apart rather than evaluated."""
+    items = [value] if isinstance(value, str) else value
+    if not (isinstance(items, list | tuple | set) and all(isinstance(i, str) for i in items)):
+        return value
+    return sorted({name for item in items for name in re.findall(r"""[^\s,\[\]"']+""", item)})
+
+
+class TrainOptions(Schema):
+    """All that a server takes from a client too."""
+
+    steps: Annotated[int, Field(ge=1, le=10**9)] | None = Field(
+        None, description="optimizer steps, instead of --epochs"
+    )
+    epochs: Annotated[float, Field(gt=0, le=10**6)] | None = Field(
+        None, description="passes over the data; default: 1"
+    )
+    batch_size: Count = Field(8, description="examples in one step")
+    micro_batch_size: Count | None = Field(
+        None, description="most examples on a stage at once; default: by their tokens"
+    )
+    lr: float = Field(2e-4, ge=0, le=1e30, description="the highest learning rate")
+    warmup_steps: Annotated[int, Field(ge=0)] | None = Field(
+        None, description="steps in which the rate rises; default: 3 in 100"
+    )
+    schedule: Literal["linear", "cosine", "constant"] = Field(
+        "linear", description="how the rate then falls to 0"
+    )
+    weight_decay: float = Field(0.0, ge=0, le=1e3, description="AdamW's")
+    max_grad_norm: float = Field(1.0, ge=0, description="clips the gradient; 0 does not")
+    lora_r: int = Field(16, ge=1, le=1024, description="the adapter's rank")
+    lora_alpha: float = Field(32, gt=0, le=1e6, description="the update is scaled by alpha / rank")
+    lora_dropout: float = Field(0.0, ge=0, lt=1, description="of the adapter's inputs")
+    target_modules: Annotated[tuple[str, ...], BeforeValidator(_to_names)] = Field(
+        ("all-linear",), min_length=1, max_length=4096, description="the linears to adapt"
+    )
+    seed: int = Field(42, ge=0, lt=2**32, description="of the start, the order and the dropout")
+    cutoff_len: Annotated[int, Field(ge=2)] | None = Field(
+        None, description="most tokens in an example; default: --max-context, else up to 2048"
+    )
+    truncate: Literal["right", "left"] = Field("right", description="where a long example is cut")
+    template: Template | None = Field(
+        None, description="for instructions; llmtune's keeps an empty input; default: alpaca-lora"
+    )
+    train_on_prompt: bool = Field(False, description="count the prompt's tokens in the loss too")
+    use_eos_token: bool = Field(True, description="end each answer and text with the end token")
+    data_type: Literal["alpaca", "gpt4all"] | None = Field(
+        None, description="gpt4all joins prompt and response as falcontune does"
+    )
+    val_set_size: float = Field(
+        0.0, ge=0, description="examples to hold out: a share, or from 1 a count"
+    )
+    eval_steps: Count | None = Field(None, description="between validations; default: --save-steps")
+    save_steps: int = Field(50, ge=0, description="between checkpoints; 0 saves only at the end")
+    save_total_limit: Count = Field(3, description="checkpoints to keep")
+    logging_steps: Count = Field(10, description="between lines of progress")
+    resume: bool = Field(False, description="go on from the output's last checkpoint")
+    overwrite: bool = Field(False, description="replace an earlier run in the output")
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("--steps and --epochs exclude each other")
+        return self
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """Without those of a subclass."""
+        names = self.model_fields_set & TrainOptions.model_fields.keys()
+        return self.model_dump(include=names, exclude_none=True)
+
+    @property
+    def examples_at_once(self) -> int:
+        return min(self.batch_size, self.micro_batch_size or self.batch_size)
+
+    @classmethod
+    def layered(cls, *layers: Mapping[str, Any]) -> Self:
+        """Later layers win. None counts as not given."""
+        values: dict[str, Any] = {}
+        for layer in layers:
+            given = {name: value for name, value in layer.items() if value is not None}
+            if given.keys() & _LENGTHS:
+                values = {name: value for name, value in values.items() if name not in _LENGTHS}
+            values |= given
+        return cls(**values)
+
+
+class FinetuneOptions(TrainOptions):
+    """With what only the calling process acts on."""
+
+    dataset: Location | None = Field(
+        None, description="a JSON, JSON Lines, CSV or text file, or a hub dataset"
+    )
+    output: Location | None = Field(None, description="the folder for the adapter")
+    split: Location = Field("train", description="of a hub dataset")
+    sample_by: Literal["line", "paragraph", "document"] = Field(
+        "line", description="what one example is in a text file"
+    )
+    tensorboard: bool = Field(False, description="also log to the output's runs folder")

@@ -1,0 +1,188 @@
+"""The adapter in training: its float32 matrices, their gradients and AdamW's moments."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raysharded.model.spec import LinearSpec
+
+Kind = Literal["weights", "first_moment", "second_moment"]
+Matrices = dict[str, tuple[np.ndarray, np.ndarray]]
+"""By the name of a linear: PEFT's A and B, or their moments."""
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+
+
+class Target(NamedTuple):
+    """How one of the checkpoint's linears is adapted."""
+
+    rank: int
+    scale: float
+
+
+def bytes_per_value(dtype: torch.dtype) -> int:
+    return 16 + (dtype != torch.float32) * dtype.itemsize
+
+
+def count_values(linear: LinearSpec, targets: Mapping[str, Target]) -> int:
+    parts = zip(linear.names, linear.parts, strict=True)
+    return sum(targets[n].rank * (linear.inputs + width) for n, width in parts if n in targets)
+
+
+@dataclass
+class _Part:
+    name: str
+    index: int
+    scale: float
+    ranks: slice
+    """Its rows of the linear's `down`."""
+    outputs: slice
+    up: Tensor
+    up_gradient: Tensor
+
+
+class Update:
+    """The adapter's share of one linear. Its parts' `down` matrices run as one."""
+
+    def __init__(
+        self, linear: LinearSpec, targets: Mapping[str, Target], values: Tensor, gradients: Tensor
+    ) -> None:
+        self.linear, self._targets = linear, targets
+        self._down, *ups = self.split(values)
+        self._down_gradient, *up_gradients = self.split(gradients)
+        self.parts: list[_Part] = []
+        for index, name in enumerate(linear.names):
+            if target := targets.get(name):
+                rank, output = (
+                    self.parts[-1].ranks.stop if self.parts else 0,
+                    sum(linear.parts[:index]),
+                )
+                ranks, outputs = (
+                    slice(rank, rank + target.rank),
+                    slice(output, output + linear.parts[index]),
+                )
+                matrices = (ups[len(self.parts)], up_gradients[len(self.parts)])
+                self.parts.append(_Part(name, index, target.scale, ranks, outputs, *matrices))
+        chance = np.random.RandomState(zlib.crc32(linear.names[0].encode()))
+        noise = chance.randint(-(2**31), 2**31, linear.inputs, np.int32) | 1
+        self.input_noise = torch.from_numpy(noise).to(values.device)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """`down` [ranks, inputs], then each adapted part's `up` [outputs, rank]."""
+        parts = zip(self.linear.names, self.linear.parts, strict=True)
+        ups = [(width, self._targets[name].rank) for name, width in parts if name in self._targets]
+        shapes = [(sum(rank for _, rank in ups), self.linear.inputs), *ups]
+        pieces = flat.split([math.prod(shape) for shape in shapes])
+        return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+    def shrink(self, x: Tensor, dropout: Dropout | None) -> Tensor:
+        if dropout is None:
+            return x @ self._down.T
+        return (x.masked_fill(dropout.dropped(self), 0) @ self._down.T).mul_(dropout.gain)
+
+    def expand_into(self, out: Tensor, shrunk: Tensor) -> None:
+        for part in self.parts:
+            out[:, part.outputs].addmm_(shrunk[:, part.ranks], part.up.T, alpha=part.scale)
+
+    def backward_into(
+        self, of_x: Tensor, gradient: Tensor, x: Tensor, shrunk: Tensor, dropout: Dropout | None
+    ) -> None:
+        """Adds to the input's gradient, and to those of the adapter's own matrices."""
+        of_shrunk = torch.empty_like(shrunk)
+        for part in self.parts:
+            own, scale = gradient[:, part.outputs], part.scale
+            part.up_gradient.add_(own.T @ shrunk[:, part.ranks], alpha=scale)
+            gain = dropout.gain if dropout else 1
+            of_shrunk[:, part.ranks].addmm_(own, part.up, beta=0, alpha=scale * gain)
+        if dropout is None:
+            self._down_gradient.add_(of_shrunk.T @ x)
+            of_x.addmm_(of_shrunk, self._down)
+        else:
+            dropped = dropout.dropped(self)
+            self._down_gradient.add_(of_shrunk.T @ x.masked_fill(dropped, 0))
+            of_x.add_((of_shrunk @ self._down).masked_fill_(dropped, 0))
+
+
+class Dropout(NamedTuple):
+    """A token's noise times an input's decides, so no mask is stored, and none depends on how
+    the examples are packed or the layers split."""
+
+    share: float
+    token_noise: Tensor
+
+    @property
+    def gain(self) -> float:
+        return 1 / (1 - self.share)
+
+    def dropped(self, update: Update) -> Tensor:
+        return self.token_noise[:, None] * update.input_noise < int(self.share * 2**32) - 2**31
+
+
+class TrainableAdapter:
+    """Each kind of value lies in one buffer, so an optimizer step is a few launches."""
+
+    def __init__(
+        self,
+        linears: Iterable[LinearSpec],
+        targets: Mapping[str, Target],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        sizes = {linear: size for linear in linears if (size := count_values(linear, targets))}
+        self._sizes = list(sizes.values())
+        weights, self._gradients, first, second = torch.zeros(4, sum(self._sizes), device=device)
+        self._kinds = {"weights": weights, "first_moment": first, "second_moment": second}
+        self._rounded = weights.to(dtype)
+        views = zip(
+            sizes, self._rounded.split(self._sizes), self._gradients.split(self._sizes), strict=True
+        )
+        self.updates = {x: Update(x, targets, values, gradients) for x, values, gradients in views}
+
+    def squared_norm(self) -> float:
+        """Of the gradient. In pieces, since one long float32 sum loses digits on a CPU."""
+        norms = [torch.linalg.vector_norm(piece) for piece in self._gradients.split(2**22)]
+        return torch.stack(norms).double().square().sum().item()
+
+    def step(self, count: int, lr: float, weight_decay: float, factor: float) -> None:
+        """AdamW's step number `count`, on the gradient times `factor`. Unlike PyTorch's, it
+        takes no memory: the gradient serves as scratch."""
+        (weights, first, second), gradients = self._kinds.values(), self._gradients.mul_(factor)
+        first.lerp_(gradients, 1 - _BETAS[0])
+        second.mul_(_BETAS[1]).addcmul_(gradients, gradients, value=1 - _BETAS[1])
+        first_bias, second_bias = (1 - beta**count for beta in _BETAS)
+        spread = torch.sqrt(second, out=gradients).div_(math.sqrt(second_bias)).add_(_EPSILON)
+        weights.mul_(1 - lr * weight_decay).addcdiv_(first, spread, value=-lr / first_bias)
+        self._rounded.copy_(weights)
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        self._gradients.zero_()
+
+    def read(self, kind: Kind) -> Matrices:
+        """Rearranged in host memory, so that saving takes none on the device."""
+        copied = self._kinds[kind].to("cpu", copy=True)
+        return {
+            name: (down.numpy(), up[places].numpy())
+            for name, down, up, places in self._views(copied)
+        }
+
+    def write(self, kind: Kind, matrices: Matrices) -> None:
+        staged = torch.empty(sum(self._sizes))
+        for name, down, up, places in self._views(staged):
+            down.numpy()[:], up.numpy()[places.numpy()] = matrices[name]
+        self._kinds[kind].copy_(staged)
+        self._rounded.copy_(self._kinds["weights"])
+
+    def _views(self, flat: Tensor) -> Iterable[tuple[str, Tensor, Tensor, Tensor]]:
+        for update, piece in zip(self.updates.values(), flat.split(self._sizes), strict=True):
+            down, *ups = update.split(piece)
+            for part, up in zip(update.parts, ups, strict=True):
+                yield part.name, down[part.ranks], up, update.linear.places(part.index)

@@ -1,0 +1,210 @@
+"""What training needs on each stage, and where that room comes from."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from raysharded.checkpoint.storage import Storage
+from raysharded.config import LoadOptions
+from raysharded.errors import InputError
+from raysharded.kernels.fallback.training import WINDOW_TILE
+from raysharded.kernels.interface import KernelSet, blocks_for
+from raysharded.model.spec import LinearSpec, ModelSpec
+from raysharded.model.trainable import Target, bytes_per_value, count_values
+from raysharded.planning.footprint import Footprint, PerLayer
+from raysharded.planning.memory import Comforts
+from raysharded.planning.partition import partition
+from raysharded.planning.plan import (
+    Plan,
+    Planner,
+    check_against_model,
+    choose_dtype,
+    stage_budgets,
+)
+from raysharded.stage.device import DeviceInfo
+from raysharded.stage.learner import loss_rows
+from raysharded.stage.stage import Limits
+from raysharded.terminal import format_bytes
+
+LEAST_SERVING_CONTEXT = 512
+"""A loaded model keeps KV for this many tokens while it trains."""
+
+_MICRO_BATCH_TOKENS = {"cuda": (2048, 1024, 512), "cpu": (1024, 512)}
+# Partly filled pages, since tensors of many sizes come and go.
+_ALLOCATOR_SLACK = {"cuda": 192 * 2**20, "cpu": 2**16}
+
+
+@dataclass(frozen=True)
+class Needs:
+    targets: dict[str, Target]
+    dropout: bool
+    longest: int
+    """Tokens in the longest example."""
+    most_tokens: int
+    """That a micro-batch could have."""
+    counted_share: float = 1.0
+    """Of the tokens, that count in the loss."""
+
+    def micro_batch_sizes(self, device_kind: str) -> list[int]:
+        """In tokens, from fast to frugal."""
+        sizes = (min(size, self.most_tokens) for size in _MICRO_BATCH_TOKENS[device_kind])
+        return sorted({self.longest, *(max(size, self.longest) for size in sizes)}, reverse=True)
+
+
+class TrainingMemory:
+    """Beyond a stage's workspace, which has the matmul's scratch. Tests hold it to the truth."""
+
+    def __init__(self, footprint: Footprint, needs: Needs, stages: int, device_kind: str) -> None:
+        self._footprint, self._needs, self._stages = footprint, needs, stages
+        self._spec, self._size, self._kind = footprint.spec, footprint.dtype.itemsize, device_kind
+
+        def state(linear: LinearSpec) -> int:
+            values = count_values(linear, needs.targets)
+            return values and values * bytes_per_value(footprint.dtype) + 4 * linear.inputs
+
+        spec = footprint.spec
+        layers = [sum(map(state, layer.linears)) for layer in spec.layer_specs]
+        self._state = PerLayer(spec, layers, state(spec.head))
+        self._rank = max(target.rank for target in needs.targets.values())
+
+    def of_stage(self, stage: int, layers: range, kernels: KernelSet, tokens: int) -> int:
+        spec = self._spec
+        # One forward, one backward: a stage holds a micro-batch for each stage from it to the end.
+        per_pass = len(layers) * spec.hidden * self._size + 4 * spec.head_size + 64
+        kept = (self._stages - stage) * tokens * per_pass
+        passing = tokens * self._layer_per_token(kernels)
+        if layers.stop == spec.layers:
+            rows = min(loss_rows(spec.vocabulary, self._kind), tokens)
+            logits = rows * (spec.vocabulary * (8 + self._size) + 32 * spec.hidden)
+            passing = max(passing, logits + 3 * tokens * spec.hidden * self._size)
+        return self._state(layers) + kept + passing + _ALLOCATOR_SLACK[self._kind]
+
+    def _layer_per_token(self, kernels: KernelSet) -> int:
+        """The peak of a layer's second forward pass and its backward pass."""
+        spec, size, mixture = self._spec, self._size, self._spec.mixture
+        queries, qkv = spec.heads * spec.head_size, spec.layer_specs[0].qkv.outputs
+        # Without Triton, a gradient is summed in float32 and reordered, and keys may be repeated.
+        plain = kernels != "Triton"
+        copies = plain * 4 + self._footprint.has_copies * size + self._needs.dropout * (4 + size)
+        held = size * (9 * spec.hidden + qkv + (4 if plain else 1) * queries + 8 * self._rank)
+        held += bool(spec.family.head_norms) * (size + 8) * qkv
+        windows = [window for window in spec.windows if window and window < self._needs.longest]
+        held += plain * bool(windows) * size * (max(windows, default=0) + WINDOW_TILE)
+
+        widest = size * (2 * qkv + 3 * queries) + 4 * queries + copies * spec.hidden
+        if mixture is None or len(mixture.layers) < spec.layers:
+            widest = max(widest, (5 * size + copies) * spec.intermediate)
+        if mixture is not None:
+            # At worst, one expert takes every token.
+            routed = mixture.chosen * size * (2 * mixture.intermediate + 5 * spec.hidden)
+            routed += 24 * mixture.experts + (3 * size + copies) * mixture.intermediate
+            widest = max(widest, routed)
+        return held + max(widest, 16 * spec.hidden)
+
+
+def make_room(plan: Plan, needs: Needs) -> Plan:
+    """The plan of a loaded model while it trains: the KV pool gives up what training takes."""
+    kind, pool = plan.stages[0].device.kind, plan.limits.kv_blocks
+    memory = TrainingMemory(plan.footprint, needs, len(plan.stages), kind)
+
+    def attempt(tokens: int, blocks: int) -> Plan:
+        """With the largest pool that fits, but no less than `blocks`."""
+        stages, room = [], pool
+        for index, stage in enumerate(plan.stages):
+            extra = memory.of_stage(index, stage.config.layers, stage.config.kernels, tokens)
+            stages.append(stage := replace(stage, training_bytes=extra))
+            if pool:
+                spare = stage.budget_bytes - stage.peak_bytes
+                room = min(room, pool + spare // (stage.kv_bytes // pool))
+        blocks = max(blocks, room)
+        stages = [replace(s, kv_bytes=s.kv_bytes * blocks // max(pool, 1)) for s in stages]
+        limits = replace(plan.limits, kv_blocks=blocks)
+        return replace(plan, stages=stages, limits=limits, training_tokens=tokens)
+
+    def lack(attempted: Plan) -> int:
+        return sum(max(stage.peak_bytes - stage.budget_bytes, 0) for stage in attempted.stages)
+
+    whole = min(blocks_for(plan.limits.context), pool)
+    least = min(blocks_for(LEAST_SERVING_CONTEXT), whole)
+    choices = [(tokens, whole) for tokens in needs.micro_batch_sizes(kind)]
+    for tokens, blocks in (*choices, (needs.longest, least)):
+        if not lack(attempted := attempt(tokens, blocks)):
+            return attempted
+    raise InputError(
+        f"Training on examples of {needs.longest} tokens does not fit beside the loaded model: it "
+        f"is {format_bytes(lack(attempted))} short. "
+        f"{_shorter(needs, lambda tokens: not lack(attempt(tokens, least)))}A lower --lora-r needs "
+        "less, and so does `raysharded finetune`, which keeps no room for serving."
+    )
+
+
+def plan_training(
+    spec: ModelSpec, storage: Storage, options: LoadOptions, devices: list[DeviceInfo], needs: Needs
+) -> Plan:
+    """For a model that only trains: no KV pool, and a split that evens out training's work."""
+    check_against_model(spec, options, len(devices))
+    footprint = Footprint(spec, storage, choose_dtype(options, devices))
+    budgets, kind = stage_budgets(options, devices), devices[0].kind
+    options = options.model_copy(update={"cuda_graphs": False})
+    memory, work = TrainingMemory(footprint, needs, len(devices), kind), _work(footprint, needs)
+    roomy, frugal = (
+        Planner(footprint, [], options, devices, budgets, Comforts(1, 1, slab_mib * 2**20, 0, 0))
+        for slab_mib in (128, 32)
+    )
+
+    def need(planner: Planner, tokens: int, stage: int, layers: range) -> int:
+        model = planner.memory[stage]
+        return model.without_kv(layers) + memory.of_stage(stage, layers, model.kernels, tokens)
+
+    def split(planner: Planner, tokens: int) -> list[range] | None:
+        def time(stage: int, layers: range) -> float | None:
+            fits = need(planner, tokens, stage, layers) <= budgets[stage]
+            return work(layers) / devices[stage].speed if fits else None
+
+        return partition(spec.layers, len(devices), time)
+
+    choices = [(roomy, tokens) for tokens in needs.micro_batch_sizes(kind)]
+    for planner, tokens in (*choices, (frugal, needs.longest)):
+        if ranges := split(planner, tokens):
+            limits = Limits(needs.longest, 0, 1, 1)
+            stages = [planner.stage(stage, layers, limits) for stage, layers in enumerate(ranges)]
+            return make_room(Plan(stages, limits, footprint, 0, []), needs)
+
+    def excess(stage: int, layers: range) -> int:
+        return max(need(frugal, needs.longest, stage, layers) - budgets[stage], 0)
+
+    ranges = partition(spec.layers, len(devices), excess) or []
+    excesses = [excess(stage, layers) for stage, layers in enumerate(ranges)]
+    enough = (-(-(budget + more) // 2**20) for budget, more in zip(budgets, excesses, strict=True))
+    raise InputError(
+        f"Training the model ({storage.label}) on examples of {needs.longest} tokens does not fit "
+        f"in {' + '.join(map(format_bytes, budgets))}: it is {format_bytes(sum(excesses))} short. "
+        f"{_shorter(needs, lambda tokens: bool(split(frugal, tokens)))}Budgets that would fit: "
+        f"--gpu-memory {' '.join(f'{mib}MiB' for mib in enough)}."
+    )
+
+
+def _work(footprint: Footprint, needs: Needs) -> PerLayer:
+    """Multiplications per token. A layer runs three times, but for its last matmul; the head runs
+    twice, for the tokens that count."""
+    spec = footprint.spec
+
+    def size(linear: LinearSpec) -> int:
+        return linear.inputs * linear.outputs
+
+    attention = 4 * spec.heads * spec.head_size * needs.longest
+    layers = [
+        sum(3 * size(linear) * share for linear, share in footprint.used(layer))
+        - (not layer.router) * size(layer.mlps[0].down)
+        + attention
+        for layer in spec.layer_specs
+    ]
+    return PerLayer(spec, layers, 2 * size(spec.head) * needs.counted_share)
+
+
+def _shorter(needs: Needs, fits: Callable[[int], bool]) -> str:
+    lengths = range(32, needs.longest, 32)
+    fitting = bisect_left(lengths, True, key=lambda tokens: not fits(tokens))
+    return f"--cutoff-len {lengths[fitting - 1]} would fit. " if fitting else ""

@@ -1,0 +1,72 @@
+"""`/v1/fine_tuning/jobs`: OpenAI's jobs, but with the examples in the request."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictStr
+
+from raysharded.config import TrainOptions, setting_error
+from raysharded.serving.jobs import Job
+from raysharded.serving.protocol.adapters import check_name, need_root
+from raysharded.serving.protocol.exchange import Body, Json, parse_fields
+from raysharded.serving.service import Service
+from raysharded.training.files import numbered
+from raysharded.training.recipe import Wishes
+from raysharded.training.rows import check_rows
+from raysharded.tuning import Tuning
+
+_FolderName = Annotated[StrictStr, Field(pattern=r"^\w[\w.-]{0,63}$")]
+_Number = Annotated[float, Field(gt=0)] | Literal["auto"]
+
+
+class _Hyperparameters(Body):
+    n_epochs: _Number = "auto"
+    batch_size: _Number = "auto"
+    learning_rate_multiplier: _Number = "auto"
+
+    @property
+    def settings(self) -> Json:
+        factor = self.learning_rate_multiplier
+        rate = factor if factor == "auto" else factor * TrainOptions().lr
+        given = {"epochs": self.n_epochs, "batch_size": self.batch_size, "lr": rate}
+        return {name: value for name, value in given.items() if value != "auto"}
+
+
+class _JobRequest(Body):
+    """Less the training settings."""
+
+    examples: list[Any] | None = None
+    model: StrictStr | None = None
+    name: _FolderName | None = None
+    suffix: _FolderName | None = None
+    hyperparameters: _Hyperparameters = _Hyperparameters()
+    training_file: Annotated[StrictStr, Field(max_length=512)] = ""
+    metadata: dict[str, Annotated[StrictStr, Field(max_length=512)]] | None = Field(
+        None, max_length=16
+    )
+
+
+def create(body: bytes, service: Service) -> Json:
+    root, runtime, identity = need_root(service), service.working(), service.jobs.new_id()
+    fields = parse_fields(body)
+    settings = {name: fields.pop(name) for name in fields.keys() & TrainOptions.model_fields}
+    request = _JobRequest(**fields)
+    options = TrainOptions.layered(request.hyperparameters.settings, settings)
+    if not request.examples:
+        raise setting_error("examples", "Put the rows in 'examples': this server stores no files.")
+    name = request.name or request.suffix or identity
+    check_name(service, name, "name")
+    if (root / name).is_symlink():
+        raise setting_error("name", f"{name!r} is a link under the --adapter-root.")
+    start = service.adapter(request.model)
+    wishes = Wishes(options, start=start and runtime.adapters.sources.get(start))
+    rows = check_rows(numbered(request.examples, "examples"))
+    labels = {"name": name, "model": start or service.options.name}
+    labels |= request.model_dump(include={"training_file", "metadata"})
+    job = Job(identity, labels, partial(Tuning.of, runtime, wishes, rows, root / name, name))
+    service.jobs.add(job)
+    if service.draining:  # It began meanwhile.
+        job.cancel()
+    return job.describe()

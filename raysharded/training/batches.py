@@ -1,0 +1,99 @@
+"""Which examples each step takes, and how they are packed. All of it follows from the seed and the
+step's number, through NumPy's frozen `RandomState`, so those two are a run's whole position."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from raysharded.errors import InputError
+from raysharded.stage.orders import NO_TARGET, MicroBatch
+from raysharded.training.examples import Example
+
+# What a micro-batch costs whatever its size, mostly to dequantize, as the time of so many tokens.
+_FIXED_COST_TOKENS = {"cuda": 300, "cpu": 64}
+_SPLIT, _ORDER, _NOISE = range(3)
+
+
+def hold_out(
+    examples: list[Example], size: float, seed: int
+) -> tuple[list[Example], list[Example]]:
+    """Those for training, and those for validation."""
+    count = int(size) if size >= 1 else math.ceil(round(size * len(examples), 9))
+    if count >= len(examples):
+        raise InputError(
+            f"--val-set-size {size:g} leaves none of the {len(examples)} example(s) to train on."
+        )
+    held = set(np.random.RandomState([seed, _SPLIT]).permutation(len(examples))[:count].tolist())
+    kept = [example for index, example in enumerate(examples) if index not in held]
+    return kept, [examples[index] for index in sorted(held)]
+
+
+def fingerprint(examples: list[Example]) -> str:
+    digest = hashlib.sha256()
+    for tokens, counted in examples:
+        digest.update(b"%d:" % len(tokens) + tokens.astype("<i4").tobytes() + counted.tobytes())
+    return digest.hexdigest()
+
+
+class Batches:
+    """Each epoch has a new order, and ends with a short batch if the examples do not divide."""
+
+    def __init__(self, examples: list[Example], size: int, seed: int) -> None:
+        self._examples, self._size, self._seed = examples, size, seed
+        self.per_epoch = -(-len(examples) // size)
+        self._epoch, self._order = -1, np.empty(0, int)
+
+    def __getitem__(self, step: int) -> list[Example]:
+        """Counted from 0."""
+        epoch, place = divmod(step, self.per_epoch)
+        if epoch != self._epoch:
+            chance = np.random.RandomState([self._seed, _ORDER, epoch])
+            self._epoch, self._order = epoch, chance.permutation(len(self._examples))
+        return [self._examples[i] for i in self._order[place * self._size :][: self._size]]
+
+    def noise(self, step: int) -> list[np.ndarray]:
+        """For dropout: per example, an odd number per token."""
+        chance = np.random.RandomState([self._seed, _NOISE, step])
+        return [chance.randint(-(2**31), 2**31, len(e.tokens), np.int32) | 1 for e in self[step]]
+
+
+@dataclass(frozen=True)
+class Packer:
+    stages: int
+    device_kind: str
+    most_tokens: int
+    most_examples: int | None
+
+    def pack(self, examples: list[Example], noise: list[np.ndarray] | None) -> list[MicroBatch]:
+        def micro_batch(group: list[int]) -> MicroBatch:
+            own = [examples[index] for index in group]
+            targets = (np.append(np.where(c, t, NO_TARGET)[1:], NO_TARGET) for t, c in own)
+            return MicroBatch(
+                np.concatenate([tokens for tokens, _ in own]),
+                np.concatenate(list(targets)),
+                [len(tokens) for tokens, _ in own],
+                None if noise is None else np.concatenate([noise[index] for index in group]),
+            )
+
+        return list(map(micro_batch, self.group([len(tokens) for tokens, _ in examples])))
+
+    def group(self, lengths: list[int]) -> list[list[int]]:
+        """Groups of about equal length: each example, longest first, joins the shortest."""
+        total, most_examples = sum(lengths), self.most_examples or len(lengths)
+        # A step takes (count + stages - 1) * (fixed cost + total / count), which this minimises.
+        fastest = round(math.sqrt((self.stages - 1) * total / _FIXED_COST_TOKENS[self.device_kind]))
+        count = max(fastest, -(-total // self.most_tokens), -(-len(lengths) // most_examples))
+        groups: list[list[int]] = [[] for _ in range(min(count, len(lengths)))]
+        sizes = [0] * len(groups)
+        for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+            open_ones = (g for g, group in enumerate(groups) if len(group) < most_examples)
+            best = min(open_ones, key=sizes.__getitem__, default=None)
+            if best is None or sizes[best] + lengths[index] > self.most_tokens:
+                best, groups, sizes = len(groups), [*groups, []], [*sizes, 0]
+            groups[best].append(index)
+            sizes[best] += lengths[index]
+        return groups

@@ -1,0 +1,124 @@
+"""Drive the stages through a batch: one forward, one backward."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, NamedTuple
+
+from raysharded.engine.engine import Engine
+from raysharded.engine.pipeline import Pipeline
+from raysharded.model.trainable import Kind, Matrices
+from raysharded.planning.plan import Plan
+from raysharded.stage import orders
+
+# How long a stage trains before it looks at its queue: while there are requests, and otherwise.
+_SHARED_TURN_SECONDS, _TURN_SECONDS = 0.03, 1.0
+
+
+class StoppedError(Exception):
+    """The run was asked to stop."""
+
+
+class Pass(NamedTuple):
+    backward: bool
+    micro_batch: int
+
+
+def one_forward_one_backward(stage: int, stages: int, count: int) -> list[Pass]:
+    """A stage's passes over `count` micro-batches. The last one's forward passes go back too."""
+    forwards = [Pass(False, index) for index in range(count)]
+    ahead = stages - 1 - stage
+    if not ahead:
+        return forwards
+    passes = forwards[:ahead]
+    for index in range(count):
+        passes += [*forwards[index + ahead : index + ahead + 1], Pass(True, index)]
+    return passes
+
+
+class Crew:
+    """A pass is sent only once its input exists and its stage is free. Stages take calls in
+    order, so one that waited there would hold up generation."""
+
+    def __init__(
+        self, pipeline: Pipeline, engine: Engine, plan: Plan, stop: threading.Event
+    ) -> None:
+        self._pipeline, self._engine, self._stop = pipeline, engine, stop
+        self._linears = plan.linears_by_stage()
+        self._stages = len(plan.stages)
+
+    def run(self, batches: list[orders.MicroBatch], weight: float | None) -> float:
+        """The sum of the targets' losses. With a `weight`, each adds that much of its gradient."""
+        stages, forwards = self._stages, [Pass(False, index) for index in range(len(batches))]
+        queues = [
+            deque(forwards if weight is None else one_forward_one_backward(s, stages, len(batches)))
+            for s in range(stages)
+        ]
+        inputs: dict[tuple[int, Pass], Any] = {(0, each): None for each in forwards}
+        working: dict[int, tuple[Future[orders.Progress], Any]] = {}
+        losses = []
+        while any(queues):
+            if self._stop.is_set():
+                raise StoppedError
+            for stage, queue in enumerate(queues):
+                if queue and (stage, queue[0]) in inputs:
+                    backward, index = queue[0]
+                    start = (
+                        orders.Backward(index)
+                        if backward
+                        else orders.Forward(index, batches[index], weight)
+                    )
+                    working[stage] = self._work(stage, start, inputs.pop((stage, queue[0])))
+            self._wait(answer for answer, _ in working.values())
+            for stage in [stage for stage, (answer, _) in working.items() if answer.done()]:
+                answer, passed_on = working.pop(stage)
+                finished, loss, effort = answer.result()
+                self._engine.record_effort(stage, effort)
+                if not finished:
+                    working[stage] = self._work(stage, None, None)
+                    continue
+                losses.append(loss)
+                backward, index = queues[stage].popleft()
+                backward = backward or stage == stages - 1
+                if not backward or (stage and weight is not None):
+                    inputs[stage + (-1 if backward else 1), Pass(backward, index)] = passed_on
+        return sum(losses)
+
+    def gradient_norm(self) -> float:
+        return math.sqrt(sum(self.tell(orders.Measure())))
+
+    def read(self, kind: Kind) -> Matrices:
+        return {
+            name: pair for share in self.tell(orders.Read(kind)) for name, pair in share.items()
+        }
+
+    def write(self, kind: Kind, matrices: Matrices) -> None:
+        shares = ({n: matrices[n] for n in names if n in matrices} for names in self._linears)
+        self._ask([orders.Write(kind, share) for share in shares])
+
+    def tell(self, order: orders.Order) -> list[Any]:
+        """Every stage's answer."""
+        return self._ask([order] * self._stages)
+
+    def _ask(self, each: list[orders.Order]) -> list[Any]:
+        answers = [self._pipeline.train(stage, order)[0] for stage, order in enumerate(each)]
+        for answer in answers:
+            self._wait([answer])
+        return [answer.result() for answer in answers]
+
+    def _work(
+        self, stage: int, start: orders.Forward | orders.Backward | None, carried: Any
+    ) -> tuple[Future[orders.Progress], Any]:
+        seconds = _SHARED_TURN_SECONDS if self._engine.busy else _TURN_SECONDS
+        return self._pipeline.train(stage, orders.Work(start, seconds), carried)
+
+    def _wait(self, answers: Iterable[Future[Any]]) -> None:
+        """For any of them. It is the engine that notices a silent stage, or a closed model."""
+        pending = list(answers)
+        self._engine.check()
+        while not wait(pending, _TURN_SECONDS, FIRST_COMPLETED).done:
+            self._engine.check()

@@ -1,0 +1,170 @@
+"""A run's folder. A kill or a full disk at any moment leaves what was saved before intact."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from raysharded.errors import InputError, RayShardedError, summary
+from raysharded.training.snapshots import ADAPTER_FILES, STATE_FILE
+
+LOG_FILE, BOARD_FOLDER = "log.jsonl", "runs"
+
+_SCRATCH = ".partial"
+
+
+def check_unused(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file. The output is a folder.")
+    if path.exists() and any(child.name != _SCRATCH for child in path.iterdir()):
+        raise InputError(
+            f"{path} already exists and is not empty. Go on from it with --resume, replace it "
+            "with --overwrite, or choose another output."
+        )
+
+
+class Output:
+    """Holds the folder against other runs until it is closed."""
+
+    def __init__(self, where: str | os.PathLike[str], resume: bool, overwrite: bool) -> None:
+        try:
+            self.path = Path(where).expanduser().absolute()
+            if not (resume or overwrite) or self.path.is_file():
+                check_unused(self.path)
+            self._made_here = not self.path.exists()
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._handle: int | None = os.open(self.path, os.O_RDONLY)
+        except InputError:
+            raise
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"Cannot make the folder {where}: {_cause(error)}.") from None
+        try:
+            self._claim(self._handle)
+            others = {child.name for child in self.path.iterdir()} - {LOG_FILE, BOARD_FOLDER}
+            if others and not overwrite and not self.checkpoints:
+                raise InputError(
+                    f"{self.path} has no checkpoint of raysharded to resume from, and is not "
+                    "empty. Choose another output, or replace it with --overwrite."
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    def _claim(self, handle: int) -> None:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._made_here = False
+            raise InputError(f"Another run is writing to {self.path}.") from None
+        except OSError:  # Some network file systems lock no folders.
+            pass
+        try:
+            with self._scratch():
+                pass
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {_cause(error)}.") from None
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """Ours, oldest first."""
+        named = (
+            (re.fullmatch(r"checkpoint-(\d+)", p.name), p) for p in self.path.glob("checkpoint-*")
+        )
+        found = [
+            (int(match[1]), path)
+            for match, path in named
+            if match and (path / STATE_FILE).is_file()
+        ]
+        return [path for _, path in sorted(found)]
+
+    @property
+    def advice(self) -> str:
+        """For the end of an error."""
+        if not (kept := self.checkpoints):
+            return "No checkpoint had been saved yet."
+        return f"{kept[-1]} is intact, and --resume goes on from it."
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RayShardedError(
+                f"Cannot write to {self.path}: {_cause(error)}. {self.advice}"
+            ) from None
+
+    @contextmanager
+    def new_checkpoint(self, step: int, keep: int) -> Iterator[Path]:
+        """An empty folder, which gets its name once it is whole."""
+        with self.writing():
+            with self._scratch() as scratch:
+                (folder := scratch / "new").mkdir()
+                yield folder
+                for path in (*folder.iterdir(), folder):
+                    _sync(path)
+                if (target := self.path / f"checkpoint-{step}").exists():
+                    target.rename(scratch / "old")
+                folder.rename(target)
+                _sync(self.path)
+            self.remove(self.checkpoints[:-keep])
+
+    @contextmanager
+    def new_adapter(self) -> Iterator[Path]:
+        with self.writing(), self._scratch() as scratch:
+            yield scratch
+            for name in ADAPTER_FILES:
+                _sync(scratch / name)
+            for name in ADAPTER_FILES:
+                (scratch / name).replace(self.path / name)
+            _sync(self.path)
+
+    def remove(self, checkpoints: list[Path]) -> None:
+        """Each loses its name first, so that no half of one is ever found."""
+        with self.writing(), self._scratch() as scratch:
+            for checkpoint in checkpoints:
+                checkpoint.rename(scratch / checkpoint.name)
+
+    def close(self) -> None:
+        if self._handle is not None:
+            if self._made_here:
+                with suppress(OSError):  # Unless it is empty.
+                    self.path.rmdir()
+            os.close(self._handle)
+            self._handle = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        scratch = self.path / _SCRATCH
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    except OSError:
+        if not path.is_dir():  # Not every file system can do so for a folder.
+            raise
+    finally:
+        os.close(handle)
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or summary(error)

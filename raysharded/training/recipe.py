@@ -1,0 +1,166 @@
+"""All that is known of a run, and checked, before a weight is loaded."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raysharded.checkpoint.adapter import Adapter
+from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.config import TrainOptions, existing_path, setting_error
+from raysharded.engine.prompts import PromptReader
+from raysharded.errors import InputError
+from raysharded.model.spec import ModelSpec
+from raysharded.model.trainable import Target
+from raysharded.planning.training import Needs
+from raysharded.terminal import OnProgress
+from raysharded.training import batches, examples, lora
+from raysharded.training.journal import check_tensorboard
+from raysharded.training.output import Output
+from raysharded.training.rows import Instruction, Row
+from raysharded.training.snapshots import State, read_state
+
+log = logging.getLogger(__name__)
+
+USUAL_CUTOFF = 2048
+
+_SHAPE = ("lora_r", "lora_alpha", "target_modules")
+_FIXED_FOR_A_RUN = (*_SHAPE, "batch_size", "seed")
+_STORED = TrainOptions.model_fields.keys() - {"resume", "overwrite"}
+
+
+@dataclass(frozen=True)
+class Wishes:
+    stated: TrainOptions
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """For what neither `stated` nor a resumed run says."""
+    start: str | None = None
+    """An adapter to start from."""
+    resume_from: Path | None = None
+    """Instead of the output's last checkpoint."""
+    tensorboard: bool = False
+
+
+class Recipe:
+    def __init__(
+        self,
+        wishes: Wishes,
+        rows: list[Row],
+        model: Checkpoint,
+        output: Output,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        self.model, self.output, self.rows = model, output, len(rows)
+        self.tensorboard = wishes.tensorboard
+        if self.tensorboard:
+            check_tensorboard()
+        self.resumed = _checkpoint_to_resume(wishes, output)
+        earlier = read_state(self.resumed) if self.resumed else None
+        start = str(self.resumed) if self.resumed else wishes.start
+        self.start = Adapter.open(start, model.spec, model.files) if start else None
+        self.options = options = self._settle(wishes, earlier)
+        self.targets = self._choose_targets(wishes.stated)
+        instructed = any(isinstance(row.sample, Instruction) for row in rows)
+        inherited = self.start.template if self.start else None
+        self.template = options.template if instructed else inherited
+
+        self.cutoff = cutoff_for(model.spec, options)
+        reader = PromptReader(model.tokenizer, model.spec.vocabulary, self.cutoff)
+        self.encoded = examples.Encoder(reader, model.end_tokens, options).encode(rows, on_progress)
+        examples.report(self.encoded, self.rows, self.cutoff)
+        self.training, self.validation = batches.hold_out(
+            self.encoded.examples, options.val_set_size, options.seed
+        )
+        self.batches = batches.Batches(self.training, options.batch_size, options.seed)
+        in_epochs = max(math.ceil(round((options.epochs or 1) * self.batches.per_epoch, 9)), 1)
+        self.steps = options.steps or in_epochs
+        self.settings = options.model_dump(mode="json", include=_STORED) | {
+            "cutoff_len": self.cutoff
+        }
+        self.data, self.earlier = batches.fingerprint(self.training), earlier
+        if earlier:
+            self._check_continues(earlier)
+        elif (options.warmup_steps or 0) >= self.steps:
+            log.warning(
+                "The run's %d steps end before its %d warm-up steps do. See --warmup-steps.",
+                *(self.steps, options.warmup_steps),
+            )
+
+    @property
+    def needs(self) -> Needs:
+        options, every = self.options, self.encoded.examples
+        lengths = sorted((len(example.tokens) for example in every), reverse=True)
+        share = sum(int(example.counted.sum()) for example in every) / sum(lengths)
+        dropout = options.lora_dropout > 0
+        return Needs(
+            self.targets, dropout, lengths[0], sum(lengths[: options.examples_at_once]), share
+        )
+
+    def _settle(self, wishes: Wishes, earlier: State | None) -> TrainOptions:
+        template = self.start.template if self.start else None
+        return TrainOptions.layered(
+            {"template": "alpaca-lora"},
+            wishes.defaults,
+            {"template": template},
+            earlier.settings if earlier else {},
+            wishes.stated.stated,
+        )
+
+    def _choose_targets(self, stated: TrainOptions) -> dict[str, Target]:
+        if self.start is None:
+            return lora.choose_targets(self.model.spec, self.options)
+        if not self.resumed and stated.stated.keys() & _SHAPE:
+            log.warning(
+                "The rank, alpha and linears are those of %s.", self.start.files.source.name
+            )
+        return lora.targets_of(self.start, self.model.spec)
+
+    def _check_continues(self, earlier: State) -> None:
+        for name in _FIXED_FOR_A_RUN:
+            if (then := earlier.settings.get(name)) != self.settings[name]:
+                raise setting_error(
+                    name,
+                    f"{self.resumed} was trained with --{name.replace('_', '-')} {then}, which a "
+                    "run cannot change. To start a new one from its weights, give it as --adapter.",
+                )
+        if earlier.data != self.data:
+            raise InputError(
+                f"{self.resumed} was trained on other examples: the dataset, the tokenizer or how "
+                "rows are cut has changed. To start anew from its weights, give it as --adapter."
+            )
+        if len(earlier.log) > self.steps:
+            raise InputError(f"{self.resumed} is past the {self.steps} step(s) that are asked for.")
+        if earlier.model != self.model.name:
+            log.warning("%s was trained on the model %s.", self.resumed, earlier.model)
+        if changed := [n for n, value in self.settings.items() if earlier.settings.get(n) != value]:
+            log.info("From here on, with other settings for %s.", ", ".join(changed))
+
+
+def cutoff_for(spec: ModelSpec, options: TrainOptions) -> int:
+    cutoff = options.cutoff_len or min(spec.context, USUAL_CUTOFF)
+    if cutoff > spec.context:
+        raise setting_error(
+            "cutoff_len",
+            f"--cutoff-len {cutoff} is longer than the model's context, {spec.context}.",
+        )
+    return cutoff
+
+
+def _checkpoint_to_resume(wishes: Wishes, output: Output) -> Path | None:
+    stated, own, named = wishes.stated, output.checkpoints, wishes.resume_from
+    if named and own and named.resolve().parent != output.path.resolve():
+        raise InputError(f"{output.path} has checkpoints of its own. Choose another output.")
+    if stated.resume and (named or own):
+        return named or own[-1]
+    if stated.resume:
+        log.info("%s has no checkpoint, so the run starts from its first step.", output.path)
+    start = existing_path(wishes.start) if wishes.start else None
+    if start and start.resolve().is_relative_to(output.path.resolve()):
+        raise InputError(
+            f"The run starts from {wishes.start}, and would replace it. Choose another output."
+        )
+    return None

@@ -1,0 +1,120 @@
+"""The files of an adapter, and of a checkpoint: an adapter with all that a run needs to go on."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from raysharded.checkpoint.adapter import (
+    CONFIG_FILE,
+    NOTES_FILE,
+    NOTES_VERSION,
+    WEIGHTS_FILE,
+    matrix_key,
+)
+from raysharded.checkpoint.locate import read_json
+from raysharded.config import Template
+from raysharded.errors import InputError, summary
+from raysharded.model.trainable import Kind, Matrices
+
+CHECKPOINT_VERSION = 1
+STATE_FILE = "state.json"
+MOMENTS: tuple[Kind, ...] = ("first_moment", "second_moment")
+ADAPTER_FILES = (WEIGHTS_FILE, NOTES_FILE, CONFIG_FILE)
+
+LogEntry = dict[str, Any]
+
+
+@dataclass
+class State:
+    """With the seed in `settings`, the number of steps is the data's position and the random
+    state too."""
+
+    model: str
+    settings: dict[str, Any]
+    data: str
+    """A hash of the examples."""
+    loss_scale: float
+    clean_steps: int
+    log: list[LogEntry]
+    """An entry for each step taken."""
+
+
+def write_adapter(
+    folder: Path, config: dict[str, Any], template: Template | None, weights: Matrices
+) -> None:
+    _write_json(folder / CONFIG_FILE, config, indent=2)
+    _write_json(folder / NOTES_FILE, {"version": NOTES_VERSION, "template": template}, indent=2)
+    _write_matrices(folder / WEIGHTS_FILE, weights)
+
+
+def write_moment(folder: Path, kind: Kind, matrices: Matrices) -> None:
+    _write_matrices(folder / f"{kind}.safetensors", matrices)
+
+
+def write_state(folder: Path, state: State) -> None:
+    _write_json(folder / STATE_FILE, {"version": CHECKPOINT_VERSION, **asdict(state)}, indent=None)
+
+
+def read_state(folder: Path) -> State:
+    path = folder / STATE_FILE
+    stored = read_json(path)
+    if (version := stored.pop("version", None)) != CHECKPOINT_VERSION:
+        raise InputError(
+            f"{path} has version {version!r:.20}; this release reads {CHECKPOINT_VERSION}."
+        )
+    try:
+        state = TypeAdapter(State).validate_python(stored)
+        if [entry["step"] for entry in state.log if "loss" in entry] != [
+            *range(1, len(state.log) + 1)
+        ]:
+            raise ValueError("its log has gaps")
+    except (ValueError, KeyError) as error:
+        raise _damaged(path, error) from None
+    return state
+
+
+def read_moment(folder: Path, kind: Kind, like: Matrices) -> Matrices:
+    path = folder / f"{kind}.safetensors"
+    try:
+        stored = load_file(path)
+        found = {
+            name: (stored[matrix_key(name, "A")], stored[matrix_key(name, "B")]) for name in like
+        }
+        for name, pair in like.items():
+            if [matrix.shape for matrix in found[name]] != [matrix.shape for matrix in pair]:
+                raise ValueError(f"{name} has another shape than in the adapter")
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise _damaged(path, error) from None
+    return found
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{path} is damaged: {summary(error)}. Move its folder away to resume from the one before."
+    )
+
+
+def _write_json(path: Path, content: dict[str, Any], indent: int | None) -> None:
+    path.write_text(json.dumps(content, indent=indent) + "\n")
+
+
+def _write_matrices(path: Path, matrices: Matrices) -> None:
+    tensors = {
+        matrix_key(name, letter): np.ascontiguousarray(matrix)
+        for name, pair in matrices.items()
+        for letter, matrix in zip("AB", pair, strict=True)
+    }
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(summary(error)) from None
+    # safetensors lets only its owner read a file, and a server may run as someone else.
+    path.chmod((path.parent / CONFIG_FILE).stat().st_mode)

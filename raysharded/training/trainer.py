@@ -1,0 +1,194 @@
+"""The loop over a run's steps."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from raysharded.errors import RayShardedError, StageError
+from raysharded.model.trainable import Matrices
+from raysharded.planning.plan import Plan
+from raysharded.stage import orders
+from raysharded.training import lora, snapshots
+from raysharded.training.batches import Packer
+from raysharded.training.crew import Crew, StoppedError
+from raysharded.training.examples import Example
+from raysharded.training.journal import Journal
+from raysharded.training.rates import LossScale, learning_rate
+from raysharded.training.recipe import Recipe
+from raysharded.training.snapshots import LogEntry, State
+
+log = logging.getLogger(__name__)
+
+OnStep = Callable[[LogEntry], object]
+
+
+@dataclass(frozen=True)
+class Trained:
+    losses: list[float]
+    """One per step, those before a resume too."""
+    examples: int
+    """Rows read."""
+    output: str
+    val_losses: dict[int, float]
+    """By the number of the step, from 1."""
+    cut: int
+    skipped: int
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, plan: Plan, crew: Crew) -> None:
+        self._recipe, self._options, self._crew = recipe, recipe.options, crew
+        self._output, earlier = recipe.output, recipe.earlier
+        self._packer = Packer(
+            len(plan.stages),
+            plan.stages[0].device.kind,
+            plan.training_tokens,
+            recipe.options.micro_batch_size,
+        )
+        self._log = list(earlier.log) if earlier else []
+        self._saved = len(self._log)
+        self._scale = LossScale(earlier.loss_scale, earlier.clean_steps) if earlier else LossScale()
+        self._float16 = plan.dtype == torch.float16
+
+    def run(self, on_step: OnStep) -> Trained:
+        """Asked to stop, it saves a checkpoint and raises `StoppedError`."""
+        recipe, output = self._recipe, self._output
+        self._begin()
+        try:
+            with closing(Journal(output, self._log, recipe.tensorboard)) as journal:
+                while len(self._log) < recipe.steps:
+                    self._advance(journal, on_step)
+            weights = self._read_weights()
+        except StoppedError:
+            self._save()
+            log.warning(
+                "Stopped after step %d of %d. %s", len(self._log), recipe.steps, output.advice
+            )
+            raise
+        except StageError as error:
+            raise StageError(f"{error} {output.advice}") from None
+        with output.new_adapter() as folder:
+            self._write_adapter(folder, weights)
+        losses = [entry["loss"] for entry in self._log]
+        checked = {entry["step"]: entry["val_loss"] for entry in self._log if "val_loss" in entry}
+        counts = (len(recipe.encoded.cut), len(recipe.encoded.skipped))
+        return Trained(losses, recipe.rows, str(output.path), checked, *counts)
+
+    def _begin(self) -> None:
+        recipe, crew = self._recipe, self._crew
+        crew.tell(orders.Begin(recipe.targets, self._options.lora_dropout))
+        if recipe.start is None:
+            weights = lora.first_weights(recipe.model.spec, recipe.targets, self._options.seed)
+        else:
+            read = recipe.start.read(recipe.targets, torch.float32, scaled=False)
+            weights = {name: (down.numpy(), up.numpy()) for name, (down, up) in read.items()}
+        crew.write("weights", weights)
+        if recipe.resumed:
+            for kind in snapshots.MOMENTS:
+                crew.write(kind, snapshots.read_moment(recipe.resumed, kind, weights))
+            log.info("Resuming after step %d of %d.", len(self._log), recipe.steps)
+        # Later ones belong to a run that this one replaces.
+        own = self._output.checkpoints
+        self._output.remove([p for p in own if int(p.name.rpartition("-")[2]) > len(self._log)])
+
+    def _advance(self, journal: Journal, on_step: OnStep) -> None:
+        options, steps = self._options, self._recipe.steps
+        self._log.append(entry := self._step(len(self._log)))
+
+        def due(every: int) -> bool:
+            return entry["step"] == steps or bool(every and entry["step"] % every == 0)
+
+        try:
+            if self._recipe.validation and due(options.eval_steps or options.save_steps):
+                entry["val_loss"] = self._validate()
+        finally:
+            journal.add(entry)
+        if due(options.save_steps):
+            self._save()
+        on_step(dict(entry))
+
+    def _step(self, step: int) -> LogEntry:
+        began, options, recipe, crew = time.perf_counter(), self._options, self._recipe, self._crew
+        examples = recipe.batches[step]
+        batches = self._packer.pack(
+            examples, recipe.batches.noise(step) if options.lora_dropout else None
+        )
+        counted = _count_targets(examples)
+        while True:
+            scale = self._scale.value if self._float16 else 1.0
+            loss = self._finite("loss", crew.run(batches, scale / counted) / counted, step + 1)
+            norm = crew.gradient_norm() / scale
+            # An overflow on any stage has them all take the batch again, so no step is lost.
+            if math.isfinite(norm) or not (self._float16 and self._scale.lower()):
+                break
+            crew.tell(orders.Discard())
+        self._finite("gradient", norm, step + 1)
+        self._scale.note_clean_step()
+        clip = min(options.max_grad_norm / (norm + 1e-6), 1) if options.max_grad_norm else 1
+        rate = learning_rate(options, step, recipe.steps)
+        crew.tell(orders.Optimize(step + 1, rate, options.weight_decay, clip / scale))
+        tokens = sum(len(example.tokens) for example in examples)
+        return {
+            "step": step + 1,
+            "steps": recipe.steps,
+            "epoch": (step + 1) / recipe.batches.per_epoch,
+            "loss": loss,
+            "lr": rate,
+            "grad_norm": norm,
+            "tokens": tokens,
+            "tokens_per_second": tokens / (time.perf_counter() - began),
+        }
+
+    def _validate(self) -> float:
+        held, size = self._recipe.validation, max(self._options.batch_size, 64)
+        groups = (self._packer.pack(held[at : at + size], None) for at in range(0, len(held), size))
+        total = sum(self._crew.run(batches, None) for batches in groups)
+        return self._finite("validation loss", total / _count_targets(held), len(self._log))
+
+    def _finite(self, what: str, value: float, step: int) -> float:
+        if not math.isfinite(value):
+            wider = ", or use --dtype bfloat16 or float32" if self._float16 else ""
+            raise RayShardedError(
+                f"The {what} is not finite at step {step}. Lower --lr{wider}. {self._output.advice}"
+            )
+        return value
+
+    def _read_weights(self) -> Matrices:
+        weights = self._crew.read("weights")
+        largest = np.max([np.abs(matrix).max() for pair in weights.values() for matrix in pair])
+        self._finite("adapter", float(largest), len(self._log))
+        return weights
+
+    def _save(self) -> None:
+        recipe, step = self._recipe, len(self._log)
+        if step == self._saved:
+            return
+        scale = (self._scale.value, self._scale.clean_steps)
+        with self._output.new_checkpoint(step, self._options.save_total_limit) as folder:
+            self._write_adapter(folder, self._read_weights())
+            for kind in snapshots.MOMENTS:
+                snapshots.write_moment(folder, kind, self._crew.read(kind))
+            snapshots.write_state(
+                folder, State(recipe.model.name, recipe.settings, recipe.data, *scale, self._log)
+            )
+        self._saved = step
+
+    def _write_adapter(self, folder: Path, weights: Matrices) -> None:
+        recipe, model = self._recipe, self._recipe.model
+        config = lora.peft_config(
+            model.spec, recipe.targets, model.name, self._options.lora_dropout
+        )
+        snapshots.write_adapter(folder, config, recipe.template, weights)
+
+
+def _count_targets(examples: list[Example]) -> int:
+    return sum(int(example.counted.sum()) for example in examples)

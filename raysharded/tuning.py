@@ -1,0 +1,153 @@
+"""A training run on a loaded model, which goes on generating meanwhile."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from os import PathLike
+from typing import Self
+
+from raysharded.config import NamedAdapter
+from raysharded.errors import RayShardedError
+from raysharded.kernels.interface import BLOCK_TOKENS
+from raysharded.launch import Runtime
+from raysharded.planning.plan import Plan
+from raysharded.planning.training import make_room
+from raysharded.stage import orders
+from raysharded.training.crew import Crew, StoppedError
+from raysharded.training.output import Output
+from raysharded.training.recipe import USUAL_CUTOFF, Recipe, Wishes
+from raysharded.training.rows import Row
+from raysharded.training.trainer import OnStep, Trained, Trainer
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+
+
+class Tuning:
+    """On a thread of its own, so that no interrupt can fall between two stages' updates. Runs on
+    one model take turns. When it has ended, its output is closed."""
+
+    def __init__(self, runtime: Runtime, recipe: Recipe, name: str | None, on_step: OnStep) -> None:
+        """Raises at once if there is no room. With a `name`, the result is loaded under it."""
+        self._runtime, self.recipe, self._name, self._on_step = runtime, recipe, name, on_step
+        runtime.engine.check()
+        self._plan = make_room(runtime.loaded_plan, recipe.needs)
+        if name is not None:
+            NamedAdapter(name=name, path=recipe.output.path)
+            ranks = {linear: target.rank for linear, target in recipe.targets.items()}
+            runtime.adapters.check_room(name, ranks, "The new adapter")
+        self.started = False
+        self.result: Future[Trained] = Future()
+        self._stop = threading.Event()
+        runtime.tunings.append(self)
+        threading.Thread(target=self._run, name="raysharded-training", daemon=True).start()
+
+    @classmethod
+    def of(
+        cls,
+        runtime: Runtime,
+        wishes: Wishes,
+        rows: list[Row],
+        where: str | PathLike[str],
+        name: str | None,
+        on_step: OnStep | None,
+    ) -> Self:
+        """Examples are cut, by default, to the model's context or the usual length."""
+        cutoff = {"cutoff_len": min(runtime.plan.limits.context, USUAL_CUTOFF)}
+        output = Output(where, wishes.stated.resume, wishes.stated.overwrite)
+        try:
+            recipe = Recipe(replace(wishes, defaults=cutoff), rows, runtime.checkpoint, output)
+            return cls(runtime, recipe, name, on_step or (lambda _: None))
+        except BaseException:
+            output.close()
+            raise
+
+    def stop(self) -> None:
+        """It saves a checkpoint, and then fails with `StoppedError`."""
+        self._stop.set()
+
+    def wait(self) -> Trained:
+        """An interrupt is passed on once the run has saved; a second one at once."""
+        try:
+            while not wait([self.result], _POLL_SECONDS).done:
+                pass
+        except BaseException:
+            self.stop()
+            log.info("Saving before it stops. Interrupt again to stop at once.")
+            wait([self.result])
+            if not isinstance(error := self.result.exception(), StoppedError | None):
+                log.error("%s", error)
+            raise
+        return self.result.result()
+
+    async def await_end(self) -> Trained:
+        try:
+            return await asyncio.shield(ended := asyncio.wrap_future(self.result))
+        except asyncio.CancelledError:
+            self.stop()
+            with suppress(Exception):
+                await asyncio.shield(ended)
+            raise
+
+    def _run(self) -> None:
+        try:
+            try:
+                trained = self._train()
+            finally:
+                self.recipe.output.close()
+                self._runtime.tunings.remove(self)
+        except BaseException as error:
+            self.result.set_exception(error)
+        else:
+            self.result.set_result(trained)
+
+    def _train(self) -> Trained:
+        runtime = self._runtime
+        while runtime.tunings[0] is not self:
+            if self._stop.wait(_POLL_SECONDS):
+                raise StoppedError
+        self.started = True
+        crew = Crew(runtime.pipeline, runtime.engine, self._plan, self._stop)
+        with self._room(crew):
+            trained = Trainer(self.recipe, self._plan, crew).run(self._on_step)
+        if self._name is not None:
+            try:
+                runtime.load_adapter(self._name, trained.output)
+            except RayShardedError as error:
+                raise type(error)(
+                    f"The adapter is saved in {trained.output}, but not loaded. {error}"
+                ) from None
+        return trained
+
+    @contextmanager
+    def _room(self, crew: Crew) -> Iterator[None]:
+        runtime, limits = self._runtime, self._plan.limits
+        if limits.kv_blocks != runtime.plan.limits.kv_blocks:
+            tokens = limits.kv_blocks * BLOCK_TOKENS
+            log.info("While it trains, the KV pool holds %d tokens.", tokens)
+            if tokens < limits.context:
+                log.warning("Until training ends, requests of over %d tokens fail.", tokens)
+                runtime.engine.wait_for_live()
+        try:
+            self._adopt(self._plan)
+            yield
+        finally:
+            try:
+                crew.tell(orders.End())
+                self._adopt(runtime.loaded_plan)
+            except RayShardedError as error:
+                if not runtime.engine.failure:
+                    log.warning("The KV pool did not get its room back. %s", error)
+
+    def _adopt(self, plan: Plan) -> None:
+        runtime = self._runtime
+        if plan.limits.kv_blocks != runtime.engine.scheduler.pool.size:
+            runtime.engine.resize_pool(plan.limits.kv_blocks)
+        runtime.plan = plan
