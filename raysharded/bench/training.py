@@ -60,7 +60,7 @@ class TrainingBench:
 
         options, device = self.options, model.device
         config = lora.peft_config(recipe.model.spec, recipe.targets, "", options.lora_dropout)
-        config["inference_mode"] = False
+        config |= {"inference_mode": False, "base_model_name_or_path": None}
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model = get_peft_model(model, LoraConfig(**config)).train()
         weights = [weight for weight in model.parameters() if weight.requires_grad]

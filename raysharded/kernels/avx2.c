@@ -1,4 +1,5 @@
-// Quantized matmul for a few rows on x86-64. The layout is described in quantized.py.
+// On x86-64: quantized matmul for a few rows, and dequantizing for more.
+// The layout is described in quantized.py.
 
 #include <immintrin.h>
 #include <stddef.h>
@@ -100,4 +101,27 @@ void quantized_linear(const float *x, const uint8_t *codes, const float *scales,
                 out[(size_t)row * outputs + first + n] = total;
             }
     }
+}
+
+// out[outputs, strips * 32] = the weight.
+void dequantize(const uint8_t *codes, const float *scales, const void *zeros, const float *codebook,
+                float *out, int outputs, int strips, int strips_per_group, int bits,
+                int float_zeros, int threads) {
+    enum { ROWS = 8 };  // Their codes fill cache lines, and they are few enough to write at once.
+    const size_t strip_bytes = STRIP * bits / 8;
+#pragma omp parallel for num_threads(threads)
+    for (int first = 0; first < outputs; first += ROWS)
+        for (int strip = 0; strip < strips; strip++) {
+            const size_t group = (size_t)(strip / strips_per_group) * outputs;
+            for (int n = first; n < first + ROWS && n < outputs; n++) {
+                __m256 values[4];
+                decode(codes + ((size_t)strip * outputs + n) * strip_bytes, bits, codebook, values);
+                const float zero = !zeros        ? 0
+                                   : float_zeros ? ((const float *)zeros)[group + n]
+                                                 : ((const uint8_t *)zeros)[group + n];
+                float *to = out + ((size_t)n * strips + strip) * STRIP;
+                for (int i = 0; i < 4; i++)
+                    _mm256_storeu_ps(to + 8 * i, (values[i] - zero) * scales[group + n]);
+            }
+        }
 }

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -37,78 +36,63 @@ def count_values(linear: LinearSpec, targets: Mapping[str, Target]) -> int:
     return sum(targets[n].rank * (linear.inputs + width) for n, width in parts if n in targets)
 
 
-@dataclass
-class _Part:
-    name: str
-    index: int
-    scale: float
-    ranks: slice
-    """Its rows of the linear's `down`."""
-    outputs: slice
-    up: Tensor
-    up_gradient: Tensor
-
-
 class Update:
     """The adapter's share of one linear. Its parts' `down` matrices run as one."""
 
     def __init__(
         self, linear: LinearSpec, targets: Mapping[str, Target], values: Tensor, gradients: Tensor
     ) -> None:
-        self.linear, self._targets = linear, targets
-        self._down, *ups = self.split(values)
-        self._down_gradient, *up_gradients = self.split(gradients)
-        self.parts: list[_Part] = []
-        for index, name in enumerate(linear.names):
-            if target := targets.get(name):
-                rank, output = (
-                    self.parts[-1].ranks.stop if self.parts else 0,
-                    sum(linear.parts[:index]),
-                )
-                ranks, outputs = (
-                    slice(rank, rank + target.rank),
-                    slice(output, output + linear.parts[index]),
-                )
-                matrices = (ups[len(self.parts)], up_gradients[len(self.parts)])
-                self.parts.append(_Part(name, index, target.scale, ranks, outputs, *matrices))
+        self.linear = linear
+        self.parts = [index for index, name in enumerate(linear.names) if name in targets]
+        """Those that are adapted."""
+        self.ranks = [targets[linear.names[part]].rank for part in self.parts]
+        self._scales = [targets[linear.names[part]].scale for part in self.parts]
+        self._down, *self._ups = self.split(values)
+        self._down_gradient, *self._up_gradients = self.split(gradients)
+        # Launching takes as long as computing, so no view is made twice.
+        self._down_t, self._ups_t = self._down.T, [up.T for up in self._ups]
         chance = np.random.RandomState(zlib.crc32(linear.names[0].encode()))
         noise = chance.randint(-(2**31), 2**31, linear.inputs, np.int32) | 1
         self.input_noise = torch.from_numpy(noise).to(values.device)
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """`down` [ranks, inputs], then each adapted part's `up` [outputs, rank]."""
-        parts = zip(self.linear.names, self.linear.parts, strict=True)
-        ups = [(width, self._targets[name].rank) for name, width in parts if name in self._targets]
-        shapes = [(sum(rank for _, rank in ups), self.linear.inputs), *ups]
+        widths = (self.linear.parts[part] for part in self.parts)
+        shapes = [(sum(self.ranks), self.linear.inputs), *zip(widths, self.ranks, strict=True)]
         pieces = flat.split([math.prod(shape) for shape in shapes])
         return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
     def shrink(self, x: Tensor, dropout: Dropout | None) -> Tensor:
         if dropout is None:
-            return x @ self._down.T
-        return (x.masked_fill(dropout.dropped(self), 0) @ self._down.T).mul_(dropout.gain)
+            return x.mm(self._down_t)
+        return x.masked_fill(dropout.dropped(self), 0).mm(self._down_t).mul_(dropout.gain)
 
     def expand_into(self, out: Tensor, shrunk: Tensor) -> None:
-        for part in self.parts:
-            out[:, part.outputs].addmm_(shrunk[:, part.ranks], part.up.T, alpha=part.scale)
+        outs, shrunks = _columns(out, self.linear.parts), _columns(shrunk, self.ranks)
+        for own, part in enumerate(self.parts):
+            outs[part].addmm_(shrunks[own], self._ups_t[own], alpha=self._scales[own])
 
     def backward_into(
         self, of_x: Tensor, gradient: Tensor, x: Tensor, shrunk: Tensor, dropout: Dropout | None
     ) -> None:
         """Adds to the input's gradient, and to those of the adapter's own matrices."""
-        of_shrunk = torch.empty_like(shrunk)
-        for part in self.parts:
-            own, scale = gradient[:, part.outputs], part.scale
-            part.up_gradient.add_(own.T @ shrunk[:, part.ranks], alpha=scale)
-            gain = dropout.gain if dropout else 1
-            of_shrunk[:, part.ranks].addmm_(own, part.up, beta=0, alpha=scale * gain)
+        of_shrunk, gain = torch.empty_like(shrunk), dropout.gain if dropout else 1
+        shrunks, of_shrunks = _columns(shrunk, self.ranks), _columns(of_shrunk, self.ranks)
+        gradients = _columns(gradient, self.linear.parts)
+        for own, (part, scale) in enumerate(zip(self.parts, self._scales, strict=True)):
+            self._up_gradients[own].add_(gradients[part].t().mm(shrunks[own]), alpha=scale)
+            of_shrunks[own].addmm_(gradients[part], self._ups[own], beta=0, alpha=scale * gain)
         if dropout is None:
-            self._down_gradient.add_(of_shrunk.T @ x)
+            self._down_gradient.add_(of_shrunk.t().mm(x))
             of_x.addmm_(of_shrunk, self._down)
         else:
             dropped = dropout.dropped(self)
-            self._down_gradient.add_(of_shrunk.T @ x.masked_fill(dropped, 0))
-            of_x.add_((of_shrunk @ self._down).masked_fill_(dropped, 0))
+            self._down_gradient.add_(of_shrunk.t().mm(x.masked_fill(dropped, 0)))
+            of_x.add_(of_shrunk.mm(self._down).masked_fill_(dropped, 0))
+
+
+def _columns(matrix: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+    return [matrix] if len(widths) == 1 else matrix.split_with_sizes(widths, 1)
 
 
 class Dropout(NamedTuple):
@@ -184,5 +168,5 @@ class TrainableAdapter:
     def _views(self, flat: Tensor) -> Iterable[tuple[str, Tensor, Tensor, Tensor]]:
         for update, piece in zip(self.updates.values(), flat.split(self._sizes), strict=True):
             down, *ups = update.split(piece)
-            for part, up in zip(update.parts, ups, strict=True):
-                yield part.name, down[part.ranks], up, update.linear.places(part.index)
+            for part, own, up in zip(update.parts, down.split(update.ranks), ups, strict=True):
+                yield update.linear.names[part], own, up, update.linear.places(part)

@@ -31,7 +31,9 @@ from raysharded.terminal import format_bytes
 LEAST_SERVING_CONTEXT = 512
 """A loaded model keeps KV for this many tokens while it trains."""
 
-_MICRO_BATCH_TOKENS = {"cuda": (2048, 1024, 512), "cpu": (1024, 512)}
+_MICRO_BATCH_TOKENS = {"cuda": (4096, 2048, 1024, 512), "cpu": (1024, 512)}
+# The small operations around a layer's matmuls, as multiplications per value that they touch.
+_PER_ACTIVATION = 200
 # Partly filled pages, since tensors of many sizes come and go.
 _ALLOCATOR_SLACK = {"cuda": 192 * 2**20, "cpu": 2**16}
 
@@ -128,7 +130,8 @@ def make_room(plan: Plan, needs: Needs) -> Plan:
 
     whole = min(blocks_for(plan.limits.context), pool)
     least = min(blocks_for(LEAST_SERVING_CONTEXT), whole)
-    choices = [(tokens, whole) for tokens in needs.micro_batch_sizes(kind)]
+    # Longer micro-batches gain a little speed, which is not worth more than half of the pool.
+    choices = [(tokens, max(whole, pool // 2)) for tokens in needs.micro_batch_sizes(kind)]
     for tokens, blocks in (*choices, (needs.longest, least)):
         if not lack(attempted := attempt(tokens, blocks)):
             return attempted
@@ -192,7 +195,7 @@ def _work(footprint: Footprint, needs: Needs) -> PerLayer:
     spec = footprint.spec
 
     def size(linear: LinearSpec) -> int:
-        return linear.inputs * linear.outputs
+        return linear.inputs * linear.outputs + _PER_ACTIVATION * (linear.inputs + linear.outputs)
 
     attention = 4 * spec.heads * spec.head_size * needs.longest
     layers = [
@@ -201,7 +204,7 @@ def _work(footprint: Footprint, needs: Needs) -> PerLayer:
         + attention
         for layer in spec.layer_specs
     ]
-    return PerLayer(spec, layers, 2 * size(spec.head) * needs.counted_share)
+    return PerLayer(spec, layers, 2 * spec.vocabulary * spec.hidden * needs.counted_share)
 
 
 def _shorter(needs: Needs, fits: Callable[[int], bool]) -> str:

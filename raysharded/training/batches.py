@@ -6,6 +6,7 @@ from __future__ import annotations
 import hashlib
 import math
 from dataclasses import dataclass
+from heapq import heappop, heappush
 
 import numpy as np
 
@@ -13,8 +14,9 @@ from raysharded.errors import InputError
 from raysharded.stage.orders import NO_TARGET, MicroBatch
 from raysharded.training.examples import Example
 
-# What a micro-batch costs whatever its size, mostly to dequantize, as the time of so many tokens.
-_FIXED_COST_TOKENS = {"cuda": 300, "cpu": 64}
+# What a micro-batch costs whatever its size, to dequantize and to launch, in tokens.
+_FIXED_COST_TOKENS = {"cuda": 512, "cpu": 48}
+_COUNTS_TRIED = 8
 _SPLIT, _ORDER, _NOISE = range(3)
 
 
@@ -82,18 +84,34 @@ class Packer:
         return list(map(micro_batch, self.group([len(tokens) for tokens, _ in examples])))
 
     def group(self, lengths: list[int]) -> list[list[int]]:
-        """Groups of about equal length: each example, longest first, joins the shortest."""
-        total, most_examples = sum(lengths), self.most_examples or len(lengths)
-        # A step takes (count + stages - 1) * (fixed cost + total / count), which this minimises.
-        fastest = round(math.sqrt((self.stages - 1) * total / _FIXED_COST_TOKENS[self.device_kind]))
-        count = max(fastest, -(-total // self.most_tokens), -(-len(lengths) // most_examples))
-        groups: list[list[int]] = [[] for _ in range(min(count, len(lengths)))]
-        sizes = [0] * len(groups)
+        """More groups leave stages idle for less of a step, but each has its fixed cost."""
+        total, fixed = sum(lengths), _FIXED_COST_TOKENS[self.device_kind]
+        least = max(
+            -(-total // self.most_tokens), -(-len(lengths) // (self.most_examples or total))
+        )
+        # The best count if examples could be divided. Near it, some count comes out even.
+        ideal = math.sqrt((self.stages - 1) * total / fixed)
+        first = min(max(least, math.floor(ideal / 2)), len(lengths))
+        last = min(max(first, math.ceil(1.5 * ideal)), len(lengths))
+
+        def time(groups: list[list[int]]) -> int:
+            longest = max(sum(lengths[index] for index in group) for group in groups)
+            return (len(groups) + self.stages - 1) * (fixed + longest)
+
+        counts = range(first, last + 1, (last - first) // _COUNTS_TRIED + 1)
+        return min((self._spread(lengths, count) for count in counts), key=time)
+
+    def _spread(self, lengths: list[int], count: int) -> list[list[int]]:
+        """Each example, longest first, joins the shortest group, or a new one if that is full."""
+        groups: list[list[int]] = [[] for _ in range(count)]
+        shortest = [(0, place) for place in range(count)]
         for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-            open_ones = (g for g, group in enumerate(groups) if len(group) < most_examples)
-            best = min(open_ones, key=sizes.__getitem__, default=None)
-            if best is None or sizes[best] + lengths[index] > self.most_tokens:
-                best, groups, sizes = len(groups), [*groups, []], [*sizes, 0]
-            groups[best].append(index)
-            sizes[best] += lengths[index]
+            if shortest and shortest[0][0] + lengths[index] <= self.most_tokens:
+                size, place = heappop(shortest)
+            else:
+                size, place = 0, len(groups)
+                groups.append([])
+            groups[place].append(index)
+            if len(groups[place]) != self.most_examples:
+                heappush(shortest, (size + lengths[index], place))
         return groups

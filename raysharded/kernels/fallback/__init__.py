@@ -13,7 +13,6 @@ from raysharded.kernels.quantized import QuantizedWeight
 
 
 class TorchKernels:
-    linear_backward = staticmethod(quantized_linear_backward)
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)
     rotate = staticmethod(training.rotate)
@@ -24,6 +23,9 @@ class TorchKernels:
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         return quantized_linear(x, weight)
+
+    def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
+        return quantized_linear_backward(gradient, weight)
 
     def add_low_rank(self, out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
         shrunk = (update.down.flatten(0, 1) @ x.T).view(*update.down.shape[:2], -1)

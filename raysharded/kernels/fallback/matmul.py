@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from raysharded.kernels.quantized import STRIP, QuantizedWeight
 
@@ -17,32 +17,47 @@ from raysharded.kernels.quantized import STRIP, QuantizedWeight
 _TILE_WEIGHTS = {"cpu": 2**20, "cuda": 2**23}
 _BYTES_PER_TILE_WEIGHT = 20
 
+Tiles = Iterator[tuple[slice, Tensor]]
+"""Some outputs at a time, and their dense rows."""
+
 
 def scratch_bytes(largest_matrix: int, device_type: str) -> int:
     return min(largest_matrix, _TILE_WEIGHTS[device_type]) * _BYTES_PER_TILE_WEIGHT
+
+
+def tile_outputs(weight: QuantizedWeight) -> int:
+    return max(1, _TILE_WEIGHTS[weight.codes.device.type] // weight.inputs)
+
+
+def multiply(x: Tensor, tiles: Tiles, outputs: int) -> Tensor:
+    out = x.new_empty(len(x), outputs)
+    for own, dense in tiles:
+        torch.mm(x, dense.T, out=out[:, own])
+    return out
+
+
+def multiply_back(gradient: Tensor, tiles: Tiles, inputs: int) -> Tensor:
+    # Summed in float32, since a large matrix has hundreds of tiles.
+    total = gradient.new_zeros(len(gradient), inputs, dtype=torch.float32)
+    for own, dense in tiles:
+        if dense.dtype == torch.float32:
+            total.addmm_(gradient[:, own], dense)
+        else:
+            total.add_(gradient[:, own] @ dense)
+    return total.to(gradient.dtype)
 
 
 def quantized_linear(x: Tensor, weight: QuantizedWeight) -> Tensor:
     x = weight.in_stored_order(x)
     if _has_whole_strips(weight):
         x = _in_nibble_order(x, weight.encoding.bits)
-    out = x.new_empty(len(x), weight.outputs)
-    for outputs, dense in _tiles(weight, x.dtype):
-        out[:, outputs] = linear(x, dense)
-    return out
+    return multiply(x, _tiles(weight, x.dtype), weight.outputs)
 
 
 def quantized_linear_backward(gradient: Tensor, weight: QuantizedWeight) -> Tensor:
     strips = _has_whole_strips(weight)
     width = len(weight.codes) * STRIP if strips else weight.inputs
-    # Summed in float32, since a large matrix has hundreds of tiles.
-    total = gradient.new_zeros(len(gradient), width, dtype=torch.float32)
-    for outputs, dense in _tiles(weight, gradient.dtype):
-        if dense.dtype == torch.float32:
-            total.addmm_(gradient[:, outputs], dense)
-        else:
-            total.add_(gradient[:, outputs] @ dense)
-    total = total.to(gradient.dtype)
+    total = multiply_back(gradient, _tiles(weight, gradient.dtype), width)
     if strips and weight.encoding.bits < 8:
         total = total.unflatten(1, (-1, 8, 4)).transpose(2, 3).flatten(1)
     return weight.in_natural_order(total[:, : weight.inputs])
@@ -52,11 +67,11 @@ def _has_whole_strips(weight: QuantizedWeight) -> bool:
     return weight.encoding.group_size % STRIP == 0
 
 
-def _tiles(weight: QuantizedWeight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+def _tiles(weight: QuantizedWeight, dtype: torch.dtype) -> Tiles:
     """Their columns are in stored order and, with whole strips, in the nibbles' order too."""
     if weight.order is not None:
         weight = replace(weight, order=None)
-    step = max(1, _TILE_WEIGHTS[weight.codes.device.type] // weight.inputs)
+    step = tile_outputs(weight)
     for start in range(0, weight.outputs, step):
         tile = weight.rows(start, start + step)
         dense = _dequantize_as_stored(tile, dtype) if _has_whole_strips(tile) else tile.dequantize()
