@@ -61,7 +61,8 @@ class TrainingBench:
         options, device = self.options, model.device
         config = lora.peft_config(recipe.model.spec, recipe.targets, "", options.lora_dropout)
         config |= {"inference_mode": False, "base_model_name_or_path": None}
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        renamed = getattr(model, "activation_checkpointing_enable", None)
+        (renamed or model.gradient_checkpointing_enable)()
         model = get_peft_model(model, LoraConfig(**config)).train()
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         optimizer = torch.optim.AdamW(weights, options.lr, weight_decay=0, fused=True)

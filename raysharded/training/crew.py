@@ -105,7 +105,7 @@ class Crew:
         return self._ask([order] * self._stages)
 
     def _ask(self, each: list[orders.Order]) -> list[Any]:
-        answers = [self._pipeline.train(stage, order)[0] for stage, order in enumerate(each)]
+        answers = [self._send(stage, order, None)[0] for stage, order in enumerate(each)]
         for answer in answers:
             self._wait([answer])
         return [answer.result() for answer in answers]
@@ -114,11 +114,14 @@ class Crew:
         self, stage: int, start: orders.Forward | orders.Backward | None, carried: Any
     ) -> tuple[Future[orders.Progress], Any]:
         seconds = _SHARED_TURN_SECONDS if self._engine.busy else _TURN_SECONDS
-        return self._pipeline.train(stage, orders.Work(start, seconds), carried)
+        return self._send(stage, orders.Work(start, seconds), carried)
+
+    def _send(self, stage: int, order: orders.Order, carried: Any) -> tuple[Future[Any], Any]:
+        self._engine.check()
+        return self._pipeline.train(stage, order, carried)
 
     def _wait(self, answers: Iterable[Future[Any]]) -> None:
         """For any of them. It is the engine that notices a silent stage, or a closed model."""
         pending = list(answers)
-        self._engine.check()
         while not wait(pending, _TURN_SECONDS, FIRST_COMPLETED).done:
             self._engine.check()

@@ -75,7 +75,7 @@ class Trainer:
             )
             raise
         except StageError as error:
-            raise StageError(f"{error} {output.advice}") from None
+            raise StageError(f"{str(error).rstrip('.')}. {output.advice}") from None
         with output.new_adapter() as folder:
             self._write_adapter(folder, weights)
         losses = [entry["loss"] for entry in self._log]

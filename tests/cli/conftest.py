@@ -1,5 +1,6 @@
 import pytest
 
+from raysharded import ShardedModel
 from raysharded.cli import main
 from raysharded.launch import Blueprint
 
@@ -16,3 +17,16 @@ def run(capsys, monkeypatch):
         return main(list(map(str, arguments))), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """The text, sampling and adapter of every request that the command makes."""
+    seen, stream = [], ShardedModel.stream
+
+    def record(model, prompt, sampling, adapter):
+        seen.append((model._runtime.tokenizer.decode(prompt), sampling, adapter))
+        return stream(model, prompt, sampling, adapter=adapter)
+
+    monkeypatch.setattr(ShardedModel, "stream", record)
+    return seen

@@ -4,7 +4,6 @@ import io
 import json
 import shlex
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,44 +11,13 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from raysharded import Sampling, ShardedModel
-from raysharded.checkpoint.presets import PRESETS
+from raysharded import Sampling
 from raysharded.config import LoadOptions
 from raysharded.launch import Blueprint
 from raysharded.stage import stage as stage_module
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
-
-WITH_INPUT = (
-    "Below is an instruction that describes a task, paired with an input that provides further "
-    "context. Write a response that appropriately completes the request.\n\n### Instruction:\n{}"
-    "\n\n### Input:\n{}\n\n### Response:\n"
-)
-WITHOUT_INPUT = (
-    "Below is an instruction that describes a task. Write a response that appropriately completes "
-    "the request.\n\n### Instruction:\n{}\n\n### Response:\n"
-)
-LONG = {"max_position_embeddings": 1024}
-
-
-@pytest.fixture
-def requests(monkeypatch):
-    """The text, sampling and adapter of every request that the command makes."""
-    seen, stream = [], ShardedModel.stream
-
-    def record(model, prompt, sampling, adapter):
-        seen.append((model._runtime.tokenizer.decode(prompt), sampling, adapter))
-        return stream(model, prompt, sampling, adapter=adapter)
-
-    monkeypatch.setattr(ShardedModel, "stream", record)
-    return seen
-
-
-def shrink(monkeypatch, name, folder):
-    config = json.loads((folder / "config.json").read_text())
-    config.pop("quantization_config", None)
-    small = replace(PRESETS[name], config=config, tokenizer=str(folder))
-    monkeypatch.setitem(PRESETS, name, small)
+from tests.cli.older_tools import LONG, WITH_INPUT, WITHOUT_INPUT, shrink
 
 
 @pytest.fixture

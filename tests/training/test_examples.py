@@ -1,0 +1,133 @@
+"""Which tokens a row becomes, and which of them count."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from raysharded import InputError
+from raysharded.checkpoint.tokenizer import Tokenizer
+from raysharded.config import TrainOptions
+from raysharded.engine.prompts import PromptReader
+from raysharded.engine.templates import alpaca
+from raysharded.training import examples
+from raysharded.training.files import numbered
+from raysharded.training.rows import check_rows
+
+TURNS = "{% for m in messages %}<s>{{ m.role }}\n CONTENT</s>\n{% endfor %}"
+TURNS = (
+    TURNS.replace(" CONTENT", "{{ m.content }}") + "{{ '<s>assistant\n' * add_generation_prompt }}"
+)
+CHAT = [
+    {"role": role, "content": content}
+    for role, content in zip(
+        ["system", *["user", "assistant"] * 3, "user"],
+        ["Be brief.", "Hi", "Hello.", "2+2?", "Four", "Why?", "Just so!", "Bye"],
+        strict=True,
+    )
+]
+
+
+class Reader:
+    def __init__(self, folder, template=None):
+        self.inner = AutoTokenizer.from_pretrained(folder)
+        self.inner.pad_token = self.inner.eos_token
+        if template is not None:
+            self.inner.chat_template = template
+        self.tokenizer = Tokenizer(self.inner)
+
+    def prompts(self, cutoff=2048):
+        return PromptReader(self.tokenizer, self.tokenizer.size, cutoff)
+
+    def encode(self, *rows, cutoff=2048, **options):
+        ends = frozenset([self.tokenizer.end_token])
+        encoder = examples.Encoder(self.prompts(cutoff), ends, TrainOptions(**options))
+        return encoder.encode(check_rows(numbered(rows)))
+
+    def counted(self, example):
+        return self.inner.decode(example.tokens[example.counted])
+
+
+@pytest.fixture(scope="module")
+def reader(tiny):
+    return Reader(tiny, TURNS)
+
+
+def test_exactly_the_answers_and_their_end_markers_count(reader):
+    """Field case 19."""
+    [example] = reader.encode({"messages": CHAT}).examples
+    assert reader.counted(example) == "Hello.</s>Four</s>Just so!</s>"
+    whole = reader.inner.apply_chat_template(CHAT[:-1], return_dict=False)
+    assert example.tokens.tolist() == whole[: len(example.tokens)]
+
+
+def test_so_they_do_with_a_real_template(smollm):
+    reader = Reader(smollm)
+    [example] = reader.encode(
+        {"messages": [*CHAT[1:4], CHAT[4] | {"weight": 0}, *CHAT[5:]]}
+    ).examples
+    assert reader.counted(example) == "Hello.<|im_end|>Just so!<|im_end|>"
+    prompt = reader.prompts().read_chat(CHAT[1:6])
+    assert example.tokens[: len(prompt)].tolist() == prompt
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_an_example_per_answer(tiny):
+    reader = Reader(tiny)
+    found = reader.encode({"messages": CHAT}).examples
+    assert list(map(reader.counted, found)) == ["Hello.</s>", "Four</s>", "Just so!</s>"]
+    for example, turn in zip(found, (2, 4, 6), strict=True):
+        assert example.tokens[~example.counted].tolist() == reader.prompts().read_chat(CHAT[:turn])
+
+
+def test_a_chat_needs_a_template(tiny):
+    with pytest.raises(InputError, match=r"row 2: .*no chat template"):
+        Reader(tiny, "").encode({"text": "a"}, {"messages": CHAT})
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "prompt"),
+    [
+        ({"instruction": "Add", "output": "the sum"}, {}, alpaca("Add")),
+        (
+            {"instruction": "Add", "output": "the sum"},
+            {"template": "llmtune"},
+            alpaca("Add", "", True),
+        ),
+        ({"instruction": "Add", "input": "1", "output": "the sum"}, {}, alpaca("Add", "1")),
+        (
+            {"prompt": "It is ", "completion": "the sum"},
+            {},
+            "It is ",
+        ),  # Joined, "▁the" is one token.
+        ({"prompt": "Add", "response": "the sum"}, {"data_type": "gpt4all"}, "Add\n"),
+    ],
+)
+def test_a_prompt_has_the_tokens_that_generation_gives_it(reader, row, options, prompt):
+    [example] = reader.encode(row, **options).examples
+    assert example.tokens[~example.counted].tolist() == reader.prompts().read(prompt)
+    assert reader.inner.decode(example.tokens) == f"<s> {prompt}the sum</s>"
+
+
+def test_long_and_empty_rows_are_counted(reader, logged):
+    texts = [("a", "b"), ("a", "b" * 30), ("a" * 30, "b"), ("a", " ")]
+    rows = [{"prompt": prompt, "completion": completion} for prompt, completion in texts]
+    encoded = reader.encode(*rows, cutoff=10)
+    assert list(map(reader.counted, encoded.examples)) == ["b</s>", "b" * 8]
+    examples.report(encoded, 4, 10)
+    assert "1 row(s) were cut to 10 tokens. The first: The dataset, row 2" in logged.text
+    assert "2 row(s) were skipped" in logged.text
+    with pytest.raises(InputError, match="Nothing is left"):
+        examples.report(reader.encode(*rows[2:], cutoff=10), 2, 10)
+
+    older = {"truncate": "left", "train_on_prompt": True, "cutoff": 10}
+    [example] = reader.encode(rows[2], **older).examples
+    assert (example.tokens[0], reader.counted(example)) == (1, "aaaaaaab</s>")
+    [example] = reader.encode(rows[2], data_type="gpt4all", use_eos_token=False, **older).examples
+    assert (reader.inner.decode(example.tokens), reader.counted(example)) == ("<s> aaa\nb", "b")
+
+
+def test_a_long_text_is_divided_and_none_of_it_lost(reader, monkeypatch):
+    monkeypatch.setattr(examples, "_SLICE", 40)
+    text = "the quick fox\n" * 20 + "z" * 100
+    encoded = reader.encode({"text": text}, cutoff=16)
+    assert max(len(example.tokens) for example in encoded.examples) == 16
+    predicted = [token for example in encoded.examples for token in example.tokens[example.counted]]
+    assert (predicted, encoded.cut) == ([*reader.tokenizer.encode(text)[1:], 2], [])

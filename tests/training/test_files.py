@@ -1,0 +1,190 @@
+"""Datasets as people save them."""
+
+import csv
+import io
+import json
+import sys
+import types
+
+import pytest
+
+from raysharded import InputError
+from raysharded.training import files
+from raysharded.training.files import read_records
+from raysharded.training.rows import Chat, Instruction, Pair, Text, check_rows
+
+ROWS = [
+    {"instruction": 'Say "hi", twice; now.', "input": "", "output": "hi,\n\nhi"},
+    {"instruction": "翻译", "input": "café\u2028😀", "output": "42"},
+    {"instruction": "x" * 200_000, "input": "", "output": " y"},
+]
+EXPECTED = [Instruction(**row) for row in ROWS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("instruction", "input", "output"), between="", **settings):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n", **settings)
+    for cells in (header, *(row.values() for row in ROWS)):
+        text.write(between)
+        writer.writerow(cells)
+    return text.getvalue() + between
+
+
+def read(tmp_path, name, content, **settings):
+    (path := tmp_path / name).write_bytes(
+        content if isinstance(content, bytes) else content.encode()
+    )
+    return [row.sample for row in check_rows(read_records(str(path), **settings))]
+
+
+def changed(**changes):
+    return [ROWS[0] | changes, *ROWS[1:]]
+
+
+FORMS = {
+    "array.json": json.dumps(ROWS),
+    "indented.JSON": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"data": ROWS}, indent=1),
+    "trailing-comma.json": f"[{LINES.replace('}' + chr(10), '},' + chr(10))}]",
+    "lines.jsonl": LINES,
+    "lines.json": LINES.rstrip("\n"),
+    "lines.txt": LINES,
+    "no-suffix": LINES,
+    "gaps.jsonl": "\n \n" + LINES.replace("}\n", "}\n\n\t\n,\n\ufeff"),
+    "null-input.json": json.dumps(changed(input=None)),
+    "nan-input.json": json.dumps(changed(input=float("nan"))),
+    "no-input.json": json.dumps(
+        [{"Instruction": ROWS[0]["instruction"], "OUTPUT": ROWS[0]["output"]}, *ROWS[1:]]
+    ),
+    "extra-fields.json": json.dumps(changed(text="the whole prompt", id=7)),
+    "number.jsonl": LINES.replace('"42"', "42"),
+    "commas.csv": table(),
+    "semicolons.csv": table(";", between=";;\n\n"),
+    "excel.csv": "sep=;\n" + table(";"),
+    "tabs.tsv": table("\t", between="\t\t\n"),
+    "tabs.txt": table("\t"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL, between='"","",""\n'),
+    "header.csv": table(header=(" Instruction", "INPUT ", "Output", "")),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_way_of_saving_reads_the_same(tmp_path, name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"):
+        for ending in ("\n", "\r\n"):
+            assert (
+                read(tmp_path, name, FORMS[name].replace("\n", ending).encode(encoding)) == EXPECTED
+            )
+
+
+TURNS = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+SHAPES = {
+    "alpaca": ({"instruction": "a", "output": "b"}, Instruction("a", "", "b")),
+    "dolly": ({"instruction": "a", "context": "c", "response": "b"}, Instruction("a", "c", "b")),
+    "messages": ({"messages": TURNS, "prompt": "a"}, Chat(TURNS, [1], None)),
+    "sharegpt": (
+        {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
+        Chat(TURNS, [1], None),
+    ),
+    "pair": ({"prompt": "a", "completion": "b"}, Pair("a", "b")),
+    "pair of turns": (
+        {"prompt": TURNS + TURNS[:1], "completion": TURNS[1:]},
+        Chat(TURNS * 2, [3], None),
+    ),
+    "text": ({"text": "a"}, Text("a")),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_shape_is_recognised_and_a_bad_row_named(tmp_path, shape):
+    """Field case 20."""
+    row, sample = SHAPES[shape]
+    rows = [row, row, {"question": "?"}]
+    assert read(tmp_path, "a.json", json.dumps(rows[:2])) == [sample] * 2
+    for name, text, line in (
+        ("a.jsonl", "\n".join(map(json.dumps, rows)), 3),
+        ("a.json", "[\n" + ",\n\n".join(map(json.dumps, rows)) + "]", 6),
+    ):
+        with pytest.raises(
+            InputError, match=f"{name}, line {line}: .*'question'.*instruction.*messages"
+        ):
+            read(tmp_path, name, text)
+
+
+def test_a_table_may_hold_conversations(tmp_path):
+    cell = json.dumps(TURNS).replace('"', '""')
+    assert read(tmp_path, "a.csv", f'id, messages\n1, "{cell}"\n') == [Chat(TURNS, [1], None)]
+
+
+@pytest.mark.parametrize(
+    ("sample_by", "texts"),
+    [
+        ("line", ["text", " b", "c"]),
+        ("paragraph", ["text\n b", "c"]),
+        ("document", ["text\n b\n \n\nc"]),
+    ],
+)
+def test_plain_text(tmp_path, sample_by, texts):
+    content = "\ufeff\r\ntext\r\n b\r\n \r\n\r\nc\r\n"
+    assert read(tmp_path, "a.txt", content, sample_by=sample_by) == list(map(Text, texts))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', "line 3: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}\n', "line 3: the file ends before"),
+        ("a.json", "[" * 100_000, "line 1: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n"b"]', "line 2: the row is 'b'"),
+        ("a.json", '[{"instruction": "a", "output": null, "text": "a"}]', "has no output"),
+        ("a.json", '[{"instruction": "a", "output": {"b": 1}}]', "output in the row must be text"),
+        ("a.json", '[{"text": "\\ud800"}]', "not valid Unicode"),
+        (
+            "a.json",
+            '[{"messages": [{"role": "cat", "content": "a"}]}]',
+            "message 1 has the role 'cat'",
+        ),
+        ("a.json", '[{"messages": [{"role": "user"}]}]', "message 1 has no content"),
+        ("a.json", '[{"messages": "hello"}]', "messages must be a list"),
+        ("a.json", '[{"input_ids": [1, 2], "labels": [2, 3]}]', "labels must repeat"),
+        ("a.json", json.dumps([{"prompt": "a" * 2**21, "completion": "b"}]), "over 1048576"),
+        ("a.csv", 'prompt,completion\n"a\nb",c\n\nd,e,f\n', "line 5: 3 cells under 2"),
+        ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: not valid CSV"),
+        ("a.csv", "prompt,completion\na\n", "line 2: the row has no completion"),
+        ("a.csv", "\nquestion,answer\na,b\n", "line 2: the header must name"),
+        ("a.csv", "prompt,completion\n", "no rows"),
+        ("a.json", "", "no rows"),
+        ("a.parquet", b"PAR1\x15\x00\x15\x00\xff", "not a text file"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_what_is_wrong_is_named(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_what_is_no_dataset(tmp_path):
+    with (tmp_path / "large.json").open("wb") as file:
+        file.truncate(files.MAX_DATASET_BYTES + 1)
+    for name, message in (
+        ("large.json", "larger than"),
+        ("absent.json", "No such file"),
+        ("", "folder"),
+    ):
+        with pytest.raises(InputError, match=message):
+            read_records(str(tmp_path / name))
+
+
+def test_a_hub_dataset_goes_through_the_extra(monkeypatch):
+    class Loaded(list):
+        data = types.SimpleNamespace(nbytes=1)
+
+    def load_dataset(repository, subset, split):
+        return Loaded([{"text": f"{repository} {subset} {split}"}])
+
+    monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=load_dataset))
+    assert read_records("a/b:c", "test") == [("a/b:c, row 1", {"text": "a/b c test"})]
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(InputError, match=r"no file a/b.*raysharded\[datasets\]"):
+        read_records("a/b")
