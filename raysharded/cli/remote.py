@@ -21,7 +21,7 @@ from raysharded.cli.progress import training_progress
 from raysharded.config import KEY_VARIABLE, FinetuneOptions, LoadOptions, to_key
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.training.files import MAX_JOB_BYTES, Record
-from raysharded.training.output import Output, check_unused
+from raysharded.training.output import Output
 from raysharded.training.rows import check_rows
 from raysharded.training.snapshots import ADAPTER_FILES
 from raysharded.training.trainer import Trained
@@ -95,8 +95,8 @@ def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Recor
         _request(arguments, options, records),
     )
     folder = Path(options.output).expanduser() if options.output else None
-    if folder and not (options.overwrite or options.resume):
-        check_unused(folder)
+    if folder:
+        Output(folder, options.resume, options.overwrite).close()  # Raises now, not at the end.
     server.call("")  # A wrong key is found before the examples are sent.
     job = server.call("", body)
     log.info("Job %s trains %s on %d rows.", job["id"], job["name"], job["examples"])

@@ -152,7 +152,7 @@ class ServeOptions(LoadOptions):
     )
     max_queue: Count = Field(1024, description="with this many waiting, requests are refused")
     adapter_root: Location | None = Field(
-        None, description="lets clients load adapters from this folder, and unload any"
+        None, description="lets clients load and train adapters in this folder, and unload any"
     )
     drain_timeout: float = Field(
         60, ge=0, le=86400, description="seconds that requests under way get after SIGTERM"

@@ -37,15 +37,19 @@ _UNANSWERED = (RayError, RayServeException, TimeoutError)
 
 
 def run(options: ServeOptions) -> None:
-    """SIGTERM lets the requests under way end. Ctrl-C, or a second SIGTERM, does not."""
+    """SIGTERM lets the requests under way end. Ctrl-C, or a second SIGTERM, does not.
+    After either, fine-tuning jobs save."""
     with deployed(options) as handle:
         try:
             _watch(handle)
+        except KeyboardInterrupt:
+            _drain(handle, 0, options)
+            raise
         except SystemExit as ending:
             if ending.code != 128 + signal.SIGTERM:
                 raise
         log.info("Draining: requests under way have %g s to end.", options.drain_timeout)
-        if left := _drain(handle, options.drain_timeout):
+        if left := _drain(handle, options.drain_timeout, options):
             log.warning("%d request(s) were cut off.", left)
         time.sleep(_FLUSH_SECONDS)
 
@@ -80,7 +84,7 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[DeploymentHa
     finally:
         if (shared or tidy) and _serve_details():
             if handle:  # Serve would wait for the requests under way.
-                _drain(handle, 0)
+                _drain(handle, 0, options)
             serve.delete(APP)
             if not running and not serve.status().applications:
                 serve.shutdown()
@@ -118,9 +122,9 @@ def _deploy(options: ServeOptions, grpc_port: int | None) -> DeploymentHandle:
         raise RayShardedError(f"Ray Serve did not start: {summary(error)}") from None
 
 
-def _drain(handle: DeploymentHandle, seconds: float) -> int:
+def _drain(handle: DeploymentHandle, seconds: float, options: ServeOptions) -> int:
     with suppress(*_UNANSWERED):
-        return handle.drain.remote(seconds).result(timeout_s=seconds + 10)
+        return handle.drain.remote(seconds).result(timeout_s=options.drain_timeout + 10)
     return 0
 
 

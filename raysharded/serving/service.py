@@ -85,10 +85,19 @@ class Service:
         return self.loaded().prompts.need_tokenizer().encode(text, special_tokens)
 
     async def drain(self, seconds: float) -> int:
-        """Refuse new requests, have jobs save, wait for all, and tell how many are left."""
-        self.draining, deadline = True, time.monotonic() + seconds
+        """Refuse new requests, wait for the others, and tell how many are left. Jobs save, for
+        which they always get the full --drain-timeout."""
+        self.draining, began = True, time.monotonic()
         self.jobs.cancel_all()
-        while (self.admitted or self.jobs.unfinished) and time.monotonic() < deadline:
+
+        def patience() -> float:
+            return (
+                self.options.drain_timeout
+                if self.jobs.unfinished
+                else seconds * bool(self.admitted)
+            )
+
+        while time.monotonic() - began < patience():
             await asyncio.sleep(0.05)
         return self.admitted
 

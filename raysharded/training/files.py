@@ -8,6 +8,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from glob import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,10 +46,12 @@ def numbered(rows: Iterable[Any], source: str = "The dataset") -> list[Record]:
 
 def read_records(name: str, split: str = "train", sample_by: str = "line") -> list[Record]:
     suffix, path = Path(name).suffix.lower(), existing_path(name)
+    if path and suffix == ".parquet":
+        return _through_datasets(name, "a Parquet file", "parquet", data_files=escape(str(path)))
     if path and path.is_dir():
-        raise InputError(f"{name} is a folder. Give --dataset one file.")
+        return _through_datasets(name, "a folder", str(path), split=split)
     if not path and suffix not in (*_JSON, *_TABLES, *_TEXTS) and (hub := _HUB_ID.fullmatch(name)):
-        return _from_hub(name, hub[1], hub[2], split)
+        return _through_datasets(name, "not a file here", hub[1], name=hub[2], split=split)
     text = read_text(name, MAX_DATASET_BYTES)
     # By content first, since people save JSON as .txt and CSV as anything.
     if suffix in _JSON or re.match(r'[\s\ufeff]*(\[\s*)?\{\s*"', text):
@@ -141,20 +144,20 @@ def _text_rows(text: str, sample_by: str) -> Iterator[tuple[int, Any]]:
             yield lines.at(piece.start()), {"text": piece[0].strip("\n")}
 
 
-def _from_hub(name: str, repository: str, subset: str | None, split: str) -> list[Record]:
+def _through_datasets(given: str, what: str, path: str, **settings: Any) -> list[Record]:
     try:
         from datasets import load_dataset
     except ImportError:
         raise InputError(
-            f"There is no file {name}. If it is a hub dataset, install raysharded[datasets]."
+            f"{given} is {what}. For hub datasets, folders and Parquet, install "
+            "raysharded[datasets]."
         ) from None
     try:
-        dataset = load_dataset(repository, subset, split=split)
+        dataset = load_dataset(path, **{"split": "train"} | settings)
     except Exception as error:
         raise InputError(
-            f"There is no file {name}, and the Hugging Face Hub did not supply a dataset of that "
-            f"name: {summary(error)}"
+            f"{given} is {what}, and `datasets` cannot load it: {summary(error)}"
         ) from None
     if dataset.data.nbytes > MAX_DATASET_BYTES:
-        raise InputError(f"{name} is larger than 1 GiB. Take a part, as in --split 'train[:5%]'.")
-    return numbered(dataset, name)
+        raise InputError(f"{given} is larger than 1 GiB. Take a part, as in --split 'train[:5%]'.")
+    return numbered(dataset, given)

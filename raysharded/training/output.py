@@ -19,7 +19,7 @@ LOG_FILE, BOARD_FOLDER = "log.jsonl", "runs"
 _SCRATCH = ".partial"
 
 
-def check_unused(path: Path) -> None:
+def _check_unused(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. The output is a folder.")
     if path.exists() and any(child.name != _SCRATCH for child in path.iterdir()):
@@ -36,7 +36,7 @@ class Output:
         try:
             self.path = Path(where).expanduser().absolute()
             if not (resume or overwrite) or self.path.is_file():
-                check_unused(self.path)
+                _check_unused(self.path)
             self._made_here = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             self._handle: int | None = os.open(self.path, os.O_RDONLY)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -115,6 +117,7 @@ def _write_matrices(path: Path, matrices: Matrices) -> None:
     try:
         save_file(tensors, path, {"format": "pt"})
     except SafetensorError as error:
-        raise OSError(summary(error)) from None
+        found = re.search(r"os error (\d+)", str(error))
+        raise OSError(os.strerror(int(found[1])) if found else summary(error)) from None
     # safetensors lets only its owner read a file, and a server may run as someone else.
     path.chmod((path.parent / CONFIG_FILE).stat().st_mode)

@@ -155,7 +155,7 @@ def test_plain_text(tmp_path, sample_by, texts):
         ("a.csv", "\nquestion,answer\na,b\n", "line 2: the header must name"),
         ("a.csv", "prompt,completion\n", "no rows"),
         ("a.json", "", "no rows"),
-        ("a.parquet", b"PAR1\x15\x00\x15\x00\xff", "not a text file"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\x00\xff", "not a text file"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -170,7 +170,6 @@ def test_what_is_no_dataset(tmp_path):
     for name, message in (
         ("large.json", "larger than"),
         ("absent.json", "No such file"),
-        ("", "folder"),
     ):
         with pytest.raises(InputError, match=message):
             read_records(str(tmp_path / name))
@@ -180,11 +179,22 @@ def test_a_hub_dataset_goes_through_the_extra(monkeypatch):
     class Loaded(list):
         data = types.SimpleNamespace(nbytes=1)
 
-    def load_dataset(repository, subset, split):
-        return Loaded([{"text": f"{repository} {subset} {split}"}])
+    def load_dataset(repository, name, split):
+        return Loaded([{"text": f"{repository} {name} {split}"}])
 
     monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=load_dataset))
     assert read_records("a/b:c", "test") == [("a/b:c, row 1", {"text": "a/b c test"})]
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r"no file a/b.*raysharded\[datasets\]"):
+    with pytest.raises(InputError, match=r"a/b is not a file.*raysharded\[datasets\]"):
         read_records("a/b")
+
+
+def test_so_do_parquet_and_a_datasets_folder(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    datasets.Dataset.from_list(ROWS).to_parquet(file := tmp_path / "data/train.parquet")
+    for name in (file, file.parent):
+        assert [row.sample for row in check_rows(read_records(str(name)))] == EXPECTED
+    with pytest.raises(InputError, match="cannot load it"):
+        read_records(str(file.parent), split="test")

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import json
 import os
 import shutil
 import signal
@@ -216,3 +217,13 @@ def test_tensorboard_gets_the_losses(model, tmp_path):
     result = model.finetune(ROWS, tmp_path, steps=2, tensorboard=True)
     events = reader.EventAccumulator(str(tmp_path / "runs")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx(result.losses)
+
+
+def test_what_format_version_1_stored_still_resumes(model, tmp_path):
+    """`version-1` is never written again: a later format must go on reading it."""
+    shutil.copytree(Path(__file__).with_name("version-1"), tmp_path, dirs_exist_ok=True)
+    rows = [{"input_ids": [5, 6, 7, 8]}, {"input_ids": [9, 8, 7]}]
+    result = model.finetune(rows, tmp_path, resume=True, steps=3, lr=0)
+    stored = json.loads((tmp_path / "checkpoint-2/state.json").read_text())
+    assert result.losses[:2] == [entry["loss"] for entry in stored["log"]]
+    assert_same_adapter(tmp_path, tmp_path / "checkpoint-2", tolerance=0)
