@@ -175,7 +175,7 @@ class ShardedModel:
         return await tuning.await_end()
 
     def close(self) -> None:
-        """End the stages and free their devices. Requests under way fail."""
+        """End the stages and free their devices. Requests under way fail; training saves first."""
         self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -193,6 +193,8 @@ class ShardedModel:
         on_step: OnStep | None,
         settings: dict[str, Any],
     ) -> Tuning:
+        if not isinstance(dataset, PathLike | Iterable) or not output:
+            raise InputError("finetune takes a dataset (a file, or rows) and an output folder.")
         if isinstance(dataset, str | PathLike):
             options = FinetuneOptions.layered(settings, {"dataset": dataset, "output": output})
             records = read_records(str(options.dataset), options.split, options.sample_by)

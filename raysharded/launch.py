@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property, partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -141,6 +142,11 @@ class Blueprint:
         return pipeline.RayPipeline(self.options, stages)
 
 
+class Run(Protocol):
+    def end(self) -> None:
+        """Save and stop, since the model is about to close."""
+
+
 class Runtime:
     """A loaded model: what the Python API, the server and the benchmark all drive."""
 
@@ -151,7 +157,7 @@ class Runtime:
         self.plan, self.pipeline, self.adapters = plan, pipeline, adapters
         self.loaded_plan = plan
         """`plan` differs from it while a run trains."""
-        self.tunings: deque[object] = deque()
+        self.tunings: deque[Run] = deque()
         """The training runs under way, of which the first has its turn."""
         self.tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
         self.prompts = PromptReader(self.tokenizer, checkpoint.spec.vocabulary, plan.limits.context)
@@ -197,9 +203,11 @@ class Runtime:
         finally:
             self.engine.cancel(request)
 
-    def load_adapter(self, name: str, where: str) -> None:
+    def load_adapter(self, name: str, where: str, reserved: bool = False) -> None:
         self.engine.check()
-        self.adapters.load(name, Adapter.open(where, self.checkpoint.spec, self.checkpoint.files))
+        self.adapters.load(
+            name, Adapter.open(where, self.checkpoint.spec, self.checkpoint.files), reserved
+        )
 
     def unload_adapter(self, name: str) -> None:
         self.engine.check()
@@ -209,8 +217,12 @@ class Runtime:
         atexit.unregister(self.close)
         if self.engine.forked:  # A fork must not end its parent's stages.
             return
-        self.engine.close()
-        self.pipeline.close()
+        try:
+            for run in reversed(self.tunings.copy()):
+                run.end()
+        finally:
+            self.engine.close()
+            self.pipeline.close()
 
 
 def _log_plan(plan: Plan, options: LoadOptions) -> None:

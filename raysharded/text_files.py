@@ -39,13 +39,28 @@ def read_text(name: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
     for encoding in [marked] if marked else ["utf-8", "cp1252"]:
         try:
             text = data.decode(encoding)
-        except UnicodeDecodeError:
+        except UnicodeDecodeError as error:
+            if encoding == "utf-8" and _is_mostly_utf8(data):
+                line = data.count(b"\n", 0, error.start) + 1
+                raise InputError(
+                    f"{name}, line {line}: a byte is not UTF-8, as the rest is."
+                ) from None
             continue
         if "\0" not in text:
             if encoding == "cp1252":
                 log.warning("%s is not UTF-8, so it is read as Windows-1252.", name)
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise InputError(f"{name} is not a text file. Save it as UTF-8.")
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    """Read as Windows-1252, all of its other letters would be garbled."""
+    text = data.decode(errors="ignore")
+    letters, dropped = (
+        len(text) - len(text.encode("ascii", "ignore")),
+        len(data) - len(text.encode()),
+    )
+    return letters >= dropped
 
 
 def _unmarked_utf16(start: bytes) -> str | None:

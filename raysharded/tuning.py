@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -42,12 +42,13 @@ class Tuning:
         if name is not None:
             NamedAdapter(name=name, path=recipe.output.path)
             ranks = {linear: target.rank for linear, target in recipe.targets.items()}
-            runtime.adapters.check_room(name, ranks, "The new adapter")
+            runtime.adapters.reserve(name, ranks)
         self.started = False
         self.result: Future[Trained] = Future()
-        self._stop = threading.Event()
+        self._stop, self._awaited = threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name="raysharded-training", daemon=True)
         runtime.tunings.append(self)
-        threading.Thread(target=self._run, name="raysharded-training", daemon=True).start()
+        self._thread.start()
 
     @classmethod
     def of(
@@ -73,15 +74,21 @@ class Tuning:
         """It saves a checkpoint, and then fails with `StoppedError`."""
         self._stop.set()
 
+    def end(self) -> None:
+        """Stop, and wait for that unless an earlier wait was given up."""
+        self.stop()
+        awaited, self._awaited = self._awaited, True
+        if not awaited and threading.current_thread() is not self._thread:
+            wait([self.result])
+
     def wait(self) -> Trained:
         """An interrupt is passed on once the run has saved; a second one at once."""
         try:
             while not wait([self.result], _POLL_SECONDS).done:
                 pass
         except BaseException:
-            self.stop()
             log.info("Saving before it stops. Interrupt again to stop at once.")
-            wait([self.result])
+            self.end()
             if not isinstance(error := self.result.exception(), StoppedError | None):
                 log.error("%s", error)
             raise
@@ -102,6 +109,8 @@ class Tuning:
                 trained = self._train()
             finally:
                 self.recipe.output.close()
+                if self._name is not None:
+                    self._runtime.adapters.release(self._name)
                 self._runtime.tunings.remove(self)
         except BaseException as error:
             self.result.set_exception(error)
@@ -110,21 +119,25 @@ class Tuning:
 
     def _train(self) -> Trained:
         runtime = self._runtime
-        while runtime.tunings[0] is not self:
-            if self._stop.wait(_POLL_SECONDS):
-                raise StoppedError
+        self._wait_until(lambda: runtime.tunings[0] is self)
         self.started = True
         crew = Crew(runtime.pipeline, runtime.engine, self._plan, self._stop)
         with self._room(crew):
             trained = Trainer(self.recipe, self._plan, crew).run(self._on_step)
         if self._name is not None:
             try:
-                runtime.load_adapter(self._name, trained.output)
+                runtime.load_adapter(self._name, trained.output, reserved=True)
             except RayShardedError as error:
                 raise type(error)(
                     f"The adapter is saved in {trained.output}, but not loaded. {error}"
                 ) from None
         return trained
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._runtime.engine.check()
+            if self._stop.wait(_POLL_SECONDS):
+                raise StoppedError
 
     @contextmanager
     def _room(self, crew: Crew) -> Iterator[None]:
@@ -134,7 +147,7 @@ class Tuning:
             log.info("While it trains, the KV pool holds %d tokens.", tokens)
             if tokens < limits.context:
                 log.warning("Until training ends, requests of over %d tokens fail.", tokens)
-                runtime.engine.wait_for_live()
+                self._wait_until(runtime.engine.when_live_have_ended().done)
         try:
             self._adopt(self._plan)
             yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from raysharded.errors import InputError, summary
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SENTENCEPIECE_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
@@ -113,6 +115,7 @@ class Tokenizer:
         tools: list[dict[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
+        today: datetime | None = None,
     ) -> str:
         """The conversation as text, special tokens included. `variables` go to the template."""
         if not self.has_chat_template:
@@ -122,8 +125,12 @@ class Tokenizer:
         for name in variables.keys() & inspect.signature(apply).parameters.keys():
             raise InputError(f"{name} is not a variable that a chat template can be given.")
         try:
+            template = self._inner.get_chat_template(tools=tools)
+            if today:
+                template = _CLOCK.sub(lambda call: repr(today.strftime(call[2])), template)
             return apply(
                 messages,
+                chat_template=template,
                 tools=tools,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,

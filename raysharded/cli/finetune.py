@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
-    if arguments.resume_checkpoint is not None:
+    named = arguments.resume_checkpoint
+    if named == "" or (named and existing_path(f"{named}/{STATE_FILE}")):
         arguments.resume = True
     options = training_options_from(arguments)
     if options.dataset is None:
@@ -59,7 +60,7 @@ def _finetune_here(
         raise InputError("Name a folder for the adapter with --output.")
     if arguments.checkpoint:
         log.warning("--checkpoint changes nothing: an adapter is never merged into the model.")
-    wishes = _wishes(arguments, options, loading)
+    wishes = _wishes(arguments, options, loading, where)
     kernels = "torch" if arguments.backend == "torch" else loading.kernels
 
     with Output(where, options.resume, options.overwrite) as output:
@@ -78,7 +79,9 @@ def _finetune_here(
             return Tuning(runtime, recipe, None, on_step).wait()
 
 
-def _wishes(arguments: Namespace, options: FinetuneOptions, loading: LoadOptions) -> Wishes:
+def _wishes(
+    arguments: Namespace, options: FinetuneOptions, loading: LoadOptions, output: str
+) -> Wishes:
     name = chosen_adapter(arguments, loading)
     start, resume_from = name and loading.adapter[name], None
     if named := arguments.resume_checkpoint:
@@ -86,6 +89,8 @@ def _wishes(arguments: Namespace, options: FinetuneOptions, loading: LoadOptions
             raise InputError(f"There is no folder {named}. Check --resume-checkpoint.")
         if (path / STATE_FILE).is_file():
             resume_from = path
+        elif (folder := existing_path(output)) and path.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{named} is another program's checkpoint. Choose another output.")
         else:
             log.warning("%s is another program's checkpoint. Only its weights are used.", named)
             start = named

@@ -21,7 +21,7 @@ from raysharded.cli.progress import training_progress
 from raysharded.config import KEY_VARIABLE, FinetuneOptions, LoadOptions, to_key
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.training.files import MAX_JOB_BYTES, Record
-from raysharded.training.output import Output
+from raysharded.training.output import LOG_FILE, Output
 from raysharded.training.rows import check_rows
 from raysharded.training.snapshots import ADAPTER_FILES
 from raysharded.training.trainer import Trained
@@ -90,23 +90,30 @@ class _Server:
 
 def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Record]) -> Trained:
     check_rows(records)
-    server, body = (
-        _Server(arguments.server, arguments.api_key),
-        _request(arguments, options, records),
-    )
-    folder = Path(options.output).expanduser() if options.output else None
-    if folder:
-        Output(folder, options.resume, options.overwrite).close()  # Raises now, not at the end.
-    server.call("")  # A wrong key is found before the examples are sent.
-    job = server.call("", body)
-    log.info("Job %s trains %s on %d rows.", job["id"], job["name"], job["examples"])
-    if job["cut"] or job["skipped"]:
-        log.warning(
-            "%d row(s) were cut, and %d skipped for having no answer that fits.",
-            job["cut"],
-            job["skipped"],
+    server = _Server(arguments.server, arguments.api_key)
+    body, fetched = _request(arguments, options, records), False
+    if folder := Path(options.output).expanduser() if options.output else None:
+        fetched = (
+            options.resume
+            and folder.is_dir()
+            and {p.name for p in folder.iterdir()} == {*ADAPTER_FILES}
         )
+        if not (options.overwrite or fetched) and folder.is_dir() and any(folder.iterdir()):
+            raise InputError(
+                f"{folder} already exists and is not empty. Replace it with --overwrite, or give "
+                "only --name."
+            )
+        Output(folder, resume=False, overwrite=True).close()  # Raises now, not at the end.
+    server.call("")  # A wrong key is found before the examples are sent.
+    try:
+        job = server.call("", body)
+    except (KeyboardInterrupt, SystemExit):
+        log.warning("The server may run the job all the same. See its /v1/fine_tuning/jobs.")
+        raise
     path = f"/{quote(job['id'])}"
+    if fetched and not (job["resumed_step"] or options.overwrite):
+        server.call(f"{path}/cancel", b"")
+        raise InputError(f"The server has no run to resume, and {folder} holds another's adapter.")
     try:
         entries = _follow(server, path, job)
     except (KeyboardInterrupt, SystemExit):
@@ -115,15 +122,26 @@ def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Recor
         raise
     log.info("The server now serves %s.", job["name"])
     if folder:
-        with Output(folder, resume=False, overwrite=True) as output, output.new_adapter() as new:
-            for name in ADAPTER_FILES:
-                with server.open(f"{path}/files/{name}") as answer:
-                    content = answer.read()
-                (new / name).write_bytes(content)
+        _fetch(server, path, folder)
     checked = {entry["step"]: entry["val_loss"] for entry in entries if "val_loss" in entry}
     result = str(folder.absolute()) if folder else job["name"]
     losses = [entry["loss"] for entry in entries]
     return Trained(losses, job["examples"], result, checked, job["cut"], job["skipped"])
+
+
+def _fetch(server: _Server, path: str, folder: Path) -> None:
+    files = {}
+    for name in ADAPTER_FILES:
+        with server.open(f"{path}/files/{name}") as answer:
+            files[name] = answer.read()
+    if all((folder / n).is_file() and (folder / n).read_bytes() == files[n] for n in files):
+        return  # As when it is the server's own folder.
+    with Output(folder, resume=False, overwrite=True) as output:
+        output.begin(0)
+        with output.new_adapter() as new:
+            (folder / LOG_FILE).unlink(missing_ok=True)
+            for name, content in files.items():
+                (new / name).write_bytes(content)
 
 
 def _request(arguments: Namespace, options: FinetuneOptions, records: list[Record]) -> bytes:
@@ -148,7 +166,16 @@ def _request(arguments: Namespace, options: FinetuneOptions, records: list[Recor
 
 def _follow(server: _Server, path: str, job: Json) -> list[Json]:
     entries: list[Json] = []
-    done = job["resumed_step"]
+    done, lost = job["resumed_step"], (job["cut"], job["skipped"])
+    log.info(
+        "Job %s trains %s on %d rows, from step %d.",
+        job["id"],
+        job["name"],
+        job["examples"],
+        done + 1,
+    )
+    if any(lost):
+        log.warning("%d row(s) were cut, and %d skipped for having no answer that fits.", *lost)
     with training_progress(done, job["steps"], job["settings"]["logging_steps"]) as show:
         while True:
             job = server.call_patiently(f"{path}?after={len(entries)}")

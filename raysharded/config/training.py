@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from raysharded.config.schema import Count, Location, Schema
+from raysharded.config.schema import Location, Schema
 
 Template = Literal["alpaca-lora", "llmtune"]
 
+_Count = Annotated[int, Field(ge=1, le=10**9)]
 _LENGTHS = ("steps", "epochs")
 
 
@@ -26,18 +27,16 @@ def _to_names(value: Any) -> Any:
 class TrainOptions(Schema):
     """All that a server takes from a client too."""
 
-    steps: Annotated[int, Field(ge=1, le=10**9)] | None = Field(
-        None, description="optimizer steps, instead of --epochs"
-    )
+    steps: _Count | None = Field(None, description="optimizer steps, instead of --epochs")
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = Field(
         None, description="passes over the data; default: 1"
     )
-    batch_size: Count = Field(8, description="examples in one step")
-    micro_batch_size: Count | None = Field(
+    batch_size: _Count = Field(8, description="examples in one step")
+    micro_batch_size: _Count | None = Field(
         None, description="most examples on a stage at once; default: by their tokens"
     )
     lr: float = Field(2e-4, ge=0, le=1e30, description="the highest learning rate")
-    warmup_steps: Annotated[int, Field(ge=0)] | None = Field(
+    warmup_steps: Annotated[int, Field(ge=0, le=10**9)] | None = Field(
         None, description="steps in which the rate rises; default: 3 in 100"
     )
     schedule: Literal["linear", "cosine", "constant"] = Field(
@@ -67,10 +66,12 @@ class TrainOptions(Schema):
     val_set_size: float = Field(
         0.0, ge=0, description="examples to hold out: a share, or from 1 a count"
     )
-    eval_steps: Count | None = Field(None, description="between validations; default: --save-steps")
+    eval_steps: _Count | None = Field(
+        None, description="between validations; default: --save-steps"
+    )
     save_steps: int = Field(50, ge=0, description="between checkpoints; 0 saves only at the end")
-    save_total_limit: Count = Field(3, description="checkpoints to keep")
-    logging_steps: Count = Field(10, description="between lines of progress")
+    save_total_limit: _Count = Field(3, description="checkpoints to keep")
+    logging_steps: _Count = Field(10, description="between lines of progress")
     resume: bool = Field(False, description="go on from the output's last checkpoint")
     overwrite: bool = Field(False, description="replace an earlier run in the output")
 

@@ -23,6 +23,7 @@ class Adapters:
         """On each stage. An adapter that has lost its name is here until its requests end."""
         self.sources: dict[str, str] = {}
         """Where each was loaded from."""
+        self._reserved: dict[str, list[int]] = {}
         self._unused_numbers = itertools.count(1)
         self._most = len(given) + plan.spare_adapters
         self._changing = threading.Lock()
@@ -43,10 +44,21 @@ class Adapters:
             raise UnknownModelError(f"No adapter is called {name!r:.200}. Loaded: {loaded}.")
         return number
 
-    def load(self, name: str, adapter: Adapter) -> None:
+    def reserve(self, name: str, ranks: dict[str, int]) -> None:
+        """Keep a name and room for an adapter that is still being trained."""
+        with self._changing:
+            self._reserved[name] = self._check_room(name, ranks, "The new adapter")
+
+    def release(self, name: str) -> None:
+        with self._changing:
+            self._reserved.pop(name, None)
+
+    def load(self, name: str, adapter: Adapter, reserved: bool = False) -> None:
         """On all stages or, if that fails, on none."""
         with self._changing:
-            needs = self.check_room(name, adapter.ranks, adapter.files.source.name)
+            if reserved:
+                del self._reserved[name]
+            needs = self._check_room(name, adapter.ranks, adapter.files.source.name)
             shares = [
                 adapter.read(names, self._plan.dtype) for names in self._plan.linears_by_stage()
             ]
@@ -75,11 +87,14 @@ class Adapters:
                 if size:
                     self._pipeline.set_adapter(stage, number, {})
 
-    def check_room(self, name: str, ranks: dict[str, int], label: str) -> list[int]:
+    def _check_room(self, name: str, ranks: dict[str, int], label: str) -> list[int]:
         """What an adapter of those ranks needs on each stage."""
         if name in self._numbers:
             raise InputError(f"An adapter called {name!r} is loaded already. Unload it first.")
-        if len(self._bytes) >= self._most:
+        if name in self._reserved:
+            raise InputError(f"An adapter called {name!r} is being trained.")
+        held = [*self._bytes.values(), *self._reserved.values()]
+        if len(held) >= self._most:
             raise InputError(
                 f"The plan has room for {self._plan.spare_adapters} adapter(s) loaded later, and "
                 f"none is left for {name!r}. Unload one, or raise --max-adapters."
@@ -87,7 +102,7 @@ class Adapters:
         size = self._plan.footprint.adapter(ranks)
         needs = [size(stage.config.layers) for stage in self._plan.stages]
         for stage, need in enumerate(needs):
-            taken = sum(sizes[stage] for sizes in list(self._bytes.values()))
+            taken = sum(sizes[stage] for sizes in held)
             room = self._plan.stages[stage].adapter_bytes - taken
             if need > room:
                 raise InputError(

@@ -104,9 +104,11 @@ class Engine:
         """Refuse new requests for an adapter, and wait until those under way have ended."""
         self._ask(partial(self._retire, adapter))
 
-    def wait_for_live(self) -> None:
-        """Until the requests under way now have ended."""
-        self._ask(lambda done: self._awaited.append((set(self._live), done)))
+    def when_live_have_ended(self) -> Future[None]:
+        """Those under way now."""
+        done: Future[None] = Future()
+        self._inbox.put(lambda: self._awaited.append((set(self._live), done)))
+        return done
 
     def resize_pool(self, blocks: int) -> None:
         """Requests under way pause, and go on. If this raises, the pool has its old size."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from raysharded.engine.engine import Engine
 from raysharded.engine.pipeline import Pipeline
+from raysharded.errors import RayShardedError
 from raysharded.model.trainable import Kind, Matrices
 from raysharded.planning.plan import Plan
 from raysharded.stage import orders
@@ -19,8 +20,9 @@ from raysharded.stage import orders
 _SHARED_TURN_SECONDS, _TURN_SECONDS = 0.03, 1.0
 
 
-class StoppedError(Exception):
-    """The run was asked to stop."""
+class StoppedError(RayShardedError):
+    def __init__(self, message: str = "The run was stopped, or its model closed.") -> None:
+        super().__init__(message)
 
 
 class Pass(NamedTuple):

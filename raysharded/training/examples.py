@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from raysharded.engine.templates import alpaca
 from raysharded.errors import InputError
 from raysharded.terminal import OnProgress
 from raysharded.training.rows import Chat, Instruction, Pair, Row, Sample, Text, Tokens
+from raysharded.training.turns import render_turn
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +39,15 @@ class Encoded:
 
 class Encoder:
     def __init__(
-        self, reader: PromptReader, end_tokens: frozenset[int], options: TrainOptions
+        self,
+        reader: PromptReader,
+        end_tokens: frozenset[int],
+        options: TrainOptions,
+        today: datetime,
     ) -> None:
         """The reader's context is the cutoff."""
         self._reader, self._end_tokens, self._options = reader, end_tokens, options
-        self._cutoff = reader.context
+        self._cutoff, self._today = reader.context, today
 
     def encode(self, rows: list[Row], on_progress: OnProgress | None = None) -> Encoded:
         encoded = Encoded()
@@ -125,24 +131,13 @@ class Encoder:
     def _turns(self, chat: Chat) -> list[Tokens]:
         """One example, unless the template rewrites earlier turns, as when it drops thinking."""
         tokenizer, found = self._reader.need_tokenizer(), list[Tokens]()
-        if not tokenizer.has_chat_template:
-            raise InputError(
-                "This is a conversation, and the model has no chat template. Name a tokenizer "
-                "that has one with --tokenizer, or give instructions or prompts."
-            )
         for turn in chat.answers:
-            prompt = tokenizer.render_chat(chat.messages[:turn], chat.tools)
-            through = tokenizer.render_chat(chat.messages[: turn + 1], chat.tools, False)
-            continues = through.startswith(prompt)
-            answer = (
-                through[len(prompt) :].rstrip() if continues else chat.messages[turn]["content"]
-            )
+            prompt, answer, rendered = render_turn(tokenizer, chat, turn, self._today)
             before = self._encode(prompt, special_tokens=False)
             after = self._after(prompt, before, answer, special_tokens=False)
             ends = [place for place, token in enumerate(after) if token in self._end_tokens]
-            tokens = _joined(
-                before, after[: ends[-1] + 1] if ends and continues else self._ended(after)
-            )
+            after = after[: ends[-1] + 1] if ends and rendered else self._ended(after)
+            tokens = _joined(before, after)
             if found and before[: len(found[-1].ids)] == found[-1].ids:
                 earlier = found.pop().counted
                 tokens.counted[: len(earlier)] = earlier

@@ -8,6 +8,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from glob import escape
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ LEADING_FIELDS = (
     *("instruction", "prompt", "text"),
 )
 """The first of these that a record has tells its shape."""
+ANSWER_FIELDS = ("output", "completion", "response")
 
 _JSON, _TABLES, _TEXTS = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", ".text", ".md")
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([\w.-]+))?")
@@ -56,7 +58,11 @@ def read_records(name: str, split: str = "train", sample_by: str = "line") -> li
     # By content first, since people save JSON as .txt and CSV as anything.
     if suffix in _JSON or re.match(r'[\s\ufeff]*(\[\s*)?\{\s*"', text):
         found = _json_rows(name, text)
-    elif suffix in _TABLES or len(_find_header(text)[0]) > 1:
+    elif suffix in _TABLES or set(_find_header(text)[0]) & {
+        *ANSWER_FIELDS,
+        "messages",
+        "conversations",
+    }:
         found = _table_rows(name, text)
     else:
         log.info("%s is plain text, with one example per %s. See --sample-by.", name, sample_by)
@@ -78,10 +84,8 @@ class _Lines:
 
 def _json_rows(name: str, text: str) -> Iterator[tuple[int, Any]]:
     """An array, or values one after another as in JSON Lines, or {"data": [...]}."""
-    lines, decoder, in_array, at = _Lines(text), json.JSONDecoder(), False, 0
-    wrapper = re.match(r'\s*\{\s*"(?:data|rows|examples|train)"\s*:(?=\s*\[)', text)
-    if wrapper and re.search(r"\]\s*\}\s*\Z", text[-256:]):
-        text, at = text[: text.rindex("}")], wrapper.end()
+    lines, decoder, in_array = _Lines(text), json.JSONDecoder(), False
+    text, at = _unwrapped(text)
     while (at := _BETWEEN_VALUES.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         if text[at] == ("]" if in_array else "["):
             in_array, at = not in_array, at + 1
@@ -94,6 +98,16 @@ def _json_rows(name: str, text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
     if in_array:
         raise InputError(f"{name}, line {lines.at(at)}: the file ends before its array does.")
+
+
+def _unwrapped(text: str) -> tuple[str, int]:
+    """If the file is one object around its rows: the text up to their end, and their start."""
+    if wrapper := re.match(r'\s*\{\s*"(?:data|rows|examples|train)"\s*:\s*(?=\[)', text):
+        with suppress(ValueError, RecursionError):
+            end = json.JSONDecoder().raw_decode(text, wrapper.end())[1]
+            if not json.loads(f'{{"": 0{text[end:]}').keys() & LEADING_FIELDS:
+                return text[:end], wrapper.end()
+    return text, 0
 
 
 def _find_header(text: str) -> tuple[list[str], dict[str, Any], int]:
@@ -114,27 +128,46 @@ def _table_rows(name: str, text: str) -> Iterator[tuple[int, Any]]:
     columns, settings, start = _find_header(text)
     if not text[start:].strip():
         return
-    line = first = _Lines(text).at(start)
+    first = _Lines(text).at(start)
     if not columns:
         raise InputError(
-            f"{name}, line {line}: the header must name the columns, such as instruction, input "
+            f"{name}, line {first}: the header must name the columns, such as instruction, input "
             "and output; prompt and completion; messages; or text."
         )
+    delimiter = settings["delimiter"]
+    try:
+        rows = _cells(name, text[start:], first, settings)
+    except InputError:
+        if delimiter != "\t" and len(columns) > 1:
+            raise
+        # Tabs and single columns are often written without quoting, so a quote is then text.
+        rows = _cells(name, text[start:], first, settings | {"quoting": csv.QUOTE_NONE})
+    for line, cells in rows:
+        is_header = [cell.strip().lstrip("\ufeff").lower() for cell in cells] == columns
+        if is_header or not "".join(cells).strip(" \t,;|\ufeff"):
+            continue
+        if len(columns) == 1:
+            cells = [delimiter.join(cells)]
+        if "".join(cells[len(columns) :]).strip():
+            raise InputError(
+                f"{name}, line {line}: {len(cells)} cells under {len(columns)} columns. Put a cell "
+                f"that holds {delimiter!r} in quotes."
+            )
+        yield line, dict(zip(columns, cells, strict=False))
+
+
+def _cells(
+    name: str, text: str, first: int, settings: dict[str, Any]
+) -> list[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DATASET_BYTES))
-    reader = csv.reader(io.StringIO(text[start:]), strict=True, **settings)
+    reader, line, rows = csv.reader(io.StringIO(text), strict=True, **settings), first, []
     try:
         for cells in reader:
-            blank = not "".join(cells).strip(" \t,;|\ufeff")
-            if line > first and not blank:
-                if "".join(cells[len(columns) :]).strip():
-                    raise InputError(
-                        f"{name}, line {line}: {len(cells)} cells under {len(columns)} columns. "
-                        f"Put a cell that holds {settings['delimiter']!r} in quotes."
-                    )
-                yield line, dict(zip(columns, cells, strict=False))
+            rows.append((line, cells))
             line = first + reader.line_num
     except csv.Error as error:
         raise InputError(f"{name}, line {line}: not valid CSV: {summary(error)}.") from None
+    return rows
 
 
 def _text_rows(text: str, sample_by: str) -> Iterator[tuple[int, Any]]:

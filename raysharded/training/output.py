@@ -17,6 +17,8 @@ from raysharded.training.snapshots import ADAPTER_FILES, STATE_FILE
 LOG_FILE, BOARD_FOLDER = "log.jsonl", "runs"
 
 _SCRATCH = ".partial"
+_UNFINISHED = ".unfinished"
+"""Tells a run that has no checkpoint yet from someone else's folder."""
 
 
 def _check_unused(path: Path) -> None:
@@ -46,8 +48,8 @@ class Output:
             raise InputError(f"Cannot make the folder {where}: {_cause(error)}.") from None
         try:
             self._claim(self._handle)
-            others = {child.name for child in self.path.iterdir()} - {LOG_FILE, BOARD_FOLDER}
-            if others and not overwrite and not self.checkpoints:
+            ours = self.checkpoints or (self.path / _UNFINISHED).exists()
+            if any(self.path.iterdir()) and not (ours or overwrite):
                 raise InputError(
                     f"{self.path} has no checkpoint of raysharded to resume from, and is not "
                     "empty. Choose another output, or replace it with --overwrite."
@@ -74,14 +76,9 @@ class Output:
     def checkpoints(self) -> list[Path]:
         """Ours, oldest first."""
         named = (
-            (re.fullmatch(r"checkpoint-(\d+)", p.name), p) for p in self.path.glob("checkpoint-*")
+            p for p in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name)
         )
-        found = [
-            (int(match[1]), path)
-            for match, path in named
-            if match and (path / STATE_FILE).is_file()
-        ]
-        return [path for _, path in sorted(found)]
+        return sorted((path for path in named if (path / STATE_FILE).is_file()), key=_step_of)
 
     @property
     def advice(self) -> str:
@@ -99,6 +96,12 @@ class Output:
                 f"Cannot write to {self.path}: {_cause(error)}. {self.advice}"
             ) from None
 
+    def begin(self, step: int) -> None:
+        """Later checkpoints belong to a run that this one replaces."""
+        with self.writing():
+            (self.path / _UNFINISHED).touch()
+        self._remove([path for path in self.checkpoints if _step_of(path) > step])
+
     @contextmanager
     def new_checkpoint(self, step: int, keep: int) -> Iterator[Path]:
         """An empty folder, which gets its name once it is whole."""
@@ -112,7 +115,7 @@ class Output:
                     target.rename(scratch / "old")
                 folder.rename(target)
                 _sync(self.path)
-            self.remove(self.checkpoints[:-keep])
+            self._remove(self.checkpoints[:-keep])
 
     @contextmanager
     def new_adapter(self) -> Iterator[Path]:
@@ -122,9 +125,10 @@ class Output:
                 _sync(scratch / name)
             for name in ADAPTER_FILES:
                 (scratch / name).replace(self.path / name)
+            (self.path / _UNFINISHED).unlink(missing_ok=True)
             _sync(self.path)
 
-    def remove(self, checkpoints: list[Path]) -> None:
+    def _remove(self, checkpoints: list[Path]) -> None:
         """Each loses its name first, so that no half of one is ever found."""
         with self.writing(), self._scratch() as scratch:
             for checkpoint in checkpoints:
@@ -153,6 +157,10 @@ class Output:
             yield scratch
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
 def _sync(path: Path) -> None:

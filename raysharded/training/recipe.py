@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from raysharded.config import TrainOptions, existing_path, setting_error
 from raysharded.engine.prompts import PromptReader
 from raysharded.errors import InputError
 from raysharded.model.spec import ModelSpec
-from raysharded.model.trainable import Target
 from raysharded.planning.training import Needs
 from raysharded.terminal import OnProgress
 from raysharded.training import batches, examples, lora
@@ -60,17 +60,21 @@ class Recipe:
             check_tensorboard()
         self.resumed = _checkpoint_to_resume(wishes, output)
         earlier = read_state(self.resumed) if self.resumed else None
-        start = str(self.resumed) if self.resumed else wishes.start
-        self.start = Adapter.open(start, model.spec, model.files) if start else None
+        self.began = earlier.began if earlier else datetime.now().isoformat(timespec="seconds")
+        self.start = self._open_start(wishes)
         self.options = options = self._settle(wishes, earlier)
-        self.targets = self._choose_targets(wishes.stated)
+        spec, start = model.spec, self.start
+        self.targets = lora.targets_of(start, spec) if start else lora.choose_targets(spec, options)
         instructed = any(isinstance(row.sample, Instruction) for row in rows)
         inherited = self.start.template if self.start else None
         self.template = options.template if instructed else inherited
 
         self.cutoff = cutoff_for(model.spec, options)
         reader = PromptReader(model.tokenizer, model.spec.vocabulary, self.cutoff)
-        self.encoded = examples.Encoder(reader, model.end_tokens, options).encode(rows, on_progress)
+        today = datetime.fromisoformat(self.began)
+        self.encoded = examples.Encoder(reader, model.end_tokens, options, today).encode(
+            rows, on_progress
+        )
         examples.report(self.encoded, self.rows, self.cutoff)
         self.training, self.validation = batches.hold_out(
             self.encoded.examples, options.val_set_size, options.seed
@@ -100,24 +104,31 @@ class Recipe:
             self.targets, dropout, lengths[0], sum(lengths[: options.examples_at_once]), share
         )
 
+    @property
+    def base(self) -> str:
+        return f"{self.model.name} ({self.model.storage.label})"
+
+    def _open_start(self, wishes: Wishes) -> Adapter | None:
+        start = self.resumed or wishes.start
+        return Adapter.open(str(start), self.model.spec, self.model.files) if start else None
+
     def _settle(self, wishes: Wishes, earlier: State | None) -> TrainOptions:
-        template = self.start.template if self.start else None
-        return TrainOptions.layered(
+        start, stated, shape = self.start, wishes.stated.stated, {}
+        if earlier and wishes.start:  # Flags for these were passed over when the run began, too.
+            shape = {name: earlier.settings.get(name) for name in _SHAPE}
+        elif start and not earlier:
+            config = lora.peft_config(
+                self.model.spec, lora.targets_of(start, self.model.spec), "", 0
+            )
+            shape = dict(zip(_SHAPE, map(config.get, ("r", *_SHAPE[1:])), strict=True))
+            if stated.keys() & _SHAPE:
+                log.warning("The rank, alpha and linears are those of %s.", start.where)
+        usual = (
             {"template": "alpaca-lora"},
             wishes.defaults,
-            {"template": template},
-            earlier.settings if earlier else {},
-            wishes.stated.stated,
+            {"template": start and start.template},
         )
-
-    def _choose_targets(self, stated: TrainOptions) -> dict[str, Target]:
-        if self.start is None:
-            return lora.choose_targets(self.model.spec, self.options)
-        if not self.resumed and stated.stated.keys() & _SHAPE:
-            log.warning(
-                "The rank, alpha and linears are those of %s.", self.start.files.source.name
-            )
-        return lora.targets_of(self.start, self.model.spec)
+        return TrainOptions.layered(*usual, earlier.settings if earlier else {}, stated, shape)
 
     def _check_continues(self, earlier: State) -> None:
         for name in _FIXED_FOR_A_RUN:
@@ -134,8 +145,8 @@ class Recipe:
             )
         if len(earlier.log) > self.steps:
             raise InputError(f"{self.resumed} is past the {self.steps} step(s) that are asked for.")
-        if earlier.model != self.model.name:
-            log.warning("%s was trained on the model %s.", self.resumed, earlier.model)
+        if earlier.model != self.base:
+            log.warning("%s was trained on %s, not on %s.", self.resumed, earlier.model, self.base)
         if changed := [n for n, value in self.settings.items() if earlier.settings.get(n) != value]:
             log.info("From here on, with other settings for %s.", ", ".join(changed))
 
@@ -153,7 +164,15 @@ def cutoff_for(spec: ModelSpec, options: TrainOptions) -> int:
 def _checkpoint_to_resume(wishes: Wishes, output: Output) -> Path | None:
     stated, own, named = wishes.stated, output.checkpoints, wishes.resume_from
     if named and own and named.resolve().parent != output.path.resolve():
-        raise InputError(f"{output.path} has checkpoints of its own. Choose another output.")
+        raise InputError(
+            f"{output.path} has checkpoints of its own. Go on from them with --resume, or choose "
+            "another output."
+        )
+    if named and own and named.name != own[-1].name and not stated.overwrite:
+        raise InputError(
+            f"Going on from {named} would replace the later {own[-1].name}. Allow that with "
+            "--overwrite, or choose another output."
+        )
     if stated.resume and (named or own):
         return named or own[-1]
     if stated.resume:

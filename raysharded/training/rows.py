@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import json
+import logging
+import re
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any, NamedTuple
 
 from raysharded.errors import InputError, summary
-from raysharded.training.files import LEADING_FIELDS, Record
+from raysharded.training.files import ANSWER_FIELDS, LEADING_FIELDS, Record
+
+log = logging.getLogger(__name__)
 
 MAX_FIELD_CHARACTERS = 2**20
 MAX_MESSAGES = 4096
@@ -16,6 +21,7 @@ _EXPECTED = (
     "A row needs instruction and output (and perhaps input), or messages, or conversations, or "
     "prompt and completion, or text"
 )
+_CONTENT_FIELDS = {"system", "history", "input", "context", "tools", *ANSWER_FIELDS}
 _MESSAGE_EXTRAS = {"name", "tool_call_id", "reasoning_content"}
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
@@ -64,12 +70,16 @@ class Row(NamedTuple):
 def check_rows(records: list[Record]) -> list[Row]:
     if not records:
         raise InputError("The dataset has no rows.")
-    rows = []
-    for where, fields in records:
+    rows, passed_over = [], set[str]()
+    for where, given in records:
         try:
-            rows.append(Row(where, _sample(_Fields(fields, "the row"))))
+            rows.append(Row(where, _sample(fields := _Fields(given, "the row"))))
         except ValueError as error:
             raise InputError(f"{where}: {error}.") from None
+        unread = (_CONTENT_FIELDS & fields.values.keys()) - fields.read
+        passed_over.update(name for name in unread if fields.values[name] not in ("", []))
+    if passed_over:
+        log.warning("Rows of this shape have no place for: %s.", ", ".join(sorted(passed_over)))
     return rows
 
 
@@ -79,12 +89,13 @@ class _Fields:
     def __init__(self, given: Any, what: str) -> None:
         if not isinstance(given, Mapping):
             raise ValueError(f"{what} is {given!r:.60}, not an object with fields")
-        self._what = what
+        self._what, self.read = what, set[str]()
         self.values = {str(k).strip().lower(): v for k, v in given.items() if v is not None}
 
     def first(self, *names: str) -> str:
         """The first that is there."""
         if name := next((name for name in names if name in self.values), None):
+            self.read.add(name)
             return name
         raise self.lacking(names[0])
 
@@ -131,6 +142,10 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
+def _is_turns(value: Any) -> bool:
+    return isinstance(value, list) or bool(re.match(r'\[\s*\{\s*"(role|content)"', str(value)))
+
+
 def _sample(row: _Fields) -> Sample:
     there = [name for name in LEADING_FIELDS if name in row.values]
     if not there:
@@ -142,15 +157,15 @@ def _sample(row: _Fields) -> Sample:
         case "instruction":
             context = row.text("input", "context", default="")
             return Instruction(row.text(leading), context, row.text("output", "response"))
-        case "prompt" if isinstance(row.values[leading], list):
+        case "prompt" if _is_turns(row.values[leading]):
             prompt = row.listed(leading)
             return _chat(row, prompt + row.listed("completion"), learn_from=len(prompt))
         case "prompt":
             return Pair(row.text(leading), row.text("completion", "response"))
-        case "text" if there == ["text"]:
-            return Text(row.text(leading, most=None))
+        case "text" if any(row.values.get(name) for name in ANSWER_FIELDS):
+            raise row.lacking("prompt for its answer")
         case "text":
-            return _sample(_Fields({k: v for k, v in row.values.items() if k != "text"}, "the row"))
+            return Text(row.text(leading, most=None))
     return _chat(row, row.listed(leading), learn_from=0)
 
 
@@ -161,7 +176,11 @@ def _tokens(row: _Fields) -> Tokens:
         raise ValueError("input_ids must be whole numbers")
     if len(labels) != len(ids) or any(b not in (a, -100) for a, b in zip(ids, labels, strict=True)):
         raise ValueError("labels must repeat input_ids, with -100 for a token that does not count")
-    return Tokens(ids, [label != -100 for label in labels])
+    mask = row.listed("attention_mask") if "attention_mask" in row.values else [1] * len(ids)
+    if len(mask) != len(ids):
+        raise ValueError("attention_mask must be as long as input_ids")
+    counted = (label != -100 for label in compress(labels, mask))
+    return Tokens(list(compress(ids, mask)), list(counted))
 
 
 def _chat(row: _Fields, given: list[Any], learn_from: int) -> Chat:

@@ -6,12 +6,13 @@ import json
 import os
 import re
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from raysharded.checkpoint.adapter import (
@@ -40,6 +41,8 @@ class State:
     state too."""
 
     model: str
+    """With how its weights are held."""
+    began: str
     settings: dict[str, Any]
     data: str
     """A hash of the examples."""
@@ -66,6 +69,7 @@ def write_state(folder: Path, state: State) -> None:
 
 
 def read_state(folder: Path) -> State:
+    """Also checks that the checkpoint's other files are whole."""
     path = folder / STATE_FILE
     stored = read_json(path)
     if (version := stored.pop("version", None)) != CHECKPOINT_VERSION:
@@ -74,12 +78,19 @@ def read_state(folder: Path) -> State:
         )
     try:
         state = TypeAdapter(State).validate_python(stored)
+        datetime.fromisoformat(state.began)
         if [entry["step"] for entry in state.log if "loss" in entry] != [
             *range(1, len(state.log) + 1)
         ]:
             raise ValueError("its log has gaps")
     except (ValueError, KeyError) as error:
         raise _damaged(path, error) from None
+    for name in (WEIGHTS_FILE, *(f"{kind}.safetensors" for kind in MOMENTS)):
+        try:
+            with safe_open(folder / name, "numpy"):
+                pass
+        except (OSError, SafetensorError) as error:
+            raise _damaged(folder / name, error) from None
     return state
 
 
@@ -100,7 +111,8 @@ def read_moment(folder: Path, kind: Kind, like: Matrices) -> Matrices:
 
 def _damaged(path: Path, error: Exception) -> InputError:
     return InputError(
-        f"{path} is damaged: {summary(error)}. Move its folder away to resume from the one before."
+        f"{path} is damaged: {summary(error).rstrip('.')}. Move the checkpoint away to resume "
+        "from the one before."
     )
 
 

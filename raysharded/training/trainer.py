@@ -96,9 +96,7 @@ class Trainer:
             for kind in snapshots.MOMENTS:
                 crew.write(kind, snapshots.read_moment(recipe.resumed, kind, weights))
             log.info("Resuming after step %d of %d.", len(self._log), recipe.steps)
-        # Later ones belong to a run that this one replaces.
-        own = self._output.checkpoints
-        self._output.remove([p for p in own if int(p.name.rpartition("-")[2]) > len(self._log)])
+        self._output.begin(len(self._log))
 
     def _advance(self, journal: Journal, on_step: OnStep) -> None:
         options, steps = self._options, self._recipe.steps
@@ -114,7 +112,11 @@ class Trainer:
             journal.add(entry)
         if due(options.save_steps):
             self._save()
-        on_step(dict(entry))
+        try:
+            on_step(dict(entry))
+        except BaseException:  # That is how a caller stops early.
+            self._save()
+            raise
 
     def _step(self, step: int) -> LogEntry:
         began, options, recipe, crew = time.perf_counter(), self._options, self._recipe, self._crew
@@ -178,7 +180,8 @@ class Trainer:
             for kind in snapshots.MOMENTS:
                 snapshots.write_moment(folder, kind, self._crew.read(kind))
             snapshots.write_state(
-                folder, State(recipe.model.name, recipe.settings, recipe.data, *scale, self._log)
+                folder,
+                State(recipe.base, recipe.began, recipe.settings, recipe.data, *scale, self._log),
             )
         self._saved = step
 

@@ -162,6 +162,9 @@ def test_falcontunes_line(run, tmp_path, monkeypatch):
     )
     assert_same_adapter(Path("alpaca_lora"), Path("b"), tolerance=0)
 
+    code, _, err = run(*line, "--resume_checkpoint", "alpaca_lora/checkpoint-2")
+    assert (code, "would replace the later checkpoint-6" in err) == (2, True)
+
     Path("b/checkpoint-9").mkdir()
     torch.save(read_adapter(Path("b")), "b/checkpoint-9/pytorch_model.bin")
     for output, start in (("c", "--lora_apply_dir=b"), ("d", "--resume_checkpoint=b/checkpoint-9")):

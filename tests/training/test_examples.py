@@ -1,5 +1,7 @@
 """Which tokens a row becomes, and which of them count."""
 
+from datetime import datetime
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -39,7 +41,9 @@ class Reader:
 
     def encode(self, *rows, cutoff=2048, **options):
         ends = frozenset([self.tokenizer.end_token])
-        encoder = examples.Encoder(self.prompts(cutoff), ends, TrainOptions(**options))
+        encoder = examples.Encoder(
+            self.prompts(cutoff), ends, TrainOptions(**options), datetime(2020, 1, 2)
+        )
         return encoder.encode(check_rows(numbered(rows)))
 
     def counted(self, example):
@@ -75,6 +79,50 @@ def test_a_template_that_rewrites_earlier_turns_gives_an_example_per_answer(tiny
     assert list(map(reader.counted, found)) == ["Hello.</s>", "Four</s>", "Just so!</s>"]
     for example, turn in zip(found, (2, 4, 6), strict=True):
         assert example.tokens[~example.counted].tolist() == reader.prompts().read_chat(CHAT[:turn])
+
+
+OPENS = TURNS.replace("'<s>assistant\n'", "'<s>assistant\n<think>\n'")
+DROPS = TURNS.replace("m.content", "m.content.split('</think>')[-1]")
+
+
+@pytest.mark.parametrize(
+    ("template", "answer", "learned"),
+    [
+        (OPENS, {"content": "<think>\nhm</think>4"}, "hm</think>4"),
+        (OPENS, {"content": "4", "reasoning_content": "hm"}, "hm\n</think>\n\n4"),
+        (OPENS, {"content": "4"}, "\n</think>\n\n4"),
+        (DROPS, {"content": "<think>hm</think>4"}, "<think>hm</think>4"),
+        (TURNS, {"content": "4", "reasoning_content": "hm"}, "<think>\nhm\n</think>\n\n4"),
+    ],
+    ids=range(5),
+)
+def test_thinking_is_learned_as_the_model_would_write_it(tiny, template, answer, learned):
+    reader = Reader(tiny, template)
+    [example] = reader.encode({"messages": [CHAT[1], {"role": "assistant"} | answer]}).examples
+    assert reader.counted(example) == f"{learned}</s>"
+
+
+def test_tool_calls_are_learned_or_refused(tiny, reader):
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}],
+    }
+    writing = Reader(
+        tiny,
+        TURNS.replace(
+            "m.content", "m.tool_calls[0].function | tojson if m.tool_calls else m.content"
+        ),
+    )
+    [example] = writing.encode({"messages": [CHAT[1], call]}).examples
+    assert writing.counted(example) == '{"name": "add", "arguments": {"a": 1}}</s>'
+    with pytest.raises(InputError, match="leaves this row's tool calls out"):
+        reader.encode({"messages": [CHAT[1], call]})
+
+
+def test_a_template_prints_the_day_on_which_the_run_began(tiny):
+    reader = Reader(tiny, "{{ strftime_now('%d %b %Y') }}" + TURNS)
+    [example] = reader.encode({"messages": CHAT}).examples
+    assert reader.inner.decode(example.tokens).startswith("02 Jan 2020")
 
 
 def test_a_chat_needs_a_template(tiny):

@@ -11,7 +11,7 @@ import pytest
 from raysharded import InputError
 from raysharded.training import files
 from raysharded.training.files import read_records
-from raysharded.training.rows import Chat, Instruction, Pair, Text, check_rows
+from raysharded.training.rows import Chat, Instruction, Pair, Text, Tokens, check_rows
 
 ROWS = [
     {"instruction": 'Say "hi", twice; now.', "input": "", "output": "hi,\n\nhi"},
@@ -59,6 +59,8 @@ FORMS = {
     ),
     "extra-fields.json": json.dumps(changed(text="the whole prompt", id=7)),
     "number.jsonl": LINES.replace('"42"', "42"),
+    "splits.json": json.dumps({"train": ROWS, "test": ROWS[:1]}),
+    "joined.csv": table().replace("翻译", "\ufeffinstruction,input,output\n翻译"),
     "commas.csv": table(),
     "semicolons.csv": table(";", between=";;\n\n"),
     "excel.csv": "sep=;\n" + table(";"),
@@ -112,6 +114,36 @@ def test_each_shape_is_recognised_and_a_bad_row_named(tmp_path, shape):
             read(tmp_path, name, text)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "samples"),
+    [
+        (
+            "a.txt",
+            "Images, text, and so on\na, b, c",
+            [Text("Images, text, and so on"), Text("a, b, c")],
+        ),
+        ("a.csv", 'text\na, b\n"c,\nd"', [Text("a, b"), Text("c,\nd")]),
+        ("a.tsv", 'prompt\tcompletion\n"Hi," she said.\t"b', [Pair('"Hi," she said.', '"b')]),
+        ("a.json", '{"data": [1], "text": "a"}', [Text("a")]),
+        (
+            "a.json",
+            '{"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1]}',
+            [Tokens([5, 6], [True] * 2)],
+        ),
+        ("a.txt", "café".encode("cp1252"), [Text("café")]),
+    ],
+    ids=range(6),
+)
+def test_what_only_looks_like_something_else(tmp_path, name, content, samples):
+    assert read(tmp_path, name, content) == samples
+
+
+def test_content_that_has_no_place_is_mentioned(tmp_path, logged):
+    row = {"instruction": "a", "output": "b", "history": [["c", "d"]], "system": "", "id": 1}
+    read(tmp_path, "a.json", json.dumps(row))
+    assert "no place for: history." in logged.text
+
+
 def test_a_table_may_hold_conversations(tmp_path):
     cell = json.dumps(TURNS).replace('"', '""')
     assert read(tmp_path, "a.csv", f'id, messages\n1, "{cell}"\n') == [Chat(TURNS, [1], None)]
@@ -155,6 +187,8 @@ def test_plain_text(tmp_path, sample_by, texts):
         ("a.csv", "\nquestion,answer\na,b\n", "line 2: the header must name"),
         ("a.csv", "prompt,completion\n", "no rows"),
         ("a.json", "", "no rows"),
+        ("a.json", '{"text": "a", "output": "b"}', "no prompt for its answer"),
+        ("a.txt", "Grüße\ncaf".encode() + b"\xe9", "line 2: a byte is not UTF-8"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\x00\xff", "not a text file"),
     ],
     ids=lambda value: str(value)[:24],

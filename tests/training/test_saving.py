@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from raysharded import InputError, RayShardedError
 from raysharded.training import journal, snapshots
 from raysharded.training import output as output_module
 from raysharded.training.output import Output
-from tests.support import edit_json, load_in_process
+from tests.support import edit_json, load_in_process, save_adapter, wait_until
 from tests.training.reference import assert_same_adapter, random_rows, read_log
 
 ROWS = random_rows(11)
@@ -74,12 +75,42 @@ def test_an_interrupt_saves_and_resuming_changes_nothing(tiny, model, unbroken, 
         model.finetune(
             ROWS, tmp_path, on_step=interrupt, **RUN | {"save_steps": 0, "eval_steps": 1}
         )
-    assert names(tmp_path) == ["checkpoint-3", "log.jsonl"]
+    assert names(tmp_path) == [".unfinished", "checkpoint-3", "log.jsonl"]
     with load_in_process(tiny, stages=stages) as other:
         resumed = other.finetune(ROWS, tmp_path, resume=True)
     assert resumed.losses == pytest.approx(unbroken.losses, abs=0 if stages == 2 else 1e-5)
     assert resumed.val_losses == pytest.approx(unbroken.val_losses, abs=1e-5)
     assert_same_adapter(tmp_path, Path(unbroken.output))
+
+
+def test_a_callbacks_error_and_closing_the_model_save_too(tiny, unbroken, tmp_path):
+    with load_in_process(tiny, stages=2) as model, ThreadPoolExecutor() as threads:
+        with pytest.raises(ZeroDivisionError):
+            model.finetune(
+                ROWS, tmp_path, on_step=lambda e: 1 / (2 - e["step"]), **RUN | {"save_steps": 0}
+            )
+        assert "checkpoint-2" in names(tmp_path)
+        steps = []
+        run = threads.submit(
+            model.finetune, ROWS, tmp_path, resume=True, steps=10**6, on_step=steps.append
+        )
+        wait_until(lambda: steps)
+        model.close()
+        with pytest.raises(RayShardedError, match="closed"):
+            run.result()
+    assert f"checkpoint-{steps[-1]['step']}" in names(tmp_path)
+
+
+def test_a_resumed_run_keeps_its_first_day_and_its_adapters_shape(model, tiny, tmp_path, logged):
+    save_adapter(tiny, tmp_path / "start")
+    settings = {"adapter": tmp_path / "start", "lora_r": 9, "resume": True}
+    model.finetune(ROWS, tmp_path / "out", steps=1, **settings)
+    edit_json(tmp_path / "out/checkpoint-1/state.json", began="2020-01-02T03:04:05", model="other")
+    model.finetune(ROWS, tmp_path / "out", steps=2, **settings)
+    model.finetune(ROWS, tmp_path / "out", steps=3, resume=True, lora_r=4)
+    state = json.loads((tmp_path / "out/checkpoint-3/state.json").read_text())
+    assert (state["began"], state["settings"]["lora_r"]) == ("2020-01-02T03:04:05", 4)
+    assert "was trained on other, not on" in logged.text
 
 
 def test_cancelling_the_async_twin_saves_too(model, tmp_path):
@@ -113,13 +144,16 @@ def test_a_run_resumes_from_its_folder_as_it_was_at_any_moment(model, tmp_path):
         if frame.f_code.co_filename not in watched:
             return None
         state = tuple((path, path.stat().st_size) for path in sorted(source.rglob("*")))
-        if state and state not in states:
+        began = (source / ".unfinished").exists() and not (source / "checkpoint-1/old").exists()
+        if (began or states) and state not in states:
             states[state] = shutil.copytree(source, tmp_path / f"killed-{len(states)}")
         return on_line
 
+    model.finetune(ROWS, source, steps=1, lora_r=1)
+    (source / "checkpoint-1/old").touch()  # Until that is gone, --resume means the earlier run.
     threading.settrace(on_line)
     try:
-        expected = model.finetune(ROWS, source, **run)
+        expected = model.finetune(ROWS, source, overwrite=True, **run)
     finally:
         threading.settrace(None)
     assert len(states) > 25
@@ -146,7 +180,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(model, unbroken, tmp_path, monke
         model.finetune(ROWS, tmp_path, on_step=fill, **RUN | {"save_total_limit": 1})
     monkeypatch.undo()
     assert (names(tmp_path), contents(tmp_path / "checkpoint-2")) == (
-        ["checkpoint-2", "log.jsonl"],
+        [".unfinished", "checkpoint-2", "log.jsonl"],
         before,
     )
     assert model.finetune(ROWS, tmp_path, resume=True).losses == unbroken.losses
@@ -200,6 +234,7 @@ def test_nothing_is_overwritten_unasked(model, unbroken, tmp_path):
         ("raysharded.json", {"version": 2}, "version 2; this release reads 1"),
         ("state.json", {"log": [{"step": 2, "loss": 1}]}, "damaged"),
         ("second_moment.safetensors", None, "damaged.*the one before"),
+        ("adapter_model.safetensors", None, "damaged.*the one before"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_read_is_named(

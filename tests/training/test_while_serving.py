@@ -126,6 +126,21 @@ def test_the_prefix_cache_follows_an_adapter_that_is_trained_further(tiny, tmp_p
             model.finetune(ROWS, tmp_path, name="a", overwrite=True, lora_r=64)
 
 
+def test_a_run_holds_its_name_and_its_room_from_the_start(tiny, tmp_path):
+    support.save_adapter(tiny, tmp_path / "other")
+    with load_in_process(tiny, max_adapters=1) as model:
+
+        def load(_):
+            for name, message in (("a", "is being trained"), ("b", "none is left")):
+                with pytest.raises(InputError, match=message):
+                    model.load_adapter(name, tmp_path / "other")
+            raise EOFError
+
+        with pytest.raises(EOFError):
+            model.finetune(ROWS, tmp_path / "a", name="a", on_step=load)
+        model.load_adapter("a", tmp_path / "other")
+
+
 def test_runs_take_turns(tiny, tmp_path):
     with load_in_process(tiny, stages=2) as model, ThreadPoolExecutor() as threads:
         runs = [threads.submit(model.finetune, ROWS, tmp_path / name, **RUN) for name in "abc"]
@@ -149,4 +164,4 @@ def test_a_failed_run_leaves_a_model_that_works_and_a_closed_model_ends_a_run(
         support.assert_matches(model, oracle)
         assert model.finetune(ROWS, tmp_path / "b", resume=True).losses == expected
         with pytest.raises(RayShardedError, match="closed"):
-            model.finetune(ROWS, tmp_path / "c", on_step=lambda _: model.close())
+            model.finetune(ROWS, tmp_path / "c", steps=9, on_step=lambda _: model.close())

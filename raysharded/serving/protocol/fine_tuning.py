@@ -17,7 +17,7 @@ from raysharded.training.recipe import Wishes
 from raysharded.training.rows import check_rows
 from raysharded.tuning import Tuning
 
-_FolderName = Annotated[StrictStr, Field(pattern=r"^\w[\w.-]{0,63}$")]
+_FolderName = Annotated[StrictStr, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
 _Number = Annotated[float, Field(gt=0)] | Literal["auto"]
 
 

@@ -105,6 +105,8 @@ def test_a_job_that_diverges_says_so(trainer):
         ({"examples": [{"input_ids": [1, 10**20]}]}, 400, "outside the model's vocabulary"),
         ({"name": "../escape"}, 400, "name: "),
         ({"name": ".."}, 400, "name: "),
+        ({"name": "𠀀" * 64}, 400, "name: "),
+        ({"warmup_steps": 10**400}, 400, "warmup_steps: "),
         ({"name": "x\n"}, 400, "name: "),
         ({"name": "tiny"}, 400, "base model's name"),
         ({"name": "link", "overwrite": True}, 400, "is a link"),
@@ -153,5 +155,12 @@ def test_the_command_drives_a_job_and_fetches_its_adapter(trainer, tmp_path, cap
     assert "remote" in trainer.model.adapters
     assert_same_adapter(tmp_path / "remote", tmp_path / "local", tolerance=0)
     assert main(line) == 2
+    assert main([*line, "--resume", "--name", "unknown"]) == 2
+    assert main([*line, "--resume", "--output", str(tmp_path / "local")]) == 2
+    trainer.model.unload_adapter("remote")
+    assert main([*line, "--resume", "--steps", "4"]) == 0
+    assert_same_adapter(tmp_path / "remote", trainer.root / "remote/checkpoint-4", tolerance=0)
+    assert main([*line, "--overwrite", "--steps", "1", "--output", str(tmp_path / "local")]) == 0
+    assert len(list((tmp_path / "local").iterdir())) == 3
     assert main([*line, "--overwrite", "--server", f"127.0.0.1:{support.free_port()}"]) == 1
     assert "No answer from" in capsys.readouterr().err
