@@ -57,6 +57,8 @@ def test_twenty_steps_give_pefts_losses_over_any_split(tmp_path, name):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_trains_and_peft_loads_the_result(tmp_path, family):
+    if "some dense" in family:  # Older ones take a dense layer's MLP for the experts'.
+        pytest.importorskip("peft", minversion="0.22")
     folder, run = save_llama(tmp_path / "model", **FAMILIES[family]), RUN | {"steps": 4}
     with load_in_process(folder, stages=2) as model:
         model.finetune(ROWS, tmp_path / "start", steps=1, lr=0)
