@@ -41,10 +41,11 @@ def counts(made):
 def test_a_plan_fits_and_a_refusal_says_what_would(seed):
     rng = random.Random(seed)
     shape, stages = rng.choice(list(SHAPES)), rng.randint(1, 4)
+    own = SHAPES[shape].context
     options = {
         "quantize": rng.choice(["nf4", "int4", "int8"]),
         "gpu_memory": [rng.uniform(1, 24) for _ in range(stages)],
-        "max_context": rng.choice([None, 500, 2048, SHAPES[shape].context]),
+        "max_context": rng.choice([None, 500, min(2048, own), own]),
         "kernels": rng.choice(["auto", "torch"]),
     }
     devices = gpus(*[200] * stages)
@@ -56,7 +57,7 @@ def test_a_plan_fits_and_a_refusal_says_what_would(seed):
         budgets = re.search(r"--gpu-memory (.*)\.$", str(error))[1]
         made = plan(shape, devices, **options | {"gpu_memory": budgets})
     else:
-        if not options["max_context"] and made.limits.context < SHAPES[shape].context:
+        if not options["max_context"] and made.limits.context < own:
             try:
                 longer = plan(shape, devices, **options | {"max_context": made.limits.context + 1})
                 assert made.limits.context >= 2048 and longer.economies
