@@ -13,7 +13,7 @@ import torch
 
 from raysharded.checkpoint.adapter_config import AdapterConfig
 from raysharded.checkpoint.containers import forget_whole_files
-from raysharded.checkpoint.locate import Source, locate, read_json
+from raysharded.checkpoint.locate import Source, locate, read_versioned_json
 from raysharded.checkpoint.survey import same_values
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import Template, existing_path
@@ -103,9 +103,7 @@ class Adapter:
 def _read_template(path: Path) -> Template | None:
     if not path.is_file():
         return None
-    notes = read_json(path)
-    if (version := notes.get("version")) != NOTES_VERSION:
-        raise InputError(f"{path} has version {version!r:.20}; this release reads {NOTES_VERSION}.")
+    notes = read_versioned_json(path, NOTES_VERSION)
     if (template := notes.get("template")) not in (None, *get_args(Template)):
         raise InputError(f"{path} names the template {template!r:.40}, which is not known.")
     return template

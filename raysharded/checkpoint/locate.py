@@ -145,3 +145,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object.")
     return content
+
+
+def read_versioned_json(path: Path, version: int) -> dict[str, Any]:
+    """One of our own files, less its version."""
+    content = read_json(path)
+    if (stated := content.pop("version", None)) != version:
+        raise InputError(f"{path} has version {stated!r:.20}; this release reads {version}.")
+    return content

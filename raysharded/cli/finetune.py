@@ -61,14 +61,13 @@ def _finetune_here(
     if arguments.checkpoint:
         log.warning("--checkpoint changes nothing: an adapter is never merged into the model.")
     wishes = _wishes(arguments, options, loading, where)
-    kernels = "torch" if arguments.backend == "torch" else loading.kernels
 
     with Output(where, options.resume, options.overwrite) as output:
-        blueprint = Blueprint(loading.model_copy(update={"adapter": {}, "kernels": kernels}))
+        blueprint = Blueprint(loading.model_copy(update={"adapter": {}}))
         blueprint.open_local_weights()
         with progress_bar("Tokenizing") as on_progress:
             recipe = Recipe(wishes, rows, blueprint.checkpoint, output, on_progress)
-        done = len(recipe.earlier.log) if recipe.earlier else 0
+        done = len(recipe.earlier_log)
         if arguments.skip:
             recipe.steps = done
         blueprint.training = recipe.needs

@@ -34,8 +34,6 @@ def run(arguments: Namespace) -> None:
     if arguments.input is not None and mode != "instruction":
         raise InputError("--input goes with --instruction.")
     options = options_from(arguments, LoadOptions)
-    if arguments.backend == "torch":
-        options = options.model_copy(update={"kernels": "torch"})
     adapter = chosen_adapter(arguments, options)
     blueprint = Blueprint(options)
     preset = blueprint.checkpoint.preset

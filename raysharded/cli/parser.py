@@ -225,7 +225,10 @@ def given(arguments: argparse.Namespace, schema: type[Schema]) -> dict[str, Any]
 
 
 def options_from(arguments: argparse.Namespace, schema: type[Options]) -> Options:
-    return schema.resolve(arguments.config, **given(arguments, schema))
+    options = schema.resolve(arguments.config, **given(arguments, schema))
+    if getattr(arguments, "backend", None) == "torch":  # falcontune's flag.
+        return options.model_copy(update={"kernels": "torch"})
+    return options
 
 
 def training_options_from(arguments: argparse.Namespace) -> FinetuneOptions:

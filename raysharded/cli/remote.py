@@ -24,7 +24,7 @@ from raysharded.training.files import MAX_JOB_BYTES, Record
 from raysharded.training.output import LOG_FILE, Output
 from raysharded.training.rows import check_rows
 from raysharded.training.snapshots import ADAPTER_FILES
-from raysharded.training.trainer import Trained
+from raysharded.training.trainer import Trained, summarize
 
 log = logging.getLogger(__name__)
 
@@ -123,10 +123,8 @@ def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Recor
     log.info("The server now serves %s.", job["name"])
     if folder:
         _fetch(server, path, folder)
-    checked = {entry["step"]: entry["val_loss"] for entry in entries if "val_loss" in entry}
     result = str(folder.absolute()) if folder else job["name"]
-    losses = [entry["loss"] for entry in entries]
-    return Trained(losses, job["examples"], result, checked, job["cut"], job["skipped"])
+    return summarize(entries, job["examples"], result, job["cut"], job["skipped"])
 
 
 def _fetch(server: _Server, path: str, folder: Path) -> None:

@@ -44,7 +44,7 @@ class Footprint:
         """Weights that one token's decode step reads."""
         packed = [sum(self._packed_values(x) * n for x, n in self.used(layer)) for layer in layers]
         self.unpacked_per_step = PerLayer(spec, packed, self._packed_values(spec.head))
-        widths = [sum(map(lora_width, shared_linears(layer))) * self._size for layer in layers]
+        widths = [sum(map(lora_width, _shared(layer))) * self._size for layer in layers]
         self.adapter_per_rank = PerLayer(spec, widths)
         """Of an adapter on every linear of the layers but the experts'."""
 
@@ -91,11 +91,11 @@ class Footprint:
 
     def used(self, layer: LayerSpec) -> Iterator[tuple[LinearSpec, float]]:
         """Each linear, with the share of tokens that go through it."""
-        mixture, shared = self.spec.mixture, shared_linears(layer)
+        mixture, shared = self.spec.mixture, _shared(layer)
         routed = mixture.chosen / mixture.experts if mixture else 1.0
         return ((linear, 1.0 if linear in shared else routed) for linear in layer.linears)
 
 
-def shared_linears(layer: LayerSpec) -> list[LinearSpec]:
+def _shared(layer: LayerSpec) -> list[LinearSpec]:
     """The linears that every token goes through."""
     return [layer.qkv, layer.out, *([layer.router] if layer.router else layer.mlps[0])]

@@ -30,14 +30,14 @@ class Job:
         self._log: list[LogEntry] = []
         tuning = start(self._log.append)
         recipe, options = tuning.recipe, tuning.recipe.options
-        self._log[:0] = recipe.earlier.log if recipe.earlier else []
+        self._log[:0] = recipe.earlier_log
         self.folder, self.ended = recipe.output.path, threading.Event()
         self._labels |= {
             "seed": options.seed,
             "hyperparameters": {"batch_size": options.batch_size},
             "settings": recipe.settings,
             "steps": recipe.steps,
-            "resumed_step": len(recipe.earlier.log) if recipe.earlier else 0,
+            "resumed_step": len(recipe.earlier_log),
             "examples": recipe.rows,
             "cut": len(recipe.encoded.cut),
             "skipped": len(recipe.encoded.skipped),

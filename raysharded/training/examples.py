@@ -29,6 +29,10 @@ class Example(NamedTuple):
     """Per token: whether predicting it counts in the loss. Never so for the first."""
 
 
+def count_targets(examples: list[Example]) -> int:
+    return sum(int(example.counted.sum()) for example in examples)
+
+
 @dataclass
 class Encoded:
     examples: list[Example] = field(default_factory=list)
@@ -179,10 +183,9 @@ def report(encoded: Encoded, rows: int, cutoff: int) -> None:
     if not encoded.examples:
         raise InputError(f"Nothing is left to learn: every row has {why}.")
     tokens = sum(len(example.tokens) for example in encoded.examples)
-    counted = sum(example.counted.sum() for example in encoded.examples)
     log.info(
         "%d rows give %d examples of %d tokens, of which %d count in the loss.",
-        *(rows, len(encoded.examples), tokens, counted),
+        *(rows, len(encoded.examples), tokens, count_targets(encoded.examples)),
     )
     if cut:
         log.warning("%d row(s) were cut to %d tokens. The first: %s.", len(cut), cutoff, cut[0])

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from raysharded.training import batches, examples, lora
 from raysharded.training.journal import check_tensorboard
 from raysharded.training.output import Output
 from raysharded.training.rows import Instruction, Row
-from raysharded.training.snapshots import State, read_state
+from raysharded.training.snapshots import LogEntry, State, read_state
 
 log = logging.getLogger(__name__)
 
@@ -95,10 +96,15 @@ class Recipe:
             )
 
     @property
+    def earlier_log(self) -> list[LogEntry]:
+        """The steps that were taken before a resume."""
+        return self.earlier.log if self.earlier else []
+
+    @cached_property
     def needs(self) -> Needs:
         options, every = self.options, self.encoded.examples
         lengths = sorted((len(example.tokens) for example in every), reverse=True)
-        share = sum(int(example.counted.sum()) for example in every) / sum(lengths)
+        share = examples.count_targets(every) / sum(lengths)
         dropout = options.lora_dropout > 0
         return Needs(
             self.targets, dropout, lengths[0], sum(lengths[: options.examples_at_once]), share

@@ -22,7 +22,7 @@ from raysharded.checkpoint.adapter import (
     WEIGHTS_FILE,
     matrix_key,
 )
-from raysharded.checkpoint.locate import read_json
+from raysharded.checkpoint.locate import read_versioned_json
 from raysharded.config import Template
 from raysharded.errors import InputError, summary
 from raysharded.model.trainable import Kind, Matrices
@@ -71,11 +71,7 @@ def write_state(folder: Path, state: State) -> None:
 def read_state(folder: Path) -> State:
     """Also checks that the checkpoint's other files are whole."""
     path = folder / STATE_FILE
-    stored = read_json(path)
-    if (version := stored.pop("version", None)) != CHECKPOINT_VERSION:
-        raise InputError(
-            f"{path} has version {version!r:.20}; this release reads {CHECKPOINT_VERSION}."
-        )
+    stored = read_versioned_json(path, CHECKPOINT_VERSION)
     try:
         state = TypeAdapter(State).validate_python(stored)
         datetime.fromisoformat(state.began)

@@ -20,7 +20,7 @@ from raysharded.stage import orders
 from raysharded.training import lora, snapshots
 from raysharded.training.batches import Packer
 from raysharded.training.crew import Crew, StoppedError
-from raysharded.training.examples import Example
+from raysharded.training.examples import count_targets
 from raysharded.training.journal import Journal
 from raysharded.training.rates import LossScale, learning_rate
 from raysharded.training.recipe import Recipe
@@ -44,6 +44,13 @@ class Trained:
     skipped: int
 
 
+def summarize(
+    entries: list[LogEntry], examples: int, output: str, cut: int, skipped: int
+) -> Trained:
+    checked = {entry["step"]: entry["val_loss"] for entry in entries if "val_loss" in entry}
+    return Trained([entry["loss"] for entry in entries], examples, output, checked, cut, skipped)
+
+
 class Trainer:
     def __init__(self, recipe: Recipe, plan: Plan, crew: Crew) -> None:
         self._recipe, self._options, self._crew = recipe, recipe.options, crew
@@ -54,7 +61,7 @@ class Trainer:
             plan.training_tokens,
             recipe.options.micro_batch_size,
         )
-        self._log = list(earlier.log) if earlier else []
+        self._log = list(recipe.earlier_log)
         self._saved = len(self._log)
         self._scale = LossScale(earlier.loss_scale, earlier.clean_steps) if earlier else LossScale()
         self._float16 = plan.dtype == torch.float16
@@ -78,10 +85,8 @@ class Trainer:
             raise StageError(f"{str(error).rstrip('.')}. {output.advice}") from None
         with output.new_adapter() as folder:
             self._write_adapter(folder, weights)
-        losses = [entry["loss"] for entry in self._log]
-        checked = {entry["step"]: entry["val_loss"] for entry in self._log if "val_loss" in entry}
         counts = (len(recipe.encoded.cut), len(recipe.encoded.skipped))
-        return Trained(losses, recipe.rows, str(output.path), checked, *counts)
+        return summarize(self._log, recipe.rows, str(output.path), *counts)
 
     def _begin(self) -> None:
         recipe, crew = self._recipe, self._crew
@@ -124,7 +129,7 @@ class Trainer:
         batches = self._packer.pack(
             examples, recipe.batches.noise(step) if options.lora_dropout else None
         )
-        counted = _count_targets(examples)
+        counted = count_targets(examples)
         while True:
             scale = self._scale.value if self._float16 else 1.0
             loss = self._finite("loss", crew.run(batches, scale / counted) / counted, step + 1)
@@ -154,7 +159,7 @@ class Trainer:
         held, size = self._recipe.validation, max(self._options.batch_size, 64)
         groups = (self._packer.pack(held[at : at + size], None) for at in range(0, len(held), size))
         total = sum(self._crew.run(batches, None) for batches in groups)
-        return self._finite("validation loss", total / _count_targets(held), len(self._log))
+        return self._finite("validation loss", total / count_targets(held), len(self._log))
 
     def _finite(self, what: str, value: float, step: int) -> float:
         if not math.isfinite(value):
@@ -191,7 +196,3 @@ class Trainer:
             model.spec, recipe.targets, model.name, self._options.lora_dropout
         )
         snapshots.write_adapter(folder, config, recipe.template, weights)
-
-
-def _count_targets(examples: list[Example]) -> int:
-    return sum(int(example.counted.sum()) for example in examples)
