@@ -162,7 +162,7 @@ class Runtime:
         self.tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
         self.prompts = PromptReader(self.tokenizer, checkpoint.spec.vocabulary, plan.limits.context)
         options = blueprint.options
-        self.engine = Engine(pipeline, plan, options.step_timeout, options.prefix_cache)
+        self.engine = Engine(pipeline, plan, options.step_timeout or 600, options.prefix_cache)
         # Registered after Ray's own handler, so it runs first.
         atexit.register(self.close)
 

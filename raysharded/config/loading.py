@@ -72,6 +72,11 @@ class LoadOptions(Schema):
     gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_list)] | None = (
         Field(None, min_length=1, description="which visible GPUs, in pipeline order")
     )
+    num_gpus: Annotated[int, Field(ge=0, le=1024)] | None = Field(
+        None,
+        description="GPUs to book for the model, waiting for them if need be; 0 runs it on CPUs; "
+        "default: one per stage, as far as there are any",
+    )
     gpu_memory: Annotated[tuple[Gibibytes, ...], BeforeValidator(_to_list)] | None = Field(
         None, min_length=1, description="one budget per stage, in GiB unless a unit is given"
     )
@@ -105,8 +110,12 @@ class LoadOptions(Schema):
     )
     cuda_graphs: bool = Field(True, description="replay decode steps as CUDA graphs")
     prefix_cache: bool = Field(True, description="share KV between prompts that begin alike")
-    step_timeout: float = Field(
-        600, gt=0, le=86400, description="seconds after which a silent stage counts as dead"
+    step_timeout: Annotated[float, Field(gt=0, le=86400)] | None = Field(
+        None,
+        description="seconds after which a silent stage is replaced; default: 120, on CPUs 600",
+    )
+    placement_timeout: float = Field(
+        60, ge=0, le=86400, description="seconds to wait for a cluster to have the GPUs"
     )
 
     @model_validator(mode="after")
@@ -120,12 +129,27 @@ class LoadOptions(Schema):
             )
         if self.gpus and len(set(self.gpus)) < len(self.gpus):
             raise ValueError("--gpus names a GPU twice; to share GPUs, raise --stages")
-        if self.gpus and len(self.gpus) > (stages := self.stage_count(len(self.gpus))):
-            raise ValueError(f"--gpus names {len(self.gpus)} GPUs for only {stages} stage(s)")
+        if self.gpus and self.num_gpus is not None:
+            raise ValueError("--gpus and --num-gpus exclude each other")
+        named, stages = len(self.gpus or ()), self.stage_count(0)
+        if named > stages * self.copies:
+            raise ValueError(f"--gpus names {named} GPUs for only {stages * self.copies} stage(s)")
+        if (self.num_gpus or 0) > stages:
+            raise ValueError(f"--num-gpus asks for {self.num_gpus} GPUs for only {stages} stage(s)")
         return self
 
+    @property
+    def copies(self) -> int:
+        """The most pipelines that run side by side."""
+        return 1
+
     def stage_count(self, gpus: int) -> int:
-        return self.stages or len(self.gpu_memory or ()) or gpus or 1
+        """Of one pipeline, where all of them together have that many GPUs."""
+        if self.num_gpus is None:
+            own = (len(self.gpus or ()) or gpus) // self.copies
+        else:
+            own = self.num_gpus
+        return self.stages or len(self.gpu_memory or ()) or own or 1
 
     @classmethod
     def resolve(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:
@@ -157,6 +181,19 @@ class ServeOptions(LoadOptions):
     drain_timeout: float = Field(
         60, ge=0, le=86400, description="seconds that requests under way get after SIGTERM"
     )
+    replicas: Annotated[int, Field(ge=1, le=256)] = Field(
+        1, description="whole pipelines that serve side by side"
+    )
+    max_replicas: Annotated[int, Field(ge=1, le=256)] | None = Field(
+        None, description="lets their number grow to this under load; default: --replicas"
+    )
+    target_requests: Count = Field(
+        64, description="running and waiting requests per replica, above which one is added"
+    )
+
+    @property
+    def copies(self) -> int:
+        return self.max_replicas or self.replicas
 
     @property
     def name(self) -> str:
@@ -168,6 +205,8 @@ class ServeOptions(LoadOptions):
             raise ValueError(
                 f"the model and an adapter are both called {self.name!r}; use NAME=DIR"
             )
+        if self.copies < self.replicas:
+            raise ValueError(f"--max-replicas {self.copies} is below --replicas {self.replicas}")
         if self.port == self.grpc_port and "grpc_port" in self.model_fields_set:
             raise ValueError(f"--port and --grpc-port are both {self.port}")
         return self
