@@ -17,7 +17,8 @@ from raysharded.engine import streams
 from raysharded.engine.prompts import Prompt
 from raysharded.engine.request import Output
 from raysharded.errors import InputError
-from raysharded.launch import Blueprint, Runtime
+from raysharded.launch import Blueprint
+from raysharded.runtime import Runtime
 from raysharded.training.files import numbered, read_records
 from raysharded.training.recipe import Wishes
 from raysharded.training.rows import check_rows
@@ -54,10 +55,11 @@ class ShardedModel:
 
     @property
     def stages(self) -> list[StageInfo]:
-        ranges = [stage.config.layers for stage in self._runtime.plan.stages]
+        pipeline, _, plan = self._runtime.engine.lineup
+        ranges = [stage.config.layers for stage in plan.stages]
         return [
             StageInfo((layers.start, layers.stop), seat.device, seat.node, seat.pid)
-            for layers, seat in zip(ranges, self._runtime.pipeline.seats, strict=True)
+            for layers, seat in zip(ranges, pipeline.seats, strict=True)
         ]
 
     @property

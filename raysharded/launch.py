@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import os
 import sys
 import time
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future
-from contextlib import closing, contextmanager, nullcontext
-from functools import cached_property, partial
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 
-import numpy as np
 import torch
 
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.checkpoint.checkpoint import Checkpoint
-from raysharded.config import GIB, LoadOptions, Method, Sampling
-from raysharded.engine.adapters import Adapters
+from raysharded.config import GIB, LoadOptions, Method
 from raysharded.engine.engine import Engine
-from raysharded.engine.grammar import Grammars, Guide
-from raysharded.engine.pipeline import LocalPipeline, Pipeline, assign_gpus
+from raysharded.engine.local import LocalFleet
+from raysharded.engine.pipeline import Fleet, Lineup, Pipeline, Seat, assign_gpus
 from raysharded.engine.prompts import PromptReader
-from raysharded.engine.request import Generation, LogitsRequest, Scoring
-from raysharded.engine.streams import Starter
 from raysharded.errors import InputError
 from raysharded.planning.plan import Plan, check_against_model, make_plan
+from raysharded.planning.succession import plan_successor
 from raysharded.planning.training import Needs, plan_training
+from raysharded.runtime import Runtime
 from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu
 from raysharded.terminal import OnProgress, format_bytes, progress_bar
 
@@ -43,11 +37,12 @@ class Blueprint:
         self.options = options
         self.address = options.address or os.environ.get("RAY_ADDRESS")
         self.checkpoint = Checkpoint(options, default_quantize)
-        stages = options.stage_count(len(options.gpus or ()))
-        check_against_model(self.checkpoint.spec, options, stages)
+        check_against_model(self.checkpoint.spec, options, options.stage_count(0))
         self.adapters: dict[str, Adapter] = {}
         self.training: Needs | None = None
         """Set for a model that only trains."""
+        self.replica = 0
+        """Which share of one machine's GPUs or cores it takes, where several run side by side."""
 
     def need_context(self, flag: str, tokens: int | None, default: int) -> int:
         """Plan for a measurement over that many tokens, and return how many it is."""
@@ -83,26 +78,43 @@ class Blueprint:
             return self._plan_on([DeviceInfo("cuda", "GPU", str(i), size) for i, size in sizes])
         if not self.address:
             return self._plan_on(self._local_devices(ask_free=True))
-        with closing(self._ray_pipeline()) as pipeline:
-            return self._plan_on([seat.info for seat in pipeline.seats])
+        with closing(self._ray_fleet()) as fleet:
+            return self._plan_for(fleet.assemble().seats)
 
     def start(self, in_process: bool = False, on_progress: OnProgress | None = None) -> Runtime:
         self.preflight()
         self._open(weights=True)
-        began = time.monotonic()
+        began, options = time.monotonic(), self.options
         bar = nullcontext(on_progress) if on_progress else progress_bar("Loading")
-        with bar as report:
-            pipeline = LocalPipeline(*self._local_seats()) if in_process else self._ray_pipeline()
-            try:
-                plan = self._plan_on([seat.info for seat in pipeline.seats])
-                _log_plan(plan, self.options)
-                pipeline.load(plan, self.checkpoint.files, report)
-                adapters = Adapters(pipeline, plan, self.adapters)
-                log.info("Loaded in %.1f s.", time.monotonic() - began)
-                return Runtime(self, plan, pipeline, adapters)
-            except BaseException:
-                pipeline.close()
-                raise
+        with bar as report, ExitStack() as undo:
+            fleet = LocalFleet(*self._local_seats()) if in_process else self._ray_fleet()
+            undo.callback(fleet.close)
+            pipeline = fleet.assemble()
+            plan = self._plan_for(pipeline.seats)
+            _log_plan(plan, pipeline.seats, options)
+            pipeline.load(plan, self.checkpoint.files, report)
+            pipeline.probe()
+            patience = options.step_seconds(plan.stages[0].device.kind)
+            engine = Engine(Lineup(pipeline, plan, plan), patience, options.prefix_cache)
+            undo.callback(engine.close)
+            reload = partial(self._reload, plan)
+            runtime = Runtime(self.checkpoint, fleet, engine, reload, options.placement_timeout)
+            undo.callback(runtime.close)
+            for name, adapter in self.adapters.items():
+                runtime.adapters.load(name, adapter)
+            log.info("Loaded in %.1f s.", time.monotonic() - began)
+            undo.pop_all()
+            return runtime
+
+    def _reload(self, first: Plan, runtime: Runtime, pipeline: Pipeline) -> Plan:
+        last, adapters = runtime.engine.lineup.loaded_plan, runtime.adapters
+        devices = {seat.post: seat.info for seat in pipeline.seats}
+        anew = partial(self._make_plan, adapters.ranks)
+        plan = plan_successor(first, last, self.options, devices, adapters.fit, anew)
+        if [stage.config for stage in plan.stages] != [stage.config for stage in last.stages]:
+            _log_plan(plan, pipeline.seats, self.options)
+        pipeline.load(plan, self.checkpoint.files, lambda *_: None)
+        return plan
 
     def _open(self, weights: bool, optional: bool = False) -> None:
         checkpoint, unseen = self.checkpoint, self.checkpoint.files is None
@@ -114,131 +126,63 @@ class Blueprint:
                 for name, where in self.options.adapter.items()
             }
 
+    def _plan_for(self, seats: list[Seat]) -> Plan:
+        try:
+            return self._plan_on([seat.info for seat in seats])
+        except InputError as error:
+            if len({seat.node for seat in seats}) == 1 and not self.address:
+                raise
+            places = ", ".join(f"{seat.node} ({seat.device})" for seat in seats)
+            raise InputError(f"{error} The stages are on {places}.") from None
+
     def _plan_on(self, devices: list[DeviceInfo]) -> Plan:
-        given = (self.checkpoint.spec, self.checkpoint.storage, self.options, devices)
+        ranks = [adapter.ranks for adapter in self.adapters.values()]
+        return self._make_plan(ranks, self.options, devices)
+
+    def _make_plan(
+        self, adapters: Sequence[Mapping[str, int]], options: LoadOptions, devices: list[DeviceInfo]
+    ) -> Plan:
+        given = (self.checkpoint.spec, self.checkpoint.storage, options, devices)
         if self.training:
             return plan_training(*given, self.training)
-        return make_plan(*given, [adapter.ranks for adapter in self.adapters.values()])
+        return make_plan(*given, adapters)
 
     def _stage_count(self, gpus: int) -> int:
-        return self.options.stage_count(
-            len(self.options.gpus or ()) or min(gpus, self.checkpoint.spec.layers)
-        )
+        options = self.options
+        return options.stage_count(min(gpus, self.checkpoint.spec.layers * options.copies))
 
     def _local_seats(self) -> tuple[int, list[int]]:
         visible = torch.cuda.device_count()
         stages = self._stage_count(visible)
-        return stages, assign_gpus(self.options.gpus, visible, stages)
+        return stages, assign_gpus(self.options, visible, stages, self.replica)
 
     def _local_devices(self, ask_free: bool) -> list[DeviceInfo]:
         stages, gpus = self._local_seats()
         return [describe_gpu(gpu, ask_free) for gpu in gpus] or [describe_cpu(cores=1)] * stages
 
-    def _ray_pipeline(self) -> Pipeline:
-        from raysharded.cluster import embedded, pipeline, placement
+    def _ray_fleet(self) -> Fleet:
+        from raysharded.cluster import embedded, fleet
 
         embedded.connect(self.address)
-        stages = self._stage_count(placement.count_gpus())
-        return pipeline.RayPipeline(self.options, stages)
+        return fleet.RayFleet(self.options, self._stage_count(fleet.count_gpus()), self.replica)
 
 
-class Run(Protocol):
-    def end(self) -> None:
-        """Save and stop, since the model is about to close."""
-
-
-class Runtime:
-    """A loaded model: what the Python API, the server and the benchmark all drive."""
-
-    def __init__(
-        self, blueprint: Blueprint, plan: Plan, pipeline: Pipeline, adapters: Adapters
-    ) -> None:
-        self.checkpoint = checkpoint = blueprint.checkpoint
-        self.plan, self.pipeline, self.adapters = plan, pipeline, adapters
-        self.loaded_plan = plan
-        """`plan` differs from it while a run trains."""
-        self.tunings: deque[Run] = deque()
-        """The training runs under way, of which the first has its turn."""
-        self.tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
-        self.prompts = PromptReader(self.tokenizer, checkpoint.spec.vocabulary, plan.limits.context)
-        options = blueprint.options
-        self.engine = Engine(pipeline, plan, options.step_timeout or 600, options.prefix_cache)
-        # Registered after Ray's own handler, so it runs first.
-        atexit.register(self.close)
-
-    @cached_property
-    def grammars(self) -> Grammars:
-        return Grammars(self.prompts.need_tokenizer(), self.prompts.vocabulary, self._end_tokens)
-
-    def starter(
-        self,
-        prompt: list[int],
-        sampling: Sampling,
-        adapter: str | None = None,
-        guide: Guide | None = None,
-        shown: frozenset[int] = frozenset(),
-    ) -> Starter:
-        """`prompt` comes from `self.prompts`, which has checked it.
-
-        The special tokens in `shown` are spelled out in the text.
-        """
-        self.prompts.check_ids(sampling.logit_bias)
-        context, number = self.plan.limits.context, self.adapters.number(adapter)
-        decode = partial(self.tokenizer.decode, shown=shown) if self.tokenizer else None
-        return partial(
-            Generation, prompt, sampling, decode, self._end_tokens, context, number, guide
-        )
-
-    def scorer(self, prompt: list[int], alternatives: int, adapter: str | None) -> Starter:
-        return partial(Scoring, prompt, alternatives, self.adapters.number(adapter))
-
-    @contextmanager
-    def asking_logits(self, prompt: list[int], adapter: str | None) -> Iterator[Future[np.ndarray]]:
-        answer: Future[np.ndarray] = Future()
-        number = self.adapters.number(adapter)
-        request = LogitsRequest(prompt, number, answer.set_result, answer.set_exception)
-        try:
-            self.engine.submit(request)
-            yield answer
-        finally:
-            self.engine.cancel(request)
-
-    def load_adapter(self, name: str, where: str, reserved: bool = False) -> None:
-        self.engine.check()
-        self.adapters.load(
-            name, Adapter.open(where, self.checkpoint.spec, self.checkpoint.files), reserved
-        )
-
-    def unload_adapter(self, name: str) -> None:
-        self.engine.check()
-        self.adapters.unload(name, self.engine)
-
-    def close(self) -> None:
-        atexit.unregister(self.close)
-        if self.engine.forked:  # A fork must not end its parent's stages.
-            return
-        try:
-            for run in reversed(self.tunings.copy()):
-                run.end()
-        finally:
-            self.engine.close()
-            self.pipeline.close()
-
-
-def _log_plan(plan: Plan, options: LoadOptions) -> None:
+def _log_plan(plan: Plan, seats: list[Seat], options: LoadOptions) -> None:
     log.info("%s", plan.headline)
     if options.random_weights:
         log.info("The weights are random, so what the model says means nothing.")
-    for index, stage in enumerate(plan.stages):
+    apart = len({seat.node for seat in seats}) > 1
+    for index, (stage, seat) in enumerate(zip(plan.stages, seats, strict=True)):
         config, device = stage.config, stage.device
+        where = f"{device.name} of {seat.node}" if apart else device.name
         log.info(
             "Stage %d: layers %d-%d on %s, %s kernels, %s of %s.",
-            *(index, config.layers[0], config.layers[-1], device.name, config.kernels),
+            *(index, config.layers[0], config.layers[-1], where, config.kernels),
             *(format_bytes(stage.peak_bytes), format_bytes(stage.budget_bytes)),
         )
         if device.obstacle and options.kernels == "auto":
             log.warning("Stage %d uses the slower PyTorch kernels: %s.", index, device.obstacle)
-        if options.gpu_memory and stage.budget_bytes < round(options.gpu_memory[index] * GIB):
+        if options.gpu_memory and stage.budget_bytes < round(options.gpu_memory[seat.post] * GIB):
             log.warning(
                 "Stage %d has a budget of %s: its device has no more free.",
                 *(index, format_bytes(stage.budget_bytes)),

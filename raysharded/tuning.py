@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -13,11 +14,12 @@ from os import PathLike
 from typing import Self
 
 from raysharded.config import NamedAdapter
-from raysharded.errors import RayShardedError
+from raysharded.engine.pipeline import Lineup, PipelineDownError
+from raysharded.errors import InputError, RayShardedError, StageError
 from raysharded.kernels.interface import BLOCK_TOKENS
-from raysharded.launch import Runtime
 from raysharded.planning.plan import Plan
 from raysharded.planning.training import make_room
+from raysharded.runtime import Runtime
 from raysharded.stage import orders
 from raysharded.training.crew import Crew, StoppedError
 from raysharded.training.output import Output
@@ -28,22 +30,34 @@ from raysharded.training.trainer import OnStep, Trained, Trainer
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_MOST_LOSSES_AT_A_STEP = 3
+
+Load = Callable[[str, str, bool], None]
+"""Like `Runtime.load_adapter`."""
 
 
 class Tuning:
     """On a thread of its own, so that no interrupt can fall between two stages' updates. Runs on
     one model take turns. When it has ended, its output is closed."""
 
-    def __init__(self, runtime: Runtime, recipe: Recipe, name: str | None, on_step: OnStep) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        recipe: Recipe,
+        name: str | None,
+        on_step: OnStep,
+        load: Load | None = None,
+    ) -> None:
         """Raises at once if there is no room. With a `name`, the result is loaded under it."""
         self._runtime, self.recipe, self._name, self._on_step = runtime, recipe, name, on_step
+        self._load = load or runtime.load_adapter
         runtime.engine.check()
-        self._plan = make_room(runtime.loaded_plan, recipe.needs)
+        make_room(runtime.engine.lineup.loaded_plan, recipe.needs)
         if name is not None:
             NamedAdapter(name=name, path=recipe.output.path)
             ranks = {linear: target.rank for linear, target in recipe.targets.items()}
             runtime.adapters.reserve(name, ranks)
-        self.started = False
+        self.started = self.training = False
         self.result: Future[Trained] = Future()
         self._stop, self._awaited = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="raysharded-training", daemon=True)
@@ -59,13 +73,14 @@ class Tuning:
         where: str | PathLike[str],
         name: str | None,
         on_step: OnStep | None,
+        load: Load | None = None,
     ) -> Self:
         """Examples are cut, by default, to the model's context or the usual length."""
         cutoff = {"cutoff_len": min(runtime.plan.limits.context, USUAL_CUTOFF)}
         output = Output(where, wishes.stated.resume, wishes.stated.overwrite)
         try:
             recipe = Recipe(replace(wishes, defaults=cutoff), rows, runtime.checkpoint, output)
-            return cls(runtime, recipe, name, on_step or (lambda _: None))
+            return cls(runtime, recipe, name, on_step or (lambda _: None), load)
         except BaseException:
             output.close()
             raise
@@ -121,46 +136,78 @@ class Tuning:
         runtime = self._runtime
         self._wait_until(lambda: runtime.tunings[0] is self)
         self.started = True
-        crew = Crew(runtime.pipeline, runtime.engine, self._plan, self._stop)
-        with self._room(crew):
-            trained = Trainer(self.recipe, self._plan, crew).run(self._on_step)
+        trained = self._outlast_losses()
         if self._name is not None:
             try:
-                runtime.load_adapter(self._name, trained.output, reserved=True)
+                self._load(self._name, trained.output, True)
             except RayShardedError as error:
                 raise type(error)(
                     f"The adapter is saved in {trained.output}, but not loaded. {error}"
                 ) from None
         return trained
 
+    def _outlast_losses(self) -> Trained:
+        engine, trainer, losses = self._runtime.engine, Trainer(self.recipe), 0
+        while True:
+            lineup, plan = self._await_pipeline()
+            crew, reached = Crew(lineup.pipeline, engine, plan, self._stop), trainer.reported
+            try:
+                with self._room(lineup, plan, crew):
+                    return trainer.run(plan, crew, self._on_step)
+            except PipelineDownError as error:
+                engine.give_up(lineup.pipeline, error)
+                losses = 1 if trainer.reported > reached else losses + 1
+                if losses == _MOST_LOSSES_AT_A_STEP:
+                    raise StageError(
+                        f"A stage was lost {losses} times before step {trainer.reported + 1} was "
+                        f"done. {error} {self.recipe.output.advice}"
+                    ) from None
+
+    def _await_pipeline(self) -> tuple[Lineup, Plan]:
+        """One that works, with its plan for training. A lost device gets time to come back."""
+        runtime, output, short_since = self._runtime, self.recipe.output, None
+        while True:
+            lineup, obstacle = runtime.engine.lineup, runtime.engine.outage
+            if not runtime.engine.trouble and not lineup.pipeline.down:
+                try:
+                    return lineup, make_room(lineup.loaded_plan, self.recipe.needs)
+                except InputError as error:
+                    obstacle = StageError(str(error))
+            short_since = (short_since or time.monotonic()) if obstacle else None
+            expired = short_since and time.monotonic() - short_since > runtime.capacity_seconds
+            if ending := runtime.engine.failure or (expired and obstacle):
+                raise type(ending)(f"{ending} {output.advice}")
+            if self._stop.wait(_POLL_SECONDS):
+                log.warning("Stopped while the model was recovering. %s", output.advice)
+                raise StoppedError
+
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            self._runtime.engine.check()
+            if self._runtime.engine.failure:
+                self._runtime.engine.check()
             if self._stop.wait(_POLL_SECONDS):
                 raise StoppedError
 
     @contextmanager
-    def _room(self, crew: Crew) -> Iterator[None]:
-        runtime, limits = self._runtime, self._plan.limits
-        if limits.kv_blocks != runtime.plan.limits.kv_blocks:
+    def _room(self, lineup: Lineup, plan: Plan, crew: Crew) -> Iterator[None]:
+        engine, limits = self._runtime.engine, plan.limits
+        if limits.kv_blocks != lineup.plan.limits.kv_blocks:
             tokens = limits.kv_blocks * BLOCK_TOKENS
             log.info("While it trains, the KV pool holds %d tokens.", tokens)
             if tokens < limits.context:
                 log.warning("Until training ends, requests of over %d tokens fail.", tokens)
-                self._wait_until(runtime.engine.when_live_have_ended().done)
+                self._wait_until(engine.when_live_have_ended().done)
         try:
-            self._adopt(self._plan)
+            engine.adopt(lineup.pipeline, plan)
+            self.training = True
             yield
         finally:
+            self.training = False
             try:
                 crew.tell(orders.End())
-                self._adopt(runtime.loaded_plan)
+                engine.adopt(lineup.pipeline, lineup.loaded_plan)
+            except PipelineDownError as error:  # Its successor starts with the whole pool.
+                engine.give_up(lineup.pipeline, error)
             except RayShardedError as error:
-                if not runtime.engine.failure:
+                if not engine.failure:
                     log.warning("The KV pool did not get its room back. %s", error)
-
-    def _adopt(self, plan: Plan) -> None:
-        runtime = self._runtime
-        if plan.limits.kv_blocks != runtime.engine.scheduler.pool.size:
-            runtime.engine.resize_pool(plan.limits.kv_blocks)
-        runtime.plan = plan

@@ -7,7 +7,7 @@ import numpy as np
 from raysharded.bench.report import StageMemory
 from raysharded.config import MAX_LOGPROBS, Sampling
 from raysharded.engine import streams
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 
 SHORT_PROMPT = 2048
 

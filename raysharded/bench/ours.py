@@ -11,7 +11,7 @@ from raysharded.config import Sampling
 from raysharded.engine import streams
 from raysharded.errors import InputError
 from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 
 
 class Ours:

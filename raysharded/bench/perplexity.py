@@ -11,7 +11,7 @@ import numpy as np
 from raysharded.engine import streams
 from raysharded.engine.prompts import PromptReader
 from raysharded.errors import InputError
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 from raysharded.terminal import OnProgress
 
 WINDOW = 2048

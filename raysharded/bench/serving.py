@@ -21,8 +21,9 @@ from raysharded.bench.report import Comparison, Workload
 from raysharded.config import LoadOptions, Sampling
 from raysharded.engine import streams
 from raysharded.errors import InputError
-from raysharded.launch import Blueprint, Runtime
+from raysharded.launch import Blueprint
 from raysharded.model.spec import ModelSpec
+from raysharded.runtime import Runtime
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from raysharded.engine import streams
 from raysharded.engine.prompts import PromptReader
 from raysharded.engine.request import Dictation, Output, Sink
 from raysharded.errors import InputError
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 from raysharded.text_files import read_text
 
 log = logging.getLogger(__name__)

@@ -23,7 +23,8 @@ from raysharded.bench.serving import ServingBench
 from raysharded.bench.training import TrainingBench
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError, summary
-from raysharded.launch import Blueprint, Runtime
+from raysharded.launch import Blueprint
+from raysharded.runtime import Runtime
 from raysharded.stage.device import usable_cores
 from raysharded.stage.device_memory import ALLOCATOR_ENV
 from raysharded.training.output import Output

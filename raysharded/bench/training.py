@@ -14,7 +14,7 @@ import torch
 from raysharded.bench.report import Row
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import TrainOptions
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 from raysharded.training import lora, rows
 from raysharded.training.output import Output
 from raysharded.training.recipe import Recipe, Wishes

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import socket
+import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
+import psutil
 import ray
 import torch
 
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.engine.pipeline import Seat, stage_failure
-from raysharded.errors import InputError, RayShardedError
+from raysharded.engine.pipeline import PipelineDownError, share_out, stage_failure
+from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.model.linear import Lora
 from raysharded.planning.plan import StagePlan
 from raysharded.stage import device, device_memory
@@ -26,13 +32,21 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_PREDECESSOR_SECONDS = 15
+_FETCH_POLL_SECONDS = 0.5
+
 
 class StageActor:
     """Errors are returned, not raised: they then pass down the chain like any other message."""
 
-    def __init__(self, index: int, on_gpu: bool, forced_gpu: int | None) -> None:
-        self._index, self._on_gpu = index, on_gpu
+    def __init__(
+        self, post: int, on_gpu: bool, forced_gpu: int | None, predecessors: list[int]
+    ) -> None:
+        self._post, self._index, self._on_gpu = post, post, on_gpu
         self._device = torch.device("cuda:0" if on_gpu else "cpu")
+        self._cores = device.usable_cores()
+        self._info: device.DeviceInfo | None = None
+        self._files: Future[TensorFiles | None] = Future()
         self._loading: Iterator[None] = iter(())
         self._stage: Stage | None = None
         self._meter = device_memory.Meter(self._device)
@@ -41,37 +55,66 @@ class StageActor:
         if forced_gpu is not None:
             chosen = visible.split(",")[forced_gpu] if visible else str(forced_gpu)
             os.environ["CUDA_VISIBLE_DEVICES"] = chosen
+        deadline = time.monotonic() + _PREDECESSOR_SECONDS
+        while on_gpu and any(map(psutil.pid_exists, predecessors)) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
-    def whereabouts(self) -> tuple[str, str | None]:
-        """Ray's ids of the node and of this actor."""
-        context = ray.get_runtime_context()
-        return context.get_node_id(), context.get_actor_id()
+    def ping(self) -> None:
+        pass
 
-    def take_seat(self, rank: int, neighbours: int) -> Seat | RayShardedError:
-        """This is stage number `rank` of the `neighbours` on its node."""
-        host, node = socket.gethostname(), ray.get_runtime_context().get_node_id()
-        if not self._on_gpu:
-            cores = share_cores(device.usable_cores(), rank, neighbours)
-            device.pin_to_cores(cores)
-            return Seat("cpu", host, os.getpid(), device.describe_cpu(len(cores), node))
-        if not torch.cuda.is_available():
+    def take_seat(
+        self, index: int, rank: int, neighbours: int
+    ) -> tuple[str, int, device.DeviceInfo] | RayShardedError:
+        """Its device, its process, and what the device had free before this loaded anything.
+        Of the `neighbours` on its machine, this is number `rank`."""
+        self._index = index
+        if self._on_gpu and not torch.cuda.is_available():
             return InputError(
-                f"Ray reports a GPU on {host}, but PyTorch {torch.__version__} cannot use it. "
-                "Install a CUDA build that matches the driver."
+                f"Ray reports a GPU, but PyTorch {torch.__version__} cannot use it. Check the GPU, "
+                "and install a CUDA build that matches the driver."
             )
         try:
-            return Seat(f"cuda:{self._gpu}", host, os.getpid(), device.describe_gpu(0))
+            if self._on_gpu:
+                info = device.describe_gpu(0)
+            else:
+                device.pin_to_cores(cores := share_out(self._cores, rank, neighbours))
+                info = device.describe_cpu(len(cores), socket.gethostname())
         except Exception as error:
             return self._failure(error)
+        if self._stage and self._info:
+            info = replace(info, available_bytes=self._info.available_bytes)
+        self._info = info
+        return f"cuda:{self._gpu}" if self._on_gpu else "cpu", os.getpid(), info
 
-    def assign(self, plan: StagePlan, files: TensorFiles | None) -> None:
-        self._loading = self._load(plan, files)
+    def assign(self, plan: StagePlan, files: TensorFiles | None) -> bool | RayShardedError:
+        """Start to fetch the weights. What is loaded stays until `load_next`."""
+        fetched: Future[TensorFiles | None] = Future()
+        self._files = fetched
+
+        def fetch() -> None:
+            try:
+                fetched.set_result(files and files.on_this_node())
+            except Exception as error:
+                fetched.set_exception(error)
+
+        threading.Thread(target=fetch, daemon=True).start()
+        self._loading = self._load(plan)
+        return self.has_files()
+
+    def has_files(self) -> bool | RayShardedError:
+        if not wait([self._files], _FETCH_POLL_SECONDS).done:
+            return False
+        error = self._files.exception()
+        return stage_failure(self._index, error) if isinstance(error, Exception) else True
 
     def load_next(self) -> RayShardedError | None:
         try:
             return next(self._loading, None)
         except Exception as error:
             return self._failure(error)
+
+    def reset(self) -> RayShardedError | None:
+        return self._call(Stage.reset)
 
     def run(self, message: Step | RayShardedError) -> Step | StepResult | RayShardedError:
         if isinstance(message, RayShardedError):
@@ -92,11 +135,15 @@ class StageActor:
     def memory_use(self) -> device_memory.MemoryUse:
         return self._meter.read()
 
-    def _load(self, plan: StagePlan, files: TensorFiles | None) -> Iterator[None]:
+    def _load(self, plan: StagePlan) -> Iterator[None]:
+        if self._stage:
+            self._stage = None
+            gc.collect()
         if self._on_gpu:
+            torch.cuda.empty_cache()
             device_memory.limit(0, plan.allocator_bytes)
         self._stage = Stage(plan.config, self._device)
-        yield from self._stage.load(files and files.on_this_node())
+        yield from self._stage.load(self._files.result())
 
     def _call(self, action: Callable[[Stage], T]) -> T | RayShardedError:
         try:
@@ -107,11 +154,10 @@ class StageActor:
 
     def _failure(self, error: Exception) -> RayShardedError:
         log.exception("Stage %d raised", self._index)
+        if self._on_gpu and self._stage:
+            try:
+                torch.cuda.synchronize()
+            except Exception:  # After some errors, CUDA refuses all further work in a process.
+                message = f"Stage {self._index} lost its GPU: {summary(error).rstrip('.')}."
+                return PipelineDownError(message, self._post)
         return stage_failure(self._index, error)
-
-
-def share_cores(cores: list[int], rank: int, stages: int) -> list[int]:
-    """Equal shares, so that spare cores do not skew the split; too few cores are shared."""
-    each = max(len(cores) // stages, 1)
-    first = rank * each % len(cores)
-    return cores[first : first + each]

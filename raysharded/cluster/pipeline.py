@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import socket
-from concurrent.futures import Future
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import psutil
 import ray
-from ray.exceptions import GetTimeoutError, RayError
 
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.cluster.actor import StageActor
-from raysharded.cluster.placement import place
-from raysharded.config import LoadOptions
-from raysharded.engine.pipeline import PipelineDownError, Seat
-from raysharded.errors import RayShardedError, summary
+from raysharded.cluster.member import Deadlines, Member, Task
+from raysharded.cluster.nodes import check_connected
+from raysharded.engine.pipeline import Pipeline, PipelineDownError, Seat
+from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.model.linear import Lora
 from raysharded.planning.plan import Plan
 from raysharded.stage.device_memory import MemoryUse
@@ -25,141 +23,194 @@ from raysharded.stage.messages import Step, StepResult
 from raysharded.stage.orders import Order
 from raysharded.terminal import OnProgress
 
-_START_SECONDS = 300
-# Generous, since a stage on another machine may be downloading a weight file.
-_LOAD_PART_SECONDS = 3600
-_EXIT_SECONDS = 10
+_POLL_SECONDS = 0.25
+
+Calls = dict[int, Future[Any]]
+"""By stage."""
 
 
-class RayPipeline:
-    def __init__(self, options: LoadOptions, stages: int) -> None:
-        """Start empty actors, which report their devices; the plan is made from those reports."""
-        self.seats: list[Seat] = []
-        self._actors: list[Any] = []
-        self._actor_ids: list[str] = []
-        self._processes: list[psutil.Process] = []
-        self._placement = place(options, stages)
+class RayPipeline(Pipeline):
+    def __init__(
+        self, members: list[Member], deadlines: Deadlines, replica: int, replicas: int
+    ) -> None:
+        """Has the actors report their devices; the plan is made from those reports."""
+        self._members, self._deadlines = members, deadlines
+        hosts, calls = [member.berth.node.host for member in members], {}
+        for stage, host in enumerate(hosts):
+            neighbours = hosts.count(host)
+            rank = replica * neighbours + hosts[:stage].count(host)
+            calls[stage] = self._call(stage, "take_seat", stage, rank, replicas * neighbours)
         try:
-            self._start()
-        except BaseException:
-            self.close()
-            raise
+            reports = self._gather(calls, "start", vital=True)
+        except InputError as error:
+            raise PipelineDownError(str(error)) from None
+        # A newcomer to a shared device sees less free than its neighbours did, who now use it.
+        free: dict[str, int] = {}
+        for _, _, info in reports:
+            free[info.identity] = max(free.get(info.identity, 0), info.available_bytes)
+        self.seats = []
+        for member, (device, pid, info) in zip(members, reports, strict=True):
+            if any(other.holds for other in members):
+                info = replace(info, available_bytes=free[info.identity])
+            member.sit(seat := Seat(device, member.berth.node.name, pid, info, member.post))
+            self.seats.append(seat)
 
-    def _start(self) -> None:
-        # A restarted actor would answer from an empty KV pool, so Ray must never restart one.
-        settings: dict[str, Any] = {"num_cpus": 0, "max_restarts": 0, "enable_task_events": False}
-        actor: Any = ray.remote(**settings)(StageActor)
-        for index, slot in enumerate(self._placement.slots):
-            handle = actor.options(**slot.actor_options).remote(index, slot.on_gpu, slot.forced_gpu)
-            self._actors.append(handle)
-        found = self._gather([actor.whereabouts.remote() for actor in self._actors])
-        nodes, self._actor_ids = [node for node, _ in found], [actor_id for _, actor_id in found]
-        self.seats = self._gather(
-            [
-                actor.take_seat.remote(nodes[:index].count(node), nodes.count(node))
-                for index, (actor, node) in enumerate(zip(self._actors, nodes, strict=True))
-            ]
-        )
-        with suppress(psutil.Error):
-            here = socket.gethostname()
-            self._processes = [psutil.Process(s.pid) for s in self.seats if s.node == here]
+    def abandon(self, cause: PipelineDownError) -> None:
+        if cause.stage is not None:
+            member = self._members[cause.stage]
+            member.fault = member.fault or "lost"
+        super().abandon(cause)
 
     def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
-        pairs = list(zip(self._actors, plan.stages, strict=True))
-        self._gather([actor.assign.remote(stage, files) for actor, stage in pairs])
-        parts = {
-            actor.load_next.remote(): index
-            for index, (actor, stage) in enumerate(pairs)
-            for _ in range(stage.config.load_parts)
-        }
-        pending = list(parts)
-        while pending:
-            ready, pending = ray.wait(pending, timeout=_LOAD_PART_SECONDS)
-            part = (ready or pending)[0]
-            self._get(part, parts[part], timeout=0.1 if not ready else None)
-            on_progress(len(parts) - len(pending), len(parts))
+        wanted = [(stage.config, stage.allocator_bytes) for stage in plan.stages]
+        changing = [stage for stage, m in enumerate(self._members) if m.holds != wanted[stage]]
+        self._fetch(changing, plan, files)
+        parts = {stage: plan.stages[stage].config.load_parts for stage in changing}
+        total, calls = sum(parts.values()), {}
+        for stage, member in enumerate(self._members):
+            if stage in changing:
+                member.holds, member.adapters = None, set()
+            calls[stage] = self._call(stage, "load_next" if stage in changing else "reset")
+        # One part at a time, so that no stage has a queue to work off if this is interrupted.
+        for stage, _ in self._answers(calls, "load", vital=True):
+            if stage in changing:
+                parts[stage] -= 1
+                on_progress(total - sum(parts.values()), total)
+                if parts[stage]:
+                    calls[stage] = self._call(stage, "load_next")
+                else:
+                    self._members[stage].holds = wanted[stage]
+
+    def probe(self) -> None:
+        self._gather(self._call_each("run", Step.empty()), "load", vital=True)
+        self._deadlines.note_success()
+        for member in self._members:
+            member.berth.deaths = 0
 
     def submit(self, step: Step) -> Future[StepResult]:
-        self._check_connected()
+        self._check_usable()
         message: Any = step
-        for actor in self._actors:
-            message = actor.run.remote(message)
+        for member in self._members:
+            message = member.actor.run.remote(message)
         return self._outcome(message)
 
     def silent_stage(self) -> int | None:
-        calls = [actor.whereabouts.remote() for actor in self._actors]
+        check_connected()
+        calls = [member.actor.ping.remote() for member in self._members]
         _, silent = ray.wait(calls, num_returns=len(calls), timeout=1)
         return min(map(calls.index, silent), default=None)
 
+    def adapters_on(self, stage: int) -> set[int]:
+        return set(self._members[stage].adapters)
+
     def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
-        self._check_connected()
-        self._get(self._actors[stage].set_adapter.remote(adapter, loras), stage, _START_SECONDS)
+        held, call = self._members[stage].adapters, self._call(stage, "set_adapter", adapter, loras)
+        held.add(adapter)  # It gets the call even if we stop waiting for the answer.
+        try:
+            self._gather({stage: call})
+        except PipelineDownError:
+            raise
+        except RayShardedError:
+            held.discard(adapter)
+            raise
+        if not loras:
+            held.discard(adapter)
 
     def resize_pool(self, blocks: int) -> None:
-        self._check_connected()
-        self._gather([actor.resize_pool.remote(blocks) for actor in self._actors])
+        self._gather(self._call_each("resize_pool", blocks))
 
     def train(self, stage: int, order: Order, carried: Any = None) -> tuple[Future[Any], Any]:
-        self._check_connected()
-        answer, passed_on = self._actors[stage].train.remote(order, carried)
+        self._check_usable()
+        answer, passed_on = self._members[stage].actor.train.remote(order, carried)
         return self._outcome(answer), passed_on
 
     def memory_use(self) -> list[MemoryUse | None]:
         # One after another: a stage may have to find itself among a GPU's processes by growing.
-        actors = enumerate(self._actors)
-        return [self._get(actor.memory_use.remote(), i, _START_SECONDS) for i, actor in actors]
+        stages = range(len(self._members))
+        return [self._gather({stage: self._call(stage, "memory_use")})[0] for stage in stages]
 
-    def close(self) -> None:
-        actors, self._actors = self._actors, []
-        if actors and ray.is_initialized():
-            for actor in actors:
-                ray.kill(actor)
-            self._placement.release()
-            # A GPU's memory is free only once its process is gone.
-            psutil.wait_procs(self._processes, timeout=_EXIT_SECONDS)
+    def _fetch(self, stages: list[int], plan: Plan, files: TensorFiles | None) -> None:
+        """A download may take any time, as long as its stage keeps answering."""
+        calls = {stage: self._call(stage, "assign", plan.stages[stage], files) for stage in stages}
+        while calls:
+            answers = zip(calls, self._gather(calls, "load", vital=True), strict=True)
+            calls = {stage: self._call(stage, "has_files") for stage, has in answers if not has}
 
-    def _check_connected(self) -> None:
-        if not ray.is_initialized():  # A call now would silently start a new Ray.
-            raise PipelineDownError("Ray was shut down while the model was loaded.")
-        if not self._actors:
-            raise PipelineDownError("The model is closed.")
+    def _check_usable(self) -> None:
+        check_connected()
+        self.check()
 
-    def _outcome(self, call: Any) -> Future[Any]:
+    def _call(self, stage: int, method: str, *arguments: Any) -> Future[Any]:
+        self._check_usable()
+        return self._outcome(getattr(self._members[stage].actor, method).remote(*arguments), stage)
+
+    def _call_each(self, method: str, *arguments: Any) -> Calls:
+        return {stage: self._call(stage, method, *arguments) for stage in range(len(self._members))}
+
+    def _gather(self, calls: Calls, task: Task | None = None, vital: bool = False) -> list[Any]:
+        answers = dict(self._answers(dict(calls), task, vital))
+        return [answers[stage] for stage in calls]
+
+    def _answers(self, calls: Calls, task: Task | None, vital: bool) -> Iterator[tuple[int, Any]]:
+        """As they come; the caller may add calls meanwhile. Without a `task`, the calls may be
+        queued behind steps. A stage that fails a `vital` call is unfit."""
+        patience = self._deadlines.seconds(task or "load") * (1 if task else len(self._members))
+        waited = dict.fromkeys(calls, 0.0)
+        while calls:
+            began = time.monotonic()
+            wait(calls.values(), _POLL_SECONDS, FIRST_COMPLETED)
+            # Capped, because time that this process spent suspended is not a stage's fault.
+            elapsed = min(time.monotonic() - began, 4 * _POLL_SECONDS)
+            waited = {stage: waited.get(stage, 0) + elapsed for stage in calls}
+            done = {stage: calls.pop(stage) for stage in list(calls) if calls[stage].done()}
+            if errors := [self._blame(s, e, vital) for s in done if (e := done[s].exception())]:
+                raise errors[0]
+            for stage, call in done.items():
+                self._deadlines.note_time(task or "load", waited.pop(stage))
+                yield stage, call.result()
+            self._check_usable()
+            if late := [stage for stage in sorted(waited) if waited[stage] > patience]:
+                self._deadlines.note_miss()
+                where = f"Stage {late[0]} ({self._members[late[0]]})"
+                message = f"{where} gave no answer in {patience:.0f} s."
+                raise self._blame(late[0], PipelineDownError(message, late[0]), vital)
+
+    def _blame(self, stage: int, error: BaseException, vital: bool) -> BaseException:
+        member = self._members[stage]
+        if isinstance(error, PipelineDownError):
+            self.abandon(error)
+        elif vital:
+            member.fault = "unfit"
+            error = type(error)(f"On {member.berth.node.name}: {error}")
+            self.abandon(PipelineDownError(str(error), stage))
+        return error
+
+    def _outcome(self, call: Any, stage: int | None = None) -> Future[Any]:
         result: Future[Any] = Future()
-        call.future().add_done_callback(partial(self._settle, result))
+        call.future().add_done_callback(partial(self._settle, result, stage))
         return result
 
-    def _settle(self, result: Future[Any], call: Future[Any]) -> None:
+    def _settle(self, result: Future[Any], stage: int | None, call: Future[Any]) -> None:
         if error := call.exception():
-            cause = getattr(error, "cause", error)
-            actor_id = getattr(cause, "actor_id", None)
-            index = self._actor_ids.index(actor_id) if actor_id in self._actor_ids else None
-            result.set_exception(self._lost(index, cause))
+            result.set_exception(self._loss(getattr(error, "cause", None) or error, stage))
+        elif isinstance(broken := call.result(), PipelineDownError):  # It names its post.
+            stage = [member.post for member in self._members].index(broken.stage or 0)
+            result.set_exception(PipelineDownError(str(broken), stage))
         elif isinstance(call.result(), RayShardedError):
             result.set_exception(call.result())
         else:
             result.set_result(call.result())
 
-    def _gather(self, calls: list[Any]) -> list[Any]:
-        return [self._get(call, index, _START_SECONDS) for index, call in enumerate(calls)]
-
-    def _get(self, call: Any, index: int, timeout: float | None) -> Any:
-        try:
-            value = ray.get(call, timeout=timeout)
-        except GetTimeoutError:
-            raise PipelineDownError(f"Stage {index} stopped answering while it started.") from None
-        except RayError as error:
-            raise self._lost(index, error) from None
-        if isinstance(value, RayShardedError):
-            raise value
-        return value
-
-    def _lost(self, index: int | None, error: BaseException) -> PipelineDownError:
-        if index is None or index >= len(self.seats):
-            last_line = str(error).strip().rpartition("\n")[2]
-            return PipelineDownError(f"A stage was lost: {summary(Exception(last_line))}")
-        seat = self.seats[index]
+    def _loss(self, error: BaseException, called: int | None) -> PipelineDownError:
+        ids, actor_id = [member.id for member in self._members], getattr(error, "actor_id", None)
+        stage = ids.index(actor_id) if actor_id in ids else None
+        if stage is None or not self._members[stage].seat:
+            last_line = summary(Exception(str(error).strip().rpartition("\n")[2]))
+            stage = called if stage is None else stage
+            who = "A stage" if stage is None else f"Stage {stage} ({self._members[stage]})"
+            return PipelineDownError(f"{who} was lost: {last_line.rstrip('.')}.", stage)
         return PipelineDownError(
-            f"Stage {index} died (process {seat.pid} on {seat.node}, {seat.device}): it crashed, "
-            "was killed or ran out of host memory. Load the model again."
+            f"Stage {stage} died ({self._members[stage]}): it crashed, was killed, ran out of "
+            "host memory or lost its node.",
+            stage,
         )

@@ -1,81 +1,135 @@
-"""Give each stage a device on the cluster."""
+"""Keep a device for each stage, and find another when one is lost."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
-import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raysharded.cluster.embedded import is_embedded
-from raysharded.config import LoadOptions
-from raysharded.engine.pipeline import assign_gpus
-from raysharded.errors import InputError
+from raysharded.cluster.nodes import Node, answering, live_nodes
+from raysharded.engine.pipeline import spread
 from raysharded.stage.device_memory import ALLOCATOR_ENV
 
-_BOOKING_SECONDS = 60
+_FIRST_SHUN_SECONDS, _LONGEST_SHUN_SECONDS = 15.0, 600.0
 
 
-@dataclass(frozen=True)
-class Slot:
-    """Where one actor is to start."""
+@dataclass(eq=False)
+class Berth:
+    """A device: a node's CPU, a GPU that Ray has booked, or one that is taken by its index."""
 
-    on_gpu: bool = False
-    forced_gpu: int | None = None
-    """Among the node's visible GPUs; None takes the one that Ray booked."""
-    actor_options: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Placement:
-    slots: list[Slot]
+    node: Node
     group: PlacementGroup | None = None
+    forced_gpu: int | None = None
+    deaths: int = 0
+    """Of its stages, since a pipeline last worked."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.group is not None or self.forced_gpu is not None
+
+    def actor_options(self, sharers: int) -> dict[str, Any]:
+        if self.group is not None:
+            return {
+                "num_gpus": 10_000 // sharers / 10_000,  # Ray counts in ten-thousandths.
+                "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, 0),
+                "runtime_env": {"env_vars": ALLOCATOR_ENV},
+            }
+        pinned = {"scheduling_strategy": "DEFAULT", "label_selector": self.node.selector}
+        variables = ALLOCATOR_ENV | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+        return pinned | ({"runtime_env": {"env_vars": variables}} if self.on_gpu else {})
+
+
+class Placement(ABC):
+    def __init__(self, berths: list[Berth], slots: list[int]) -> None:
+        """`slots` has, for each stage, the index of its berth."""
+        self._berths: list[Berth | None] = list(berths)
+        self._slots = slots
+        self._shunned: dict[Berth, float] = {}
+        self._shun_seconds = _FIRST_SHUN_SECONDS
+
+    @property
+    def by_post(self) -> list[Berth | None]:
+        return [self._berths[slot] for slot in self._slots]
+
+    @property
+    def _vacant(self) -> list[int]:
+        return [slot for slot, berth in enumerate(self._berths) if berth is None]
+
+    def shun(self, berths: Collection[Berth]) -> None:
+        """For a while, which grows each time."""
+        for berth in berths:
+            self._berths[self._berths.index(berth)] = None
+            self._shunned[berth] = time.monotonic() + self._shun_seconds
+        if berths:
+            self._shun_seconds = min(2 * self._shun_seconds, _LONGEST_SHUN_SECONDS)
+
+    def refill(self, doubted: Collection[Node] = ()) -> list[Node]:
+        """Leave the nodes that are gone, and return them. Take what other devices there are."""
+        live = live_nodes()
+        silent = set(doubted) - set(answering([node for node in live if node in doubted]))
+        live, gone = [node for node in live if node not in silent], []
+        for slot, berth in enumerate(self._berths):
+            if berth and berth.node not in live:
+                self._berths[slot] = None
+                gone.append(berth.node)
+                self._let_go(berth)
+        for berth in [each for each, until in self._shunned.items() if until < time.monotonic()]:
+            del self._shunned[berth]
+            self._let_go(berth)
+        if vacant := self._vacant:
+            for slot, berth in self._find(vacant, live).items():
+                self._berths[slot] = berth
+        return gone
 
     def release(self) -> None:
-        if self.group is not None:
-            remove_placement_group(self.group)
+        for berth in filter(None, (*self._berths, *self._shunned)):
+            self._let_go(berth)
+
+    @abstractmethod
+    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Berth]:
+        """For as many of those slots as it can."""
+
+    def _let_go(self, berth: Berth) -> None:  # noqa: B027
+        """Only booked devices need that."""
 
 
-def count_gpus() -> int:
-    return int(ray.cluster_resources().get("GPU", 0))
+class OnCpus(Placement):
+    """Stages pin themselves to cores. Booking CPUs would leave more stages than cores waiting."""
+
+    def __init__(self, stages: int) -> None:
+        nodes = live_nodes()
+        self._any_node = not any(node.cpus for node in nodes)
+        taken = spread(self._eligible(nodes), stages)
+        self._most = max(map(taken.count, taken))
+        super().__init__([Berth(node) for node in taken], list(range(stages)))
+
+    def _eligible(self, nodes: list[Node]) -> list[Node]:
+        """A node that offers Ray no CPU, as a head often does, is not meant for work."""
+        return [node for node in nodes if node.cpus or self._any_node]
+
+    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Berth]:
+        """A second stage on a busy node would only add a hop, so those are passed over."""
+        busy = {berth.node for berth in filter(None, (*self._berths, *self._shunned))}
+        unused = answering([node for node in self._eligible(nodes) if node not in busy])
+        slots = vacant[: len(unused) * self._most]
+        return dict(zip(slots, map(Berth, spread(unused, len(slots))), strict=True))
 
 
-def place(options: LoadOptions, stages: int) -> Placement:
-    if options.gpus and sum(node["Alive"] for node in ray.nodes()) > 1:
-        raise InputError("--gpus chooses among one machine's GPUs; this cluster has several nodes.")
-    gpus = assign_gpus(options.gpus, count_gpus(), stages)
-    if not gpus:
-        # Stages pin themselves to cores. Booking CPUs would leave more stages than cores waiting.
-        return Placement([Slot(actor_options={"scheduling_strategy": "SPREAD"})] * stages)
-    if options.gpus or is_embedded():
-        # Ray cannot book a particular GPU, and nobody else books on an embedded cluster.
-        variables = ALLOCATOR_ENV | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-        forced = {"runtime_env": {"env_vars": variables}, "scheduling_strategy": "DEFAULT"}
-        return Placement([Slot(True, gpu, forced) for gpu in gpus])
-    return _book(gpus)
+class OnChosenGpus(Placement):
+    """Ray cannot book a particular GPU, and nobody else books on an embedded cluster."""
 
+    def __init__(self, node: Node, gpus: list[int]) -> None:
+        self._node, self._gpus = node, list(dict.fromkeys(gpus))
+        berths = [Berth(node, forced_gpu=gpu) for gpu in self._gpus]
+        super().__init__(berths, [self._gpus.index(gpu) for gpu in gpus])
 
-def _book(gpus: list[int]) -> Placement:
-    count = len(set(gpus))
-    group = placement_group([{"GPU": 1}] * count, strategy="PACK")
-    if not group.wait(_BOOKING_SECONDS):
-        remove_placement_group(group)
-        raise InputError(
-            f"The Ray cluster did not have {count} free GPU(s) within {_BOOKING_SECONDS} s. "
-            "End what holds them, or use fewer --stages."
-        )
-    slots = [
-        Slot(
-            on_gpu=True,
-            actor_options={
-                # Ray counts in ten-thousandths.
-                "num_gpus": 10_000 // gpus.count(gpu) / 10_000,
-                "scheduling_strategy": PlacementGroupSchedulingStrategy(group, gpu),
-                "runtime_env": {"env_vars": ALLOCATOR_ENV},
-            },
-        )
-        for gpu in gpus
-    ]
-    return Placement(slots, group)
+    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Berth]:
+        shunned = {berth.forced_gpu for berth in self._shunned}
+        usable = [slot for slot in vacant if self._gpus[slot] not in shunned]
+        found = {slot: Berth(self._node, forced_gpu=self._gpus[slot]) for slot in usable}
+        return found if self._node in nodes else {}

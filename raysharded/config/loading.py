@@ -143,6 +143,9 @@ class LoadOptions(Schema):
         """The most pipelines that run side by side."""
         return 1
 
+    def step_seconds(self, device_kind: str) -> float:
+        return self.step_timeout or (600 if device_kind == "cpu" else 120)
+
     def stage_count(self, gpus: int) -> int:
         """Of one pipeline, where all of them together have that many GPUs."""
         if self.num_gpus is None:

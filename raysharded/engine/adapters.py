@@ -4,35 +4,52 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.engine.engine import Engine
-from raysharded.engine.pipeline import Pipeline
-from raysharded.errors import InputError, RayShardedError, UnknownModelError
+from raysharded.engine.pipeline import Pipeline, PipelineDownError
+from raysharded.errors import InputError, RayShardedError, StageError, UnknownModelError
+from raysharded.model.linear import Lora
 from raysharded.planning.plan import Plan
 from raysharded.terminal import format_bytes
 
+Ranks = dict[str, int]
+
+_LOAD_ATTEMPTS = 3
+
+
+class _Held(NamedTuple):
+    ranks: Ranks
+    loras: dict[str, Lora]
+    """Kept for a stage's replacement, since the adapter's files may change or go."""
+
 
 class Adapters:
-    def __init__(self, pipeline: Pipeline, plan: Plan, given: dict[str, Adapter]) -> None:
-        """Loads those that the plan was made with."""
-        self._pipeline, self._plan = pipeline, plan
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._numbers: dict[str, int] = {}
-        self._bytes: dict[int, list[int]] = {}
-        """On each stage. An adapter that has lost its name is here until its requests end."""
+        self._held: dict[int, _Held] = {}
+        """An adapter that has lost its name is here until its requests end."""
         self.sources: dict[str, str] = {}
         """Where each was loaded from."""
-        self._reserved: dict[str, list[int]] = {}
+        self._reserved: dict[str, Ranks] = {}
         self._unused_numbers = itertools.count(1)
-        self._most = len(given) + plan.spare_adapters
-        self._changing = threading.Lock()
-        for name, adapter in given.items():
-            self.load(name, adapter)
+        self.changing = threading.Lock()
+        """Whoever prepares another pipeline holds it until the engine has that."""
 
     @property
     def names(self) -> list[str]:
         return list(self._numbers)
+
+    @property
+    def ranks(self) -> list[Ranks]:
+        """Of every adapter that needs room."""
+        return [*(held.ranks for held in self._held.values()), *self._reserved.values()]
 
     def number(self, name: str | None) -> int:
         """0 stands for the base model."""
@@ -44,70 +61,106 @@ class Adapters:
             raise UnknownModelError(f"No adapter is called {name!r:.200}. Loaded: {loaded}.")
         return number
 
-    def reserve(self, name: str, ranks: dict[str, int]) -> None:
+    def reserve(self, name: str, ranks: Ranks) -> None:
         """Keep a name and room for an adapter that is still being trained."""
-        with self._changing:
-            self._reserved[name] = self._check_room(name, ranks, "The new adapter")
+        with self.changing:
+            self._check_room(name, ranks, "The new adapter")
+            self._reserved[name] = ranks
 
     def release(self, name: str) -> None:
-        with self._changing:
-            self._reserved.pop(name, None)
+        self._reserved.pop(name, None)
 
     def load(self, name: str, adapter: Adapter, reserved: bool = False) -> None:
-        """On all stages or, if that fails, on none."""
-        with self._changing:
-            if reserved:
-                del self._reserved[name]
-            needs = self._check_room(name, adapter.ranks, adapter.files.source.name)
-            shares = [
-                adapter.read(names, self._plan.dtype) for names in self._plan.linears_by_stage()
-            ]
-            number, touched = next(self._unused_numbers), []
-            try:
-                for stage, loras in enumerate(shares):
-                    if loras:
-                        touched.append(stage)
-                        self._pipeline.set_adapter(stage, number, loras)
-            except RayShardedError:
-                for stage in touched:
-                    with suppress(RayShardedError):
-                        self._pipeline.set_adapter(stage, number, {})
-                raise
-            self._bytes[number], self._numbers[name] = needs, number
-            self.sources[name] = adapter.where
+        """On all stages or, if that fails, on none. It waits for a recovery."""
+        engine = self._engine
+        for _ in range(_LOAD_ATTEMPTS):
+            while engine.trouble:
+                engine.check()
+                time.sleep(0.05)
+            with self.changing:
+                if reserved:
+                    self.release(name)
+                pipeline, plan, _ = engine.lineup
+                try:
+                    return self._load(name, adapter, pipeline, plan)
+                except PipelineDownError as error:
+                    engine.give_up(pipeline, cause := error)
+        raise StageError(f"A stage was lost each time that {name!r} was loaded. {cause}")
 
-    def unload(self, name: str, engine: Engine) -> None:
-        """The name goes at once, and the weights when the requests under way have ended."""
-        with self._changing:
+    def withdraw(self, name: str) -> Callable[[], None]:
+        """The name goes at once. The result frees the room, once the requests under way end."""
+        with self.changing:
             number = self.number(name or "")
             del self._numbers[name], self.sources[name]
-        engine.retire(number)
-        with self._changing:
-            for stage, size in enumerate(self._bytes.pop(number)):
-                if size:
-                    self._pipeline.set_adapter(stage, number, {})
+        return partial(self._free, number)
 
-    def _check_room(self, name: str, ranks: dict[str, int], label: str) -> list[int]:
-        """What an adapter of those ranks needs on each stage."""
+    def fit(self, plan: Plan) -> bool:
+        return len(self.ranks) <= plan.given_adapters + plan.spare_adapters and (
+            min(self._room(plan)) >= 0
+        )
+
+    def restore(self, pipeline: Pipeline, plan: Plan) -> None:
+        """Leave each stage of a new pipeline with exactly its shares."""
+        for stage, linears in enumerate(plan.linears_by_stage()):
+            kept = pipeline.adapters_on(stage)
+            for number in kept - self._held.keys():
+                pipeline.set_adapter(stage, number, {})
+            for number in sorted(self._held.keys() - kept):
+                if share := _share(self._held[number], linears):
+                    pipeline.set_adapter(stage, number, share)
+
+    def _load(self, name: str, adapter: Adapter, pipeline: Pipeline, plan: Plan) -> None:
+        self._check_room(name, adapter.ranks, adapter.files.source.name)
+        held = _Held(adapter.ranks, adapter.read(adapter.targets, plan.dtype))
+        number, touched = next(self._unused_numbers), []
+        try:
+            for stage, linears in enumerate(plan.linears_by_stage()):
+                if share := _share(held, linears):
+                    touched.append(stage)
+                    pipeline.set_adapter(stage, number, share)
+        except RayShardedError:
+            for stage in touched:
+                with suppress(RayShardedError):
+                    pipeline.set_adapter(stage, number, {})
+            raise
+        self._held[number], self._numbers[name] = held, number
+        self.sources[name] = adapter.where
+
+    def _free(self, number: int) -> None:
+        self._engine.retire(number)
+        with self.changing:
+            held, (pipeline, plan, _) = self._held.pop(number), self._engine.lineup
+            try:
+                for stage, linears in enumerate(plan.linears_by_stage()):
+                    if _share(held, linears):
+                        pipeline.set_adapter(stage, number, {})
+            except PipelineDownError as error:  # `restore` will do the rest.
+                self._engine.give_up(pipeline, error)
+
+    def _room(self, plan: Plan) -> list[int]:
+        sizes = [plan.footprint.adapter(ranks) for ranks in self.ranks]
+        return [s.adapter_bytes - sum(size(s.config.layers) for size in sizes) for s in plan.stages]
+
+    def _check_room(self, name: str, ranks: Ranks, label: str) -> None:
         if name in self._numbers:
             raise InputError(f"An adapter called {name!r} is loaded already. Unload it first.")
         if name in self._reserved:
             raise InputError(f"An adapter called {name!r} is being trained.")
-        held = [*self._bytes.values(), *self._reserved.values()]
-        if len(held) >= self._most:
+        plan = self._engine.lineup.loaded_plan
+        if len(self.ranks) >= plan.given_adapters + plan.spare_adapters:
             raise InputError(
-                f"The plan has room for {self._plan.spare_adapters} adapter(s) loaded later, and "
+                f"The plan has room for {plan.spare_adapters} adapter(s) loaded later, and "
                 f"none is left for {name!r}. Unload one, or raise --max-adapters."
             )
-        size = self._plan.footprint.adapter(ranks)
-        needs = [size(stage.config.layers) for stage in self._plan.stages]
-        for stage, need in enumerate(needs):
-            taken = sum(sizes[stage] for sizes in held)
-            room = self._plan.stages[stage].adapter_bytes - taken
-            if need > room:
+        size = plan.footprint.adapter(ranks)
+        for stage, room in enumerate(self._room(plan)):
+            if (need := size(plan.stages[stage].config.layers)) > room:
                 raise InputError(
                     f"{label} (rank {max(ranks.values())}) needs "
                     f"{format_bytes(need)} on stage {stage}, where {format_bytes(room)} is left. "
                     "Load the model with it in --adapter, or with a larger --max-lora-rank."
                 )
-        return needs
+
+
+def _share(held: _Held, linears: list[str]) -> dict[str, Lora]:
+    return {name: held.loras[name] for name in linears if name in held.loras}

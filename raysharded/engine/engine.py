@@ -8,21 +8,22 @@ import os
 import queue
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from raysharded.engine.inquest import Inquest
 from raysharded.engine.load import StageLoad
-from raysharded.engine.pipeline import Pipeline, PipelineDownError
-from raysharded.engine.request import Generation, LogitsRequest, Request, Scoring
+from raysharded.engine.pipeline import Handover, Lineup, Pipeline, PipelineDownError
+from raysharded.engine.request import Request
 from raysharded.engine.scheduler import Scheduler, Span
+from raysharded.engine.steps import build_step
 from raysharded.errors import RayShardedError, StageError, UnknownModelError, summary
-from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS
 from raysharded.planning.plan import Plan
 from raysharded.stage.messages import NOT_FINITE, Effort, Step, StepResult
 
@@ -35,22 +36,29 @@ class _InFlight(NamedTuple):
     spans: list[Span[Request]]
     step: Step
     result: Future[StepResult]
+    trial: bool
 
 
 class Engine:
-    """One thread owns all state; the others reach it through a queue."""
+    """One thread owns all state; the others reach it through a queue.
 
-    def __init__(
-        self, pipeline: Pipeline, plan: Plan, step_timeout: float, prefix_cache: bool
-    ) -> None:
-        self._pipeline, self._step_timeout = pipeline, step_timeout
-        self._depth = len(pipeline.seats)
-        self.scheduler: Scheduler[Request] = Scheduler(plan.limits, self._depth, prefix_cache)
-        self.loads = [StageLoad() for _ in pipeline.seats]
-        self.generated_tokens = 0
+    When its pipeline goes down it keeps the requests, sets `paused`, and waits to be given another.
+    """
+
+    def __init__(self, lineup: Lineup, step_timeout: float, prefix_cache: bool) -> None:
+        self.lineup, self._step_timeout = lineup, step_timeout
+        plan = lineup.plan
+        self.scheduler: Scheduler[Request] = Scheduler(plan.limits, len(plan.stages), prefix_cache)
+        self.loads: defaultdict[int, StageLoad] = defaultdict(StageLoad)
+        """By the stage's number."""
+        self.generated_tokens = self.losses = 0
         self._rotary = plan.footprint.spec.rotary
+        self.paused = threading.Event()
+        self.outage: StageError | None = None
+        """Why it refuses requests until it has a pipeline again."""
         self.failure: RayShardedError | None = None
-        """Why the engine has stopped, once it has."""
+        """Why it has stopped for good, once it has."""
+        self._inquest = Inquest()
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._accepting = threading.Lock()
         self._live: set[Request] = set()
@@ -77,12 +85,20 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._live)
 
+    @property
+    def trouble(self) -> str | None:
+        """Why nothing is generated right now."""
+        down = self.lineup.pipeline.down
+        if refusal := self.failure or self.outage:
+            return str(refusal)
+        return f"{down} The model is recovering, and requests wait for it." if down else None
+
     def check(self) -> None:
-        """Raises if the model is closed or has failed."""
+        """Raises if a new request would be refused."""
         if self.forked:
             raise RayShardedError("A model cannot be used in a forked process. Use threads.")
-        if self.failure:
-            raise _copy(self.failure)
+        if refusal := self.failure or self.outage:
+            raise _copy(refusal)
 
     def submit(self, *requests: Request) -> None:
         self.check()  # First without the lock, which a fork may have copied while it was held.
@@ -110,9 +126,23 @@ class Engine:
         self._inbox.put(lambda: self._awaited.append((set(self._live), done)))
         return done
 
-    def resize_pool(self, blocks: int) -> None:
-        """Requests under way pause, and go on. If this raises, the pool has its old size."""
-        self._ask(partial(self._resize, blocks))
+    def adopt(self, pipeline: Pipeline, plan: Plan) -> None:
+        """A plan that differs in its KV pool. Requests under way are replayed into the new pool.
+        If this raises, the pool has its old size."""
+        self._ask(partial(self._adopt, pipeline, plan))
+
+    def give_up(self, pipeline: Pipeline, cause: PipelineDownError) -> None:
+        """For whoever else finds a pipeline down, or wants it replaced."""
+        pipeline.abandon(cause)
+        self._inbox.put(None)
+
+    def resume(self, lineup: Lineup) -> None:
+        self._ask(partial(self._resume, lineup))
+
+    def declare_outage(self, reason: str) -> None:
+        """While paused: fail the requests that wait, and refuse others until `resume`."""
+        self.outage = StageError(reason)
+        self._inbox.put(None)
 
     def _ask(self, command: Callable[[Future[None]], object]) -> None:
         done: Future[None] = Future()
@@ -136,19 +166,50 @@ class Engine:
         reason = RayShardedError("The model is closed.")
         try:
             while not self.failure:
-                self._receive()
-                self._collect()
-                self._launch()
-                self._report_ended()
-        except PipelineDownError as error:
-            reason = StageError(str(error))
+                self._turn()
+        except StageError as error:
+            reason = error
         except Exception as error:
             log.exception("The engine stopped")
             reason = RayShardedError(f"The engine stopped: {summary(error)}")
         reason = self._refuse(reason)
         self._drain()
+        self._fail_all(reason)
+
+    def _turn(self) -> None:
+        try:
+            self._receive()
+            if not self.paused.is_set():
+                self._collect()
+                self.lineup.pipeline.check()
+                self._launch()
+            elif self.outage:
+                self._fail_all(self.outage)
+        except PipelineDownError as error:
+            self._pause(error)
+        self._report_ended()
+
+    def _pause(self, cause: PipelineDownError) -> None:
+        pipeline = self.lineup.pipeline
+        pipeline.abandon(cause)
+        cause = pipeline.down or cause
+        spans = [span for each in self._in_flight for span in each.spans if span.current]
+        self._in_flight.clear()
+        if not isinstance(cause, Handover):
+            self.losses += 1
+            log.warning("%s", self.trouble)
+            for request, verdict in self._inquest.charge(spans, cause):
+                self._fail(request, StageError(verdict))
+        self.scheduler.resize(self.scheduler.pool.size)
+        self.paused.set()
+
+    def _resume(self, lineup: Lineup, done: Future[None]) -> None:
+        self.scheduler.restart(lineup.plan.limits, len(lineup.plan.stages))
+        self.lineup, self.outage = lineup, None
         for request in list(self._live):
-            self._fail(request, reason)
+            self._confine(request)
+        self.paused.clear()
+        done.set_result(None)
 
     def _receive(self) -> None:
         """Wait for a command or a finished step."""
@@ -164,7 +225,7 @@ class Engine:
         self._drain()
 
     def _heartbeat(self) -> None:
-        if not self._in_flight:
+        if not (self._in_flight or self.paused.is_set()):
             self.scheduler.audit()
             self._send([], Step.empty())
 
@@ -175,12 +236,14 @@ class Engine:
 
     def _collect(self) -> None:
         while self._in_flight and self._in_flight[0].result.done():
-            spans, step, result = self._in_flight.popleft()
+            if isinstance(error := self._in_flight[0].result.exception(), PipelineDownError):
+                raise error
+            spans, step, result, trial = self._in_flight.popleft()
             self._silence = 0.0
-            error = result.exception()
             if error is None:
+                self._inquest.note_success(spans, trial)
                 self._deliver(spans, step, result.result())
-            elif isinstance(error, PipelineDownError) or not spans:
+            elif not spans:
                 raise PipelineDownError(str(error))
             else:
                 for span in spans:
@@ -188,34 +251,39 @@ class Engine:
                         self._fail(span.sequence, StageError(str(error)))
                 self.scheduler.distrust_cache()
         if self._in_flight and self._silence > self._step_timeout:
-            stage = self._pipeline.silent_stage()
+            stage = self.lineup.pipeline.silent_stage()
             raise PipelineDownError(
                 f"{'A stage' if stage is None else f'Stage {stage}'} gave no answer in "
-                f"{self._step_timeout:g} s. Load the model again; if it was only slow, raise "
-                "--step-timeout."
+                f"{self._step_timeout:g} s; if it was only slow, raise --step-timeout.",
+                stage,
             )
 
     def _launch(self) -> None:
-        scheduler = self.scheduler
-        while len(self._in_flight) < self._depth:
-            if spans := scheduler.schedule():
-                self._send(spans, _build_step(spans))
-            elif not scheduler.outgrown:
+        scheduler, in_flight = self.scheduler, self._in_flight
+        while len(in_flight) < len(self.lineup.plan.stages):
+            if in_flight and (in_flight[0].trial or self._inquest.next_accused()):
+                return
+            if accused := self._inquest.next_accused():
+                spans = [scheduler.take_suspect(accused)]
+                self._send(spans, build_step(spans), trial=True)
+            elif spans := scheduler.schedule():
+                self._send(spans, build_step(spans))
+            elif not (scheduler.outgrown or self._inquest.next_accused()):
                 return
             if request := scheduler.outgrown:
                 room = scheduler.pool.size * BLOCK_TOKENS
                 self._fail(request, RayShardedError(_OUTGROWN.format(room)))
 
-    def _send(self, spans: list[Span[Request]], step: Step) -> None:
+    def _send(self, spans: list[Span[Request]], step: Step, trial: bool = False) -> None:
         if not self._in_flight:
             self._silence = 0.0
-        result = self._pipeline.submit(step)
-        self._in_flight.append(_InFlight(spans, step, result))
+        result = self.lineup.pipeline.submit(step)
+        self._in_flight.append(_InFlight(spans, step, result, trial))
         result.add_done_callback(lambda _: self._inbox.put(None))
 
     def _deliver(self, spans: list[Span[Request]], step: Step, result: StepResult) -> None:
-        for load, effort in zip(self.loads, result.efforts, strict=True):
-            load.record(effort)
+        for stage, effort in enumerate(result.efforts):
+            self.loads[stage].record(effort)
         self.generated_tokens += len(result.tokens)
         for index, (draw, token) in enumerate(zip(step.draws, result.tokens, strict=True)):
             span = spans[draw.sequence]
@@ -257,6 +325,12 @@ class Engine:
             self._added += 1
             if request.adapter in self._retired:
                 self._fail(request, UnknownModelError("The adapter has just been unloaded."))
+            else:
+                self._confine(request)
+
+    def _confine(self, request: Request) -> None:
+        if not request.confine(context := self.lineup.plan.limits.context):
+            self._fail(request, RayShardedError(_CONTEXT_SHRANK.format(context)))
 
     def _retire(self, adapter: int, done: Future[None]) -> None:
         self._retired.add(adapter)
@@ -267,18 +341,28 @@ class Engine:
             self._awaited.remove(entry)
             entry[1].set_result(None)
 
-    def _resize(self, blocks: int, done: Future[None]) -> None:
-        if self.failure:
-            done.set_exception(_copy(self.failure))
-            return
-        before = self.scheduler.pool.size
+    def _adopt(self, pipeline: Pipeline, plan: Plan, done: Future[None]) -> None:
+        before, blocks = self.scheduler.pool.size, plan.limits.kv_blocks
         try:
-            self._pipeline.resize_pool(blocks)
+            pipeline.check()
+            self.check()
         except RayShardedError as error:
             done.set_exception(error)
-            self._pipeline.resize_pool(blocks := before)
-        self.scheduler.resize(blocks)
-        if not done.done():
+            return
+        try:
+            if blocks != before:
+                pipeline.resize_pool(blocks)
+        except RayShardedError as error:
+            done.set_exception(error)
+            try:
+                pipeline.resize_pool(before)
+            except StageError as second:
+                raise PipelineDownError(str(second)) from None
+            self.scheduler.resize(before)
+        else:
+            if blocks != before:
+                self.scheduler.resize(blocks)
+            self.lineup = self.lineup._replace(plan=plan)
             done.set_result(None)
 
     def _drop(self, *requests: Request) -> None:
@@ -286,6 +370,11 @@ class Engine:
             if request in self._live:
                 self._live.remove(request)
                 self.scheduler.remove(request)
+                self._inquest.dismiss(request)
+
+    def _fail_all(self, error: RayShardedError) -> None:
+        for request in list(self._live):
+            self._fail(request, error)
 
     def _fail(self, request: Request, error: RayShardedError) -> None:
         self._drop(request)
@@ -299,6 +388,10 @@ _OUTGROWN = (
     "While the model is being fine-tuned, a request has room for {} tokens, and this one needs "
     "more. Send it again afterwards."
 )
+_CONTEXT_SHRANK = (
+    "A device was lost, and the others hold a context of only {} tokens, which this request "
+    "exceeds. Send it again when the device is back."
+)
 _NOT_FINITE_ADVICE = (
     "The model's logits were not finite, which usually means that float16 overflowed. "
     "Use --dtype bfloat16 or float32."
@@ -308,23 +401,3 @@ _NOT_FINITE_ADVICE = (
 def _copy(error: RayShardedError) -> RayShardedError:
     """Each raise adds to an exception's traceback, so callers must not share one."""
     return type(error)(*error.args)
-
-
-def _build_step(spans: list[Span[Request]]) -> Step:
-    tokens = chain.from_iterable(s.sequence.tokens[s.start : s.stop] for s in spans)
-    blocks = chain.from_iterable(s.sequence.blocks[: blocks_for(s.stop)] for s in spans)
-    extents = [(s.start, s.stop - s.start, s.sequence.prompt_length) for s in spans]
-    step = Step(
-        np.fromiter(tokens, np.int32), np.array(extents, np.int32).T, np.fromiter(blocks, np.int32)
-    )
-    if any(adapters := [span.sequence.adapter for span in spans]):
-        step.adapters = np.array(adapters, np.int32)
-    for index, span in enumerate(spans):
-        request = span.sequence
-        if isinstance(request, LogitsRequest):
-            step.logits_for.append(index)
-        elif isinstance(request, Scoring):
-            step.scores.append(request.score(index, span.start, span.stop))
-        elif isinstance(request, Generation) and span.stop == len(request.tokens):
-            step.draws.append(request.draw(index))
-    return step

@@ -1,32 +1,40 @@
-"""What the engine needs from a row of stages, and the simplest thing that provides it."""
+"""What the engine needs from a row of stages, and from whoever provides such rows."""
 
 from __future__ import annotations
 
-import os
 import socket
-import threading
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.config import LoadOptions
 from raysharded.errors import InputError, RayShardedError, StageError, summary
 from raysharded.model.linear import Lora
 from raysharded.planning.plan import Plan
-from raysharded.stage import device_memory
-from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu, usable_cores
+from raysharded.stage.device import DeviceInfo
+from raysharded.stage.device_memory import MemoryUse
 from raysharded.stage.messages import Step, StepResult
 from raysharded.stage.orders import Order
-from raysharded.stage.stage import Stage
 from raysharded.terminal import OnProgress
+
+T = TypeVar("T")
 
 
 class PipelineDownError(StageError):
-    """A stage is gone, so no later step can succeed."""
+    """A stage is gone, so no later call on its pipeline can succeed."""
+
+    def __init__(self, message: str, stage: int | None = None) -> None:
+        super().__init__(message)
+        self.stage = stage
+
+
+class Handover(PipelineDownError):
+    """Nothing was lost: a pipeline makes way for a better one."""
 
 
 @dataclass(frozen=True)
@@ -37,36 +45,84 @@ class Seat:
     node: str
     pid: int
     info: DeviceInfo
+    post: int
+    """Its place among the stages that were asked for, some of which may have lost their device."""
 
 
-class Pipeline(Protocol):
+class Pipeline(ABC):
     """Every stage runs steps in the order in which they were submitted. That lets a prompt's
-    chunks follow each other closely, and a KV block be reused while a step still reads it."""
+    chunks follow each other closely, and a KV block be reused while a step still reads it.
+
+    A pipeline never changes its stages. Once it is down, its fleet makes another.
+    """
 
     seats: list[Seat]
+    down: PipelineDownError | None = None
 
-    def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None: ...
+    def abandon(self, cause: PipelineDownError) -> None:
+        self.down = self.down or cause
 
+    def check(self) -> None:
+        if self.down:
+            raise type(self.down)(str(self.down), self.down.stage)
+
+    @abstractmethod
+    def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
+        """A stage that already has its part of the plan keeps it, and only ends its training."""
+
+    @abstractmethod
+    def probe(self) -> None:
+        """Raises unless every stage works."""
+
+    @abstractmethod
     def submit(self, step: Step) -> Future[StepResult]:
         """The future fails with `StageError`, or `PipelineDownError` if nothing more will work."""
 
+    @abstractmethod
     def silent_stage(self) -> int | None:
         """The first stage that does not answer, if one can be told."""
 
+    @abstractmethod
+    def adapters_on(self, stage: int) -> set[int]:
+        """Those that it may have kept from an earlier pipeline."""
+
+    @abstractmethod
     def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
         """Give a stage its share of an adapter, between two steps. An empty one removes it."""
 
+    @abstractmethod
     def resize_pool(self, blocks: int) -> None:
         """On every stage, after the steps in flight."""
 
+    @abstractmethod
     def train(self, stage: int, order: Order, carried: Any = None) -> tuple[Future[Any], Any]:
         """The stage's answer, and a handle on the tensor that it makes for a neighbour. Given as
         `carried`, that tensor goes there without passing through this process."""
 
-    def memory_use(self) -> list[device_memory.MemoryUse | None]:
+    @abstractmethod
+    def memory_use(self) -> list[MemoryUse | None]:
         """Of each stage on its device, where that can be told apart."""
 
+
+class Fleet(Protocol):
+    """The devices and processes of one model, which outlive its pipelines."""
+
+    def assemble(self) -> Pipeline:
+        """From the stages that still work, and empty ones on whatever devices can be had."""
+
+    def can_grow(self) -> bool:
+        """Whether there is a device for a stage that the last pipeline had to do without."""
+
     def close(self) -> None: ...
+
+
+class Lineup(NamedTuple):
+    """A pipeline with its plan, so that no reader pairs one with another's."""
+
+    pipeline: Pipeline
+    loaded_plan: Plan
+    plan: Plan
+    """It differs from the loaded one while a run trains."""
 
 
 def stage_failure(index: int, error: Exception) -> RayShardedError:
@@ -80,102 +136,32 @@ def stage_failure(index: int, error: Exception) -> RayShardedError:
     return StageError(f"Stage {index} failed with {type(error).__name__}: {summary(error)}")
 
 
-def assign_gpus(chosen: tuple[int, ...] | None, visible: int, stages: int) -> list[int]:
-    """A GPU for each stage. Where stages outnumber GPUs, neighbours share one."""
+def share_out(items: Sequence[T], rank: int, takers: int) -> list[T]:
+    """Equal shares, so that spare items do not skew a split; too few items are shared."""
+    each = max(len(items) // takers, 1)
+    first = rank * each % len(items)
+    return list(items[first : first + each])
+
+
+def spread(items: Sequence[T], stages: int) -> list[T]:
+    """One for each stage. Where stages outnumber them, neighbours share one."""
+    used = items[:stages]
+    return [used[stage * len(used) // stages] for stage in range(stages)] if used else []
+
+
+def assign_gpus(options: LoadOptions, visible: int, stages: int, replica: int = 0) -> list[int]:
+    """One of this machine's GPUs for each stage, or none at all."""
+    chosen, copies, host = options.gpus, options.copies, socket.gethostname()
     if chosen and max(chosen) >= visible:
         raise InputError(f"--gpus names GPU {max(chosen)}, but {visible} GPU(s) are visible.")
-    gpus = (chosen or range(visible))[:stages]
-    return [gpus[stage * len(gpus) // stages] for stage in range(stages)] if gpus else []
-
-
-class LocalPipeline:
-    """Stages called one after another in this process: for tests, and to time them without hops."""
-
-    def __init__(self, stages: int, gpus: list[int]) -> None:
-        self._devices = [torch.device("cuda", gpu) for gpu in gpus] or [
-            torch.device("cpu")
-        ] * stages
-        infos = [describe_gpu(gpu) for gpu in gpus] or [describe_cpu(len(usable_cores()))] * stages
-        self.seats = [
-            Seat(str(device), socket.gethostname(), os.getpid(), info)
-            for device, info in zip(self._devices, infos, strict=True)
-        ]
-        self._gpus = gpus
-        self.stages: list[Stage] = []
-        self._meters = [device_memory.Meter(device) for device in self._devices]
-        self._busy, self._next = threading.Lock(), threading.Lock()
-
-    def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
-        for gpu in set(self._gpus):
-            sharing = [s for s, its in zip(plan.stages, self._gpus, strict=True) if its == gpu]
-            torch.cuda.reset_peak_memory_stats(gpu)
-            held = torch.cuda.memory_reserved(gpu)
-            device_memory.limit(gpu, held + sum(stage.allocator_bytes for stage in sharing))
-        done, total = 0, sum(stage.config.load_parts for stage in plan.stages)
-        for stage_plan, device in zip(plan.stages, self._devices, strict=True):
-            with _on(device):
-                self.stages.append(Stage(stage_plan.config, device))
-                for _ in self.stages[-1].load(files):
-                    done += 1
-                    on_progress(done, total)
-
-    def submit(self, step: Step) -> Future[StepResult]:
-        future: Future[StepResult] = Future()
-        for index in range(len(self.stages)):
-            try:
-                with self._turn(index) as stage:
-                    output = stage.run(step)
-            except RayShardedError as error:
-                future.set_exception(error)
-                break
-            if isinstance(output, StepResult):
-                future.set_result(output)
-            else:
-                step = output
-        return future
-
-    def silent_stage(self) -> int | None:
-        return None
-
-    def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
-        with self._turn(stage) as own:
-            own.set_adapter(adapter, loras)
-
-    def resize_pool(self, blocks: int) -> None:
-        for index in range(len(self.stages)):
-            with self._turn(index) as stage:
-                stage.resize_pool(blocks)
-
-    def train(self, stage: int, order: Order, carried: Any = None) -> tuple[Future[Any], Any]:
-        future: Future[Any] = Future()
-        with self._turn(stage) as own:
-            answer, carried = own.train(order, carried)
-        future.set_result(answer)
-        return future, carried
-
-    @contextmanager
-    def _turn(self, index: int) -> Iterator[Stage]:
-        with self._next:  # A lock alone would go straight back to the thread that released it.
-            self._busy.acquire()
-        try:
-            with _on(self._devices[index]):
-                yield self.stages[index]
-        except Exception as error:
-            raise stage_failure(index, error) from None
-        finally:
-            self._busy.release()
-
-    def memory_use(self) -> list[device_memory.MemoryUse | None]:
-        alone = len(self._devices) == len(set(self._devices))
-        return [meter.read() if alone else None for meter in self._meters]
-
-    def close(self) -> None:
-        self.stages.clear()
-        for gpu in set(self._gpus):
-            device_memory.limit(gpu, None)
-        if self._gpus:
-            torch.cuda.empty_cache()
-
-
-def _on(device: torch.device) -> AbstractContextManager[object]:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    if options.num_gpus is not None:
+        if (wanted := options.num_gpus * copies) > visible:
+            raise InputError(f"--num-gpus needs {wanted} GPU(s), but {host} has {visible}.")
+        visible = wanted
+    gpus = chosen or range(visible)
+    if 0 < len(gpus) < copies and not options.gpu_memory:
+        raise InputError(
+            f"{copies} replicas would share {len(gpus)} GPU(s), and the first would take all the "
+            "memory. Give each stage a budget with --gpu-memory."
+        )
+    return spread(share_out(gpus, replica, copies), stages) if gpus else []

@@ -56,6 +56,10 @@ class Request(Sequence):
     accept: Callable[..., bool]
     """Takes a step's answer, and tells whether the request is now complete."""
 
+    def confine(self, context: int) -> bool:
+        """Keep it within a context that may have shrunk, or tell that it is too late for that."""
+        return len(self.tokens) <= context
+
 
 class LogitsRequest(Request):
     def __init__(
@@ -119,6 +123,10 @@ class Generation(Request):
         self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
         self._detokenizer = Detokenizer(decode or (lambda _: ""), prompt)
         self._stops = StopFilter(sampling.stop)
+
+    def confine(self, context: int) -> bool:
+        self._longest = min(self._longest, context)
+        return len(self.tokens) < context
 
     def draw(self, sequence: int) -> Draw:
         s, penalties = self._sampling, None

@@ -31,11 +31,14 @@ class Sequence:
     borrows: bool = field(default=False, init=False)
     cached_tokens: int = field(default=0, init=False)
     """Of its prompt, that it never had to compute."""
+    suspect: range = field(default=range(0), init=False)
+    """Its tokens that were in the pipeline when a stage was lost. They are next run alone."""
     _keys: list[bytes] = field(default_factory=list, init=False)
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.submitted
+        """Tokens that may go into a step with others'."""
+        return (self.suspect.start if self.suspect else len(self.tokens)) - self.submitted
 
     def keys(self, start: int, stop: int) -> list[bytes]:
         """Of those full blocks. The hash is a strong one, since users choose the tokens."""
@@ -104,6 +107,11 @@ class Scheduler(Generic[S]):
             self._preempt(sequence)
         self.pool = BlockPool(blocks)
 
+    def restart(self, limits: Limits, depth: int) -> None:
+        """For another pipeline."""
+        self._limits, self._depth = limits, depth
+        self.resize(limits.kv_blocks)
+
     @property
     def outgrown(self) -> S | None:
         """One that holds up the queue for good, since training has left the pool too small."""
@@ -130,10 +138,15 @@ class Scheduler(Generic[S]):
         for sequence in prefills[: limits.step_sequences - len(spans)]:
             if room > 0:
                 self._borrow(sequence, self._published(sequence))
-                count = min(sequence.pending, room)
-                spans.append(self._take(sequence, count))
-                room -= count
+                if (count := min(sequence.pending, room)) > 0:
+                    spans.append(self._take(sequence, count))
+                    room -= count
         return sorted(spans, key=lambda span: span.stop - span.start > 1)
+
+    def take_suspect(self, sequence: S) -> Span[S]:
+        """For a step of its own. It is running, and has nothing else pending."""
+        left = max(sequence.suspect.stop - sequence.submitted, 1)
+        return self._take(sequence, min(left, self._limits.step_tokens))
 
     def _extend_running(self) -> None:
         # Pre-empting shortens the list from its end, behind the loop's position.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -24,6 +24,8 @@ from raysharded.terminal import format_bytes
 
 _CPU_POOL_CONTEXTS = 8
 _LEAST_DEFAULT_CONTEXT = 4 * BLOCK_TOKENS
+# Two readings of an idle GPU differ a little, which the workspace's margin covers.
+_FREE_MEMORY_JITTER = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Plan:
     """The defaults that gave way to the context."""
     training_tokens: int = 0
     """The most in one micro-batch, if there is room to train."""
+    given_adapters: int = 0
 
     @property
     def dtype(self) -> torch.dtype:
@@ -78,6 +81,21 @@ class Plan:
             room = f"examples of up to {limits.context} tokens, {self.training_tokens} at once"
         short = f" Memory is short, so: {' '.join(self.economies)}." if self.economies else ""
         return f"Weights {self.storage.label}, activations {dtype}, {room}.{short}"
+
+    def moved_to(self, devices: list[DeviceInfo], options: LoadOptions) -> Plan | None:
+        """The same plan on other devices, if they can run it."""
+        if len(devices) != len(self.stages):
+            return None
+        stages = []
+        for stage, device, budget in zip(
+            self.stages, devices, stage_budgets(options, devices), strict=True
+        ):
+            able = device.has_bfloat16 or self.dtype != torch.bfloat16
+            able &= not device.obstacle or stage.config.kernels == "PyTorch"
+            if not able or stage.peak_bytes > budget + _FREE_MEMORY_JITTER:
+                return None
+            stages.append(replace(stage, device=device))
+        return replace(self, stages=stages)
 
     def linears_by_stage(self) -> list[list[str]]:
         spec = self.footprint.spec
@@ -120,7 +138,7 @@ def make_plan(
         context = max(context, min(frugal.longest_context(), ESSENTIAL_CONTEXT))
     for planner in planners if context else ():
         if split := planner.split(context):
-            return planner.plan(split, context, levels[0])
+            return replace(planner.plan(split, context, levels[0]), given_adapters=len(adapters))
     raise frugal.shortfall(context or min(_LEAST_DEFAULT_CONTEXT, spec.context))
 
 

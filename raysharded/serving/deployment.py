@@ -1,18 +1,26 @@
 """The deployment: one replica owns one pipeline and answers HTTP and gRPC for it."""
 
+import asyncio
 import logging
 import threading
+import time
+import uuid
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ray import serve
+from ray.exceptions import RayError
 from starlette.applications import Starlette
 
 from raysharded.config import ServeOptions, existing_path
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.launch import Blueprint
 from raysharded.serving import routes
+from raysharded.serving.peers import ServePeers
 from raysharded.serving.rpc import Inference
 from raysharded.serving.service import Service
 
@@ -20,6 +28,11 @@ log = logging.getLogger(__name__)
 
 APP = "raysharded"
 OPEN_GRPC = "On this cluster Serve's gRPC port listens on every interface"
+SERVING_NOTE = "serving"
+
+_CATCH_UP_SECONDS = 3.0
+# Loading takes long, so a replica is added soon and given up late.
+_SCALING = {"look_back_period_s": 15, "upscale_delay_s": 10, "downscale_delay_s": 600}
 
 
 @dataclass
@@ -53,17 +66,21 @@ class _Recorder(logging.Handler):
 )
 @serve.ingress()
 class Server(Inference):
-    def __init__(self, options: ServeOptions, in_background: bool) -> None:
-        """Loading `in_background` lets a caller watch it, and see an error without Serve's 20
-        retries. Otherwise Serve counts the replica as running only once it can generate."""
-        self.service, self._startup = Service(options), Startup()
+    def __init__(self, options: ServeOptions, application: str, watched: bool) -> None:
+        """If `watched`, it loads in the background, so that a caller can follow that and see an
+        error without Serve's 20 retries. Otherwise Serve sends it requests only once it can
+        generate, as it must if other replicas are serving already."""
+        self._peers = ServePeers(application, options.copies)
+        self.service, self._startup = Service(options, self._peers), Startup()
+        self._answering = ThreadPoolExecutor(64)
         logging.getLogger("raysharded").setLevel(logging.INFO)
-        if in_background:
+        if watched and not (options.copies > 1 and self._peers.read(SERVING_NOTE)):
             threading.Thread(target=self._load, daemon=True).start()
         else:
             self._load()
             if self._startup.error:
                 raise self._startup.error
+        threading.Thread(target=self._keep_up, daemon=True).start()
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return routes.build(self.service)
@@ -76,13 +93,31 @@ class Server(Inference):
 
         logger.addHandler(_Recorder(startup))
         try:
-            check_adapter_root(self.service.options)
-            self.service.runtime = Blueprint(self.service.options).start(on_progress=on_progress)
-            startup.ready = True
+            check_adapter_root(options := self.service.options)
+            blueprint = Blueprint(options)
+            # A replica that is leaving has its share until it has drained.
+            blueprint.replica = self._peers.claim_share(options.drain_timeout + 30)
+            runtime = blueprint.start(on_progress=on_progress)
+            self.service.roster.catch_up(runtime)
+            self.service.runtime, startup.ready = runtime, True
         except Exception as error:
             unexpected = RayShardedError(f"Loading failed: {summary(error)}")
             startup.error = error if isinstance(error, RayShardedError) else unexpected
             self.service.unready = str(startup.error)
+
+    def _keep_up(self) -> None:
+        service = self.service
+        while not service.draining:
+            time.sleep(_CATCH_UP_SECONDS)
+            with suppress(RayError):
+                if service.runtime and service.roster.behind:
+                    service.roster.catch_up(service.runtime)
+
+    async def answer(self, asker: str, question: Callable[..., Any], *arguments: Any) -> Any:
+        if asker == self._peers.name:
+            return None
+        run = asyncio.get_running_loop().run_in_executor
+        return await run(self._answering, question, self.service, *arguments)
 
     async def startup(self) -> Startup:
         """Each message is handed over once."""
@@ -100,11 +135,15 @@ class Server(Inference):
 
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this, and the new one loads the model again."""
-        runtime = self.service.runtime
-        if runtime and runtime.engine.failure and not self.service.draining:
-            raise RayShardedError(str(runtime.engine.failure))
+        service = self.service
+        if service.runtime and not service.draining:
+            engine = service.runtime.engine
+            # A lone replica stays, to tell clients why. Beside others it would take their requests.
+            if engine.failure or (engine.outage and await service.another_is_healthy()):
+                engine.check()
 
     def __del__(self) -> None:
+        self.service.draining = True
         if self.service.runtime:
             self.service.runtime.close()
 
@@ -115,10 +154,23 @@ def check_adapter_root(options: ServeOptions) -> None:
         raise InputError(f"--adapter-root {root} is not a folder.")
 
 
-def bind(options: ServeOptions, in_background: bool) -> serve.Application:
+def bind(options: ServeOptions, application: str, watcher: str | None = None) -> serve.Application:
+    """`application` is unique to this call. Replicas run on the `watcher`'s node, if there is one:
+    the paths in the options are that machine's."""
+    settings: dict[str, Any] = {"graceful_shutdown_timeout_s": options.drain_timeout}
+    if options.copies > options.replicas:
+        settings["autoscaling_config"] = _SCALING | {
+            "min_replicas": options.replicas,
+            "max_replicas": options.copies,
+            "target_ongoing_requests": options.target_requests,
+        }
+    elif options.replicas > 1:
+        settings["num_replicas"] = options.replicas
+    if watcher:
+        here = {"ray.io/node-id": watcher}
+        settings["ray_actor_options"] = {"num_cpus": 0, "label_selector": here}
     deployment: Any = Server
-    patient = deployment.options(graceful_shutdown_timeout_s=options.drain_timeout)
-    return patient.bind(options, in_background)
+    return deployment.options(**settings).bind(options, application, watcher is not None)
 
 
 def build_app(args: dict[str, Any]) -> serve.Application:
@@ -131,4 +183,4 @@ def build_app(args: dict[str, Any]) -> serve.Application:
     options = ServeOptions.resolve(**args)
     if not options.api_key:
         log.warning("%s, if it is on, and this application takes no api_key.", OPEN_GRPC)
-    return bind(options, in_background=False)
+    return bind(options, uuid.uuid4().hex)

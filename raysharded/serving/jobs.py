@@ -105,10 +105,8 @@ class Jobs:
             if old.ended.is_set():
                 del self._jobs[old.id]
 
-    def find(self, identity: str) -> Job:
-        if job := self._jobs.get(identity):
-            return job
-        raise Refusal(404, f"There is no job {identity!r:.100}.", "job_not_found")
+    def get(self, identity: str) -> Job | None:
+        return self._jobs.get(identity)
 
     def cancel_all(self) -> None:
         """Each saves a checkpoint, and has then ended."""

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
+from types import SimpleNamespace
+from typing import cast
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from raysharded.engine.request import Generation, Output, Request
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 2, 3.5, 6)]
 
@@ -35,8 +38,20 @@ class Metrics:
     def stopwatch(self, arrived: float, requests: list[Request]) -> Stopwatch:
         return Stopwatch(self, arrived, requests)
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+    def collect(self, labels: dict[str, str]) -> list[Metric]:
+        """With those labels added to each."""
+        families = list(self._registry.collect())
+        for family in families:
+            family.samples = [s._replace(labels=s.labels | labels) for s in family.samples]
+        return families
+
+
+def as_text(replicas: list[list[Metric]]) -> bytes:
+    merged: dict[str, Metric] = {}
+    for family in chain(*replicas):
+        if merged.setdefault(family.name, family) is not family:
+            merged[family.name].samples += family.samples
+    return generate_latest(cast(Collector, SimpleNamespace(collect=merged.values)))
 
 
 class Stopwatch:
@@ -66,7 +81,7 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         runtime = self._runtime()
-        up = runtime is not None and not runtime.engine.failure
+        up = runtime is not None and not runtime.engine.trouble
         yield GaugeMetricFamily("raysharded_up", "Whether the model is loaded and works", up)
         if runtime is None:
             return
@@ -89,6 +104,7 @@ class _EngineCollector(Collector):
             ("generated_tokens", "Drawn, whether read or not", engine.generated_tokens),
             ("prefix_cache_hit_tokens", "Prompt tokens not computed", scheduler.cached_tokens),
             ("preemptions", "Answers that gave up their blocks", scheduler.preemptions),
+            ("pipeline_losses", "Times that a stage died or fell silent", engine.losses),
         ):
             yield CounterMetricFamily(f"raysharded_{name}", meaning, value)
         for family, name, meaning in (
@@ -97,6 +113,6 @@ class _EngineCollector(Collector):
             (GaugeMetricFamily, "memory_bytes", "PyTorch's on a GPU, else resident"),
         ):
             metric = family(f"raysharded_stage_{name}", meaning, labels=["stage"])
-            for stage, load in enumerate(engine.loads):
-                metric.add_metric([str(stage)], getattr(load, name))
+            for stage in range(len(runtime.plan.stages)):
+                metric.add_metric([str(stage)], getattr(engine.loads[stage], name))
             yield metric

@@ -7,6 +7,8 @@ import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
+from itertools import chain
+from typing import TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
@@ -16,14 +18,14 @@ from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from raysharded.serving import page
+from raysharded.serving import metrics, page
 from raysharded.serving.protocol import adapters, fine_tuning, tokens
 from raysharded.serving.protocol.chat import Chat
 from raysharded.serving.protocol.completions import Completion
 from raysharded.serving.protocol.exchange import Exchange, Json
 from raysharded.serving.refusals import Refusal
 from raysharded.serving.service import MAX_BODY_BYTES, Service, Visit
-from raysharded.serving.status import describe_model, status
+from raysharded.serving.status import describe_model, figures, status
 from raysharded.training.files import MAX_JOB_BYTES
 from raysharded.training.snapshots import ADAPTER_FILES
 
@@ -32,8 +34,8 @@ _REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETR
 # The second keeps nginx from collecting a stream.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _GONE = 499
-_CANCEL_SECONDS = 30
 
+T = TypeVar("T")
 Handler = Callable[[Request, Visit], Awaitable[Response]]
 
 
@@ -149,34 +151,40 @@ async def _create_job(threads: Executor, http: Request, visit: Visit) -> Respons
 
 
 async def _jobs(_: Request, visit: Visit) -> Response:
-    adapters.need_root(visit.service)
-    jobs = [job.describe() for job in visit.service.jobs.newest_first]
+    adapters.need_root(service := visit.service)
+    lists = [fine_tuning.list_jobs(service), *await service.peers.aask(fine_tuning.list_jobs)]
+    jobs = sorted(chain(*lists), key=lambda job: -job["created_at"])
     return _json({"object": "list", "data": jobs, "has_more": False})
 
 
 async def _job(http: Request, visit: Visit) -> Response:
-    job, after = (
-        visit.service.jobs.find(http.path_params["job"]),
-        http.query_params.get("after", "0"),
-    )
+    after = http.query_params.get("after", "0")
     if not (after.isdecimal() and len(after) < 12):
         raise Refusal(400, f"after must be a step's number, not {after!r:.40}.", param="after")
-    return _json(job.describe(int(after)))
+    return _json(await _of_job(http, visit, fine_tuning.describe, int(after)))
 
 
 async def _cancel_job(http: Request, visit: Visit) -> Response:
-    """Answers once the job has saved, unless that takes long."""
-    job = visit.service.jobs.find(http.path_params["job"])
-    job.cancel()
-    await asyncio.to_thread(job.ended.wait, _CANCEL_SECONDS)
-    return _json(job.describe())
+    return _json(await _of_job(http, visit, fine_tuning.cancel))
 
 
 async def _job_file(http: Request, visit: Visit) -> Response:
-    job, name = visit.service.jobs.find(http.path_params["job"]), http.path_params["name"]
-    if job.status != "succeeded" or name not in ADAPTER_FILES or not (job.folder / name).is_file():
+    state, folder = await _of_job(http, visit, fine_tuning.outcome)
+    name = http.path_params["name"]
+    if state != "succeeded" or name not in ADAPTER_FILES or not (folder / name).is_file():
         raise Refusal(404, f"The job has no file {name!r:.100}.")
-    return FileResponse(job.folder / name, media_type="application/octet-stream")
+    return FileResponse(folder / name, media_type="application/octet-stream")
+
+
+async def _of_job(http: Request, visit: Visit, question: Callable[..., T | None], *more: int) -> T:
+    """The answer of the replica that has the job."""
+    service, identity = visit.service, http.path_params["job"]
+    if answer := await asyncio.to_thread(question, service, identity, *more):
+        return answer
+    patience = fine_tuning.CANCEL_SECONDS + 5
+    for answer in await service.peers.aask(question, identity, *more, seconds=patience):
+        return answer
+    raise Refusal(404, f"There is no job {identity!r:.100}.", "job_not_found")
 
 
 async def _models(_: Request, visit: Visit) -> Response:
@@ -190,16 +198,20 @@ async def _model(http: Request, visit: Visit) -> Response:
 
 
 async def _health(_: Request, visit: Visit) -> Response:
-    visit.service.working()
+    service = visit.service
+    if not (service.is_healthy() or await service.another_is_healthy()):
+        service.check_health()
     return _json({"status": "ok"})
 
 
 async def _status(_: Request, visit: Visit) -> Response:
-    return _json(status(visit.service))
+    own, peers = status(visit.service), visit.service.peers
+    return _json(own | ({"replicas": [own, *await peers.aask(status)]} if peers.several else {}))
 
 
 async def _metrics(_: Request, visit: Visit) -> Response:
-    return Response(visit.service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    replicas = [figures(visit.service), *await visit.service.peers.aask(figures)]
+    return Response(metrics.as_text(replicas), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 async def _page(*_: object) -> Response:

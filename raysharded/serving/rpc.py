@@ -16,7 +16,7 @@ from raysharded.engine.grammar import grammar_of, json_rule
 from raysharded.engine.request import Output, Request
 from raysharded.engine.streams import Starter
 from raysharded.errors import InputError, RayShardedError
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 from raysharded.serving.protocol.conversation import Conversation
 from raysharded.serving.protocol.exchange import parse_object
 from raysharded.serving.refusals import Refusal

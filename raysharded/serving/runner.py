@@ -6,10 +6,12 @@ import logging
 import os
 import signal
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
@@ -22,7 +24,8 @@ from raysharded.config import PATH_SETTINGS, ServeOptions, existing_path
 from raysharded.errors import RayShardedError, summary
 from raysharded.launch import Blueprint
 from raysharded.serving import listeners
-from raysharded.serving.deployment import APP, Startup, bind, check_adapter_root
+from raysharded.serving.deployment import APP, SERVING_NOTE, Startup, bind, check_adapter_root
+from raysharded.serving.peers import UNANSWERED, Notes, given
 from raysharded.serving.rpc import SERVICER
 from raysharded.serving.service import MAX_BODY_BYTES
 from raysharded.terminal import progress_bar
@@ -33,7 +36,6 @@ _WATCH_SECONDS = 1.0
 _ANSWER_SECONDS = 60
 # For the proxy to pass on the last chunks.
 _FLUSH_SECONDS = 1.0
-_UNANSWERED = (RayError, RayServeException, TimeoutError)
 
 
 def run(options: ServeOptions) -> None:
@@ -72,11 +74,12 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[DeploymentHa
     if running := _serve_details():
         grpc_port = listeners.check_running_serve(options, running)
     listeners.warn_if_open(options, grpc_everywhere=shared and grpc_port is not None)
-    handle = None
+    handle, application = None, uuid.uuid4().hex
     try:
         with progress_bar("Starting Ray Serve"):
-            handle = _deploy(options, grpc_port)
-        _follow_loading(handle)
+            handle = _deploy(options, grpc_port, application)
+        _follow_loading(handle, options.replicas)
+        Notes(application).write_once(SERVING_NOTE, b"1")
         grpc = f", and gRPC on port {grpc_port}" if grpc_port else ""
         where = listeners.address(options.host, options.port)
         log.info("Serving %s at http://%s%s", options.name, where, grpc)
@@ -86,6 +89,7 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[DeploymentHa
             if handle:  # Serve would wait for the requests under way.
                 _drain(handle, 0, options)
             serve.delete(APP)
+            Notes(application).erase()
             if not running and not serve.status().applications:
                 serve.shutdown()
 
@@ -96,7 +100,7 @@ def _serve_details() -> dict[str, Any] | None:
     return client.get_serve_details() if client else None
 
 
-def _deploy(options: ServeOptions, grpc_port: int | None) -> DeploymentHandle:
+def _deploy(options: ServeOptions, grpc_port: int | None, application: str) -> DeploymentHandle:
     # The replica may have another working directory.
     def absolute(name: str) -> str:
         return str(existing_path(name) or name)
@@ -116,54 +120,63 @@ def _deploy(options: ServeOptions, grpc_port: int | None) -> DeploymentHandle:
         serve.start(
             http_options=http, grpc_options=grpc if grpc_port else None, logging_config=quiet
         )
-        app = bind(options.model_copy(update=changes), in_background=True)
+        here = ray.get_runtime_context().get_node_id()
+        app = bind(options.model_copy(update=changes), application, here)
         return serve.run(app, name=APP, logging_config=quiet)
     except (RayError, RayServeException, RuntimeError) as error:
         raise RayShardedError(f"Ray Serve did not start: {summary(error)}") from None
 
 
+def _ask_all(handle: DeploymentHandle, method: str, *arguments: Any, seconds: float) -> list[Any]:
+    """The answers of the replicas that gave one."""
+    with suppress(*UNANSWERED):
+        asked = handle.broadcast(method, *arguments)
+        return given(asked.results(timeout_s=seconds, return_exceptions=True))
+    return []
+
+
 def _drain(handle: DeploymentHandle, seconds: float, options: ServeOptions) -> int:
-    with suppress(*_UNANSWERED):
-        return handle.drain.remote(seconds).result(timeout_s=options.drain_timeout + 10)
-    return 0
+    return sum(_ask_all(handle, "drain", seconds, seconds=options.drain_timeout + 10))
 
 
-def _ask(handle: DeploymentHandle) -> Startup | None:
-    """Also shows what the replica has logged. None while Serve replaces it."""
-    try:
-        startup = handle.startup.remote().result(timeout_s=_ANSWER_SECONDS)
-    except _UNANSWERED:
-        return None
-    for level, message in startup.messages:
-        log.log(level, "%s", message)
-    return startup
+def _ask(handle: DeploymentHandle) -> list[Startup]:
+    """Also shows what the replicas have logged. One that Serve is replacing is missing."""
+    startups = _ask_all(handle, "startup", seconds=_ANSWER_SECONDS)
+    for startup in startups:
+        for level, message in startup.messages:
+            log.log(level, "%s", message)
+    return startups
 
 
-def _follow_loading(handle: DeploymentHandle) -> None:
+def _follow_loading(handle: DeploymentHandle, replicas: int) -> None:
     with progress_bar("Loading") as report:
+        answered = False
         while True:
-            startup = _ask(handle)
-            if startup is None:
+            startups = _ask(handle)
+            if answered and len(startups) < replicas:
                 raise RayShardedError("The server's process died while it loaded the model.")
-            if startup.error:
-                raise startup.error
-            if startup.ready:
+            answered = True  # At first the handle may not know of every replica.
+            for startup in startups:
+                if startup.error:
+                    raise startup.error
+            if sum(startup.ready for startup in startups) >= replicas:
                 return
-            if startup.total:
-                report(startup.done, startup.total)
+            if total := sum(startup.total for startup in startups):
+                report(sum(startup.done for startup in startups), total)
             time.sleep(0.2)
 
 
 def _watch(handle: DeploymentHandle) -> NoReturn:
-    """Report a failure and the reload that follows it. A reload that fails ends the server."""
-    reported = None
+    """Pass the replicas' logs on. If a lone one is replaced and cannot load, the server ends."""
+    reported: set[str] = set()
     while True:
         time.sleep(_WATCH_SECONDS)
-        startup = _ask(handle)
-        if startup is None and APP not in serve.status().applications:
+        startups = _ask(handle)
+        if not startups and APP not in serve.status().applications:
             raise RayShardedError("The application was deleted from the cluster.")
-        if startup and not startup.ready:
-            _follow_loading(handle)
-            reported = None
-        elif startup and startup.failure and startup.failure != reported:
-            log.error("%s The server does so by itself.", reported := startup.failure)
+        if not all(startup.ready for startup in startups):
+            _follow_loading(handle, len(startups))
+        failures = {startup.failure for startup in startups if startup.failure}
+        for failure in failures - reported:
+            log.error("%s The server loads the model again.", failure)
+        reported = failures

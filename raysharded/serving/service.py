@@ -7,16 +7,19 @@ import hmac
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Self, TypeVar
 
 from raysharded.config import ServeOptions
 from raysharded.engine.request import Output, Request
 from raysharded.engine.streams import Answers, Starter, gather
 from raysharded.errors import InputError, RayShardedError, UnknownModelError
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 from raysharded.serving.jobs import Jobs
 from raysharded.serving.metrics import Metrics
+from raysharded.serving.peers import Peers
 from raysharded.serving.refusals import Refusal
+from raysharded.serving.roster import Roster
 
 MAX_BODY_BYTES = 16 * 2**20
 # Tokenizing takes up to 300 bytes of memory per character.
@@ -33,8 +36,10 @@ T = TypeVar("T")
 class Service:
     """Used from one event loop. `runtime` is set by whoever loads the model."""
 
-    def __init__(self, options: ServeOptions) -> None:
+    def __init__(self, options: ServeOptions, peers: Peers | None = None) -> None:
         self.options, self.started = options, int(time.time())
+        self.peers = peers or Peers()
+        self.roster = Roster(self.peers)
         self.runtime: Runtime | None = None
         self.unready = "The model is still loading."
         self.draining = False
@@ -57,13 +62,25 @@ class Service:
         return self.runtime
 
     def working(self) -> Runtime:
-        """Raises unless a new request would be served."""
+        """Raises unless a new request would be served, now or after a recovery."""
         if self.draining:
             raise RayShardedError("The server is shutting down.")
         runtime = self.loaded()
-        if runtime.engine.failure:
-            raise RayShardedError(str(runtime.engine.failure))
+        runtime.engine.check()
         return runtime
+
+    def check_health(self) -> None:
+        if trouble := self.working().engine.trouble:
+            raise RayShardedError(trouble)
+
+    def is_healthy(self) -> bool:
+        with suppress(RayShardedError):
+            self.check_health()
+            return True
+        return False
+
+    async def another_is_healthy(self) -> bool:
+        return any(await self.peers.aask(Service.is_healthy))
 
     @property
     def models(self) -> list[str]:
@@ -136,7 +153,17 @@ class Visit:
         self._admitted = self._preparing = True
         service.admitted += 1
         service.preparing += 1
-        return await asyncio.to_thread(prepare, runtime)
+
+        def prepare_knowing_all() -> T:
+            try:
+                return prepare(runtime)
+            except UnknownModelError:
+                if not service.roster.behind:
+                    raise
+            service.roster.catch_up(runtime)
+            return prepare(runtime)
+
+        return await asyncio.to_thread(prepare_knowing_all)
 
     def start(self, starters: Sequence[Starter]) -> list[Request]:
         """Only now is it known how many places the request needs."""

@@ -1,15 +1,20 @@
-"""What the server tells of itself: `/status` and its list of models."""
+"""What the server tells of itself: `/status`, its figures and its list of models."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from prometheus_client import Metric
+
+from raysharded.engine.engine import Engine
 from raysharded.serving.service import Service
 
 
 def status(service: Service) -> dict[str, Any]:
     runtime = service.loaded()
-    plan, engine, pool = runtime.plan, runtime.engine, runtime.engine.scheduler.pool
+    engine, pool = runtime.engine, runtime.engine.scheduler.pool
+    pipeline, _, plan = engine.lineup
+    loads = [engine.loads[stage] for stage in range(len(plan.stages))]
     stages = [
         {
             "layers": [stage.config.layers.start, stage.config.layers.stop],
@@ -26,11 +31,13 @@ def status(service: Service) -> dict[str, Any]:
                 "budget_bytes": stage.budget_bytes,
             },
         }
-        for stage, seat, load in zip(plan.stages, runtime.pipeline.seats, engine.loads, strict=True)
+        for stage, seat, load in zip(plan.stages, pipeline.seats, loads, strict=True)
     ]
     return {
         "model": service.options.name,
-        "state": "failed" if engine.failure else "draining" if service.draining else "ready",
+        "replica": service.peers.name,
+        "state": _state(service, engine),
+        "trouble": engine.trouble,
         "weights": plan.storage.label,
         "max_context": plan.limits.context,
         "chat": bool(runtime.tokenizer and runtime.tokenizer.has_chat_template),
@@ -42,6 +49,17 @@ def status(service: Service) -> dict[str, Any]:
         "kv_blocks_cached": pool.cached,
         "kv_blocks_total": pool.size,
     }
+
+
+def _state(service: Service, engine: Engine) -> str:
+    if engine.failure or engine.outage:
+        return "failed" if engine.failure else "outage"
+    return "draining" if service.draining else "recovering" if engine.trouble else "ready"
+
+
+def figures(service: Service) -> list[Metric]:
+    peers = service.peers
+    return service.metrics.collect({"replica": peers.name} if peers.several else {})
 
 
 def describe_model(service: Service, name: str) -> dict[str, Any]:

@@ -74,6 +74,7 @@ class Stage:
         self.decoder = Decoder(config.spec, _kernels(config, device), device)
         self._is_last = config.layers.stop == config.spec.layers
         self._caches: list[Tensor] = []
+        self._pool_blocks: int | None = None
         self._graphs: DecodeGraphs | None = None
         self._graphs_take_adapters = True
         self._learner: Learner | None = None
@@ -98,10 +99,18 @@ class Stage:
     def resize_pool(self, blocks: int) -> None:
         """What the pool held is lost."""
         spec, self._graphs, self._caches = self._config.spec, None, []
+        self._pool_blocks = None
         self._release_cached_memory()
         shape = (2, spec.kv_heads, blocks * BLOCK_TOKENS, spec.head_size)
         self._caches = list(self._empty(len(self._config.layers), *shape))
         self._capture()
+        self._pool_blocks = blocks
+
+    def reset(self) -> None:
+        """End any training, and give the KV pool its planned size back."""
+        self.train(orders.End(), None)
+        if self._pool_blocks != self._config.limits.kv_blocks:
+            self.resize_pool(self._config.limits.kv_blocks)
 
     def train(self, order: orders.Order, carried: np.ndarray | None) -> tuple[object, object]:
         """The answer, and what a neighbour is to get as `carried`."""

@@ -119,6 +119,7 @@ class Crew:
         return self._send(stage, orders.Work(start, seconds), carried)
 
     def _send(self, stage: int, order: orders.Order, carried: Any) -> tuple[Future[Any], Any]:
+        self._pipeline.check()
         self._engine.check()
         return self._pipeline.train(stage, order, carried)
 
@@ -126,4 +127,5 @@ class Crew:
         """For any of them. It is the engine that notices a silent stage, or a closed model."""
         pending = list(answers)
         while not wait(pending, _TURN_SECONDS, FIRST_COMPLETED).done:
+            self._pipeline.check()
             self._engine.check()

@@ -6,13 +6,15 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from raysharded.checkpoint.adapter import Adapter
+from raysharded.engine.pipeline import PipelineDownError
 from raysharded.errors import RayShardedError, StageError
 from raysharded.model.trainable import Matrices
 from raysharded.planning.plan import Plan
@@ -52,23 +54,29 @@ def summarize(
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, plan: Plan, crew: Crew) -> None:
-        self._recipe, self._options, self._crew = recipe, recipe.options, crew
-        self._output, earlier = recipe.output, recipe.earlier
+    """If its pipeline goes down, it can be run again on another."""
+
+    _crew: Crew
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._options, self._output = recipe, recipe.options, recipe.output
+        earlier = recipe.earlier
+        self._log = list(recipe.earlier_log)
+        self.reported = self._saved = len(self._log)
+        """The last step that `on_step` has seen."""
+        self._checkpoint = recipe.resumed
+        self._saved_scale = (earlier.loss_scale, earlier.clean_steps) if earlier else None
+
+    def run(self, plan: Plan, crew: Crew, on_step: OnStep) -> Trained:
+        """From the last checkpoint. Asked to stop, it saves one and raises `StoppedError`."""
+        recipe, output, self._crew = self._recipe, self._output, crew
         self._packer = Packer(
             len(plan.stages),
             plan.stages[0].device.kind,
             plan.training_tokens,
             recipe.options.micro_batch_size,
         )
-        self._log = list(recipe.earlier_log)
-        self._saved = len(self._log)
-        self._scale = LossScale(earlier.loss_scale, earlier.clean_steps) if earlier else LossScale()
         self._float16 = plan.dtype == torch.float16
-
-    def run(self, on_step: OnStep) -> Trained:
-        """Asked to stop, it saves a checkpoint and raises `StoppedError`."""
-        recipe, output = self._recipe, self._output
         self._begin()
         try:
             with closing(Journal(output, self._log, recipe.tensorboard)) as journal:
@@ -81,6 +89,8 @@ class Trainer:
                 "Stopped after step %d of %d. %s", len(self._log), recipe.steps, output.advice
             )
             raise
+        except PipelineDownError:
+            raise
         except StageError as error:
             raise StageError(f"{str(error).rstrip('.')}. {output.advice}") from None
         with output.new_adapter() as folder:
@@ -90,16 +100,21 @@ class Trainer:
 
     def _begin(self) -> None:
         recipe, crew = self._recipe, self._crew
+        del self._log[self._saved :]
+        self._scale = LossScale(*self._saved_scale) if self._saved_scale else LossScale()
+        start = recipe.start
+        if self._checkpoint != recipe.resumed:
+            start = Adapter.open(str(self._checkpoint), recipe.model.spec, recipe.model.files)
         crew.tell(orders.Begin(recipe.targets, self._options.lora_dropout))
-        if recipe.start is None:
+        if start is None:
             weights = lora.first_weights(recipe.model.spec, recipe.targets, self._options.seed)
         else:
-            read = recipe.start.read(recipe.targets, torch.float32, scaled=False)
+            read = start.read(recipe.targets, torch.float32, scaled=False)
             weights = {name: (down.numpy(), up.numpy()) for name, (down, up) in read.items()}
         crew.write("weights", weights)
-        if recipe.resumed:
+        if self._checkpoint:
             for kind in snapshots.MOMENTS:
-                crew.write(kind, snapshots.read_moment(recipe.resumed, kind, weights))
+                crew.write(kind, snapshots.read_moment(self._checkpoint, kind, weights))
             log.info("Resuming after step %d of %d.", len(self._log), recipe.steps)
         self._output.begin(len(self._log))
 
@@ -117,10 +132,14 @@ class Trainer:
             journal.add(entry)
         if due(options.save_steps):
             self._save()
+        if entry["step"] <= self.reported:
+            return
+        self.reported = entry["step"]
         try:
             on_step(dict(entry))
         except BaseException:  # That is how a caller stops early.
-            self._save()
+            with suppress(PipelineDownError):
+                self._save()
             raise
 
     def _step(self, step: int) -> LogEntry:
@@ -188,7 +207,8 @@ class Trainer:
                 folder,
                 State(recipe.base, recipe.began, recipe.settings, recipe.data, *scale, self._log),
             )
-        self._saved = step
+        self._saved, self._saved_scale = step, scale
+        self._checkpoint = self._output.checkpoints[-1]
 
     def _write_adapter(self, folder: Path, weights: Matrices) -> None:
         recipe, model = self._recipe, self._recipe.model

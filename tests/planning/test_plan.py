@@ -186,11 +186,11 @@ def test_a_cpu_keeps_a_modest_pool():
 
 
 def test_choosing_gpus():
-    assert assign_gpus((2, 0), visible=3, stages=4) == [2, 2, 0, 0]
-    assert assign_gpus(None, visible=4, stages=2) == [0, 1]
-    assert assign_gpus(None, visible=0, stages=2) == []
+    assert assign_gpus(LoadOptions(model="m", gpus=[2, 0]), visible=3, stages=4) == [2, 2, 0, 0]
+    assert assign_gpus(LoadOptions(model="m"), visible=4, stages=2) == [0, 1]
+    assert assign_gpus(LoadOptions(model="m"), visible=0, stages=2) == []
     with pytest.raises(InputError, match="GPU 2, but 2"):
-        assign_gpus((2,), visible=2, stages=1)
+        assign_gpus(LoadOptions(model="m", gpus=[2]), visible=2, stages=1)
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("llama*.yaml")), ids=lambda path: path.name)

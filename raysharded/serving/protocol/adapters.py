@@ -25,14 +25,15 @@ class _UnloadRequest(Body):
 def load(body: bytes, service: Service) -> Json:
     root, request = need_root(service), _LoadRequest(**parse_object(body))
     check_name(service, request.lora_name, "lora_name")
-    service.working().load_adapter(request.lora_name, str(_inside(root, request.lora_path)))
+    runtime, path = service.working(), _inside(root, request.lora_path)
+    service.roster.load(runtime, request.lora_name, str(path))
     return describe_model(service, request.lora_name)
 
 
 def unload(body: bytes, service: Service) -> Json:
     need_root(service)
     request = _UnloadRequest(**parse_object(body))
-    service.working().unload_adapter(request.lora_name)
+    service.roster.unload(service.working(), request.lora_name)
     return {"id": request.lora_name, "object": "model", "deleted": True}
 
 

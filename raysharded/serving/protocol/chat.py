@@ -13,7 +13,7 @@ from raysharded.config import MAX_LOGPROBS, setting_error
 from raysharded.engine.grammar import Grammars, grammar_of, json_rule
 from raysharded.engine.request import Output
 from raysharded.errors import InputError
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 from raysharded.serving.protocol.conversation import Conversation, Function, Tool, need_style
 from raysharded.serving.protocol.exchange import (
     Exchange,

@@ -11,7 +11,7 @@ from raysharded.config import setting_error
 from raysharded.engine.grammar import grammar_of
 from raysharded.engine.prompts import Prompt
 from raysharded.engine.request import Output
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 from raysharded.serving.protocol.exchange import (
     Exchange,
     GeneratingRequest,

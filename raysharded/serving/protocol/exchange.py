@@ -18,7 +18,7 @@ from raysharded.engine.grammar import json_rule
 from raysharded.engine.request import Output, Request
 from raysharded.engine.streams import Starter
 from raysharded.errors import InputError, summary
-from raysharded.launch import Runtime
+from raysharded.runtime import Runtime
 from raysharded.serving.service import Service, Visit
 
 MAX_CHOICES = 128

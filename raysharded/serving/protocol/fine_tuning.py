@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictStr
@@ -16,6 +17,8 @@ from raysharded.training.files import numbered
 from raysharded.training.recipe import Wishes
 from raysharded.training.rows import check_rows
 from raysharded.tuning import Tuning
+
+CANCEL_SECONDS = 30
 
 _FolderName = Annotated[StrictStr, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
 _Number = Annotated[float, Field(gt=0)] | Literal["auto"]
@@ -65,8 +68,36 @@ def create(body: bytes, service: Service) -> Json:
     rows = check_rows(numbered(request.examples, "examples"))
     labels = {"name": name, "model": start or service.options.name}
     labels |= request.model_dump(include={"training_file", "metadata"})
-    job = Job(identity, labels, partial(Tuning.of, runtime, wishes, rows, root / name, name))
+    everywhere = partial(service.roster.load, runtime)
+    begin = partial(Tuning.of, runtime, wishes, rows, root / name, name, load=everywhere)
+    job = Job(identity, labels, begin)
     service.jobs.add(job)
     if service.draining:  # It began meanwhile.
         job.cancel()
     return job.describe()
+
+
+# A job lives on the replica that took it, and the others ask it these. None: it is not here.
+
+
+def list_jobs(service: Service) -> list[Json]:
+    return [job.describe() for job in service.jobs.newest_first]
+
+
+def describe(service: Service, identity: str, after: int) -> Json | None:
+    job = service.jobs.get(identity)
+    return job.describe(after) if job else None
+
+
+def cancel(service: Service, identity: str) -> Json | None:
+    """Answers once the job has saved, unless that takes long."""
+    if (job := service.jobs.get(identity)) is None:
+        return None
+    job.cancel()
+    job.ended.wait(CANCEL_SECONDS)
+    return job.describe()
+
+
+def outcome(service: Service, identity: str) -> tuple[str, Path] | None:
+    job = service.jobs.get(identity)
+    return (job.status, job.folder) if job else None

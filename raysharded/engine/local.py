@@ -1,0 +1,141 @@
+"""Stages that are called one after another in this process: for tests, and to time without hops."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.engine.pipeline import Pipeline, Seat, stage_failure
+from raysharded.errors import RayShardedError
+from raysharded.model.linear import Lora
+from raysharded.planning.plan import Plan
+from raysharded.stage import device_memory
+from raysharded.stage.device import describe_cpu, describe_gpu, usable_cores
+from raysharded.stage.messages import Step, StepResult
+from raysharded.stage.orders import Order
+from raysharded.stage.stage import Stage
+from raysharded.terminal import OnProgress
+
+
+class LocalFleet:
+    def __init__(self, stages: int, gpus: list[int]) -> None:
+        self._stages, self._gpus = stages, gpus
+        self._pipeline: LocalPipeline | None = None
+
+    def assemble(self) -> Pipeline:
+        self.close()
+        self._pipeline = LocalPipeline(self._stages, self._gpus)
+        return self._pipeline
+
+    def can_grow(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        if self._pipeline:
+            self._pipeline.close()
+
+
+class LocalPipeline(Pipeline):
+    def __init__(self, stages: int, gpus: list[int]) -> None:
+        self._devices = [torch.device("cuda", gpu) for gpu in gpus] or [
+            torch.device("cpu")
+        ] * stages
+        infos = [describe_gpu(gpu) for gpu in gpus] or [describe_cpu(len(usable_cores()))] * stages
+        self.seats = [
+            Seat(str(device), socket.gethostname(), os.getpid(), infos[post], post)
+            for post, device in enumerate(self._devices)
+        ]
+        self._gpus = gpus
+        self.stages: list[Stage] = []
+        self._meters = [device_memory.Meter(device) for device in self._devices]
+        self._busy, self._next = threading.Lock(), threading.Lock()
+
+    def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
+        for gpu in set(self._gpus):
+            sharing = [s for s, its in zip(plan.stages, self._gpus, strict=True) if its == gpu]
+            torch.cuda.reset_peak_memory_stats(gpu)
+            held = torch.cuda.memory_reserved(gpu)
+            device_memory.limit(gpu, held + sum(stage.allocator_bytes for stage in sharing))
+        done, total = 0, sum(stage.config.load_parts for stage in plan.stages)
+        for stage_plan, device in zip(plan.stages, self._devices, strict=True):
+            with _on(device):
+                self.stages.append(Stage(stage_plan.config, device))
+                for _ in self.stages[-1].load(files):
+                    done += 1
+                    on_progress(done, total)
+
+    def submit(self, step: Step) -> Future[StepResult]:
+        future: Future[StepResult] = Future()
+        for index in range(len(self.stages)):
+            try:
+                with self._turn(index) as stage:
+                    output = stage.run(step)
+            except RayShardedError as error:
+                future.set_exception(error)
+                break
+            if isinstance(output, StepResult):
+                future.set_result(output)
+            else:
+                step = output
+        return future
+
+    def probe(self) -> None:
+        self.submit(Step.empty()).result()
+
+    def silent_stage(self) -> int | None:
+        return None
+
+    def adapters_on(self, stage: int) -> set[int]:
+        return set()
+
+    def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
+        with self._turn(stage) as own:
+            own.set_adapter(adapter, loras)
+
+    def resize_pool(self, blocks: int) -> None:
+        for index in range(len(self.stages)):
+            with self._turn(index) as stage:
+                stage.resize_pool(blocks)
+
+    def train(self, stage: int, order: Order, carried: Any = None) -> tuple[Future[Any], Any]:
+        future: Future[Any] = Future()
+        with self._turn(stage) as own:
+            answer, carried = own.train(order, carried)
+        future.set_result(answer)
+        return future, carried
+
+    @contextmanager
+    def _turn(self, index: int) -> Iterator[Stage]:
+        self.check()
+        with self._next:  # A lock alone would go straight back to the thread that released it.
+            self._busy.acquire()
+        try:
+            with _on(self._devices[index]):
+                yield self.stages[index]
+        except Exception as error:
+            raise stage_failure(index, error) from None
+        finally:
+            self._busy.release()
+
+    def memory_use(self) -> list[device_memory.MemoryUse | None]:
+        alone = len(self._devices) == len(set(self._devices))
+        return [meter.read() if alone else None for meter in self._meters]
+
+    def close(self) -> None:
+        self.stages.clear()
+        for gpu in set(self._gpus):
+            device_memory.limit(gpu, None)
+        if self._gpus:
+            torch.cuda.empty_cache()
+
+
+def _on(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -1,0 +1,119 @@
+"""Give the engine another pipeline when it has lost one, or when a lost device is back."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from raysharded.engine.adapters import Adapters
+from raysharded.engine.engine import Engine
+from raysharded.engine.pipeline import Fleet, Handover, Lineup, Pipeline, PipelineDownError
+from raysharded.errors import RayShardedError, summary
+from raysharded.planning.plan import Plan
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 8
+_POLL_SECONDS = 0.5
+# In an outage even with no new device, since another program may have left one of the others.
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 15.0, 600.0
+# Growing pauses the requests, so it waits this long for a moment without any.
+_GROWTH_SECONDS = 300.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        fleet: Fleet,
+        engine: Engine,
+        adapters: Adapters,
+        load: Callable[[Pipeline], Plan],
+        training: Callable[[], bool],
+    ) -> None:
+        """`load` plans for a pipeline and loads it, or raises `InputError` if nothing fits."""
+        self._fleet, self._engine, self._adapters = fleet, engine, adapters
+        self._load, self._training = load, training
+        self._thread = threading.Thread(target=self._run, name="raysharded-recovery", daemon=True)
+        self._thread.start()
+
+    def join(self) -> None:
+        """Once the engine and the fleet are closed."""
+        self._engine.paused.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        engine, could_grow_since = self._engine, None
+        while not engine.failure:
+            try:
+                if engine.paused.wait(_POLL_SECONDS):
+                    self._see_through()
+                elif not self._fleet.can_grow():
+                    could_grow_since = None
+                elif not self._training():
+                    could_grow_since = could_grow_since or time.monotonic()
+                    if not engine.busy or time.monotonic() - could_grow_since > _GROWTH_SECONDS:
+                        self._grow()
+            except Exception as error:  # Or the requests would wait for ever.
+                if not (engine.failure or isinstance(error, RayShardedError)):
+                    log.exception("Recovery stopped")
+                engine.close(f"The model cannot recover: {summary(error)}")
+
+    def _see_through(self) -> None:
+        engine, began, patience = self._engine, time.monotonic(), _FIRST_RETRY_SECONDS
+        while obstacle := self._recover():
+            if engine.failure:
+                return
+            reason = (
+                f"The model cannot run until capacity returns. {engine.lineup.pipeline.down} "
+                f"{obstacle}"
+            )
+            if not engine.outage:
+                log.error("%s", reason)
+            engine.declare_outage(reason)
+            retry = time.monotonic() + patience
+            patience = min(2 * patience, _LONGEST_RETRY_SECONDS)
+            while time.monotonic() < retry and not engine.failure:
+                time.sleep(_POLL_SECONDS)
+                if self._fleet.can_grow():
+                    break
+        log.info("Recovered in %.1f s.", time.monotonic() - began)
+
+    def _recover(self) -> RayShardedError | None:
+        """What stands in the way, if it did not succeed."""
+        for _ in range(ATTEMPTS):
+            if self._engine.failure:
+                return self._engine.failure
+            pipeline = None
+            try:
+                self._hand_over(pipeline := self._fleet.assemble())
+                return None
+            except RayShardedError as error:
+                # The fleet avoids a stage that failed, so only then can another attempt differ.
+                if not (isinstance(error, PipelineDownError) or (pipeline and pipeline.down)):
+                    return error
+                if not self._engine.failure:
+                    log.warning("While recovering: %s", error)
+                obstacle = error
+        return RayShardedError(f"{ATTEMPTS} attempts to recover failed, the last so: {obstacle}")
+
+    def _hand_over(self, pipeline: Pipeline) -> None:
+        with self._adapters.changing:
+            plan = self._load(pipeline)
+            self._adapters.restore(pipeline, plan)
+            pipeline.probe()
+            self._engine.resume(Lineup(pipeline, plan, plan))
+
+    def _grow(self) -> None:
+        """The new stages start, and may fail to, while the present ones go on."""
+        present = self._engine.lineup.pipeline
+        try:
+            larger = self._fleet.assemble()
+        except PipelineDownError as error:
+            log.warning("A device that came back is not used yet. %s", error)
+            return
+        if len(larger.seats) > len(present.seats):
+            log.info("A device is back, so the model is spread over it.")
+            self._engine.give_up(present, Handover("A device is being added."))
+            self._engine.paused.wait()

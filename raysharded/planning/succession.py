@@ -1,0 +1,37 @@
+"""The plan for a pipeline that takes another's place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from raysharded.config import LoadOptions
+from raysharded.errors import InputError
+from raysharded.planning.plan import Plan
+from raysharded.stage.device import DeviceInfo
+
+
+def plan_successor(
+    first: Plan,
+    last: Plan,
+    options: LoadOptions,
+    devices: dict[int, DeviceInfo],
+    holds_adapters: Callable[[Plan], bool],
+    plan_anew: Callable[[LoadOptions, list[DeviceInfo]], Plan],
+) -> Plan:
+    """`devices` is by the stage's place in the `first` plan, whose budget goes with it.
+
+    An earlier plan is best, since the stages that survive then keep their weights. A new one keeps
+    the dtype, so that answers go on as they began, and the context if it can.
+    """
+    budgets = options.gpu_memory and tuple(options.gpu_memory[post] for post in devices)
+    dtype, listed = str(first.dtype).removeprefix("torch."), list(devices.values())
+    options = options.model_copy(update={"gpu_memory": budgets, "dtype": dtype})
+    for earlier in (first, last):
+        if (moved := earlier.moved_to(listed, options)) and holds_adapters(moved):
+            return moved
+    try:
+        return plan_anew(options.model_copy(update={"max_context": first.limits.context}), listed)
+    except InputError:
+        if options.max_context:
+            raise
+    return plan_anew(options, listed)

@@ -1,0 +1,121 @@
+"""How a replica reaches the others of its application, those that start later too."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeVar
+
+from ray import serve
+from ray.exceptions import RayError, RaySystemError
+from ray.experimental import internal_kv
+from ray.serve.exceptions import RayServeException
+from ray.util.placement_group import placement_group
+
+from raysharded.errors import RayShardedError
+
+T = TypeVar("T")
+
+UNANSWERED = (RayError, RayServeException, TimeoutError)
+_NAMESPACE = b"raysharded"
+_ANSWER_SECONDS = 5.0
+
+
+class Peers:
+    """As they are for a server that has none.
+
+    A question is a function that each of the others calls with its own `Service`. Those that do
+    not answer in time, or answer None, are left out.
+    """
+
+    name = ""
+    several = False
+
+    def __init__(self) -> None:
+        self._notes: dict[str, bytes] = {}
+
+    def read(self, key: str) -> bytes | None:
+        return self._notes.get(key)
+
+    def write_once(self, key: str, note: bytes) -> bool:
+        """False if another was first."""
+        return self._notes.setdefault(key, note) is note
+
+    def ask(self, question: Callable[..., T | None], *arguments: Any, seconds: float) -> list[T]:
+        return []
+
+    async def aask(
+        self, question: Callable[..., T | None], *arguments: Any, seconds: float = _ANSWER_SECONDS
+    ) -> list[T]:
+        return []
+
+
+class Notes:
+    """In the cluster's own store, where they outlive every replica."""
+
+    def __init__(self, application: str) -> None:
+        self._prefix = f"{application}/"
+
+    def read(self, key: str) -> bytes | None:
+        return internal_kv._internal_kv_get(self._prefix + key, namespace=_NAMESPACE)
+
+    def write_once(self, key: str, note: bytes) -> bool:
+        return not internal_kv._internal_kv_put(
+            self._prefix + key, note, overwrite=False, namespace=_NAMESPACE
+        )
+
+    def erase(self) -> None:
+        internal_kv._internal_kv_del(self._prefix, del_by_prefix=True, namespace=_NAMESPACE)
+
+
+class ServePeers(Notes, Peers):
+    def __init__(self, application: str, most: int) -> None:
+        """`application` is unique to one binding of it."""
+        super().__init__(application)
+        context = serve.get_replica_context()
+        self.name, self._most = context.replica_tag, most
+        self._address = (context.deployment, context.app_name)
+
+    @property
+    def several(self) -> bool:  # type: ignore[override]
+        return self._most > 1 or serve.get_replica_context().world_size > 1
+
+    def claim_share(self, seconds: float) -> int:
+        """A number that no other replica has. Serve's ranks will not do, since they shift."""
+        deadline = time.monotonic() + seconds
+        while self._most > 1:
+            for number in range(self._most):
+                # A placement group's name is taken at once, and is free when its maker has died.
+                with suppress(RaySystemError):
+                    placement_group([{"memory": 1}], name=f"{self._prefix}{number}")
+                    return number
+            if time.monotonic() > deadline:
+                raise RayShardedError(f"More than max_replicas ({self._most}) replicas are alive.")
+            time.sleep(1)
+        return 0
+
+    def ask(self, question: Callable[..., T | None], *arguments: Any, seconds: float) -> list[T]:
+        with suppress(*UNANSWERED):
+            if self.several:
+                asked = self._handle.broadcast("answer", self.name, question, *arguments)
+                return given(asked.results(timeout_s=seconds, return_exceptions=True))
+        return []
+
+    async def aask(
+        self, question: Callable[..., T | None], *arguments: Any, seconds: float = _ANSWER_SECONDS
+    ) -> list[T]:
+        with suppress(*UNANSWERED):
+            if self.several:
+                asked = self._handle.broadcast("answer", self.name, question, *arguments)
+                return given(await asked.results_async(timeout_s=seconds, return_exceptions=True))
+        return []
+
+    @cached_property
+    def _handle(self) -> Any:
+        return serve.get_deployment_handle(*self._address, _check_exists=False)
+
+
+def given(answers: list[Any]) -> list[Any]:
+    return [each for each in answers if each is not None and not isinstance(each, BaseException)]
