@@ -66,8 +66,13 @@ class Checkpoint:
             return True
         return not options.weights and has_standard_weights(self.source)
 
-    def open_weights(self, optional: bool = False) -> None:
-        """Download the weights if need be, and check every tensor against the config."""
+    def open_weights(self, optional: bool = False, download: bool = True) -> None:
+        """Check every tensor against the config.
+
+        Without `download`, files stay on the hub if they can be read there in parts.
+        """
+        if self.files and download:
+            self.files = self.files.fetch_all()
         if self.files or self._options.random_weights:
             return
         try:
@@ -81,7 +86,7 @@ class Checkpoint:
             log.info("The weights are in %s.", source.folder / names[0])
         try:
             self.spec, self.files, formats = survey(
-                self.spec, TensorFiles.open(source, names), self._settings
+                self.spec, TensorFiles.open(source, names, download), self._settings
             )
         finally:
             forget_whole_files()

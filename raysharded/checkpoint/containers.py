@@ -11,6 +11,7 @@ import logging
 import pickle
 import re
 import struct
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ _SAFETENSORS_DTYPES = {
     **{"U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8, "BOOL": torch.bool},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
 }
+_LONGEST_HEADER = 100_000_000  # The format's own limit.
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
 
 
@@ -61,6 +63,11 @@ class Entry:
         steps = zip(self.shape, self.strides, strict=True)
         return 0 if 0 in self.shape else 1 + sum((size - 1) * stride for size, stride in steps)
 
+    @property
+    def extent(self) -> range:
+        """Its bytes in the file."""
+        return range(self.offset, self.offset + self.span * self.dtype.itemsize)
+
 
 def read_entries(path: Path) -> dict[str, Entry]:
     """The kind of file is told from its first bytes, not its name."""
@@ -69,7 +76,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
         with path.open("rb") as file:
             start = file.read(9)
         pickled = start.startswith((b"PK\3\4", b"\x80")) and start[8:9] != b"{"
-        return _pickle_entries(path) if pickled else _safetensors_entries(path)
+        return _pickle_entries(path) if pickled else _safetensors_entries(path, path)
 
 
 def read_tensor(path: Path, entry: Entry) -> Tensor:
@@ -86,17 +93,38 @@ def read_tensor(path: Path, entry: Entry) -> Tensor:
     return flat.as_strided(entry.shape, entry.strides).contiguous()
 
 
+def header_size(start: bytes) -> int | None:
+    """The bytes before the first tensor, if this is the start of a safetensors file."""
+    length = int.from_bytes(start[:8], "little")
+    return 8 + length if start[8:9] == b"{" and length <= _LONGEST_HEADER else None
+
+
+def entries_from_header(path: Path, header: bytes, file_size: int) -> dict[str, Entry]:
+    """Of a safetensors file that is not at `path` yet."""
+    # The library checks only files, so it gets one with a hole in place of the tensors.
+    with _reading(path), tempfile.NamedTemporaryFile() as hollow:
+        hollow.write(header)
+        hollow.truncate(file_size)
+        return _safetensors_entries(path, Path(hollow.name))
+
+
+def tensor_from_bytes(entry: Entry, content: bytes) -> Tensor:
+    flat = torch.empty(entry.span, dtype=entry.dtype)
+    flat.view(torch.uint8).numpy().data[:] = content
+    return flat.as_strided(entry.shape, entry.strides).contiguous()
+
+
 def forget_whole_files() -> None:
     _unpickled_whole.cache_clear()
 
 
-def _safetensors_entries(path: Path) -> dict[str, Entry]:
+def _safetensors_entries(path: Path, readable: Path) -> dict[str, Entry]:
     try:
-        with safe_open(path, framework="numpy"):  # Checks the header against the file.
+        with safe_open(readable, framework="numpy"):  # Checks the header against the file.
             pass
     except SafetensorError as error:
         raise _damaged(path, summary(error)) from None
-    with path.open("rb") as file:
+    with readable.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)

@@ -47,6 +47,11 @@ class Source:
     folder: Path
     on_hub: bool = False
 
+    @property
+    def revision(self) -> str:
+        """The commit of a hub model, after which its snapshot is named."""
+        return self.folder.name
+
     def listing(self, remote: bool = False) -> list[str]:
         """Names of the files that are here and, with `remote`, of those that can be fetched."""
         names: set[str] = set()
@@ -56,7 +61,7 @@ class Source:
             from huggingface_hub import list_repo_files
 
             with suppress(Exception):  # Offline, what is cached is all there is.
-                names.update(list_repo_files(self.name, revision=self.folder.name))
+                names.update(list_repo_files(self.name, revision=self.revision))
         return sorted(name for name in names if "/" not in name)
 
     def fetch(self, filename: str) -> Path:
@@ -65,14 +70,19 @@ class Source:
             return path
         if not self.on_hub:
             raise InputError(f"{path} is missing. Copy or download the checkpoint again.")
+        return self.download(filename)
+
+    def download(self, filename: str) -> Path:
+        """Into this machine's cache, wherever `folder` is. A cached file needs no network."""
         from huggingface_hub import hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.name, filename, revision=self.folder.name))
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
         except Exception as error:
-            raise InputError(
-                f"Cannot download {filename} of {self.name}: {summary(error)}"
-            ) from None
+            raise self.download_error(filename, summary(error)) from None
+
+    def download_error(self, filename: str, why: str) -> InputError:
+        return InputError(f"Cannot download {filename} of {self.name}: {why}")
 
 
 def locate(name: str, revision: str | None = None, flag: str = "--model") -> Source:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from raysharded.checkpoint.containers import Entry
-from raysharded.checkpoint.formats import gptq, identify, refuse_foreign_tensors
+from raysharded.checkpoint.formats import INSPECTED, gptq, identify, refuse_foreign_tensors
 from raysharded.checkpoint.formats.base import Format, Matrix
 from raysharded.checkpoint.formats.settings import Settings
+from raysharded.checkpoint.needs import dense_tensors
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
 from raysharded.model.spec import ModelSpec
 
 # Rotary tables are made where they are used, and the KV pool is not quantized.
 _HARMLESS = re.compile(r"\.(inv_freq|cos_cached|sin_cached|[kv]_scale)$")
-_COMPARED_ROWS = 1024
+_COMPARED_WEIGHTS = 2**24
 
 
 class Survey(NamedTuple):
@@ -36,9 +36,11 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
         spec = _tie(spec, files)
 
     known = set()
-    for name, shape in _dense_tensors(spec, files):
+    for name, shape in dense_tensors(spec, range(spec.layers), files.entries):
         files.expect(name, shape)
         known.add(name)
+    unchecked = files.entries.keys() - known
+    files = files.prefetch(name for name in unchecked if name.endswith((*INSPECTED, ".bias")))
     matrices = [Matrix(files, name, *shape) for name, shape in spec.matrix_shapes().items()]
     settings = gptq.guess_settings(matrices, settings)
     formats: dict[str, Format] = {}
@@ -55,23 +57,7 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
             if found.groups_suffix and found.encoding and found.encoding.group_size < matrix.inputs:
                 files.entry(f"{matrix.name}.{found.groups_suffix}")
     _refuse_strays(spec, files, known)
-    return Survey(spec, files, formats)
-
-
-def _dense_tensors(spec: ModelSpec, files: TensorFiles) -> Iterator[tuple[str, tuple[int, ...]]]:
-    family = spec.family
-    yield spec.embedding, (spec.vocabulary, spec.hidden)
-    norms = [f"{layer.prefix}.{name}" for layer in spec.layer_specs for name in family.norms]
-    for norm in (*norms, family.final_norm):
-        yield from ((name, (spec.hidden,)) for name in spec.norm_tensors(norm))
-    for layer in spec.layer_specs:
-        yield from ((f"{layer.prefix}.{n}.weight", (spec.head_size,)) for n in family.head_norms)
-        if layer.activation_scales in files and not layer.router:
-            yield layer.activation_scales, (spec.intermediate,)
-    for linear in spec.linears():
-        if linear.bias:
-            parts = zip(linear.names, linear.parts, strict=True)
-            yield from ((f"{name}.bias", (outputs,)) for name, outputs in parts)
+    return Survey(spec, replace(files, prefetched={}), formats)
 
 
 def _refuse_strays(spec: ModelSpec, files: TensorFiles, known: set[str]) -> None:
@@ -108,10 +94,10 @@ def same_values(files: TensorFiles, name: str, others: TensorFiles, other: str) 
     if first.shape != second.shape or len(first.shape) != 2:
         return False
     dtype = min(first.dtype, second.dtype, key=lambda each: each.itemsize)
-    starts = range(0, first.shape[0], _COMPARED_ROWS)
+    step = max(1, _COMPARED_WEIGHTS // max(1, first.shape[1]))
     return dtype.is_floating_point and all(
         files.read(name, rows).to(dtype).equal(others.read(other, rows).to(dtype))
-        for rows in (slice(start, start + _COMPARED_ROWS) for start in starts)
+        for rows in (slice(start, start + step) for start in range(0, first.shape[0], step))
     )
 
 

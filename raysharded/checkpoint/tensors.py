@@ -2,30 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from raysharded.checkpoint.containers import Entry, read_entries, read_tensor
+from raysharded.checkpoint.containers import (
+    Entry,
+    entries_from_header,
+    header_size,
+    read_entries,
+    read_tensor,
+    tensor_from_bytes,
+)
 from raysharded.checkpoint.locate import Source, locate
+from raysharded.checkpoint.needs import stage_tensors
+from raysharded.checkpoint.node import bring_here
+from raysharded.checkpoint.ranges import Part, in_parallel, read_part, read_spans
 from raysharded.errors import InputError
+from raysharded.model.spec import ModelSpec
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_USUAL_HEADER_BYTES = 2**15
 
 
 @dataclass(frozen=True)
 class TensorFiles:
     source: Source
     entries: dict[str, Entry]
+    sizes: dict[str, int]
+    """Of each file, in bytes."""
+    in_parts: bool = False
+    """Whether files that are not in the cache are read where they are, on the hub."""
+    prefetched: dict[tuple[str, range], bytes] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def open(cls, source: Source, files: list[str]) -> TensorFiles:
-        """Download what is not here yet, and read the headers."""
-        paths = [source.fetch(file) for file in files]
-        return cls(source, {name: e for path in paths for name, e in read_entries(path).items()})
+    def open(cls, source: Source, files: list[str], download: bool = True) -> TensorFiles:
+        """Read the headers. Without `download`, only what cannot be read in parts is fetched."""
+        in_parts = source.on_hub and not download
+        absent = [file for file in files if in_parts and not (source.folder / file).is_file()]
+        found = in_parallel(partial(_remote_header, source), absent)
+        headers = {file: header for file, header in zip(absent, found, strict=True) if header}
+        paths = {file: source.fetch(file) for file in files if file not in headers}
+        entries: dict[str, Entry] = {}
+        sizes: dict[str, int] = {}
+        for file in files:
+            if file in headers:
+                header, sizes[file] = headers[file]
+                entries |= entries_from_header(source.folder / file, header, sizes[file])
+            else:
+                entries |= read_entries(paths[file])
+                sizes[file] = paths[file].stat().st_size
+        return cls(source, entries, sizes, in_parts=bool(headers))
+
+    def fetch_for(self, spec: ModelSpec, layers: range) -> TensorFiles:
+        """Have the files that a stage with these layers loads on this node, and no others."""
+        names = stage_tensors(spec, layers, self.entries)
+        return self._fetch({self.entries[name].file for name in names})
+
+    def fetch_all(self) -> TensorFiles:
+        return self._fetch(self.sizes) if self.in_parts else self
+
+    def _fetch(self, files: Iterable[str]) -> TensorFiles:
+        source = bring_here(self.source, {file: self.sizes[file] for file in sorted(files)})
+        return replace(self, source=source, in_parts=False)
+
+    def prefetch(self, names: Iterable[str]) -> TensorFiles:
+        """A copy that holds those of the tensors that are on the hub, asked for side by side."""
+        remote = set(filter(self._is_remote, self.sizes))
+        spans = [(e.file, e.extent) for name in names if (e := self.entries[name]).file in remote]
+        return replace(self, prefetched=read_spans(self.source, spans))
+
+    def _is_remote(self, file: str) -> bool:
+        return self.in_parts and not (self.source.folder / file).is_file()
 
     def on_this_node(self) -> TensorFiles:
         """A hub model that another machine opened is fetched into this one's cache."""
@@ -42,7 +94,17 @@ class TensorFiles:
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         entry = self.entries[name]
         part = entry if rows is None else entry.slice(rows.start, rows.stop)
+        if self._is_remote(entry.file) and (content := self._remote_bytes(part)) is not None:
+            return tensor_from_bytes(part, content)
         return read_tensor(self.source.fetch(entry.file), part)
+
+    def _remote_bytes(self, entry: Entry) -> bytes | None:
+        if not entry.extent:
+            return b""
+        if content := self.prefetched.get((entry.file, entry.extent)):
+            return content
+        part = read_part(self.source, entry.file, entry.extent)
+        return part.content if part else None
 
     def entry(self, name: str) -> Entry:
         if name not in self.entries:
@@ -70,3 +132,13 @@ class TensorFiles:
             f"{self.path(name)} stores {name} as {list(self.entries[name].shape)}, but the config "
             f"implies {implied}. The weights belong to another model."
         )
+
+
+def _remote_header(source: Source, file: str) -> Part | None:
+    """None for a file that must be downloaded to be read."""
+    start = read_part(source, file, range(_USUAL_HEADER_BYTES))
+    if start is None or (size := header_size(start.content)) is None:
+        return None
+    if min(size, start.file_size) > len(start.content):
+        return read_part(source, file, range(size))
+    return start._replace(content=start.content[:size])

@@ -12,6 +12,12 @@ from raysharded.checkpoint.tensors import FLOATS, TensorFiles
 from raysharded.errors import InputError
 
 DENSE = Format(None)
+INSPECTED = tuple(
+    f".{suffix}"
+    for kind in (Gptq, CompressedTensors, bitsandbytes.FourBit, bitsandbytes.Int8)
+    for suffix in kind.inspected
+)
+"""How the names end of the tensors whose values `identify` reads."""
 
 _GIVEAWAYS = {
     "q_weight": "EXL2",

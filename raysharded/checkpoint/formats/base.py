@@ -78,6 +78,8 @@ class Format:
     title: ClassVar[str] = "unquantized"
     suffixes: ClassVar[tuple[str, ...]] = ("weight",)
     """Of the tensors that it may own."""
+    inspected: ClassVar[tuple[str, ...]] = ()
+    """Of the small ones whose values are read to identify it."""
     groups_suffix: ClassVar[str] = ""
     """Of the tensor that gives each input's group."""
 

@@ -40,6 +40,7 @@ def unpack_blocks(
 class FourBit(Format):
     method, title = "bitsandbytes", "bitsandbytes"
     suffixes = ("weight", *STATES, *(f"weight.{table}" for table in _TABLES))
+    inspected = (*STATES, "weight.quant_map")
 
     @classmethod
     def inspect(cls, matrix: Matrix, settings: Settings) -> FourBit:
@@ -105,6 +106,7 @@ class Int8(Format):
 
     method, title = "bitsandbytes", "bitsandbytes"
     suffixes = ("weight", "SCB", "weight_format")
+    inspected = ("weight_format",)
 
     @classmethod
     def inspect(cls, matrix: Matrix, settings: Settings) -> Int8:

@@ -21,6 +21,7 @@ class CompressedTensors(Format):
 
     method = title = "compressed-tensors"
     suffixes = ("weight_packed", "weight_scale", "weight_shape", _ZEROS, _GROUPS)
+    inspected = ("weight_shape", _GROUPS)
     groups_suffix = _GROUPS
 
     @classmethod

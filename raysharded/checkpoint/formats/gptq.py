@@ -31,6 +31,7 @@ class Gptq(Format):
 
     method, title = "gptq", "GPTQ"
     suffixes, groups_suffix = ("qweight", "qzeros", "scales", "g_idx"), "g_idx"
+    inspected = ("g_idx",)
 
     @classmethod
     def inspect(cls, matrix: Matrix, settings: Settings) -> Gptq:
