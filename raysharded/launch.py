@@ -54,8 +54,20 @@ class Blueprint:
             self.options = self.options.model_copy(update={"max_context": tokens})
         return tokens
 
+    @property
+    def _on_a_cluster(self) -> bool:
+        """Whether the stages may be on other machines, each of which fetches its own files."""
+        if (ray := sys.modules.get("ray")) and ray.is_initialized():
+            from raysharded.cluster.nodes import live_nodes
+
+            return len(live_nodes()) > 1 or self.options.num_gpus is not None
+        return bool(self.address)
+
     def open_local_weights(self) -> None:
         self._open(self.checkpoint.weights_are_local)
+
+    def open_weights(self) -> None:
+        self._open(weights=True)
 
     def preflight(self) -> PromptReader:
         """Refuse what cannot fit even on idle devices. The real context may be shorter still."""
@@ -83,7 +95,7 @@ class Blueprint:
 
     def start(self, in_process: bool = False, on_progress: OnProgress | None = None) -> Runtime:
         self.preflight()
-        self._open(weights=True)
+        self.open_weights()
         began, options = time.monotonic(), self.options
         bar = nullcontext(on_progress) if on_progress else progress_bar("Loading")
         with bar as report, ExitStack() as undo:
@@ -119,7 +131,7 @@ class Blueprint:
     def _open(self, weights: bool, optional: bool = False) -> None:
         checkpoint, unseen = self.checkpoint, self.checkpoint.files is None
         if weights:
-            checkpoint.open_weights(optional)
+            checkpoint.open_weights(optional, download=not self._on_a_cluster)
         if not self.adapters or (unseen and checkpoint.files):
             self.adapters = {
                 name: Adapter.open(where, checkpoint.spec, checkpoint.files)

@@ -18,7 +18,7 @@ from raysharded.checkpoint.containers import (
     read_tensor,
     tensor_from_bytes,
 )
-from raysharded.checkpoint.locate import Source, locate
+from raysharded.checkpoint.locate import Source
 from raysharded.checkpoint.needs import stage_tensors
 from raysharded.checkpoint.node import bring_here
 from raysharded.checkpoint.ranges import Part, in_parallel, read_part, read_spans
@@ -78,12 +78,6 @@ class TensorFiles:
 
     def _is_remote(self, file: str) -> bool:
         return self.in_parts and not (self.source.folder / file).is_file()
-
-    def on_this_node(self) -> TensorFiles:
-        """A hub model that another machine opened is fetched into this one's cache."""
-        if self.source.on_hub and not self.source.folder.is_dir():
-            return replace(self, source=locate(self.source.name, self.source.folder.name))
-        return self
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries

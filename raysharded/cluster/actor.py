@@ -23,7 +23,7 @@ from raysharded.engine.pipeline import PipelineDownError, share_out, stage_failu
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.model.linear import Lora
 from raysharded.planning.plan import StagePlan
-from raysharded.stage import device, device_memory
+from raysharded.stage import container, device, device_memory
 from raysharded.stage.messages import Step, StepResult
 from raysharded.stage.orders import Order
 from raysharded.stage.stage import Stage
@@ -77,8 +77,7 @@ class StageActor:
             if self._on_gpu:
                 info = device.describe_gpu(0)
             else:
-                device.pin_to_cores(cores := share_out(self._cores, rank, neighbours))
-                info = device.describe_cpu(len(cores), socket.gethostname())
+                info = device.describe_cpu(self._take_cores(rank, neighbours), socket.gethostname())
         except Exception as error:
             return self._failure(error)
         if self._stage and self._info:
@@ -93,7 +92,7 @@ class StageActor:
 
         def fetch() -> None:
             try:
-                fetched.set_result(files and files.on_this_node())
+                fetched.set_result(files and files.fetch_for(plan.config.spec, plan.config.layers))
             except Exception as error:
                 fetched.set_exception(error)
 
@@ -134,6 +133,14 @@ class StageActor:
 
     def memory_use(self) -> device_memory.MemoryUse:
         return self._meter.read()
+
+    def _take_cores(self, rank: int, neighbours: int) -> int:
+        if (quota := container.core_quota()) and quota < len(self._cores):
+            # Other containers see the same cores, and would all choose the first.
+            torch.set_num_threads(threads := max(int(quota) // neighbours, 1))
+            return threads
+        device.pin_to_cores(cores := share_out(self._cores, rank, neighbours))
+        return len(cores)
 
     def _load(self, plan: StagePlan) -> Iterator[None]:
         if self._stage:

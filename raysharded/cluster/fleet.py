@@ -40,7 +40,9 @@ def place(options: LoadOptions, stages: int, replica: int) -> Placement:
         wanted = min(stages, max(gpus // options.copies, 1) if gpus else 0)
     else:
         wanted = options.num_gpus
-    return OnBookedGpus(wanted, stages, options.placement_timeout) if wanted else OnCpus(stages)
+    if wanted:
+        return OnBookedGpus(wanted, stages, options.placement_timeout)
+    return OnCpus(stages, options.placement_timeout if options.num_gpus == 0 else 0)
 
 
 class RayFleet:

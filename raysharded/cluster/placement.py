@@ -101,7 +101,11 @@ class Placement(ABC):
 class OnCpus(Placement):
     """Stages pin themselves to cores. Booking CPUs would leave more stages than cores waiting."""
 
-    def __init__(self, stages: int) -> None:
+    def __init__(self, stages: int, seconds: float = 0) -> None:
+        """A head that has only just started gets that many `seconds` for a worker to join."""
+        deadline = time.monotonic() + seconds
+        while not any(node.cpus for node in live_nodes()) and time.monotonic() < deadline:
+            time.sleep(1)
         nodes = live_nodes()
         self._any_node = not any(node.cpus for node in nodes)
         taken = spread(self._eligible(nodes), stages)

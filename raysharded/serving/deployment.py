@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import threading
 import time
 import uuid
@@ -16,7 +17,7 @@ from ray import serve
 from ray.exceptions import RayError
 from starlette.applications import Starlette
 
-from raysharded.config import ServeOptions, existing_path
+from raysharded.config import KEY_VARIABLE, ServeOptions, existing_path, to_key
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.launch import Blueprint
 from raysharded.serving import routes
@@ -70,6 +71,8 @@ class Server(Inference):
         """If `watched`, it loads in the background, so that a caller can follow that and see an
         error without Serve's 20 retries. Otherwise Serve sends it requests only once it can
         generate, as it must if other replicas are serving already."""
+        if not options.api_key:  # The application may have been built on a node without it.
+            options = options.model_copy(update={"api_key": to_key(os.environ.get(KEY_VARIABLE))})
         self._peers = ServePeers(application, options.copies)
         self.service, self._startup = Service(options, self._peers), Startup()
         self._answering = ThreadPoolExecutor(64)

@@ -63,7 +63,7 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[DeploymentHa
     check_adapter_root(options)
     grpc_port = options.grpc_port if blueprint.address else listeners.check_ports(options)
     blueprint.preflight()
-    blueprint.checkpoint.open_weights()
+    blueprint.open_weights()
 
     # Only an embedded cluster's processes inherit these.
     os.environ[PUBLIC_GRPC] = listeners.address(options.host, grpc_port) if grpc_port else ""

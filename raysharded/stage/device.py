@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from raysharded.kernels import avx2
+from raysharded.stage import container
 
 _SMALLEST_CONTEXT_BYTES = 256 * 2**20
 
@@ -37,7 +38,8 @@ class DeviceInfo:
 
 
 def describe_cpu(cores: int, node: str = "") -> DeviceInfo:
-    available = psutil.virtual_memory().available
+    available, allowed = psutil.virtual_memory().available, container.free_memory()
+    available = available if allowed is None else min(available, allowed)
     return DeviceInfo("cpu", "CPU", node, available, cores, obstacle=avx2.obstacle())
 
 
