@@ -86,21 +86,23 @@ class Saboteur:
             os.kill(self._chance.choice([s for s in stages if s != victim]).pid, signal.SIGKILL)
         assert self._struck.wait(120), f"the moment for {fault} never came"
         began = time.monotonic()
-        support.wait_until(lambda: victim.pid not in self._working_pids(), 200)
+        support.wait_until(lambda: self._stages_without(victim), 200)
         tokens = engine.generated_tokens
         support.wait_until(lambda: engine.generated_tokens > tokens)
         pause = time.monotonic() - began
         if machine:
             machine.end()
             self._machines[self._machines.index(machine)] = Machine().join()
-            support.wait_until(lambda: len(set(self._working_pids()) - {victim.pid}) == STAGES, 200)
+            support.wait_until(lambda: self._stages_without(victim) == STAGES, 200)
         return pause
 
-    def _working_pids(self):
+    def _stages_without(self, victim):
+        """How many are at work, once the victim is not among them."""
         engine = self._model._runtime.engine
         assert not (engine.failure or engine.outage), engine.trouble
-        seats = engine.lineup.pipeline.seats
-        return _Everything() if engine.trouble else [seat.pid for seat in seats]
+        pipeline = engine.lineup.pipeline
+        pids = [seat.pid for seat in pipeline.seats]
+        return 0 if pipeline.down or victim.pid in pids else len(pids)
 
     def _choose(self, fault, stages):
         if fault.target != "node":
@@ -114,11 +116,6 @@ class Saboteur:
                 (fault, pid, machine), self._armed = self._armed, None
                 machine.signal(fault.signal) if machine else os.kill(pid, fault.signal)
                 self._struck.set()
-
-
-class _Everything(list):
-    def __contains__(self, _):
-        return True
 
 
 def make_requests(seed):

@@ -19,7 +19,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 settings = {"object_store_memory": 2**27, "include_log_monitor": False, "node_manager_port": 0}
 settings |= {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
-node = Node(RayParams(**settings, **json.loads(sys.argv[1])), head=False)
+node = Node(RayParams(**settings, **json.loads(sys.argv[1])), head=False, spawn_reaper=False)
 print(node.node_id, flush=True)
 sys.stdin.read()
 """
@@ -40,6 +40,7 @@ class Machine:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            start_new_session=True,  # Ray signals whole process groups.
         )
         self.id, self._known = None, set()
 
