@@ -77,7 +77,10 @@ class Saboteur:
 
     def inflict(self, fault):
         """Seconds from the fault until tokens flow again."""
-        engine, stages = self._model._runtime.engine, self._model.stages
+        engine = self._model._runtime.engine
+        goal = engine.generated_tokens + self._chance.randint(0, 600)
+        support.wait_until(lambda: engine.generated_tokens >= goal)
+        stages = self._model.stages
         victim, machine = self._choose(fault, stages)
         self._first = engine.lineup.pipeline
         self._struck.clear()

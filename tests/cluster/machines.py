@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import uuid
 from contextlib import suppress
 
 import psutil
@@ -31,6 +32,9 @@ class Machine:
         embedded.connect(None)
         settings = {"gcs_address": ray.get_runtime_context().gcs_address}
         settings |= {"num_cpus": cpus, "num_gpus": gpus}
+        # Nodes that start at the same moment would choose the same names.
+        socket = f"{ray._private.worker._global_node.get_temp_dir_path()}/{uuid.uuid4().hex}"
+        settings |= {"raylet_socket_name": f"{socket}.r", "plasma_store_socket_name": f"{socket}.p"}
         inherited = os.environ.copy()
         for name in ("RAY_OVERRIDE_RESOURCES", "CUDA_VISIBLE_DEVICES"):
             inherited.pop(name, None)
