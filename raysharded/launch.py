@@ -6,9 +6,10 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,15 +18,18 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import GIB, LoadOptions, Method
 from raysharded.engine.engine import Engine
 from raysharded.engine.local import LocalFleet
-from raysharded.engine.pipeline import Fleet, Lineup, Pipeline, Seat, assign_gpus
+from raysharded.engine.pipeline import Fleet, Lineup, Pipeline, Seat, assign_gpus, share_out
 from raysharded.engine.prompts import PromptReader
 from raysharded.errors import InputError
 from raysharded.planning.plan import Plan, check_against_model, make_plan
 from raysharded.planning.succession import plan_successor
 from raysharded.planning.training import Needs, plan_training
 from raysharded.runtime import Runtime
-from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu
+from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu, usable_cores
 from raysharded.terminal import OnProgress, format_bytes, progress_bar
+
+if TYPE_CHECKING:
+    from raysharded.cluster.fleet import RayFleet
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +83,11 @@ class Blueprint:
             context = self._plan_on(self._local_devices(ask_free=False)).limits.context
         return PromptReader(checkpoint.tokenizer, checkpoint.spec.vocabulary, context)
 
-    def plan(self) -> Plan:
+    def plan(self, on_hop: Callable[[float], None] | None = None) -> Plan:
         """For GPUs of the budgets' sizes if those are given, else for the devices as they are.
 
-        Weights that are at hand are checked, but none are downloaded.
+        Weights that are at hand are checked, but none are downloaded. On a cluster, `on_hop` is
+        told the seconds that a step takes to reach a stage.
         """
         self._open(self.checkpoint.weights_are_local, optional=True)
         if budgets := self.options.gpu_memory:
@@ -91,7 +96,10 @@ class Blueprint:
         if not self.address:
             return self._plan_on(self._local_devices(ask_free=True))
         with closing(self._ray_fleet()) as fleet:
-            return self._plan_for(fleet.assemble().seats)
+            plan = self._plan_for((pipeline := fleet.assemble()).seats)
+            if on_hop:
+                on_hop(pipeline.time_hop(self.checkpoint.spec.hidden * plan.dtype.itemsize))
+            return plan
 
     def start(self, in_process: bool = False, on_progress: OnProgress | None = None) -> Runtime:
         self.preflight()
@@ -99,7 +107,7 @@ class Blueprint:
         began, options = time.monotonic(), self.options
         bar = nullcontext(on_progress) if on_progress else progress_bar("Loading")
         with bar as report, ExitStack() as undo:
-            fleet = LocalFleet(*self._local_seats()) if in_process else self._ray_fleet()
+            fleet: Fleet = LocalFleet(*self._local_seats()) if in_process else self._ray_fleet()
             undo.callback(fleet.close)
             pipeline = fleet.assemble()
             plan = self._plan_for(pipeline.seats)
@@ -170,9 +178,10 @@ class Blueprint:
 
     def _local_devices(self, ask_free: bool) -> list[DeviceInfo]:
         stages, gpus = self._local_seats()
-        return [describe_gpu(gpu, ask_free) for gpu in gpus] or [describe_cpu(cores=1)] * stages
+        cores = len(share_out(usable_cores(), 0, stages * self.options.copies))
+        return [describe_gpu(gpu, ask_free) for gpu in gpus] or [describe_cpu(cores)] * stages
 
-    def _ray_fleet(self) -> Fleet:
+    def _ray_fleet(self) -> RayFleet:
         from raysharded.cluster import embedded, fleet
 
         embedded.connect(self.address)

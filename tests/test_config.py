@@ -27,6 +27,9 @@ def test_sizes(written, expected):
         ({"gpu_memory": [1, 2], "stages": 3}, "got 2 for 3 stages"),
         ({"gpus": [0, 0]}, "twice"),
         ({"gpus": [0, 1], "stages": 1}, "2 GPUs for only 1"),
+        ({"gpus": [0], "num_gpus": 1}, "exclude each other"),
+        ({"num_gpus": 3, "stages": 2}, "3 GPUs for only 2"),
+        ({"placement_timeout": -1}, "placement_timeout"),
         ({"quantize": "q4"}, "quantize: .*'nf4'"),
         ({"stagez": 2}, "'stagez' is not a known setting"),
     ],
@@ -34,6 +37,14 @@ def test_sizes(written, expected):
 def test_bad_settings(settings, message):
     with pytest.raises(InputError, match=message):
         LoadOptions(model="m", **settings)
+
+
+def test_replicas_divide_the_gpus():
+    assert ServeOptions(model="m", replicas=2).stage_count(8) == 4
+    assert ServeOptions(model="m", max_replicas=4, gpus=[0, 1, 2, 3]).stage_count(8) == 1
+    assert ServeOptions(model="m", replicas=2, num_gpus=3).stage_count(8) == 3
+    with pytest.raises(InputError, match="--max-replicas 1 is below"):
+        ServeOptions(model="m", replicas=2, max_replicas=1)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -25,7 +24,7 @@ from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError, summary
 from raysharded.launch import Blueprint
 from raysharded.runtime import Runtime
-from raysharded.stage.device import usable_cores
+from raysharded.stage.device import copy_bandwidth, usable_cores
 from raysharded.stage.device_memory import ALLOCATOR_ENV
 from raysharded.training.output import Output
 from raysharded.training.recipe import cutoff_for
@@ -44,7 +43,8 @@ class Suite:
         blueprint = Blueprint(self._options)
         blueprint.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
         device = self._peer_device
-        bandwidth, vocabulary = _copy_bandwidth(device), blueprint.checkpoint.spec.vocabulary
+        bandwidth, vocabulary = copy_bandwidth(device), blueprint.checkpoint.spec.vocabulary
+        _free_memory()
         with self._running(blueprint) as (runtime, report):
             report.bandwidth_bytes_per_second, report.workload = bandwidth, workload
             _measure(self._ours(runtime), vocabulary, report)
@@ -169,23 +169,6 @@ def _measure(system: System, vocabulary: int, report: Report) -> None:
         read = system.weight_bytes + batch * context * system.kv_token_bytes
         floor = read / report.bandwidth_bytes_per_second
         report.rows.append(Row(system.name, "decode", batch, batch / step, floor / step))
-
-
-def _copy_bandwidth(device: torch.device) -> float:
-    """Bytes read plus bytes written per second, by a copy far larger than any cache."""
-    on_gpu = device.type == "cuda"
-    source = torch.ones(2**28 if on_gpu else 2**26, device=device)
-    target, copies, times = source.clone(), 10 if on_gpu else 1, []
-    for _ in range(5):
-        began = time.perf_counter()
-        for _ in range(copies):
-            target.copy_(source)
-        target[0].item()
-        times.append((time.perf_counter() - began) / copies)
-    moved = 2 * source.nbytes
-    del source, target
-    _free_memory()
-    return moved / median(times)
 
 
 def _free_memory() -> None:

@@ -7,6 +7,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
@@ -86,7 +87,15 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
 
-    plan = command("plan", "show the split and its memory without loading any weight")
+    plan = command("plan", "show the split, its memory and its speed without loading any weight")
+    add = plan.add_argument_group("for the predicted speed").add_argument
+    add("--bandwidth", type=_figure, metavar="GB/S", help="of each device's memory")
+    add(
+        "--hop-ms",
+        type=_figure,
+        metavar="MS",
+        help="a step's way to a stage",
+    )
     _add_train_switch(plan, "for finetune instead")
     _add_generate(command("generate", "answer a prompt, or each line of the input"))
     command("serve", "serve the model over HTTP and gRPC", ServeOptions)
@@ -206,6 +215,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _figure(text: str) -> float:
+    with suppress(ValueError):
+        if 1e-3 <= float(text) <= 1e6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0.001 to 1000000")
 
 
 def _whole(text: str) -> int:

@@ -6,6 +6,7 @@ import json
 from argparse import Namespace
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -14,9 +15,17 @@ from raysharded.checkpoint.adapter import Adapter
 from raysharded.cli.dialects import training_defaults
 from raysharded.cli.parser import options_from, training_options_from
 from raysharded.config import LoadOptions, TrainOptions
+from raysharded.errors import InputError
 from raysharded.launch import Blueprint
+from raysharded.planning.forecast import (
+    UNKNOWN_GPU_BANDWIDTH,
+    USUAL_HOP_SECONDS,
+    Forecast,
+    forecast,
+)
 from raysharded.planning.plan import Plan, StagePlan
 from raysharded.planning.training import Needs
+from raysharded.stage.device import copy_bandwidth
 from raysharded.terminal import format_bytes
 from raysharded.training import lora
 from raysharded.training.recipe import cutoff_for
@@ -30,11 +39,53 @@ def run(arguments: Namespace) -> None:
     blueprint = Blueprint(options)
     if arguments.train:
         blueprint.training = _needs(blueprint, training)
-    plan = blueprint.plan()
+        if arguments.bandwidth or arguments.hop_ms:
+            raise InputError("--bandwidth and --hop-ms predict generation, so not with --train.")
+    hops: list[float] = []
+    plan = blueprint.plan(None if arguments.train or arguments.hop_ms else hops.append)
+    speed, basis = (None, "") if arguments.train else _predict(plan, arguments, hops)
     if arguments.json:
-        print(json.dumps(_as_json(plan)))
+        print(json.dumps(_as_json(plan) | {"prediction": speed and _speed_as_json(speed)}))
+        return
+    _print_table(plan)
+    if speed:
+        print(
+            f"Predicted for one stream: {_rounded(speed.tokens_per_second)} tokens/s, with {basis}."
+        )
+
+
+def _predict(plan: Plan, arguments: Namespace, hops: list[float]) -> tuple[Forecast, str]:
+    """With what it rests on."""
+    devices = [stage.device for stage in plan.stages]
+    if arguments.bandwidth:
+        rates, source = [arguments.bandwidth * 1e9] * len(devices), "given"
+    elif devices[0].kind == "cpu":
+        per_core = copy_bandwidth(torch.device("cpu")) / torch.get_num_threads()
+        rates, source = [per_core * device.speed for device in devices], "measured here"
+    elif all(device.speed > 1 for device in devices):
+        rates, source = [device.speed for device in devices], "rated"
     else:
-        _print_table(plan)
+        rates, source = [UNKNOWN_GPU_BANDWIDTH] * len(devices), "assumed; see --bandwidth"
+    if arguments.hop_ms:
+        hop, origin = arguments.hop_ms / 1e3, "given"
+    else:
+        hop, origin = (hops[0], "measured") if hops else (USUAL_HOP_SECONDS, "usual; see --hop-ms")
+    listed = " and ".join(dict.fromkeys(_rounded(rate / 1e9) for rate in rates))
+    basis = f"{listed} GB/s ({source}) and {_rounded(hop * 1e3)} ms a hop ({origin})"
+    return forecast(plan, rates, hop), basis
+
+
+def _rounded(figure: float) -> str:
+    return f"{figure:,.0f}" if figure >= 10 else f"{figure:.2g}"
+
+
+def _speed_as_json(speed: Forecast) -> dict[str, Any]:
+    return {
+        "tokens_per_second": speed.tokens_per_second,
+        "stage_ms": [seconds * 1e3 for seconds in speed.stage_seconds],
+        "hop_ms": speed.hop_seconds * 1e3,
+        "bandwidth": [rate / 1e9 for rate in speed.bandwidths],
+    }
 
 
 def _needs(blueprint: Blueprint, stated: TrainOptions) -> Needs:

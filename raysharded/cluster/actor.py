@@ -62,6 +62,9 @@ class StageActor:
     def ping(self) -> None:
         pass
 
+    def echo(self, step: Step) -> Step:
+        return step
+
     def take_seat(
         self, index: int, rank: int, neighbours: int
     ) -> tuple[str, int, device.DeviceInfo] | RayShardedError:

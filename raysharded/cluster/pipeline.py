@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import partial
+from statistics import median
 from typing import Any
 
+import numpy as np
 import ray
 
 from raysharded.checkpoint.tensors import TensorFiles
@@ -24,6 +26,7 @@ from raysharded.stage.orders import Order
 from raysharded.terminal import OnProgress
 
 _POLL_SECONDS = 0.25
+_TIMED_ROUNDS = 21
 
 Calls = dict[int, Future[Any]]
 """By stage."""
@@ -93,6 +96,17 @@ class RayPipeline(Pipeline):
         for member in self._members:
             message = member.actor.run.remote(message)
         return self._outcome(message)
+
+    def time_hop(self, hidden_bytes: int) -> float:
+        """Of a decode step that is only passed on."""
+        step, times = replace(Step.empty(), hidden=np.zeros(hidden_bytes, np.uint8)), []
+        for _ in range(_TIMED_ROUNDS):
+            began, message = time.perf_counter(), step
+            for member in self._members:
+                message = member.actor.echo.remote(message)
+            self._gather({len(self._members) - 1: self._outcome(message)})
+            times.append(time.perf_counter() - began)
+        return median(times) / len(self._members)
 
     def silent_stage(self) -> int | None:
         check_connected()

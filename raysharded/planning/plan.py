@@ -39,6 +39,7 @@ class StagePlan:
     workspace_bytes: int
     runtime_bytes: int
     step_read_bytes: int
+    step_cost_bytes: int
     training_bytes: int = 0
 
     @property
@@ -223,6 +224,7 @@ class Planner:
             workspace_bytes=memory.workspace(layers),
             runtime_bytes=memory.runtime(layers),
             step_read_bytes=footprint.read_per_step(layers),
+            step_cost_bytes=memory.step_cost(layers),
         )
 
     def shortfall(self, context: int) -> InputError:

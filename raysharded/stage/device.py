@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import shutil
 import sysconfig
+import time
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 
 import psutil
 import torch
@@ -61,6 +63,20 @@ def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
         capability=capability,
         obstacle=_triton_obstacle(capability),
     )
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read plus bytes written per second, by a copy far larger than any cache."""
+    on_gpu = device.type == "cuda"
+    source = torch.ones(2**28 if on_gpu else 2**26, device=device)
+    target, copies, times = source.clone(), 10 if on_gpu else 1, []
+    for _ in range(5):
+        began = time.perf_counter()
+        for _ in range(copies):
+            target.copy_(source)
+        target[0].item()
+        times.append((time.perf_counter() - began) / copies)
+    return 2 * source.nbytes / median(times)
 
 
 def _triton_obstacle(capability: tuple[int, int]) -> str | None:

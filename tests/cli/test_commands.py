@@ -97,6 +97,27 @@ def test_plan_needs_no_ray_and_no_weights(run, pytestconfig, monkeypatch):
     assert len(rows) == 2 and all("█" in row for row in rows)
 
 
+def test_plan_predicts_the_speed(run, tiny, pytestconfig):
+    def predicted(*flags, shape="llama-3-8b"):
+        model = ["--model", pytestconfig.rootpath / "configs/shapes" / shape, "--quantize", "int4"]
+        return json.loads(run("plan", *model, *flags, "--json")[1])["prediction"]
+
+    h100 = ["--bandwidth", 3350, "--gpu-memory", 78]
+    # Against measurements in docs/performance.md.
+    assert predicted(*h100, "--hop-ms", 0.001)["tokens_per_second"] == pytest.approx(333, rel=0.1)
+    assert predicted(*h100, 78)["tokens_per_second"] == pytest.approx(116, rel=0.1)
+    near, far = (predicted(*h100, 78, 78, "--hop-ms", ms)["tokens_per_second"] for ms in (1, 21))
+    assert 1 / far - 1 / near == pytest.approx(0.06)
+    assert predicted("--gpu-memory", 78)["stage_ms"] > predicted(*h100)["stage_ms"]
+    assert predicted("--train", "--gpu-memory", 78) is None
+
+    assert "tokens/s, with 1,000 GB/s (assumed" in run("plan", "--model", tiny, *h100[2:])[1]
+    assert "Predicted for one stream" in run("plan", "--model", tiny)[1]
+    for wrong in (["--hop-ms", "nan"], ["--bandwidth", 0], ["--train", "--hop-ms", 1]):
+        code, _, err = run("plan", "--model", tiny, *wrong)
+        assert code == 2 and wrong[-2] in err
+
+
 def test_plan_checks_the_headers(run, tiny, tmp_path):
     path = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-9])

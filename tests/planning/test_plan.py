@@ -10,7 +10,7 @@ from raysharded import InputError
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.storage import Storage
-from raysharded.config import GIB, LoadOptions
+from raysharded.config import GIB, LoadOptions, ServeOptions
 from raysharded.engine.pipeline import assign_gpus
 from raysharded.launch import Blueprint
 from raysharded.planning.plan import make_plan
@@ -48,7 +48,7 @@ def test_a_plan_fits_and_a_refusal_says_what_would(seed):
         "max_context": rng.choice([None, 500, min(2048, own), own]),
         "kernels": rng.choice(["auto", "torch"]),
     }
-    devices = gpus(*[200] * stages)
+    devices = gpus(*[1000] * stages)
     try:
         made = plan(shape, devices, **options)
     except InputError as error:
@@ -189,6 +189,12 @@ def test_choosing_gpus():
     assert assign_gpus(LoadOptions(model="m", gpus=[2, 0]), visible=3, stages=4) == [2, 2, 0, 0]
     assert assign_gpus(LoadOptions(model="m"), visible=4, stages=2) == [0, 1]
     assert assign_gpus(LoadOptions(model="m"), visible=0, stages=2) == []
+    two = ServeOptions(model="m", replicas=2)
+    assert [assign_gpus(two, 5, stages=2, replica=n) for n in range(2)] == [[0, 1], [2, 3]]
+    with pytest.raises(InputError, match="2 replicas would share 1 GPU"):
+        assign_gpus(two, visible=1, stages=1)
+    with pytest.raises(InputError, match="needs 3 GPU"):
+        assign_gpus(LoadOptions(model="m", num_gpus=3), visible=2, stages=3)
     with pytest.raises(InputError, match="GPU 2, but 2"):
         assign_gpus(LoadOptions(model="m", gpus=[2]), visible=2, stages=1)
 
