@@ -1,7 +1,6 @@
 """Stages as Ray actors. All of these share this process's embedded cluster."""
 
 import os
-import signal
 from contextlib import closing
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from raysharded import InputError, RayShardedError, Sampling, ShardedModel, StageError
+from raysharded.engine.pipeline import share_out
 from raysharded.stage.messages import Step
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
@@ -70,27 +70,14 @@ def test_a_real_model_matches_transformers(smollm):
     assert "Paris" in output.text
 
 
-def test_a_stage_that_raises_lives_on_and_one_that_dies_is_named(tiny):
-    with load(tiny, stages=3) as model:
+def test_a_stage_that_raises_lives_on(tiny, oracle):
+    with load(tiny, stages=1) as model:
         nonsense = Step(np.array([5], np.int32), np.array([[0], [1], [1]]), np.empty(0, np.int32))
+        stages = model.stages
         with pytest.raises(StageError, match="Stage 0 failed with IndexError"):
             model._runtime.pipeline.submit(nonsense).result()
-
-        streams = [model.stream([5 + n], greedy(250)) for n in range(2)]
-        assert all(next(stream).token_ids for stream in streams)
-        os.kill(model.stages[1].pid, signal.SIGKILL)
-        for use in (*map(lambda s: lambda: list(s), streams), lambda: model.generate([[5]])):
-            with pytest.raises(StageError, match=f"Stage 1 died .process {model.stages[1].pid}"):
-                use()
-
-
-def test_a_frozen_stage_is_named_after_the_deadline(tiny):
-    with load(tiny, stages=2, step_timeout=4) as model:
-        frozen = psutil.Process(model.stages[1].pid)
-        frozen.suspend()
-        with pytest.raises(StageError, match="Stage 1 gave no answer in 4 s"):
-            model.generate([[5]], Sampling())
-    assert not support.alive([frozen])
+        support.assert_matches(model, oracle)
+        assert model.stages == stages
 
 
 def test_a_failed_load_leaves_no_actor(tiny):
@@ -119,10 +106,8 @@ def test_an_address_is_not_ignored_once_the_embedded_cluster_runs(tiny):
 
 
 def test_cores_are_shared_out():
-    from raysharded.cluster.actor import share_cores
-
-    assert [share_cores([2, 3, 4, 5, 6], rank, 2) for rank in range(2)] == [[2, 3], [4, 5]]
-    assert [share_cores([0, 1], rank, 3) for rank in range(3)] == [[0], [1], [0]]
+    assert [share_out([2, 3, 4, 5, 6], rank, 2) for rank in range(2)] == [[2, 3], [4, 5]]
+    assert [share_out([0, 1], rank, 3) for rank in range(3)] == [[0], [1], [0]]
 
 
 @pytest.mark.gpu
@@ -140,8 +125,21 @@ def test_a_gpu_stage_s_whole_process_stays_within_its_plan(pytestconfig):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("booked", [False, True])
+def test_a_killed_gpu_stage_comes_back_in_the_same_memory(tiny, monkeypatch, booked):
+    monkeypatch.setattr("raysharded.cluster.fleet.is_embedded", lambda: not booked)
+    with load(tiny, stages=2, gpu_memory=[2, 2]) as model:
+        [expected], plan = model.generate([[5, 6]], greedy(200)), model._runtime.plan
+        stream = model.stream([5, 6], greedy(200))
+        tokens, victim = next(stream).token_ids, psutil.Process(model.stages[1].pid)
+        victim.kill()
+        assert tokens + [t for piece in stream for t in piece.token_ids] == expected.token_ids
+        assert model._runtime.engine.losses == 1 and model._runtime.plan.limits == plan.limits
+
+
+@pytest.mark.gpu
 def test_gpus_are_booked_on_a_cluster_that_is_not_ours(tiny, oracle, monkeypatch):
-    monkeypatch.setattr("raysharded.cluster.placement.is_embedded", lambda: False)
+    monkeypatch.setattr("raysharded.cluster.fleet.is_embedded", lambda: False)
     with load(tiny, stages=3, gpu_memory=[2, 2, 2]) as model:
         assert ray.available_resources().get("GPU", 0) < ray.cluster_resources()["GPU"]
         assert all(stage.device.startswith("cuda:") for stage in model.stages)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from raysharded import ShardedModel, StageError
+from raysharded import ShardedModel
 from tests import support
 from tests.support import greedy, oracle_greedy
 from tests.training import reference
@@ -18,7 +18,7 @@ pytest.importorskip("ray")
 ROWS = random_rows(12, longest=250)
 
 
-def test_three_actors_give_pefts_losses_while_they_generate(tiny, oracle, tmp_path):
+def test_three_actors_give_pefts_losses_while_they_generate_and_die(tiny, oracle, tmp_path):
     run, start = {"steps": 20, "batch_size": 4, "lr": 3e-3}, tmp_path / "start"
     support.save_adapter(tiny, start, target_modules="all-linear")
     losses, _ = reference.train(with_adapter(tiny, start, trainable=True), ROWS, **run)
@@ -34,11 +34,19 @@ def test_three_actors_give_pefts_losses_while_they_generate(tiny, oracle, tmp_pa
         assert answers == [oracle_greedy(oracle, [5, 6, 7], 8)] * len(answers)
         support.assert_matches(model, with_adapter(tiny, tmp_path / "a"), adapter="a")
 
-        def kill(_):
-            os.kill(model.stages[1].pid, signal.SIGKILL)
+        killed = []
 
-        with pytest.raises(StageError, match=r"Stage 1 died.*checkpoint-1 is intact"):
-            model.finetune(ROWS, tmp_path / "b", steps=5, save_steps=1, on_step=kill)
+        def kill_once(_):
+            if not killed and (tmp_path / "b/checkpoint-2").exists():
+                killed.append(model.stages[1].pid)
+                os.kill(killed[0], signal.SIGKILL)
+
+        run |= {"steps": 6, "adapter": start}
+        whole = model.finetune(ROWS, tmp_path / "whole", **run)
+        broken = model.finetune(ROWS, tmp_path / "b", save_steps=2, on_step=kill_once, **run)
+        assert broken.losses == pytest.approx(whole.losses, abs=1e-5)
+        assert killed[0] != model.stages[1].pid
+        support.assert_matches(model, with_adapter(tiny, tmp_path / "a"), adapter="a")
 
 
 def test_the_command_survives_sigkill_and_ctrl_c(tiny, tmp_path):

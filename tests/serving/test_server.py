@@ -17,7 +17,6 @@ import pytest
 from raysharded import Sampling
 from tests import support
 from tests.serving import servers
-from tests.serving.servers import openai
 
 aiohttp, grpc = pytest.importorskip("aiohttp"), pytest.importorskip("grpc")
 
@@ -36,7 +35,7 @@ def root(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny, root, tmp_path_factory):
-    flags = ["--model", tiny, "--served-name", "tiny", "--stages", 2, "--quantize", "none"]
+    flags = ["--model", tiny, "--served-name", "tiny", "--stages", 3, "--quantize", "none"]
     flags += ["--adapter", f"tuned={root / 'one'}", "--adapter-root", root, "--dtype", "float32"]
     flags += ["--kv-memory", "768KiB", "--step-tokens", 64]
     folder = tmp_path_factory.mktemp("server")
@@ -248,30 +247,33 @@ def test_the_cluster_refuses_a_wrong_token(server):
 
 def test_it_is_quiet(server):
     starts = [line.split()[0] for line in server.log.read_text().splitlines()]
-    assert starts == ["Weights", "Stage", "Stage", "Loaded", "Serving"]
+    assert starts == ["Weights", "Stage", "Stage", "Stage", "Loaded", "Serving"]
 
 
-def test_a_dead_stage_fails_health_until_the_model_is_reloaded(server, stub):
-    before = server.openai.completions.create(prompt="the", **GREEDY).choices[0].text
-    assert health(server) == 200
-    stream = stub.GenerateStream(endless_rpc(), metadata=server.metadata)
+def test_streams_go_on_when_the_middle_stage_dies(server, stub):
+    request = pb.GenerateRequest(prompt="the", sampling={"ignore_eos": True, "seed": 1})
+    settings = GREEDY | {"prompt": "the", "model": "tuned", "max_tokens": 250}
+    whole = stub.Generate(request, metadata=server.metadata).text
+    tuned = server.openai.completions.create(**settings).choices[0].text
     stage = psutil.Process(server.status()["stages"][1]["pid"])
-    assert stage in server.process.children(recursive=True) and next(stream)
-    stage.kill()
-    with pytest.raises(grpc.RpcError, match="Stage 1 died") as caught:
-        list(stream)
-    assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+    assert stage in server.process.children(recursive=True) and health(server) == 200
 
-    assert health(server) == 503
-    with pytest.raises(openai.InternalServerError, match="Stage 1 died"):
-        server.openai.completions.create(prompt="the", **GREEDY)
-    support.wait_until(lambda: health(server) == 200, 200)
-    assert server.openai.completions.create(prompt="the", **GREEDY).choices[0].text == before
+    rpc = stub.GenerateStream(request, metadata=server.metadata)
+    events = server.openai.completions.create(stream=True, **settings)
+    starts = [next(rpc).text, next(events).choices[0].text]
+    stage.kill()
+    support.wait_until(lambda: health(server) == 503)
+    status = server.status()
+    assert (status["state"], status["waiting"]) == ("recovering", 2)
+    assert "Stage 1 died" in status["trouble"]
+    assert starts[0] + "".join(piece.text for piece in rpc) == whole
+    assert starts[1] + "".join(event.choices[0].text for event in events) == tuned
+    assert (health(server), server.metrics()["pipeline_losses_total"]) == (200, 1)
+    support.wait_until(lambda: "Recovered in" in server.log.read_text())
     assert server.log.read_text().count("Stage 1 died") == 1
 
 
 def test_sigterm_drains_and_leaves_nothing_behind(server, stub):
-    support.wait_until(lambda: server.log.read_text().count("Loaded") == 2)
     children = server.process.children(recursive=True)
     stage = psutil.Process(server.status()["stages"][0]["pid"])
     stage.suspend()  # So that the answers cannot end too soon.

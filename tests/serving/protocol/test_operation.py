@@ -115,18 +115,21 @@ def test_draining_waits_for_answers_and_refuses_new_ones(tiny, steps):
 
 def test_a_stalled_stage_fails_health_but_idleness_does_not(tiny, monkeypatch):
     monkeypatch.setattr(engine, "_HEARTBEAT_SECONDS", 0.02)
-    with servers.in_process(tiny, step_timeout=0.2) as server:
+    with servers.in_process(tiny, step_timeout=0.2, prefix_cache=False) as server:
+        expected = server.call("/v1/completions", ASK).json["choices"][0]["text"]
         threading.Event().wait(0.5)
-        assert server.call("/health").status == 200
-        pipeline, submit = server.service.runtime.pipeline, server.service.runtime.pipeline.submit
+        assert (server.call("/health").status, server.metrics()["up"]) == (200, 1)
+        runtime = server.service.runtime
+        pipeline, submit = runtime.pipeline, runtime.pipeline.submit
         pipeline.submit = lambda step: Future() if len(step.token_ids) else submit(step)
         pipeline.silent_stage = lambda: 1
-        [event] = server.events("/v1/completions", ASK)
-        health = server.call("/health")
-        assert health.status == 503 and health.json == event
-        assert "Stage 1 gave no answer" in event["error"]["message"]
-        metrics = server.metrics()
-        assert (metrics["up"], metrics["requests_total /v1/completions 503"]) == (0, 1)
+        with runtime.adapters.changing:  # Recovery waits for that.
+            answer = server.send("/v1/completions", ASK)
+            support.wait_until(lambda: server.call("/health").status == 503)
+            assert "Stage 1 gave no answer in 0.2 s" in server.call("/health").text
+            assert server.metrics()["up"] == 0
+        assert json.load(answer.getresponse())["choices"][0]["text"] == expected
+        assert server.call("/health").status == 200
 
 
 def test_an_unexpected_error_is_logged_and_not_shown(server, monkeypatch, logged):
