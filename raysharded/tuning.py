@@ -148,8 +148,11 @@ class Tuning:
 
     def _outlast_losses(self) -> Trained:
         engine, trainer, losses = self._runtime.engine, Trainer(self.recipe), 0
+        convictions = engine.inquest.convictions
         while True:
             lineup, plan = self._await_pipeline()
+            if convictions < engine.inquest.convictions:  # The last loss was a request's doing.
+                convictions, losses = engine.inquest.convictions, max(losses - 1, 0)
             crew, reached = Crew(lineup.pipeline, engine, plan, self._stop), trainer.reported
             try:
                 with self._room(lineup, plan, crew):
@@ -168,7 +171,8 @@ class Tuning:
         runtime, output, short_since = self._runtime, self.recipe.output, None
         while True:
             lineup, obstacle = runtime.engine.lineup, runtime.engine.outage
-            if not runtime.engine.trouble and not lineup.pipeline.down:
+            # Beside a request on trial, either would be blamed for a stage that the other kills.
+            if not (runtime.engine.trouble or lineup.pipeline.down or runtime.engine.inquest.open):
                 try:
                     return lineup, make_room(lineup.loaded_plan, self.recipe.needs)
                 except InputError as error:

@@ -58,7 +58,7 @@ class Engine:
         """Why it refuses requests until it has a pipeline again."""
         self.failure: RayShardedError | None = None
         """Why it has stopped for good, once it has."""
-        self._inquest = Inquest()
+        self.inquest = Inquest()
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._accepting = threading.Lock()
         self._live: set[Request] = set()
@@ -198,7 +198,7 @@ class Engine:
         if not isinstance(cause, Handover):
             self.losses += 1
             log.warning("%s", self.trouble)
-            for request, verdict in self._inquest.charge(spans, cause):
+            for request, verdict in self.inquest.charge(spans, cause):
                 self._fail(request, StageError(verdict))
         self.scheduler.resize(self.scheduler.pool.size)
         self.paused.set()
@@ -241,7 +241,7 @@ class Engine:
             spans, step, result, trial = self._in_flight.popleft()
             self._silence = 0.0
             if error is None:
-                self._inquest.note_success(spans, trial)
+                self.inquest.note_success(spans, trial)
                 self._deliver(spans, step, result.result())
             elif not spans:
                 raise PipelineDownError(str(error))
@@ -261,14 +261,14 @@ class Engine:
     def _launch(self) -> None:
         scheduler, in_flight = self.scheduler, self._in_flight
         while len(in_flight) < len(self.lineup.plan.stages):
-            if in_flight and (in_flight[0].trial or self._inquest.next_accused()):
+            if in_flight and (in_flight[0].trial or self.inquest.next_accused()):
                 return
-            if accused := self._inquest.next_accused():
+            if accused := self.inquest.next_accused():
                 spans = [scheduler.take_suspect(accused)]
                 self._send(spans, build_step(spans), trial=True)
             elif spans := scheduler.schedule():
                 self._send(spans, build_step(spans))
-            elif not (scheduler.outgrown or self._inquest.next_accused()):
+            elif not (scheduler.outgrown or self.inquest.next_accused()):
                 return
             if request := scheduler.outgrown:
                 room = scheduler.pool.size * BLOCK_TOKENS
@@ -370,7 +370,7 @@ class Engine:
             if request in self._live:
                 self._live.remove(request)
                 self.scheduler.remove(request)
-                self._inquest.dismiss(request)
+                self.inquest.dismiss(request)
 
     def _fail_all(self, error: RayShardedError) -> None:
         for request in list(self._live):

@@ -1,7 +1,7 @@
 """Find out whether it is a request that kills the stages.
 
 Whatever was in the pipeline at a loss is suspect, and is next run with nothing beside it. Only a
-loss during such a trial counts against a request, so its neighbours in a batch are never blamed.
+loss while it runs alone counts against a request, so its neighbours in a batch are never blamed.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ MOST_SETBACKS = 8
 @dataclass
 class _Record:
     setbacks: int = 0
-    """Losses since it last gained a token in an ordinary step."""
+    """Losses since it last gained a token in an ordinary step, or a culprit was found."""
     killed: list[int | None] = field(default_factory=list)
     """Stages that were lost while its suspect tokens ran alone."""
 
@@ -27,11 +27,19 @@ class _Record:
 class Inquest:
     def __init__(self) -> None:
         self._records: dict[Request, _Record] = {}
+        self.convictions = 0
+
+    @property
+    def open(self) -> bool:
+        """Whether a request has yet to be tried. Any thread may ask."""
+        return any(request.suspect for request in self._records.copy())
 
     def charge(
         self, spans: list[Span[Request]], loss: PipelineDownError
     ) -> Iterator[tuple[Request, str]]:
         """Given what was in flight, the requests that must fail, each with the reason."""
+        # What precedes the suspect tokens has run before without harm.
+        replaying = all(s.sequence.suspect and s.stop <= s.sequence.suspect.start for s in spans)
         for span in spans:
             earlier = span.sequence.suspect or range(span.start, span.stop)
             span.sequence.suspect = range(
@@ -41,9 +49,12 @@ class Inquest:
         for request in involved:
             record = self._records.setdefault(request, _Record())
             record.setbacks += 1
-            if len(involved) == 1:
+            if len(involved) == 1 and not replaying:
                 record.killed.append(loss.stage)
             if record.killed.count(loss.stage) > 1:
+                self.convictions += 1
+                for each in self._records.values():
+                    each.setbacks = 0  # They are explained now.
                 yield request, f"A stage was lost twice while it ran only this request. {loss}"
             elif record.setbacks >= MOST_SETBACKS:
                 yield request, f"This request was replayed {MOST_SETBACKS} times in vain. {loss}"

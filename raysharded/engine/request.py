@@ -120,12 +120,12 @@ class Generation(Request):
         self._sampling, self._guide, self._sink = sampling, guide, sink
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         self._end_tokens = frozenset() if sampling.ignore_eos and not guide else end_tokens
-        self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
+        self._wanted = self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
         self._detokenizer = Detokenizer(decode or (lambda _: ""), prompt)
         self._stops = StopFilter(sampling.stop)
 
     def confine(self, context: int) -> bool:
-        self._longest = min(self._longest, context)
+        self._longest = min(self._wanted, context)
         return len(self.tokens) < context
 
     def draw(self, sequence: int) -> Draw:

@@ -110,8 +110,9 @@ class Supervisor:
         present = self._engine.lineup.pipeline
         try:
             larger = self._fleet.assemble()
-        except PipelineDownError as error:
-            log.warning("A device that came back is not used yet. %s", error)
+        except RayShardedError as error:
+            if not self._engine.failure:
+                log.warning("A device that came back is not used yet. %s", error)
             return
         if len(larger.seats) > len(present.seats):
             log.info("A device is back, so the model is spread over it.")
