@@ -1,5 +1,6 @@
 import random
 from collections import deque
+from itertools import chain
 
 import pytest
 
@@ -18,12 +19,26 @@ def contents(sequence, positions):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
-    """Steps run against a model of the pool, amid sharing, cancellations and pre-emptions."""
+    """Steps run against a model of the pool, amid sharing, cancelling, pre-emption and losses."""
     rng = random.Random(seed)
-    context, depth, tokens = rng.randint(8, 120), rng.randint(1, 4), rng.randint(1, 40)
-    limits = Limits(
-        context, blocks_for(context) + rng.randint(0, 12), tokens, rng.randint(1, tokens)
-    )
+    context, losses = rng.randint(8, 120), seed % 4
+
+    def any_pipeline():
+        tokens, blocks = rng.randint(1, 40), blocks_for(context) + rng.randint(0, 12)
+        return Limits(context, blocks, tokens, rng.randint(1, tokens)), rng.randint(1, 4)
+
+    def next_step():
+        for sequence in scheduler.running:
+            if sequence.suspect and sequence.pending <= 0:
+                span = scheduler.take_suspect(sequence)
+                if span.stop >= sequence.suspect.stop:
+                    sequence.suspect = range(0)
+                return [span]
+        spans = scheduler.schedule()
+        assert all(s.stop <= s.sequence.suspect.start for s in spans if s.sequence.suspect)
+        return spans
+
+    limits, depth = any_pipeline()
     scheduler, pool, in_flight, live = Scheduler(limits, depth), {}, deque(), {}
     stems = [[rng.randrange(2) for _ in range(context)] for _ in range(2)]
     arrivals = [rng.choice(stems)[: rng.randint(1, context - 1)] for _ in range(20)]
@@ -38,19 +53,27 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
             scheduler.remove(cancelled)
         if rng.random() < 0.002:
             scheduler.distrust_cache()
-        while len(in_flight) < depth and (spans := scheduler.schedule()):
+        if losses and in_flight and rng.random() < 0.05:
+            for span, _ in chain.from_iterable(in_flight):
+                if span.current:
+                    span.sequence.suspect = range(span.start, span.stop)
+            losses, pool, in_flight, (limits, depth) = losses - 1, {}, deque(), any_pipeline()
+            scheduler.restart(limits, depth)
+        # Asked twice, since a call may only admit a suspect.
+        while len(in_flight) < depth and (spans := next_step() or next_step()):
             sizes = [span.stop - span.start for span in spans]
             assert min(sizes) > 0 and sum(sizes) <= limits.step_tokens
             assert len(spans) <= limits.step_sequences
             assert sizes == sorted(sizes, key=lambda size: size > 1)
+            assert all(span.stop <= len(span.sequence.tokens) for span in spans)
             for span in spans:
                 pool.update(contents(span.sequence, range(span.start, span.stop)))
             for span in spans:
                 assert contents(span.sequence, range(span.stop)).items() <= pool.items()
-            in_flight.append([span for span in spans if span.stop == len(span.sequence.tokens)])
+            in_flight.append([(span, span.stop == len(span.sequence.tokens)) for span in spans])
         assert in_flight or not live, "stalled"
-        for span in in_flight.popleft() if in_flight else ():
-            if span.current:
+        for span, draws in in_flight.popleft() if in_flight else ():
+            if span.current and draws:
                 span.sequence.tokens.append(rng.randrange(2))
                 if len(span.sequence.tokens) == live[span.sequence]:
                     del live[span.sequence]
