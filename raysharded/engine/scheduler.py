@@ -153,6 +153,7 @@ class Scheduler(Generic[S]):
         for sequence in self.running:
             while not self.pool.grow(sequence.blocks, len(sequence.tokens)):
                 self._preempt(youngest := self.running[-1])
+                self.preemptions += 1
                 if youngest is sequence:
                     return
 
@@ -204,7 +205,6 @@ class Scheduler(Generic[S]):
     def _preempt(self, sequence: S) -> None:
         self.remove(sequence)
         self.waiting.appendleft(sequence)
-        self.preemptions += 1
 
     def _reset(self, sequence: S) -> None:
         self.pool.release(sequence.blocks)
