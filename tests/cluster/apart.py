@@ -9,6 +9,7 @@ back: not every kernel has netem.
 import argparse
 import fcntl
 import os
+import secrets
 import select
 import struct
 import subprocess
@@ -47,7 +48,10 @@ def carry(wires, delay):
     while True:
         patience = max(on_the_way[0][0] - time.monotonic(), 0) if on_the_way else None
         for wire in select.select(wires.values(), [], [], patience)[0]:
-            on_the_way.append((time.monotonic() + delay, os.read(wire, 2**16)))
+            try:
+                on_the_way.append((time.monotonic() + delay, os.read(wire, 2**16)))
+            except OSError:  # Its namespace has been deleted.
+                return
         while on_the_way and on_the_way[0][0] <= time.monotonic():
             packet = on_the_way.popleft()[1]
             if wire := wires.get(".".join(map(str, packet[16:20]))):
@@ -59,7 +63,6 @@ def start_node(name, address, flags, stack):
     command = ["ray", "start", "--block", "--num-cpus=1", f"--node-ip-address={address}", *flags]
     node = psutil.Popen(
         ["ip", "netns", "exec", name, *command, "--object-store-memory=300000000"],
-        env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1"},
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
@@ -80,6 +83,8 @@ def main():
     parser.add_argument("command", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
     names = {address: f"rs{os.getpid()}-{index}" for index, address in enumerate(ADDRESSES)}
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", PYTHONUNBUFFERED="1")
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         wires = {address: add_namespace(name, address, stack) for address, name in names.items()}
