@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from raysharded.kernels.quantized import Encoding
 from raysharded.planning.footprint import Footprint
 from raysharded.planning.plan import Plan, StagePlan
+from raysharded.stage.stage import StageConfig
 
 UNKNOWN_GPU_BANDWIDTH = 1e12
 """About that of an RTX 3090 or 4090."""
 USUAL_HOP_SECONDS = 2.8e-3
 """Measured between stages on one machine."""
 
-# Fitted to an H100 and to a Xeon, with 512 tokens of context.
-_USABLE_BANDWIDTH = {"cuda": 0.9, "cpu": 1.0}
-_LAYER_SECONDS = {"graphs": 28e-6, "cuda": 600e-6, "cpu": 600e-6}
-# Triton's time for a weight of so many bits, as the bytes that could be read meanwhile.
-_TRITON_COST = {2: 2.0, 3: 3.4, 4: 0.75, 8: 1.85}
-_CODEBOOK_COST = 1.05
+# Fitted to an H100, with 512 tokens of context.
+_USABLE_BANDWIDTH = 0.9
+_LAYER_SECONDS, _ROUTING_SECONDS = 45e-6, 60e-6
+_PYTHON_LAYER_SECONDS = 540e-6
+# The time for a weight of so many bits, as the bytes that could be read meanwhile.
+_TRITON_COST = {2: 1.75, 3: 3.2, 4: 0.57, 8: 1.6}
+_CODEBOOK_COST, _FALLBACK_COST = 0.88, 75
 
 
 @dataclass(frozen=True)
@@ -40,24 +42,26 @@ def forecast(plan: Plan, bandwidths: list[float], hop_seconds: float) -> Forecas
 
 
 def _seconds(footprint: Footprint, stage: StagePlan, bandwidth: float) -> float:
-    config, kind = stage.config, stage.device.kind
-    traffic = stage.step_cost_bytes if config.kernels != "Triton" else _traffic(footprint, stage)
-    overhead = len(config.layers) * _LAYER_SECONDS["graphs" if config.graphs else kind]
-    return traffic / (bandwidth * _USABLE_BANDWIDTH[kind]) + overhead
-
-
-def _traffic(footprint: Footprint, stage: StagePlan) -> float:
-    spec, layers = footprint.spec, stage.config.layers
-    used = [pair for layer in layers for pair in footprint.used(spec.layer_specs[layer])]
-    used += [(spec.head, 1.0)] * (layers.stop == spec.layers)
-    return sum(
-        share * linear.inputs * run.outputs * _cost(run.encoding, footprint.dtype.itemsize)
+    config, spec = stage.config, footprint.spec
+    layers = [spec.layer_specs[index] for index in config.layers]
+    python = len(layers) * _PYTHON_LAYER_SECONDS
+    if stage.device.kind == "cpu":
+        return stage.step_cost_bytes / bandwidth + python
+    used = [pair for layer in layers for pair in footprint.used(layer)]
+    used += [(spec.head, 1.0)] * (config.layers.stop == spec.layers)
+    traffic = sum(
+        share * linear.inputs * run.outputs * _cost(run.encoding, config)
         for linear, share in used
         for run in footprint.storage.runs([linear])
     )
+    fixed = sum(_LAYER_SECONDS + bool(layer.router) * _ROUTING_SECONDS for layer in layers)
+    on_the_gpu = traffic / (bandwidth * _USABLE_BANDWIDTH) + fixed
+    return on_the_gpu if config.graphs else max(on_the_gpu, python)
 
 
-def _cost(encoding: Encoding | None, dense_bytes: int) -> float:
+def _cost(encoding: Encoding | None, config: StageConfig) -> float:
     if encoding is None:
-        return dense_bytes
+        return config.dtype.itemsize
+    if config.kernels != "Triton":
+        return _FALLBACK_COST
     return _CODEBOOK_COST if encoding.codebook else _TRITON_COST[encoding.bits]
