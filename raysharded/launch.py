@@ -22,7 +22,7 @@ from raysharded.engine.pipeline import Fleet, Lineup, Pipeline, Seat, assign_gpu
 from raysharded.engine.prompts import PromptReader
 from raysharded.errors import InputError
 from raysharded.planning.plan import Plan, check_against_model, make_plan
-from raysharded.planning.succession import plan_successor
+from raysharded.planning.succession import hindering, plan_successor
 from raysharded.planning.training import Needs, plan_training
 from raysharded.runtime import Runtime
 from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu, usable_cores
@@ -90,7 +90,7 @@ class Blueprint:
         told the seconds that a step takes to reach a stage.
         """
         self._open(self.checkpoint.weights_are_local, optional=True)
-        if budgets := self.options.gpu_memory:
+        if (budgets := self.options.gpu_memory) and self.options.num_gpus != 0:
             sizes = enumerate(round(budget * GIB) for budget in budgets)
             return self._plan_on([DeviceInfo("cuda", "GPU", str(i), size) for i, size in sizes])
         if not self.address:
@@ -117,8 +117,8 @@ class Blueprint:
             patience = options.step_seconds(plan.stages[0].device.kind)
             engine = Engine(Lineup(pipeline, plan, plan), patience, options.prefix_cache)
             undo.callback(engine.close)
-            reload = partial(self._reload, plan)
-            runtime = Runtime(self.checkpoint, fleet, engine, reload, options.placement_timeout)
+            replan = partial(self._replan, plan)
+            runtime = Runtime(self.checkpoint, fleet, engine, replan, options.placement_timeout)
             undo.callback(runtime.close)
             for name, adapter in self.adapters.items():
                 runtime.adapters.load(name, adapter)
@@ -126,14 +126,27 @@ class Blueprint:
             undo.pop_all()
             return runtime
 
-    def _reload(self, first: Plan, runtime: Runtime, pipeline: Pipeline) -> Plan:
-        last, adapters = runtime.engine.lineup.loaded_plan, runtime.adapters
-        devices = {seat.post: seat.info for seat in pipeline.seats}
-        anew = partial(self._make_plan, adapters.ranks)
-        plan = plan_successor(first, last, self.options, devices, adapters.fit, anew)
-        if [stage.config for stage in plan.stages] != [stage.config for stage in last.stages]:
-            _log_plan(plan, pipeline.seats, self.options)
-        pipeline.load(plan, self.checkpoint.files, lambda *_: None)
+    def _replan(self, first: Plan, runtime: Runtime, pipeline: Pipeline) -> Plan:
+        last, adapters, seats = runtime.engine.lineup.loaded_plan, runtime.adapters, pipeline.seats
+        options, ranks = self.options, adapters.ranks
+        if options.max_adapters:  # Those that were loaded later have taken some of that room.
+            left = max(first.given_adapters + options.max_adapters - len(ranks), 0)
+            options = options.model_copy(update={"max_adapters": left})
+        anew = partial(self._make_plan, ranks)
+        plan_on = partial(plan_successor, first, last, options, adapters.fit, anew)
+        devices = {seat.post: seat.info for seat in seats}
+        try:
+            plan = plan_on(devices)
+        except InputError as error:
+            if posts := hindering(devices, plan_on):
+                stages = [stage for stage, seat in enumerate(seats) if seat.post in posts]
+                places = _places([seats[stage] for stage in stages])
+                pipeline.reject(stages, f"The model cannot use {places}. {error}")
+                pipeline.check()
+            raise
+        changed = [stage.config for stage in plan.stages] != [stage.config for stage in last.stages]
+        if changed and runtime.engine.paused.is_set():  # Otherwise it is only a trial.
+            _log_plan(plan, seats, options)
         return plan
 
     def _open(self, weights: bool, optional: bool = False) -> None:
@@ -152,8 +165,7 @@ class Blueprint:
         except InputError as error:
             if len({seat.node for seat in seats}) == 1 and not self.address:
                 raise
-            places = ", ".join(f"{seat.node} ({seat.device})" for seat in seats)
-            raise InputError(f"{error} The stages are on {places}.") from None
+            raise InputError(f"{error} The stages are on {_places(seats)}.") from None
 
     def _plan_on(self, devices: list[DeviceInfo]) -> Plan:
         ranks = [adapter.ranks for adapter in self.adapters.values()]
@@ -186,6 +198,10 @@ class Blueprint:
 
         embedded.connect(self.address)
         return fleet.RayFleet(self.options, self._stage_count(fleet.count_gpus()), self.replica)
+
+
+def _places(seats: list[Seat]) -> str:
+    return ", ".join(f"{seat.node} ({seat.device})" for seat in seats)
 
 
 def _log_plan(plan: Plan, seats: list[Seat], options: LoadOptions) -> None:

@@ -40,10 +40,10 @@ class Runtime:
         checkpoint: Checkpoint,
         fleet: Fleet,
         engine: Engine,
-        reload: Callable[[Runtime, Pipeline], Plan],
+        replan: Callable[[Runtime, Pipeline], Plan],
         capacity_seconds: float,
     ) -> None:
-        """`reload` plans for a pipeline that replaces a lost one, and loads it."""
+        """`replan` plans for a pipeline that replaces a lost one."""
         self.checkpoint, self._fleet, self.engine = checkpoint, fleet, engine
         self.capacity_seconds = capacity_seconds
         """How long a training run waits for a lost device."""
@@ -53,7 +53,7 @@ class Runtime:
         self.tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
         self._reader = cache(partial(PromptReader, self.tokenizer, checkpoint.spec.vocabulary))
         self._supervisor = Supervisor(
-            fleet, engine, self.adapters, partial(reload, self), self._is_training
+            fleet, engine, self.adapters, partial(replan, self), checkpoint.files, self._is_training
         )
         # Registered after Ray's own handler, so it runs first.
         atexit.register(self.close)
@@ -65,6 +65,10 @@ class Runtime:
     @property
     def pipeline(self) -> Pipeline:
         return self.engine.lineup.pipeline
+
+    @property
+    def recovering(self) -> bool:
+        return self._supervisor.attempting
 
     @property
     def prompts(self) -> PromptReader:

@@ -14,7 +14,7 @@ from os import PathLike
 from typing import Self
 
 from raysharded.config import NamedAdapter
-from raysharded.engine.pipeline import Lineup, PipelineDownError
+from raysharded.engine.pipeline import Handover, Lineup, PipelineDownError
 from raysharded.errors import InputError, RayShardedError, StageError
 from raysharded.kernels.interface import BLOCK_TOKENS
 from raysharded.planning.plan import Plan
@@ -147,22 +147,25 @@ class Tuning:
         return trained
 
     def _outlast_losses(self) -> Trained:
-        engine, trainer, losses = self._runtime.engine, Trainer(self.recipe), 0
+        engine, trainer = self._runtime.engine, Trainer(self.recipe)
         convictions = engine.inquest.convictions
+        lost_steps: list[int] = []
         while True:
             lineup, plan = self._await_pipeline()
             if convictions < engine.inquest.convictions:  # The last loss was a request's doing.
-                convictions, losses = engine.inquest.convictions, max(losses - 1, 0)
-            crew, reached = Crew(lineup.pipeline, engine, plan, self._stop), trainer.reported
+                convictions, lost_steps = engine.inquest.convictions, lost_steps[:-1]
+            crew = Crew(lineup.pipeline, engine, plan, self._stop)
             try:
                 with self._room(lineup, plan, crew):
                     return trainer.run(plan, crew, self._on_step)
+            except Handover:
+                continue
             except PipelineDownError as error:
                 engine.give_up(lineup.pipeline, error)
-                losses = 1 if trainer.reported > reached else losses + 1
-                if losses == _MOST_LOSSES_AT_A_STEP:
+                lost_steps.append(step := trainer.step)
+                if lost_steps.count(step) == _MOST_LOSSES_AT_A_STEP:
                     raise StageError(
-                        f"A stage was lost {losses} times before step {trainer.reported + 1} was "
+                        f"A stage was lost {_MOST_LOSSES_AT_A_STEP} times before step {step} was "
                         f"done. {error} {self.recipe.output.advice}"
                     ) from None
 
@@ -179,7 +182,8 @@ class Tuning:
                     obstacle = StageError(str(error))
             short_since = (short_since or time.monotonic()) if obstacle else None
             expired = short_since and time.monotonic() - short_since > runtime.capacity_seconds
-            if ending := runtime.engine.failure or (expired and obstacle):
+            hopeless = expired and not runtime.recovering
+            if ending := runtime.engine.failure or (hopeless and obstacle):
                 raise type(ending)(f"{ending} {output.advice}")
             if self._stop.wait(_POLL_SECONDS):
                 log.warning("Stopped while the model was recovering. %s", output.advice)

@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from raysharded import StageError
 from raysharded.engine.local import LocalPipeline
@@ -24,6 +24,8 @@ class FlakyFleet:
     def __init__(self, stages, _gpus):
         self._posts, self._closed = range(stages), False
         self.members, self.gone, self.assemblies = {}, set(), 0
+        self.full = set()
+        """Posts whose device has next to no memory free."""
         self.hazard = lambda post, call, argument: None
         """Asked before each call on a stage. It may answer "dies" or "hangs"."""
         self.gate = threading.Event()
@@ -62,6 +64,14 @@ class FlakyPipeline(LocalPipeline):
         super().__init__(posts, [])
         self._fleet, self._members = fleet, list(fleet.members.values())
         self.seats = [self.seats[post] for post in fleet.members]
+        for index, seat in enumerate(self.seats):
+            if seat.post in fleet.full:
+                info = replace(seat.info, identity="full", available_bytes=1024)
+                self.seats[index] = replace(seat, info=info)
+
+    def reject(self, stages, reason):
+        self._fleet.remove(*(self.seats[stage].post for stage in stages))
+        super().reject(stages, reason)
 
     def load(self, plan, files, on_progress):
         for index, member in enumerate(self._members):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import random
 import time
+from collections import Counter
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -83,11 +84,17 @@ def _usable_gpus(nodes: list[Node]) -> dict[Node, int]:
     return {node: free[node] for node in answering([node for node in nodes if free[node]])}
 
 
-def _book(nodes: list[Node]) -> list[Berth]:
-    """A GPU on each. All or none, since two replicas that each hold a half would both wait."""
+def _book(nodes: list[Node], holder: PlacementGroup | None = None) -> list[Berth]:
+    """A GPU on each. All or none, since two replicas that each hold a half would both wait.
+
+    A `holder` of those GPUs is removed only once the new groups wait for them, or others would
+    be first.
+    """
     groups: list[PlacementGroup] = []
     try:
         groups.extend(placement_group([_GPU], bundle_label_selector=[n.selector]) for n in nodes)
+        if holder:
+            remove_placement_group(holder)
         if all(group.wait(_GRANT_SECONDS) for group in groups):
             berths, groups = list(map(Berth, nodes, groups)), []
             return berths
@@ -98,43 +105,35 @@ def _book(nodes: list[Node]) -> list[Berth]:
 
 
 def _book_all(count: int, seconds: float) -> list[Berth]:
-    deadline, demand, waited = time.monotonic() + seconds, None, False
+    deadline, demand = time.monotonic() + seconds, None
     try:
         while True:
+            granted = demand is not None and demand.wait(_POLL_SECONDS)
             free = _usable_gpus(nodes := live_nodes())
-            if sum(free.values()) >= count or (demand and demand.wait(_POLL_SECONDS)):
-                if demand:  # It has taken the GPUs wherever Ray liked, or is about to.
-                    remove_placement_group(demand)
-                    demand = None
-                    free = _await_free(count)
-                chosen = fewest_nodes(free, count)
-                if len(chosen) == count and (berths := _book(chosen)):
-                    return berths
+            if granted or (demand is None and sum(free.values()) >= count):
+                chosen = fewest_nodes(_held_by(demand, nodes) if demand else free, count)
+                if len(chosen) == count:
+                    holder, demand = demand, None
+                    if berths := _book(chosen, holder):
+                        return berths
                 time.sleep(random.random())  # Another replica was after the same ones.
             elif demand is None:
                 demand = placement_group([_GPU] * count, strategy="PACK")
+                log.info("Waiting for %d free GPU(s). %s", count, _census(nodes, free))
             if time.monotonic() > deadline:
                 raise InputError(
                     f"The Ray cluster did not have {count} free GPU(s) within {seconds:g} s. "
                     f"{_census(nodes, free)} Add a node, end what holds them, ask for fewer with "
                     "--num-gpus, or wait longer with --placement-timeout."
                 )
-            if not waited:
-                log.info("Waiting for %d free GPU(s). %s", count, _census(nodes, free))
-                waited = True
     finally:
         if demand:
             remove_placement_group(demand)
 
 
-def _await_free(count: int) -> dict[Node, int]:
-    """Ray's figures lag behind a release."""
-    deadline = time.monotonic() + _GRANT_SECONDS
-    while True:
-        time.sleep(_POLL_SECONDS)
-        free = _usable_gpus(live_nodes())
-        if sum(free.values()) >= count or time.monotonic() > deadline:
-            return free
+def _held_by(group: PlacementGroup, nodes: list[Node]) -> dict[Node, int]:
+    held = Counter(placement_group_table(group)["bundles_to_node_id"].values())
+    return {node: held[node.id] for node in nodes}
 
 
 def _census(nodes: list[Node], free: Mapping[Node, int]) -> str:

@@ -64,6 +64,11 @@ class RayPipeline(Pipeline):
             member.fault = member.fault or "lost"
         super().abandon(cause)
 
+    def reject(self, stages: list[int], reason: str) -> None:
+        for stage in stages:
+            self._members[stage].fault = "unfit"
+        super().reject(stages, reason)
+
     def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
         wanted = [(stage.config, stage.allocator_bytes) for stage in plan.stages]
         changing = [stage for stage, m in enumerate(self._members) if m.holds != wanted[stage]]

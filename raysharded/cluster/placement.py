@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -106,10 +107,10 @@ class OnCpus(Placement):
         deadline = time.monotonic() + seconds
         while not any(node.cpus for node in live_nodes()) and time.monotonic() < deadline:
             time.sleep(1)
-        nodes = live_nodes()
+        nodes = answering(live_nodes()) or live_nodes()
         self._any_node = not any(node.cpus for node in nodes)
         taken = spread(self._eligible(nodes), stages)
-        self._most = max(map(taken.count, taken))
+        self._shares = Counter(taken)
         super().__init__([Berth(node) for node in taken], list(range(stages)))
 
     def _eligible(self, nodes: list[Node]) -> list[Node]:
@@ -117,11 +118,14 @@ class OnCpus(Placement):
         return [node for node in nodes if node.cpus or self._any_node]
 
     def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Berth]:
-        """A second stage on a busy node would only add a hop, so those are passed over."""
-        busy = {berth.node for berth in filter(None, (*self._berths, *self._shunned))}
-        unused = answering([node for node in self._eligible(nodes) if node not in busy])
-        slots = vacant[: len(unused) * self._most]
-        return dict(zip(slots, map(Berth, spread(unused, len(slots))), strict=True))
+        """One more stage than it began with would only add a hop to a node, not speed."""
+        held = Counter(berth.node for berth in filter(None, (*self._berths, *self._shunned)))
+        most = max(self._shares.values())
+        room = {node: self._shares.get(node, most) - held[node] for node in self._eligible(nodes)}
+        usable = answering([node for node in room if room[node] > 0])
+        evenly = [node for turn in range(most) for node in usable if turn < room[node]]
+        chosen = sorted(evenly[: len(vacant)], key=usable.index)
+        return dict(zip(vacant, map(Berth, chosen), strict=False))
 
 
 class OnChosenGpus(Placement):

@@ -51,6 +51,15 @@ class Adapters:
         """Of every adapter that needs room."""
         return [*(held.ranks for held in self._held.values()), *self._reserved.values()]
 
+    @property
+    def reservations(self) -> int:
+        return len(self._reserved)
+
+    @property
+    def vacancies(self) -> int:
+        plan = self._engine.lineup.loaded_plan
+        return plan.given_adapters + plan.spare_adapters - len(self.ranks)
+
     def number(self, name: str | None) -> int:
         """0 stands for the base model."""
         if name is None:
@@ -147,7 +156,7 @@ class Adapters:
         if name in self._reserved:
             raise InputError(f"An adapter called {name!r} is being trained.")
         plan = self._engine.lineup.loaded_plan
-        if len(self.ranks) >= plan.given_adapters + plan.spare_adapters:
+        if self.vacancies <= 0:
             raise InputError(
                 f"The plan has room for {plan.spare_adapters} adapter(s) loaded later, and "
                 f"none is left for {name!r}. Unload one, or raise --max-adapters."

@@ -62,6 +62,10 @@ class Pipeline(ABC):
     def abandon(self, cause: PipelineDownError) -> None:
         self.down = self.down or cause
 
+    def reject(self, stages: list[int], reason: str) -> None:
+        """The fleet should do without their devices for a while."""
+        self.abandon(PipelineDownError(reason))
+
     def check(self) -> None:
         if self.down:
             raise type(self.down)(str(self.down), self.down.stage)
@@ -156,7 +160,8 @@ def assign_gpus(options: LoadOptions, visible: int, stages: int, replica: int = 
         raise InputError(f"--gpus names GPU {max(chosen)}, but {visible} GPU(s) are visible.")
     if options.num_gpus is not None:
         if (wanted := options.num_gpus * copies) > visible:
-            raise InputError(f"--num-gpus needs {wanted} GPU(s), but {host} has {visible}.")
+            each = f" for {copies} replicas" if copies > 1 else ""
+            raise InputError(f"--num-gpus needs {wanted} GPU(s){each}, but {host} has {visible}.")
         visible = wanted
     gpus = chosen or range(visible)
     if 0 < len(gpus) < copies and not options.gpu_memory:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.engine.adapters import Adapters
 from raysharded.engine.engine import Engine
 from raysharded.engine.pipeline import Fleet, Handover, Lineup, Pipeline, PipelineDownError
@@ -16,6 +17,7 @@ from raysharded.planning.plan import Plan
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 8
+_OUTAGE = "The model cannot run until capacity returns."
 _POLL_SECONDS = 0.5
 # In an outage even with no new device, since another program may have left one of the others.
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 15.0, 600.0
@@ -29,12 +31,17 @@ class Supervisor:
         fleet: Fleet,
         engine: Engine,
         adapters: Adapters,
-        load: Callable[[Pipeline], Plan],
+        replan: Callable[[Pipeline], Plan],
+        files: TensorFiles | None,
         training: Callable[[], bool],
     ) -> None:
-        """`load` plans for a pipeline and loads it, or raises `InputError` if nothing fits."""
+        """`replan` raises `InputError` if the model does not fit a pipeline."""
         self._fleet, self._engine, self._adapters = fleet, engine, adapters
-        self._load, self._training = load, training
+        self._replan, self._files, self._training = replan, files, training
+        self.attempting = False
+        """Whether stages are starting or loading, which may end an outage."""
+        self._setback = ""
+        """Why a stage last failed to recover, which is often why its device is missing."""
         self._thread = threading.Thread(target=self._run, name="raysharded-recovery", daemon=True)
         self._thread.start()
 
@@ -62,22 +69,24 @@ class Supervisor:
 
     def _see_through(self) -> None:
         engine, began, patience = self._engine, time.monotonic(), _FIRST_RETRY_SECONDS
+        self._setback, self.attempting = "", True
         while obstacle := self._recover():
             if engine.failure:
                 return
-            reason = (
-                f"The model cannot run until capacity returns. {engine.lineup.pipeline.down} "
-                f"{obstacle}"
-            )
+            causes = (str(engine.lineup.pipeline.down), self._setback, str(obstacle))
+            reason = " ".join(filter(None, dict.fromkeys((_OUTAGE, *causes))))
             if not engine.outage:
                 log.error("%s", reason)
             engine.declare_outage(reason)
+            self.attempting = False
             retry = time.monotonic() + patience
             patience = min(2 * patience, _LONGEST_RETRY_SECONDS)
             while time.monotonic() < retry and not engine.failure:
                 time.sleep(_POLL_SECONDS)
                 if self._fleet.can_grow():
                     break
+            self.attempting = True
+        self.attempting = False
         log.info("Recovered in %.1f s.", time.monotonic() - began)
 
     def _recover(self) -> RayShardedError | None:
@@ -95,26 +104,33 @@ class Supervisor:
                     return error
                 if not self._engine.failure:
                     log.warning("While recovering: %s", error)
-                obstacle = error
-        return RayShardedError(f"{ATTEMPTS} attempts to recover failed, the last so: {obstacle}")
+                self._setback = str(error)
+        return RayShardedError(f"{ATTEMPTS} attempts to recover failed.")
 
     def _hand_over(self, pipeline: Pipeline) -> None:
         with self._adapters.changing:
-            plan = self._load(pipeline)
+            plan = self._replan(pipeline)
+            pipeline.load(plan, self._files, lambda *_: None)
             self._adapters.restore(pipeline, plan)
             pipeline.probe()
             self._engine.resume(Lineup(pipeline, plan, plan))
 
     def _grow(self) -> None:
         """The new stages start, and may fail to, while the present ones go on."""
-        present = self._engine.lineup.pipeline
-        try:
-            larger = self._fleet.assemble()
-        except RayShardedError as error:
-            if not self._engine.failure:
+        engine, present = self._engine, self._engine.lineup.pipeline
+        # After a failure, the next assembly lets go of the device that caused it.
+        for _ in range(ATTEMPTS):
+            try:
+                if len((larger := self._fleet.assemble()).seats) <= len(present.seats):
+                    return
+                with self._adapters.changing:
+                    self._replan(larger)
+            except RayShardedError as error:
+                if engine.failure or engine.paused.is_set():
+                    return
                 log.warning("A device that came back is not used yet. %s", error)
-            return
-        if len(larger.seats) > len(present.seats):
-            log.info("A device is back, so the model is spread over it.")
-            self._engine.give_up(present, Handover("A device is being added."))
-            self._engine.paused.wait()
+            else:
+                log.info("A device is back, so the model is spread over it.")
+                engine.give_up(present, Handover("A device is being added."))
+                engine.paused.wait()
+                return

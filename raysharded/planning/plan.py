@@ -93,9 +93,10 @@ class Plan:
         ):
             able = device.has_bfloat16 or self.dtype != torch.bfloat16
             able &= not device.obstacle or stage.config.kernels == "PyTorch"
-            if not able or stage.peak_bytes > budget + _FREE_MEMORY_JITTER:
+            room = min(stage.budget_bytes, budget + _FREE_MEMORY_JITTER)
+            if not able or stage.peak_bytes > room:
                 return None
-            stages.append(replace(stage, device=device))
+            stages.append(replace(stage, device=device, budget_bytes=room))
         return replace(self, stages=stages)
 
     def linears_by_stage(self) -> list[list[str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
@@ -14,9 +15,9 @@ def plan_successor(
     first: Plan,
     last: Plan,
     options: LoadOptions,
-    devices: dict[int, DeviceInfo],
     holds_adapters: Callable[[Plan], bool],
     plan_anew: Callable[[LoadOptions, list[DeviceInfo]], Plan],
+    devices: dict[int, DeviceInfo],
 ) -> Plan:
     """`devices` is by the stage's place in the `first` plan, whose budget goes with it.
 
@@ -35,3 +36,15 @@ def plan_successor(
         if options.max_context:
             raise
     return plan_anew(options, listed)
+
+
+def hindering(
+    devices: dict[int, DeviceInfo], plan_on: Callable[[dict[int, DeviceInfo]], Plan]
+) -> list[int]:
+    """Of devices that have no plan, the weakest, if the others have one without them."""
+    order = sorted(devices, key=lambda p: (devices[p].has_bfloat16, devices[p].available_bytes))
+    for count in range(1, len(order)):
+        with suppress(InputError):
+            plan_on({post: devices[post] for post in devices if post not in order[:count]})
+            return order[:count]
+    return []

@@ -20,7 +20,7 @@ from starlette.applications import Starlette
 from raysharded.config import KEY_VARIABLE, ServeOptions, existing_path, to_key
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.launch import Blueprint
-from raysharded.serving import routes
+from raysharded.serving import routes, scaling
 from raysharded.serving.peers import ServePeers
 from raysharded.serving.rpc import Inference
 from raysharded.serving.service import Service
@@ -29,17 +29,17 @@ log = logging.getLogger(__name__)
 
 APP = "raysharded"
 OPEN_GRPC = "On this cluster Serve's gRPC port listens on every interface"
-SERVING_NOTE = "serving"
+SERVED_NOTE, DRAINING_NOTE, FAILURE_NOTE = "served", "draining", "failure"
 
 _CATCH_UP_SECONDS = 3.0
-# Loading takes long, so a replica is added soon and given up late.
-_SCALING = {"look_back_period_s": 15, "upscale_delay_s": 10, "downscale_delay_s": 600}
+_ASK_SECONDS = 5.0
 
 
 @dataclass
 class Startup:
     """How loading is going and what has been logged, for the command that started the server."""
 
+    replica: str
     done: int = 0
     total: int = 0
     messages: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=1000))
@@ -74,10 +74,10 @@ class Server(Inference):
         if not options.api_key:  # The application may have been built on a node without it.
             options = options.model_copy(update={"api_key": to_key(os.environ.get(KEY_VARIABLE))})
         self._peers = ServePeers(application, options.copies)
-        self.service, self._startup = Service(options, self._peers), Startup()
+        self.service, self._startup = Service(options, self._peers), Startup(self._peers.name)
         self._answering = ThreadPoolExecutor(64)
         logging.getLogger("raysharded").setLevel(logging.INFO)
-        if watched and not (options.copies > 1 and self._peers.read(SERVING_NOTE)):
+        if watched and not self._answering.submit(self._another_has_loaded).result():
             threading.Thread(target=self._load, daemon=True).start()
         else:
             self._load()
@@ -87,6 +87,10 @@ class Server(Inference):
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return routes.build(self.service)
+
+    def _another_has_loaded(self) -> bool:
+        served = self._peers.read(SERVED_NOTE)  # Until then, nobody would answer.
+        return bool(served and any(self._peers.ask(_has_loaded, seconds=_ASK_SECONDS)))
 
     def _load(self) -> None:
         startup, logger = self._startup, logging.getLogger("raysharded")
@@ -102,11 +106,13 @@ class Server(Inference):
             blueprint.replica = self._peers.claim_share(options.drain_timeout + 30)
             runtime = blueprint.start(on_progress=on_progress)
             self.service.roster.catch_up(runtime)
+            self.service.draining |= bool(self._peers.read(DRAINING_NOTE))
             self.service.runtime, startup.ready = runtime, True
         except Exception as error:
             unexpected = RayShardedError(f"Loading failed: {summary(error)}")
             startup.error = error if isinstance(error, RayShardedError) else unexpected
             self.service.unready = str(startup.error)
+            self._peers.write(FAILURE_NOTE, self.service.unready.encode(errors="replace"))
 
     def _keep_up(self) -> None:
         service = self.service
@@ -136,9 +142,14 @@ class Server(Inference):
             self.service.runtime.engine.close("The server shut down before the answer was whole.")
         return left
 
+    async def record_autoscaling_stats(self) -> dict[str, int]:
+        return {scaling.TRAINING: int(self.service.jobs.unfinished)}
+
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this, and the new one loads the model again."""
         service = self.service
+        if self._startup.error and await service.another_is_healthy():
+            raise self._startup.error
         if service.runtime and not service.draining:
             engine = service.runtime.engine
             # A lone replica stays, to tell clients why. Beside others it would take their requests.
@@ -149,6 +160,10 @@ class Server(Inference):
         self.service.draining = True
         if self.service.runtime:
             self.service.runtime.close()
+
+
+def _has_loaded(service: Service) -> bool:
+    return service.runtime is not None
 
 
 def check_adapter_root(options: ServeOptions) -> None:
@@ -162,11 +177,8 @@ def bind(options: ServeOptions, application: str, watcher: str | None = None) ->
     the paths in the options are that machine's."""
     settings: dict[str, Any] = {"graceful_shutdown_timeout_s": options.drain_timeout}
     if options.copies > options.replicas:
-        settings["autoscaling_config"] = _SCALING | {
-            "min_replicas": options.replicas,
-            "max_replicas": options.copies,
-            "target_ongoing_requests": options.target_requests,
-        }
+        bounds = (options.replicas, options.copies, options.target_requests)
+        settings["autoscaling_config"] = scaling.autoscaling(*bounds)
     elif options.replicas > 1:
         settings["num_replicas"] = options.replicas
     if watcher:

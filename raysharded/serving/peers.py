@@ -66,6 +66,9 @@ class Notes:
             self._prefix + key, note, overwrite=False, namespace=_NAMESPACE
         )
 
+    def write(self, key: str, note: bytes) -> None:
+        internal_kv._internal_kv_put(self._prefix + key, note, namespace=_NAMESPACE)
+
     def erase(self) -> None:
         internal_kv._internal_kv_del(self._prefix, del_by_prefix=True, namespace=_NAMESPACE)
 

@@ -61,7 +61,7 @@ class Roster:
         with self._lock:
             self.catch_up(runtime)
             runtime.engine.check()
-            free = runtime.adapters.withdraw(name)
+            free = (lambda: None) if self.refusal(name) else runtime.adapters.withdraw(name)
             self._write(name, None)
         freed = self._threads.submit(free)
         self._peers.ask(_follow, name, seconds=_CHANGE_SECONDS)
@@ -92,9 +92,14 @@ class Roster:
         """Catch up, and tell why the last change to `name` was refused, if it was."""
         with self._lock:
             self.catch_up(runtime)
-            change, leaving = self._pending.get(name), self._leaving.get(name)
+            refusal, leaving = self.refusal(name), self._leaving.get(name)
         if leaving:
             wait([leaving], _CHANGE_SECONDS)
+        return refusal
+
+    def refusal(self, name: str) -> str | None:
+        """Why this replica lacks an adapter that it should have."""
+        change = self._pending.get(name)
         return self._refused.get(change) if change else None
 
     def _read(self) -> None:

@@ -8,8 +8,8 @@ import signal
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from contextlib import contextmanager
+from typing import Any
 
 import ray
 from ray import serve
@@ -24,16 +24,15 @@ from raysharded.config import PATH_SETTINGS, ServeOptions, existing_path
 from raysharded.errors import RayShardedError, summary
 from raysharded.launch import Blueprint
 from raysharded.serving import listeners
-from raysharded.serving.deployment import APP, SERVING_NOTE, Startup, bind, check_adapter_root
-from raysharded.serving.peers import UNANSWERED, Notes, given
+from raysharded.serving.application import Application
+from raysharded.serving.deployment import APP, bind, check_adapter_root
+from raysharded.serving.peers import Notes
 from raysharded.serving.rpc import SERVICER
 from raysharded.serving.service import MAX_BODY_BYTES
 from raysharded.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 1.0
-_ANSWER_SECONDS = 60
 # For the proxy to pass on the last chunks.
 _FLUSH_SECONDS = 1.0
 
@@ -41,23 +40,23 @@ _FLUSH_SECONDS = 1.0
 def run(options: ServeOptions) -> None:
     """SIGTERM lets the requests under way end. Ctrl-C, or a second SIGTERM, does not.
     After either, fine-tuning jobs save."""
-    with deployed(options) as handle:
+    with deployed(options) as application:
         try:
-            _watch(handle)
+            application.watch()
         except KeyboardInterrupt:
-            _drain(handle, 0, options)
+            application.drain(0)
             raise
         except SystemExit as ending:
             if ending.code != 128 + signal.SIGTERM:
                 raise
         log.info("Draining: requests under way have %g s to end.", options.drain_timeout)
-        if left := _drain(handle, options.drain_timeout, options):
+        if left := application.drain(options.drain_timeout):
             log.warning("%d request(s) were cut off.", left)
         time.sleep(_FLUSH_SECONDS)
 
 
 @contextmanager
-def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[DeploymentHandle]:
+def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]:
     """A server that is ready to answer. Unless `tidy`, an embedded one ends with the program."""
     blueprint = Blueprint(options)
     check_adapter_root(options)
@@ -74,22 +73,21 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[DeploymentHa
     if running := _serve_details():
         grpc_port = listeners.check_running_serve(options, running)
     listeners.warn_if_open(options, grpc_everywhere=shared and grpc_port is not None)
-    handle, application = None, uuid.uuid4().hex
+    application, identity = None, uuid.uuid4().hex
     try:
         with progress_bar("Starting Ray Serve"):
-            handle = _deploy(options, grpc_port, application)
-        _follow_loading(handle, options.replicas)
-        Notes(application).write_once(SERVING_NOTE, b"1")
+            application = Application(_deploy(options, grpc_port, identity), identity, options)
+        application.wait_until_loaded()
         grpc = f", and gRPC on port {grpc_port}" if grpc_port else ""
         where = listeners.address(options.host, options.port)
         log.info("Serving %s at http://%s%s", options.name, where, grpc)
-        yield handle
+        yield application
     finally:
-        if (shared or tidy) and _serve_details():
-            if handle:  # Serve would wait for the requests under way.
-                _drain(handle, 0, options)
+        if (shared or tidy or blueprint.address) and _serve_details():
+            if application:  # Serve would wait for the requests under way.
+                application.drain(0)
             serve.delete(APP)
-            Notes(application).erase()
+            Notes(identity).erase()
             if not running and not serve.status().applications:
                 serve.shutdown()
 
@@ -125,58 +123,3 @@ def _deploy(options: ServeOptions, grpc_port: int | None, application: str) -> D
         return serve.run(app, name=APP, logging_config=quiet)
     except (RayError, RayServeException, RuntimeError) as error:
         raise RayShardedError(f"Ray Serve did not start: {summary(error)}") from None
-
-
-def _ask_all(handle: DeploymentHandle, method: str, *arguments: Any, seconds: float) -> list[Any]:
-    """The answers of the replicas that gave one."""
-    with suppress(*UNANSWERED):
-        asked = handle.broadcast(method, *arguments)
-        return given(asked.results(timeout_s=seconds, return_exceptions=True))
-    return []
-
-
-def _drain(handle: DeploymentHandle, seconds: float, options: ServeOptions) -> int:
-    return sum(_ask_all(handle, "drain", seconds, seconds=options.drain_timeout + 10))
-
-
-def _ask(handle: DeploymentHandle) -> list[Startup]:
-    """Also shows what the replicas have logged. One that Serve is replacing is missing."""
-    startups = _ask_all(handle, "startup", seconds=_ANSWER_SECONDS)
-    for startup in startups:
-        for level, message in startup.messages:
-            log.log(level, "%s", message)
-    return startups
-
-
-def _follow_loading(handle: DeploymentHandle, replicas: int) -> None:
-    with progress_bar("Loading") as report:
-        answered = False
-        while True:
-            startups = _ask(handle)
-            if answered and len(startups) < replicas:
-                raise RayShardedError("The server's process died while it loaded the model.")
-            answered = True  # At first the handle may not know of every replica.
-            for startup in startups:
-                if startup.error:
-                    raise startup.error
-            if sum(startup.ready for startup in startups) >= replicas:
-                return
-            if total := sum(startup.total for startup in startups):
-                report(sum(startup.done for startup in startups), total)
-            time.sleep(0.2)
-
-
-def _watch(handle: DeploymentHandle) -> NoReturn:
-    """Pass the replicas' logs on. If a lone one is replaced and cannot load, the server ends."""
-    reported: set[str] = set()
-    while True:
-        time.sleep(_WATCH_SECONDS)
-        startups = _ask(handle)
-        if not startups and APP not in serve.status().applications:
-            raise RayShardedError("The application was deleted from the cluster.")
-        if not all(startup.ready for startup in startups):
-            _follow_loading(handle, len(startups))
-        failures = {startup.failure for startup in startups if startup.failure}
-        for failure in failures - reported:
-            log.error("%s The server loads the model again.", failure)
-        reported = failures

@@ -89,6 +89,8 @@ class Service:
     def adapter(self, model: str | None) -> str | None:
         """None stands for the base model, in and out."""
         if model is not None and model not in (served := self.models):
+            if refusal := self.roster.refusal(model):
+                raise RayShardedError(f"This replica cannot load the adapter. {refusal}")
             listed = ", ".join(map(repr, served))
             raise UnknownModelError(
                 f"The model {model!r:.200} is not served here. Served: {listed}."

@@ -62,10 +62,15 @@ class Trainer:
         self._recipe, self._options, self._output = recipe, recipe.options, recipe.output
         earlier = recipe.earlier
         self._log = list(recipe.earlier_log)
-        self.reported = self._saved = len(self._log)
+        self._reported = self._saved = len(self._log)
         """The last step that `on_step` has seen."""
         self._checkpoint = recipe.resumed
         self._saved_scale = (earlier.loss_scale, earlier.clean_steps) if earlier else None
+
+    @property
+    def step(self) -> int:
+        """The one under way."""
+        return min(len(self._log) + 1, self._recipe.steps)
 
     def run(self, plan: Plan, crew: Crew, on_step: OnStep) -> Trained:
         """From the last checkpoint. Asked to stop, it saves one and raises `StoppedError`."""
@@ -132,9 +137,9 @@ class Trainer:
             journal.add(entry)
         if due(options.save_steps):
             self._save()
-        if entry["step"] <= self.reported:
+        if entry["step"] <= self._reported:
             return
-        self.reported = entry["step"]
+        self._reported = entry["step"]
         try:
             on_step(dict(entry))
         except BaseException:  # That is how a caller stops early.

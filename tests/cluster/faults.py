@@ -94,7 +94,7 @@ class Saboteur:
         support.wait_until(lambda: engine.generated_tokens > tokens)
         pause = time.monotonic() - began
         if machine:
-            machine.end()
+            machine.crash()
             self._machines[self._machines.index(machine)] = Machine().join()
             support.wait_until(lambda: self._stages_without(victim) == STAGES, 200)
         return pause

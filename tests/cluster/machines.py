@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import uuid
@@ -51,6 +52,7 @@ class Machine:
     def join(self):
         self.id = self.process.stdout.readline().strip()
         assert self.id, "the node did not start"
+        self.signal(0)  # To know its processes before any loses its parent.
         support.wait_until(lambda: self.is_listed)
         return self
 
@@ -72,9 +74,12 @@ class Machine:
         """Ray learns of it at once, unlike of a crash."""
         if self.id and self.is_listed:
             ray._private.worker.global_worker.gcs_client.drain_nodes([bytes.fromhex(self.id)], 5)
-        self.signal(9)
+            support.wait_until(lambda: not self.is_listed, 120)
+        self.crash()
+
+    def crash(self):
+        self.signal(signal.SIGKILL)
         self.process.communicate()
-        support.wait_until(lambda: not self.is_listed)
 
 
 def start(*machines):

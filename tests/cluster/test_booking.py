@@ -13,7 +13,10 @@ from tests import support
 
 ray = pytest.importorskip("ray")
 
+from raysharded.cluster import booking  # noqa: E402
 from raysharded.cluster.booking import OnBookedGpus, fewest_nodes  # noqa: E402
+from raysharded.cluster.nodes import live_nodes  # noqa: E402
+from raysharded.cluster.placement import OnCpus  # noqa: E402
 from tests.cluster.machines import Machine, start  # noqa: E402
 
 
@@ -74,13 +77,37 @@ def test_neighbours_share_a_node_and_too_few_gpus_are_reported_by_node(machines)
     wait_until_all_are_free()
 
 
+def test_gpus_that_were_waited_for_are_not_lost_to_the_next_in_line(machines):
+    from ray.util import placement_group, remove_placement_group
+
+    granted = placement_group([{"GPU": 1}] * 3)
+    assert granted.wait(30)
+    rival = placement_group([{"GPU": 1}] * 3)
+    assert not rival.wait(2)
+    berths = booking._book(fewest_nodes(booking._held_by(granted, live_nodes()), 3), granted)
+    for group in (rival, *(berth.group for berth in berths)):
+        remove_placement_group(group)
+    assert len(berths) == 3
+    wait_until_all_are_free()
+
+
+def test_a_cpu_stage_that_was_left_out_returns_to_its_node(machines, monkeypatch):
+    monkeypatch.setattr("raysharded.cluster.placement._FIRST_SHUN_SECONDS", 0)
+    placement = OnCpus(stages=5)
+    before = nodes_of(placement)
+    placement.shun(placement.by_post[1:3])
+    assert nodes_of(placement).count(None) == 2
+    placement.refill()
+    assert nodes_of(placement) == before
+
+
 def test_the_autoscaler_sees_what_is_missing_at_the_start_and_after_a_loss(machines):
     small, large = machines
     with ThreadPoolExecutor() as threads:
-        booking = threads.submit(OnBookedGpus, gpus=4, stages=4, seconds=90)
+        waiting = threads.submit(OnBookedGpus, gpus=4, stages=4, seconds=90)
         support.wait_until(lambda: demanded_gpus() == 4)
         machines.append(added := Machine(gpus=1).join())
-        placement = booking.result()
+        placement = waiting.result()
     assert nodes_of(placement)[:2] == [large.id] * 2 and demanded_gpus() == 0
 
     added.end()

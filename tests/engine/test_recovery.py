@@ -193,7 +193,7 @@ def test_attempts_are_bounded_and_taken_up_again_later(tiny, answer, monkeypatch
             return post == 0 and not engine.outage and call in ("step", "load") and "dies"
 
         fleet.hazard = hazard
-        with pytest.raises(StageError, match=r"8 attempts to recover failed.*Stage 0 died"):
+        with pytest.raises(StageError, match=r"Stage 0 died.*8 attempts to recover failed"):
             model.generate([PROMPT], greedy(12))
         wait_until(lambda: not engine.trouble)
         assert during_outage[0] == 1 + supervisor.ATTEMPTS + 1
@@ -282,6 +282,20 @@ def test_a_device_that_fails_to_come_back_does_no_harm(tiny, answer, monkeypatch
         fleet.gone.clear()
         wait_until(lambda: engine.failure or len(model.stages) == 3)
         assert model.generate([PROMPT], greedy(12))[0].token_ids == answer
+
+
+def test_a_full_device_is_left_out_after_a_loss_and_when_it_comes_back(tiny, answer, monkeypatch):
+    monkeypatch.setattr("raysharded.planning.plan._FREE_MEMORY_JITTER", 0)
+    with load_flaky(tiny) as model:
+        fleet, engine = parts(model)
+        fleet.full.add(1)
+        fleet.hazard = nth(3, "step")
+        assert model.generate([PROMPT], greedy(12))[0].token_ids == answer
+        narrow = engine.lineup.pipeline
+        assert [seat.post for seat in narrow.seats] == [0, 2]
+        fleet.gone.clear()
+        wait_until(lambda: fleet.gone and len(fleet.members) == 2)
+        assert engine.lineup.pipeline is narrow and not narrow.down
 
 
 @pytest.mark.parametrize(("lost", "cause"), [([1], "too small"), ([0, 1, 2], "No device is left")])

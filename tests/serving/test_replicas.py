@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -77,3 +78,15 @@ def test_the_server_is_healthy_while_one_replica_recovers(server):
     assert [server.call("/health").status for _ in range(6)] == [200] * 6
     assert len({text(server, "made") for _ in range(6)}) == 1
     support.wait_until(lambda: states() == ["ready"] * 2)
+
+
+@pytest.mark.parametrize(("training", "wanted"), [(0, 0.5), (1, 2)])
+def test_no_replica_is_removed_during_a_job(training, wanted):
+    from ray.serve.config import AutoscalingConfig
+
+    from raysharded.serving import scaling
+
+    config = AutoscalingConfig(**scaling.autoscaling(1, 4, target_requests=8))
+    context = SimpleNamespace(config=config, current_num_replicas=2, target_num_replicas=2)
+    context.total_num_requests, context.aggregated_metrics = 4, {"training": {"a": training}}
+    assert config.policy.get_policy()(context)[0] == wanted

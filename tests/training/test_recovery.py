@@ -1,6 +1,6 @@
 """A run outlives the stages that train."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -95,6 +95,14 @@ def test_a_step_that_kills_a_stage_ends_the_run_but_no_request(tiny, oracle, unb
         assert engine.losses == 3
 
 
+def test_losses_at_different_steps_do_not_add_up(tiny, unbroken, tmp_path):
+    with load_flaky(tiny) as model:
+        (fleet, engine), hazards = parts(model), [at_update(n, lambda: "dies") for n in (3, 1, 2)]
+        fleet.hazard = lambda *call: engine.losses < 3 and hazards[engine.losses](*call)
+        trained = model.finetune(ROWS, tmp_path, **RUN | {"save_steps": 0})
+        assert trained.losses == pytest.approx(unbroken.losses, abs=1e-5) and engine.losses == 3
+
+
 def test_a_run_pauses_while_a_request_is_on_trial(tiny, unbroken, tmp_path):
     """Or either would be blamed for the stages that the other kills."""
     with load_flaky(tiny, stages=2, step_tokens=16) as model:
@@ -144,7 +152,12 @@ def test_a_run_waits_through_an_outage(tiny, unbroken, tmp_path, ending):
         run = threads.submit(model.finetune, ROWS, tmp_path, **RUN)
         wait_until(lambda: engine.outage)
         if ending == "capacity returns":
+            fleet.gate.clear()
             fleet.gone.clear()
+            wait_until(lambda: model._runtime.recovering and fleet.can_grow())
+            model._runtime.capacity_seconds = 0  # Loading does not count against that.
+            assert not wait([run], 0.1).done
+            fleet.gate.set()
             assert_unchanged(run.result(), unbroken)
         elif ending == "patience ends":
             model._runtime.capacity_seconds = 0

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StrictStr
 
 from raysharded.config import TrainOptions, setting_error
+from raysharded.errors import InputError
 from raysharded.serving.jobs import Job
 from raysharded.serving.protocol.adapters import check_name, need_root
 from raysharded.serving.protocol.exchange import Body, Json, parse_fields
@@ -63,6 +64,11 @@ def create(body: bytes, service: Service) -> Json:
     check_name(service, name, "name")
     if (root / name).is_symlink():
         raise setting_error("name", f"{name!r} is a link under the --adapter-root.")
+    if 0 < runtime.adapters.vacancies <= sum(service.peers.ask(_reservations, seconds=5)):
+        raise InputError(
+            "Other jobs will take the room that is left for adapters. Unload one, or raise "
+            "--max-adapters."
+        )
     start = service.adapter(request.model)
     wishes = Wishes(options, start=start and runtime.adapters.sources.get(start))
     rows = check_rows(numbered(request.examples, "examples"))
@@ -75,6 +81,10 @@ def create(body: bytes, service: Service) -> Json:
     if service.draining:  # It began meanwhile.
         job.cancel()
     return job.describe()
+
+
+def _reservations(service: Service) -> int | None:
+    return service.runtime.adapters.reservations if service.runtime else None
 
 
 # A job lives on the replica that took it, and the others ask it these. None: it is not here.

@@ -203,6 +203,16 @@ def test_an_unload_lets_answers_end_and_then_frees_its_room(server, root, steps)
     assert [server.call(UNLOAD, {"lora_name": name}).status for name in "bca"] == [200, 200, 404]
 
 
+def test_an_adapter_that_this_replica_cannot_load_is_explained_and_can_be_unloaded(tiny, root):
+    with servers.in_process(tiny, adapter_root=root) as server:
+        note = json.dumps(["theirs", str(root / "removed")]).encode()
+        server.service.peers.write_once("adapters/0", note)
+        refused = server.call("/v1/completions", ASK | {"model": "theirs"})
+        assert refused.status == 503 and "removed" in refused.text
+        assert server.call(UNLOAD, {"lora_name": "theirs"}).status == 200
+        assert server.call("/v1/completions", ASK | {"model": "theirs"}).status == 404
+
+
 def test_adapters_come_only_from_under_the_root(server, root, tiny, tmp_path):
     support.save_adapter(tiny, outside := tmp_path / "outside")
     (root / "link").symlink_to(outside)
