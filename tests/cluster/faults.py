@@ -140,12 +140,13 @@ def run(folder, adapter, machines, faults, seed, report=lambda *_: None):
     turns, enough = itertools.cycle(range(len(requests))), threading.Event()
 
     def client():
-        for ended in itertools.count():
-            if enough.is_set():
-                return ended
+        ended = 0
+        while not enough.is_set():
             prompt, sampling, name = requests[index := next(turns)]
             pieces = model.stream(prompt, sampling, adapter=name)
             assert [token for piece in pieces for token in piece.token_ids] == expected[index]
+            ended += 1
+        return ended
 
     options |= {"stages": STAGES, "step_timeout": STEP_TIMEOUT, "step_tokens": 64}
     with ThreadPoolExecutor(STREAMS) as threads, ExitStack() as stack:
