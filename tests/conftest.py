@@ -15,6 +15,8 @@ pytest.register_assert_rewrite("tests.support", "tests.serving.servers", "tests.
 
 from tests import support  # noqa: E402
 
+collect_ignore = ["nodes"]  # test_nodes.py runs them in an enclosure.
+
 
 def pytest_xdist_auto_num_workers():
     """Ray's tests mostly wait, so the others run beside them. On a GPU, tests measure memory."""

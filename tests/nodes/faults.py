@@ -1,6 +1,6 @@
 """Kill and freeze stages and nodes under 16 streams, and compare every token with a calm run's.
 
-python -m tests.cluster.faults --faults 72 --seed 0
+python -m tests.nodes.enclosure python -m tests.nodes.faults --faults 72 --seed 0
 """
 
 import argparse
@@ -22,7 +22,7 @@ from unittest.mock import patch
 from raysharded import Sampling, ShardedModel
 from raysharded.cluster.pipeline import RayPipeline
 from tests import support
-from tests.cluster.machines import Machine, start
+from tests.nodes.machines import Machine, start
 
 STREAMS, STAGES, STEP_TIMEOUT = 16, 3, 3
 TARGETS = ("first", "middle", "last", "node")

@@ -13,6 +13,7 @@ import ray
 
 from raysharded.cluster import embedded
 from tests import support
+from tests.nodes import enclosure
 
 # `ray start` would probe cloud metadata addresses.
 NODE = """
@@ -30,6 +31,7 @@ sys.stdin.read()
 class Machine:
     def __init__(self, cpus=1, gpus=0, **environment):
         """Its GPUs exist only for Ray's scheduler."""
+        assert enclosure.is_enclosed(), enclosure.__doc__
         embedded.connect(None)
         settings = {"gcs_address": ray.get_runtime_context().gcs_address}
         settings |= {"num_cpus": cpus, "num_gpus": gpus}

@@ -1,6 +1,6 @@
 """Run a command on the head of three `ray start` nodes, each in a network namespace of its own.
 
-python -m tests.cluster.apart --delay-ms 20 raysharded bench --config configs/smollm2.yaml
+python -m tests.nodes.apart --delay-ms 20 raysharded bench --config configs/smollm2.yaml
 
 It needs root. The namespaces reach only each other, through this process, which holds every packet
 back: not every kernel has netem.

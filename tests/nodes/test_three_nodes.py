@@ -16,8 +16,8 @@ from tests.support import greedy, oracle_greedy
 ray = pytest.importorskip("ray")
 
 from raysharded.cluster import nodes  # noqa: E402
-from tests.cluster import faults  # noqa: E402
-from tests.cluster.machines import Machine, start  # noqa: E402
+from tests.nodes import faults  # noqa: E402
+from tests.nodes.machines import Machine, start  # noqa: E402
 
 EXACT = {"quantize": "none", "dtype": "float32", "num_gpus": 0}
 

@@ -17,7 +17,7 @@ from raysharded.cluster import booking  # noqa: E402
 from raysharded.cluster.booking import OnBookedGpus, fewest_nodes  # noqa: E402
 from raysharded.cluster.nodes import live_nodes  # noqa: E402
 from raysharded.cluster.placement import OnCpus  # noqa: E402
-from tests.cluster.machines import Machine, start  # noqa: E402
+from tests.nodes.machines import Machine, start  # noqa: E402
 
 
 @pytest.mark.parametrize("seed", range(50))
