@@ -7,7 +7,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
 if "PYTEST_XDIST_WORKER" in os.environ:
+    # Threads that spin for a core which the other worker has make a stage ten times slower.
     torch.set_num_threads(1)
+    os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would compile for half a minute.
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # As in a stage's process.
 

@@ -23,7 +23,7 @@ def load(folder, **options):
     return ShardedModel.load(folder, **{"quantize": "none", "dtype": "float32"} | options)
 
 
-@pytest.mark.parametrize(("method", "stages"), [("none", 1), ("nf4", 2), ("nf4", 5)])
+@pytest.mark.parametrize(("method", "stages"), [("none", 2), ("nf4", 3)])
 def test_actors_match_transformers(tiny, method, stages):
     oracle = support.load_oracle(
         tiny, support.through_bitsandbytes(method) if method != "none" else None

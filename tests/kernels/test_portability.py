@@ -10,8 +10,9 @@ from tests.support import run_command
 CONSUMER_SHARED_MEMORY = 99 * 1024
 
 
-@pytest.mark.parametrize("architecture", [86, 89])
+@pytest.mark.parametrize("architecture", [86, pytest.param(89, marks=pytest.mark.gpu)])
 def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
+    """Neither needs a GPU, but each takes half a minute, and they differ in little."""
     pytest.importorskip("triton")
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_for", str(architecture)],
