@@ -118,7 +118,7 @@ class Blueprint:
             engine = Engine(Lineup(pipeline, plan, plan), patience, options.prefix_cache)
             undo.callback(engine.close)
             replan = partial(self._replan, plan)
-            runtime = Runtime(self.checkpoint, fleet, engine, replan, options.placement_timeout)
+            runtime = Runtime(self.checkpoint, fleet, engine, replan, options)
             undo.callback(runtime.close)
             for name, adapter in self.adapters.items():
                 runtime.adapters.load(name, adapter)

@@ -14,7 +14,7 @@ import numpy as np
 
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.checkpoint.checkpoint import Checkpoint
-from raysharded.config import Sampling
+from raysharded.config import LoadOptions, Sampling
 from raysharded.engine.adapters import Adapters
 from raysharded.engine.engine import Engine
 from raysharded.engine.grammar import Grammars, Guide
@@ -41,11 +41,12 @@ class Runtime:
         fleet: Fleet,
         engine: Engine,
         replan: Callable[[Runtime, Pipeline], Plan],
-        capacity_seconds: float,
+        options: LoadOptions,
     ) -> None:
         """`replan` plans for a pipeline that replaces a lost one."""
         self.checkpoint, self._fleet, self.engine = checkpoint, fleet, engine
-        self.capacity_seconds = capacity_seconds
+        self.most_guesses = options.speculate
+        self.capacity_seconds = options.placement_timeout
         """How long a training run waits for a lost device."""
         self.adapters = Adapters(engine)
         self.tunings: deque[Run] = deque()
@@ -93,9 +94,8 @@ class Runtime:
         self.prompts.check_ids(sampling.logit_bias)
         context, number = self.plan.limits.context, self.adapters.number(adapter)
         decode = partial(self.tokenizer.decode, shown=shown) if self.tokenizer else None
-        return partial(
-            Generation, prompt, sampling, decode, self._end_tokens, context, number, guide
-        )
+        given = (prompt, sampling, decode, self._end_tokens, context, number, guide)
+        return partial(Generation, *given, most_guesses=self.most_guesses)
 
     def scorer(self, prompt: list[int], alternatives: int, adapter: str | None) -> Starter:
         return partial(Scoring, prompt, alternatives, self.adapters.number(adapter))

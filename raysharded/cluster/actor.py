@@ -11,20 +11,24 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import psutil
 import ray
 import torch
+import zmq
 
 from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.cluster.links import Address
+from raysharded.cluster.worker import Neighbours, Passing, Worker
 from raysharded.engine.pipeline import PipelineDownError, share_out, stage_failure
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.model.linear import Lora
 from raysharded.planning.plan import StagePlan
 from raysharded.stage import container, device, device_memory
-from raysharded.stage.messages import Step, StepResult
+from raysharded.stage.messages import Step
 from raysharded.stage.orders import Order
 from raysharded.stage.stage import Stage
 
@@ -50,6 +54,7 @@ class StageActor:
         self._loading: Iterator[None] = iter(())
         self._stage: Stage | None = None
         self._meter = device_memory.Meter(self._device)
+        self._worker = Worker(lambda step: self._attempt(lambda stage: stage.run(step)))
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._gpu = forced_gpu if forced_gpu is not None else visible
         if forced_gpu is not None:
@@ -65,11 +70,26 @@ class StageActor:
     def echo(self, step: Step) -> Step:
         return step
 
+    def listen(self) -> Address | None:
+        try:
+            return self._worker.listen(ray.util.get_node_ip_address())
+        except zmq.ZMQError:
+            log.exception("Stage %d cannot open its link", self._index)
+            return None
+
+    def connect(self, neighbours: Neighbours) -> None:
+        self._worker.connect(neighbours)
+
     def take_seat(
         self, index: int, rank: int, neighbours: int
     ) -> tuple[str, int, device.DeviceInfo] | RayShardedError:
         """Its device, its process, and what the device had free before this loaded anything.
         Of the `neighbours` on its machine, this is number `rank`."""
+        return self._worker.call(partial(self._sit, index, rank, neighbours))
+
+    def _sit(
+        self, index: int, rank: int, neighbours: int
+    ) -> tuple[str, int, device.DeviceInfo] | RayShardedError:
         self._index = index
         if self._on_gpu and not torch.cuda.is_available():
             return InputError(
@@ -111,23 +131,22 @@ class StageActor:
 
     def load_next(self) -> RayShardedError | None:
         try:
-            return next(self._loading, None)
+            return self._worker.call(partial(next, self._loading, None))
         except Exception as error:
-            return self._failure(error)
+            return self._worker.call(partial(self._failure, error))
 
     def reset(self) -> RayShardedError | None:
         return self._call(Stage.reset)
 
-    def run(self, message: Step | RayShardedError) -> Step | StepResult | RayShardedError:
-        if isinstance(message, RayShardedError):
-            return message
-        return self._call(lambda stage: stage.run(message))
+    def run(self, message: Step | RayShardedError, number: int | None = None) -> Passing:
+        return self._worker.in_turn(number, message)
 
     def set_adapter(self, adapter: int, loras: dict[str, Lora]) -> RayShardedError | None:
         return self._call(lambda stage: stage.set_adapter(adapter, loras))
 
-    def resize_pool(self, blocks: int) -> RayShardedError | None:
-        return self._call(lambda stage: stage.resize_pool(blocks))
+    def resize_pool(self, blocks: int, number: int | None) -> RayShardedError | None:
+        resize = partial(self._attempt, lambda stage: stage.resize_pool(blocks))
+        return self._worker.in_turn(number, resize)
 
     @ray.method(num_returns=2)
     def train(self, order: Order, carried: np.ndarray | None) -> tuple[object, object]:
@@ -135,7 +154,7 @@ class StageActor:
         return (result, None) if isinstance(result, RayShardedError) else result
 
     def memory_use(self) -> device_memory.MemoryUse:
-        return self._meter.read()
+        return self._worker.call(self._meter.read)
 
     def _take_cores(self, rank: int, neighbours: int) -> int:
         if (quota := container.core_quota()) and quota < len(self._cores):
@@ -156,6 +175,9 @@ class StageActor:
         yield from self._stage.load(self._files.result())
 
     def _call(self, action: Callable[[Stage], T]) -> T | RayShardedError:
+        return self._worker.call(partial(self._attempt, action))
+
+    def _attempt(self, action: Callable[[Stage], T]) -> T | RayShardedError:
         try:
             assert self._stage is not None
             return action(self._stage)
@@ -163,7 +185,7 @@ class StageActor:
             return self._failure(error)
 
     def _failure(self, error: Exception) -> RayShardedError:
-        log.exception("Stage %d raised", self._index)
+        log.error("Stage %d raised", self._index, exc_info=error)
         if self._on_gpu and self._stage:
             try:
                 torch.cuda.synchronize()

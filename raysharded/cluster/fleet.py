@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import defaultdict
+from weakref import WeakSet
 
 import psutil
 import ray
@@ -16,7 +17,7 @@ from raysharded.cluster.nodes import check_connected, live_nodes
 from raysharded.cluster.pipeline import RayPipeline
 from raysharded.cluster.placement import Berth, OnChosenGpus, OnCpus, Placement
 from raysharded.config import LoadOptions
-from raysharded.engine.pipeline import assign_gpus
+from raysharded.engine.pipeline import PipelineDownError, assign_gpus
 from raysharded.errors import InputError, StageError
 
 _EXIT_SECONDS = 10
@@ -47,7 +48,8 @@ def place(options: LoadOptions, stages: int, replica: int) -> Placement:
 
 class RayFleet:
     def __init__(self, options: LoadOptions, stages: int, replica: int) -> None:
-        self._replica = (replica, options.copies)
+        self._replica, self._links = (replica, options.copies), options.transport == "auto"
+        self._pipelines: WeakSet[RayPipeline] = WeakSet()
         self._placement = place(options, stages, replica)
         kind = "cpu" if isinstance(self._placement, OnCpus) else "cuda"
         self._deadlines = Deadlines(options.step_seconds(kind))
@@ -66,7 +68,8 @@ class RayFleet:
             members = [self._members[post] for post in sorted(self._members)]
         if not members:
             raise StageError(f"No device is left. {' '.join(self._losses)}".strip())
-        pipeline = RayPipeline(members, self._deadlines, *self._replica)
+        pipeline = RayPipeline(members, self._deadlines, *self._replica, self._links)
+        self._pipelines.add(pipeline)
         self._width = len(members)
         return pipeline
 
@@ -84,6 +87,8 @@ class RayFleet:
     def close(self) -> None:
         with self._changing:
             closed, self._closed = self._closed, True
+            for pipeline in list(self._pipelines):
+                pipeline.abandon(PipelineDownError("The model is closed."))
             if not closed and ray.is_initialized():
                 for member in list(self._members.values()):
                     self._dismiss(member)

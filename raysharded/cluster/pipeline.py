@@ -1,10 +1,14 @@
-"""A row of actors joined by object references: each call takes the one before it as its input."""
+"""A row of actors. Small steps go round a ring of links, if it has one. The others are a chain
+of calls, each of which takes the object reference of the one before it."""
 
 from __future__ import annotations
 
+import itertools
+import logging
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -12,10 +16,12 @@ from typing import Any
 
 import numpy as np
 import ray
+import zmq
 
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.cluster.member import Deadlines, Member, Task
 from raysharded.cluster.nodes import check_connected
+from raysharded.cluster.ring import Ring
 from raysharded.engine.pipeline import Pipeline, PipelineDownError, Seat
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.model.linear import Lora
@@ -25,7 +31,10 @@ from raysharded.stage.messages import Step, StepResult
 from raysharded.stage.orders import Order
 from raysharded.terminal import OnProgress
 
+log = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.25
+_LINKING_SECONDS = 10
 _TIMED_ROUNDS = 21
 
 Calls = dict[int, Future[Any]]
@@ -34,10 +43,13 @@ Calls = dict[int, Future[Any]]
 
 class RayPipeline(Pipeline):
     def __init__(
-        self, members: list[Member], deadlines: Deadlines, replica: int, replicas: int
+        self, members: list[Member], deadlines: Deadlines, replica: int, replicas: int, links: bool
     ) -> None:
         """Has the actors report their devices; the plan is made from those reports."""
-        self._members, self._deadlines = members, deadlines
+        self._members, self._deadlines, self._wants_links = members, deadlines, links
+        self._ring: Ring | None = None
+        self._numbers, self._hidden_bytes = itertools.count(), 0
+        self._checks: Calls = {}
         hosts, calls = [member.berth.node.host for member in members], {}
         for stage, host in enumerate(hosts):
             neighbours = hosts.count(host)
@@ -63,6 +75,8 @@ class RayPipeline(Pipeline):
             member = self._members[cause.stage]
             member.fault = member.fault or "lost"
         super().abandon(cause)
+        if self._ring:
+            self._ring.close(self.down or cause)
 
     def reject(self, stages: list[int], reason: str) -> None:
         for stage in stages:
@@ -70,6 +84,7 @@ class RayPipeline(Pipeline):
         super().reject(stages, reason)
 
     def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
+        self._hidden_bytes = plan.footprint.spec.hidden * plan.dtype.itemsize
         wanted = [(stage.config, stage.allocator_bytes) for stage in plan.stages]
         changing = [stage for stage, m in enumerate(self._members) if m.holds != wanted[stage]]
         self._fetch(changing, plan, files)
@@ -91,19 +106,27 @@ class RayPipeline(Pipeline):
 
     def probe(self) -> None:
         self._gather(self._call_each("run", Step.empty()), "load", vital=True)
+        self._link()
         self._deadlines.note_success()
         for member in self._members:
             member.berth.deaths = 0
 
     def submit(self, step: Step) -> Future[StepResult]:
         self._check_usable()
+        number = self._next_number()
+        if self._ring and (answer := self._ring.offer(number or 0, step, self._hidden_bytes)):
+            return self._settled(answer)
         message: Any = step
         for member in self._members:
-            message = member.actor.run.remote(message)
+            message = member.actor.run.remote(message, number)
         return self._outcome(message)
 
     def time_hop(self, hidden_bytes: int) -> float:
         """Of a decode step that is only passed on."""
+        self._link()
+        if ring := self._ring:
+            rounds = (ring.time_round(hidden_bytes, _LINKING_SECONDS) for _ in range(_TIMED_ROUNDS))
+            return median(_LINKING_SECONDS if t is None else t for t in rounds) / len(self._members)
         step, times = replace(Step.empty(), hidden=np.zeros(hidden_bytes, np.uint8)), []
         for _ in range(_TIMED_ROUNDS):
             began, message = time.perf_counter(), step
@@ -115,6 +138,8 @@ class RayPipeline(Pipeline):
 
     def silent_stage(self) -> int | None:
         check_connected()
+        if self._ring:  # Calls could be held up behind a step that waits for another stage.
+            return min(self._ring.silent_stages(1), default=None)
         calls = [member.actor.ping.remote() for member in self._members]
         _, silent = ray.wait(calls, num_returns=len(calls), timeout=1)
         return min(map(calls.index, silent), default=None)
@@ -136,7 +161,7 @@ class RayPipeline(Pipeline):
             held.discard(adapter)
 
     def resize_pool(self, blocks: int) -> None:
-        self._gather(self._call_each("resize_pool", blocks))
+        self._gather(self._call_each("resize_pool", blocks, self._next_number()))
 
     def train(self, stage: int, order: Order, carried: Any = None) -> tuple[Future[Any], Any]:
         self._check_usable()
@@ -154,6 +179,42 @@ class RayPipeline(Pipeline):
         while calls:
             answers = zip(calls, self._gather(calls, "load", vital=True), strict=True)
             calls = {stage: self._call(stage, "has_files") for stage, has in answers if not has}
+
+    def _link(self) -> None:
+        if self._ring or not self._wants_links:
+            return None
+        addresses = self._gather(self._call_each("listen"), "start")
+        with suppress(zmq.ZMQError):
+            if all(addresses):
+                self._ring = Ring(ray.util.get_node_ip_address(), addresses, self._look_for_dead)
+        if ring := self._ring:
+            stages = range(len(self._members))
+            self._gather({s: self._call(s, "connect", ring.neighbours(s)) for s in stages}, "start")
+            silent = ring.silent_stages(_LINKING_SECONDS)
+            self.feeds_back = not silent and ring.time_round(0, _LINKING_SECONDS) is not None
+            if self.feeds_back:
+                return self.check()
+            self._gather(self._call_each("ping"), "start")  # Raises if the fault is a stage's.
+            self._ring = None
+            ring.close(PipelineDownError("The links are not used."))
+        log.warning(
+            "The stages cannot reach each other's links, so all steps take the slower object "
+            "store. Open the ephemeral TCP ports between the nodes, or use --transport object-store."
+        )
+
+    def _next_number(self) -> int | None:
+        return next(self._numbers) if self._ring else None
+
+    def _look_for_dead(self) -> None:
+        def judge(ping: Future[Any]) -> None:
+            if isinstance(error := ping.exception(), PipelineDownError):
+                self.abandon(error)
+
+        with suppress(RayShardedError):
+            for stage in range(len(self._members)):
+                if stage not in self._checks or self._checks[stage].done():
+                    self._checks[stage] = self._call(stage, "ping")
+                    self._checks[stage].add_done_callback(judge)
 
     def _check_usable(self) -> None:
         check_connected()
@@ -205,12 +266,18 @@ class RayPipeline(Pipeline):
         return error
 
     def _outcome(self, call: Any, stage: int | None = None) -> Future[Any]:
+        return self._settled(call.future(), stage)
+
+    def _settled(self, call: Future[Any], stage: int | None = None) -> Future[Any]:
         result: Future[Any] = Future()
-        call.future().add_done_callback(partial(self._settle, result, stage))
+        call.add_done_callback(partial(self._settle, result, stage))
         return result
 
     def _settle(self, result: Future[Any], stage: int | None, call: Future[Any]) -> None:
-        if error := call.exception():
+        error = call.exception()
+        if self.down and (error or isinstance(call.result(), RayShardedError)):
+            result.set_exception(self.down)  # Whatever fails now is no request's fault.
+        elif error:
             result.set_exception(self._loss(getattr(error, "cause", None) or error, stage))
         elif isinstance(broken := call.result(), PipelineDownError):  # It names its post.
             stage = [member.post for member in self._members].index(broken.stage or 0)

@@ -97,7 +97,7 @@ class LoadOptions(Schema):
         None, description="a Ray cluster; default: RAY_ADDRESS, else an embedded one"
     )
     transport: Literal["auto", "object-store"] = Field(
-        "auto", description="how activations travel; auto chooses the object store"
+        "auto", description="how steps travel; auto sends the small ones over links between stages"
     )
     max_batch: Annotated[int, Field(ge=1, le=1024)] | None = Field(
         None, description="most requests in one step; default: 64, or 16 if memory is short"
@@ -110,6 +110,9 @@ class LoadOptions(Schema):
     )
     cuda_graphs: bool = Field(True, description="replay decode steps as CUDA graphs")
     prefix_cache: bool = Field(True, description="share KV between prompts that begin alike")
+    speculate: Annotated[int, Field(ge=0, le=15)] = Field(
+        0, description="most tokens to guess from a request's context, and check in one step"
+    )
     step_timeout: Annotated[float, Field(gt=0, le=86400)] | None = Field(
         None,
         description="seconds after which a silent stage is replaced; default: 120, on CPUs 600",

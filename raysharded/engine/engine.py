@@ -21,7 +21,7 @@ from raysharded.engine.load import StageLoad
 from raysharded.engine.pipeline import Handover, Lineup, Pipeline, PipelineDownError
 from raysharded.engine.request import Request
 from raysharded.engine.scheduler import Scheduler, Span
-from raysharded.engine.steps import build_step
+from raysharded.engine.steps import build_sequel, build_step
 from raysharded.errors import RayShardedError, StageError, UnknownModelError, summary
 from raysharded.kernels.interface import BLOCK_TOKENS
 from raysharded.planning.plan import Plan
@@ -51,7 +51,7 @@ class Engine:
         self.scheduler: Scheduler[Request] = Scheduler(plan.limits, len(plan.stages), prefix_cache)
         self.loads: defaultdict[int, StageLoad] = defaultdict(StageLoad)
         """By the stage's number."""
-        self.generated_tokens = self.losses = 0
+        self.generated_tokens = self.losses = self.guesses = self.right_guesses = 0
         self._rotary = plan.footprint.spec.rotary
         self.paused = threading.Event()
         self.outage: StageError | None = None
@@ -183,6 +183,7 @@ class Engine:
                 self._collect()
                 self.lineup.pipeline.check()
                 self._launch()
+                self._run_ahead()
             elif self.outage:
                 self._fail_all(self.outage)
         except PipelineDownError as error:
@@ -274,6 +275,14 @@ class Engine:
                 room = scheduler.pool.size * BLOCK_TOKENS
                 self._fail(request, RayShardedError(_OUTGROWN.format(room)))
 
+    def _run_ahead(self) -> None:
+        in_flight, most = self._in_flight, 2 * len(self.lineup.plan.stages)
+        for index in range(len(in_flight) if self.lineup.pipeline.feeds_back else 0):
+            earlier = in_flight[index]
+            if len(in_flight) < most and (spans := self.scheduler.follow(earlier.spans)):
+                distance = len(in_flight) - index
+                self._send(spans, build_sequel(spans, earlier.spans, earlier.step, distance))
+
     def _send(self, spans: list[Span[Request]], step: Step, trial: bool = False) -> None:
         if not self._in_flight:
             self._silence = 0.0
@@ -284,10 +293,16 @@ class Engine:
     def _deliver(self, spans: list[Span[Request]], step: Step, result: StepResult) -> None:
         for stage, effort in enumerate(result.efforts):
             self.loads[stage].record(effort)
-        self.generated_tokens += len(result.tokens)
         for index, (draw, token) in enumerate(zip(step.draws, result.tokens, strict=True)):
             span = spans[draw.sequence]
-            self._advance(span, token != NOT_FINITE, token, result.logprobs.get(index))
+            premise = span.guessed[: len(span.guessed) - draw.back]
+            if not premise or span.sequence.tokens[span.start + 1 :] == list(premise):
+                self.generated_tokens += span.current
+                self.right_guesses += bool(premise)
+                self._advance(span, token != NOT_FINITE, token, result.logprobs.get(index))
+            if span.guessed and not draw.back:
+                self.guesses += len(span.guessed)
+                self.scheduler.settle(span)
         for sequence, logits in zip(step.logits_for, result.logits, strict=True):
             span = spans[sequence]
             self._advance(span, np.isfinite(logits).all().item(), span.start, logits)

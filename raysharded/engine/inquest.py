@@ -7,7 +7,7 @@ loss while it runs alone counts against a request, so its neighbours in a batch 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from raysharded.engine.pipeline import PipelineDownError
 from raysharded.engine.request import Request
@@ -38,6 +38,11 @@ class Inquest:
         self, spans: list[Span[Request]], loss: PipelineDownError
     ) -> Iterator[tuple[Request, str]]:
         """Given what was in flight, the requests that must fail, each with the reason."""
+        spans = [
+            replace(span, stop=min(span.stop, known))
+            for span in spans
+            if span.start < (known := len(span.sequence.tokens))
+        ]
         # What precedes the suspect tokens has run before without harm.
         replaying = all(s.sequence.suspect and s.stop <= s.sequence.suspect.start for s in spans)
         for span in spans:
@@ -76,7 +81,7 @@ class Inquest:
             if trial and span.stop >= request.suspect.stop:
                 request.suspect = range(0)
                 self._records[request].killed.clear()
-            elif not trial and span.stop == len(request.tokens):
+            elif not trial and span.stop >= len(request.tokens):
                 self.dismiss(request)
 
     def dismiss(self, request: Request) -> None:

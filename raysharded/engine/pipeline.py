@@ -58,6 +58,8 @@ class Pipeline(ABC):
 
     seats: list[Seat]
     down: PipelineDownError | None = None
+    feeds_back = False
+    """Whether the last stage hands its tokens to the first, so that a step may follow another."""
 
     def abandon(self, cause: PipelineDownError) -> None:
         self.down = self.down or cause

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from raysharded.config import Sampling
+from raysharded.engine.drafts import Drafter
 from raysharded.engine.grammar import Guide
 from raysharded.engine.scheduler import Sequence
 from raysharded.engine.text import Decode, Detokenizer, StopFilter
@@ -115,10 +116,15 @@ class Generation(Request):
         adapter: int,
         guide: Guide | None,
         sink: Sink,
+        most_guesses: int = 0,
     ) -> None:
         super().__init__(prompt, adapter, sink)
         self._sampling, self._guide, self._sink = sampling, guide, sink
-        self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**64
+        penalties = (sampling.presence_penalty, sampling.frequency_penalty)
+        strengths = (sampling.repetition_penalty, *penalties)
+        self._strengths = None if strengths == (1, 0, 0) else strengths
+        self._drafter = Drafter(most_guesses) if most_guesses and self.may_run_ahead else None
         self._end_tokens = frozenset() if sampling.ignore_eos and not guide else end_tokens
         self._wanted = self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
         self._detokenizer = Detokenizer(decode or (lambda _: ""), prompt)
@@ -128,16 +134,26 @@ class Generation(Request):
         self._longest = min(self._wanted, context)
         return len(self.tokens) < context
 
-    def draw(self, sequence: int) -> Draw:
+    @property
+    def may_run_ahead(self) -> bool:
+        return not (self._strengths or self._guide)  # With those, a draw depends on the last.
+
+    @property
+    def tokens_left(self) -> int:
+        return self._longest - len(self.tokens)
+
+    def guess(self, room: int) -> list[int]:
+        return self._drafter.guess(self.tokens, room) if self._drafter else []
+
+    def draw(self, sequence: int, position: int, back: int) -> Draw:
         s, penalties = self._sampling, None
-        strengths = (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
-        if strengths != (1, 0, 0):
-            penalties = Penalties(*strengths, np.array(self.tokens, np.int32), self.prompt_length)
-        filters = (s.temperature, s.top_k, s.top_p, s.min_p)
-        too_soon = len(self.tokens) - self.prompt_length < s.min_tokens
-        banned = tuple(self._end_tokens) if too_soon else ()
+        if self._strengths:
+            history = np.array(self.tokens, np.int32)
+            penalties = Penalties(*self._strengths, history, self.prompt_length)
+        filters = (s.temperature, min(s.top_k, 2**31 - 1), s.top_p, s.min_p)
+        banned = tuple(self._end_tokens) if position - self.prompt_length < s.min_tokens else ()
         shaping = (penalties, banned, s.logit_bias, self._guide.allowed if self._guide else None)
-        return Draw(sequence, len(self.tokens), self._seed, *filters, s.logprobs, *shaping)
+        return Draw(sequence, position, self._seed, *filters, s.logprobs, *shaping, back=back)
 
     def accept(self, token: int, logprob: Logprob | None) -> bool:
         self.tokens.append(token)
@@ -165,5 +181,5 @@ class Dictation(Generation):
         super().__init__(text[:1], sampling, None, frozenset(), len(text), adapter, None, sink)
         self._text = text
 
-    def draw(self, sequence: int) -> Draw:
-        return super().draw(sequence)._replace(forced=self._text[len(self.tokens)])
+    def draw(self, sequence: int, position: int, back: int) -> Draw:
+        return super().draw(sequence, position, back)._replace(forced=self._text[position])

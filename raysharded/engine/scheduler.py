@@ -14,6 +14,8 @@ from raysharded.stage.stage import Limits
 
 # Shorter chunks lose more to dequantizing than they gain from overlapping.
 _LEAST_PREFILL_CHUNK = 256
+# Up to this many rows cost a step little more than one does, so guesses may fill them.
+_CHEAP_ROWS = 16
 
 
 @dataclass(eq=False)
@@ -25,7 +27,10 @@ class Sequence:
     """Whether it may skip tokens whose blocks another sequence has filled."""
     blocks: list[int] = field(default_factory=list, init=False)
     submitted: int = field(default=0, init=False)
-    """Tokens that have entered the pipeline. Their keys are in place before any later step."""
+    """Tokens that have entered the pipeline, guessed and unknown ones too. Their keys are in place
+    before any later step."""
+    offered: int = field(default=0, init=False)
+    """Leading blocks that the prefix cache has been told of."""
     epoch: int = field(default=0, init=False)
     """Rises when the sequence loses its blocks, which voids its steps in flight."""
     borrows: bool = field(default=False, init=False)
@@ -39,6 +44,20 @@ class Sequence:
     def pending(self) -> int:
         """Tokens that may go into a step with others'."""
         return (self.suspect.start if self.suspect else len(self.tokens)) - self.submitted
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether a step can be described before its last token is known."""
+        return False
+
+    @property
+    def tokens_left(self) -> int:
+        """The most that it can yet gain."""
+        return 0
+
+    def guess(self, room: int) -> list[int]:
+        """Up to that many tokens that may well come next."""
+        return []
 
     def keys(self, start: int, stop: int) -> list[bytes]:
         """Of those full blocks. The hash is a strong one, since users choose the tokens."""
@@ -61,6 +80,8 @@ class Span(Generic[S]):
     start: int
     stop: int
     epoch: int
+    guessed: tuple[int, ...] = ()
+    """Its last tokens, which count only as far as the model then draws the same."""
 
     @property
     def current(self) -> bool:
@@ -129,9 +150,9 @@ class Scheduler(Generic[S]):
         prefills = [sequence for sequence in self.running if sequence.pending > 1]
         decodes = [sequence for sequence in self.running if sequence.pending == 1]
 
-        # Each of the steps in flight should take about as long as the others.
-        share = -(-(len(self.running) - len(prefills)) // self._depth)
-        spans = [self._take(s, 1) for s in decodes[: min(share, limits.step_sequences)]]
+        decodes = decodes[: self._share(len(self.running) - len(prefills))]
+        spare = 0 if prefills else self._room_for_guesses(len(decodes))
+        spans = [self._take(s, 1, self._guesses(s, spare)) for s in decodes]
         backlog = sum(sequence.pending for sequence in prefills)
         even = max(-(-backlog // self._depth), _LEAST_PREFILL_CHUNK)
         room = min(limits.step_tokens - len(spans), even)
@@ -143,10 +164,50 @@ class Scheduler(Generic[S]):
                     room -= count
         return sorted(spans, key=lambda span: span.stop - span.start > 1)
 
+    def follow(self, spans: list[Span[S]]) -> list[Span[S]]:
+        """The step after one in flight, with the tokens that it is yet to draw. Empty if there is
+        any reason to wait and `schedule` instead."""
+        drawing = (s.sequence for s in spans if s.current and s.stop == s.sequence.submitted)
+        going = [s for s in drawing if s.submitted == len(s.tokens) and s.tokens_left > 1]
+        if not going or len(going) > self._share(len(self.running)):
+            return []
+        self._admit()
+        if self.outgrown or any(
+            s.pending > 0 or s.suspect or not s.may_run_ahead for s in self.running
+        ):
+            return []
+        # Guesses gain more, and can be made only once the token is known.
+        if self._room_for_guesses(len(going)) and any(s.guess(1) for s in going):
+            return []
+        if not all(self.pool.grow(s.blocks, s.submitted + 1) for s in going):
+            return []
+        return [self._take(sequence, 1) for sequence in going]
+
+    def settle(self, span: Span[S]) -> None:
+        """Once its guesses have been judged. The next step overwrites the wrong ones' keys."""
+        if span.current:
+            span.sequence.submitted = len(span.sequence.tokens) - 1
+
     def take_suspect(self, sequence: S) -> Span[S]:
         """For a step of its own. It is running, and has nothing else pending."""
         left = max(sequence.suspect.stop - sequence.submitted, 1)
         return self._take(sequence, min(left, self._limits.step_tokens))
+
+    def _share(self, decodes: int) -> int:
+        """Each of the steps in flight should take about as long as the others."""
+        return min(-(-decodes // self._depth), self._limits.step_sequences)
+
+    def _room_for_guesses(self, decodes: int) -> int:
+        """For each of a step's decodes."""
+        rows = min(_CHEAP_ROWS, self._limits.step_sequences, self._limits.step_tokens)
+        return max(rows // max(decodes, 1) - 1, 0)
+
+    def _guesses(self, sequence: S, room: int) -> tuple[int, ...]:
+        if not room or sequence.suspect:
+            return ()
+        guessed = tuple(sequence.guess(min(room, sequence.tokens_left - 1)))
+        fits = self.pool.grow(sequence.blocks, len(sequence.tokens) + len(guessed))
+        return guessed if fits else ()
 
     def _extend_running(self) -> None:
         # Pre-empting shortens the list from its end, behind the loop's position.
@@ -187,16 +248,19 @@ class Scheduler(Generic[S]):
         sequence.blocks[replaced] = published
         skipped = replaced.stop * BLOCK_TOKENS - sequence.submitted
         sequence.submitted += skipped
+        sequence.offered = replaced.stop
         sequence.borrows = True
         if not sequence.epoch:
             sequence.cached_tokens += skipped
             self.cached_tokens += skipped
 
-    def _take(self, sequence: S, count: int) -> Span[S]:
-        span = Span(sequence, sequence.submitted, sequence.submitted + count, sequence.epoch)
+    def _take(self, sequence: S, count: int, guessed: tuple[int, ...] = ()) -> Span[S]:
+        start = sequence.submitted
+        span = Span(sequence, start, start + count + len(guessed), sequence.epoch, guessed)
         sequence.submitted = span.stop
-        first, stop = span.start // BLOCK_TOKENS, span.stop // BLOCK_TOKENS
+        first, stop = sequence.offered, min(span.stop, len(sequence.tokens)) // BLOCK_TOKENS
         if self._prefix_cache and first < stop:
+            sequence.offered = stop
             filled = sequence.blocks[first:stop]
             for key, block in zip(sequence.keys(first, stop), filled, strict=True):
                 self.pool.publish(key, block)
@@ -209,4 +273,5 @@ class Scheduler(Generic[S]):
     def _reset(self, sequence: S) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.submitted, sequence.borrows = [], 0, False
+        sequence.offered = 0
         sequence.epoch += 1

@@ -40,6 +40,11 @@ class DecodeGraphs:
         self._sizes = batch_sizes(largest)
         room = Layout(largest, largest).header_size + largest * blocks_per_sequence
         self._indices = hidden.new_zeros(room, dtype=torch.int32)
+        # Pinned, so that a copy costs the host no more than a launch.
+        self._staged_indices = torch.empty(room, dtype=torch.int32, pin_memory=True)
+        self._staged_hidden = torch.empty_like(hidden, device="cpu", pin_memory=True)
+        self._index_room = self._staged_indices.numpy()
+        self._hidden_room = self._staged_hidden.view(torch.uint8).numpy()
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
         pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(hidden.device)
@@ -54,16 +59,19 @@ class DecodeGraphs:
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 output[:size].copy_(forward(inputs, hidden[:size]))
 
-    def replay(self, step: Step, hidden: Tensor | None) -> Tensor:
-        """The result is overwritten by the next replay."""
+    def replay(self, step: Step) -> Tensor:
+        """Wait for the result before the next replay, which reuses its buffers."""
         rows = len(step.token_ids)
         size = self._sizes[bisect_left(self._sizes, rows)]
         self._upload(step, size)
-        if hidden is not None:
-            self._hidden[:rows].copy_(hidden, non_blocking=True)
+        if step.hidden is not None:
+            self._hidden_room[:rows] = step.hidden
+            self._hidden[:rows].copy_(self._staged_hidden[:rows], non_blocking=True)
         self._graphs[size].replay()
         return self._output[:rows]
 
     def _upload(self, step: Step, size: int) -> None:
         packed = Layout(size, size).pack(step)
-        self._indices[: len(packed)].copy_(packed, non_blocking=True)
+        used = slice(len(packed))
+        self._index_room[used] = packed
+        self._indices[used].copy_(self._staged_indices[used], non_blocking=True)

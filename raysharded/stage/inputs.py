@@ -32,7 +32,7 @@ class Layout:
         per_token, per_sequence = self._widths
         return _PER_TOKEN * per_token + 3 * per_sequence
 
-    def pack(self, step: Step) -> Tensor:
+    def pack(self, step: Step) -> np.ndarray:
         starts, lengths, prompt_lengths = step.spans
         tokens, sequences = len(step.token_ids), len(lengths)
         per_token, per_sequence = self._widths
@@ -57,7 +57,7 @@ class Layout:
         slots[:tokens] = block * BLOCK_TOKENS + position % BLOCK_TOKENS
         slots[tokens:] = -1
         buffer[self.header_size :] = step.blocks
-        return torch.from_numpy(buffer)
+        return buffer
 
     def view(self, buffer: Tensor, decodes: int, longest_query: int, adapted: bool) -> Inputs:
         tokens_end = _PER_TOKEN * self._widths[0]
@@ -80,9 +80,8 @@ def upload(step: Step, device: torch.device) -> Inputs:
     lengths = step.spans[1]
     layout = Layout(len(step.token_ids), len(lengths))
     decodes = int((lengths == 1).cumprod().sum())
-    return layout.view(
-        layout.pack(step).to(device), decodes, int(lengths.max()), step.adapters is not None
-    )
+    buffer = torch.from_numpy(layout.pack(step)).to(device)
+    return layout.view(buffer, decodes, int(lengths.max()), step.adapters is not None)
 
 
 def as_bytes(hidden: Tensor) -> np.ndarray:

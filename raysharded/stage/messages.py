@@ -37,6 +37,8 @@ class Draw(NamedTuple):
     """A bit per token id, lowest first."""
     forced: int | None = None
     """Take this token whatever the logits say, so as to learn its log-probability."""
+    back: int = 0
+    """How many of the sequence's tokens in the step come after the one that this follows."""
 
 
 class Score(NamedTuple):
@@ -74,11 +76,24 @@ class Step:
     """The previous stage's output, as bytes."""
     efforts: tuple[Effort, ...] = ()
     """Of the stages so far."""
+    follows: int = 0
+    """Unless 0, the tokens are being drawn this many steps earlier, and `token_ids` are the
+    indices of those draws."""
 
     @classmethod
     def empty(cls) -> Step:
         """Computes nothing; coming back, it shows that every stage is alive."""
         return cls(np.empty(0, np.int32), np.empty((3, 0), np.int32), np.empty(0, np.int32))
+
+    def given(self, drawn: list[int]) -> Step:
+        """With the tokens of the step that it follows. One that is `NOT_FINITE` ends its request."""
+        token_ids = np.array([max(drawn[draw], 0) for draw in self.token_ids.tolist()], np.int32)
+        return replace(self, token_ids=token_ids, follows=0)
+
+    def drawn_rows(self) -> list[int]:
+        """Per draw: the token whose logits it takes."""
+        ends = self.spans[1].cumsum().tolist()
+        return [ends[draw.sequence] - 1 - draw.back for draw in self.draws]
 
     def token_by_token(self) -> Step:
         """The same work shaped as a decode step, with each token a sequence of its own."""
@@ -94,7 +109,10 @@ class Step:
             self,
             spans=np.stack((positions, np.ones_like(positions), prompt_lengths[owner])),
             blocks=np.concatenate([self.blocks[a:b] for a, b in zip(firsts, stops, strict=True)]),
-            draws=[draw._replace(sequence=int(ends[draw.sequence]) - 1) for draw in self.draws],
+            draws=[
+                draw._replace(sequence=row, back=0)
+                for draw, row in zip(self.draws, self.drawn_rows(), strict=True)
+            ],
             adapters=None if self.adapters is None else self.adapters[owner],
         )
 

@@ -17,7 +17,7 @@ ROWS_AT_ONCE = 16
 BYTES_PER_LOGIT = 56
 """Of scratch memory, for the rows that are sampled at once."""
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 
 
 def sample(logits: Tensor, draws: list[Draw]) -> tuple[list[int], dict[int, Logprob]]:
@@ -54,9 +54,12 @@ def _batches(rows: list[int]) -> list[list[int]]:
     return [rows[start : start + ROWS_AT_ONCE] for start in range(0, len(rows), ROWS_AT_ONCE)]
 
 
+def is_reshaped(draw: Draw) -> bool:
+    return bool(draw.penalties or draw.bias or draw.banned or draw.allowed)
+
+
 def _is_shaped(draw: Draw) -> bool:
-    reshaped = draw.penalties or draw.bias or draw.banned or draw.allowed
-    return bool(reshaped) or draw.temperature >= _GREEDY_BELOW
+    return is_reshaped(draw) or draw.temperature >= GREEDY_BELOW
 
 
 def _choose(logits: Tensor, draws: list[Draw]) -> Tensor:
@@ -71,7 +74,7 @@ def _choose(logits: Tensor, draws: list[Draw]) -> Tensor:
             bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), bitorder="little")
             row.masked_fill_(torch.from_numpy(bits[: len(row)] == 0).to(row.device), -torch.inf)
     greedy = logits.argmax(dim=-1)
-    if all(draw.temperature < _GREEDY_BELOW for draw in draws):
+    if all(draw.temperature < GREEDY_BELOW for draw in draws):
         return greedy
 
     size = logits.shape[1]
@@ -79,12 +82,12 @@ def _choose(logits: Tensor, draws: list[Draw]) -> Tensor:
         (d.temperature, d.top_k if 0 < d.top_k < size else size, d.top_p, d.min_p) for d in draws
     ]
     temperature, top_k, top_p, min_p = logits.new_tensor(settings).T[:, :, None]
-    logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(temperature.clamp(_GREEDY_BELOW, 1e30))
+    logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(temperature.clamp(GREEDY_BELOW, 1e30))
     floor = min_p.log()
     if any(d.top_k > 0 or d.top_p < 1 for d in draws):
         floor = torch.maximum(floor, _lowest_kept(logits, top_k.long(), top_p))
     logits.masked_fill_(logits < floor, -torch.inf).add_(_gumbel_noise(draws, size, logits.device))
-    return torch.where(temperature[:, 0] < _GREEDY_BELOW, greedy, logits.argmax(dim=-1))
+    return torch.where(temperature[:, 0] < GREEDY_BELOW, greedy, logits.argmax(dim=-1))
 
 
 def _penalize(row: Tensor, penalties: Penalties) -> None:

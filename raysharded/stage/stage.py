@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -34,6 +35,9 @@ from raysharded.stage.inputs import as_bytes, from_bytes, upload
 from raysharded.stage.learner import Learner
 from raysharded.stage.messages import Draw, Effort, Logprob, Step, StepResult
 from raysharded.stage.sampler import ROWS_AT_ONCE, sample, score
+
+if TYPE_CHECKING:
+    from raysharded.stage.graph_sampler import GraphSampler
 
 # In a graph each token of a prompt reads its context anew. Past this, launching by hand is faster.
 _MOST_REREAD_TOKENS = 2**16
@@ -76,6 +80,7 @@ class Stage:
         self._caches: list[Tensor] = []
         self._pool_blocks: int | None = None
         self._graphs: DecodeGraphs | None = None
+        self._sampler: GraphSampler | None = None
         self._graphs_take_adapters = True
         self._learner: Learner | None = None
         self._memory = Gauge(device)
@@ -145,19 +150,18 @@ class Stage:
                 torch.cuda.synchronize(self._device)  # Raises if the device has failed.
             return StepResult([], {}) if self._is_last else replace(step)
 
-        hidden = None if step.hidden is None else from_bytes(step.hidden, self._config.dtype)
         if self._graphs and self._fits_a_graph(step):
             rows = step.token_by_token()
-            output = self._graphs.replay(rows, hidden)
-            if self._is_last:
-                if len(rows.draws) < len(output):
-                    output = output[[draw.sequence for draw in rows.draws]]
-                return StepResult(*sample(output, rows.draws))
+            if self._sampler:
+                self._sampler.prepare(rows.draws)
+                return self._sampler.collect(self._graphs.replay(rows), rows.draws)
+            output = self._graphs.replay(rows)
         else:
+            hidden = None
+            if step.hidden is not None:
+                hidden = from_bytes(step.hidden, self._config.dtype).to(self._device)
             inputs = upload(step, self._device)
-            output = self.decoder(
-                None if hidden is None else hidden.to(self._device), inputs, self._caches
-            )
+            output = self.decoder(hidden, inputs, self._caches)
             if self._is_last:
                 return self._finish(step, output, inputs.adapters)
         return replace(step, hidden=as_bytes(output))
@@ -186,8 +190,7 @@ class Stage:
 
         result = StepResult([], {})
         if step.draws:
-            last = [ends[draw.sequence] - 1 for draw in step.draws]
-            result.tokens, result.logprobs = sample(logits(last), step.draws)
+            result.tokens, result.logprobs = sample(logits(step.drawn_rows()), step.draws)
         for sequence in step.logits_for:
             result.logits.append(
                 np.concatenate([x.float().cpu().numpy() for x in pieces(sequence)])
@@ -208,9 +211,17 @@ class Stage:
 
         def forward(inputs: Inputs, hidden: Tensor) -> Tensor:
             hidden = self.decoder(hidden, inputs, self._caches)
-            return self.decoder.logits(hidden, inputs.adapters) if self._is_last else hidden
+            if not self._sampler:
+                return hidden
+            logits = self.decoder.logits(hidden, inputs.adapters)
+            self._sampler.launch(logits, inputs.positions)
+            return logits
 
         rows = limits.step_sequences
+        if self._is_last:
+            from raysharded.stage.graph_sampler import GraphSampler
+
+            self._sampler = GraphSampler(rows, self._device)
         self._graphs_take_adapters = not self.decoder.experts_adapted
         self._graphs = DecodeGraphs(
             forward,

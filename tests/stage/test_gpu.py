@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from raysharded import Sampling, StageError
+from raysharded.stage import sampler
 from raysharded.stage import stage as stage_module
 from tests import support
 from tests.support import greedy, load_in_process, oracle_logits, relative_error
@@ -49,7 +50,7 @@ def test_error_is_at_most_twice_that_of_transformers(small, method, dtype, path,
     }
     sampled_from = {}
 
-    def record(logits, draws, sample=stage_module.sample):
+    def record(logits, draws, sample=sampler.sample):
         for row, draw in zip(logits, draws, strict=True):
             sampled_from.setdefault(draw.seed, []).append(row.float().cpu())
         return sample(logits, draws)
@@ -59,9 +60,12 @@ def test_error_is_at_most_twice_that_of_transformers(small, method, dtype, path,
     ) as model:
         stages = model._runtime.pipeline.stages
         assert all((stage._graphs is not None) == (path == "graphs") for stage in stages)
-        monkeypatch.setattr(stage_module, "sample", record)
+        for module in (stage_module, sampler):
+            monkeypatch.setattr(module, "sample", record)
         prefilled = model.logits(prompts[0])
-        outputs = model.generate(prompts * 2, [greedy(20, seed=seed) for seed in range(6)])
+        outputs = model.generate(
+            prompts * 2, [greedy(20, seed=seed, logprobs=0) for seed in range(6)]
+        )
 
     cases = [(prompts[0], prefilled)] + [
         (prompt + output.token_ids[:-1], torch.stack(sampled_from[seed]))

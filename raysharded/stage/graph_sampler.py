@@ -1,0 +1,56 @@
+"""Sampling as the last node of a CUDA graph, for draws that need only their own settings."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raysharded.kernels.fast import sampling
+from raysharded.stage import sampler
+from raysharded.stage.messages import NOT_FINITE, Draw, StepResult
+
+_GREEDY = (0, 0.0, 0, 1.0, 0.0)
+
+
+class GraphSampler:
+    def __init__(self, rows: int, device: torch.device) -> None:
+        self._rows = [_GREEDY] * rows
+        self._settings = _as_tensor(self._rows).to(device)
+        self._tokens = torch.zeros(rows, dtype=torch.int32, device=device)
+
+    def prepare(self, draws: list[Draw]) -> None:
+        """Each takes the row of its `sequence`. Settings are copied only when they change."""
+        rows = self._rows.copy()
+        for d in draws:
+            own = (d.seed, min(d.temperature, 1e30), d.top_k, d.top_p, d.min_p)
+            rows[d.sequence] = _GREEDY if d.temperature < sampler.GREEDY_BELOW else own
+        if rows != self._rows:
+            self._settings.copy_(_as_tensor(rows))
+            self._rows = rows
+
+    def launch(self, logits: Tensor, positions: Tensor) -> None:
+        sampling.draw(logits, self._settings, positions, self._tokens, NOT_FINITE)
+
+    def collect(self, logits: Tensor, draws: list[Draw]) -> StepResult:
+        """The draws that ask for more are made again by the ordinary sampler."""
+        by_row = self._tokens.tolist()
+        result = StepResult([by_row[draw.sequence] for draw in draws], {})
+        if again := [index for index, draw in enumerate(draws) if _asks_for_more(draw)]:
+            own = [draws[index] for index in again]
+            whole = len(own) == len(logits)
+            tokens, logprobs = sampler.sample(
+                logits if whole else logits[[draw.sequence for draw in own]], own
+            )
+            result.logprobs = {again[row]: entry for row, entry in logprobs.items()}
+            for index, token in zip(again, tokens, strict=True):
+                result.tokens[index] = token
+        return result
+
+
+def _asks_for_more(draw: Draw) -> bool:
+    return sampler.is_reshaped(draw) or draw.logprobs is not None or draw.forced is not None
+
+
+def _as_tensor(rows: list[tuple[int, float, int, float, float]]) -> Tensor:
+    return torch.from_numpy(np.array(rows, sampling.SETTINGS).view(np.int64))

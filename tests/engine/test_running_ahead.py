@@ -1,0 +1,107 @@
+"""Steps that follow others, and guesses, change no token."""
+
+import random
+
+import pytest
+
+from raysharded import Sampling
+from raysharded.engine.drafts import Drafter
+from raysharded.engine.local import LocalPipeline
+from raysharded.stage.messages import StepResult
+from tests import flaky, support
+from tests.support import greedy, load_in_process, oracle_greedy
+
+
+@pytest.fixture
+def followers(monkeypatch):
+    """Pipelines in this process feed tokens back. Gives the steps that made use of that."""
+    followed, submit = [], LocalPipeline.submit
+
+    def feeding_back(pipeline, step):
+        earlier = vars(pipeline).setdefault("earlier", [])
+        if step.follows:
+            followed.append(step)
+            step = step.given(earlier[-step.follows].tokens)
+        answer = submit(pipeline, step)
+        earlier.append(StepResult([], {}) if answer.exception() else answer.result())
+        return answer
+
+    monkeypatch.setattr(LocalPipeline, "feeds_back", True)
+    monkeypatch.setattr(LocalPipeline, "submit", feeding_back)
+    return followed
+
+
+@pytest.fixture(scope="module")
+def requests(tiny):
+    """Prompts and their settings. A bias towards a few tokens makes the answers repeat."""
+    chance, prompts, settings = random.Random(0), [], []
+    for index in range(9):
+        prompts.append(support.random_prompt(chance.randint(1, 6), index) * chance.randint(1, 9))
+        own = {"max_tokens": chance.randint(1, 60), "seed": index, "logprobs": 1, "min_tokens": 1}
+        own |= {"temperature": chance.choice([0, 0.3]), "presence_penalty": 0.5 * (index == 4)}
+        bias = dict.fromkeys(range(40, 40 + chance.choice([1, 2, 3])), 20.0)
+        settings.append(Sampling(**own, logit_bias=bias, stop=["!!!!!!"] if index % 2 else []))
+    with load_in_process(tiny, prefix_cache=False) as plain:
+        return prompts, settings, plain.generate(prompts, settings)
+
+
+def assert_same(outputs, expected):
+    for ours, theirs in zip(outputs, expected, strict=True):
+        assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
+        assert ours.finish_reason == theirs.finish_reason
+        wanted = [entry.logprob for entry in theirs.logprobs]
+        assert [entry.logprob for entry in ours.logprobs] == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize("speculate", [0, 7])
+@pytest.mark.parametrize("options", [{"stages": 1}, {"stages": 3, "kv_memory": "70KiB"}])
+def test_answers_are_those_of_plain_decoding(tiny, requests, followers, speculate, options):
+    prompts, settings, expected = requests
+    with load_in_process(tiny, speculate=speculate, max_context=128, **options) as model:
+        assert_same(model.generate(prompts, settings), expected)
+        for prompt, own, output in zip(*requests, strict=True):
+            assert_same(model.generate([prompt], own), [output])
+        engine = model._runtime.engine
+        assert engine.generated_tokens == 2 * sum(len(each.token_ids) for each in expected)
+    assert followers and (0 < engine.right_guesses < engine.guesses) == bool(speculate)
+
+
+def test_an_answer_is_cached_with_the_keys_of_its_true_tokens(tiny, oracle, requests, followers):
+    with load_in_process(tiny, speculate=7) as model:
+        for prompt, own, _ in zip(*requests, strict=True):
+            longer = prompt + model.generate([prompt], own)[0].token_ids + [5]
+            [output] = model.generate([longer], greedy(4))
+            assert output.token_ids == oracle_greedy(oracle, longer, 4)
+        assert model._runtime.engine.scheduler.cached_tokens > 200
+
+
+@pytest.mark.parametrize("step", [3, 8, 15])
+def test_a_stage_may_die_at_any_step(tiny, requests, followers, monkeypatch, step):
+    flaky.hurry(monkeypatch)
+    prompts, settings, expected = (each[:4] for each in requests)
+    with flaky.load_flaky(tiny, speculate=3) as model:
+        fleet, engine = flaky.parts(model)
+        fleet.hazard = flaky.nth(step, "step")
+        assert_same(model.generate(prompts, settings), expected)
+        assert engine.losses == 1
+
+
+def steps_to_write(text, prompt_length):
+    """And the wrong guesses."""
+    drafter, known, steps, wrong = Drafter(15), prompt_length, 0, 0
+    while known < len(text):
+        guessed = drafter.guess(text[:known], 15)
+        pairs = zip([*guessed, None], text[known:], strict=False)
+        right = next((index for index, (a, b) in enumerate(pairs) if a != b), len(guessed))
+        known, steps, wrong = known + right + 1, steps + 1, wrong + len(guessed) - right
+    return steps, wrong
+
+
+def test_a_copy_takes_few_steps():
+    text = random.Random(0).sample(range(150_000), 400)
+    assert steps_to_write(text * 2, 400)[0] < 35
+
+
+def test_guesses_that_never_hold_become_rare():
+    text = [token for unique in range(10, 410) for token in (1, 2, unique)]
+    assert steps_to_write(text, 6)[1] < len(text) / 20
