@@ -36,6 +36,10 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
 _LINKING_SECONDS = 10
 _TIMED_ROUNDS = 21
+_NO_LINKS = (
+    "The stages cannot reach each other's links, so all steps take the slower object store. "
+    "Open the ephemeral TCP ports between the nodes, or use --transport object-store."
+)
 
 Calls = dict[int, Future[Any]]
 """By stage."""
@@ -182,25 +186,27 @@ class RayPipeline(Pipeline):
 
     def _link(self) -> None:
         if self._ring or not self._wants_links:
-            return None
-        addresses = self._gather(self._call_each("listen"), "start")
-        with suppress(zmq.ZMQError):
-            if all(addresses):
-                self._ring = Ring(ray.util.get_node_ip_address(), addresses, self._look_for_dead)
-        if ring := self._ring:
-            stages = range(len(self._members))
-            self._gather({s: self._call(s, "connect", ring.neighbours(s)) for s in stages}, "start")
-            silent = ring.silent_stages(_LINKING_SECONDS)
-            self.feeds_back = not silent and ring.time_round(0, _LINKING_SECONDS) is not None
-            if self.feeds_back:
-                return self.check()
-            self._gather(self._call_each("ping"), "start")  # Raises if the fault is a stage's.
-            self._ring = None
-            ring.close(PipelineDownError("The links are not used."))
-        log.warning(
-            "The stages cannot reach each other's links, so all steps take the slower object "
-            "store. Open the ephemeral TCP ports between the nodes, or use --transport object-store."
-        )
+            return
+        self.feeds_back = self._close_the_ring()
+        self._gather(self._call_each("ping"), "start")  # Raises if a stage is to blame.
+        if not self.feeds_back:
+            ring, self._ring = self._ring, None
+            if ring:
+                ring.close(PipelineDownError("The links are not used."))
+            log.warning(_NO_LINKS)
+
+    def _close_the_ring(self) -> bool:
+        """Whether every link works."""
+        if not all(addresses := self._gather(self._call_each("listen"), "start")):
+            return False
+        try:
+            self._ring = ring = Ring(ray.util.get_node_ip_address(), addresses, self._look_for_dead)
+        except zmq.ZMQError:
+            return False
+        stages = range(len(self._members))
+        self._gather({s: self._call(s, "connect", ring.neighbours(s)) for s in stages}, "start")
+        silent = ring.silent_stages(_LINKING_SECONDS)
+        return not silent and ring.time_round(0, _LINKING_SECONDS) is not None
 
     def _next_number(self) -> int | None:
         return next(self._numbers) if self._ring else None

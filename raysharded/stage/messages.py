@@ -86,7 +86,7 @@ class Step:
         return cls(np.empty(0, np.int32), np.empty((3, 0), np.int32), np.empty(0, np.int32))
 
     def given(self, drawn: list[int]) -> Step:
-        """With the tokens of the step that it follows. One that is `NOT_FINITE` ends its request."""
+        """With the tokens of the step that it follows. `NOT_FINITE` ends a request anyway."""
         token_ids = np.array([max(drawn[draw], 0) for draw in self.token_ids.tolist()], np.int32)
         return replace(self, token_ids=token_ids, follows=0)
 
