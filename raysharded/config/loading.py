@@ -84,6 +84,10 @@ class LoadOptions(Schema):
         None, description="tokens per request; default: the longest that fits"
     )
     kv_memory: Gibibytes | None = Field(None, description="caps each stage's KV pool")
+    kv_dtype: Literal["auto", "int8"] = Field(
+        "auto",
+        description="of keys and values; auto is --dtype, and int8 holds nearly twice as many",
+    )
     max_adapters: Annotated[int, Field(ge=0)] | None = Field(
         None,
         description="adapters loaded later that the plan keeps room for; default: 3, if they fit",

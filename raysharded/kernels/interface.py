@@ -82,9 +82,21 @@ class LowRank(NamedTuple):
     parts: tuple[int, ...]
 
 
-class Kernels(Protocol):
-    """A layer's `cache` is [2, KV heads, slots, head size]: keys, then values."""
+class Int8Cache(NamedTuple):
+    codes: Tensor
+    scales: Tensor
+    """float32, one for each head of each slot."""
 
+
+Cache = Tensor | Int8Cache
+"""A layer's is [2, KV heads, slots, head size]: keys, then values."""
+
+
+def codes_and_scales(cache: Cache) -> tuple[Tensor, Tensor | None]:
+    return cache if isinstance(cache, Int8Cache) else (cache, None)
+
+
+class Kernels(Protocol):
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor: ...
 
     def add_low_rank(self, out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
@@ -99,7 +111,7 @@ class Kernels(Protocol):
         self,
         qkv: Tensor,
         angles: tuple[Tensor, Tensor],
-        cache: Tensor,
+        cache: Cache,
         slots: Tensor,
         norm: Norm | None = None,
     ) -> Tensor:
@@ -111,7 +123,7 @@ class Kernels(Protocol):
         """
 
     def attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, window: int | None = None
+        self, queries: Tensor, cache: Cache, batch: Batch, window: int | None = None
     ) -> Tensor:
         """Causal attention of [tokens, heads, head size] over each sequence's cached context.
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raysharded.kernels.interface import Batch, Kernels, Norm
+from raysharded.kernels.interface import Batch, Cache, Kernels, Norm
 from raysharded.model.linear import Linear, Lora
 from raysharded.model.mlp import Mixture, Mlp
 from raysharded.model.rotary import Rotary
@@ -54,7 +54,7 @@ class Layer(nn.Module):
         x: Tensor,
         residual: Tensor | None,
         angles: tuple[Tensor, Tensor],
-        cache: Tensor,
+        cache: Cache,
         inputs: Inputs,
     ) -> tuple[Tensor, Tensor]:
         """The hidden state is `x + residual`; the next norm does the adding."""
@@ -70,7 +70,7 @@ class Layer(nn.Module):
         return self.mlp(x, inputs.adapters).add_(attended), residual
 
     def _attend(
-        self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Tensor, inputs: Inputs
+        self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Cache, inputs: Inputs
     ) -> Tensor:
         kernels, batch = self._kernels, inputs.batch
         x = self.qkv(x, inputs.adapters).view(len(x), -1, self._spec.head_size)
@@ -106,7 +106,7 @@ class Decoder(nn.Module):
             self.layers[str(index)] = Layer(spec, index, weights, self.kernels)
             yield
 
-    def forward(self, hidden: Tensor | None, inputs: Inputs, caches: list[Tensor]) -> Tensor:
+    def forward(self, hidden: Tensor | None, inputs: Inputs, caches: list[Cache]) -> Tensor:
         """From token ids (first stage) or hidden states, to hidden states."""
         x = hidden if self.embedding is None else self.embedding.index_select(0, inputs.token_ids)
         angles, residual = self.rotary(inputs.positions, inputs.rotary_lengths), None

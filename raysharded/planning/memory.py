@@ -44,6 +44,7 @@ class MemoryModel:
     kernels: KernelSet
     graphs: bool
     comforts: Comforts
+    kv_int8: bool = False
 
     def step_cost(self, layers: range) -> int:
         """A decode step's time, as the bytes that could be read in it."""
@@ -55,7 +56,8 @@ class MemoryModel:
 
     def kv_block(self, layers: range) -> int:
         spec = self.footprint.spec
-        return len(layers) * BLOCK_TOKENS * 2 * spec.kv_heads * spec.head_size * self._size
+        head = spec.head_size + 4 if self.kv_int8 else spec.head_size * self._size
+        return len(layers) * BLOCK_TOKENS * 2 * spec.kv_heads * head
 
     def adapters(self, layers: range) -> int:
         ranks = self.comforts.spare_adapters * self.comforts.spare_rank

@@ -161,8 +161,8 @@ class Planner:
         for device in devices:
             kernels = self._kernels(device)
             graphs = kernels == "Triton" and options.cuda_graphs and footprint.routable
-            model = MemoryModel(footprint, adapters, device.kind, kernels, graphs, comforts)
-            self.memory.append(model)
+            given = (footprint, adapters, device.kind, kernels, graphs, comforts)
+            self.memory.append(MemoryModel(*given, kv_int8=options.kv_dtype == "int8"))
 
     def plan(self, split: list[range], context: int, defaults: Comforts) -> Plan:
         pool = min(self._pool(stage, layers, context) for stage, layers in enumerate(split))
@@ -215,7 +215,7 @@ class Planner:
         return StagePlan(
             StageConfig(
                 *(self._spec, footprint.storage, footprint.dtype, limits, layers),
-                *(memory.kernels, memory.graphs, self._comforts.slab_bytes),
+                *(memory.kernels, memory.graphs, self._comforts.slab_bytes, memory.kv_int8),
             ),
             self._devices[stage],
             budget_bytes=self._budgets[stage],

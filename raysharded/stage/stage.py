@@ -20,7 +20,9 @@ from raysharded.kernels.fallback import TorchKernels
 from raysharded.kernels.interface import (
     BLOCK_TOKENS,
     FUSED_ROWS,
+    Cache,
     GpuTraits,
+    Int8Cache,
     Kernels,
     KernelSet,
     blocks_for,
@@ -65,6 +67,7 @@ class StageConfig:
     graphs: bool
     slab_bytes: int
     """The most of one matrix that the Triton kernels may hold dequantized."""
+    kv_int8: bool = False
 
     @property
     def load_parts(self) -> int:
@@ -77,7 +80,7 @@ class Stage:
         self._config, self._device = config, device
         self.decoder = Decoder(config.spec, _kernels(config, device), device)
         self._is_last = config.layers.stop == config.spec.layers
-        self._caches: list[Tensor] = []
+        self._caches: list[Cache] = []
         self._pool_blocks: int | None = None
         self._graphs: DecodeGraphs | None = None
         self._sampler: GraphSampler | None = None
@@ -106,8 +109,12 @@ class Stage:
         spec, self._graphs, self._caches = self._config.spec, None, []
         self._pool_blocks = None
         self._release_cached_memory()
-        shape = (2, spec.kv_heads, blocks * BLOCK_TOKENS, spec.head_size)
-        self._caches = list(self._empty(len(self._config.layers), *shape))
+        shape = (len(self._config.layers), 2, spec.kv_heads, blocks * BLOCK_TOKENS)
+        if self._config.kv_int8:
+            codes = torch.empty(*shape, spec.head_size, dtype=torch.int8, device=self._device)
+            self._caches = list(map(Int8Cache, codes, codes.new_empty(shape, dtype=torch.float32)))
+        else:
+            self._caches = list(self._empty(*shape, spec.head_size))
         self._capture()
         self._pool_blocks = blocks
 

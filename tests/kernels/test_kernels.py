@@ -5,7 +5,7 @@ import torch
 
 from raysharded.kernels import avx2
 from raysharded.kernels.fallback import TorchKernels, matmul, training
-from raysharded.kernels.interface import GpuTraits, Norm, Packing, RoutingKernels
+from raysharded.kernels.interface import GpuTraits, Int8Cache, Norm, Packing, RoutingKernels
 from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
 from tests.support import DEVICE, relative_error
 
@@ -65,6 +65,11 @@ def setup(request):
         ("4bit+order", 128, 2, 36, 576),
         ("4bit+order", 24, 2, 35, 100),
         ("8bit+order", 64, 5, 36, 192),
+        *(
+            pytest.param(method, group, rows, outputs, inputs, marks=pytest.mark.gpu)
+            for method, group in (("int4", 128), ("4bit+order", 64), ("nf4", 0))
+            for rows, outputs, inputs in ((1, 64, 64), (9, 8192, 1344), (16, 28672, 576))
+        ),
         pytest.param("early", 0, 1, 8192, 22016, marks=pytest.mark.gpu),
         pytest.param("3bit+order", 128, 8, 4096, 11008, marks=pytest.mark.gpu),
         pytest.param("int4", 128, 1, 4672, 4544, marks=pytest.mark.gpu),
@@ -214,6 +219,20 @@ def test_rotate_and_store(setup, heads, kv_heads, size, normed):
 
     assert relative_error(queries, turned[:, :heads]) < TOLERANCE[dtype]
     assert relative_error(cache, expected) < TOLERANCE[dtype]
+
+
+def test_an_int8_cache_is_written_and_read(setup):
+    kernels, dtype = setup
+    queries, dense, batch, expected = paged_case([(70, 1), (3, 20)], 4, 2, 48, dtype, DEVICE)
+    slots = dense[0, 0, :, 0].isfinite().nonzero()[:, 0].int()
+    qkv = dense[:, :, slots].flatten(0, 1).transpose(0, 1)[:, [0, 0, 1, 2, 3]].contiguous()
+    codes = torch.zeros_like(dense, dtype=torch.int8)
+    cache = Int8Cache(codes, torch.full_like(dense[..., 0], torch.nan, dtype=torch.float32))
+    still = torch.zeros(len(slots), 24, device=DEVICE)
+    kernels.rotate_and_store(qkv, (still.cos(), still.sin()), cache, slots)
+    error = (codes * cache.scales[..., None] - dense).abs() / cache.scales[..., None]
+    assert error[:, :, slots].max() < 0.501 and codes[:, :, slots].abs().amax(-1).eq(127).all()
+    assert relative_error(kernels.attention(queries, cache, batch), expected) < 2e-2
 
 
 def gradient_of(function, x, upstream):

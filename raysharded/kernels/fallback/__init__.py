@@ -8,7 +8,7 @@ from torch.nn.functional import layer_norm, rms_norm, silu
 from raysharded.kernels.fallback import training
 from raysharded.kernels.fallback.attention import PagedAttention
 from raysharded.kernels.fallback.matmul import quantized_linear, quantized_linear_backward
-from raysharded.kernels.interface import Batch, LowRank, Norm
+from raysharded.kernels.interface import Batch, Cache, LowRank, Norm, codes_and_scales
 from raysharded.kernels.quantized import QuantizedWeight
 
 
@@ -48,11 +48,12 @@ class TorchKernels:
         self,
         qkv: Tensor,
         angles: tuple[Tensor, Tensor],
-        cache: Tensor,
+        cache: Cache,
         slots: Tensor,
         norm: Norm | None = None,
     ) -> Tensor:
-        kv_heads = cache.shape[1]
+        codes, scales = codes_and_scales(cache)
+        kv_heads = codes.shape[1]
         heads = qkv.shape[1] - 2 * kv_heads
         turning = qkv[:, : heads + kv_heads]
         if norm is not None:
@@ -63,11 +64,16 @@ class TorchKernels:
         rotated = (first * cos).addcmul_(second, sin, value=-1)
         second.copy_((second * cos).addcmul_(first, sin))
         first.copy_(rotated)
-        cache.flatten(0, 1).index_copy_(1, slots.long(), qkv[:, heads:].transpose(0, 1))
+        stored, slots = qkv[:, heads:].transpose(0, 1), slots.long()
+        if scales is not None:
+            scale = stored.abs().amax(-1).float().div_(127).add_(1e-30)
+            scales.flatten(0, 1).index_copy_(1, slots, scale)
+            stored = (stored / scale[..., None]).round_().to(codes.dtype)
+        codes.flatten(0, 1).index_copy_(1, slots, stored)
         return qkv[:, :heads]
 
     def attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, window: int | None = None
+        self, queries: Tensor, cache: Cache, batch: Batch, window: int | None = None
     ) -> Tensor:
         # Every layer of a step shares one tiling.
         if self._attention is None or self._attention.batch is not batch:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import BLOCK_TOKENS, Batch
+from raysharded.kernels.interface import BLOCK_TOKENS, Batch, Cache, codes_and_scales
 
 _QUERY_TILE = 128
 _KEY_TILE = 1024
@@ -41,7 +41,7 @@ class PagedAttention:
         self.batch = batch
         self._tiles = list(self._cut())
 
-    def __call__(self, queries: Tensor, cache: Tensor, window: int | None) -> Tensor:
+    def __call__(self, queries: Tensor, cache: Cache, window: int | None) -> Tensor:
         out = queries.new_empty(queries.shape)
         for tile in self._tiles:
             out[tile.tokens] = self._attend(queries[tile.tokens], cache, tile, window)
@@ -67,8 +67,8 @@ class PagedAttention:
                     slice(first, last), positions[None], tables, last + offset, first + offset + 1
                 )
 
-    def _attend(self, queries: Tensor, cache: Tensor, tile: _Tile, window: int | None) -> Tensor:
-        _, kv_heads, _, size = cache.shape
+    def _attend(self, queries: Tensor, cache: Cache, tile: _Tile, window: int | None) -> Tensor:
+        _, kv_heads, _, size = codes_and_scales(cache)[0].shape
         sequences, length = tile.positions.shape
         # [KV heads, sequences, queries * heads per KV head, size]
         q = queries.reshape(sequences, length, kv_heads, -1, size).permute(2, 0, 1, 3, 4)
@@ -92,7 +92,7 @@ class PagedAttention:
     def _part(
         self,
         q: Tensor,
-        cache: Tensor,
+        cache: Cache,
         tile: _Tile,
         some: range,
         window: int | None,
@@ -104,7 +104,10 @@ class PagedAttention:
         read = torch.minimum(wanted, tile.positions[:, -1:])
         slots = self.batch.blocks[tile.table_starts + read // BLOCK_TOKENS] * BLOCK_TOKENS
         slots = slots + read % BLOCK_TOKENS
-        gathered = cache.flatten(0, 1).index_select(1, slots.flatten()).float()
+        codes, scales = codes_and_scales(cache)
+        gathered = codes.flatten(0, 1).index_select(1, slots.flatten()).float()
+        if scales is not None:
+            gathered.mul_(scales.flatten(0, 1).index_select(1, slots.flatten())[..., None])
         keys, values = gathered.view(2, -1, *slots.shape, q.shape[-1])
 
         scores = q @ keys.mT

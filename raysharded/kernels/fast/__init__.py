@@ -6,11 +6,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.fast import elementwise, low_rank, training
+from raysharded.kernels.fast import elementwise, few_rows, low_rank, training
 from raysharded.kernels.fast.attention import paged_attention
 from raysharded.kernels.fast.dequantize import dequantized_linear, dequantized_linear_backward
 from raysharded.kernels.fast.matmul import FusedMatmul
-from raysharded.kernels.interface import FUSED_ROWS, Batch, GpuTraits, Routing
+from raysharded.kernels.interface import FUSED_ROWS, Batch, Cache, GpuTraits, Routing
 from raysharded.kernels.quantized import QuantizedWeight
 
 
@@ -31,6 +31,9 @@ class TritonKernels:
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         x = elementwise.reorder(x, weight.order)
+        tiling = x.is_cuda and few_rows.choose(len(x), weight, self._processors)
+        if tiling and (out := few_rows.multiply(x, weight, tiling)) is not None:
+            return out
         if len(x) <= FUSED_ROWS and weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
             return self._fused(x, weight)
         return dequantized_linear(x, weight, self._slab_bytes)
@@ -43,6 +46,6 @@ class TritonKernels:
         return self._fused(elementwise.reorder(x, stack.order, routing.experts), stack, routing)
 
     def attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, window: int | None = None
+        self, queries: Tensor, cache: Cache, batch: Batch, window: int | None = None
     ) -> Tensor:
         return paged_attention(queries, cache, batch, window, self._processors)

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.interface import BLOCK_TOKENS, Batch
+from raysharded.kernels.fast.overlap import OVERLAP, await_predecessor
+from raysharded.kernels.interface import BLOCK_TOKENS, Batch, Cache, codes_and_scales
 
-_MAX_SPLITS = 16
+_MAX_SPLITS = 32
 _DECODE_ROWS = 16
 
 
@@ -17,6 +18,7 @@ _DECODE_ROWS = 16
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
     query_starts: tl.tensor,
@@ -38,6 +40,7 @@ def _attend(
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """A row is a (token, query head) pair; the heads that share a KV head share its reads."""
+    await_predecessor()
     sequence = first_sequence + tl.program_id(2)
     kv_head, split = tl.program_id(1) // splits, tl.program_id(1) % splits
     first_token = tl.load(query_starts + sequence)
@@ -63,8 +66,11 @@ def _attend(
         oldest = tl.maximum(context - length + first_row // GROUP + 1 - WINDOW, 0) // PAGE * PAGE
     share = tl.cdiv(tl.cdiv(seen - oldest, splits), BLOCK_KEYS) * BLOCK_KEYS
     stop = tl.minimum(seen, oldest + (split + 1) * share)
-    keys = cache + kv_head.to(tl.int64) * pool_slots * SIZE
-    values = cache + (KV_HEADS + kv_head).to(tl.int64) * pool_slots * SIZE
+    first_key, first_value = (
+        kv_head.to(tl.int64) * pool_slots,
+        (KV_HEADS + kv_head).to(tl.int64) * pool_slots,
+    )
+    keys, values = cache + first_key * SIZE, cache + first_value * SIZE
 
     peak = tl.full((BLOCK_ROWS,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_ROWS,), tl.float32)
@@ -74,7 +80,9 @@ def _attend(
         slot = tl.load(table + key // PAGE, key < stop, 0).to(tl.int64) * PAGE + key % PAGE
         at = slot[:, None] * SIZE + lane
         written = (key < stop)[:, None] & (lane < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0.0))) * scale
+        scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0).to(q.dtype))) * scale
+        if scales is not None:
+            scores *= tl.load(scales + first_key + slot, key < stop, 0.0)[None, :]
         visible = key[None, :] <= position[:, None]
         if WINDOW is not None:
             visible &= key[None, :] > position[:, None] - WINDOW
@@ -83,7 +91,9 @@ def _attend(
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        v = tl.load(values + at, written, 0.0)
+        v = tl.load(values + at, written, 0)
+        if scales is not None:
+            v = (v * tl.load(scales + first_value + slot, key < stop, 0.0)[:, None]).to(q.dtype)
         weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None])
         peak = new_peak
 
@@ -104,6 +114,7 @@ def _merge(
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
+    await_predecessor()
     split, lane = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_SIZE)
     part = tl.program_id(0) * splits + split
     logs = tl.load(log_totals + part, split < splits, -float("inf"))
@@ -115,10 +126,11 @@ def _merge(
 
 
 def paged_attention(
-    queries: Tensor, cache: Tensor, batch: Batch, window: int | None, processors: int
+    queries: Tensor, cache: Cache, batch: Batch, window: int | None, processors: int
 ) -> Tensor:
     _, heads, size = queries.shape
-    _, kv_heads, pool_slots, _ = cache.shape
+    codes, scales = codes_and_scales(cache)
+    _, kv_heads, pool_slots, _ = codes.shape
     group, block_size = heads // kv_heads, max(16, triton.next_power_of_2(size))
     # Two stages of key and value tiles must fit the 99 KB of shared memory in consumer GPUs.
     block_keys = 64 if block_size <= 128 else 32
@@ -128,12 +140,13 @@ def paged_attention(
         grid: tuple[int, int, int], first: int, rows: int, into: Tensor, logs: Tensor | None
     ) -> None:
         _attend[grid](
-            *(queries, cache, into, logs),
+            *(queries, codes, scales, into, logs),
             *(batch.query_starts, batch.context_lengths, batch.table_starts, batch.blocks),
             *(first, pool_slots, grid[1] // kv_heads, math.log2(math.e) / math.sqrt(size)),
             *(queries.stride(0), kv_heads, group, size, BLOCK_TOKENS, window),
             *(rows, block_keys, block_size),
             num_stages=3,
+            launch_pdl=OVERLAP,
         )
 
     if batch.decodes:
@@ -146,7 +159,9 @@ def paged_attention(
             logs = queries.new_empty(batch.decodes * heads, splits, dtype=torch.float32)
             parts = logs.new_empty(*logs.shape, size)
             launch((tiles, kv_heads * splits, batch.decodes), 0, _DECODE_ROWS, parts, logs)
-            _merge[(len(logs),)](parts, logs, out, splits, size, _MAX_SPLITS, block_size)
+            _merge[(len(logs),)](
+                parts, logs, out, splits, size, _MAX_SPLITS, block_size, launch_pdl=OVERLAP
+            )
     if prefills := len(batch.context_lengths) - batch.decodes:
         rows = 64
         tiles = -(-batch.longest_query * group // rows)

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.interface import Norm
+from raysharded.kernels.fast.overlap import OVERLAP, await_predecessor
+from raysharded.kernels.interface import Cache, Norm, codes_and_scales
 
 
 @triton.jit
@@ -23,8 +24,9 @@ def _add_norm(
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0) * WIDTH + column
-    values = tl.load(x + at, inside, 0.0)
     gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    await_predecessor()
+    values = tl.load(x + at, inside, 0.0)
     if residual is not None:
         # Rounded before the norm, as it would be at a cut between stages.
         values += tl.load(residual + at, inside, 0.0)
@@ -45,7 +47,17 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Te
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
     _add_norm[(rows,)](
-        x, residual, norm.weight, norm.bias, normed, total, norm.eps, width, block, num_warps=warps
+        x,
+        residual,
+        norm.weight,
+        norm.bias,
+        normed,
+        total,
+        norm.eps,
+        width,
+        block,
+        num_warps=warps,
+        launch_pdl=OVERLAP,
     )
     return normed, total
 
@@ -57,6 +69,7 @@ def _gated_silu(
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
+    await_predecessor()
     gate = tl.load(gate_up + row * 2 * WIDTH + column, inside).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + column, inside).to(tl.float32)
     tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
@@ -65,7 +78,7 @@ def _gated_silu(
 def gated_silu(gate_up: Tensor) -> Tensor:
     rows, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
     out = gate_up.new_empty(rows, width)
-    _gated_silu[(rows, -(-width // block))](gate_up, out, width, block)
+    _gated_silu[(rows, -(-width // block))](gate_up, out, width, block, launch_pdl=OVERLAP)
     return out
 
 
@@ -75,6 +88,7 @@ def _rotate_and_store(
     cos: tl.tensor,
     sin: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     slots: tl.tensor,
     gains: tl.tensor,
     eps: float,
@@ -85,6 +99,7 @@ def _rotate_and_store(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
+    await_predecessor()
     token = tl.program_id(0)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     lane = tl.arange(0, BLOCK_HALF)[None, :]
@@ -106,8 +121,13 @@ def _rotate_and_store(
 
     tl.store(source, first, inside & (head < HEADS))
     tl.store(source + HALF, second, inside & (head < HEADS))
-    target = cache + ((head - HEADS).to(tl.int64) * pool_slots + slot) * 2 * HALF + lane
-    cached = inside & (tl.where(head >= HEADS, slot, -1) >= 0)
+    place = (head - HEADS).to(tl.int64) * pool_slots + slot
+    is_cached = (head < HEADS + 2 * KV_HEADS) & (tl.where(head >= HEADS, slot, -1) >= 0)
+    if scales is not None:
+        scale = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1)[:, None] / 127 + 1e-30
+        tl.store(scales + place, scale, is_cached)
+        first, second = tl.floor(first / scale + 0.5), tl.floor(second / scale + 0.5)
+    target, cached = cache + place * 2 * HALF + lane, is_cached & (lane < HALF)
     tl.store(target, first, cached)
     tl.store(target + HALF, second, cached)
 
@@ -115,18 +135,20 @@ def _rotate_and_store(
 def rotate_and_store(
     qkv: Tensor,
     angles: tuple[Tensor, Tensor],
-    cache: Tensor,
+    cache: Cache,
     slots: Tensor,
     norm: Norm | None = None,
 ) -> Tensor:
     tokens, all_heads, size = qkv.shape
-    _, kv_heads, pool_slots, _ = cache.shape
+    codes, scales = codes_and_scales(cache)
+    _, kv_heads, pool_slots, _ = codes.shape
     heads, half, block_heads = all_heads - 2 * kv_heads, size // 2, 16
     _rotate_and_store[(tokens, -(-all_heads // block_heads))](
-        *(qkv, *angles, cache, slots),
+        *(qkv, *angles, codes, scales, slots),
         *((norm.weight, norm.eps) if norm else (None, 0.0)),
         pool_slots,
         *(heads, kv_heads, half, block_heads, triton.next_power_of_2(half)),
+        launch_pdl=OVERLAP,
     )
     return qkv[:, :heads]
 
@@ -143,6 +165,7 @@ def _reorder(
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
+    await_predecessor()
     if experts is not None:
         order += tl.load(experts + row) * WIDTH
     source = tl.load(order + column, inside, 0)
@@ -155,5 +178,5 @@ def reorder(x: Tensor, order: Tensor | None, experts: Tensor | None = None) -> T
         return x
     (rows, width), block = x.shape, 512
     out = torch.empty_like(x)
-    _reorder[(rows, -(-width // block))](x, order, experts, out, width, block)
+    _reorder[(rows, -(-width // block))](x, order, experts, out, width, block, launch_pdl=OVERLAP)
     return out
