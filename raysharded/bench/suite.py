@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
@@ -14,17 +14,19 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from raysharded.bench import memory, stepwise
+from raysharded.bench import memory, speculation, stepwise
+from raysharded.bench.llama_cpp import LlamaCpp
 from raysharded.bench.ours import Ours
 from raysharded.bench.perplexity import WINDOW
 from raysharded.bench.report import Report, Row, System, Workload
 from raysharded.bench.serving import ServingBench
+from raysharded.bench.static_decoder import StaticDecoder
 from raysharded.bench.training import TrainingBench
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError, summary
 from raysharded.launch import Blueprint
 from raysharded.runtime import Runtime
-from raysharded.stage.device import copy_bandwidth, usable_cores
+from raysharded.stage.device import copy_bandwidth, describe_gpu, usable_cores
 from raysharded.stage.device_memory import ALLOCATOR_ENV
 from raysharded.training.output import Output
 from raysharded.training.recipe import cutoff_for
@@ -39,7 +41,7 @@ class Suite:
         self._options = options.model_copy(update={"prefix_cache": False})
         self._adapter, self._in_process = adapter, in_process
 
-    def speed(self, workload: Workload, peers: bool) -> Report:
+    def speed(self, workload: Workload, peers: Collection[str]) -> Report:
         blueprint = Blueprint(self._options)
         blueprint.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
         device = self._peer_device
@@ -48,7 +50,14 @@ class Suite:
         with self._running(blueprint) as (runtime, report):
             report.bandwidth_bytes_per_second, report.workload = bandwidth, workload
             _measure(self._ours(runtime), vocabulary, report)
-        if peers:
+        spec = blueprint.checkpoint.spec
+        if "torch-int4" in peers and device.type == "cuda":
+            with _as_a_peer(StaticDecoder.name, report), torch.cuda.device(device):
+                _measure(StaticDecoder(spec, device), vocabulary, report)
+        if "llama.cpp" in peers and device.type == "cpu":
+            with _as_a_peer(LlamaCpp.name, report), TemporaryDirectory() as folder:
+                _measure(LlamaCpp(spec, folder), vocabulary, report)
+        if "transformers" in peers:
             from raysharded.bench.peers import Transformers
 
             def measure(name: str, dtype: torch.dtype, nf4: bool) -> None:
@@ -56,6 +65,29 @@ class Suite:
                 _measure(peer, vocabulary, report)
 
             _with_each_peer("transformers", measure, runtime.plan.dtype, report)
+        return report
+
+    def matmul(self, rows: list[int], peers: bool) -> Report:
+        device, spec = self._peer_device, Blueprint(self._options).checkpoint.spec
+        info = describe_gpu(device.index) if device.type == "cuda" else None
+        if not info or info.obstacle:
+            raise InputError(
+                f"--matmul needs a GPU with Triton{f': {info.obstacle}' if info else ''}."
+            )
+        from raysharded.bench.matmul import race
+
+        with torch.cuda.device(device):
+            report = Report(info.name, bandwidth_bytes_per_second=(rate := copy_bandwidth(device)))
+            report.rows += race(spec, rows, device, rate, peers)
+        return report
+
+    def speculation(self, workload: Workload) -> Report:
+        options = self._options.model_copy(update={"speculate": self._options.speculate or 8})
+        (blueprint := Blueprint(options)).preflight().need_tokenizer()
+        with self._running(blueprint) as (runtime, report):
+            report.comparisons += speculation.compare(
+                runtime, workload.new_tokens, workload.repeats
+            )
         return report
 
     def training(self, options: TrainOptions, repeats: int, peers: bool) -> Report:
@@ -134,18 +166,24 @@ def _with_each_peer(
     ours: torch.dtype,
     report: Report,
 ) -> None:
-    """Dense in 16 bits, and in NF4 with our activations."""
+    """Dense in 16 bits and with our activations, and in NF4 with those."""
     dense = torch.float16 if ours == torch.float16 else torch.bfloat16
-    for dtype, nf4 in ((dense, False), (ours, True)):
+    for dtype, nf4 in dict.fromkeys(((dense, False), (ours, False), (ours, True))):
         name = f"{library}{' + bitsandbytes nf4,' * nf4} {str(dtype).removeprefix('torch.')}"
         if nf4 and find_spec("bitsandbytes") is None:
             report.skipped[name] = "bitsandbytes is not installed"
             continue
-        _free_memory()
-        try:
+        with _as_a_peer(name, report):
             measure(name, dtype, nf4)
-        except Exception as error:  # Typically, the model does not fit one device.
-            report.skipped[name] = summary(error)
+
+
+@contextmanager
+def _as_a_peer(name: str, report: Report) -> Iterator[None]:
+    _free_memory()
+    try:
+        yield
+    except Exception as error:  # Typically, the model does not fit one device.
+        report.skipped[name] = summary(error)
 
 
 def _measure(system: System, vocabulary: int, report: Report) -> None:

@@ -23,34 +23,38 @@ def run(arguments: Namespace) -> None:
     if arguments.text and not stepwise:
         raise InputError("--text goes with --tokens or --check.")
     options = options_from(arguments, LoadOptions)
-    if arguments.serving is not None and (stepwise or arguments.memory or options.adapter):
-        raise InputError("--serving does not go with --tokens, --check, --memory or --adapter.")
     training = training_options_from(arguments)
-    if arguments.train and (
-        stepwise or arguments.memory or options.adapter or arguments.serving is not None
-    ):
-        raise InputError(
-            "--train does not go with --tokens, --check, --memory, --serving or --adapter."
-        )
+    _check_modes(arguments, options)
     suite = Suite(options, chosen_adapter(arguments, options), arguments.in_process)
+    sizes = (arguments.prompt_tokens, arguments.new_tokens, arguments.batches)
+    workload = Workload(*sizes, arguments.repeats)
     if arguments.train:
-        report = suite.training(training, arguments.repeats, peers=not arguments.no_peers)
+        report = suite.training(training, arguments.repeats, "transformers" in arguments.peers)
     elif stepwise:
         text = (arguments.text, arguments.seed)
         report = suite.stepwise(arguments.tokens, *text, arguments.check, arguments.memory)
     elif arguments.memory:
         report = suite.memory()
+    elif arguments.matmul:
+        report = suite.matmul(arguments.batches, bool(arguments.peers))
+    elif arguments.speculation:
+        report = suite.speculation(workload)
+    elif arguments.serving is not None:
+        report = suite.serving(workload, arguments.serving or SERVING_CASES)
     else:
-        sizes = (arguments.prompt_tokens, arguments.new_tokens, arguments.batches)
-        workload = Workload(*sizes, arguments.repeats)
-        if arguments.serving is None:
-            report = suite.speed(workload, peers=not arguments.no_peers)
-        else:
-            report = suite.serving(workload, arguments.serving or SERVING_CASES)
+        report = suite.speed(workload, arguments.peers)
     if arguments.json:
         print(json.dumps(asdict(report)))
     else:
         _print(report)
+
+
+def _check_modes(arguments: Namespace, options: LoadOptions) -> None:
+    given = vars(arguments) | {"serving": arguments.serving is not None, "adapter": options.adapter}
+    alone = [name for name in ("train", "serving", "matmul", "speculation") if given[name]]
+    others = [name for name in ("tokens", "check", "memory", "adapter") if given[name]]
+    if alone and (clashes := alone[1:] + others):
+        raise InputError(f"--{alone[0]} does not go with --{clashes[0]}.")
 
 
 def _print(report: Report) -> None:

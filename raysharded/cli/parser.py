@@ -24,6 +24,7 @@ from raysharded.errors import InputError
 
 log = logging.getLogger(__name__)
 
+PEERS = ["transformers", "torch-int4", "llama.cpp"]
 SERVING_CASES = ["http", "prefix", "adapters"]
 SIZING_SETTINGS = (
     "lora_r",
@@ -170,7 +171,8 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     )
     add("--repeats", type=_count, default=3, metavar="N", help="runs per median; default: 3")
     add("--in-process", action="store_true", help="run the stages in this process, without Ray")
-    add("--no-peers", action="store_true", help="measure raysharded alone")
+    add("--peers", nargs="+", choices=PEERS, default=PEERS, help="default: all that can run here")
+    add("--no-peers", dest="peers", action="store_const", const=[], help="measure raysharded alone")
     add = parser.add_argument_group("instead of prefill and decode").add_argument
     add(
         "--serving",
@@ -178,6 +180,8 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         choices=[*SERVING_CASES, "memory"],
         help="what each costs or saves; default: all but memory",
     )
+    add("--matmul", action="store_true", help="one layer's matmuls on a GPU; --batches are rows")
+    add("--speculation", action="store_true", help="what --speculate gains and costs")
     add("--memory", action="store_true", help="fill the context and the batch; compare to the plan")
     add("--tokens", type=_count, metavar="N", help="time a text of N tokens, one at a time")
     add("--check", action="store_true", help="with that, its perplexity; N defaults to 2048")

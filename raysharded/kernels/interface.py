@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from raysharded.kernels.quantized import QuantizedWeight
@@ -24,6 +25,11 @@ class GpuTraits(NamedTuple):
     processors: int
     shared_memory: int
     """Bytes on each processor."""
+
+    @classmethod
+    def of(cls, device: torch.device) -> GpuTraits:
+        gpu = torch.cuda.get_device_properties(device)
+        return cls(gpu.multi_processor_count, gpu.shared_memory_per_multiprocessor)
 
 
 _Counts = TypeVar("_Counts", int, np.ndarray)

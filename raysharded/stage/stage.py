@@ -266,6 +266,4 @@ def _kernels(config: StageConfig, device: torch.device) -> Kernels:
         return Avx2Kernels() if config.kernels == "AVX2" else TorchKernels()
     from raysharded.kernels.fast import TritonKernels
 
-    gpu = torch.cuda.get_device_properties(device)
-    traits = GpuTraits(gpu.multi_processor_count, gpu.shared_memory_per_multiprocessor)
-    return TritonKernels(device, traits, config.slab_bytes)
+    return TritonKernels(device, GpuTraits.of(device), config.slab_bytes)

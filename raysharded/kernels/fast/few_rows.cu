@@ -16,7 +16,12 @@ constexpr u32 MAGIC = 0x64006400, ONES = 0x3c003c00;  // Or into 1,024.
 #endif
 
 #ifdef CODEBOOK
-__device__ const unsigned short codebook[16] = {CODEBOOK};
+// Chosen among constants, since a table in memory would have to be waited for.
+__device__ inline u32 value_of(u32 code) {
+    constexpr unsigned long long fours[] = {CODEBOOK};
+    const auto four = code & 8 ? (code & 4 ? fours[3] : fours[2]) : code & 4 ? fours[1] : fours[0];
+    return four >> code % 4 * 16 & 0xffff;
+}
 constexpr int TABLE_WORDS = 256 * 32;  // Each byte's two values, once for every bank.
 #else
 constexpr int TABLE_WORDS = 0;
@@ -163,7 +168,7 @@ few_rows(const uint2 *x, const uint2 *codes, const SCALE *scales, const unsigned
         if (warp + i * WARPS < steps) load_weights(ahead[i], warp + i * WARPS);
 #ifdef CODEBOOK
     for (u32 i = threadIdx.x; i < TABLE_WORDS / 4; i += THREADS) {
-        const u32 pair = codebook[i / 8 % 16] | codebook[i / 128] << 16;
+        const u32 pair = value_of(i / 8 % 16) | value_of(i / 128) << 16;
         ((uint4 *)shared)[i] = {pair, pair, pair, pair};
     }
     __syncthreads();

@@ -70,8 +70,8 @@ def binary_for(
         "GROUP_STEPS": encoding.group_size // _STEP,
     }
     if encoding.codebook:
-        bits = torch.tensor(encoding.codebook, dtype=dtype).view(torch.uint16).tolist()
-        definitions["CODEBOOK"] = ", ".join(map(str, bits))
+        bits = torch.tensor(encoding.codebook, dtype=dtype).view(torch.uint64).tolist()
+        definitions["CODEBOOK"] = ", ".join(f"{four}ull" for four in bits)
     source = Path(__file__).with_suffix(".cu").read_text()
     return nvrtc.compile_for(source, definitions, capability)
 

@@ -1,0 +1,94 @@
+"""llama.cpp on the CPU, timed by its own benchmark on random Q4_0 weights of the same shape."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from raysharded.errors import InputError, RayShardedError
+from raysharded.model.spec import ModelSpec
+from raysharded.stage.device import usable_cores
+
+_PROGRAM = "llama-batched-bench"
+_BLOCK_BYTES = {"Q4_0": 18, "Q8_0": 34}  # A float16 scale, and 32 codes.
+
+
+class LlamaCpp:
+    name = "llama.cpp Q4_0"
+
+    def __init__(self, spec: ModelSpec, folder: str) -> None:
+        if not (shutil.which(_PROGRAM) and find_spec("gguf")):
+            raise InputError(f"it needs {_PROGRAM} on the PATH, and the gguf package")
+        if spec.mixture or spec.family.parallel or spec.hidden % 32 or spec.intermediate % 32:
+            raise InputError("it is given only Llama's layers, with widths in multiples of 32")
+        self._file = Path(folder, "random.gguf")
+        self.weight_bytes = _write_random_model(spec, self._file)
+        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * 2
+
+    def time_prefill(self, prompt: list[int]) -> float:
+        return self._run(1, len(prompt), 1)["t_pp"]
+
+    def time_decode(self, prompts: list[list[int]], new_tokens: int) -> float:
+        return self._run(len(prompts), len(prompts[0]), new_tokens)["t_tg"]
+
+    def _run(self, batch: int, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
+        flags = {"-m": self._file, "-t": len(usable_cores()), "--output-format": "jsonl", "-ngl": 0}
+        flags |= {"-npp": prompt_tokens, "-ntg": new_tokens, "-npl": batch}
+        flags["-c"] = batch * (prompt_tokens + new_tokens)
+        command = [_PROGRAM, *(str(word) for flag in flags.items() for word in flag)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        for line in done.stdout.splitlines():
+            if line.startswith("{"):
+                return json.loads(line)
+        last_words = done.stderr.strip().rpartition("\n")[2]
+        raise RayShardedError(f"{_PROGRAM} gave no result: {last_words}")
+
+
+def _write_random_model(spec: ModelSpec, file: Path) -> int:
+    """The bytes of its weights. The embedding is the head too, and is in 8 bits."""
+    import gguf
+
+    writer, chance, total = gguf.GGUFWriter(file, "llama"), np.random.default_rng(0), 0
+    writer.add_tokenizer_model("no_vocab")
+    writer.add_layer_norm_rms_eps(spec.norm_eps)
+    for key, value in {
+        "vocab_size": spec.vocabulary,
+        "context_length": spec.context,
+        "block_count": spec.layers,
+        "embedding_length": spec.hidden,
+        "feed_forward_length": spec.intermediate,
+        "attention.head_count": spec.heads,
+        "attention.head_count_kv": spec.kv_heads,
+        "attention.key_length": spec.head_size,
+        "attention.value_length": spec.head_size,
+    }.items():
+        writer.add_uint32(f"llama.{key}", value)
+
+    def add(name: str, outputs: int, inputs: int, kind: str = "Q4_0") -> int:
+        blocks = chance.integers(256, size=(outputs, inputs // 32, _BLOCK_BYTES[kind]), dtype="u1")
+        blocks[..., :2] = np.array([inputs**-0.5 / 8], np.float16).view(np.uint8)
+        rows = blocks.reshape(outputs, -1)
+        writer.add_tensor(f"{name}.weight", rows, raw_dtype=gguf.GGMLQuantizationType[kind])
+        return rows.nbytes
+
+    hidden, inner, gain = spec.hidden, spec.intermediate, np.ones(spec.hidden, np.float32)
+    mixed, shared = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    shapes = {"attn_q": (mixed, hidden), "attn_k": (shared, hidden), "attn_v": (shared, hidden)}
+    shapes |= {"attn_output": (hidden, mixed), "ffn_down": (hidden, inner)}
+    shapes |= {"ffn_gate": (inner, hidden), "ffn_up": (inner, hidden)}
+    for layer in range(spec.layers):
+        total += sum(add(f"blk.{layer}.{name}", *shape) for name, shape in shapes.items())
+        for norm in ("attn_norm", "ffn_norm"):
+            writer.add_tensor(f"blk.{layer}.{norm}.weight", gain)
+    writer.add_tensor("output_norm.weight", gain)
+    total += add("token_embd", spec.vocabulary, hidden, "Q8_0")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return total
