@@ -24,6 +24,11 @@ class Encoding:
     codebook: tuple[float, ...] | None = None
     """None means that a code stands for itself."""
 
+    @property
+    def is_plain_4_bit(self) -> bool:
+        """With either a codebook or whole zero points, which the fastest kernels need."""
+        return self.bits == 4 and self.zero_dtype == (None if self.codebook else torch.uint8)
+
     def nbytes(self, outputs: int, inputs: int) -> int:
         strips, groups = -(-inputs // STRIP), -(-inputs // self.group_size)
         group_bytes = sum(dtype.itemsize for dtype in (self.scale_dtype, self.zero_dtype) if dtype)

@@ -14,7 +14,7 @@ from statistics import median
 import psutil
 import torch
 
-from raysharded.kernels import avx2
+from raysharded.kernels.x86 import library
 from raysharded.stage import container
 
 _SMALLEST_CONTEXT_BYTES = 256 * 2**20
@@ -42,7 +42,7 @@ class DeviceInfo:
 def describe_cpu(cores: int, node: str = "") -> DeviceInfo:
     available, allowed = psutil.virtual_memory().available, container.free_memory()
     available = available if allowed is None else min(available, allowed)
-    return DeviceInfo("cpu", "CPU", node, available, cores, obstacle=avx2.obstacle())
+    return DeviceInfo("cpu", "CPU", node, available, cores, obstacle=library.obstacle())
 
 
 def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:

@@ -15,7 +15,6 @@ from raysharded.checkpoint.containers import forget_whole_files
 from raysharded.checkpoint.loader import FileWeights, RandomWeights
 from raysharded.checkpoint.storage import Storage
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.kernels.avx2 import Avx2Kernels
 from raysharded.kernels.fallback import TorchKernels
 from raysharded.kernels.interface import (
     BLOCK_TOKENS,
@@ -27,6 +26,7 @@ from raysharded.kernels.interface import (
     KernelSet,
     blocks_for,
 )
+from raysharded.kernels.x86 import Avx2Kernels
 from raysharded.model.decoder import Decoder, Inputs
 from raysharded.model.linear import Lora
 from raysharded.model.spec import ModelSpec

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raysharded.kernels import avx2
+from raysharded.kernels import x86
 from raysharded.kernels.fallback import TorchKernels, matmul, training
 from raysharded.kernels.interface import GpuTraits, Int8Cache, Norm, Packing, RoutingKernels
 from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
@@ -28,9 +28,11 @@ def setup(request):
     if kind == "torch":
         return TorchKernels(), dtype
     if kind == "avx2":
-        if reason := avx2.obstacle() or (DEVICE.type != "cpu" and "the inputs are on the GPU"):
+        if reason := x86.library.obstacle() or (
+            DEVICE.type != "cpu" and "the inputs are on the GPU"
+        ):
             pytest.skip(reason)
-        return avx2.Avx2Kernels(), dtype
+        return x86.Avx2Kernels(), dtype
     # Older interpreters do not work with current NumPy.
     pytest.importorskip("triton", minversion="3.6" if DEVICE.type == "cuda" else "3.8")
     from raysharded.kernels.fast import TritonKernels
@@ -46,6 +48,9 @@ def setup(request):
         ("int4", 128, 17, 132, 576),  # A short last group.
         ("int4", 32, 70, 36, 160),
         ("int4", 4096, 3, 8, 1056),  # One group per row.
+        ("int4", 128, 1, 48, 576),
+        ("4bit", 32, 8, 16, 96),
+        ("nf4", 0, 4, 32, 192),
         ("int4", 20, 3, 37, 91),
         ("int4", 64, 2, 35, 100),
         ("int4", 128, 130, 70, 576),

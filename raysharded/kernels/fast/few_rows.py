@@ -37,8 +37,7 @@ def choose(rows: int, weight: QuantizedWeight, processors: int) -> Tiling | None
     encoding = weight.encoding
     if (
         rows > _MOST_ROWS
-        or encoding.bits != 4
-        or encoding.zero_dtype != (None if encoding.codebook else torch.uint8)
+        or not encoding.is_plain_4_bit
         or any(size % _STEP for size in (weight.outputs, weight.inputs, encoding.group_size))
     ):
         return None
