@@ -91,7 +91,8 @@ void wide_linear(const float *x, const uint8_t *codes, const void *scales, const
     const Problem p = {x,       group_sums, codes,            zeros,  scales,    out,
                        outputs, strips,     strips_per_group, groups, scale_kind};
     const __m512 whole = _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-    const __m512 table = codebook ? _mm512_loadu_ps(codebook) : whole - (float)MIDDLE;
+    __m512 table = whole - (float)MIDDLE;
+    if (codebook) table = _mm512_loadu_ps(codebook);
 #pragma omp parallel for num_threads(threads)
     for (int first = 0; first < outputs; first += TILE)
         for (int row = 0; row < rows; row += 3) {
