@@ -100,7 +100,7 @@ class Stage:
             # Compiling, and any lack of memory, should come before traffic. The matmul has a
             # variant for each of these row counts.
             most = self._config.limits.step_tokens
-            for tokens in (most, *(rows for rows in (FUSED_ROWS, 64, 32, 16) if rows < most)):
+            for tokens in (most, *(rows for rows in (FUSED_ROWS, 64, 32, 16, 8) if rows < most)):
                 self._rehearse(tokens)
         yield
 

@@ -162,10 +162,8 @@ few_rows(const uint2 *x, const uint2 *codes, const SCALE *scales, const unsigned
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
-    Operands ahead[DEPTH] = {};
-#pragma unroll
-    for (int i = 0; i < DEPTH; i++)
-        if (warp + i * WARPS < steps) load_weights(ahead[i], warp + i * WARPS);
+    Operands operands = {};
+    if (warp < steps) load_weights(operands, warp);
 #ifdef CODEBOOK
     for (u32 i = threadIdx.x; i < TABLE_WORDS / 4; i += THREADS) {
         const u32 pair = value_of(i / 8 % 16) | value_of(i / 128) << 16;
@@ -176,22 +174,15 @@ few_rows(const uint2 *x, const uint2 *codes, const SCALE *scales, const unsigned
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-#pragma unroll
-    for (int i = 0; i < DEPTH; i++)
-        if (warp + i * WARPS < steps) load_inputs(ahead[i], warp + i * WARPS);
 
+    // Other warps hide the wait for memory. Loading further ahead costs more registers than it gains.
     float totals[OCTETS][TILES][4] = {};
 #pragma unroll 1
-    for (int base = warp; base < steps; base += DEPTH * WARPS)
-#pragma unroll
-        for (int i = 0; i < DEPTH; i++) {
-            const int step = base + i * WARPS, later = step + DEPTH * WARPS;
-            if (step < steps) add_step(totals, ahead[i], shared, lane);
-            if (later < steps) {
-                load_weights(ahead[i], later);
-                load_inputs(ahead[i], later);
-            }
-        }
+    for (int step = warp; step < steps; step += WARPS) {
+        if (step > warp) load_weights(operands, step);
+        load_inputs(operands, step);
+        add_step(totals, operands, shared, lane);
+    }
 
     // The warps' sums are added in a fixed order, so that results repeat.
     float *sums = (float *)shared;

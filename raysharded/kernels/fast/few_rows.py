@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,11 @@ from raysharded.kernels.quantized import Encoding, QuantizedWeight
 log = logging.getLogger(__name__)
 
 _STEP = 64
-_MOST_ROWS = 16
+# The winners of a sweep on an H100, by the most outputs per processor that each is for.
+_TILINGS = {
+    1: {32: (1, 16, 2), 64: (2, 16, 2), 192: (4, 8, 3), 256: (2, 8, 3), math.inf: (4, 8, 3)},
+    2: {32: (2, 16, 1), 64: (4, 16, 1), 192: (4, 8, 2), 256: (4, 4, 4), math.inf: (4, 8, 2)},
+}
 
 
 class Tiling(NamedTuple):
@@ -26,8 +31,6 @@ class Tiling(NamedTuple):
     tiles: int
     """A block's outputs, in sixteens: 1, 2 or 4."""
     warps: int
-    depth: int
-    """Steps whose loads are under way at once."""
     resident: int
     """Blocks that must fit a processor together."""
 
@@ -36,12 +39,13 @@ def choose(rows: int, weight: QuantizedWeight, processors: int) -> Tiling | None
     """None where the Triton kernel is needed, or is faster."""
     encoding = weight.encoding
     if (
-        rows > _MOST_ROWS
+        (octets := -(-rows // 8)) not in _TILINGS
         or not encoding.is_plain_4_bit
         or any(size % _STEP for size in (weight.outputs, weight.inputs, encoding.group_size))
     ):
         return None
-    return Tiling(-(-rows // 8), 2, 8, 2, 2)
+    widest = min(width for width in _TILINGS[octets] if weight.outputs <= width * processors)
+    return Tiling(octets, *_TILINGS[octets][widest])
 
 
 def multiply(x: Tensor, weight: QuantizedWeight, tiling: Tiling) -> Tensor | None:

@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.fast.overlap import OVERLAP, await_predecessor
 from raysharded.kernels.fast.unpack import load_nibble_words, nibble_program, unscaled_tile
 from raysharded.kernels.interface import GpuTraits, Routing
 from raysharded.kernels.quantized import Encoding, QuantizedWeight, codebook_on
@@ -77,7 +76,6 @@ def _matmul(
     A step stays within one group, so its scale is applied once, to the float32 result. With
     `starts`, the weights are a stack, and each of its matrices has `row_tiles` programs.
     """
-    await_predecessor()
     STRIPS: tl.constexpr = BLOCK_INPUTS // 32
     output = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     split = tl.program_id(1)
@@ -179,7 +177,6 @@ class FusedMatmul:
             *(outputs, inputs, encoding.group_size, encoding.bits),
             *(encoding.zero_dtype == torch.float32, ptx, offset),
             *(tiling.rows, tiling.outputs, block_inputs, splits, tiling.stages),
-            launch_pdl=OVERLAP,
         )
         return out
 
