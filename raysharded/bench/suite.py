@@ -11,6 +11,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import cast
 
 import torch
 
@@ -18,7 +19,7 @@ from raysharded.bench import memory, speculation, stepwise
 from raysharded.bench.llama_cpp import LlamaCpp
 from raysharded.bench.ours import Ours
 from raysharded.bench.perplexity import WINDOW
-from raysharded.bench.report import Report, Row, System, Workload
+from raysharded.bench.report import Comparison, Report, Row, System, Workload
 from raysharded.bench.serving import ServingBench
 from raysharded.bench.static_decoder import StaticDecoder
 from raysharded.bench.training import TrainingBench
@@ -79,6 +80,33 @@ class Suite:
         with torch.cuda.device(device):
             report = Report(info.name, bandwidth_bytes_per_second=(rate := copy_bandwidth(device)))
             report.rows += race(spec, rows, device, rate, peers)
+        return report
+
+    def splitting(self, workload: Workload) -> Report:
+        """One stream on the stages that were asked for, and on one."""
+        from raysharded.cluster.pipeline import RayPipeline
+
+        stages = self._options.stage_count(torch.cuda.device_count())
+        if stages < 2 or self._in_process:
+            raise InputError("--splitting needs --stages 2 or more, and no --in-process.")
+        first_gpu = self._options.gpus and self._options.gpus[:1]
+        alone = {"stages": 1, "gpus": first_gpu, "gpu_memory": None}
+        alone["num_gpus"] = self._options.num_gpus and 1
+        rows = []
+        for options in (self._options.model_copy(update=alone), self._options):
+            blueprint = Blueprint(options)
+            blueprint.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
+            with self._running(blueprint) as (runtime, report):
+                ours, prompts = self._ours(runtime), workload.prompts(1, runtime.prompts.vocabulary)
+                runs = [
+                    ours.time_decode(prompts, workload.new_tokens) for _ in range(workload.repeats)
+                ]
+                rows.append(Row(ours.name, "decode", 1, workload.new_tokens / median(runs)))
+                call = cast(RayPipeline, runtime.pipeline).time_call()
+        whole, split = (1e6 / row.tokens_per_second for row in rows)
+        case = "each extra stage per token, and a bare Ray call"
+        report.rows, each = rows, (split - whole) / (stages - 1)
+        report.comparisons = [Comparison(case, "microseconds", each, 1e6 * call)]
         return report
 
     def speculation(self, workload: Workload) -> Report:

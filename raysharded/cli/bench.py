@@ -37,6 +37,8 @@ def run(arguments: Namespace) -> None:
         report = suite.memory()
     elif arguments.matmul:
         report = suite.matmul(arguments.batches, bool(arguments.peers))
+    elif arguments.splitting:
+        report = suite.splitting(workload)
     elif arguments.speculation:
         report = suite.speculation(workload)
     elif arguments.serving is not None:
@@ -51,7 +53,8 @@ def run(arguments: Namespace) -> None:
 
 def _check_modes(arguments: Namespace, options: LoadOptions) -> None:
     given = vars(arguments) | {"serving": arguments.serving is not None, "adapter": options.adapter}
-    alone = [name for name in ("train", "serving", "matmul", "speculation") if given[name]]
+    modes = ("train", "serving", "matmul", "splitting", "speculation")
+    alone = [name for name in modes if given[name]]
     others = [name for name in ("tokens", "check", "memory", "adapter") if given[name]]
     if alone and (clashes := alone[1:] + others):
         raise InputError(f"--{alone[0]} does not go with --{clashes[0]}.")

@@ -181,6 +181,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         help="what each costs or saves; default: all but memory",
     )
     add("--matmul", action="store_true", help="one layer's matmuls on a GPU; --batches are rows")
+    add("--splitting", action="store_true", help="what each stage but the first adds to a token")
     add("--speculation", action="store_true", help="what --speculate gains and costs")
     add("--memory", action="store_true", help="fill the context and the batch; compare to the plan")
     add("--tokens", type=_count, metavar="N", help="time a text of N tokens, one at a time")

@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> None:
             raise InputError("--bandwidth and --hop-ms predict generation, so not with --train.")
     hops: list[float] = []
     plan = blueprint.plan(None if arguments.train or arguments.hop_ms else hops.append)
-    speed, basis = (None, "") if arguments.train else _predict(plan, arguments, hops)
+    speed, basis = (None, "") if arguments.train else _predict(plan, options, arguments, hops)
     if arguments.json:
         print(json.dumps(_as_json(plan) | {"prediction": speed and _speed_as_json(speed)}))
         return
@@ -54,7 +54,9 @@ def run(arguments: Namespace) -> None:
         )
 
 
-def _predict(plan: Plan, arguments: Namespace, hops: list[float]) -> tuple[Forecast, str]:
+def _predict(
+    plan: Plan, options: LoadOptions, arguments: Namespace, hops: list[float]
+) -> tuple[Forecast, str]:
     """With what it rests on."""
     devices = [stage.device for stage in plan.stages]
     if arguments.bandwidth:
@@ -69,7 +71,8 @@ def _predict(plan: Plan, arguments: Namespace, hops: list[float]) -> tuple[Forec
     if arguments.hop_ms:
         hop, origin = arguments.hop_ms / 1e3, "given"
     else:
-        hop, origin = (hops[0], "measured") if hops else (USUAL_HOP_SECONDS, "usual; see --hop-ms")
+        usual = USUAL_HOP_SECONDS[options.transport]
+        hop, origin = (hops[0], "measured") if hops else (usual, "usual; see --hop-ms")
     listed = " and ".join(dict.fromkeys(_rounded(rate / 1e9) for rate in rates))
     basis = f"{listed} GB/s ({source}) and {_rounded(hop * 1e3)} ms a hop ({origin})"
     return forecast(plan, rates, hop), basis

@@ -140,6 +140,15 @@ class RayPipeline(Pipeline):
             times.append(time.perf_counter() - began)
         return median(times) / len(self._members)
 
+    def time_call(self) -> float:
+        """Of a Ray call that does nothing."""
+        times = []
+        for _ in range(10 * _TIMED_ROUNDS):
+            began = time.perf_counter()
+            ray.get(self._members[0].actor.ping.remote())
+            times.append(time.perf_counter() - began)
+        return median(times)
+
     def silent_stage(self) -> int | None:
         check_connected()
         if self._ring:  # Calls could be held up behind a step that waits for another stage.

@@ -11,16 +11,18 @@ from raysharded.stage.stage import StageConfig
 
 UNKNOWN_GPU_BANDWIDTH = 1e12
 """About that of an RTX 3090 or 4090."""
-USUAL_HOP_SECONDS = 2.8e-3
-"""Measured between stages on one machine."""
+USUAL_HOP_SECONDS = {"auto": 0.2e-3, "object-store": 2.8e-3}
+"""By transport, between stages on one machine."""
 
 # Fitted to an H100, with 512 tokens of context.
 _USABLE_BANDWIDTH = 0.9
-_LAYER_SECONDS, _ROUTING_SECONDS = 45e-6, 60e-6
+_STAGE_SECONDS, _LAYER_SECONDS, _ROUTING_SECONDS = 150e-6, 28e-6, 60e-6
+_TRITON_LAYER_SECONDS = 12e-6
 _PYTHON_LAYER_SECONDS = 540e-6
 # The time for a weight of so many bits, as the bytes that could be read meanwhile.
 _TRITON_COST = {2: 1.75, 3: 3.2, 4: 0.57, 8: 1.6}
 _CODEBOOK_COST, _FALLBACK_COST = 0.88, 75
+_CUDA_COST, _CUDA_CODEBOOK_COST = 0.54, 0.61
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,17 @@ def load(folder, **options):
     return ShardedModel.load(folder, **{"quantize": "none", "dtype": "float32"} | options)
 
 
-@pytest.mark.parametrize(("method", "stages"), [("none", 2), ("nf4", 3)])
-def test_actors_match_transformers(tiny, method, stages):
+@pytest.mark.parametrize(
+    ("method", "stages", "transport"), [("none", 2, "object-store"), ("nf4", 3, "auto")]
+)
+def test_actors_match_transformers(tiny, method, stages, transport):
     oracle = support.load_oracle(
         tiny, support.through_bitsandbytes(method) if method != "none" else None
     )
     prompts = [support.random_prompt(length, length) for length in (200, 3, 40, 17)]
-    with load(tiny, quantize=method, stages=stages, step_tokens=64) as model:
+    options = {"stages": stages, "transport": transport, "step_tokens": 64, "speculate": 4}
+    with load(tiny, quantize=method, **options) as model:
+        assert model._runtime.pipeline.feeds_back == (transport == "auto")
         assert relative_error(model.logits(prompts[0]), oracle_logits(oracle, prompts[0])) < 1e-4
         outputs = model.generate(prompts, greedy(16))
         assert [o.token_ids for o in outputs] == [oracle_greedy(oracle, p, 16) for p in prompts]
@@ -70,8 +74,14 @@ def test_a_real_model_matches_transformers(smollm):
     assert "Paris" in output.text
 
 
-def test_a_stage_that_raises_lives_on(tiny, oracle):
+@pytest.mark.parametrize("blocked", [False, True])
+def test_a_stage_that_raises_lives_on_even_if_its_links_are_blocked(
+    tiny, oracle, blocked, monkeypatch, logged
+):
+    if blocked:
+        monkeypatch.setattr("raysharded.cluster.ring.Ring.time_round", lambda *_: None)
     with load(tiny, stages=1) as model:
+        assert ("cannot reach each other's links" in logged.text) == blocked
         nonsense = Step(np.array([5], np.int32), np.array([[0], [1], [1]]), np.empty(0, np.int32))
         stages = model.stages
         with pytest.raises(StageError, match="Stage 0 failed with IndexError"):

@@ -5,7 +5,10 @@ import sys
 import pytest
 import torch
 
-from tests.support import run_command
+from raysharded.checkpoint.quantize import Quantization
+from raysharded.kernels.interface import GpuTraits
+from tests.kernels.cases import random_weight
+from tests.support import DEVICE, relative_error, run_command
 
 CONSUMER_SHARED_MEMORY = 99 * 1024
 
@@ -32,6 +35,28 @@ def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
         "_expand",
     }
     assert [entry for entry in used if int(entry[1]) > CONSUMER_SHARED_MEMORY] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [(8, 6), (8, 9)])
+@pytest.mark.parametrize("method", ["int4", "nf4"])
+def test_the_cuda_matmul_compiles_for_consumer_gpus(capability, method):
+    from raysharded.kernels.fast import few_rows
+
+    encoding = Quantization(method, 128).encoding_for(4096)
+    binary = few_rows.binary_for(few_rows.Tiling(2, 4, 16, 1), encoding, torch.float16, capability)
+    assert binary.startswith(b"\x7fELF")
+
+
+@pytest.mark.gpu
+def test_without_nvrtc_triton_multiplies(monkeypatch, logged):
+    from raysharded.kernels.fast import TritonKernels
+
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    weight, x = random_weight("int4", 192, 64, 192, DEVICE), torch.randn(1, 192).to(DEVICE).half()
+    out = TritonKernels(DEVICE, GpuTraits.of(DEVICE), 2**20).linear(x, weight)
+    assert relative_error(out, x.float() @ weight.dequantize().T) < 2e-3
+    assert "slower Triton matmul" in logged.text
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="stages would use the GPU")

@@ -102,7 +102,7 @@ def test_a_model_on_three_nodes_gives_one_stage_s_tokens_through_faults(tiny, ma
         faults.Fault("last", signal.SIGKILL, "replaying"),
         faults.Fault("node", signal.SIGKILL, "decode"),
     ]
-    ended, _ = faults.run(tiny, tmp_path, machines, few, seed=0)
+    ended, _ = faults.run(tiny, tmp_path, machines, few, seed=1)
     assert ended >= faults.STREAMS
 
 
@@ -111,7 +111,7 @@ def test_a_model_that_needs_a_lost_node_is_down_until_another_joins(
 ):
     expected, options = oracle_greedy(oracle, [5], 8), EXACT | {"max_context": 256}
     options |= {"kv_memory": "200KiB", "stages": 2}  # A context of three layers.
-    with ShardedModel.load(tiny, **options) as model:
+    with ShardedModel.load(tiny, transport="object-store", **options) as model:
         machines.pop().end()
         with pytest.raises(StageError, match="cannot run until capacity returns"):
             model.generate([[5]], greedy(8))

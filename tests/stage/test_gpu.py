@@ -136,3 +136,26 @@ def test_adapters_that_come_and_go_leave_no_memory_behind(small, tmp_path):
             held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
         assert model.generate([[5, 6]], greedy(8, logprobs=0)) == base
     assert held[-1] <= held[0]
+
+
+@pytest.mark.parametrize("options", [{"speculate": 7}, {"kv_dtype": "int8"}])
+def test_guesses_and_an_int8_cache_stay_close_to_transformers(small, options):
+    oracle, prompt = support.load_oracle(small).cuda(), [40, 41] * 50
+    sampling = greedy(40, logprobs=0, logit_bias={40: 20.0, 41: 20.0})
+    with load_in_process(small, dtype="float16", stages=2, **options) as model:
+        [output] = model.generate([prompt], sampling)
+        assert bool(model._runtime.engine.right_guesses) == ("speculate" in options)
+    table = oracle_logits(oracle, prompt + output.token_ids)[-41:-1].log_softmax(-1)
+    expected = table[range(40), output.token_ids].tolist()
+    assert [entry.logprob for entry in output.logprobs] == pytest.approx(expected, abs=6e-2)
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_p": 0.9, "top_k": 30}])
+def test_the_graph_draws_what_the_ordinary_sampler_does(small, settings):
+    prompts = [support.random_prompt(length, length) for length in (3, 9, 20)]
+    with load_in_process(small, dtype="bfloat16", quantize="int4", prefix_cache=False) as model:
+        within, without = (
+            model.generate(prompts, Sampling(max_tokens=30, seed=1, logprobs=count, **settings))
+            for count in (None, 0)
+        )
+    assert [each.token_ids for each in within] == [each.token_ids for each in without]

@@ -159,9 +159,6 @@ few_rows(const uint2 *x, const uint2 *codes, const SCALE *scales, const unsigned
     };
 
     // Up to the wait, this overlaps the kernel before it.
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
     Operands operands = {};
     if (warp < steps) load_weights(operands, warp);
 #ifdef CODEBOOK
@@ -175,7 +172,7 @@ few_rows(const uint2 *x, const uint2 *codes, const SCALE *scales, const unsigned
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 
-    // Other warps hide the wait for memory. Loading further ahead costs more registers than it gains.
+    // Other warps hide the wait for memory: loading further ahead was no faster.
     float totals[OCTETS][TILES][4] = {};
 #pragma unroll 1
     for (int step = warp; step < steps; step += WARPS) {
@@ -184,6 +181,9 @@ few_rows(const uint2 *x, const uint2 *codes, const SCALE *scales, const unsigned
         add_step(totals, operands, shared, lane);
     }
 
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
     // The warps' sums are added in a fixed order, so that results repeat.
     float *sums = (float *)shared;
 #pragma unroll

@@ -2,6 +2,7 @@
 
 That hides the gaps between a decode step's many short kernels. One that is launched with
 `launch_pdl=OVERLAP` must call `await_predecessor` before it touches anything but weights.
+The Triton matmul is not, because it ran slower that way.
 """
 
 import torch
