@@ -17,7 +17,7 @@ USUAL_HOP_SECONDS = {"auto": 0.2e-3, "object-store": 2.8e-3}
 # Fitted to an H100, with 512 tokens of context.
 _USABLE_BANDWIDTH = 0.9
 _STAGE_SECONDS, _LAYER_SECONDS, _ROUTING_SECONDS = 150e-6, 28e-6, 60e-6
-_TRITON_LAYER_SECONDS = 12e-6
+_OTHER_LAYER_SECONDS = 40e-6
 _PYTHON_LAYER_SECONDS = 540e-6
 # The time for a weight of so many bits, as the bytes that could be read meanwhile.
 _TRITON_COST = {2: 1.75, 3: 3.2, 4: 0.57, 8: 1.6}
@@ -56,9 +56,19 @@ def _seconds(footprint: Footprint, stage: StagePlan, bandwidth: float) -> float:
         for linear, share in used
         for run in footprint.storage.runs([linear])
     )
-    fixed = sum(_LAYER_SECONDS + bool(layer.router) * _ROUTING_SECONDS for layer in layers)
+    in_cuda = all(
+        _is_for_cuda(run.encoding, config) for run in footprint.storage.runs([layers[0].qkv])
+    )
+    per_layer = _LAYER_SECONDS if in_cuda else _OTHER_LAYER_SECONDS
+    fixed = _STAGE_SECONDS + sum(
+        per_layer + bool(layer.router) * _ROUTING_SECONDS for layer in layers
+    )
     on_the_gpu = traffic / (bandwidth * _USABLE_BANDWIDTH) + fixed
     return on_the_gpu if config.graphs else max(on_the_gpu, python)
+
+
+def _is_for_cuda(encoding: Encoding | None, config: StageConfig) -> bool:
+    return encoding is not None and encoding.is_plain_4_bit and not config.spec.mixture
 
 
 def _cost(encoding: Encoding | None, config: StageConfig) -> float:
@@ -66,4 +76,6 @@ def _cost(encoding: Encoding | None, config: StageConfig) -> float:
         return config.dtype.itemsize
     if config.kernels != "Triton":
         return _FALLBACK_COST
+    if _is_for_cuda(encoding, config):
+        return _CUDA_CODEBOOK_COST if encoding.codebook else _CUDA_COST
     return _CODEBOOK_COST if encoding.codebook else _TRITON_COST[encoding.bits]

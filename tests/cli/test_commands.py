@@ -133,6 +133,7 @@ def test_bench_has_a_row_per_system_and_case(run, tmp_path, weights):
     # With AVX-512, bitsandbytes cannot run rows that end inside a block.
     tiny = support.save_llama(tmp_path, intermediate_size=128)
     sizes = ["--prompt-tokens", 20, "--new-tokens", 4, "--batches", 1, 3, 70, "--repeats", 1]
+    sizes += ["--peers", "transformers"]
     code, out, _ = run("bench", "--model", tiny, *weights, *sizes, "--in-process", "--json")
     report = json.loads(out)
     cases = {}
@@ -143,8 +144,19 @@ def test_bench_has_a_row_per_system_and_case(run, tmp_path, weights):
         )
     ours, *peers = cases.values()
     assert code == 0 and ours == [("prefill", 1), ("decode", 1), ("decode", 3)]
-    assert peers == [[*ours, ("decode", 70)]] * 2
+    assert len(peers) >= 2 and all(peer == [*ours, ("decode", 70)] for peer in peers)
     assert [name.endswith("batch 70") for name in report["skipped"]] == [True]
+
+
+def test_bench_times_guessing_and_refuses_what_it_cannot_do(run, tmp_path):
+    shape = support.save_llama(tmp_path, max_position_embeddings=1024, num_hidden_layers=1)
+    flags = ["bench", "--model", shape, "--quantize", "none", "--in-process", "--repeats", 1]
+    code, out, _ = run(*flags, "--speculation", "--new-tokens", 3, "--json")
+    assert (
+        code == 0 and [each["unit"] for each in json.loads(out)["comparisons"]] == ["tokens/s"] * 3
+    )
+    assert "needs --stages 2" in run(*flags, "--splitting")[2]
+    assert "--matmul does not go with --memory" in run(*flags, "--matmul", "--memory")[2]
 
 
 def test_bench_compares_the_prefix_cache_and_adapters(run, tmp_path):
