@@ -22,7 +22,7 @@ class Address(NamedTuple):
 
 
 def _socket(kind: int, host: str) -> zmq.Socket[bytes]:
-    socket = zmq.Context.instance().socket(kind)
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     socket.ipv6 = "[" in host
     socket.hwm = 0  # The engine bounds what is in flight, and a frozen peer must block nobody.
     return socket

@@ -89,7 +89,7 @@ class Worker:
         return self.call(relink)
 
     def connect(self, neighbours: Neighbours) -> None:
-        self.call(lambda: self._link and self._link.connect(neighbours))
+        self.call(lambda: self._link.connect(neighbours) if self._link else None)
 
     def _work(self) -> None:
         while True:
@@ -179,8 +179,9 @@ class _Link:
         self._next += 1
 
     def close(self) -> None:
-        for box in (self.inbox, *self._outboxes):
-            box.close()
+        self.inbox.close()
+        for outbox in self._outboxes:
+            outbox.close()
         for _, answer in self.turns.values():
             if answer:
                 answer.set_result(StageError(_GIVEN_UP))
