@@ -55,7 +55,7 @@ def _layer(
         grouped = queries.reshape(batch, kv_heads, -1, size)
         mixed = scaled_dot_product_attention(grouped, keys, values, seen)
     else:
-        mixed = scaled_dot_product_attention(queries, *kv, is_causal=True, enable_gqa=True)
+        mixed = scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
         mixed = mixed.transpose(1, 2)
     x = x + multiply(mixed.reshape(len(x), -1), out)
     gate, lifted = multiply(rms_norm(x, gain.shape, gain), up).chunk(2, -1)
