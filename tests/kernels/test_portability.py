@@ -19,7 +19,7 @@ def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
     pytest.importorskip("triton")
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_for", str(architecture)],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
         cwd=pytestconfig.rootpath,
         capture_output=True,
         text=True,
