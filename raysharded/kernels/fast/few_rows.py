@@ -21,7 +21,7 @@ _STEP = 64
 # The winners of a sweep on an H100, by the most outputs per processor that each is for.
 _TILINGS = {
     1: {32: (1, 16, 2), 64: (2, 16, 2), 192: (4, 8, 3), 256: (2, 8, 3), math.inf: (4, 8, 3)},
-    2: {32: (2, 16, 1), 64: (4, 16, 1), 192: (4, 8, 2), 256: (4, 4, 4), math.inf: (4, 8, 2)},
+    2: {32: (2, 16, 1), 64: (4, 16, 1), 192: (4, 6, 3), 256: (4, 4, 4), math.inf: (4, 8, 2)},
 }
 
 
