@@ -105,6 +105,8 @@ def codes_and_scales(cache: Cache) -> tuple[Tensor, Tensor | None]:
 class Kernels(Protocol):
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor: ...
 
+    def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor: ...
+
     def add_low_rank(self, out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
         """Add to each row of `out` the update of that row's adapter."""
 

@@ -74,7 +74,7 @@ class Linear(nn.Module):
 
     def _multiply(self, x: Tensor, matrix: Weight) -> Tensor:
         if isinstance(matrix, Tensor):
-            return nn.functional.linear(x, matrix)
+            return self._kernels.dense_linear(x, matrix)
         return self._kernels.linear(x, matrix)
 
     def add_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:

@@ -98,6 +98,16 @@ def test_linear(setup, method, group, rows, outputs, inputs):
     assert relative_error(kernels.linear_backward(gradient, weight), expected) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 48, 16), (7, 64, 576), (32, 16, 80), (3, 50, 72)]
+)
+def test_dense_linear(setup, rows, outputs, inputs):
+    kernels, dtype = setup
+    x, weight = torch.randn(rows + outputs, inputs).to(DEVICE, dtype).split([rows, outputs])
+    expected = x.double() @ weight.double().T
+    assert relative_error(kernels.dense_linear(x, weight), expected) < TOLERANCE[dtype]
+
+
 def test_linear_in_several_tiles(setup, monkeypatch):
     kernels, dtype = setup
     monkeypatch.setitem(matmul._TILE_WEIGHTS, DEVICE.type, 78 * 64)  # Leaves one output over.

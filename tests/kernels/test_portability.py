@@ -7,6 +7,7 @@ import torch
 
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.kernels.interface import GpuTraits
+from raysharded.kernels.x86 import library
 from tests.kernels.cases import random_weight
 from tests.support import DEVICE, relative_error, run_command
 
@@ -65,3 +66,21 @@ def test_without_a_compiler_a_cpu_falls_back_and_says_so(tiny):
     result = run_command("bench", "--model", tiny, *flags, env=os.environ | {"CC": "/no/such/cc"})
     assert result.returncode == 0 and "decode" in result.stdout
     assert "uses the slower PyTorch kernels" in result.stderr
+
+
+def test_a_compiled_library_is_kept_and_no_cache_is_needed(tmp_path, monkeypatch):
+    if reason := library.obstacle():
+        pytest.skip(reason)
+    source, command = tmp_path / "answer.c", [os.environ.get("CC", "gcc"), "-shared", "-fPIC"]
+
+    def answer(number, cache):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+        source.write_text(f"int answer(void) {{ return {number}; }}")
+        return library._load(command, [source]).answer()
+
+    assert answer(1, source / "not a folder") == answer(1, tmp_path) == 1
+    [kept] = (tmp_path / "raysharded").iterdir()
+    kept.write_text("damaged")
+    assert (answer(1, tmp_path), answer(2, tmp_path)) == (1, 2)
+    monkeypatch.setattr(subprocess, "run", None)
+    assert (answer(1, tmp_path), answer(2, tmp_path)) == (1, 2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torch import Tensor
-from torch.nn.functional import layer_norm, rms_norm, silu
+from torch.nn.functional import layer_norm, linear, rms_norm, silu
 
 from raysharded.kernels.fallback import training
 from raysharded.kernels.fallback.attention import PagedAttention
@@ -23,6 +23,9 @@ class TorchKernels:
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         return quantized_linear(x, weight)
+
+    def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return linear(x, weight)
 
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
         return quantized_linear_backward(gradient, weight)

@@ -38,6 +38,9 @@ class TritonKernels:
             return self._fused(x, weight)
         return dequantized_linear(x, weight, self._slab_bytes)
 
+    def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, weight)
+
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
         return dequantized_linear_backward(gradient, weight, self._slab_bytes)
 

@@ -40,6 +40,14 @@ class Avx2Kernels(TorchKernels):
             self._c.quantized_linear(*_addresses(tensors), rows, *_sizes(weight))
         return out if x.dtype == out.dtype else out.to(x.dtype)
 
+    def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        outputs, inputs = weight.shape
+        if outputs % _WIDE_TILE or inputs % _WIDE_TILE or not _is_short(x, weight):
+            return super().dense_linear(x, weight)
+        out, sizes = x.new_empty(x.shape[0], outputs), (x.shape[0], outputs, inputs)
+        self._c.dense_linear(*_addresses([x, weight, out]), *sizes, torch.get_num_threads())
+        return out
+
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         if norm.bias is not None or not _is_short(x, residual, norm.weight):
             return super().add_norm(x, residual, norm)

@@ -1,11 +1,14 @@
-"""The C files beside this are compiled when a stage starts, so installing needs no compiler."""
+"""The C files beside this are compiled when first needed, so installing needs no compiler."""
 
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import os
+import platform
 import subprocess
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +18,7 @@ import torch
 _SIGNATURES = {
     "quantized_linear": (6, 7, 0),
     "wide_linear": (6, 6, 0),
+    "dense_linear": (3, 4, 0),
     "dequantize": (5, 6, 0),
     "add_norm": (5, 2, 1),
     "rotate_and_store": (6, 5, 1),
@@ -28,18 +32,43 @@ def is_wide() -> bool:
 
 @cache
 def compiled() -> ctypes.CDLL:
-    flags = ["-O3", "-mavx2", "-mfma", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
-    flags += ["-mavx512f", "-mavx512dq", "-mavx512vl"] * is_wide()
-    with tempfile.TemporaryDirectory() as folder:
-        library, sources = f"{folder}/x86.so", map(str, Path(__file__).parent.glob("*.c"))
-        command = [os.environ.get("CC", "gcc"), *flags, *sources, "-lm", "-o", library]
-        subprocess.run(command, check=True, capture_output=True, timeout=60)
-        loaded = ctypes.CDLL(library)
+    command = [os.environ.get("CC", "gcc"), "-O3", "-mavx2", "-mfma", "-fno-math-errno", "-fopenmp"]
+    command += ["-mavx512f", "-mavx512dq", "-mavx512vl"] * is_wide()
+    loaded = _load([*command, "-shared", "-fPIC"], sorted(Path(__file__).parent.glob("*.c")))
     for name, (pointers, ints, floats) in _SIGNATURES.items():
         if function := getattr(loaded, name, None):
             kinds = [ctypes.c_void_p] * pointers + [ctypes.c_int] * ints + [ctypes.c_float] * floats
             function.argtypes, function.restype = kinds, None
     return loaded
+
+
+def _load(command: list[str], sources: list[Path]) -> ctypes.CDLL:
+    """Compiling takes as long as importing PyTorch, so the result is kept where it can be."""
+    recipe = repr((command, platform.libc_ver(), [source.read_text() for source in sources]))
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    kept = root / "raysharded" / f"x86-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.so"
+    with suppress(OSError):
+        if root.is_absolute() and kept.stat().st_uid == os.getuid():
+            return ctypes.CDLL(str(kept))
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, kept.name)
+        arguments = [*command, *map(str, sources), "-lm", "-o", str(built)]
+        subprocess.run(arguments, check=True, capture_output=True, timeout=60)
+        if root.is_absolute():
+            with suppress(OSError):
+                _keep(built.read_bytes(), kept)
+        return ctypes.CDLL(str(built))
+
+
+def _keep(binary: bytes, path: Path) -> None:
+    """Whole or not at all: loading half a library would crash."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with (draft := Path(folder, path.name)).open("wb") as file:
+            file.write(binary)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
 
 
 @cache
