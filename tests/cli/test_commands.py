@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -146,6 +147,18 @@ def test_bench_has_a_row_per_system_and_case(run, tmp_path, weights):
     assert code == 0 and ours == [("prefill", 1), ("decode", 1), ("decode", 3)]
     assert len(peers) >= 2 and all(peer == [*ours, ("decode", 70)] for peer in peers)
     assert [name.endswith("batch 70") for name in report["skipped"]] == [True]
+
+
+def test_bench_runs_llama_cpp_or_says_what_it_lacks(run, tiny):
+    sizes = ["--prompt-tokens", 8, "--new-tokens", 2, "--batches", 2, "--repeats", 1, "--json"]
+    out = run("bench", "--model", tiny, "--in-process", "--peers", "llama.cpp", *sizes)[1]
+    report, name = json.loads(out), "llama.cpp Q4_0"
+    if support.DEVICE.type != "cpu":
+        pytest.skip("it is a peer only on CPUs")
+    if shutil.which("llama-batched-bench") and find_spec("gguf"):
+        assert [row["batch"] for row in report["rows"] if row["system"] == name] == [1, 2]
+    else:
+        assert "llama-batched-bench on the PATH" in report["skipped"][name]
 
 
 def test_bench_times_guessing_and_refuses_what_it_cannot_do(run, tmp_path):

@@ -18,6 +18,8 @@ from tests.support import greedy, oracle_greedy, oracle_logits, relative_error
 
 ray = pytest.importorskip("ray")
 
+from raysharded.cluster import embedded  # noqa: E402
+
 
 def load(folder, **options):
     return ShardedModel.load(folder, **{"quantize": "none", "dtype": "float32"} | options)
@@ -91,7 +93,6 @@ def test_a_stage_that_raises_lives_on_even_if_its_links_are_blocked(
 
 
 def test_a_failed_load_leaves_no_actor(tiny):
-    load(tiny, stages=1).close()
     with pytest.raises(InputError, match="does not fit"):
         load(tiny, gpu_memory=["1MiB", "1MiB"])
     workers = psutil.Process().children(recursive=True)
@@ -110,7 +111,7 @@ def test_an_unreachable_cluster(tiny):
 
 
 def test_an_address_is_not_ignored_once_the_embedded_cluster_runs(tiny):
-    load(tiny, stages=1).close()
+    embedded.connect(None)
     with pytest.raises(InputError, match="already runs an embedded"):
         load(tiny, address="127.0.0.1:1")
 

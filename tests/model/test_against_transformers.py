@@ -106,3 +106,12 @@ def test_random_weights_do_not_depend_on_the_split(tiny):
             logits.append(model.logits(support.random_prompt(9)))
     assert 0.3 < logits[0].std() < 3
     assert relative_error(*logits) < 1e-5
+
+
+def test_an_int8_cache_holds_more_tokens_and_stays_close(tiny, oracle):
+    prompt, options = support.random_prompt(90), {"stages": 2, "kv_memory": "400KiB"}
+    with load_in_process(tiny, **options) as model:
+        exact_blocks = model._runtime.plan.limits.kv_blocks
+    with load_in_process(tiny, kv_dtype="int8", step_tokens=32, **options) as model:
+        assert model._runtime.plan.limits.kv_blocks > 3 * exact_blocks
+        assert 1e-4 < relative_error(model.logits(prompt), oracle_logits(oracle, prompt)) < 3e-2

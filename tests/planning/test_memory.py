@@ -71,6 +71,10 @@ def test_stages_stay_within_their_plan(tmp_path, method, vocabulary):
     )
 
 
+def test_so_does_an_int8_cache(tmp_path):
+    check_stages(support.save_llama(tmp_path, **SHAPE), quantize="none", kv_dtype="int8")
+
+
 @pytest.mark.parametrize(
     ("family", "packing"),
     [
