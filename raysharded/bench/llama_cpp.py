@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import subprocess
 from importlib.util import find_spec
@@ -39,9 +40,10 @@ class LlamaCpp:
     def _run(self, batch: int, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
         flags = {"-m": self._file, "-t": len(usable_cores()), "--output-format": "jsonl", "-ngl": 0}
         flags |= {"-npp": prompt_tokens, "-ntg": new_tokens, "-npl": batch}
-        flags["-c"] = batch * (prompt_tokens + new_tokens)
+        flags["-c"] = max(batch * (prompt_tokens + new_tokens), 256)  # Its warm-up needs room too.
         command = [_PROGRAM, *(str(word) for flag in flags.items() for word in flag)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        brief = os.environ | {"GGML_NO_BACKTRACE": "1"}  # So that the last line is the reason.
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=brief)
         for line in done.stdout.splitlines():
             if line.startswith("{"):
                 return json.loads(line)
