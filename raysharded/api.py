@@ -220,6 +220,7 @@ class ShardedModel:
         )
         if len(each) != len(listed) or not all(isinstance(one, Sampling) for one in each):
             raise InputError("sampling must be a Sampling, or a list with one for each prompt.")
+        each = [Sampling(**dict(one)) for one in each]  # `model_copy` checks nothing.
         return [
             self._runtime.starter(self._runtime.prompts.read(prompt), one, adapter)
             for prompt, one in zip(listed, each, strict=True)

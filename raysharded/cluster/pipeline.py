@@ -8,7 +8,6 @@ import logging
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -225,11 +224,13 @@ class RayPipeline(Pipeline):
             if isinstance(error := ping.exception(), PipelineDownError):
                 self.abandon(error)
 
-        with suppress(RayShardedError):
+        try:
             for stage in range(len(self._members)):
                 if stage not in self._checks or self._checks[stage].done():
                     self._checks[stage] = self._call(stage, "ping")
                     self._checks[stage].add_done_callback(judge)
+        except RayShardedError as error:
+            self.abandon(PipelineDownError(str(error)))
 
     def _check_usable(self) -> None:
         check_connected()

@@ -139,8 +139,12 @@ class _Link:
         self._coordinator, self._following = self._outboxes
 
     def receive(self) -> bool:
-        """Take one message, and tell whether the link is still wanted."""
-        number, message = self.inbox.receive()
+        """Take all that has come, and tell whether the link is still wanted."""
+        while (wanted := self._take(*self.inbox.receive())) and self.inbox.socket.poll(0):
+            pass
+        return wanted
+
+    def _take(self, number: int, message: wire.Message) -> bool:
         if isinstance(message, Step | RayShardedError):
             self.turns[number] = _Turn(message, None)
         elif isinstance(message, wire.Drawn):

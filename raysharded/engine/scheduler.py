@@ -10,12 +10,10 @@ from typing import Generic, TypeVar
 
 from raysharded.engine.blocks import BlockPool
 from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
-from raysharded.stage.stage import Limits
+from raysharded.stage.stage import CHEAP_ROWS, Limits
 
 # Shorter chunks lose more to dequantizing than they gain from overlapping.
 _LEAST_PREFILL_CHUNK = 256
-# Up to this many rows cost a step little more than one does, so guesses may fill them.
-_CHEAP_ROWS = 16
 
 
 @dataclass(eq=False)
@@ -199,7 +197,7 @@ class Scheduler(Generic[S]):
 
     def _room_for_guesses(self, decodes: int) -> int:
         """For each of a step's decodes."""
-        rows = min(_CHEAP_ROWS, self._limits.step_sequences, self._limits.step_tokens)
+        rows = min(CHEAP_ROWS, self._limits.step_sequences, self._limits.step_tokens)
         return max(rows // max(decodes, 1) - 1, 0)
 
     def _guesses(self, sequence: S, room: int) -> tuple[int, ...]:

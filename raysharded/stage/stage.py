@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 
 # In a graph each token of a prompt reads its context anew. Past this, launching by hand is faster.
 _MOST_REREAD_TOKENS = 2**16
+CHEAP_ROWS = 16
+"""Up to this many cost a step little more than one does, so guesses may fill them."""
 
 
 @dataclass(frozen=True)
@@ -175,10 +177,10 @@ class Stage:
 
     def _fits_a_graph(self, step: Step) -> bool:
         """Short prompts do, such as what is left of one after its cached prefix."""
-        starts, lengths, _ = step.spans
+        (starts, lengths, _), rows = step.spans, len(step.token_ids)
         return (
-            len(step.token_ids) <= self._config.limits.step_sequences
-            and (lengths - 1) @ (starts + lengths) <= _MOST_REREAD_TOKENS
+            rows <= self._config.limits.step_sequences
+            and (rows <= CHEAP_ROWS or (lengths - 1) @ (starts + lengths) <= _MOST_REREAD_TOKENS)
             and (step.adapters is None or self._graphs_take_adapters)
             and not (step.logits_for or step.scores)
         )

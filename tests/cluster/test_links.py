@@ -18,6 +18,7 @@ from raysharded.cluster.ring import Ring
 from raysharded.cluster.worker import Worker
 from raysharded.engine.pipeline import PipelineDownError
 from raysharded.stage.messages import Draw, Effort, Logprob, Penalties, Step, StepResult
+from tests import support
 
 HOST, OVER = "127.0.0.1", PipelineDownError("Over.")
 
@@ -108,6 +109,21 @@ def test_giving_up_frees_whoever_waits_and_the_next_ring_starts_afresh(stages):
     stages.link()
     assert stages.ring.offer(0, step_of(5), 8).result(30).tokens == [6]
     assert stages.seen[0] == [5]
+
+
+def test_steps_that_came_during_a_job_run_before_the_next_job():
+    stages, release = Stages(1), threading.Event()
+    [worker], [seen] = stages.workers, stages.seen
+    with ThreadPoolExecutor() as threads:
+        threads.submit(worker.call, lambda: seen.append("job") or release.wait())
+        support.wait_until(lambda: seen)
+        for number in range(4):
+            stages.ring.offer(number, step_of(number), 1)
+        later = threads.submit(worker.call, lambda: list(seen))
+        time.sleep(0.5)  # For them to arrive.
+        release.set()
+    assert later.result() == ["job", 0, 1, 2, 3]
+    stages.ring.close(OVER)
 
 
 def test_a_stage_that_hangs_is_the_silent_one():

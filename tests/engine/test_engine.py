@@ -214,3 +214,8 @@ def test_the_engine_imports_without_ray_or_bitsandbytes():
         "import sys; sys.modules.update(ray=None, bitsandbytes=None); import raysharded.cli.bench"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_copied_sampling_is_checked_like_a_new_one(tiny):
+    with load_in_process(tiny) as model, pytest.raises(InputError, match="top_p"):
+        model.generate([[5]], Sampling().model_copy(update={"top_p": 7}))
