@@ -102,11 +102,16 @@ class Suite:
                     ours.time_decode(prompts, workload.new_tokens) for _ in range(workload.repeats)
                 ]
                 rows.append(Row(ours.name, "decode", 1, workload.new_tokens / median(runs)))
-                call = cast(RayPipeline, runtime.pipeline).time_call()
+                pipeline = cast(RayPipeline, runtime.pipeline)
+                hidden_bytes = blueprint.checkpoint.spec.hidden * runtime.plan.dtype.itemsize
+                hop, call = 1e6 * pipeline.time_hop(hidden_bytes), 1e6 * pipeline.time_call()
         whole, split = (1e6 / row.tokens_per_second for row in rows)
-        case = "each extra stage per token, and a bare Ray call"
-        report.rows, each = rows, (split - whole) / (stages - 1)
-        report.comparisons = [Comparison(case, "microseconds", each, 1e6 * call)]
+        costs = {"each extra stage per token": (split - whole) / (stages - 1), "a hop alone": hop}
+        report.rows = rows
+        report.comparisons = [
+            Comparison(f"{what}, and a bare Ray call", "microseconds", cost, call)
+            for what, cost in costs.items()
+        ]
         return report
 
     def speculation(self, workload: Workload) -> Report:
