@@ -1,5 +1,7 @@
+import gc
 import logging
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would compile for half a minute.
 os.environ.pop("RAY_ADDRESS", None)
+# Servers get homes of their own, but need not compile the C kernels again.
+os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+gc.set_threshold(50_000)  # As in the command.
 os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # As in a stage's process.
 
 pytest.register_assert_rewrite("tests.support", "tests.serving.servers", "tests.training.reference")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import signal
@@ -22,6 +23,7 @@ class _Stderr(logging.Handler):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(50_000)  # The default spends an eighth of the imports on collecting.
     log = logging.getLogger("raysharded")
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.INFO)
