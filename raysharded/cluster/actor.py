@@ -38,6 +38,8 @@ T = TypeVar("T")
 
 _PREDECESSOR_SECONDS = 15
 _FETCH_POLL_SECONDS = 0.5
+# Longer than most rounds of the stages. On a CPU, polling would take a core from the work.
+_GPU_ALERT_SECONDS = 0.05
 
 
 class StageActor:
@@ -54,7 +56,7 @@ class StageActor:
         self._loading: Iterator[None] = iter(())
         self._stage: Stage | None = None
         self._meter = device_memory.Meter(self._device)
-        self._worker = Worker(lambda step: self._attempt(lambda stage: stage.run(step)))
+        self._worker = Worker(self._run_step, _GPU_ALERT_SECONDS if on_gpu else 0)
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._gpu = forced_gpu if forced_gpu is not None else visible
         if forced_gpu is not None:
@@ -173,6 +175,9 @@ class StageActor:
             device_memory.limit(0, plan.allocator_bytes)
         self._stage = Stage(plan.config, self._device)
         yield from self._stage.load(self._files.result())
+
+    def _run_step(self, step: Step) -> Passing:
+        return self._attempt(lambda stage: stage.run(step))
 
     def _call(self, action: Callable[[Stage], T]) -> T | RayShardedError:
         return self._worker.call(partial(self._attempt, action))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -45,9 +46,10 @@ class _Turn(NamedTuple):
 
 
 class Worker:
-    def __init__(self, run: Callable[[Step], Passing]) -> None:
-        """`run` returns its errors."""
-        self._run = run
+    def __init__(self, run: Callable[[Step], Passing], alert_seconds: float = 0) -> None:
+        """`run` returns its errors. For `alert_seconds` after a step, a linked worker polls
+        instead of sleeping: a core that has slept takes a third of a millisecond longer."""
+        self._run, self._alert_seconds, self._alert_until = run, alert_seconds, 0.0
         self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._bell, self._bell_push = os.pipe()
         self._poller = zmq.Poller()
@@ -82,7 +84,7 @@ class Worker:
 
         def relink() -> Address:
             self._unlink()
-            self._link = link = _Link(Inbox(host), self._run)
+            self._link = link = _Link(Inbox(host), self._run_and_stay_alert)
             self._poller.register(link.inbox.socket, zmq.POLLIN)
             return link.inbox.address
 
@@ -90,6 +92,19 @@ class Worker:
 
     def connect(self, neighbours: Neighbours) -> None:
         self.call(lambda: self._link.connect(neighbours) if self._link else None)
+
+    def _run_and_stay_alert(self, step: Step) -> Passing:
+        output = self._run(step)
+        if len(step.token_ids):  # Not after a heartbeat.
+            self._alert_until = time.monotonic() + self._alert_seconds
+        return output
+
+    def _wait_for_input(self) -> list[tuple[Any, int]]:
+        while time.monotonic() < self._alert_until:
+            if ready := self._poller.poll(0):
+                return ready
+            os.sched_yield()
+        return self._poller.poll()
 
     def _work(self) -> None:
         while True:
@@ -102,7 +117,7 @@ class Worker:
     def _go_round(self) -> None:
         """Steps and jobs take turns, so that neither training nor generation starves."""
         busy = self._jobs or (self._link and self._link.has_work)
-        for source, _ in self._poller.poll(0 if busy else None):
+        for source, _ in self._poller.poll(0) if busy else self._wait_for_input():
             if source == self._bell:
                 os.read(self._bell, 4096)
             elif self._link and not self._link.receive():

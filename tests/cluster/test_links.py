@@ -31,9 +31,9 @@ def step_of(*tokens, follows=0):
 class Stages:
     """The last draws each token plus one. A token of 99 is an error."""
 
-    def __init__(self, count):
+    def __init__(self, count, alert=0):
         self.seen, self.quiet = [[] for _ in range(count)], threading.Event()
-        self.workers = [Worker(lambda step, i=i: self._run(i, step)) for i in range(count)]
+        self.workers = [Worker(lambda step, i=i: self._run(i, step), alert) for i in range(count)]
         self.link()
 
     def link(self):
@@ -123,6 +123,20 @@ def test_steps_that_came_during_a_job_run_before_the_next_job():
         time.sleep(0.5)  # For them to arrive.
         release.set()
     assert later.result() == ["job", 0, 1, 2, 3]
+    stages.ring.close(OVER)
+
+
+def test_a_worker_polls_after_a_step_and_sleeps_when_idle(monkeypatch):
+    stages, polls = Stages(1, alert=0.2), []
+    monkeypatch.setattr("os.sched_yield", lambda: polls.append(time.sleep(0.001)))
+    stages.ring.offer(0, step_of(1), 1).result(30)
+    support.wait_until(lambda: polls)
+    time.sleep(0.5)
+    polls.clear()
+    monkeypatch.setattr(stages.workers[0], "_run", lambda _: StepResult([], {}))
+    stages.ring.offer(1, Step.empty(), 1).result(30)
+    time.sleep(0.1)
+    assert not polls
     stages.ring.close(OVER)
 
 
