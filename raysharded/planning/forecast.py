@@ -11,17 +11,19 @@ from raysharded.stage.stage import StageConfig
 
 UNKNOWN_GPU_BANDWIDTH = 1e12
 """About that of an RTX 3090 or 4090."""
-USUAL_HOP_SECONDS = {"auto": 0.2e-3, "object-store": 2.8e-3}
+USUAL_HOP_SECONDS = {"auto": 0.2e-3, "object-store": 4.3e-3}
 """By transport, between stages on one machine."""
 
 # Fitted to an H100, with 512 tokens of context.
 _USABLE_BANDWIDTH = 0.9
 _STAGE_SECONDS, _LAYER_SECONDS, _ROUTING_SECONDS = 150e-6, 28e-6, 60e-6
 _OTHER_LAYER_SECONDS = 40e-6
-_PYTHON_LAYER_SECONDS = 540e-6
+_PYTHON_LAYER_SECONDS, _AVX2_LAYER_SECONDS = 470e-6, 130e-6
+# Of a stage that waits for another: until it has launched its work, no device is busy.
+_HANDOVER_SECONDS = 800e-6
 # The time for a weight of so many bits, as the bytes that could be read meanwhile.
 _TRITON_COST = {2: 1.75, 3: 3.2, 4: 0.57, 8: 1.6}
-_CODEBOOK_COST, _FALLBACK_COST = 0.88, 75
+_CODEBOOK_COST, _FALLBACK_COST = 0.88, 63
 _CUDA_COST, _CUDA_CODEBOOK_COST = 0.54, 0.61
 
 
@@ -46,9 +48,12 @@ def forecast(plan: Plan, bandwidths: list[float], hop_seconds: float) -> Forecas
 def _seconds(footprint: Footprint, stage: StagePlan, bandwidth: float) -> float:
     config, spec = stage.config, footprint.spec
     layers = [spec.layer_specs[index] for index in config.layers]
-    python = len(layers) * _PYTHON_LAYER_SECONDS
+    python = len(layers) * (
+        _AVX2_LAYER_SECONDS if config.kernels == "AVX2" else _PYTHON_LAYER_SECONDS
+    )
+    handover = _HANDOVER_SECONDS * (config.layers.start > 0)
     if stage.device.kind == "cpu":
-        return stage.step_cost_bytes / bandwidth + python
+        return stage.step_cost_bytes / bandwidth + python + handover
     used = [pair for layer in layers for pair in footprint.used(layer)]
     used += [(spec.head, 1.0)] * (config.layers.stop == spec.layers)
     traffic = sum(
@@ -64,7 +69,7 @@ def _seconds(footprint: Footprint, stage: StagePlan, bandwidth: float) -> float:
         per_layer + bool(layer.router) * _ROUTING_SECONDS for layer in layers
     )
     on_the_gpu = traffic / (bandwidth * _USABLE_BANDWIDTH) + fixed
-    return on_the_gpu if config.graphs else max(on_the_gpu, python)
+    return handover + (on_the_gpu if config.graphs else max(on_the_gpu, python))
 
 
 def _is_for_cuda(encoding: Encoding | None, config: StageConfig) -> bool:
