@@ -21,7 +21,7 @@ for panel, batch in zip(panels, batches, strict=True):
     panel.bar_label(bars, [f"{speed:,.0f}" for speed in speeds], padding=3)
     floor = ours["tokens_per_second"] / ours["floor_share"]
     panel.axvline(floor, color="black", linestyle="--", linewidth=1)
-    panel.text(floor, len(peers), f"floor: {floor:,.0f} ", ha="right", va="center")
+    panel.text(0.98 * floor, len(peers), "floor", ha="right", va="center")
     panel.set(title=f"batch {batch}", xlabel="tokens/s", ylim=(len(own) - 0.4, -0.6))
     panel.spines[["top", "right"]].set_visible(False)
 figure.savefig(Path(__file__).with_name("decode.svg"), metadata={"Date": None, "Creator": None})
