@@ -19,7 +19,7 @@ from raysharded.engine.request import Output
 from raysharded.errors import InputError
 from raysharded.launch import Blueprint
 from raysharded.runtime import Runtime
-from raysharded.training.files import numbered, read_records
+from raysharded.training.files import read_dataset
 from raysharded.training.recipe import Wishes
 from raysharded.training.rows import check_rows
 from raysharded.training.trainer import OnStep, Trained
@@ -199,12 +199,10 @@ class ShardedModel:
             raise InputError("finetune takes a dataset (a file, or rows) and an output folder.")
         if isinstance(dataset, str | PathLike):
             options = FinetuneOptions.layered(settings, {"dataset": dataset, "output": output})
-            records = read_records(str(options.dataset), options.split, options.sample_by)
+            records = read_dataset(options)
         else:
-            options, records = (
-                FinetuneOptions.layered(settings, {"output": output}),
-                numbered(dataset),
-            )
+            options = FinetuneOptions.layered(settings, {"output": output})
+            records = read_dataset(options, dataset)
         start = adapter and self._runtime.adapters.sources.get(str(adapter), str(adapter))
         wishes = Wishes(options, start=start or None, tensorboard=options.tensorboard)
         return Tuning.of(self._runtime, wishes, check_rows(records), output, name, on_step)

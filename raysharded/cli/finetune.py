@@ -17,7 +17,7 @@ from raysharded.config import FinetuneOptions, LoadOptions, existing_path
 from raysharded.errors import InputError
 from raysharded.launch import Blueprint
 from raysharded.terminal import printable, progress_bar
-from raysharded.training.files import Record, read_records
+from raysharded.training.files import Record, read_dataset
 from raysharded.training.output import Output
 from raysharded.training.recipe import Recipe, Wishes
 from raysharded.training.rows import check_rows
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
     options = training_options_from(arguments)
     if options.dataset is None:
         raise InputError("Name the examples with --dataset.")
-    records = read_records(options.dataset, options.split, options.sample_by)
+    records = read_dataset(options)
     if arguments.server:
         trained = remote.finetune(arguments, options, records)
     elif arguments.name or arguments.api_key:

@@ -37,7 +37,7 @@ SIZING_SETTINGS = (
 """Of training: those that decide its memory and its speed."""
 
 _FLAG = re.compile(r"^--[a-z][\w-]*(?==|$)")
-_LISTS = ("gpus", "gpu_memory", "target_modules")
+_LISTS = ("gpus", "gpu_memory", "target_modules", "allowed_hosts")
 _ALIASES = {
     "adapter": "--lora-apply-dir",
     "micro_batch_size": "--mbatch-size",
@@ -50,6 +50,7 @@ _METAVARS = {
     "dataset": "FILE",
     "output": "DIR",
     "target_modules": "NAME",
+    "columns": "FIELD=COLUMN,...",
     "logit_bias": "ID=BIAS,...",
 }
 _OWN_SAMPLING_FLAGS = ("max_tokens", "temperature", "stop")

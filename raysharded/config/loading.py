@@ -191,6 +191,12 @@ class ServeOptions(LoadOptions):
     drain_timeout: float = Field(
         60, ge=0, le=86400, description="seconds that requests under way get after SIGTERM"
     )
+    allowed_hosts: Annotated[tuple[Location, ...], BeforeValidator(_to_list)] = Field(
+        (), description="names by which a reverse proxy's clients reach this server"
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="the least important lines that are logged"
+    )
     replicas: Annotated[int, Field(ge=1, le=256)] = Field(
         1, description="whole pipelines that serve side by side"
     )

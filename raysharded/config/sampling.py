@@ -15,6 +15,11 @@ def _to_stops(value: Any) -> Any:
     return () if value is None else (value,) if isinstance(value, str) else value
 
 
+def _to_token_ids(value: Any) -> Any:
+    """From a flag's `ID,ID`."""
+    return value.split(",") if isinstance(value, str) else value
+
+
 def _to_biases(value: Any) -> Any:
     """From a flag's `ID=BIAS,ID=BIAS`."""
     if isinstance(value, str):
@@ -36,6 +41,9 @@ class Sampling(Schema):
         tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...],
         BeforeValidator(_to_stops),
     ] = Field((), max_length=64, description="end before any of these strings")
+    stop_token_ids: Annotated[
+        tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_token_ids)
+    ] = Field((), max_length=1024, description="end at any of these tokens too")
     ignore_eos: bool = Field(False, description="go on past the model's end tokens")
     logprobs: int | None = Field(
         None, ge=0, le=MAX_LOGPROBS, description="report log-probabilities, with N alternatives"

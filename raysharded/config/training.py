@@ -24,6 +24,13 @@ def _to_names(value: Any) -> Any:
     return sorted({name for item in items for name in re.findall(r"""[^\s,\[\]"']+""", item)})
 
 
+def _to_columns(value: Any) -> Any:
+    """From a flag's `FIELD=COLUMN,FIELD=COLUMN`."""
+    if isinstance(value, str):
+        return dict(item.partition("=")[::2] for item in value.split(","))
+    return value
+
+
 class TrainOptions(Schema):
     """All that a server takes from a client too."""
 
@@ -111,6 +118,12 @@ class FinetuneOptions(TrainOptions):
     )
     output: Location | None = Field(None, description="the folder for the adapter")
     split: Location = Field("train", description="of a hub dataset")
+    encoding: Location | None = Field(
+        None, description="of a dataset file that is not in UTF-8, UTF-16 or UTF-32, such as gbk"
+    )
+    columns: Annotated[dict[str, str], BeforeValidator(_to_columns)] = Field(
+        default_factory=dict, description="which of the dataset's columns holds each field"
+    )
     sample_by: Literal["line", "paragraph", "document"] = Field(
         "line", description="what one example is in a text file"
     )

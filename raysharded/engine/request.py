@@ -117,7 +117,9 @@ class Generation(Request):
         guide: Guide | None,
         sink: Sink,
         most_guesses: int = 0,
+        continues_text: bool = True,
     ) -> None:
+        """Unless the answer `continues_text`, it is decoded as a text of its own."""
         super().__init__(prompt, adapter, sink)
         self._sampling, self._guide, self._sink = sampling, guide, sink
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**64
@@ -125,9 +127,10 @@ class Generation(Request):
         strengths = (sampling.repetition_penalty, *penalties)
         self._strengths = None if strengths == (1, 0, 0) else strengths
         self._drafter = Drafter(most_guesses) if most_guesses and self.may_run_ahead else None
-        self._end_tokens = frozenset() if sampling.ignore_eos and not guide else end_tokens
+        own_ends = frozenset() if sampling.ignore_eos and not guide else end_tokens
+        self._end_tokens = own_ends.union(sampling.stop_token_ids)
         self._wanted = self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
-        self._detokenizer = Detokenizer(decode or (lambda _: ""), prompt)
+        self._detokenizer = Detokenizer(decode or (lambda _: ""), prompt if continues_text else [])
         self._stops = StopFilter(sampling.stop)
 
     def confine(self, context: int) -> bool:

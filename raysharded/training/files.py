@@ -13,7 +13,7 @@ from glob import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raysharded.config import existing_path
+from raysharded.config import FinetuneOptions, existing_path
 from raysharded.errors import InputError, summary
 from raysharded.text_files import read_text
 
@@ -44,6 +44,13 @@ class Record(NamedTuple):
 
 def numbered(rows: Iterable[Any], source: str = "The dataset") -> list[Record]:
     return [Record(f"{source}, row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def read_dataset(options: FinetuneOptions, rows: Iterable[Any] | None = None) -> list[Record]:
+    """The records of `options.dataset`, or the `rows` that a program gave instead."""
+    if rows is not None:
+        return numbered(rows)
+    return read_records(str(options.dataset), options.split, options.sample_by)
 
 
 def read_records(name: str, split: str = "train", sample_by: str = "line") -> list[Record]:

@@ -36,6 +36,7 @@ class Instruction(NamedTuple):
     instruction: str
     input: str
     output: str
+    system: str = ""
 
 
 class Pair(NamedTuple):
@@ -48,6 +49,8 @@ class Chat(NamedTuple):
     answers: list[int]
     """The messages to learn."""
     tools: list[Any] | None
+    variables: dict[str, Any] | None = None
+    """For the chat template."""
 
 
 class Text(NamedTuple):
