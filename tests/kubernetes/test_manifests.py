@@ -8,6 +8,7 @@ import pytest
 
 from raysharded.config import ServeOptions
 from raysharded.config.loading import KEY_VARIABLE
+from raysharded.serving.service import MAX_BODY_BYTES
 from tests.kubernetes import manifests
 from tests.kubernetes.manifests import container, environment, groups, serve_config
 
@@ -144,7 +145,6 @@ def test_the_cpu_overlay_changes_only_the_arguments_of_the_application():
 
 
 def test_grpc_messages_are_as_limited_as_under_the_command():
-    service = pytest.importorskip("raysharded.serving.service")
     head = groups(manifests.read("base/rayservice.yaml"))[0]
     limit = environment(head)["RAY_SERVE_GRPC_MAX_MESSAGE_SIZE"]["value"]
-    assert int(limit) == 2 * service.MAX_BODY_BYTES
+    assert int(limit) == 2 * MAX_BODY_BYTES

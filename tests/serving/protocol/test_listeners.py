@@ -4,9 +4,8 @@ import pytest
 
 from raysharded import InputError
 from raysharded.config import ServeOptions
+from raysharded.serving import listeners
 from tests import support
-
-listeners = pytest.importorskip("raysharded.serving.listeners")
 
 
 @pytest.fixture
