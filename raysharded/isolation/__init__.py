@@ -1,0 +1,6 @@
+"""Run what a client's input can make slow, large or crash in child processes, under a budget."""
+
+from raysharded.isolation.pool import Cancellation, Pool, run_cancellable
+from raysharded.isolation.worker import BudgetError, ForkServer, Worker
+
+__all__ = ["BudgetError", "Cancellation", "ForkServer", "Pool", "Worker", "run_cancellable"]

@@ -1,0 +1,156 @@
+"""The parent's handles of a fork server and its workers."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import select
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from raysharded.errors import InputError, RayShardedError
+from raysharded.isolation.child import Reply
+
+T = TypeVar("T")
+
+_PROGRAM = "from raysharded.isolation.child import main; main()"
+# A library's pool of threads would not survive a fork.
+_ONE_THREAD = {
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class BudgetError(InputError):
+    """A call took too long or too much memory, or crashed its worker."""
+
+
+class ForkServer:
+    """A process that runs `initializer(*arguments)` once, and then forks workers that have the
+    result as their state. It and its workers end with this process. Any thread may use it.
+
+    A worker may allocate `memory` bytes. If there is a `total_memory`, the workers are measured
+    ten times a second, and the largest are killed until the others fit. `task` is the subject of
+    error messages, such as "Reading the request".
+    """
+
+    def __init__(
+        self,
+        initializer: Callable[..., object],
+        *arguments: object,
+        task: str,
+        memory: int,
+        total_memory: int = 0,
+    ) -> None:
+        self.task, self.memory, self._total_memory = task, memory, total_memory
+        self._setup = pickle.dumps((initializer, arguments))
+        self._lock, self._closed = threading.Lock(), False
+        self._start()
+
+    def fork(self) -> Worker:
+        """Does not wait for the worker, whose first call does."""
+        with self._lock:
+            if self._closed:
+                raise RayShardedError("The model is closed.")
+            if self._process.poll() is not None:
+                self._stop()
+                self._start()
+            ours, theirs = socket.socketpair()
+            with theirs, suppress(ConnectionError):  # The worker's first call will tell.
+                socket.send_fds(self._control, [b"f"], [theirs.fileno()])
+        return Worker(ours, self)
+
+    def close(self) -> None:
+        """Kills all workers. Their calls under way fail."""
+        self._closed = True
+        self._process.kill()  # First without the lock, which a blocked `fork` may hold.
+        with self._lock:
+            self._stop()
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair()
+        numbers = (os.getpid(), theirs.fileno(), self.memory, self._total_memory)
+        # Writing to a pipe instead would wait until the interpreter has started.
+        with theirs, os.fdopen(os.memfd_create("setup"), "w+b") as setup:
+            setup.write(self._setup)
+            setup.seek(0)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, *map(str, numbers)],
+                stdin=setup,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                process_group=0,  # Ctrl-C is for the parent.
+            )
+        self._stop = weakref.finalize(self, _stop, self._process, self._control, os.getpid())
+
+
+def _stop(process: subprocess.Popen[bytes], control: socket.socket, parent: int) -> None:
+    control.close()
+    if os.getpid() == parent:
+        process.kill()
+        process.wait()
+
+
+class Worker:
+    """One process. One thread at a time may call it, and any may kill it."""
+
+    def __init__(self, connection: socket.socket, server: ForkServer) -> None:
+        self._connection, self._server = connection, server
+        connection.setblocking(True)
+        self.memory = 0
+        """Bytes that it had allocated at the end of its last call."""
+        # Not closed by `kill`, since the calling thread may be about to use the descriptor.
+        weakref.finalize(self, connection.close)
+
+    @property
+    def alive(self) -> bool:
+        """Between calls, when only its end makes the socket readable."""
+        poll = select.poll()
+        poll.register(self._connection, select.POLLIN)
+        return not poll.poll(0)
+
+    def call(self, function: Callable[..., T], *arguments: object, seconds: float) -> T:
+        """`function(state, *arguments)`, which the worker must be able to import."""
+        try:
+            reply = self._exchange((function, arguments, max(seconds, 1e-3)))
+        except BaseException:
+            self.kill()  # It may have half a message.
+            raise
+        self.memory, task = reply.memory, self._server.task
+        if reply.kind == "result":
+            return reply.value
+        if reply.kind == "error":
+            try:
+                raise reply.value
+            finally:
+                del reply  # Or the traceback would keep the arguments until a collection.
+        self.kill()
+        if reply.kind == "time":
+            raise BudgetError(f"{task} takes too long: over {seconds:.2g} s.")
+        if reply.kind == "memory":
+            most = self._server.memory // 2**20
+            raise BudgetError(f"{task} takes too much memory: the most is {most} MiB.")
+        raise BudgetError(f"{task} crashed ({reply.value}). The input may be nested too deeply.")
+
+    def kill(self) -> None:
+        """Does not wait. A call under way fails at once."""
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def _exchange(self, message: tuple[Any, ...]) -> Reply:
+        # Pickling to a stream does not copy large bytes, so it does not hold the GIL for them.
+        with suppress(ConnectionError), self._connection.makefile("wb") as stream:
+            pickle.dump(message, stream)
+        try:
+            with self._connection.makefile("rb", 2**16) as stream:
+                return pickle.load(stream)
+        except (ConnectionError, EOFError, pickle.UnpicklingError):
+            raise RayShardedError(f"{self._server.task} was cut short. Try again.") from None
