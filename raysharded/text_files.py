@@ -1,9 +1,8 @@
-"""Read a text file, however its editor saved it."""
+"""Read a text file of bounded size."""
 
 from __future__ import annotations
 
-import codecs
-import logging
+import json
 import os
 from pathlib import Path
 
@@ -11,21 +10,15 @@ from raysharded.config import existing_path
 from raysharded.errors import InputError
 from raysharded.terminal import format_bytes
 
-log = logging.getLogger(__name__)
-
 MAX_TEXT_BYTES = 32 * 2**20
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, with which it begins.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
+def read_text(name: str, most_bytes: int = MAX_TEXT_BYTES, encoding: str | None = None) -> str:
+    """Without a byte-order mark, and with every line ending as a newline.
 
-def read_text(name: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Without a byte-order mark, and with every line ending as a newline."""
+    The file is in `encoding`, or else in UTF-8, UTF-16 or UTF-32. A legacy encoding is never
+    guessed, because the same bytes are valid in many of them.
+    """
     try:
         with (existing_path(name) or Path(name)).open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # A pipe has none.
@@ -34,39 +27,22 @@ def read_text(name: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
         raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', error)}.") from None
     if max(size, len(data)) > most_bytes:
         raise InputError(f"{name} is larger than {format_bytes(most_bytes)}. Give a part of it.")
-    marked = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None)
-    marked = marked or _unmarked_utf16(data)
-    for encoding in [marked] if marked else ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError as error:
-            if encoding == "utf-8" and _is_mostly_utf8(data):
-                line = data.count(b"\n", 0, error.start) + 1
-                raise InputError(
-                    f"{name}, line {line}: a byte is not UTF-8, as the rest is."
-                ) from None
-            continue
-        if "\0" not in text:
-            if encoding == "cp1252":
-                log.warning("%s is not UTF-8, so it is read as Windows-1252.", name)
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{name} is not a text file. Save it as UTF-8.")
-
-
-def _is_mostly_utf8(data: bytes) -> bool:
-    """Read as Windows-1252, all of its other letters would be garbled."""
-    text = data.decode(errors="ignore")
-    letters, dropped = (
-        len(text) - len(text.encode("ascii", "ignore")),
-        len(data) - len(text.encode()),
-    )
-    return letters >= dropped
-
-
-def _unmarked_utf16(start: bytes) -> str | None:
-    """Told by a beginning in ASCII, of which every other byte is 0."""
-    even, odd = start[:16:2], start[1:16:2]
-    for encoding, letters, zeros in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
-        if zeros and all(letters) and not any(zeros):
-            return encoding
-    return None
+    encoding = encoding or json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{name}, line {line}: not text in {encoding}. Save the file as UTF-8 text, or "
+            "name its encoding, as in --encoding cp1252, cp1251 or gbk."
+        ) from None
+    except (LookupError, ValueError):
+        raise InputError(
+            f"--encoding {encoding!r:.40} is not a known text encoding, such as cp1252 or gbk."
+        ) from None
+    if "\0" in text:
+        raise InputError(
+            f"{name} is not a text file: it holds a NUL character. Save it as UTF-8 text, or name "
+            "its encoding with --encoding."
+        )
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -61,7 +61,7 @@ def test_smollm(run, smollm, tmp_path):
     assert json.loads(out)["perplexity"] == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_a_text_reads_the_same_however_it_was_saved(run, tiny, text, encoding):
     clean = run("perplexity", "--model", tiny, "--text", text, *EXACT)[:2]
     text.write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
@@ -74,12 +74,13 @@ def test_a_text_reads_the_same_however_it_was_saved(run, tiny, text, encoding):
     [
         (b"the", [], "fewer than one window of 256. Give a longer text or --context 2"),
         (b"\0\1\2", [], "not a text file"),
+        ("café".encode("cp1252"), [], "as in --encoding cp1252"),
         (b"a" * (2**25 + 1), [], "larger than 32.00 MiB"),
         (b"the", ["--context", 257], "--context must be from 2 to"),
         (b"the", ["--context", 1], "--context must be from 2 to"),
         (b"the", ["--text", "/no/such"], "Cannot read /no/such"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_mistakes(run, tiny, text, content, flags, message):
     text.write_bytes(content)

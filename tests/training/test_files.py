@@ -130,9 +130,8 @@ def test_each_shape_is_recognised_and_a_bad_row_named(tmp_path, shape):
             '{"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1]}',
             [Tokens([5, 6], [True] * 2)],
         ),
-        ("a.txt", "café".encode("cp1252"), [Text("café")]),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_what_only_looks_like_something_else(tmp_path, name, content, samples):
     assert read(tmp_path, name, content) == samples
@@ -188,8 +187,8 @@ def test_plain_text(tmp_path, sample_by, texts):
         ("a.csv", "prompt,completion\n", "no rows"),
         ("a.json", "", "no rows"),
         ("a.json", '{"text": "a", "output": "b"}', "no prompt for its answer"),
-        ("a.txt", "Grüße\ncaf".encode() + b"\xe9", "line 2: a byte is not UTF-8"),
-        ("a.xlsx", b"PK\x03\x04\x14\x00\x00\xff", "not a text file"),
+        ("a.txt", "Grüße\ncaf".encode() + b"\xe9", "line 2: not text in utf-8"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\x00\xff", "not text in utf-8"),
     ],
     ids=lambda value: str(value)[:24],
 )
