@@ -24,10 +24,13 @@ _UNUSED = (
     *("auto_map", "quantization_config", "compression_config", "pad_token_id"),
     *("use_cache", "torch_dtype", "dtype", "initializer_range", "pretraining_tp"),
 )
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+# The rotary parameters that hold under any scaling.
+_ROTARY_BASE = ("rope_theta", "partial_rotary_factor")
 
 
 def modernize(raw: dict[str, Any]) -> dict[str, Any]:
-    """Spell an early LLaMA or Falcon config as transformers does today."""
+    """Spell an older config, or one that mixes spellings, as transformers does today."""
     raw = {name: value for name, value in raw.items() if name not in _UNUSED}
     kind = raw.get("model_type")
     if kind in ("RefinedWeb", "RefinedWebModel"):
@@ -37,13 +40,32 @@ def modernize(raw: dict[str, Any]) -> dict[str, Any]:
         raw = {_REFINED_WEB_NAMES.get(name, name): value for name, value in raw.items()}
     if "max_sequence_length" in raw:
         raw.setdefault("max_position_embeddings", raw["max_sequence_length"])
+    if all(isinstance(raw.get(name), dict | None) for name in ("rope_parameters", "rope_scaling")):
+        merged = _merge_rotary(raw.get("rope_parameters") or {}, raw.pop("rope_scaling", {}) or {})
+        raw["rope_parameters"] = merged or None
     return raw
+
+
+def _merge_rotary(parameters: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any]:
+    """transformers lets `rope_scaling` replace all of `rope_parameters`, the base included."""
+    kind, added = _scaling_kind(parameters), _scaling_kind(scaling)
+    if kind and added and kind != added:
+        parameters = {name: parameters[name] for name in _ROTARY_BASE if name in parameters}
+    pairs = (*parameters.items(), *scaling.items())
+    merged = {name: value for name, value in pairs if value is not None and name != "type"}
+    return merged | ({"rope_type": added or kind} if added or kind else {})
+
+
+def _scaling_kind(parameters: dict[str, Any]) -> Any:
+    """`type` is the older key, and may have been added beside a `rope_type` of `default`."""
+    kinds = (parameters.get("rope_type"), parameters.get("type"))
+    return next((kind for kind in kinds if kind not in (None, "default")), None)
 
 
 def to_spec(raw: dict[str, Any], path: str) -> ModelSpec:
     _check_supported(raw, path)
     try:
-        return _to_spec(transformers_config(raw))
+        return _to_spec(raw)
     except Exception as error:  # transformers validates with exceptions of many kinds.
         raise InputError(f"{path} is not a usable model config: {summary(error)}") from None
 
@@ -76,7 +98,8 @@ def _check_supported(raw: dict[str, Any], path: str) -> None:
         raise InputError(f"{path} has more than {_MOST_LINEARS // 64} layers.")
 
 
-def _to_spec(config: Any) -> ModelSpec:
+def _to_spec(raw: dict[str, Any]) -> ModelSpec:
+    config = transformers_config(raw)
     falcon, heads = config.model_type == "falcon", config.num_attention_heads
     if falcon:
         kv_heads = 1 if config.multi_query else heads
@@ -86,7 +109,8 @@ def _to_spec(config: Any) -> ModelSpec:
     if kv_heads < 1 or heads % kv_heads:
         raise ValueError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    rotary, context = _rotary_and_context(config, head_size)
+    rotary = _rotary(config, head_size)
+    context, longest_context = _contexts(config, raw)
     if 2 * len(rotary.frequencies) != head_size:
         raise ValueError("rotary embeddings that cover only part of a head are not supported")
     eps = config.layer_norm_epsilon if falcon else config.rms_norm_eps
@@ -102,6 +126,7 @@ def _to_spec(config: Any) -> ModelSpec:
         head_size=head_size,
         vocabulary=config.vocab_size,
         context=context,
+        longest_context=longest_context,
         norm_eps=eps,
         rotary=rotary,
         tied=bool(config.tie_word_embeddings),
@@ -155,32 +180,45 @@ def _mixture(config: Any) -> MixtureSpec | None:
     return MixtureSpec(sparse, experts, chosen, width, normalized)
 
 
-def _rotary_and_context(config: Any, size: int) -> tuple[RotarySpec, int]:
+def _rotary(config: Any, size: int) -> RotarySpec:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters, context = config.rope_parameters, config.max_position_embeddings
     kind, factor = parameters["rope_type"], parameters.get("factor") or 1
     if kind == "default":
         base = parameters["rope_theta"]
-        return RotarySpec(tuple(base ** (-pair / size) for pair in range(0, size, 2))), context
+        return RotarySpec(tuple(base ** (-pair / size) for pair in range(0, size, 2)))
     if kind not in ROPE_INIT_FUNCTIONS:
         raise ValueError(f"rope_type {kind!r} is not one of {', '.join(ROPE_INIT_FUNCTIONS)}")
 
     compute = ROPE_INIT_FUNCTIONS[kind]
     tensor, amplitude = compute(config)
     frequencies = tuple(tensor.tolist())
-    original = parameters.get("original_max_position_embeddings", context)
     if kind == "dynamic":
-        rotary = RotarySpec(frequencies, amplitude, context, dynamic_factor=factor)
-    elif kind == "longrope":
+        return RotarySpec(frequencies, amplitude, context, dynamic_factor=factor)
+    if kind == "longrope":
+        original = parameters.get(_ORIGINAL_LENGTH, context)
         long = tuple(compute(config, seq_len=original + 1)[0].tolist())
-        rotary = RotarySpec(frequencies, amplitude, original, long_frequencies=long)
-    else:
-        rotary = RotarySpec(frequencies, amplitude)
-    # These scalings are switched on without raising max_position_embeddings.
-    if kind in ("linear", "dynamic", "yarn"):
-        context = max(context, int(original * factor))
-    return rotary, context
+        return RotarySpec(frequencies, amplitude, original, long_frequencies=long)
+    return RotarySpec(frequencies, amplitude)
+
+
+def _contexts(config: Any, raw: dict[str, Any]) -> tuple[int, int]:
+    """The default context, and the longest that may be asked for.
+
+    Three scalings are often switched on without raising max_position_embeddings. Unless the config
+    states the original length, it does not tell whether that was done.
+    """
+    parameters, context = config.rope_parameters, config.max_position_embeddings
+    if parameters["rope_type"] not in ("linear", "dynamic", "yarn"):
+        return context, context
+    factor = parameters.get("factor") or 1
+    # From `raw`, since transformers fills in an original length where none is stated.
+    stated = raw.get(_ORIGINAL_LENGTH) or (raw.get("rope_parameters") or {}).get(_ORIGINAL_LENGTH)
+    if parameters["rope_type"] == "dynamic":  # By its definition it begins at this length.
+        stated = stated or context
+    default = max(context, int((stated or 0) * factor))
+    return default, max(default, int(parameters.get(_ORIGINAL_LENGTH, context) * factor))
 
 
 def listed_end_tokens(raw: dict[str, Any], folder: Path | None) -> set[int | None]:

@@ -109,6 +109,9 @@ class ModelSpec:
     head_size: int
     vocabulary: int
     context: int
+    """The default, where memory allows."""
+    longest_context: int
+    """The most that may be asked for; at least `context`."""
     norm_eps: float
     rotary: RotarySpec
     tied: bool

@@ -96,7 +96,7 @@ class MemoryModel:
         footprint, spec = self.footprint, self.footprint.spec
         tokens, sequences = self.comforts.step_tokens, self.comforts.step_sequences
         per_token = activations_per_token(footprint)
-        total = tokens * per_token + 2 * 4 * sequences * blocks_for(spec.context)
+        total = tokens * per_token + 2 * 4 * sequences * blocks_for(spec.longest_context)
         if self.kernels == "Triton":
             slab = min(footprint.largest_packed * self._size, self.comforts.slab_bytes)
             graphs = sequences * per_token
@@ -106,7 +106,7 @@ class MemoryModel:
         return total + max(
             matmul.scratch_bytes(footprint.largest_packed, self.device_kind),
             attention.scratch_bytes(
-                spec.heads, spec.kv_heads, spec.head_size, tokens, spec.context * sequences
+                spec.heads, spec.kv_heads, spec.head_size, tokens, spec.longest_context * sequences
             ),
         )
 
