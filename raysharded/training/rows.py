@@ -1,35 +1,34 @@
-"""Tell each record's shape, and check it."""
+"""Tell each record's shape, and check that none of what it would teach is lost."""
 
 from __future__ import annotations
 
-import json
-import logging
 import re
-from collections.abc import Mapping
-from itertools import compress
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from raysharded.errors import InputError, summary
-from raysharded.training.files import ANSWER_FIELDS, LEADING_FIELDS, Record
-
-log = logging.getLogger(__name__)
-
-MAX_FIELD_CHARACTERS = 2**20
-MAX_MESSAGES = 4096
-
-_EXPECTED = (
-    "A row needs instruction and output (and perhaps input), or messages, or conversations, or "
-    "prompt and completion, or text"
+from raysharded.errors import InputError
+from raysharded.training.fields import (
+    ANSWER_FIELDS,
+    CHOICE_FIELDS,
+    LEADING_FIELDS,
+    MASK_FIELDS,
+    MEDIA_FIELDS,
+    PREFERENCE_FIELDS,
+    QUESTION_FIELDS,
+    SYSTEM_FIELDS,
+    VERDICT_FIELDS,
+    WEIGHT_FIELDS,
+    Fields,
+    as_flag,
 )
-_CONTENT_FIELDS = {"system", "history", "input", "context", "tools", *ANSWER_FIELDS}
-_MESSAGE_EXTRAS = {"name", "tool_call_id", "reasoning_content"}
-_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
-    "human": "user",
-    "developer": "system",
-    "observation": "tool",
-}
+from raysharded.training.files import Record
+from raysharded.training.masks import token_sequences
+from raysharded.training.messages import history_messages, read_messages
+
+_OBJECTIVE_FIELDS = frozenset((*PREFERENCE_FIELDS, *VERDICT_FIELDS, *WEIGHT_FIELDS))
+_CHAT_ONLY_FIELDS = ("history", "tools", "chat_template_kwargs")
+_INSTRUCTION_FIELDS = (*SYSTEM_FIELDS, *_CHAT_ONLY_FIELDS, "input", "context")
+_TURNS_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 
 
 class Instruction(NamedTuple):
@@ -70,156 +69,145 @@ class Row(NamedTuple):
     sample: Sample
 
 
+# By shape: the fields that would change what is learned, and so may not be left unread.
+_ANYWHERE = {*_INSTRUCTION_FIELDS, *MASK_FIELDS, "functions"}
+_ANSWERED = {*_ANYWHERE, *MEDIA_FIELDS, "output", "completion", "response"}
+_MUST_BE_READ = {
+    Instruction: _ANSWERED | {"question", "query"},
+    Pair: _ANSWERED,
+    Chat: _ANSWERED,
+    Text: _ANYWHERE,
+    Tokens: {"pixel_values"},  # The fields that it was made from often remain beside it.
+}
+
+
 def check_rows(records: list[Record]) -> list[Row]:
+    """A packed record gives one row for each of its sequences."""
     if not records:
         raise InputError("The dataset has no rows.")
-    rows, passed_over = [], set[str]()
+    rows = []
     for where, given in records:
         try:
-            rows.append(Row(where, _sample(fields := _Fields(given, "the row"))))
+            fields = Fields(given, "the row")
+            if not _OBJECTIVE_FIELDS.isdisjoint(fields.values):
+                _check_objective(fields)
+            samples = _samples(fields)
+            if fields.unread:
+                _check_unread(fields, samples[0])
         except ValueError as error:
             raise InputError(f"{where}: {error}.") from None
-        unread = (_CONTENT_FIELDS & fields.values.keys()) - fields.read
-        passed_over.update(name for name in unread if fields.values[name] not in ("", []))
-    if passed_over:
-        log.warning("Rows of this shape have no place for: %s.", ", ".join(sorted(passed_over)))
+        rows += [Row(where, sample) for sample in samples]
     return rows
 
 
-class _Fields:
-    """Names in any case; null counts as absent."""
-
-    def __init__(self, given: Any, what: str) -> None:
-        if not isinstance(given, Mapping):
-            raise ValueError(f"{what} is {given!r:.60}, not an object with fields")
-        self._what, self.read = what, set[str]()
-        self.values = {str(k).strip().lower(): v for k, v in given.items() if v is not None}
-
-    def first(self, *names: str) -> str:
-        """The first that is there."""
-        if name := next((name for name in names if name in self.values), None):
-            self.read.add(name)
-            return name
-        raise self.lacking(names[0])
-
-    def lacking(self, name: str) -> ValueError:
-        found = ", ".join(map(repr, self.values))[:200] or "nothing"
-        advice = (
-            _EXPECTED if self._what == "the row" else "It needs role and content, or from and value"
-        )
-        return ValueError(f"{self._what} has no {name}; it has {found}. {advice}")
-
-    def text(
-        self, *names: str, default: str | None = None, most: int | None = MAX_FIELD_CHARACTERS
-    ) -> str:
-        if default is not None and not self.values.keys() & names:
-            return default
-        value = self.values[name := self.first(*names)]
-        if type(value) in (int, float):  # A spreadsheet's cell, saved as JSON.
-            return "" if value != value else str(value)
-        if isinstance(value, list) and value and all(_is_text_part(part) for part in value):
-            value = "\n".join(part["text"] for part in value)
-        if not isinstance(value, str):
-            raise ValueError(f"{name} in {self._what} must be text, not {value!r:.60}")
-        if most and len(value) > most:
-            raise ValueError(f"{name} in {self._what} has over {most} characters")
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise ValueError(f"{name} in {self._what} is not valid Unicode") from None
-        return value
-
-    def listed(self, name: str) -> list[Any]:
-        value = self.values[self.first(name)]
-        if isinstance(value, str):  # As in a table's cell.
-            try:
-                value = json.loads(value)
-            except (ValueError, RecursionError) as error:
-                raise ValueError(f"{name} must be a list, in JSON: {summary(error)}") from None
-        if not isinstance(value, list | tuple):
-            raise ValueError(f"{name} must be a list, not {value!r:.60}")
-        return list(value)
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+def _samples(row: Fields) -> list[Sample]:
+    leading = row.first(LEADING_FIELDS)
+    if not (leading and row.values[leading]):
+        leading = row.first((*LEADING_FIELDS, *QUESTION_FIELDS))
+    match leading:
+        case None:
+            raise row.lacking("known fields")
+        case "input_ids":
+            return [Tokens(*sequence) for sequence in token_sequences(row)]
+        case "messages" | "conversations" | "conversation":
+            return [_chat(row, row.listed(leading))]
+        case "prompt" if _is_turns(row.values[leading]):
+            prompt = row.listed(leading)
+            return [_chat(row, prompt + row.listed("completion"), learn_from=len(prompt))]
+        case "prompt":
+            answer = row.text("completion", "response", "output", "answer")
+            return [Pair(row.text(leading), answer)]
+        case "text":
+            return [_text(row)]
+    return [_instruction(row, leading)]
 
 
 def _is_turns(value: Any) -> bool:
-    return isinstance(value, list) or bool(re.match(r'\[\s*\{\s*"(role|content)"', str(value)))
+    return isinstance(value, list) or bool(isinstance(value, str) and _TURNS_IN_JSON.match(value))
 
 
-def _sample(row: _Fields) -> Sample:
-    there = [name for name in LEADING_FIELDS if name in row.values]
-    if not there:
-        raise row.lacking("known fields")
-    # A table of mixed shapes leaves the other shapes' cells empty.
-    match leading := next((name for name in there if row.values[name] != ""), there[0]):
-        case "input_ids":
-            return _tokens(row)
-        case "instruction":
-            context = row.text("input", "context", default="")
-            return Instruction(row.text(leading), context, row.text("output", "response"))
-        case "prompt" if _is_turns(row.values[leading]):
-            prompt = row.listed(leading)
-            return _chat(row, prompt + row.listed("completion"), learn_from=len(prompt))
-        case "prompt":
-            return Pair(row.text(leading), row.text("completion", "response"))
-        case "text" if any(row.values.get(name) for name in ANSWER_FIELDS):
-            raise row.lacking("prompt for its answer")
-        case "text":
-            return Text(row.text(leading, most=None))
-    return _chat(row, row.listed(leading), learn_from=0)
+def _instruction(row: Fields, leading: str) -> Instruction | Chat:
+    instruction = row.text(leading)
+    context = row.text(*(("context",) if leading == "input" else ("input", "context")), default="")
+    output = row.text("output", "response", "completion", "answer")
+    if leading != "instruction":
+        for name in row.filled(CHOICE_FIELDS):
+            raise _leave_out(name, f"{name} would be missing from the question. Write it there")
+    if not (row.unread and _stated(row, _CHAT_ONLY_FIELDS)):
+        return Instruction(instruction, context, output, row.text(*SYSTEM_FIELDS, default=""))
+    earlier = row.listed("history") if row.filled(["history"]) else []
+    request = f"{instruction}\n\n{context}" if context else instruction
+    return _chat(row, history_messages([*earlier, (request, output)]))
 
 
-def _tokens(row: _Fields) -> Tokens:
-    ids = row.listed("input_ids")
-    labels = row.listed("labels") if "labels" in row.values else ids
-    if not all(type(token) is int for token in ids):
-        raise ValueError("input_ids must be whole numbers")
-    if len(labels) != len(ids) or any(b not in (a, -100) for a, b in zip(ids, labels, strict=True)):
-        raise ValueError("labels must repeat input_ids, with -100 for a token that does not count")
-    mask = row.listed("attention_mask") if "attention_mask" in row.values else [1] * len(ids)
-    if len(mask) != len(ids):
-        raise ValueError("attention_mask must be as long as input_ids")
-    counted = (label != -100 for label in compress(labels, mask))
-    return Tokens(list(compress(ids, mask)), list(counted))
+def _chat(row: Fields, given: list[Any], learn_from: int = 0) -> Chat:
+    messages, answers = read_messages(given, row.text(*SYSTEM_FIELDS, default=""), learn_from)
+    tools = row.listed("tools") if row.filled(["tools"]) else None
+    name = "chat_template_kwargs"
+    variables = row.mapping(name) if row.filled([name]) else None
+    return Chat(messages, answers, tools or None, variables or None)
 
 
-def _chat(row: _Fields, given: list[Any], learn_from: int) -> Chat:
-    if len(given) > MAX_MESSAGES:
-        raise ValueError(f"the conversation has over {MAX_MESSAGES} messages")
-    system = row.text("system", default="")
-    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
-    answers = []
-    for index, each in enumerate(given):
-        fields = _Fields(each, f"message {index + 1}")
-        role = _ROLES.get(stated := fields.text("role", "from").strip().lower())
-        if role is None:
-            raise ValueError(
-                f"message {index + 1} has the role {stated!r:.40}, not system, user, "
-                "assistant or tool"
+def _text(row: Fields) -> Text:
+    sample = Text(row.text("text", most=None))
+    for name in row.filled(ANSWER_FIELDS):
+        # The text may be the question and its answer, already put in a template.
+        asked = row.first(QUESTION_FIELDS)
+        if not (asked and all(_repeats(row.values[each], sample) for each in (asked, name))):
+            raise _leave_out(
+                name,
+                "the row has no prompt for its answer beside text. Name one, as in --columns "
+                f"instruction={asked or 'text'}",
             )
-        calls = fields.listed("tool_calls") if "tool_calls" in fields.values else []
-        content = fields.text("content", "value", default="" if calls else None)
-        message = {name: fields.text(name) for name in _MESSAGE_EXTRAS & fields.values.keys()}
-        wanted = index >= learn_from and fields.values.get("weight") != 0
-        if role == "assistant" and messages and wanted and (content.strip() or calls):
-            answers.append(len(messages))
-        extra = {"tool_calls": [_call(call) for call in calls]} if calls else {}
-        messages.append({**message, "role": role, "content": content, **extra})
-    tools = row.listed("tools") if row.values.get("tools") else None
-    return Chat(messages, answers, tools or None)
+    return sample
 
 
-def _call(call: Any) -> dict[str, Any]:
-    """Templates take arguments as a mapping, and would quote a string once more."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping):
-        raise ValueError(f"the tool call {call!r:.60} has no function")
-    arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        raise ValueError(f"a tool call's arguments are not JSON: {arguments!r:.60}") from None
-    return {**call, "function": {**function, "arguments": arguments}}
+def _check_objective(row: Fields) -> None:
+    """Refuse a row that is meant for another loss than cross-entropy on all answers alike."""
+    values, why = row.values, "this is preference data, and fine-tuning learns every answer"
+    # Some preference datasets repeat the chosen answer under messages, for just this use.
+    repeats_chosen = row.filled(["messages"]) and values["messages"] == values.get("chosen")
+    if not repeats_chosen and (marks := row.filled(PREFERENCE_FIELDS)):
+        chosen = "completion=chosen" if row.first(LEADING_FIELDS) else "messages=chosen"
+        columns = [chosen if name == "chosen" else f"{name}=" for name in marks]
+        raise ValueError(
+            f"the row has {marks[0]}: {why}. To learn only the good ones, give "
+            f"'--columns {','.join(columns)}'"
+        )
+    for name in row.filled(VERDICT_FIELDS):
+        # Beside a text or its tokens, 0 is the number of a class.
+        is_class = row.first(LEADING_FIELDS) in ("text", "input_ids")
+        if as_flag(values[name]) is False and (not is_class or values[name] is False):
+            raise _leave_out(name, f"{name} is {values[name]}: {why}. Remove the bad rows")
+    for name in row.filled(WEIGHT_FIELDS):
+        is_mask = name == "loss_scale" and row.filled(["input_ids"])
+        if not (is_mask or as_flag(values[name])):
+            raise _leave_out(
+                name, f"{name} is {values[name]!r:.40}, and rows cannot be weighted. Set it to 1"
+            )
+
+
+def _check_unread(row: Fields, sample: Sample) -> None:
+    for name in _stated(row, sorted(row.unread & _MUST_BE_READ[type(sample)])):
+        if not _repeats(row.values[name], sample):
+            advice = "Move it into the fields that are read"
+            if isinstance(sample, Pair) and name in _INSTRUCTION_FIELDS:
+                advice = "Read the row as an instruction with --columns instruction=prompt"
+            raise _leave_out(name, f"a row of this shape has no place for {name}. {advice}")
+
+
+def _stated(row: Fields, names: Iterable[str]) -> list[str]:
+    """Those that hold something. A table's cell holds an empty list as text."""
+    return [name for name in row.filled(names) if str(row.values[name]) not in ("[]", "{}")]
+
+
+def _repeats(value: Any, sample: Sample) -> bool:
+    """Whether the sample already holds this text."""
+    texts = [m["content"] for m in sample.messages] if isinstance(sample, Chat) else sample
+    return isinstance(value, str | int | float) and any(
+        isinstance(text, str) and str(value).strip() in text for text in texts
+    )
+
+
+def _leave_out(name: str, problem: str) -> ValueError:
+    return ValueError(f"{problem}, or leave it out with '--columns {name}='")

@@ -9,8 +9,9 @@ import types
 import pytest
 
 from raysharded import InputError
+from raysharded.config import FinetuneOptions
 from raysharded.training import files
-from raysharded.training.files import read_records
+from raysharded.training.files import read_dataset
 from raysharded.training.rows import Chat, Instruction, Pair, Text, Tokens, check_rows
 
 ROWS = [
@@ -29,6 +30,10 @@ def table(delimiter=",", header=("instruction", "input", "output"), between="", 
         text.write(between)
         writer.writerow(cells)
     return text.getvalue() + between
+
+
+def read_records(name, **settings):
+    return read_dataset(FinetuneOptions(dataset=name, **settings))
 
 
 def read(tmp_path, name, content, **settings):
@@ -67,6 +72,12 @@ FORMS = {
     "tabs.tsv": table("\t", between="\t\t\n"),
     "tabs.txt": table("\t"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL, between='"","",""\n'),
+    "title.csv": "Examples, as of March,,\n,,\n" + table(),
+    "title.tsv": '# "Ours\n# Source: prompt\n' + table("\t"),
+    "title.txt": "Examples\t\t\n" + table("\t"),
+    "title-like-a-field.csv": "Text;;\n" + table(";"),
+    "joined-quoted.csv": table(quoting=csv.QUOTE_ALL) + '\ufeff"instruction","input","output"\n',
+    "wrapped-late.json": json.dumps({"version": 1, "data": ROWS}),
     "header.csv": table(header=(" Instruction", "INPUT ", "Output", "")),
 }
 
@@ -94,6 +105,8 @@ SHAPES = {
         {"prompt": TURNS + TURNS[:1], "completion": TURNS[1:]},
         Chat(TURNS * 2, [3], None),
     ),
+    "question": ({"question": "a", "answer": "b"}, Instruction("a", "", "b")),
+    "input and output": ({"input": "a", "output": "b"}, Instruction("a", "", "b")),
     "text": ({"text": "a"}, Text("a")),
 }
 
@@ -102,14 +115,14 @@ SHAPES = {
 def test_each_shape_is_recognised_and_a_bad_row_named(tmp_path, shape):
     """Field case 20."""
     row, sample = SHAPES[shape]
-    rows = [row, row, {"question": "?"}]
+    rows = [row, row, {"riddle": "?"}]
     assert read(tmp_path, "a.json", json.dumps(rows[:2])) == [sample] * 2
     for name, text, line in (
         ("a.jsonl", "\n".join(map(json.dumps, rows)), 3),
         ("a.json", "[\n" + ",\n\n".join(map(json.dumps, rows)) + "]", 6),
     ):
         with pytest.raises(
-            InputError, match=f"{name}, line {line}: .*'question'.*instruction.*messages"
+            InputError, match=f"{name}, line {line}: .*'riddle'.*instruction.*messages"
         ):
             read(tmp_path, name, text)
 
@@ -130,17 +143,19 @@ def test_each_shape_is_recognised_and_a_bad_row_named(tmp_path, shape):
             '{"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1]}',
             [Tokens([5, 6], [True] * 2)],
         ),
+        ("a.txt", "input, output, and so on", [Text("input, output, and so on")]),
+        ("a.md", "I/O\n|input|output|", [Text("I/O"), Text("|input|output|")]),
+        ("a.txt", "A book\nMessages", [Text("A book"), Text("Messages")]),
+        ("a.tsv", 'prompt\tcompletion\n"a"\t5" b', [Pair('"a"', '5" b')]),
+        ("a.tsv", 'prompt\tcompletion\na\t"if b:\n\tc"', [Pair("a", "if b:\n\tc")]),
+        ("a.tsv", '"prompt"\t"completion"\na\t"b\nc\td"', [Pair("a", "b\nc\td")]),
+        ("a.csv", "prompt,completion,\na,b,a note", [Pair("a", "b")]),
+        ("a.csv", 'prompt,completion\n",",;', [Pair(",", ";")]),
     ],
-    ids=range(5),
+    ids=range(13),
 )
 def test_what_only_looks_like_something_else(tmp_path, name, content, samples):
     assert read(tmp_path, name, content) == samples
-
-
-def test_content_that_has_no_place_is_mentioned(tmp_path, logged):
-    row = {"instruction": "a", "output": "b", "history": [["c", "d"]], "system": "", "id": 1}
-    read(tmp_path, "a.json", json.dumps(row))
-    assert "no place for: history." in logged.text
 
 
 def test_a_table_may_hold_conversations(tmp_path):
@@ -166,7 +181,7 @@ def test_plain_text(tmp_path, sample_by, texts):
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', "line 3: not valid JSON"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}\n', "line 3: the file ends before"),
-        ("a.json", "[" * 100_000, "line 1: not valid JSON"),
+        ("a.json", '{"a":' * 100_000, "line 1: not valid JSON"),
         ("a.json", '[{"text": "a"},\n"b"]', "line 2: the row is 'b'"),
         ("a.json", '[{"instruction": "a", "output": null, "text": "a"}]', "has no output"),
         ("a.json", '[{"instruction": "a", "output": {"b": 1}}]', "output in the row must be text"),
@@ -183,8 +198,16 @@ def test_plain_text(tmp_path, sample_by, texts):
         ("a.csv", 'prompt,completion\n"a\nb",c\n\nd,e,f\n', "line 5: 3 cells under 2"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: not valid CSV"),
         ("a.csv", "prompt,completion\na\n", "line 2: the row has no completion"),
-        ("a.csv", "\nquestion,answer\na,b\n", "line 2: the header must name"),
+        ("a.csv", "\nriddle,solution\na,b\n", "line 2: the header must name"),
         ("a.csv", "prompt,completion\n", "no rows"),
+        ("a.csv", "sentence,kind\na,text\nb,c\n", "line 1: the header must name"),
+        ("a.csv", "prompt,completion,\na, b,c,\n", "line 2: 4 cells under 3"),
+        ("a.csv", "prompt,completion,Prompt\na,b,c\n", "two columns are called prompt"),
+        ("a.csv", "prompt,chosen,rejected\na,b,c\n", "line 2: .* preference data"),
+        ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td\ne\t5"\n', "line 2: a quote .* line 4"),
+        ("a.tsv", 'prompt\tcompletion\tid\n"a\t5"\t1\n', "line 2: a quote .* line 2"),
+        ("a.tsv", '"prompt"\t"completion"\na\t"b \\"c\\""\n', "line 2: not valid CSV"),
+        ("a.csv", 'text\n"a\nb\n5"\nsay "c"\n', "line 2: a quote .* line 4"),
         ("a.json", "", "no rows"),
         ("a.json", '{"text": "a", "output": "b"}', "no prompt for its answer"),
         ("a.txt", "Grüße\ncaf".encode() + b"\xe9", "line 2: not text in utf-8"),
@@ -195,6 +218,65 @@ def test_plain_text(tmp_path, sample_by, texts):
 def test_what_is_wrong_is_named(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, name, content)
+
+
+def test_a_stray_quote_leaves_the_other_cells_as_they_are(tmp_path):
+    content = 'prompt\tcompletion\na\t"b\nc\t"say ""d"""\ne\t"f\ng"\n'
+    expected = [Pair("a", '"b'), Pair("c", 'say "d"'), Pair("e", "f\ng")]
+    assert read(tmp_path, "a.tsv", content) == expected
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("gbk", "你好"), ("cp1251", "Привет")])
+def test_a_legacy_encoding_must_be_named(tmp_path, encoding, word):
+    content = f"prompt,completion\na,{word}\n".encode(encoding)
+    with pytest.raises(InputError, match=r"line 2: .*--encoding"):
+        read(tmp_path, "a.csv", content)
+    assert read(tmp_path, "a.csv", content, encoding=encoding) == [Pair("a", word)]
+
+
+COLUMNS = "instruction=Customer mail, output=reply"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Mails\nid;Customer Mail;Reply\n1;a;b\n"),
+        ("a.txt", "customer mail\treply\na\tb\n"),
+        ("a.jsonl", '{"Customer mail": "a", "reply": "b", "messages": 3, "response": "c"}'),
+        ("a.json", '{"data": [{"Customer mail": "a", "reply": "b", "output": "c"}]}'),
+    ],
+)
+def test_columns_name_the_fields(tmp_path, name, content):
+    assert read(tmp_path, name, content, columns=COLUMNS) == [Instruction("a", "", "b")]
+
+
+@pytest.mark.parametrize(
+    ("columns", "row", "sample"),
+    [
+        (COLUMNS, {"customer mail": "a", "reply": "b"}, Instruction("a", "", "b")),
+        ("prompt=completion,completion=prompt", {"prompt": "a", "completion": "b"}, Pair("b", "a")),
+        ({"text": "output"}, {"instruction": "a", "input": "c", "output": "b"}, Text("b")),
+        ("context=", {"prompt": "a", "completion": "b", "context": "c"}, Pair("a", "b")),
+    ],
+)
+def test_columns_apply_to_given_rows(columns, row, sample):
+    records = read_dataset(FinetuneOptions(columns=columns), [row])
+    # A server gets the records as JSON, and no columns.
+    sent = json.loads(json.dumps([record.fields for record in records]))
+    assert [row.sample for row in check_rows(files.numbered(sent))] == [sample]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ("title=prompt", "'title' is not a field"),
+        ("prompt=title,completion=bdy", "names 'bdy', .* It has 'title', 'body'"),
+        ("prompt=a,completion=b", "line 1: .* those of --columns: a, b"),
+    ],
+)
+def test_wrong_columns_are_named(tmp_path, columns, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, "a.csv", "title,body\nx,y\n", columns=columns)
 
 
 def test_what_is_no_dataset(tmp_path):
@@ -216,18 +298,73 @@ def test_a_hub_dataset_goes_through_the_extra(monkeypatch):
         return Loaded([{"text": f"{repository} {name} {split}"}])
 
     monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=load_dataset))
-    assert read_records("a/b:c", "test") == [("a/b:c, row 1", {"text": "a/b c test"})]
+    assert read_records("a/b:c", split="test") == [("a/b:c, row 1", {"text": "a/b c test"})]
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match=r"a/b is not a file.*raysharded\[datasets\]"):
         read_records("a/b")
 
 
-def test_so_do_parquet_and_a_datasets_folder(tmp_path, monkeypatch):
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    return datasets
+
+
+def test_so_do_parquet_and_a_datasets_folder(tmp_path, datasets):
     datasets.Dataset.from_list(ROWS).to_parquet(file := tmp_path / "data/train.parquet")
     for name in (file, file.parent):
         assert [row.sample for row in check_rows(read_records(str(name)))] == EXPECTED
     with pytest.raises(InputError, match="cannot load it"):
         read_records(str(file.parent), split="test")
+    renamed = read_records(str(file), columns="text=output")
+    assert [row.sample for row in check_rows(renamed)] == [Text(row["output"]) for row in ROWS]
+
+
+def test_a_folders_encoding_must_be_named_too(tmp_path, datasets):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "train.csv").write_bytes("prompt,completion\na,你好\n".encode("gbk"))
+    with pytest.raises(InputError, match="--encoding"):
+        read_records(str(folder))
+    assert check_rows(read_records(str(folder), encoding="gbk"))[0].sample == Pair("a", "你好")
+
+
+def calling(**arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    schema = {"properties": {name: {"type": "string"} for name in arguments}}
+    return {
+        "messages": [TURNS[0], {"role": "assistant", "content": "", "tool_calls": [call]}],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}],
+    }
+
+
+def chats(rows):
+    return [Chat(row["messages"], [1], row["tools"]) for row in rows]
+
+
+def test_arrow_adds_no_null_keys(tmp_path, datasets):
+    rows = [calling(city="Oslo"), calling(day="Monday", where={"x": [{"y": 1}, {"z": 2}]})]
+    dataset = datasets.Dataset.from_list(rows)
+    assert dataset[0] != rows[0]
+    dataset.to_parquet(file := tmp_path / "a.parquet")
+    for records in (
+        read_records(str(file)),
+        read_dataset(FinetuneOptions(), dataset),
+        read_dataset(FinetuneOptions(), dataset.to_iterable_dataset()),
+    ):
+        assert [row.sample for row in check_rows(records)] == chats(rows)
+
+
+def test_a_null_written_in_json_stays(tmp_path, datasets):
+    rows = [calling(city=None, day="Monday"), calling(hours=[1, None])]
+    assert read(tmp_path, "a.json", json.dumps(rows)) == chats(rows)
+    assert [row.sample for row in check_rows(read_dataset(FinetuneOptions(), rows))] == chats(rows)
+    as_text = [{name: json.dumps(value) for name, value in row.items()} for row in rows]
+    stored = [datasets.Dataset.from_list(as_text)]
+    if hasattr(datasets, "Json"):
+        features = datasets.Features(dict.fromkeys(rows[0], datasets.List(datasets.Json())))
+        stored.append(datasets.Dataset.from_list(rows, features))
+    for dataset in stored:
+        records = read_dataset(FinetuneOptions(), dataset)
+        assert [row.sample for row in check_rows(records)] == chats(rows)
