@@ -1,5 +1,6 @@
 """`raysharded serve`"""
 
+import logging
 from argparse import Namespace
 
 from raysharded.cli.parser import options_from
@@ -8,6 +9,7 @@ from raysharded.config import ServeOptions
 
 def run(arguments: Namespace) -> None:
     options = options_from(arguments, ServeOptions)
+    logging.getLogger("raysharded").setLevel(options.log_level.upper())
     from raysharded.serving import runner
 
     runner.run(options)

@@ -15,23 +15,22 @@ from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
 from starlette.applications import Starlette
 
 from raysharded.config import KEY_VARIABLE, ServeOptions, existing_path, to_key
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.launch import Blueprint
-from raysharded.serving import routes, scaling
+from raysharded.serving import access, routes, scaling
+from raysharded.serving.logs import LoadLog
 from raysharded.serving.peers import ServePeers
 from raysharded.serving.rpc import Inference
 from raysharded.serving.service import Service
 
-log = logging.getLogger(__name__)
-
 APP = "raysharded"
-OPEN_GRPC = "On this cluster Serve's gRPC port listens on every interface"
 SERVED_NOTE, DRAINING_NOTE, FAILURE_NOTE = "served", "draining", "failure"
 
-_CATCH_UP_SECONDS = 3.0
+_CATCH_UP_SECONDS = 2.5
 _ASK_SECONDS = 5.0
 
 
@@ -42,7 +41,7 @@ class Startup:
     replica: str
     done: int = 0
     total: int = 0
-    messages: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=1000))
+    messages: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=10_000))
     ready: bool = False
     error: RayShardedError | None = None
     failure: str | None = None
@@ -56,6 +55,13 @@ class _Recorder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._startup.messages.append((record.levelno, self.format(record)))
+
+
+class _ToServeLog(logging.Handler):
+    """Without a command to show them, lines go where Serve puts the replica's own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logging.getLogger("ray.serve").handle(record)
 
 
 # Serve's own queue would hold up cheap routes too, so the service does the admitting.
@@ -73,10 +79,16 @@ class Server(Inference):
         generate, as it must if other replicas are serving already."""
         if not options.api_key:  # The application may have been built on a node without it.
             options = options.model_copy(update={"api_key": to_key(os.environ.get(KEY_VARIABLE))})
+        # The host decides who may use gRPC, and under `build_app` only Serve knows it.
+        options = options.model_copy(update={"host": _serve_host() or options.host})
         self._peers = ServePeers(application, options.copies)
         self.service, self._startup = Service(options, self._peers), Startup(self._peers.name)
         self._answering = ThreadPoolExecutor(64)
-        logging.getLogger("raysharded").setLevel(logging.INFO)
+        logger = logging.getLogger("raysharded")
+        logger.setLevel(options.log_level.upper())
+        logger.addHandler(_Recorder(self._startup) if watched else _ToServeLog())
+        if not watched:
+            access.warn_if_open(options)
         if watched and not self._answering.submit(self._another_has_loaded).result():
             threading.Thread(target=self._load, daemon=True).start()
         else:
@@ -93,21 +105,20 @@ class Server(Inference):
         return bool(served and any(self._peers.ask(_has_loaded, seconds=_ASK_SECONDS)))
 
     def _load(self) -> None:
-        startup, logger = self._startup, logging.getLogger("raysharded")
+        startup = self._startup
 
         def on_progress(done: int, total: int) -> None:
             startup.done, startup.total = done, total
 
-        logger.addHandler(_Recorder(startup))
         try:
             check_adapter_root(options := self.service.options)
             blueprint = Blueprint(options)
             # A replica that is leaving has its share until it has drained.
             blueprint.replica = self._peers.claim_share(options.drain_timeout + 30)
             runtime = blueprint.start(on_progress=on_progress)
-            self.service.roster.catch_up(runtime)
             self.service.draining |= bool(self._peers.read(DRAINING_NOTE))
-            self.service.runtime, startup.ready = runtime, True
+            self.service.attach(runtime)
+            startup.ready = True
         except Exception as error:
             unexpected = RayShardedError(f"Loading failed: {summary(error)}")
             startup.error = error if isinstance(error, RayShardedError) else unexpected
@@ -115,12 +126,15 @@ class Server(Inference):
             self._peers.write(FAILURE_NOTE, self.service.unready.encode(errors="replace"))
 
     def _keep_up(self) -> None:
-        service = self.service
+        service, load_log = self.service, None
         while not service.draining:
+            if runtime := service.runtime:
+                load_log = load_log or LoadLog(runtime)
+                load_log.tick()
+                with suppress(RayError):
+                    if service.roster.behind:
+                        service.roster.catch_up(runtime)
             time.sleep(_CATCH_UP_SECONDS)
-            with suppress(RayError):
-                if service.runtime and service.roster.behind:
-                    service.roster.catch_up(service.runtime)
 
     async def answer(self, asker: str, question: Callable[..., Any], *arguments: Any) -> Any:
         if asker == self._peers.name:
@@ -162,6 +176,11 @@ class Server(Inference):
             self.service.runtime.close()
 
 
+def _serve_host() -> str | None:
+    client = _get_global_client()
+    return client.http_config.host if client else None
+
+
 def _has_loaded(service: Service) -> bool:
     return service.runtime is not None
 
@@ -195,7 +214,4 @@ def build_app(args: dict[str, Any]) -> serve.Application:
             "Here the host and the ports are Ray Serve's own: set them in its http_options and "
             "grpc_options."
         )
-    options = ServeOptions.resolve(**args)
-    if not options.api_key:
-        log.warning("%s, if it is on, and this application takes no api_key.", OPEN_GRPC)
-    return bind(options, uuid.uuid4().hex)
+    return bind(ServeOptions.resolve(**args), uuid.uuid4().hex)

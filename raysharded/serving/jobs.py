@@ -2,70 +2,54 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
+from raysharded.serving.job_records import Ending, JobRecords, Labels, Record, RecordWriter
 from raysharded.serving.refusals import Refusal
 from raysharded.training.crew import StoppedError
 from raysharded.training.snapshots import LogEntry
 from raysharded.training.trainer import OnStep, Trained
 from raysharded.tuning import Tuning
 
+log = logging.getLogger(__name__)
+
 MAX_UNFINISHED_JOBS = 8
-_REMEMBERED_JOBS = 100
+_LISTED_JOBS = 100
 
 
 class Job:
-    def __init__(
-        self, identity: str, labels: dict[str, Any], start: Callable[[OnStep], Tuning]
-    ) -> None:
-        self.id, self._labels, self._created = identity, labels, int(time.time())
-        self._finished: int | None = None
-        self._error: Refusal | None = None
-        self._ending: str | None = None
-        self._log: list[LogEntry] = []
-        tuning = start(self._log.append)
-        recipe, options = tuning.recipe, tuning.recipe.options
-        self._log[:0] = recipe.earlier_log
-        self.folder, self.ended = recipe.output.path, threading.Event()
-        self._labels |= {
-            "seed": options.seed,
-            "hyperparameters": {"batch_size": options.batch_size},
-            "settings": recipe.settings,
-            "steps": recipe.steps,
-            "resumed_step": len(recipe.earlier_log),
-            "examples": recipe.rows,
-            "cut": len(recipe.encoded.cut),
-            "skipped": len(recipe.encoded.skipped),
-        }
-        self._tuning: Tuning | None = tuning
-        tuning.result.add_done_callback(self._end)
+    """As its record tells it."""
+
+    def __init__(self, identity: str, record: Record, root: Path) -> None:
+        self.id, self._record, self.folder = identity, record, root / record.labels.name
 
     @property
     def status(self) -> str:
-        tuning = self._tuning
-        return self._ending or ("running" if tuning and tuning.started else "queued")
+        ending = self._record.ending
+        return ending.status if ending else "running" if self._started else "queued"
 
-    def cancel(self) -> None:
-        if tuning := self._tuning:
-            tuning.stop()
+    @property
+    def _started(self) -> bool:
+        return bool(self._record.log)
 
     def describe(self, after: int | None = None) -> dict[str, Any]:
         """As OpenAI does and, with `after`, the steps that follow that one."""
-        status, error = self.status, self._error
-        log = self._log[:]
-        described: dict[str, Any] = self._labels | {
+        status, record = self.status, self._record
+        ending, log = record.ending, record.log[:]
+        described: dict[str, Any] = record.labels.model_dump() | {
             "id": self.id,
             "object": "fine_tuning.job",
             "status": status,
-            "created_at": self._created,
-            "finished_at": self._finished,
-            "fine_tuned_model": self._labels["name"] if status == "succeeded" else None,
-            "error": error and {"code": "failed", "message": str(error), "param": error.param},
+            "finished_at": ending and ending.finished_at,
+            "fine_tuned_model": record.labels.name if status == "succeeded" else None,
+            "error": ending and ending.error,
             "trained_tokens": sum(entry["tokens"] for entry in log),
             "step": len(log),
             "organization_id": "raysharded",
@@ -76,21 +60,77 @@ class Job:
             described |= {"losses": [entry["loss"] for entry in log[after:]], "log": log[after:]}
         return described
 
+
+class LiveJob(Job):
+    """One that this replica has taken."""
+
+    def __init__(
+        self,
+        identity: str,
+        labels: dict[str, Any],
+        start: Callable[[OnStep], Tuning],
+        records: JobRecords,
+    ) -> None:
+        record = Record(labels=Labels(**labels, created_at=int(time.time())), log=[])
+        super().__init__(identity, record, records.root)
+        self.ended, self._recording = threading.Event(), threading.Lock()
+        with self._recording:  # The first step waits for the record.
+            tuning = start(self._add_step)
+            recipe, options = tuning.recipe, tuning.recipe.options
+            record.log += recipe.earlier_log
+            record.labels = record.labels.model_copy(
+                update={
+                    "seed": options.seed,
+                    "hyperparameters": {"batch_size": options.batch_size},
+                    "settings": recipe.settings,
+                    "steps": recipe.steps,
+                    "resumed_step": len(recipe.earlier_log),
+                    "examples": recipe.rows,
+                    "cut": len(recipe.encoded.cut),
+                    "skipped": len(recipe.encoded.skipped),
+                }
+            )
+            self._writer: RecordWriter = records.create(identity, record)
+        self._tuning: Tuning | None = tuning
+        tuning.result.add_done_callback(self._end)
+
+    @property
+    def _started(self) -> bool:
+        tuning = self._tuning
+        return tuning is None or tuning.started
+
+    def cancel(self) -> None:
+        if tuning := self._tuning:
+            tuning.stop()
+
+    def _add_step(self, entry: LogEntry) -> None:
+        with self._recording:
+            self._record.log.append(entry)
+            self._writer.write_steps()
+
     def _end(self, result: Future[Trained]) -> None:
-        error, self._finished = result.exception(), int(time.time())
+        error, now = result.exception(), int(time.time())
+        ending = Ending(status="cancelled" if error else "succeeded", finished_at=now)
         if isinstance(error, Exception) and not isinstance(error, StoppedError):
-            self._error = Refusal.of(error)
-        self._ending = "failed" if self._error else "cancelled" if error else "succeeded"
+            refusal = Refusal.of(error)
+            told = {"code": "failed", "message": str(refusal), "param": refusal.param}
+            ending = Ending(status="failed", finished_at=now, error=told)
+            log.error("Job %s failed: %r", self.id, str(refusal))
+        self._writer.close(ending)
+        self._record.ending = ending
         self._tuning = None  # With it go the examples.
         self.ended.set()
 
 
 class Jobs:
-    def __init__(self) -> None:
-        self._jobs: dict[str, Job] = {}
+    def __init__(self, root: Path | None) -> None:
+        self._jobs: dict[str, LiveJob] = {}
+        self._records = JobRecords(root) if root else None
+        self._summaries: dict[str, dict[str, Any]] = {}
+        """Of ended jobs on disk, so that a listing does not read every step again."""
 
     @property
-    def newest_first(self) -> list[Job]:
+    def newest_first(self) -> list[LiveJob]:
         return list(self._jobs.values())[::-1]
 
     def new_id(self) -> str:
@@ -99,14 +139,36 @@ class Jobs:
             raise Refusal(429, message, "queue_full")
         return f"ftjob-{uuid.uuid4().hex[:24]}"
 
-    def add(self, job: Job) -> None:
-        self._jobs[job.id] = job
-        for old in self.newest_first[_REMEMBERED_JOBS:]:
+    def start(
+        self, identity: str, labels: dict[str, Any], start: Callable[[OnStep], Tuning]
+    ) -> LiveJob:
+        assert self._records
+        job = self._jobs[identity] = LiveJob(identity, labels, start, self._records)
+        for old in self.newest_first[_LISTED_JOBS:]:
             if old.ended.is_set():
                 del self._jobs[old.id]
+        return job
 
-    def get(self, identity: str) -> Job | None:
+    def get(self, identity: str) -> LiveJob | None:
         return self._jobs.get(identity)
+
+    def recorded(self, identity: str) -> Job | None:
+        """Whichever replica took it, in this run of the server or an earlier one."""
+        record = self._records and self._records.read(identity)
+        return Job(identity, record, self._records.root) if self._records and record else None
+
+    def describe_recorded(self, but: set[str]) -> list[dict[str, Any]]:
+        """The latest ones, less those in `but`."""
+        latest = self._records.newest_first()[:_LISTED_JOBS] if self._records else []
+        found = {each: self._summary(each) for each in latest if each not in but}
+        self._summaries = {each: job for each, job in found.items() if job and job["finished_at"]}
+        return [job for job in found.values() if job]
+
+    def _summary(self, identity: str) -> dict[str, Any] | None:
+        if known := self._summaries.get(identity):
+            return known
+        job = self.recorded(identity)
+        return job.describe() if job else None
 
     def cancel_all(self) -> None:
         """Each saves a checkpoint, and has then ended."""

@@ -1,16 +1,14 @@
-"""Check where the command's server is to listen, and warn of who can reach it."""
+"""Check where the command's server is to listen."""
 
 from __future__ import annotations
 
-import ipaddress
 import logging
 import socket
-from contextlib import suppress
 from typing import Any
 
-from raysharded.config import KEY_VARIABLE, ServeOptions
+from raysharded.config import ServeOptions
 from raysharded.errors import InputError
-from raysharded.serving.deployment import APP, OPEN_GRPC
+from raysharded.serving.deployment import APP
 from raysharded.serving.rpc import SERVICER
 
 log = logging.getLogger(__name__)
@@ -56,14 +54,6 @@ def check_running_serve(options: ServeOptions, details: dict[str, Any]) -> int |
     return port
 
 
-def warn_if_open(options: ServeOptions, grpc_everywhere: bool) -> None:
-    remedy = f"Set --api-key or {KEY_VARIABLE}."
-    if not options.api_key and not _is_loopback(options.host):
-        log.warning("Anyone who can reach %s can use this server. %s", options.host, remedy)
-    if not options.api_key and grpc_everywhere:
-        log.warning("%s, whatever --host says. %s", OPEN_GRPC, remedy)
-
-
 def _without_grpc(options: ServeOptions, reason: str) -> int | None:
     if "grpc_port" in options.model_fields_set:
         raise InputError(reason)
@@ -78,9 +68,3 @@ def _obstacle(host: str, port: int) -> str | None:
     except OSError as error:
         return f"Cannot listen on {address(host, port)}: {error.strerror}."
     return None
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

@@ -2,6 +2,9 @@
 
 Each change is a numbered note. A replica reads the notes when it starts, when the one that wrote
 a note asks it to, and every few seconds in case it missed that.
+
+Notes end with the server. What was trained in the adapter root is found there again at the start,
+and counts for every name that has no note.
 """
 
 from __future__ import annotations
@@ -10,11 +13,13 @@ import json
 import logging
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from raysharded.errors import InputError, RayShardedError
 from raysharded.runtime import Runtime
 from raysharded.serving.peers import Peers
+from raysharded.serving.trained_adapters import TrainedAdapters
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +39,11 @@ class _Replica(Protocol):
 
 
 class Roster:
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Peers, root: Path | None) -> None:
         self._peers, self._notes_read = peers, 0
+        self._trained = TrainedAdapters(root) if root else None
+        self.found: dict[str, str] = {}
+        """The paths of the adapters from the root whose names no client has changed since."""
         self._pending: dict[str, _Change] = {}
         """By name, the last change, until it is made here."""
         self._refused: dict[_Change, str] = {}
@@ -46,8 +54,40 @@ class Roster:
     def behind(self) -> bool:
         return bool(self._pending or self._peers.read(f"adapters/{self._notes_read}"))
 
+    def restore(self, runtime: Runtime, base_name: str) -> None:
+        """Give a new runtime the adapters that were loaded, as far as its room goes."""
+        were_loaded = {}
+        if trained := self._trained:
+            were_loaded = trained.find(runtime.checkpoint.name)
+            taken = {base_name, *runtime.adapters.names}
+            self.found = {n: str(trained.root / n) for n in were_loaded if n not in taken}
+        self.catch_up(runtime)
+        for name in [name for name in self.found if were_loaded[name]]:
+            try:
+                self.recall(runtime, name)
+            except RayShardedError as error:
+                log.warning("%s", error)
+
+    def recall(self, runtime: Runtime, name: str) -> None:
+        """Load an adapter from the root on this replica, if it is still to be loaded."""
+        if name not in self.found or name in runtime.adapters.names:
+            return
+        with self._lock:
+            self.catch_up(runtime)
+            if (path := self.found.get(name)) and name not in runtime.adapters.names:
+                try:
+                    runtime.load_adapter(name, path)
+                except InputError as error:
+                    message = f"The adapter {name!r} in the --adapter-root is not loaded. {error}"
+                    raise InputError(message) from None
+                self._mark(name, path)
+                log.info("Loaded the adapter %r from the --adapter-root.", name)
+
     def load(self, runtime: Runtime, name: str, path: str, reserved: bool = False) -> None:
         """On every replica or, if one refuses it, on none."""
+        # A client that loads its adapters after each restart does not know of the restored ones.
+        if name in self.found and name in runtime.adapters.names:
+            runtime.unload_adapter(name)
         with self._lock:
             self.catch_up(runtime)
             runtime.load_adapter(name, path, reserved)
@@ -61,7 +101,9 @@ class Roster:
         with self._lock:
             self.catch_up(runtime)
             runtime.engine.check()
-            free = (lambda: None) if self.refusal(name) else runtime.adapters.withdraw(name)
+            lacking = name not in runtime.adapters.names
+            known = self.refusal(name) or name in self.found
+            free = (lambda: None) if lacking and known else runtime.adapters.withdraw(name)
             self._write(name, None)
         freed = self._threads.submit(free)
         self._peers.ask(_follow, name, seconds=_CHANGE_SECONDS)
@@ -107,6 +149,7 @@ class Roster:
             name, path = json.loads(note)
             self._pending[name] = _Change(self._notes_read, path)
             self._notes_read += 1
+            self.found.pop(name, None)
 
     def _write(self, name: str, path: str | None) -> None:
         """Of a change that is already made here. Of two at once to one name, the later holds."""
@@ -115,6 +158,12 @@ class Roster:
             self._read()
         self._notes_read += 1
         self._pending.pop(name, None)
+        self.found.pop(name, None)
+        self._mark(name, path)
+
+    def _mark(self, name: str, path: str | None) -> None:
+        if self._trained:
+            self._trained.mark(name, path)
 
 
 def _follow(replica: _Replica, name: str) -> str | None:

@@ -18,7 +18,7 @@ from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from raysharded.serving import metrics, page
+from raysharded.serving import access, metrics, page
 from raysharded.serving.protocol import adapters, fine_tuning, tokens
 from raysharded.serving.protocol.chat import Chat
 from raysharded.serving.protocol.completions import Completion
@@ -34,6 +34,7 @@ _REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETR
 # The second keeps nginx from collecting a stream.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _GONE = 499
+_UNKNOWN_ROUTE = "unknown"
 
 T = TypeVar("T")
 Handler = Callable[[Request, Visit], Awaitable[Response]]
@@ -78,9 +79,9 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         receive = partial(_receive, receive)
-        http, outcome = Request(scope, receive), _GONE
+        http, outcome, visit = Request(scope, receive), _GONE, Visit(self._service)
         try:
-            with Visit(self._service) as visit:
+            with visit:
                 response = await self._respond(http, visit)
                 await response(scope, receive, send)
                 if visit.failure or not visit.unfinished:
@@ -88,21 +89,20 @@ class _Endpoint:
         except ClientDisconnect:
             pass
         finally:
-            self._service.metrics.requests.labels(self._path, outcome).inc()
+            _record(self._service, self._path, http, outcome, visit.failure)
 
     async def _respond(self, http: Request, visit: Visit) -> Response:
         try:
             if self._path != "/health":
                 self._service.authorize(http.headers.get("authorization", ""))
-            # Otherwise any site that the operator opens could post to a server on loopback.
-            if http.method == "POST" and http.headers.get("sec-fetch-site") == "cross-site":
-                raise Refusal(403, "Pages of other sites may not post here.")
+            access.check_browser(self._service.options, http)
             return await self._handler(http, visit)
         except ClientDisconnect:
             raise
         except Exception as error:
             refusal = visit.failure = Refusal.of(error)
-        if self._path == "/" and "text/html" in http.headers.get("accept", ""):
+        is_page = self._path == "/" and "text/html" in http.headers.get("accept", "")
+        if is_page and refusal.status == 401:
             # A browser cannot send the key unasked. The page holds no data, and asks for it.
             return page.response(refusal.status, _REFUSAL_HEADERS.get(refusal.status, {}))
         return _refuse(refusal)
@@ -153,6 +153,8 @@ async def _create_job(threads: Executor, http: Request, visit: Visit) -> Respons
 async def _jobs(_: Request, visit: Visit) -> Response:
     adapters.need_root(service := visit.service)
     lists = [fine_tuning.list_jobs(service), *await service.peers.aask(fine_tuning.list_jobs)]
+    live = {job["id"] for job in chain(*lists)}
+    lists.append(await asyncio.to_thread(service.jobs.describe_recorded, but=live))
     jobs = sorted(chain(*lists), key=lambda job: -job["created_at"])
     return _json({"object": "list", "data": jobs, "has_more": False})
 
@@ -176,14 +178,16 @@ async def _job_file(http: Request, visit: Visit) -> Response:
     return FileResponse(folder / name, media_type="application/octet-stream")
 
 
-async def _of_job(http: Request, visit: Visit, question: Callable[..., T | None], *more: int) -> T:
-    """The answer of the replica that has the job."""
+async def _of_job(http: Request, visit: Visit, question: Callable[..., T], *more: int) -> T:
+    """The answer of the replica that has the job or, if none has, that of the job's record."""
     service, identity = visit.service, http.path_params["job"]
-    if answer := await asyncio.to_thread(question, service, identity, *more):
+    ask, patience = fine_tuning.of_live_job, fine_tuning.CANCEL_SECONDS + 5
+    if answer := await asyncio.to_thread(ask, service, identity, question, *more):
         return answer
-    patience = fine_tuning.CANCEL_SECONDS + 5
-    for answer in await service.peers.aask(question, identity, *more, seconds=patience):
+    for answer in await service.peers.aask(ask, identity, question, *more, seconds=patience):
         return answer
+    if job := await asyncio.to_thread(service.jobs.recorded, identity):
+        return question(job, *more)
     raise Refusal(404, f"There is no job {identity!r:.100}.", "job_not_found")
 
 
@@ -193,7 +197,7 @@ async def _models(_: Request, visit: Visit) -> Response:
 
 
 async def _model(http: Request, visit: Visit) -> Response:
-    visit.service.adapter(name := http.path_params["name"])
+    visit.service.check_model(name := http.path_params["name"])
     return _json(describe_model(visit.service, name))
 
 
@@ -220,12 +224,22 @@ async def _page(*_: object) -> Response:
 
 async def _no_route(service: Service, http: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
+    refusal = Refusal(error.status_code, f"There is no {http.method} {http.scope['path']!r:.200}.")
+    response = _json(refusal.body, refusal.status, dict(error.headers or {}))
     try:
         service.authorize(http.headers.get("authorization", ""))
+        access.check_browser(service.options, http)
     except Refusal as locked:
-        return _refuse(locked)
-    refusal = Refusal(error.status_code, f"There is no {http.method} {http.scope['path']!r:.200}.")
-    return _json(refusal.body, refusal.status, dict(error.headers or {}))
+        refusal, response = locked, _refuse(locked)
+    _record(service, _UNKNOWN_ROUTE, http, refusal.status, refusal)
+    return response
+
+
+def _record(
+    service: Service, route: str, http: Request, status: int, failure: Refusal | None
+) -> None:
+    client = http.client.host if http.client else ""
+    service.record(route, status, f"{http.method} {http.scope['path']}", client, failure)
 
 
 async def _receive(receive: Receive) -> Message:

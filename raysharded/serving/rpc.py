@@ -17,6 +17,7 @@ from raysharded.engine.request import Output, Request
 from raysharded.engine.streams import Starter
 from raysharded.errors import InputError, RayShardedError
 from raysharded.runtime import Runtime
+from raysharded.serving import access
 from raysharded.serving.protocol.conversation import Conversation
 from raysharded.serving.protocol.exchange import parse_object
 from raysharded.serving.refusals import Refusal
@@ -28,6 +29,7 @@ SERVICER = "raysharded.v1.inference_pb2_grpc.add_InferenceServicer_to_server"
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
     404: StatusCode.NOT_FOUND,
     413: StatusCode.RESOURCE_EXHAUSTED,
     429: StatusCode.RESOURCE_EXHAUSTED,
@@ -63,7 +65,7 @@ class Inference:
         self, request: pb.TokenizeRequest, grpc_context: Context
     ) -> pb.TokenizeResponse:
         with self._visit("Tokenize", request, grpc_context):
-            self.service.adapter(request.model or None)
+            self.service.check_model(request.model or None)
             service, run = self.service, asyncio.get_running_loop().run_in_executor
             special = not request.omit_special_tokens
             tokens = await run(service.counting, service.tokenize, request.text, special)
@@ -80,8 +82,9 @@ class Inference:
 
     @contextmanager
     def _visit(self, method: str, request: Message, context: Context) -> Iterator[Visit]:
-        outcome = StatusCode.CANCELLED
+        outcome, refusal = StatusCode.CANCELLED, None
         try:
+            access.check_grpc_peer(self.service.options, context.peer())
             self.service.authorize(dict(context.invocation_metadata()).get("authorization", ""))
             _check_fields(request)
             with Visit(self.service) as visit:
@@ -96,7 +99,7 @@ class Inference:
             # Without a raise, Serve reports a stream that has sent nothing as OK.
             raise RayShardedError(outcome.name) from None
         finally:
-            self.service.metrics.requests.labels(method, outcome.name).inc()
+            self.service.record(method, outcome.name, f"gRPC {method}", context.peer(), refusal)
 
 
 def _check_fields(request: Message) -> None:

@@ -23,7 +23,7 @@ from raysharded.cluster.loopback import PUBLIC_GRPC
 from raysharded.config import PATH_SETTINGS, ServeOptions, existing_path
 from raysharded.errors import RayShardedError, summary
 from raysharded.launch import Blueprint
-from raysharded.serving import listeners
+from raysharded.serving import access, listeners
 from raysharded.serving.application import Application
 from raysharded.serving.deployment import APP, bind, check_adapter_root
 from raysharded.serving.peers import Notes
@@ -72,7 +72,7 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]
     shared = not embedded.is_embedded()
     if running := _serve_details():
         grpc_port = listeners.check_running_serve(options, running)
-    listeners.warn_if_open(options, grpc_everywhere=shared and grpc_port is not None)
+    access.warn_if_open(options)
     application, identity = None, uuid.uuid4().hex
     try:
         with progress_bar("Starting Ray Serve"):

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import Self, TypeVar
 
 from raysharded.config import ServeOptions
@@ -16,6 +17,7 @@ from raysharded.engine.streams import Answers, Starter, gather
 from raysharded.errors import InputError, RayShardedError, UnknownModelError
 from raysharded.runtime import Runtime
 from raysharded.serving.jobs import Jobs
+from raysharded.serving.logs import log_request
 from raysharded.serving.metrics import Metrics
 from raysharded.serving.peers import Peers
 from raysharded.serving.refusals import Refusal
@@ -34,20 +36,36 @@ T = TypeVar("T")
 
 
 class Service:
-    """Used from one event loop. `runtime` is set by whoever loads the model."""
+    """Used from one event loop. Whoever loads the model hands it to `attach`."""
 
     def __init__(self, options: ServeOptions, peers: Peers | None = None) -> None:
         self.options, self.started = options, int(time.time())
         self.peers = peers or Peers()
-        self.roster = Roster(self.peers)
+        self.roster = Roster(self.peers, self.adapter_root)
         self.runtime: Runtime | None = None
         self.unready = "The model is still loading."
         self.draining = False
         self.metrics = Metrics(lambda: self.runtime)
-        self.jobs = Jobs()
+        self.jobs = Jobs(self.adapter_root)
         self.admitted = self.preparing = self.streams = 0
         self.counting = ThreadPoolExecutor(2)
         """For texts that are only tokenized, so that they cannot hold up prompts."""
+
+    @property
+    def adapter_root(self) -> Path | None:
+        root = self.options.adapter_root
+        return Path(root).expanduser().resolve() if root else None
+
+    def attach(self, runtime: Runtime) -> None:
+        self.roster.restore(runtime, self.options.name)
+        self.runtime = runtime
+
+    def record(
+        self, route: str, status: int | str, request: str, client: str, failure: Refusal | None
+    ) -> None:
+        """Count and log a request that has ended. `route` must hold no text of the client's."""
+        self.metrics.requests.labels(route, status).inc()
+        log_request(request, client, status, failure, self.options.api_key)
 
     def authorize(self, header: str) -> None:
         scheme, _, token = header.strip().partition(" ")
@@ -84,10 +102,19 @@ class Service:
 
     @property
     def models(self) -> list[str]:
-        return [self.options.name, *self.loaded().adapters.names]
+        names = (self.options.name, *self.loaded().adapters.names, *self.roster.found.copy())
+        return list(dict.fromkeys(names))
 
     def adapter(self, model: str | None) -> str | None:
-        """None stands for the base model, in and out."""
+        """None stands for the base model, in and out. It may load the adapter, so call it on a
+        thread."""
+        self.check_model(model)
+        if model is None or model == self.options.name:
+            return None
+        self.roster.recall(self.loaded(), model)
+        return model
+
+    def check_model(self, model: str | None) -> None:
         if model is not None and model not in (served := self.models):
             if refusal := self.roster.refusal(model):
                 raise RayShardedError(f"This replica cannot load the adapter. {refusal}")
@@ -95,7 +122,6 @@ class Service:
             raise UnknownModelError(
                 f"The model {model!r:.200} is not served here. Served: {listed}."
             )
-        return None if model == self.options.name else model
 
     def tokenize(self, text: str, special_tokens: bool) -> list[int]:
         """A text may be longer than the context: finding that out is what this is for."""

@@ -109,7 +109,7 @@ def in_process(model, **options):
 
     usual = {"served_name": "tiny", "api_key": KEY, "dtype": "float32", "quantize": "none"}
     service = Service(ServeOptions(model=model, **usual | {"stages": 2} | options))
-    service.runtime = Blueprint(service.options).start(in_process=True)
+    service.attach(Blueprint(service.options).start(in_process=True))
     server = uvicorn.Server(uvicorn.Config(routes.build(service), log_level="warning"))
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,

@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -245,8 +246,15 @@ def test_the_cluster_refuses_a_wrong_token(server):
     assert "Authentication" in ask("0" * 64).stderr
 
 
-def test_it_is_quiet(server):
-    starts = [line.split()[0] for line in server.log.read_text().splitlines()]
+def test_the_log_has_the_start_the_failures_and_the_load_and_nothing_else(server):
+    def lines():
+        return server.log.read_text().splitlines()
+
+    server.call("/absent")
+    support.wait_until(lambda: "'GET /absent' from '127.0.0.1': 404" in "".join(lines()), 10)
+    support.wait_until(lambda: any(line.startswith("Load: ") for line in lines()), 15)
+    assert any("'gRPC Tokenize'" in line and "UNAUTHENTICATED" in line for line in lines())
+    starts = [line.split()[0] for line in lines() if not re.match("Load: |.*' from '", line)]
     assert starts == ["Weights", "Stage", "Stage", "Stage", "Loaded", "Serving"]
 
 

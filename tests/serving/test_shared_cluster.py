@@ -91,7 +91,6 @@ def test_the_command_joins_a_running_serve_only_at_its_address(tiny, client):
     command = [support.COMMAND[0], "-c", JOIN, "serve", *map(str, flags)]
     process = psutil.Popen(command, stderr=subprocess.PIPE, text=True)
     try:
-        assert any("every interface" in line for line in process.stderr)
         assert any(line.startswith("Serving") for line in process.stderr)
         assert new_tokens(client) == (3, 3)
     finally:

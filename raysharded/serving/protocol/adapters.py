@@ -43,9 +43,9 @@ def check_name(service: Service, name: str, field: str) -> None:
 
 
 def need_root(service: Service) -> Path:
-    if service.options.adapter_root is None:
+    if (root := service.adapter_root) is None:
         raise Refusal(403, "Adapters cannot be changed: the server has no --adapter-root.")
-    return Path(service.options.adapter_root).expanduser().resolve()
+    return root
 
 
 def _inside(root: Path, given: str) -> Path:

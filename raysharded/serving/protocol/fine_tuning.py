@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, StrictStr
 
 from raysharded.config import TrainOptions, setting_error
 from raysharded.errors import InputError
-from raysharded.serving.jobs import Job
+from raysharded.serving.job_records import FOLDER_NAME
+from raysharded.serving.jobs import Job, LiveJob
 from raysharded.serving.protocol.adapters import check_name, need_root
 from raysharded.serving.protocol.exchange import Body, Json, parse_fields
 from raysharded.serving.service import Service
@@ -21,7 +23,9 @@ from raysharded.tuning import Tuning
 
 CANCEL_SECONDS = 30
 
-_FolderName = Annotated[StrictStr, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
+T = TypeVar("T")
+
+_FolderName = Annotated[StrictStr, Field(pattern=FOLDER_NAME)]
 _Number = Annotated[float, Field(gt=0)] | Literal["auto"]
 
 
@@ -76,8 +80,7 @@ def create(body: bytes, service: Service) -> Json:
     labels |= request.model_dump(include={"training_file", "metadata"})
     everywhere = partial(service.roster.load, runtime)
     begin = partial(Tuning.of, runtime, wishes, rows, root / name, name, load=everywhere)
-    job = Job(identity, labels, begin)
-    service.jobs.add(job)
+    job = service.jobs.start(identity, labels, begin)
     if service.draining:  # It began meanwhile.
         job.cancel()
     return job.describe()
@@ -87,27 +90,31 @@ def _reservations(service: Service) -> int | None:
     return service.runtime.adapters.reservations if service.runtime else None
 
 
-# A job lives on the replica that took it, and the others ask it these. None: it is not here.
+# A job lives on the replica that took it, and the others ask it these. Then they read its record.
 
 
 def list_jobs(service: Service) -> list[Json]:
     return [job.describe() for job in service.jobs.newest_first]
 
 
-def describe(service: Service, identity: str, after: int) -> Json | None:
+def of_live_job(
+    service: Service, identity: str, question: Callable[..., T], *more: int
+) -> T | None:
     job = service.jobs.get(identity)
-    return job.describe(after) if job else None
+    return question(job, *more) if job else None
 
 
-def cancel(service: Service, identity: str) -> Json | None:
+def describe(job: Job, after: int) -> Json:
+    return job.describe(after)
+
+
+def cancel(job: Job) -> Json:
     """Answers once the job has saved, unless that takes long."""
-    if (job := service.jobs.get(identity)) is None:
-        return None
-    job.cancel()
-    job.ended.wait(CANCEL_SECONDS)
+    if isinstance(job, LiveJob):
+        job.cancel()
+        job.ended.wait(CANCEL_SECONDS)
     return job.describe()
 
 
-def outcome(service: Service, identity: str) -> tuple[str, Path] | None:
-    job = service.jobs.get(identity)
-    return (job.status, job.folder) if job else None
+def outcome(job: Job) -> tuple[str, Path]:
+    return job.status, job.folder

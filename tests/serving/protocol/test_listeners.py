@@ -26,21 +26,6 @@ def test_http_goes_on_alone_if_the_default_grpc_port_is_busy(taken, logged):
     assert listeners.check_ports(options) is None and "gRPC is off" in logged.text
 
 
-@pytest.mark.parametrize(
-    ("host", "key", "shared", "warning"),
-    [
-        ("127.0.0.2", None, False, ""),
-        ("::1", None, False, ""),
-        ("0.0.0.0", None, False, "Anyone who can reach"),
-        ("127.0.0.1", None, True, "every interface"),
-        ("0.0.0.0", "k", True, ""),
-    ],
-)
-def test_an_open_server_is_warned_of(logged, host, key, shared, warning):
-    listeners.warn_if_open(ServeOptions(model="m", host=host, api_key=key), shared)
-    assert warning in logged.text and bool(logged.text) == bool(warning)
-
-
 @pytest.mark.parametrize("key", ["", " ", "two words", "sécret", 12345])
 def test_a_key_that_could_not_be_sent_is_refused_without_being_shown(key):
     with pytest.raises(InputError, match="api_key") as caught:
