@@ -174,3 +174,12 @@ asyncio.run(pool.run(report_and_spin, {str(report)!r}, seconds=50))
         parent.send_signal(signal.SIGKILL)
     assert len(family) == 2
     until(lambda: all(has_ended(process.pid) for process in family))
+
+
+def test_an_urgent_worker_loses_its_priority_once_it_is_busy_for_long():
+    server = ForkServer(list, task="The test", memory=100 * MIB, urgent=True)
+    worker, own = server.fork(), os.nice(0)
+    assert worker.call(evaluate, "os.nice(0)", seconds=30) == own
+    spin = f"next(n for n in iter(lambda: os.nice(0), None) if n != {own})"
+    assert worker.call(evaluate, spin, seconds=30) == min(own + 10, 19)
+    server.close()

@@ -18,18 +18,21 @@ import numpy as np
 
 from raysharded.engine.inquest import Inquest
 from raysharded.engine.load import StageLoad
+from raysharded.engine.matchers import Mask
 from raysharded.engine.pipeline import Handover, Lineup, Pipeline, PipelineDownError
-from raysharded.engine.request import Request
+from raysharded.engine.request import Generation, Request
 from raysharded.engine.scheduler import Scheduler, Span
 from raysharded.engine.steps import build_sequel, build_step
 from raysharded.errors import RayShardedError, StageError, UnknownModelError, summary
 from raysharded.kernels.interface import BLOCK_TOKENS
 from raysharded.planning.plan import Plan
-from raysharded.stage.messages import NOT_FINITE, Effort, Step, StepResult
+from raysharded.stage.messages import NOT_FINITE, Effort, Logprob, Step, StepResult
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 2.0
+# Most masks take far less than a step, which their request would otherwise sit out.
+_MASK_GRACE_SECONDS = 0.01
 
 
 class _InFlight(NamedTuple):
@@ -66,6 +69,9 @@ class Engine:
         self._retired: set[int] = set()
         self._awaited: list[tuple[set[Request], Future[None]]] = []
         self._in_flight: deque[_InFlight] = deque()
+        self._masks_due: set[Span[Request]] = set()
+        """The next step is put off for these, until the grace ends."""
+        self._grace_ends = 0.0
         self._silence = 0.0
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="raysharded-engine", daemon=True)
@@ -182,8 +188,9 @@ class Engine:
             if not self.paused.is_set():
                 self._collect()
                 self.lineup.pipeline.check()
-                self._launch()
-                self._run_ahead()
+                if not self._masks_due:
+                    self._launch()
+                    self._run_ahead()
             elif self.outage:
                 self._fail_all(self.outage)
         except PipelineDownError as error:
@@ -213,17 +220,20 @@ class Engine:
         done.set_result(None)
 
     def _receive(self) -> None:
-        """Wait for a command or a finished step."""
+        """Wait for a command, a finished step or a mask."""
         began = time.monotonic()
+        timeout = max(self._grace_ends - began, 0) if self._masks_due else _HEARTBEAT_SECONDS
         try:
-            command = self._inbox.get(timeout=_HEARTBEAT_SECONDS)
+            command = self._inbox.get(timeout=timeout)
         except queue.Empty:
-            command = self._heartbeat
+            command = None if self._masks_due else self._heartbeat
         # Capped, because time that this process spent suspended is not a stage's fault.
         self._silence += min(time.monotonic() - began, _HEARTBEAT_SECONDS)
         if command:
             command()
         self._drain()
+        if time.monotonic() >= self._grace_ends:
+            self._masks_due.clear()
 
     def _heartbeat(self) -> None:
         if not (self._in_flight or self.paused.is_set()):
@@ -299,7 +309,7 @@ class Engine:
             if not premise or span.sequence.tokens[span.start + 1 :] == list(premise):
                 self.generated_tokens += span.current
                 self.right_guesses += bool(premise)
-                self._advance(span, token != NOT_FINITE, token, result.logprobs.get(index))
+                self._take_token(span, token, result.logprobs.get(index))
             if span.guessed and not draw.back:
                 self.guesses += len(span.guessed)
                 self.scheduler.settle(span)
@@ -310,6 +320,36 @@ class Engine:
             span = spans[score.sequence]
             finite = all(math.isfinite(entry.logprob) for entry in logprobs)
             self._advance(span, finite, span.start, logprobs)
+
+    def _take_token(self, span: Span[Request], token: int, logprob: Logprob | None) -> None:
+        """Under a grammar, a token stays in flight until the mask that follows it has come. So
+        its request is not scheduled, and if it is pre-empted meanwhile, the token is void."""
+
+        def on_mask(mask: Mask | Exception) -> None:
+            self._inbox.put(partial(self._take_mask, span, token, logprob, mask))
+
+        request, finite = span.sequence, token != NOT_FINITE
+        assert isinstance(request, Generation)
+        try:
+            asked = span.current and finite and request.ask_mask(token, on_mask)
+        except RuntimeError as error:  # No thread could be started.
+            self._fail(request, error)
+            return
+        if not asked:
+            self._advance(span, finite, token, logprob)
+            return
+        if not self._masks_due:
+            self._grace_ends = time.monotonic() + _MASK_GRACE_SECONDS
+        self._masks_due.add(span)
+
+    def _take_mask(
+        self, span: Span[Request], token: int, logprob: Logprob | None, mask: Mask | Exception
+    ) -> None:
+        self._masks_due.discard(span)
+        if not isinstance(mask, Exception):
+            self._advance(span, True, token, logprob, mask)
+        elif span.current:
+            self._fail(span.sequence, mask)
 
     def _advance(self, span: Span[Request], finite: bool, *answer: Any) -> None:
         request = span.sequence
@@ -323,10 +363,8 @@ class Engine:
                 raise StageError(_NOT_FINITE_ADVICE)
             if request.accept(*answer):
                 self._drop(request)
-        except RayShardedError as error:
-            self._fail(request, error)
         except Exception as error:  # One request's trouble must not stop the others.
-            self._fail(request, RayShardedError(f"The request failed: {summary(error)}"))
+            self._fail(request, error)
 
     def _add(self, requests: tuple[Request, ...]) -> None:
         for request in requests:
@@ -391,7 +429,9 @@ class Engine:
         for request in list(self._live):
             self._fail(request, error)
 
-    def _fail(self, request: Request, error: RayShardedError) -> None:
+    def _fail(self, request: Request, error: Exception) -> None:
+        if not isinstance(error, RayShardedError):
+            error = RayShardedError(f"The request failed: {summary(error)}")
         self._drop(request)
         try:
             request.on_error(_copy(error))

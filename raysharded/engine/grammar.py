@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import json
-import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from raysharded.checkpoint.tokenizer import Tokenizer
-from raysharded.errors import InputError, summary
+from raysharded.engine.guides import BUDGET_SECONDS, Grammar, Guide, Workers
+from raysharded.engine.matchers import Matchers
+from raysharded.errors import InputError
+from raysharded.isolation import Cancellation, run_cancellable
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+T = TypeVar("T")
 
+_COMPILING_AT_ONCE = 16
 MAX_GRAMMAR_CHARACTERS = 2**20
 # Bounded, since a model that is kept from what it wants to say may write blanks for ever.
 _BLANKS = r"[\x20\x0A\x09]{1,24}"
@@ -28,64 +32,73 @@ def grammar_of(rule: str) -> str:
     return f"start: {rule}"
 
 
-class Guide:
-    """One answer's place in a grammar."""
-
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-        self.allowed = self._next_tokens()
-
-    @property
-    def complete(self) -> bool:
-        return self._matcher.is_stopped()
-
-    def copy(self) -> Guide:
-        return Guide(self._matcher.deep_copy())
-
-    def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self.allowed = self._next_tokens()
-
-    def _next_tokens(self) -> bytes:
-        allowed = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            # What follows the first blank line is the parser's state and the whole grammar.
-            problem = self._matcher.get_error().partition("\n\n")[0].partition("<state>")[0]
-            raise InputError(f"The JSON Schema cannot be enforced: {summary(Exception(problem))}")
-        return allowed
-
-
 class Grammars:
-    """Compiles grammars for one model. Slow, so call it off the engine's thread."""
+    """Compiles grammars for one model, in worker processes."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: frozenset[int]) -> None:
-        self._tokenizer, self._vocabulary, self._end_tokens = tokenizer, vocabulary, end_tokens
-        self._index: LLTokenizer | None = None
-        self._indexing = threading.Lock()
+        size = max(vocabulary, tokenizer.size)
+        self._workers = Workers(tokenizer.as_json(), size, sorted(end_tokens))
+        self._added_tokens = tokenizer.added_tokens
+        self._named: dict[str, int] | None = None
+        self._threads = ThreadPoolExecutor(_COMPILING_AT_ONCE, "raysharded-compiler")
+
+    async def compile(self, work: Callable[[Compiler], T]) -> T:
+        """Run `work` on a thread, when its turn has come. Cancelling this ends the compiling."""
+        return await run_cancellable(self._threads, lambda c: work(self._compiler(c)))
 
     def guide(self, lark: str) -> Guide:
-        from llguidance import LLMatcher
-
-        if len(lark) > MAX_GRAMMAR_CHARACTERS:
-            raise InputError(f"The JSON Schemas have over {MAX_GRAMMAR_CHARACTERS} characters.")
-        return Guide(LLMatcher(self._tokens(), LLMatcher.grammar_from_lark(lark), log_level=0))
+        """Blocks, and cannot be cancelled."""
+        return self._threads.submit(lambda: self._compiler(Cancellation()).guide(lark)).result()
 
     def named_tokens(self) -> dict[str, int]:
-        """Added tokens, such as `<think>`, that no text in a grammar matches, but only their id."""
-        is_named, added = self._tokens().is_special_token, self._tokenizer.added_tokens
-        return {text: token for text, token in added.items() if is_named(token)}
+        """Added tokens, such as `<think>`, that no text in a grammar matches, but only their id.
 
-    def _tokens(self) -> LLTokenizer:
-        from llguidance import LLTokenizer
+        The first call blocks until the vocabulary has been indexed.
+        """
+        if self._named is None:
+            self._named = self._workers.fresh().call(
+                Matchers.named_tokens, self._added_tokens, seconds=BUDGET_SECONDS
+            )
+        return self._named
 
-        with self._indexing:
-            if self._index is None:
-                size = max(self._vocabulary, self._tokenizer.size)
-                try:
-                    ends = sorted(self._end_tokens) or None
-                    self._index = LLTokenizer(self._tokenizer.as_json(), size, ends)
-                except Exception as error:
-                    raise InputError(
-                        f"This model's tokenizer cannot follow a JSON Schema: {summary(error)}"
-                    ) from None
-            return self._index
+    def close(self) -> None:
+        self._workers.close()
+
+    def _compiler(self, cancellation: Cancellation) -> Compiler:
+        return Compiler(self._workers, self.named_tokens(), cancellation)
+
+
+class Compiler:
+    """Compiles all that one request needs, within one budget of time."""
+
+    def __init__(
+        self, workers: Workers, named_tokens: dict[str, int], cancellation: Cancellation
+    ) -> None:
+        self._workers, self.named_tokens, self._cancellation = workers, named_tokens, cancellation
+        self._began = time.monotonic()
+
+    def guide(self, lark: str) -> Guide:
+        if len(lark) > MAX_GRAMMAR_CHARACTERS:
+            raise InputError(f"The JSON Schemas have over {MAX_GRAMMAR_CHARACTERS} characters.")
+        compiled = self._workers.take(lark, self._cancellation, self._spent())
+        self._workers.keep(compiled)
+        return Guide(Grammar(self._workers, lark, compiled.first_mask))
+
+    def choose(self, alternatives: Sequence[Sequence[str]]) -> list[str]:
+        """Of each list of rules, the first that compiles, or else the last, which is not tried."""
+        worker = self._workers.fresh()
+
+        def compiles(rule: str) -> bool:
+            if len(lark := grammar_of(rule)) > MAX_GRAMMAR_CHARACTERS:
+                return False
+            mask = worker.call(Matchers.compile, lark, seconds=BUDGET_SECONDS, spent=self._spent())
+            return not isinstance(mask, Exception)
+
+        try:
+            with self._cancellation.covering(worker):
+                return [next(filter(compiles, rules[:-1]), rules[-1]) for rules in alternatives]
+        finally:
+            worker.kill()
+
+    def _spent(self) -> float:
+        return time.monotonic() - self._began

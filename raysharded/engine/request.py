@@ -11,7 +11,8 @@ import numpy as np
 
 from raysharded.config import Sampling
 from raysharded.engine.drafts import Drafter
-from raysharded.engine.grammar import Guide
+from raysharded.engine.guides import Guide, OnMask
+from raysharded.engine.matchers import Mask
 from raysharded.engine.scheduler import Sequence
 from raysharded.engine.text import Decode, Detokenizer, StopFilter
 from raysharded.stage.messages import Draw, Logprob, Penalties, Score
@@ -122,6 +123,7 @@ class Generation(Request):
         """Unless the answer `continues_text`, it is decoded as a text of its own."""
         super().__init__(prompt, adapter, sink)
         self._sampling, self._guide, self._sink = sampling, guide, sink
+        self._mask = guide.first_mask if guide else None
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**64
         penalties = (sampling.presence_penalty, sampling.frequency_penalty)
         strengths = (sampling.repetition_penalty, *penalties)
@@ -155,16 +157,27 @@ class Generation(Request):
             penalties = Penalties(*self._strengths, history, self.prompt_length)
         filters = (s.temperature, min(s.top_k, 2**31 - 1), s.top_p, s.min_p)
         banned = tuple(self._end_tokens) if position - self.prompt_length < s.min_tokens else ()
-        shaping = (penalties, banned, s.logit_bias, self._guide.allowed if self._guide else None)
+        shaping = (penalties, banned, s.logit_bias, self._mask.allowed if self._mask else None)
         return Draw(sequence, position, self._seed, *filters, s.logprobs, *shaping, back=back)
 
-    def accept(self, token: int, logprob: Logprob | None) -> bool:
+    def release(self) -> None:
+        if self._guide:
+            self._guide.release()
+
+    def ask_mask(self, token: int, on_mask: OnMask) -> bool:
+        """Whether the token can be accepted only with the mask that follows it. If so, another
+        thread will give that to `on_mask`."""
+        if not self._guide or token in self._end_tokens:
+            return False
+        self._guide.advance(self.tokens, self.prompt_length, token, on_mask)
+        return True
+
+    def accept(self, token: int, logprob: Logprob | None, mask: Mask | None = None) -> bool:
         self.tokens.append(token)
         ended, full = token in self._end_tokens, len(self.tokens) >= self._longest
         text = "" if ended else self._detokenizer.add(token)
-        if self._guide and not ended:
-            self._guide.advance(token)
-            ended = self._guide.complete
+        if mask:
+            self._mask, ended = mask, mask.complete
         if ended or full:
             text = self._stops.add(text + self._detokenizer.flush()) + self._stops.flush()
         else:

@@ -57,6 +57,9 @@ class Sequence:
         """Up to that many tokens that may well come next."""
         return []
 
+    def release(self) -> None:
+        """It no longer runs. Give up whatever a replay can make again."""
+
     def keys(self, start: int, stop: int) -> list[bytes]:
         """Of those full blocks. The hash is a strong one, since users choose the tokens."""
         keys = self._keys
@@ -273,3 +276,4 @@ class Scheduler(Generic[S]):
         sequence.blocks, sequence.submitted, sequence.borrows = [], 0, False
         sequence.offered = 0
         sequence.epoch += 1
+        sequence.release()

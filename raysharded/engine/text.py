@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 Decode = Callable[[list[int]], str]
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+# Every new token decodes the pending ones again.
+_MOST_PENDING = 16
 
 
 class Detokenizer:
@@ -16,6 +19,8 @@ class Detokenizer:
     def __init__(self, decode: Decode, prompt: list[int]) -> None:
         self._decode = decode
         self._pending: list[int] = []
+        self._pending_length = 0
+        """Of their text."""
         # A character has at most four bytes, so one of these starts on a whole one.
         for length in range(4, 8):
             self._context = prompt[-length:]
@@ -26,11 +31,21 @@ class Detokenizer:
     def add(self, token: int) -> str:
         self._pending.append(token)
         text = self._pending_text()
-        if not text or text.endswith(_BROKEN):
+        # With byte fallback the text shrinks when a character ends, which may be U+FFFD itself.
+        if text and (not text.endswith(_BROKEN) or len(text) < self._pending_length):
+            self._context, self._pending, self._pending_length = self._pending, [], 0
+            self._context_text = self._decode(self._context)
+            return text
+        self._pending_length = len(text)
+        # A hidden token. Alone, a space might have no text either.
+        if not self._decode([token, token]):
+            self._pending.pop()
+        if len(self._pending) <= _MOST_PENDING:
             return ""
-        self._context, self._pending = self._pending, []
-        self._context_text = self._decode(self._context)
-        return text
+        # Only the last character can still change, and it began in the last three tokens.
+        self._context, self._pending, self._pending_length = [], self._pending[-3:], 0
+        self._context_text = self._decode(self._pending)[:-1]
+        return text[:-1]
 
     def flush(self) -> str:
         """What is left at the end; a character that was cut off reads as U+FFFD."""
@@ -50,7 +65,7 @@ class StopFilter:
     """Holds back text that may turn out to begin a stop string."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._held = ""
         self.stopped = False
 
@@ -69,4 +84,5 @@ class StopFilter:
         return text
 
     def _begins_a_stop(self, tail: str) -> bool:
-        return any(stop.startswith(tail) for stop in self._stops)
+        index = bisect_left(self._stops, tail)
+        return index < len(self._stops) and self._stops[index].startswith(tail)

@@ -20,13 +20,13 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
 
 from raysharded.errors import RayShardedError, summary
 
 _NICENESS = 10
 _WATCH_SECONDS = 0.1
+_MOST_BUSY_WATCHES = 3
 _PR_SET_PDEATHSIG = 1
 _OUT_OF_MEMORY = 12
 """A worker's exit code."""
@@ -44,24 +44,29 @@ class Reply(NamedTuple):
 class _Child:
     connection: socket.socket
     evicted: bool = False
+    busy_watches: int = 0
+    """How many times in a row it was found running."""
 
 
 def main() -> None:
     """The arguments are the parent's id and the control socket. The set-up is on stdin."""
-    parent, control, memory, total_memory = map(int, sys.argv[1:])
-    os.nice(_NICENESS)
+    parent, control, memory, total_memory, urgent = map(int, sys.argv[1:])
+    os.nice(0 if urgent else _NICENESS)
     # Unlike 0, a limit of 1 also stops the dumps that the kernel would pipe to a program.
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The parent needs its workers while it drains.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    _Server(socket.socket(fileno=control), memory, total_memory).run(parent)
+    _Server(socket.socket(fileno=control), memory, total_memory, bool(urgent)).run(parent)
 
 
 class _Server:
-    def __init__(self, control: socket.socket, memory: int, total_memory: int) -> None:
+    def __init__(
+        self, control: socket.socket, memory: int, total_memory: int, urgent: bool
+    ) -> None:
         self._control, self._memory, self._total_memory = control, memory, total_memory
+        self._urgent = urgent
         self._children: dict[int, _Child] = {}
         self._state: Any = None
         self._failure: Exception | None = None
@@ -73,7 +78,7 @@ class _Server:
         gc.freeze()  # A worker's collections would copy every page that holds an object.
         self._prctl = ctypes.CDLL(None).prctl
 
-    def run(self, parent: int) -> None:
+    def run(self, parent: int) -> NoReturn:
         ended, wakeup = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -94,11 +99,19 @@ class _Server:
             if self._control.fileno() in ready:
                 _, descriptors, *_ = socket.recv_fds(self._control, 1, 1)
                 if not descriptors:
-                    return
+                    break
                 self._fork(socket.socket(fileno=descriptors[0]))
-            if self._total_memory and time.monotonic() - watched >= _WATCH_SECONDS:
+            if time.monotonic() - watched >= _WATCH_SECONDS:
                 watched = time.monotonic()
-                self._evict_largest()
+                if self._total_memory:
+                    self._evict_largest()
+                if self._urgent:
+                    self._demote_busy()
+        for pid in self._children:
+            os.kill(pid, signal.SIGKILL)
+        for pid in self._children:
+            os.waitpid(pid, 0)
+        os._exit(0)
 
     def _fork(self, connection: socket.socket) -> None:
         connection.setblocking(True)
@@ -141,6 +154,13 @@ class _Server:
             self._children[largest].evicted = True
             os.kill(largest, signal.SIGKILL)
 
+    def _demote_busy(self) -> None:
+        for pid, child in self._children.items():
+            running = _read(f"/proc/{pid}/stat").rpartition(b")")[2].startswith(b" R")
+            child.busy_watches = child.busy_watches + 1 if running else 0
+            if child.busy_watches == _MOST_BUSY_WATCHES:
+                os.setpriority(os.PRIO_PROCESS, pid, os.nice(0) + _NICENESS)
+
     def _become_worker(self, connection: socket.socket, server: int) -> NoReturn:
         code = 1
         try:
@@ -152,17 +172,17 @@ class _Server:
             size = _address_space()
             with suppress(ValueError):  # The user's own limit is lower.
                 resource.setrlimit(resource.RLIMIT_AS, (size + self._memory,) * 2)
+            stream = connection.makefile("rb")
             while os.getppid() == server:
-                self._answer(connection, size)
+                connection.sendall(self._answer(stream, size))
         except MemoryError:
             code = _OUT_OF_MEMORY
         finally:
             os._exit(code)
 
-    def _answer(self, connection: socket.socket, initial_size: int) -> None:
+    def _answer(self, stream: BinaryIO, initial_size: int) -> bytes:
         try:
-            with connection.makefile("rb") as stream:
-                function, arguments, seconds = pickle.load(stream)
+            function, arguments, seconds = pickle.load(stream)
             # The signal's default action ends the process, even inside native code.
             signal.setitimer(signal.ITIMER_REAL, seconds)
             if self._failure:
@@ -180,7 +200,7 @@ class _Server:
             problem = reply.value if reply.kind == "error" else error
             message = pickle.dumps(Reply("error", RayShardedError(summary(problem))))
         signal.setitimer(signal.ITIMER_REAL, 0)
-        connection.sendall(message)
+        return message
 
 
 def _send_last(connection: socket.socket, reply: Reply) -> None:
@@ -189,5 +209,9 @@ def _send_last(connection: socket.socket, reply: Reply) -> None:
 
 
 def _address_space(pid: int | str = "self") -> int:
-    with Path(f"/proc/{pid}/statm").open("rb", buffering=0) as file:
-        return int(file.read(32).split()[0]) * mmap.PAGESIZE
+    return int(_read(f"/proc/{pid}/statm").split()[0]) * mmap.PAGESIZE
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than the read)
+        return file.read(256)

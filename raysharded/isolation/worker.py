@@ -39,6 +39,9 @@ class ForkServer:
     A worker may allocate `memory` bytes. If there is a `total_memory`, the workers are measured
     ten times a second, and the largest are killed until the others fit. `task` is the subject of
     error messages, such as "Reading the request".
+
+    Workers have a low CPU priority. `urgent` ones get it only once they are busy for about 0.3 s,
+    since on a busy machine it delays every call by milliseconds.
     """
 
     def __init__(
@@ -48,8 +51,10 @@ class ForkServer:
         task: str,
         memory: int,
         total_memory: int = 0,
+        urgent: bool = False,
     ) -> None:
-        self.task, self.memory, self._total_memory = task, memory, total_memory
+        self.task, self.memory = task, memory
+        self._settings = (memory, total_memory, int(urgent))
         self._setup = pickle.dumps((initializer, arguments))
         self._lock, self._closed = threading.Lock(), False
         self._start()
@@ -63,20 +68,20 @@ class ForkServer:
                 self._stop()
                 self._start()
             ours, theirs = socket.socketpair()
-            with theirs, suppress(ConnectionError):  # The worker's first call will tell.
+            with theirs, suppress(OSError):  # The worker's first call will tell.
                 socket.send_fds(self._control, [b"f"], [theirs.fileno()])
         return Worker(ours, self)
 
     def close(self) -> None:
         """Kills all workers. Their calls under way fail."""
         self._closed = True
-        self._process.kill()  # First without the lock, which a blocked `fork` may hold.
+        self._stop()  # First without the lock, which a blocked `fork` may hold.
         with self._lock:
             self._stop()
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
-        numbers = (os.getpid(), theirs.fileno(), self.memory, self._total_memory)
+        numbers = (os.getpid(), theirs.fileno(), *self._settings)
         # Writing to a pipe instead would wait until the interpreter has started.
         with theirs, os.fdopen(os.memfd_create("setup"), "w+b") as setup:
             setup.write(self._setup)
@@ -93,10 +98,20 @@ class ForkServer:
 
 
 def _stop(process: subprocess.Popen[bytes], control: socket.socket, parent: int) -> None:
-    control.close()
     if os.getpid() == parent:
+        control.shutdown(socket.SHUT_RDWR)
+        # It kills its workers and waits for them, unless it is still setting up.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(0.5)
         process.kill()
         process.wait()
+    control.close()
+
+
+def _close(*streams: Any) -> None:
+    for stream in streams:
+        with suppress(OSError):
+            stream.close()
 
 
 class Worker:
@@ -105,10 +120,12 @@ class Worker:
     def __init__(self, connection: socket.socket, server: ForkServer) -> None:
         self._connection, self._server = connection, server
         connection.setblocking(True)
+        self._reader = connection.makefile("rb", 2**16)
+        self._writer = connection.makefile("wb")
         self.memory = 0
         """Bytes that it had allocated at the end of its last call."""
         # Not closed by `kill`, since the calling thread may be about to use the descriptor.
-        weakref.finalize(self, connection.close)
+        weakref.finalize(self, _close, self._writer, self._reader, connection).atexit = False
 
     @property
     def alive(self) -> bool:
@@ -117,10 +134,15 @@ class Worker:
         poll.register(self._connection, select.POLLIN)
         return not poll.poll(0)
 
-    def call(self, function: Callable[..., T], *arguments: object, seconds: float) -> T:
-        """`function(state, *arguments)`, which the worker must be able to import."""
+    def call(
+        self, function: Callable[..., T], *arguments: object, seconds: float, spent: float = 0.0
+    ) -> T:
+        """`function(state, *arguments)`, which the worker must be able to import.
+
+        Where several calls share the `seconds`, `spent` is what the earlier ones took.
+        """
         try:
-            reply = self._exchange((function, arguments, max(seconds, 1e-3)))
+            reply = self._exchange((function, arguments, max(seconds - spent, 1e-6)))
         except BaseException:
             self.kill()  # It may have half a message.
             raise
@@ -134,7 +156,7 @@ class Worker:
                 del reply  # Or the traceback would keep the arguments until a collection.
         self.kill()
         if reply.kind == "time":
-            raise BudgetError(f"{task} takes too long: over {seconds:.2g} s.")
+            raise BudgetError(f"{task} takes too long: over {seconds:g} s.")
         if reply.kind == "memory":
             most = self._server.memory // 2**20
             raise BudgetError(f"{task} takes too much memory: the most is {most} MiB.")
@@ -147,10 +169,10 @@ class Worker:
 
     def _exchange(self, message: tuple[Any, ...]) -> Reply:
         # Pickling to a stream does not copy large bytes, so it does not hold the GIL for them.
-        with suppress(ConnectionError), self._connection.makefile("wb") as stream:
-            pickle.dump(message, stream)
+        with suppress(ConnectionError):
+            pickle.dump(message, self._writer)
+            self._writer.flush()
         try:
-            with self._connection.makefile("rb", 2**16) as stream:
-                return pickle.load(stream)
+            return pickle.load(self._reader)
         except (ConnectionError, EOFError, pickle.UnpicklingError):
             raise RayShardedError(f"{self._server.task} was cut short. Try again.") from None

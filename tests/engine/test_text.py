@@ -38,3 +38,31 @@ def test_stop_strings_cut_where_they_first_complete(seed):
         found = [given.index(stop) for stop in stops if stop in given]
         assert stop_filter.stopped == bool(found)
     assert sent + stop_filter.flush() == given[: min(found, default=None)]
+
+
+def streamed(tokenizer, tokens):
+    """Checks the text, and gives the most tokens that were decoded at once."""
+    sizes = []
+    prompt = tokenizer.encode("the")
+    detokenizer = Detokenizer(lambda ids: sizes.append(len(ids)) or tokenizer.decode(ids), prompt)
+    text = "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
+    assert tokenizer.decode(prompt) + text == tokenizer.decode(prompt + tokens)
+    return max(sizes)
+
+
+@pytest.mark.parametrize("count", range(200, 204))
+def test_a_token_costs_the_same_however_long_no_character_ends(tokenizer, count):
+    def plain(text):
+        return tokenizer.encode(f"a{text}", False)[1:]
+
+    first, *rest = plain("ꙮ")
+    hidden = [min(tokenizer.special_tokens)] * count
+    assert streamed(tokenizer, [first] * count + plain(" the")) < 40
+    assert streamed(tokenizer, [first, *hidden, *rest, *hidden, *plain(" the")]) < 40
+    assert streamed(tokenizer, plain("\ufffd" * count + "🙂 ꙮ")) < 40
+
+
+def test_only_what_may_begin_a_stop_string_is_held_back():
+    stop_filter = StopFilter(("cab", "b" * 1024, "abd", "ab!"))
+    pieces = [stop_filter.add(piece) for piece in ("xa", "b", "c", "x", "b" * 1023, "x")]
+    assert pieces == ["x", "", "ab", "cx", "", "b" * 1023 + "x"]
