@@ -88,18 +88,40 @@ class LowRank(NamedTuple):
     parts: tuple[int, ...]
 
 
+class PreRope(NamedTuple):
+    """An int8 cache with this holds `(key - offsets) / gains` of each key before its rotation.
+
+    A key's bias or a norm's weight can make a few channels a hundred times the rest, and the head's
+    scale would follow those. Rotation mixes channels, so they can be evened out only before it.
+    Attention restores each key as it reads it, and rotates it.
+    """
+
+    offsets: Tensor
+    """float32 [KV heads, head size]"""
+    gains: Tensor
+    """float32 [head size]"""
+    angles: Tensor
+    """[slots, head size]: each token's cosines, then its sines. A stage's layers share it."""
+
+    @staticmethod
+    def angle_dtype(activations: torch.dtype) -> torch.dtype:
+        """bfloat16 would spend its bits on a range that angles do not need."""
+        return torch.float32 if activations == torch.float32 else torch.float16
+
+
 class Int8Cache(NamedTuple):
     codes: Tensor
     scales: Tensor
     """float32, one for each head of each slot."""
+    pre_rope: PreRope | None = None
 
 
 Cache = Tensor | Int8Cache
 """A layer's is [2, KV heads, slots, head size]: keys, then values."""
 
 
-def codes_and_scales(cache: Cache) -> tuple[Tensor, Tensor | None]:
-    return cache if isinstance(cache, Int8Cache) else (cache, None)
+def unpack_cache(cache: Cache) -> tuple[Tensor, Tensor | None, PreRope | None]:
+    return cache if isinstance(cache, Int8Cache) else (cache, None, None)
 
 
 class Kernels(Protocol):

@@ -69,6 +69,18 @@ class Layer(nn.Module):
             x, _ = kernels.add_norm(residual, None, norms[1])
         return self.mlp(x, inputs.adapters).add_(attended), residual
 
+    def key_channels(self) -> tuple[Tensor, Tensor]:
+        """The offsets and gains that even out its keys for an int8 cache; see `PreRope`."""
+        spec = self._spec
+        if self.head_norm is not None:  # It bounds what a bias before it adds.
+            gains = self.head_norm.weight[1].float().abs()
+            # A channel may have a small weight because its values are large.
+            gains = gains.clamp(min=gains.median().clamp(min=1e-6))
+            return gains.new_zeros(spec.kv_heads, spec.head_size), gains
+        assert self.qkv.bias is not None
+        offsets = self.qkv.bias.view(-1, spec.head_size)[spec.heads : -spec.kv_heads].float()
+        return offsets, offsets.new_ones(spec.head_size)
+
     def _attend(
         self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Cache, inputs: Inputs
     ) -> Tensor:
@@ -119,6 +131,9 @@ class Decoder(nn.Module):
         assert self.final_norm is not None and self.head is not None
         normed, _ = self.kernels.add_norm(hidden, None, self.final_norm)
         return self.head(normed, adapters)
+
+    def key_channels(self) -> list[tuple[Tensor, Tensor]]:
+        return [layer.key_channels() for layer in self.layers.values() if isinstance(layer, Layer)]
 
     def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
         """Without any `loras` the adapter is removed."""

@@ -132,6 +132,11 @@ class ModelSpec:
     def head_weight(self) -> str:
         return f"{self.family.head}.weight"
 
+    @property
+    def has_uneven_keys(self) -> bool:
+        """Whether a bias or a norm's weight sets the size of each channel of a key."""
+        return self.biases.qkv or bool(self.family.head_norms)
+
     @cached_property
     def layer_specs(self) -> list[LayerSpec]:
         return [self._layer(index) for index in range(self.layers)]

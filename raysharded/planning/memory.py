@@ -7,7 +7,7 @@ from functools import cached_property
 
 from raysharded.checkpoint import loader
 from raysharded.kernels.fallback import attention, matmul
-from raysharded.kernels.interface import BLOCK_TOKENS, FUSED_ROWS, KernelSet, blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS, FUSED_ROWS, KernelSet, PreRope, blocks_for
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.stage import sampler
 from raysharded.stage.graphs import batch_sizes
@@ -57,7 +57,10 @@ class MemoryModel:
     def kv_block(self, layers: range) -> int:
         spec = self.footprint.spec
         head = spec.head_size + 4 if self.kv_int8 else spec.head_size * self._size
-        return len(layers) * BLOCK_TOKENS * 2 * spec.kv_heads * head
+        per_token = len(layers) * 2 * spec.kv_heads * head
+        if self.kv_int8 and spec.has_uneven_keys:
+            per_token += spec.head_size * PreRope.angle_dtype(self.footprint.dtype).itemsize
+        return BLOCK_TOKENS * per_token
 
     def adapters(self, layers: range) -> int:
         ranks = self.comforts.spare_adapters * self.comforts.spare_rank

@@ -24,6 +24,7 @@ from raysharded.kernels.interface import (
     Int8Cache,
     Kernels,
     KernelSet,
+    PreRope,
     blocks_for,
 )
 from raysharded.kernels.x86 import Avx2Kernels
@@ -113,12 +114,21 @@ class Stage:
         self._release_cached_memory()
         shape = (len(self._config.layers), 2, spec.kv_heads, blocks * BLOCK_TOKENS)
         if self._config.kv_int8:
-            codes = torch.empty(*shape, spec.head_size, dtype=torch.int8, device=self._device)
-            self._caches = list(map(Int8Cache, codes, codes.new_empty(shape, dtype=torch.float32)))
+            self._caches = self._int8_caches(shape)
         else:
             self._caches = list(self._empty(*shape, spec.head_size))
         self._capture()
         self._pool_blocks = blocks
+
+    def _int8_caches(self, shape: tuple[int, ...]) -> list[Cache]:
+        config, size = self._config, self._config.spec.head_size
+        codes = torch.empty(*shape, size, dtype=torch.int8, device=self._device)
+        scales = codes.new_empty(shape, dtype=torch.float32)
+        if not config.spec.has_uneven_keys:
+            return list(map(Int8Cache, codes, scales))
+        angles = codes.new_empty(shape[-1], size, dtype=PreRope.angle_dtype(config.dtype))
+        pre_ropes = [PreRope(*channels, angles) for channels in self.decoder.key_channels()]
+        return list(map(Int8Cache, codes, scales, pre_ropes))
 
     def reset(self) -> None:
         """End any training, and give the KV pool its planned size back."""

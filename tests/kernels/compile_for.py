@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from raysharded.kernels.fast import TritonKernels
-from raysharded.kernels.interface import GpuTraits
+from raysharded.kernels.interface import GpuTraits, Int8Cache, PreRope
 from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
 
 
@@ -49,6 +49,9 @@ for method, rows in (
     )
 for size in (128, 256):
     kernels.attention(*paged_case([(9, 1), (0, 9)], 8, 2, size, dtype, cpu)[:3], 4096)
+queries, dense, batch, _ = paged_case([(0, 9)], 8, 2, 128, dtype, cpu)
+pre_rope = PreRope(torch.zeros(2, 128), torch.ones(128), dense[0, 0].half())
+kernels.attention(queries, Int8Cache(dense.char(), dense[..., 0].float(), pre_rope), batch)
 x, stack = torch.zeros(200, 512, dtype=dtype), stack_of([random_weight("4bit", 128, 512, 512, cpu)])
 kernels.routed_linear(x, stack, routing_for([200], cpu))
 kernels.add_low_rank(x, x, random_update([1], (512,), 512, dtype, cpu), torch.ones(200).int())

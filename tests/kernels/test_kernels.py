@@ -5,7 +5,14 @@ import torch
 
 from raysharded.kernels import x86
 from raysharded.kernels.fallback import TorchKernels, matmul, training
-from raysharded.kernels.interface import GpuTraits, Int8Cache, Norm, Packing, RoutingKernels
+from raysharded.kernels.interface import (
+    GpuTraits,
+    Int8Cache,
+    Norm,
+    Packing,
+    PreRope,
+    RoutingKernels,
+)
 from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
 from tests.support import DEVICE, relative_error
 
@@ -248,6 +255,43 @@ def test_an_int8_cache_is_written_and_read(setup):
     error = (codes * cache.scales[..., None] - dense).abs() / cache.scales[..., None]
     assert error[:, :, slots].max() < 0.501 and codes[:, :, slots].abs().amax(-1).eq(127).all()
     assert relative_error(kernels.attention(queries, cache, batch), expected) < 2e-2
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"),
+    [(16, 1, 10), (4, 2, 48), pytest.param(28, 4, 128, marks=pytest.mark.gpu)],
+)
+@pytest.mark.parametrize("normed", [False, True])
+def test_keys_stored_before_rotation_keep_their_small_channels(
+    setup, heads, kv_heads, size, normed
+):
+    kernels, dtype = setup
+    spans = [(70, 1), (3, 20)] if DEVICE.type == "cuda" else [(17, 1), (0, 4)]
+    _, dense, batch, _ = paged_case(spans, heads, kv_heads, size, dtype, DEVICE)
+    slots = dense[0, 0, :, 0].isfinite().nonzero()[:, 0].int()
+    qkv = torch.randn(len(slots), heads + 2 * kv_heads, size, device=DEVICE)
+    turns = 6 * torch.rand(len(slots), size // 2, device=DEVICE)
+    offsets, gains, norm = qkv.new_zeros(kv_heads, size), qkv.new_ones(size), None
+    if normed:
+        turns[:, 1], gains[1] = turns[:, 1] / 1000, 96
+        gains[1 + size // 2] = 2
+        norm = Norm(torch.stack((1 / gains, gains)).to(dtype), None, 1e-6)
+    else:
+        offsets[:, 1], offsets[0, -1] = 100, -60
+        qkv[:, :heads, [1, 1 + size // 2, size // 2 - 1, -1]] /= 20
+        qkv[:, heads:-kv_heads] += offsets
+
+    def attend(cache):
+        angles = (turns.cos(), turns.sin())
+        queries = kernels.rotate_and_store(qkv.to(dtype, copy=True), angles, cache, slots, norm)
+        return kernels.attention(queries[torch.isin(slots, batch.slots)], cache, batch)
+
+    scales = torch.full_like(dense[..., 0], torch.nan, dtype=torch.float32)
+    angles = torch.full_like(dense[0, 0], torch.nan, dtype=PreRope.angle_dtype(dtype))
+    int8, expected = (torch.zeros_like(dense, dtype=torch.int8), scales), attend(dense)
+    error = relative_error(attend(Int8Cache(*int8, PreRope(offsets, gains, angles))), expected)
+    assert error < 1.5e-2 + TOLERANCE[dtype]
+    assert relative_error(attend(Int8Cache(*int8)), expected) > 3 * error
 
 
 def gradient_of(function, x, upstream):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear, rms_norm, silu
 
 from raysharded.kernels.fallback import training
-from raysharded.kernels.fallback.attention import PagedAttention
+from raysharded.kernels.fallback.attention import PagedAttention, rotate_in_place
 from raysharded.kernels.fallback.matmul import quantized_linear, quantized_linear_backward
-from raysharded.kernels.interface import Batch, Cache, LowRank, Norm, codes_and_scales
+from raysharded.kernels.interface import Batch, Cache, LowRank, Norm, unpack_cache
 from raysharded.kernels.quantized import QuantizedWeight
 
 
@@ -55,19 +56,19 @@ class TorchKernels:
         slots: Tensor,
         norm: Norm | None = None,
     ) -> Tensor:
-        codes, scales = codes_and_scales(cache)
+        codes, scales, pre_rope = unpack_cache(cache)
         kv_heads = codes.shape[1]
         heads = qkv.shape[1] - 2 * kv_heads
         turning = qkv[:, : heads + kv_heads]
         if norm is not None:
             for part, gain in zip(turning.split([heads, kv_heads], 1), norm.weight, strict=True):
                 part.copy_(rms_norm(part, gain.shape, gain, norm.eps))
-        first, second = turning.chunk(2, dim=-1)
-        cos, sin = (values[:, None] for values in angles)
-        rotated = (first * cos).addcmul_(second, sin, value=-1)
-        second.copy_((second * cos).addcmul_(first, sin))
-        first.copy_(rotated)
         stored, slots = qkv[:, heads:].transpose(0, 1), slots.long()
+        if pre_rope is not None:
+            turning, stored = qkv[:, :heads], stored.float()
+            stored[:kv_heads].sub_(pre_rope.offsets[:, None]).div_(pre_rope.gains)
+            pre_rope.angles.index_copy_(0, slots, torch.cat(angles, 1).to(pre_rope.angles.dtype))
+        rotate_in_place(turning, *(values[:, None] for values in angles))
         if scales is not None:
             scale = stored.abs().amax(-1).float().div_(127).add_(1e-30)
             scales.flatten(0, 1).index_copy_(1, slots, scale)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import BLOCK_TOKENS, Batch, Cache, codes_and_scales
+from raysharded.kernels.interface import BLOCK_TOKENS, Batch, Cache, unpack_cache
 
 _QUERY_TILE = 128
 _KEY_TILE = 1024
@@ -19,7 +19,15 @@ def scratch_bytes(heads: int, kv_heads: int, head_size: int, tokens: int, keys: 
     queries, keys = min(tokens, _QUERY_TILE), min(keys, _KEY_TILE)
     gathered = 2 * kv_heads * keys * head_size * 6  # as stored, and as float32
     scores = (heads + 1) * queries * keys * 4
-    return gathered + scores + 4 * heads * queries * head_size * 4
+    angles = keys * head_size * 4  # of an int8 cache
+    return gathered + max(scores, angles) + 4 * heads * queries * head_size * 4
+
+
+def rotate_in_place(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    first, second = x.chunk(2, dim=-1)
+    rotated = (first * cos).addcmul_(second, sin, value=-1)
+    second.copy_((second * cos).addcmul_(first, sin))
+    first.copy_(rotated)
 
 
 @dataclass
@@ -68,7 +76,7 @@ class PagedAttention:
                 )
 
     def _attend(self, queries: Tensor, cache: Cache, tile: _Tile, window: int | None) -> Tensor:
-        _, kv_heads, _, size = codes_and_scales(cache)[0].shape
+        _, kv_heads, _, size = unpack_cache(cache)[0].shape
         sequences, length = tile.positions.shape
         # [KV heads, sequences, queries * heads per KV head, size]
         q = queries.reshape(sequences, length, kv_heads, -1, size).permute(2, 0, 1, 3, 4)
@@ -104,11 +112,14 @@ class PagedAttention:
         read = torch.minimum(wanted, tile.positions[:, -1:])
         slots = self.batch.blocks[tile.table_starts + read // BLOCK_TOKENS] * BLOCK_TOKENS
         slots = slots + read % BLOCK_TOKENS
-        codes, scales = codes_and_scales(cache)
+        codes, scales, pre_rope = unpack_cache(cache)
         gathered = codes.flatten(0, 1).index_select(1, slots.flatten()).float()
         if scales is not None:
             gathered.mul_(scales.flatten(0, 1).index_select(1, slots.flatten())[..., None])
         keys, values = gathered.view(2, -1, *slots.shape, q.shape[-1])
+        if pre_rope is not None:
+            keys.mul_(pre_rope.gains).add_(pre_rope.offsets[:, None, None])
+            rotate_in_place(keys, *pre_rope.angles[slots].chunk(2, dim=-1))
 
         scores = q @ keys.mT
         positions = tile.positions[:, :, None, None]

@@ -8,10 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from raysharded.kernels.fast.overlap import OVERLAP, await_predecessor
-from raysharded.kernels.interface import BLOCK_TOKENS, Batch, Cache, codes_and_scales
+from raysharded.kernels.interface import BLOCK_TOKENS, Batch, Cache, unpack_cache
 
 _MAX_SPLITS = 32
 _DECODE_ROWS = 16
+
+
+@triton.jit
+def _halves(rows: tl.tensor, live: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr):  # noqa: ANN202
+    """The first and the second half of the head at each of a column of pointers."""
+    lane = tl.arange(0, BLOCK)[None, :]
+    inside = live & (lane < HALF)
+    return tl.load(rows + lane, inside, 0), tl.load(rows + HALF + lane, inside, 0)
 
 
 @triton.jit(do_not_specialize=["first_sequence", "pool_slots", "splits"])
@@ -19,6 +27,9 @@ def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
     scales: tl.tensor,
+    key_offsets: tl.tensor,
+    key_gains: tl.tensor,
+    key_angles: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
     query_starts: tl.tensor,
@@ -38,6 +49,7 @@ def _attend(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
 ) -> None:
     """A row is a (token, query head) pair; the heads that share a KV head share its reads."""
     await_predecessor()
@@ -57,7 +69,13 @@ def _attend(
     lane = tl.arange(0, BLOCK_SIZE)[None, :]
     live = (token < length)[:, None] & (lane < SIZE)
     q_at = (first_token + token) * QUERY_STRIDE + head * SIZE
-    q = tl.load(queries + q_at[:, None] + lane, live, 0.0)
+    dtype: tl.constexpr = queries.dtype.element_ty
+    if key_angles is None:
+        q = tl.load(queries + q_at[:, None] + lane, live, 0.0)
+    else:
+        q1, q2 = _halves(queries + q_at[:, None], (token < length)[:, None], SIZE // 2, BLOCK_HALF)
+        offset1, offset2 = _halves(key_offsets + kv_head * SIZE, True, SIZE // 2, BLOCK_HALF)
+        gain1, gain2 = _halves(key_gains, True, SIZE // 2, BLOCK_HALF)
     position = context - length + token
 
     seen = tl.minimum(context, context - length + (first_row + BLOCK_ROWS - 1) // GROUP + 1)
@@ -80,9 +98,18 @@ def _attend(
         slot = tl.load(table + key // PAGE, key < stop, 0).to(tl.int64) * PAGE + key % PAGE
         at = slot[:, None] * SIZE + lane
         written = (key < stop)[:, None] & (lane < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0).to(q.dtype))) * scale
-        if scales is not None:
-            scores *= tl.load(scales + first_key + slot, key < stop, 0.0)[None, :]
+        if key_angles is None:
+            scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0).to(dtype))) * scale
+            if scales is not None:
+                scores *= tl.load(scales + first_key + slot, key < stop, 0.0)[None, :]
+        else:
+            first, stored = slot[:, None] * SIZE, (key < stop)[:, None]
+            step = tl.load(scales + first_key + slot, key < stop, 0.0)[:, None]
+            k1, k2 = _halves(keys + first, stored, SIZE // 2, BLOCK_HALF)
+            cos, sin = _halves(key_angles + first, stored, SIZE // 2, BLOCK_HALF)
+            k1, k2 = k1 * step * gain1 + offset1, k2 * step * gain2 + offset2
+            scores = tl.dot(q1, tl.trans((k1 * cos - k2 * sin).to(dtype)))
+            scores = tl.dot(q2, tl.trans((k2 * cos + k1 * sin).to(dtype)), scores) * scale
         visible = key[None, :] <= position[:, None]
         if WINDOW is not None:
             visible &= key[None, :] > position[:, None] - WINDOW
@@ -93,7 +120,7 @@ def _attend(
         total = total * decay + tl.sum(weights, 1)
         v = tl.load(values + at, written, 0)
         if scales is not None:
-            v = (v * tl.load(scales + first_value + slot, key < stop, 0.0)[:, None]).to(q.dtype)
+            v = (v * tl.load(scales + first_value + slot, key < stop, 0.0)[:, None]).to(dtype)
         weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None])
         peak = new_peak
 
@@ -129,7 +156,7 @@ def paged_attention(
     queries: Tensor, cache: Cache, batch: Batch, window: int | None, processors: int
 ) -> Tensor:
     _, heads, size = queries.shape
-    codes, scales = codes_and_scales(cache)
+    codes, scales, pre_rope = unpack_cache(cache)
     _, kv_heads, pool_slots, _ = codes.shape
     group, block_size = heads // kv_heads, max(16, triton.next_power_of_2(size))
     # Two stages of key and value tiles must fit the 99 KB of shared memory in consumer GPUs.
@@ -140,11 +167,11 @@ def paged_attention(
         grid: tuple[int, int, int], first: int, rows: int, into: Tensor, logs: Tensor | None
     ) -> None:
         _attend[grid](
-            *(queries, codes, scales, into, logs),
+            *(queries, codes, scales, *(pre_rope or (None, None, None)), into, logs),
             *(batch.query_starts, batch.context_lengths, batch.table_starts, batch.blocks),
             *(first, pool_slots, grid[1] // kv_heads, math.log2(math.e) / math.sqrt(size)),
             *(queries.stride(0), kv_heads, group, size, BLOCK_TOKENS, window),
-            *(rows, block_keys, block_size),
+            *(rows, block_keys, block_size, max(16, block_size // 2)),
             num_stages=3,
             launch_pdl=OVERLAP,
         )

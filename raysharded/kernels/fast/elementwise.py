@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from raysharded.kernels.fast.overlap import OVERLAP, await_predecessor
-from raysharded.kernels.interface import Cache, Norm, codes_and_scales
+from raysharded.kernels.interface import Cache, Norm, unpack_cache
 
 
 @triton.jit
@@ -89,6 +89,9 @@ def _rotate_and_store(
     sin: tl.tensor,
     cache: tl.tensor,
     scales: tl.tensor,
+    key_offsets: tl.tensor,
+    key_gains: tl.tensor,
+    key_angles: tl.tensor,
     slots: tl.tensor,
     gains: tl.tensor,
     eps: float,
@@ -115,8 +118,20 @@ def _rotate_and_store(
         shrink = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
         first *= tl.where(is_value, 1.0, shrink * tl.load(gain, inside, 0.0))
         second *= tl.where(is_value, 1.0, shrink * tl.load(gain + HALF, inside, 0.0))
-    c = tl.where(is_value, 1.0, tl.load(cos + token * HALF + lane, lane < HALF))
-    s = tl.where(is_value, 0.0, tl.load(sin + token * HALF + lane, lane < HALF))
+    c = tl.load(cos + token * HALF + lane, lane < HALF, 0.0)
+    s = tl.load(sin + token * HALF + lane, lane < HALF, 0.0)
+    unrotated = is_value
+    if key_angles is not None:
+        unrotated = head >= HEADS
+        is_key = unrotated & (head < HEADS + KV_HEADS) & (lane < HALF)
+        offset, gain = key_offsets + (head - HEADS) * 2 * HALF + lane, key_gains + 0 * head + lane
+        first = (first - tl.load(offset, is_key, 0.0)) / tl.load(gain, is_key, 1.0)
+        second = (second - tl.load(offset + HALF, is_key, 0.0)) / tl.load(gain + HALF, is_key, 1.0)
+        if tl.program_id(1) == 0 and slot >= 0:
+            angle = key_angles + slot.to(tl.int64) * 2 * HALF + lane
+            tl.store(angle, c, lane < HALF)
+            tl.store(angle + HALF, s, lane < HALF)
+    c, s = tl.where(unrotated, 1.0, c), tl.where(unrotated, 0.0, s)
     first, second = first * c - second * s, second * c + first * s
 
     tl.store(source, first, inside & (head < HEADS))
@@ -140,11 +155,11 @@ def rotate_and_store(
     norm: Norm | None = None,
 ) -> Tensor:
     tokens, all_heads, size = qkv.shape
-    codes, scales = codes_and_scales(cache)
+    codes, scales, pre_rope = unpack_cache(cache)
     _, kv_heads, pool_slots, _ = codes.shape
     heads, half, block_heads = all_heads - 2 * kv_heads, size // 2, 16
     _rotate_and_store[(tokens, -(-all_heads // block_heads))](
-        *(qkv, *angles, codes, scales, slots),
+        *(qkv, *angles, codes, scales, *(pre_rope or (None, None, None)), slots),
         *((norm.weight, norm.eps) if norm else (None, 0.0)),
         pool_slots,
         *(heads, kv_heads, half, block_heads, triton.next_power_of_2(half)),
