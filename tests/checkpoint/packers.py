@@ -18,6 +18,7 @@ class Packing:
     order: str | None = None
     """`own` shuffles each linear's inputs differently; `shared`, all of one width alike."""
     scale_dtype: torch.dtype = torch.float16
+    symmetric: bool = False
 
 
 def stream(values, bits):
@@ -48,7 +49,7 @@ def pack_linear(name, weight, packing):
     zeros = torch.randint(levels // 2 - 1, levels // 2 + 1, shape, generator=chance)
     rare = torch.rand(shape, generator=chance) < 0.05
     zeros = torch.where(rare, torch.randint(2, shape, generator=chance) * (levels - 1), zeros)
-    if kind == "ct-symmetric":
+    if packing.symmetric or kind == "ct-symmetric":
         zeros.fill_(levels // 2)
     steps, offsets = scales.float()[:, group], zeros[:, group]
     codes = ((weight / steps).round() + offsets).clamp(0, levels - 1).long()

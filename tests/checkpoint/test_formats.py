@@ -18,7 +18,7 @@ from raysharded.checkpoint.storage import Storage
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.model.spec import LinearSpec
 from tests import support
-from tests.checkpoint.packers import Packing, pack_folder, pack_linear
+from tests.checkpoint.packers import Packing, pack_folder, pack_linear, stream
 from tests.support import assert_matches, load_in_process, load_oracle, refusal
 
 UP = "model.layers.1.mlp.up_proj"
@@ -175,6 +175,72 @@ def test_symmetric_version_2_is_known_without_its_config(tiny, folder):
     shutil.copy(tiny / "config.json", folder)
     with load_in_process(folder) as model:
         assert model.logits([5, 6]).equal(expected)
+
+
+def as_gptqmodel_wrote(words, bits):
+    """Its export from version 2 to version 1, up to release 6."""
+    words = words.clone()
+    if bits != 3:
+        return words - int(f"{1:0{bits}b}" * (32 // bits), 2)
+    for start, ones in enumerate(("001" * 10 + "00", "100" * 10 + "10", "010" * 10 + "01")):
+        words[:, start::3] -= torch.tensor(int(ones, 2)).int()
+    return words
+
+
+def rewrite_zeros(folder, change, **settings):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    tensors |= {name: change(name, t) for name, t in tensors.items() if name.endswith("qzeros")}
+    save_file(tensors, folder / "model.safetensors")
+    stated = json.loads((folder / "config.json").read_text())["quantization_config"]
+    support.edit_json(folder / "config.json", quantization_config=stated | settings)
+
+
+def assert_same_logits(folder, expected):
+    with load_in_process(folder) as model:
+        assert (model.logits([5, 6, 7]) - expected).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "bits", "own_bits"),
+    [
+        ("gptqmodel:0.9.11", 3, 3),
+        (["optimum:1.24.0", "gptqmodel:6.0.3"], 3, 4),
+        (["gptqmodel:2.2.0-dev"], 4, 3),
+        (["gptqmodel:7.3.1"], 4, 8),
+    ],
+)
+def test_zero_points_of_older_gptqmodel(folder, quantizer, bits, own_bits):
+    twin = pack_folder(folder, Packing("gptq_v2", bits, 32), {UP: Packing("gptq_v2", own_bits, 32)})
+    settings = {"checkpoint_format": "gptq", "sym": False, "meta": {"quantizer": quantizer}}
+    rewrite_zeros(folder, lambda _, words: as_gptqmodel_wrote(words, bits), **settings)
+    assert_same_logits(folder, support.oracle_logits(load_oracle(twin), [5, 6, 7]))
+
+
+@pytest.mark.parametrize(("quantizer", "own_bits"), [("7.0.0", 3), ("7.3.2", 4), ("10.0.0", 8)])
+def test_zero_points_of_later_gptqmodel(folder, quantizer, own_bits):
+    twin = pack_folder(folder, Packing("gptq", 3, 32), {UP: Packing("gptq", own_bits, 32)})
+    rewrite_zeros(folder, lambda _, words: words, meta={"quantizer": [f"gptqmodel:{quantizer}"]})
+    assert_same_logits(folder, support.oracle_logits(load_oracle(twin), [5, 6, 7]))
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("stored", ["the middle", "nothing", "gptqmodel's"])
+def test_symmetric_zero_points_are_the_middle_whatever_is_stored(folder, bits, stored):
+    """But for a linear that `dynamic` makes asymmetric."""
+    twin = pack_folder(
+        folder, Packing("gptq", bits, 32, symmetric=True), {UP: Packing("gptq", bits, 32)}
+    )
+
+    def change(name, words):
+        middle = stream(
+            torch.full((len(words), words.shape[1] * 32 // bits), 2 ** (bits - 1)), bits
+        )
+        forms = {"the middle": middle, "nothing": 0 * middle}
+        return words if UP in name else forms.get(stored, as_gptqmodel_wrote(middle, bits))
+
+    dynamic = {f"+:{UP}": {"sym": False}, "-:lm_head": {}}
+    rewrite_zeros(folder, change, checkpoint_format="gptq", sym=True, dynamic=dynamic)
+    assert_same_logits(folder, support.oracle_logits(load_oracle(twin), [5, 6, 7]))
 
 
 MIXED = {

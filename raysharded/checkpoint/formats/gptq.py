@@ -16,6 +16,12 @@ from raysharded.checkpoint.formats.base import SCALES, WORDS, Format, Matrix, Re
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.kernels.quantized import Encoding, whole_row
 
+# GPTQ's version 1 stores each zero point less one. GPTQModel subtracts these from each three whole
+# words, so that a zero point of 0 borrows from the next.
+_ONES = {bits: (0xFFFFFFFF // (2**bits - 1),) * 3 for bits in (2, 4, 8)}
+# Before 7.0 it did so for 3 bits too, with words whose ones are not where the fields begin.
+_MISALIGNED_ONES = (0x24924924, 0x92492492, 0x49249249)
+
 
 def _bits(matrix: Matrix) -> int:
     words = matrix.shape("qweight")[0]
@@ -27,7 +33,10 @@ def _bits(matrix: Matrix) -> int:
 @dataclass(frozen=True)
 class Gptq(Format):
     version: int = 1
-    """Version 1 stores each zero point less one."""
+    subtracted: tuple[int, ...] | None = None
+    """In version 1, from each three words of `qzeros`. None: 1 from each zero point."""
+    symmetric: bool = False
+    """As the settings say."""
 
     method, title = "gptq", "GPTQ"
     suffixes, groups_suffix = ("qweight", "qzeros", "scales", "g_idx"), "g_idx"
@@ -42,8 +51,8 @@ class Gptq(Format):
             size, order = base.grouping(matrix, "g_idx", groups)
         else:
             size, order = base.group_size(matrix, "scales", groups, settings.group_size), None
-        version = settings.gptq_version or 1
-        return cls(Encoding(bits, size, scale_dtype, torch.uint8), order, version)
+        encoding, version = Encoding(bits, size, scale_dtype, torch.uint8), settings.gptq_version
+        return cls(encoding, order, version or 1, _subtracted(bits, settings), settings.symmetric)
 
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
         assert self.encoding is not None
@@ -55,13 +64,35 @@ class Gptq(Format):
         )
 
     def _zeros(self, words: Tensor, bits: int, outputs: int) -> Tensor:
+        words = words.view(torch.int32)
+        if self.symmetric and _is_uniform(words[:, : outputs * bits // 32]):
+            return words.new_full((len(words), outputs), 2 ** (bits - 1), dtype=torch.uint8)
         if self.version == 2:
             return base.fields(words, bits, outputs)
-        if bits == 3:
+        if self.subtracted is None:
             return (base.fields(words, bits, outputs) + 1) & 7
-        # The ones were subtracted from whole words, where a zero point of 0 borrows from the next.
-        ones = 0xFFFFFFFF // (2**bits - 1)
-        return base.fields((words.view(torch.int32).long() + ones).int(), bits, outputs)
+        ones = torch.tensor(self.subtracted)[torch.arange(words.shape[1]) % 3].to(words.device)
+        return base.fields((words + ones).int(), bits, outputs)
+
+
+def _subtracted(bits: int, settings: Settings) -> tuple[int, ...] | None:
+    if writer := settings.gptqmodel:
+        # Before 7.3.2 it went by the model's bits, also in a linear that has its own.
+        stated = settings.bits if writer < (7, 3, 2) else bits
+        if stated != 3:
+            return _ONES[stated]
+        if writer < (7,):
+            return _MISALIGNED_ONES
+    return _ONES.get(bits)
+
+
+def _is_uniform(words: Tensor) -> bool:
+    """Whether `qzeros` says nothing, as in a symmetric linear, whatever its writer put there.
+
+    `sym` alone is not enough: `dynamic` turns it off for some linears, and one file of settings
+    may lie beside several of weights. The pattern of 3 bits repeats after three words.
+    """
+    return bool((words == words[0, torch.arange(words.shape[1]) % 3]).all())
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,10 @@ class Settings(NamedTuple):
     """Whether every linear must have zero points."""
     where: str = ""
     """The files that say so."""
+    symmetric: bool = False
+    """GPTQ's `sym`, for the model or for any of its linears."""
+    gptqmodel: tuple[int, ...] | None = None
+    """The release of GPTQModel that wrote the weights, if one did."""
 
 
 def read_settings(folder: Path, config: dict[str, Any]) -> Settings:
@@ -90,7 +95,17 @@ def _parse(stated: dict[str, Any]) -> Settings:
         if stated.get(name):
             raise _UnsupportedError(name, stated[name])
     act_order = bool(stated.get("desc_act")) and not stated.get("static_groups")
-    return Settings("gptq", bits, size, act_order, _GPTQ_VERSIONS.get(str(kind).lower()))
+    overrides = [each for each in (stated.get("dynamic") or {}).values() if isinstance(each, dict)]
+    writer = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", str(stated.get("meta")))
+    return Settings(
+        "gptq",
+        bits,
+        size,
+        act_order,
+        gptq_version=_GPTQ_VERSIONS.get(str(kind).lower()),
+        symmetric=any(each.get("sym") is True for each in (stated, *overrides)),
+        gptqmodel=tuple(map(int, writer.groups())) if writer else None,
+    )
 
 
 def _compressed_tensors(stated: dict[str, Any]) -> Settings:
