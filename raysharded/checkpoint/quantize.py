@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import logging
+import sys
 from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -75,9 +79,27 @@ def _round_rows(rows: Tensor) -> Unpacked:
     return Unpacked(codes, largest / 127, torch.full_like(largest, 128))
 
 
+def import_bitsandbytes() -> ModuleType:
+    """With the `kernels` package hidden from it.
+
+    On a CPU with AVX-512 BF16, the import would use that to download a matmul from the hub and load
+    it. Quantizing needs no matmul.
+    """
+    if "bitsandbytes" in sys.modules:
+        return import_module("bitsandbytes")
+    log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
+    sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
+    try:
+        return import_module("bitsandbytes")
+    finally:
+        sys.modules.pop("kernels", None)
+        sys.modules.update({"kernels": kernels} if kernels else {})
+        log.disabled = False
+
+
 def _through_bitsandbytes(rows: Tensor, method: str) -> Unpacked:
     try:
-        from bitsandbytes.functional import quantize_4bit
+        quantize_4bit = import_bitsandbytes().functional.quantize_4bit
     except ImportError:
         raise InputError(
             f"--quantize {method} needs bitsandbytes. Install it, or use --quantize int4."

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -42,3 +46,30 @@ def test_loading_in_chunks_changes_nothing(tiny, monkeypatch):
         with support.load_in_process(tiny, quantize="nf4") as model:
             logits.append(model.logits([5, 6, 7]))
     assert logits[0].equal(logits[1])
+
+
+# bitsandbytes asks `kernels` for the hub's code only on a CPU with AVX-512 BF16. This claims one.
+QUANTIZING = """
+import sys, types, torch
+from raysharded.checkpoint.quantize import Quantization
+
+class ClaimBf16:
+    def find_spec(self, name, *_):
+        if name == "bitsandbytes.backends.cpu.ops":
+            import bitsandbytes.functional
+            bitsandbytes.functional.has_avx512bf16 = lambda: print("claimed") or True
+
+sys.meta_path.insert(0, ClaimBf16())
+kernels = sys.modules["kernels"] = types.ModuleType("kernels")
+kernels.get_kernel = lambda name, **_: print("fetched", name)
+Quantization("nf4", 0).unpacked(torch.ones(1, 64))
+assert sys.modules["kernels"] is kernels
+"""
+
+
+def test_quantizing_fetches_no_code():
+    pytest.importorskip("bitsandbytes")
+    command, offline = [sys.executable, "-c", QUANTIZING], os.environ | {"HF_HUB_OFFLINE": "1"}
+    result = subprocess.run(command, capture_output=True, text=True, env=offline)
+    assert (result.returncode, set(result.stdout.splitlines())) == (0, {"claimed"}), result.stderr
+    assert "kernels" not in result.stderr
