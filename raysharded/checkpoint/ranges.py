@@ -1,61 +1,78 @@
-"""Parts of a file that stays on the hub, by HTTP range requests.
-
-The hub client's own file system would take the whole file from a server that ignores ranges.
-"""
+"""Parts of the files that stay on the hub, through the hub client's file system."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, TypeVar
 
 from raysharded.checkpoint.locate import Source
 from raysharded.errors import summary
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfFileSystem
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _CONNECTIONS = 16
-_ATTEMPTS = 3
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
+# The hub limits the rate of requests, and a mixture's experts may have 20,000 small tensors.
+_MOST_REQUESTS = 2000
 
 
-class Part(NamedTuple):
-    content: bytes
-    file_size: int
+def sizes_on_hub(source: Source, files: list[str]) -> dict[str, int]:
+    """Empty if the server gives only whole files, which `cat_file` would hold in memory."""
+    from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
-
-def read_part(source: Source, file: str, span: range) -> Part | None:
-    """None if the server gives only whole files. A span may run past the file's end."""
-    from huggingface_hub import hf_hub_url
-
+    sizes = {}
     try:
-        return _remote_file(hf_hub_url(source.name, file, revision=source.revision)).read(span)
+        for file in files:
+            sizes[file] = _hub(source).size(_path(source, file))
+        url, headers = _hub(source).url(_path(source, file)), {"range": "bytes=0-0"}
+        with http_stream_backoff("GET", url, headers=build_hf_headers() | headers) as answer:
+            return {} if answer.status_code == 200 else sizes
     except Exception as error:  # The hub client raises its HTTP library's errors too.
+        why = "there is no such file" if isinstance(error, FileNotFoundError) else summary(error)
+        raise source.download_error(file, why) from None
+
+
+def read_span(source: Source, file: str, span: range) -> bytes | None:
+    """None if the server answers with other bytes than those."""
+    try:
+        content = _hub(source).cat_file(
+            _path(source, file), span.start, span.stop, cache_type="none"
+        )
+    except Exception as error:
         raise source.download_error(file, summary(error)) from None
+    return content if len(content) == len(span) else None
 
 
 def read_spans(
     source: Source, spans: Iterable[tuple[str, range]]
 ) -> dict[tuple[str, range], bytes]:
-    """By file and span, less what the server would not give. Neighbours share a request."""
+    """By file and span, less what the server would not give.
+
+    Neighbours share a request. Where the spans are very many, so do those that lie near.
+    """
+    wanted = sorted({each for each in spans if each[1]}, key=lambda each: (each[0], each[1].start))
+    ends = {file: span.stop for file, span in wanted}
+    reach = sum(ends.values()) // _MOST_REQUESTS if len(wanted) > _MOST_REQUESTS else 0
     runs: list[tuple[str, list[range]]] = []
-    for file, span in sorted(set(spans), key=lambda each: (each[0], each[1].start)):
-        if runs and runs[-1][0] == file and runs[-1][1][-1].stop == span.start:
-            runs[-1][1].append(span)
-        elif span:
+    for file, span in wanted:
+        last = runs[-1][1] if runs and runs[-1][0] == file else None
+        if last and span.start <= max(last[-1].stop, last[0].start + reach):
+            last.append(span)
+        else:
             runs.append((file, [span]))
     distinct: dict[bytes, bytes] = {}  # Thousands of linears may have the same `g_idx`.
 
     def read(run: tuple[str, list[range]]) -> dict[tuple[str, range], bytes]:
         file, neighbours = run
         first = neighbours[0].start
-        if not (part := read_part(source, file, range(first, neighbours[-1].stop))):
+        if not (content := read_span(source, file, range(first, neighbours[-1].stop))):
             return {}
-        pieces = {span: part.content[span.start - first : span.stop - first] for span in neighbours}
+        pieces = {span: content[span.start - first : span.stop - first] for span in neighbours}
         return {(file, span): distinct.setdefault(piece, piece) for span, piece in pieces.items()}
 
     return {key: piece for pieces in in_parallel(read, runs) for key, piece in pieces.items()}
@@ -66,45 +83,13 @@ def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(pool.map(request, items))
 
 
-class _RemoteFile:
-    """Remembers where the hub redirects to, which saves a round trip and the hub's rate limit."""
+@lru_cache(maxsize=16)
+def _hub(source: Source) -> HfFileSystem:
+    """One for all threads, so that the repository is listed once."""
+    from huggingface_hub import HfFileSystem
 
-    def __init__(self, url: str) -> None:
-        self._url = self._location = url
-
-    def read(self, span: range) -> Part | None:
-        if (location := self._location) != self._url:
-            try:
-                return self._get(location, span)
-            except Exception:  # Signed addresses expire.
-                self._location = self._url
-        return self._get(self._url, span)
-
-    def _get(self, url: str, span: range, attempts: int = _ATTEMPTS) -> Part | None:
-        from huggingface_hub import constants
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
-
-        headers = build_hf_headers()
-        headers |= {"range": f"bytes={span.start}-{span.stop - 1}", "accept-encoding": "identity"}
-        if urlsplit(url)[:2] != urlsplit(self._url)[:2]:
-            headers.pop("authorization", None)
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with http_stream_backoff("GET", url, headers=headers, timeout=timeout) as response:
-            if response.status_code != 416:  # The answer for an empty file.
-                hf_raise_for_status(response)
-            stated = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", ""))
-            if response.status_code != 206 or not stated:
-                return None
-            first, last, size = map(int, stated.groups())
-            if (first, last + 1) != (span.start, min(span.stop, size)):
-                return None
-            self._location = str(response.url)
-            try:
-                return Part(response.read(), size)
-            except Exception:  # The hub client retries only until the answer begins.
-                if attempts == 1:
-                    raise
-        return self._get(url, span, attempts - 1)
+    return HfFileSystem(skip_instance_cache=True)
 
 
-_remote_file = lru_cache(maxsize=1024)(_RemoteFile)
+def _path(source: Source, file: str) -> str:
+    return f"{source.name}@{source.revision}/{file}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,7 +20,7 @@ from raysharded.checkpoint.containers import (
 from raysharded.checkpoint.locate import Source
 from raysharded.checkpoint.needs import stage_tensors
 from raysharded.checkpoint.node import bring_here
-from raysharded.checkpoint.ranges import Part, in_parallel, read_part, read_spans
+from raysharded.checkpoint.ranges import in_parallel, read_span, read_spans, sizes_on_hub
 from raysharded.errors import InputError
 from raysharded.model.spec import ModelSpec
 
@@ -44,15 +43,14 @@ class TensorFiles:
         """Read the headers. Without `download`, only what cannot be read in parts is fetched."""
         in_parts = source.on_hub and not download
         absent = [file for file in files if in_parts and not (source.folder / file).is_file()]
-        found = in_parallel(partial(_remote_header, source), absent)
-        headers = {file: header for file, header in zip(absent, found, strict=True) if header}
+        sizes = sizes_on_hub(source, absent) if absent else {}
+        found = in_parallel(lambda file: _remote_header(source, file, sizes[file]), sizes)
+        headers = {file: header for file, header in zip(sizes, found, strict=True) if header}
         paths = {file: source.fetch(file) for file in files if file not in headers}
         entries: dict[str, Entry] = {}
-        sizes: dict[str, int] = {}
         for file in files:
             if file in headers:
-                header, sizes[file] = headers[file]
-                entries |= entries_from_header(source.folder / file, header, sizes[file])
+                entries |= entries_from_header(source.folder / file, headers[file], sizes[file])
             else:
                 entries |= read_entries(paths[file])
                 sizes[file] = paths[file].stat().st_size
@@ -95,10 +93,8 @@ class TensorFiles:
     def _remote_bytes(self, entry: Entry) -> bytes | None:
         if not entry.extent:
             return b""
-        if content := self.prefetched.get((entry.file, entry.extent)):
-            return content
-        part = read_part(self.source, entry.file, entry.extent)
-        return part.content if part else None
+        place = (entry.file, entry.extent)
+        return self.prefetched.get(place) or read_span(self.source, *place)
 
     def entry(self, name: str) -> Entry:
         if name not in self.entries:
@@ -128,11 +124,10 @@ class TensorFiles:
         )
 
 
-def _remote_header(source: Source, file: str) -> Part | None:
+def _remote_header(source: Source, file: str, file_size: int) -> bytes | None:
     """None for a file that must be downloaded to be read."""
-    start = read_part(source, file, range(_USUAL_HEADER_BYTES))
-    if start is None or (size := header_size(start.content)) is None:
+    start = read_span(source, file, range(min(_USUAL_HEADER_BYTES, file_size)))
+    if start is None or (size := header_size(start)) is None:
         return None
-    if min(size, start.file_size) > len(start.content):
-        return read_part(source, file, range(size))
-    return start._replace(content=start.content[:size])
+    size = min(size, file_size)
+    return start[:size] if size <= len(start) else read_span(source, file, range(size))

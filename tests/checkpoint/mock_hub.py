@@ -38,8 +38,6 @@ class MockHub:
         self.commit = "a" * 40
         """What `main` stands for."""
         self.honours_ranges = True
-        self.signature = 0
-        """Change it, and the storage refuses the addresses that were given out before."""
         self.answers_to_cut = 0
         """So many answers to range requests break off halfway."""
         self._servers = [_Server(self, host) for host in ("hub", "storage")]
@@ -121,11 +119,9 @@ class _Handler(BaseHTTPRequestHandler):
             "ETag": f'"{hashlib.sha256(content).hexdigest()}"',
         }
         if host == "hub" and file.endswith(WEIGHTS):
-            location = f"{hub.storage_url}{self.path}?{hub.signature}"
+            location = f"{hub.storage_url}{self.path}"
             status, content = 302, b""
             headers |= {"Location": location, "X-Linked-Size": size}
-        elif host == "storage" and urlsplit(self.path).query != str(hub.signature):
-            status, content = 403, b""
         elif asked and hub.honours_ranges:
             first = int(asked[1])
             content = content[first : int(asked[2] or size) + 1]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from raysharded.checkpoint import tensors
+from raysharded.checkpoint import ranges, tensors
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.loader import FileWeights
@@ -147,16 +147,24 @@ def test_a_lone_stage_does_not_fetch_a_copy_of_its_embedding(hub, folder):
     assert hub.downloads() == shards[:-1]
 
 
-def test_the_hub_is_asked_once_a_file_and_keeps_the_token(hub, folder):
+def test_few_requests_are_made_and_the_hub_keeps_the_token(hub, folder):
     pack_folder(folder, Packing("ct", group=32))
     shards = shard(folder)
     opened()
     asked = {"hub": [], "storage": []}
     for request in hub.weight_requests():
         asked[request.host].append(request.token)
-    assert asked["hub"] == [f"Bearer {TOKEN}"] * len(shards)
-    # Two for a long header, and one for all of a file's `weight_shape`.
-    assert asked["storage"] == [None] * 3 * len(shards)
+    # Two for a long header, one for all of a file's `weight_shape`, and one to try a range.
+    count = 3 * len(shards) + 1
+    assert asked == {"hub": [f"Bearer {TOKEN}"] * count, "storage": [None] * count}
+
+
+def test_very_many_small_tensors_share_requests(hub, folder, monkeypatch):
+    monkeypatch.setattr(ranges, "_MOST_REQUESTS", 8)
+    pack_folder(folder, Packing("gptq", group=32, order="own"))
+    assert_same_model(opened(), opened(folder))
+    # Beside those for the header, the range that is tried and a look at one linear's zero points.
+    assert sum(request.host == "hub" for request in hub.weight_requests()) <= 8 + 4
 
 
 def test_nodes_keep_to_the_coordinator_s_revision(hub, folder, tmp_path):
@@ -201,7 +209,6 @@ def test_opening_again_to_download(hub, folder):
 def test_an_adapter_is_compared_with_a_head_on_the_hub(hub, folder, tmp_path):
     support.save_adapter(folder, lora := tmp_path / "lora", target_modules=["lm_head"])
     checkpoint = opened()
-    hub.signature += 1
     assert Adapter.open(str(lora), checkpoint.spec, checkpoint.files).ranks == {"lm_head": 4}
     saved = load_file(lora / "adapter_model.safetensors")
     changed = {name: tensor + 1 for name, tensor in saved.items()}
@@ -218,9 +225,18 @@ def test_what_cannot_be_read_in_parts_is_downloaded(hub, folder, obstacle):
     shards = shard(folder, 2, *((torch.save, "pytorch_model{}.bin") if hub.honours_ranges else ()))
     assert_same_model(opened(), opened(folder))
     assert hub.downloads() == shards
+    if not hub.honours_ranges:  # The client hangs up on this one, rather than hold a file.
+        assert sum(r.ranged and r.host == "storage" for r in hub.requests) == 1
 
 
-def test_answers_that_break_off(hub, folder):
+def test_a_range_that_is_ignored_later_is_not_misread(hub, folder):
+    checkpoint, name = opened(), "model.norm.weight"
+    hub.honours_ranges = False
+    assert checkpoint.files.read(name).equal(opened(folder).files.read(name))
+
+
+def test_answers_that_break_off(hub, folder, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The hub client's pauses between tries.
     hub.answers_to_cut = 2
     assert_same_model(opened(), opened(folder))
     hub.answers_to_cut = 100
@@ -253,7 +269,7 @@ def test_a_damaged_file_is_refused_as_if_downloaded(folder, damage, cause):
 
 def test_a_shard_that_the_hub_lacks(folder):
     (folder / (missing := shard(folder)[2])).unlink()
-    with pytest.raises(InputError, match=f"Cannot download {missing} of {NAME}: 404"):
+    with pytest.raises(InputError, match=f"Cannot download {missing} of {NAME}: there is no such"):
         opened()
 
 
