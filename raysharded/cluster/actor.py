@@ -57,11 +57,9 @@ class StageActor:
         self._stage: Stage | None = None
         self._meter = device_memory.Meter(self._device)
         self._worker = Worker(self._run_step, _GPU_ALERT_SECONDS if on_gpu else 0)
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        self._gpu = forced_gpu if forced_gpu is not None else visible
+        self._gpu = os.environ.get("CUDA_VISIBLE_DEVICES") if forced_gpu is None else forced_gpu
         if forced_gpu is not None:
-            chosen = visible.split(",")[forced_gpu] if visible else str(forced_gpu)
-            os.environ["CUDA_VISIBLE_DEVICES"] = chosen
+            device.choose_gpu(forced_gpu)
         deadline = time.monotonic() + _PREDECESSOR_SECONDS
         while on_gpu and any(map(psutil.pid_exists, predecessors)) and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -93,16 +91,15 @@ class StageActor:
         self, index: int, rank: int, neighbours: int
     ) -> tuple[str, int, device.DeviceInfo] | RayShardedError:
         self._index = index
-        if self._on_gpu and not torch.cuda.is_available():
-            return InputError(
-                f"Ray reports a GPU, but PyTorch {torch.__version__} cannot use it. Check the GPU, "
-                "and install a CUDA build that matches the driver."
-            )
         try:
             if self._on_gpu:
                 info = device.describe_gpu(0)
+                if self._info is None:
+                    device_memory.prefer_expandable_segments(self._device)
             else:
                 info = device.describe_cpu(self._take_cores(rank, neighbours), socket.gethostname())
+        except InputError as error:
+            return error
         except Exception as error:
             return self._failure(error)
         if self._stage and self._info:

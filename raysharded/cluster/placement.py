@@ -14,7 +14,6 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raysharded.cluster.nodes import Node, answering, live_nodes
 from raysharded.engine.pipeline import spread
-from raysharded.stage.device_memory import ALLOCATOR_ENV
 
 _FIRST_SHUN_SECONDS, _LONGEST_SHUN_SECONDS = 15.0, 600.0
 
@@ -38,10 +37,9 @@ class Berth:
             return {
                 "num_gpus": 10_000 // sharers / 10_000,  # Ray counts in ten-thousandths.
                 "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, 0),
-                "runtime_env": {"env_vars": ALLOCATOR_ENV},
             }
         pinned = {"scheduling_strategy": "DEFAULT", "label_selector": self.node.selector}
-        variables = ALLOCATOR_ENV | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+        variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
         return pinned | ({"runtime_env": {"env_vars": variables}} if self.on_gpu else {})
 
 

@@ -6,14 +6,17 @@ import os
 import shutil
 import sysconfig
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import psutil
 import torch
 
+from raysharded.errors import InputError, summary
 from raysharded.kernels.x86 import library
 from raysharded.stage import container
 
@@ -45,13 +48,42 @@ def describe_cpu(cores: int, node: str = "") -> DeviceInfo:
     return DeviceInfo("cpu", "CPU", node, available, cores, obstacle=library.obstacle())
 
 
+def choose_gpu(index: int) -> None:
+    """Make it the only GPU that this process sees. CUDA must not have started."""
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index]
+    else:
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(index)
+
+
+def cuda_ordinal(index: int) -> int:
+    """PyTorch's number for the GPU that `choose_gpu` would take. CUDA may have started.
+
+    Indices are nvidia-smi's, which follow the PCI bus, while CUDA puts the fastest GPU first. A
+    user who sets one of CUDA's two variables gets the numbering that any other program would have.
+    """
+    if os.environ.get("CUDA_VISIBLE_DEVICES") or "CUDA_DEVICE_ORDER" in os.environ:
+        return index
+
+    def address(ordinal: int) -> tuple[int, int, int]:
+        gpu: Any = torch.cuda.get_device_properties(ordinal)  # Its stub lacks these fields.
+        return gpu.pci_domain_id, gpu.pci_bus_id, gpu.pci_device_id
+
+    return sorted(range(max(torch.cuda.device_count(), index + 1)), key=address)[index]
+
+
 def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
     """Asking what is free makes a CUDA context, which then holds memory on that GPU."""
-    properties = torch.cuda.get_device_properties(index)
+    try:
+        ordinal = cuda_ordinal(index)
+        properties = torch.cuda.get_device_properties(ordinal)
+    except (RuntimeError, AssertionError) as error:  # A build without CUDA raises the latter.
+        raise InputError(_why_unusable(error)) from None
     available = properties.total_memory
     if ask_free:
         # A budget covers the context too, and ours is no longer counted as free.
-        available = torch.cuda.mem_get_info(index)[0] + _SMALLEST_CONTEXT_BYTES
+        available = torch.cuda.mem_get_info(ordinal)[0] + _SMALLEST_CONTEXT_BYTES
     capability = (properties.major, properties.minor)
     bandwidth = 2e3 * properties.memory_clock_rate * properties.memory_bus_width / 8
     return DeviceInfo(
@@ -62,6 +94,23 @@ def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
         speed=bandwidth or 1.0,
         capability=capability,
         obstacle=_triton_obstacle(capability),
+    )
+
+
+def _why_unusable(error: Exception) -> str:
+    import pynvml
+
+    built_for, driver, cause = torch.version.cuda, "the NVIDIA driver", summary(error).rstrip(".")
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
+        driver += f" {pynvml.nvmlSystemGetDriverVersion()} (up to CUDA {major}.{rest // 10})"
+        if built_for and major < int(built_for.split(".")[0]):
+            cause = "the driver is too old"
+    return (
+        f"PyTorch {torch.__version__} ({f'for CUDA {built_for}' if built_for else 'without CUDA'}) "
+        f"cannot use the GPU with {driver}: {cause}. Install a PyTorch and a driver that match, or "
+        "run on CPUs with --num-gpus 0."
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import time
@@ -11,9 +12,13 @@ from typing import NamedTuple
 import psutil
 import torch
 
-ALLOCATOR_ENV = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
-"""Without this, PyTorch's allocator wastes up to a megabyte per tensor and fragments."""
+from raysharded.errors import summary
 
+log = logging.getLogger(__name__)
+
+ALLOCATOR_ENV = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _PROBE_BYTES = 32 * 2**20
 
 
@@ -24,6 +29,21 @@ class MemoryUse(NamedTuple):
     """The most that PyTorch's allocator has held, slack included."""
     transient_peak: int | None = None
     """The most that tensors have taken above those that stay, since this was last asked."""
+
+
+def prefer_expandable_segments(device: torch.device) -> None:
+    """Without them, PyTorch's allocator wastes up to a megabyte per tensor and fragments.
+
+    Call it before the first allocation. A user's own settings for the allocator stay as they are.
+    """
+    if any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+        return
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        torch.empty(1, device=device)
+    except RuntimeError as error:  # vGPUs and Jetsons lack driver calls that they need.
+        log.warning("This GPU goes without expandable segments: %s", summary(error))
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
 def limit(index: int, allocator_bytes: int | None) -> None:

@@ -15,7 +15,7 @@ _DECODE_ROWS = 16
 
 
 @triton.jit
-def _halves(rows: tl.tensor, live: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr):  # noqa: ANN202
+def _halves(rows: tl.tensor, live: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
     """The first and the second half of the head at each of a column of pointers."""
     lane = tl.arange(0, BLOCK)[None, :]
     inside = live & (lane < HALF)
