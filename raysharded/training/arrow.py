@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from raysharded.errors import InputError, summary
@@ -45,10 +45,17 @@ def without_padding(rows: Iterable[Any]) -> Iterable[Any]:
     kinds = tuple(getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset"))
     if not isinstance(rows, kinds):
         return rows
-    features = getattr(rows, "features", None) or {}
-    return (
-        {name: _unpadded(value, features.get(name)) for name, value in row.items()} for row in rows
-    )
+    return _unpadded_rows(rows)
+
+
+def _unpadded_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    features = dataset.features or {}
+    for batch in dataset.iter(batch_size=1024):  # Several times faster than row by row.
+        columns = [
+            [_unpadded(value, features.get(name)) for value in values]
+            for name, values in batch.items()
+        ]
+        yield from (dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True))
 
 
 def _unpadded(value: Any, feature: Any) -> Any:

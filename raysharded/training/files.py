@@ -29,6 +29,8 @@ _HUB_ID = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([\w.-]+))?")
 _JSON_START = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"')
 # A byte-order mark is left between rows when files are joined.
 _BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*")
+_CODE_FENCE = re.compile(r"(?s)```\w*(\n.*\n)```\s*")
+"""Left around rows that a chat model wrote."""
 _WRAPPERS = ("data", "train", "rows", "examples")
 _PIECES = {"line": r".+", "paragraph": r"(?m)(?:^[^\S\n]*\S.*\n?)+", "document": r"(?s).+"}
 
@@ -71,6 +73,8 @@ def _read(name: str, options: FinetuneOptions, columns: set[str]) -> list[Record
     if not path and suffix not in (*_JSON, *_TABLES, *_TEXTS) and (hub := _HUB_ID.fullmatch(name)):
         return loaded("not a file here", hub[1], name=hub[2], **settings)
     text = read_text(name, MAX_DATASET_BYTES, options.encoding)
+    if suffix in (*_JSON, *_TABLES) and (fenced := _CODE_FENCE.fullmatch(text)):
+        text = fenced[1]
     # By content too, since people save JSON as .txt and CSV as anything.
     if suffix in _JSON or _JSON_START.match(text):
         return _json_records(name, text, columns)

@@ -40,11 +40,13 @@ def token_sequences(row: Fields) -> list[tuple[list[int], list[bool]]]:
     if row.filled(["attention_mask"]):
         attended = _per_token(row, "attention_mask", len(ids))
     bounds = sorted({0, len(ids), *_sequence_starts(row, attended)})
-    return [
+    sequences = (
         (list(compress(ids[a:b], attended[a:b])), list(compress(counted[a:b], attended[a:b])))
         for a, b in pairwise(bounds)
-        if any(attended[a:b])
-    ] or [([], [])]
+    )
+    # Packing leaves padding and single tokens, from which nothing is learned.
+    kept = [sequence for sequence in sequences if len(sequence[0]) > 1]
+    return kept or [(ids[:1], [False] * len(ids[:1]))]
 
 
 def _sequence_starts(row: Fields, attended: list[float]) -> list[int]:

@@ -25,6 +25,7 @@ from raysharded.training.files import Record
 from raysharded.training.masks import token_sequences
 from raysharded.training.messages import history_messages, read_messages
 
+_SHAPE_FIELDS = (*LEADING_FIELDS, *QUESTION_FIELDS)
 _OBJECTIVE_FIELDS = frozenset((*PREFERENCE_FIELDS, *VERDICT_FIELDS, *WEIGHT_FIELDS))
 _CHAT_ONLY_FIELDS = ("history", "tools", "chat_template_kwargs")
 _INSTRUCTION_FIELDS = (*SYSTEM_FIELDS, *_CHAT_ONLY_FIELDS, "input", "context")
@@ -101,9 +102,9 @@ def check_rows(records: list[Record]) -> list[Row]:
 
 
 def _samples(row: Fields) -> list[Sample]:
-    leading = row.first(LEADING_FIELDS)
-    if not (leading and row.values[leading]):
-        leading = row.first((*LEADING_FIELDS, *QUESTION_FIELDS))
+    leading = row.first(_SHAPE_FIELDS)
+    if leading == "input" and "instruction" in row.values:
+        leading = "instruction"  # It is empty, but the row is still Alpaca's.
     match leading:
         case None:
             raise row.lacking("known fields")
@@ -198,7 +199,8 @@ def _check_unread(row: Fields, sample: Sample) -> None:
 
 def _stated(row: Fields, names: Iterable[str]) -> list[str]:
     """Those that hold something. A table's cell holds an empty list as text."""
-    return [name for name in row.filled(names) if str(row.values[name]) not in ("[]", "{}")]
+    cells = ((name, row.values[name]) for name in row.filled(names))
+    return [name for name, cell in cells if not (isinstance(cell, str) and cell in ("[]", "{}"))]
 
 
 def _repeats(value: Any, sample: Sample) -> bool:

@@ -77,6 +77,8 @@ FORMS = {
     "title.txt": "Examples\t\t\n" + table("\t"),
     "title-like-a-field.csv": "Text;;\n" + table(";"),
     "joined-quoted.csv": table(quoting=csv.QUOTE_ALL) + '\ufeff"instruction","input","output"\n',
+    "fenced.csv": f"```csv\n{table()}```\n",
+    "fenced.jsonl": f"```jsonl\n{LINES}```",
     "wrapped-late.json": json.dumps({"version": 1, "data": ROWS}),
     "header.csv": table(header=(" Instruction", "INPUT ", "Output", "")),
 }

@@ -94,6 +94,7 @@ def test_a_turns_switch_is_obeyed(switch, learned):
         (ALPACA | {"system": "s"}, Instruction("a", "", "b", "s")),
         ({"system_prompt": "s", "question": "a", "response": "b"}, Instruction("a", "", "b", "s")),
         ({"question": "a", "context": "c", "answer": "b"}, Instruction("a", "c", "b")),
+        ({"instruction": "", "input": "a", "output": "b"}, Instruction("", "a", "b")),
         ({"query": "a", "response": "b"}, Instruction("a", "", "b")),
         ({"messages": TURNS, "system": "s"}, Chat([system("s"), *TURNS], [2], None)),
         (
@@ -126,7 +127,7 @@ def test_a_turns_switch_is_obeyed(switch, learned):
             Chat(TURNS * 2, [1, 3], None),
         ),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_fields_beside_the_answer_are_obeyed(row, sample):
     assert samples(row) == [sample]
