@@ -92,7 +92,7 @@ def test_a_model_that_transformers_saved_in_fp4(tiny, folder):
     pytest.importorskip("bitsandbytes")
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="fp4")
     saved = AutoModelForCausalLM.from_pretrained(
-        tiny, quantization_config=settings, dtype="float32"
+        tiny, quantization_config=settings, dtype="float32", use_kernels=False
     )
     saved.save_pretrained(folder)
     with load_in_process(folder, stages=2) as model:
