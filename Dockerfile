@@ -19,4 +19,6 @@ RUN useradd --create-home --uid 1000 raysharded
 USER 1000
 WORKDIR /home/raysharded
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
+# GKE mounts the driver there, and leaves it to the image to look for it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 CMD ["raysharded", "--help"]

@@ -13,8 +13,9 @@ K8S = ROOT / "k8s"
 KUSTOMIZATIONS = sorted(
     str(path.parent.relative_to(K8S))
     for path in K8S.rglob("kustomization.yaml")
-    if yaml.safe_load(path.read_text())["kind"] == "Kustomization"
+    if yaml.safe_load(path.read_text())["kind"] == "Kustomization" and path.parent.name != "kuberay"
 )
+"""Those of raysharded itself."""
 
 
 def read(name):

@@ -35,3 +35,9 @@ def test_the_copied_files_make_the_whole_wheel(tmp_path):
         for path in (ROOT / "raysharded").rglob("*")
         if path.is_file() and "__pycache__" not in path.parts
     }
+
+
+def test_the_driver_is_looked_for_where_gke_mounts_it():
+    lines = re.findall(r"^ENV (.+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    variables = dict(pair.split("=") for line in lines for pair in line.split())
+    assert "/usr/local/nvidia/lib64" in variables.get("LD_LIBRARY_PATH", "").split(":")
