@@ -7,14 +7,12 @@ import logging
 import os
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from http.client import HTTPException, HTTPResponse
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import quote, urlsplit
-from urllib.request import Request, urlopen
+from urllib.parse import quote
+
+from huggingface_hub.utils import httpx
 
 from raysharded.cli.parser import given
 from raysharded.cli.progress import training_progress
@@ -43,41 +41,51 @@ class _UnreachableError(RayShardedError):
 class _Server:
     def __init__(self, url: str, key: str | None) -> None:
         try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            parts = httpx.URL(url if "://" in url else f"http://{url}")
+            if parts.scheme not in ("http", "https") or not parts.host:
                 raise ValueError("it must be like http://127.0.0.1:8000")
-        except ValueError as error:
+            if parts.port is not None and not 0 < parts.port < 2**16:
+                raise ValueError("its port is out of range")
+        except (ValueError, httpx.InvalidURL) as error:
             raise InputError(f"--server {url} is no address: {error}.") from None
         try:
-            self._key = to_key(key or os.environ.get(KEY_VARIABLE))
+            key = to_key(key or os.environ.get(KEY_VARIABLE))
         except ValueError as error:
             raise InputError(f"The API key {error}.") from None
-        self._url = parts.geturl().rstrip("/").removesuffix("/v1")
-
-    @contextmanager
-    def open(self, path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
+        self._url = str(parts).rstrip("/").removesuffix("/v1")
         headers = {"Content-Type": "application/json"}
-        request = Request(f"{self._url}/v1/fine_tuning/jobs{path}", body, headers)
-        if self._key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        # Not the hub's own session, which obeys its offline mode. httpx drops the key when a
+        # redirect leads to another origin.
+        self._client = httpx.Client(headers=headers, follow_redirects=True)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def send(self, path: str, body: bytes | None = None) -> bytes:
         try:
-            with urlopen(request, timeout=_CREATE_SECONDS if body else _PATIENCE_SECONDS) as answer:
-                yield answer
-        except HTTPError as error:
-            message = f"HTTP {error.code}"
-            with suppress(ValueError, LookupError, TypeError, OSError):
-                message = json.load(error)["error"]["message"]
-            kind = InputError if error.code < 500 else _UnreachableError
-            raise kind(f"{self._url} answers: {message}") from None
-        except (OSError, HTTPException, ValueError) as error:
-            cause = getattr(error, "reason", error)
-            raise _UnreachableError(
-                f"No answer from {self._url}: {summary(Exception(cause))}"
-            ) from None
+            answer = self._client.request(
+                "GET" if body is None else "POST",
+                f"{self._url}/v1/fine_tuning/jobs{path}",
+                content=body,
+                timeout=_CREATE_SECONDS if body else _PATIENCE_SECONDS,
+            )
+        except httpx.HTTPError as error:
+            raise _UnreachableError(f"No answer from {self._url}: {summary(error)}") from None
+        if not answer.is_success:
+            message = f"HTTP {answer.status_code}"
+            with suppress(ValueError, LookupError, TypeError):
+                message = answer.json()["error"]["message"]
+            kind = _UnreachableError if answer.is_server_error else InputError
+            raise kind(f"{self._url} answers: {message}")
+        return answer.content
 
     def call(self, path: str, body: bytes | None = None) -> Json:
-        with self.open(path, body) as answer:
-            return json.load(answer)
+        content = self.send(path, body)
+        try:
+            return json.loads(content)
+        except ValueError:
+            raise _UnreachableError(f"The answer from {self._url} is not JSON.") from None
 
     def call_patiently(self, path: str) -> Json:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -90,7 +98,13 @@ class _Server:
 
 def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Record]) -> Trained:
     check_rows(records)
-    server = _Server(arguments.server, arguments.api_key)
+    with closing(_Server(arguments.server, arguments.api_key)) as server:
+        return _finetune(server, arguments, options, records)
+
+
+def _finetune(
+    server: _Server, arguments: Namespace, options: FinetuneOptions, records: list[Record]
+) -> Trained:
     body, fetched = _request(arguments, options, records), False
     if folder := Path(options.output).expanduser() if options.output else None:
         fetched = (
@@ -128,10 +142,7 @@ def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Recor
 
 
 def _fetch(server: _Server, path: str, folder: Path) -> None:
-    files = {}
-    for name in ADAPTER_FILES:
-        with server.open(f"{path}/files/{name}") as answer:
-            files[name] = answer.read()
+    files = {name: server.send(f"{path}/files/{name}") for name in ADAPTER_FILES}
     if all((folder / n).is_file() and (folder / n).read_bytes() == files[n] for n in files):
         return  # As when it is the server's own folder.
     with Output(folder, resume=False, overwrite=True) as output:
