@@ -1,7 +1,7 @@
 # The application under Ray Serve's own commands:
 #   serve run configs/serve-smollm2.yaml
 #   serve deploy configs/serve-smollm2.yaml
-# Serve's gRPC port listens on every interface, so set RAYSHARDED_API_KEY where Ray starts.
+# To serve other machines, change the host and set RAYSHARDED_API_KEY where Ray starts.
 http_options:
   host: 127.0.0.1
   port: 8000

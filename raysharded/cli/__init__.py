@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from raysharded.cli.parser import build_parser
+from raysharded.cluster import signals
 from raysharded.errors import InputError, RayShardedError
 from raysharded.terminal import printable
 
@@ -29,14 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    argv = sys.argv[1:] if argv is None else argv
+    # SIGTERM is how a server is meant to end.
+    signals.install(sigterm_code=0 if "serve" in argv[:1] else 128 + signal.SIGTERM)
     try:
-        arguments = build_parser().parse_args(argv)
-        # Imported late, so that --help and a mistyped flag do not wait for torch.
-        import_module(f"raysharded.cli.{arguments.command}").run(arguments)
-        sys.stdout.flush()
+        _run(argv)
     except RayShardedError as error:
         log.error("%s", error)
         return 2 if isinstance(error, InputError) else 1
@@ -50,3 +48,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.error("%s", error)
         return 1
     return 0
+
+
+def _run(argv: Sequence[str]) -> None:
+    arguments = build_parser().parse_args(argv)
+    # Imported late, so that --help and a mistyped flag do not wait for torch.
+    with signals.exiting_at_once():
+        command = import_module(f"raysharded.cli.{arguments.command}")
+    try:
+        command.run(arguments)
+    except (Exception, SystemExit):
+        signals.check()  # Ray turns an exit that is raised in its calls into errors of its own.
+        raise
+    sys.stdout.flush()

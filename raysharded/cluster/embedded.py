@@ -16,9 +16,9 @@ import socket
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -26,6 +26,7 @@ import psutil
 import ray
 import torch
 
+from raysharded.cluster import signals
 from raysharded.errors import InputError, RayShardedError, summary
 
 EMBEDDED_RESOURCE = "raysharded_embedded"
@@ -64,7 +65,7 @@ def connect(address: str | None) -> None:
                 )
             return
         # That thread prints a worker's death to stdout, among the program's results.
-        with patch("ray._private.worker.listen_error_messages", lambda *_: None):
+        with patch("ray._private.worker.listen_error_messages", lambda *_: None), _own_sigterm():
             if address:
                 _join(address)
             elif threading.current_thread() is threading.main_thread():
@@ -75,6 +76,20 @@ def connect(address: str | None) -> None:
 
 def is_embedded() -> bool:
     return any(EMBEDDED_RESOURCE in node["Resources"] for node in ray.nodes())
+
+
+@contextmanager
+def _own_sigterm() -> Iterator[None]:
+    """Keep the program's handler. If it has none, Ray's is better than none: it exits cleanly."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        with patch("ray._private.utils.set_sigterm_handler"):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)  # Ray's native code may have set its own.
 
 
 def _join(address: str) -> None:
@@ -96,7 +111,6 @@ def _start_embedded() -> None:
     folder = tempfile.mkdtemp(prefix="rs", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
     atexit.register(_stop_embedded, folder, os.getpid())
     os.environ[_MARKER] = folder
-    handler = signal.getsignal(signal.SIGTERM)
     try:
         # The dashboard's process starts even when it is off, and it is what probes.
         with (
@@ -110,9 +124,7 @@ def _start_embedded() -> None:
                 include_dashboard=False,
                 logging_level=logging.ERROR,
                 log_to_driver=False,
-                runtime_env={
-                    "worker_process_setup_hook": "raysharded.cluster.loopback.confine_grpc"
-                },
+                runtime_env={"worker_process_setup_hook": "raysharded.cluster.loopback.set_up"},
                 _temp_dir=folder,
                 # Otherwise Ray starts a spare Python process for every core.
                 _system_config={
@@ -124,22 +136,21 @@ def _start_embedded() -> None:
         raise RayShardedError(f"Ray did not start: {summary(error)}") from error
     finally:
         del os.environ[_MARKER]
-        # Ray replaces the program's own handler. Ray's is better than none: it exits cleanly.
-        if callable(handler) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
 
 
 def _stop_embedded(folder: str, owner: int) -> None:
     if os.getpid() != owner:  # A fork inherits exit handlers.
         return
-    ours = _processes_using(folder)
-    with suppress(Exception):
+    ours: set[psutil.Process] = set()
+    with suppress(BaseException):  # A signal only cuts the graceful part short.
+        ours = _processes_using(folder)
         ray.shutdown()
     # Ray neither waits for its workers nor knows the processes of an interrupted start. Those
     # may have started others meanwhile, hence the second round.
-    _kill(ours)
-    _kill(_processes_using(folder))
-    shutil.rmtree(folder, ignore_errors=True)
+    with signals.ignored():
+        _kill(ours)
+        _kill(_processes_using(folder))
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _processes_using(folder: str) -> set[psutil.Process]:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from raysharded.cluster import signals
 from raysharded.config import ServeOptions
 from raysharded.errors import RayShardedError
 from raysharded.serving.deployment import APP, DRAINING_NOTE, FAILURE_NOTE, SERVED_NOTE, Startup
@@ -20,12 +21,14 @@ log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1.0
 _ANSWER_SECONDS = 60
+_LAST_LINES_SECONDS = 2
 
 
 class Application:
     def __init__(self, handle: DeploymentHandle, identity: str, options: ServeOptions) -> None:
         self._handle, self._notes, self._options = handle, Notes(identity), options
         self._replicas: set[str] = set()
+        self._ready: set[str] = set()
 
     def wait_until_loaded(self) -> None:
         self._follow_loading(self._options.replicas)
@@ -35,17 +38,19 @@ class Application:
         self._notes.write(DRAINING_NOTE, b"1")  # For a replica that is still starting.
         return sum(self._ask_all("drain", seconds, seconds=self._options.drain_timeout + 10))
 
+    def show_last_lines(self) -> None:
+        self._ask(_LAST_LINES_SECONDS)
+
     def watch(self) -> NoReturn:
-        """Pass the replicas' logs on. If none is left and a new one cannot load, it raises."""
+        """Pass the replicas' logs on. Serve replaces one that dies or cannot load."""
         reported: set[str] = set()
         while True:
             time.sleep(_WATCH_SECONDS)
+            signals.check()
             startups = self._ask()
             if not startups and APP not in serve.status().applications:
                 raise RayShardedError("The application was deleted from the cluster.")
             self._report_comings_and_goings(startups)
-            if startups and not any(startup.ready for startup in startups):
-                self._follow_loading(1)
             failures = {f"{s.failure} The server loads it again." for s in startups if s.failure}
             if error := self._notes.read(FAILURE_NOTE):
                 failures.add(f"A new replica cannot load the model. {error.decode()}")
@@ -59,18 +64,22 @@ class Application:
             log.warning("Replica %s is gone: it died, fell silent or was no longer needed.", name)
         for name in sorted(present - self._replicas):
             log.info("Replica %s has started.", name)
-        self._replicas = present
+        ready = {startup.replica for startup in startups if startup.ready}
+        for name in sorted(ready - self._ready):
+            log.info("Replica %s is ready.", name)
+        self._replicas, self._ready = present, ready
 
     def _follow_loading(self, replicas: int) -> None:
         with progress_bar("Loading") as report:
             answered = False
             while True:
                 startups = self._ask()
+                signals.check()
                 if answered and len(startups) < replicas:
                     raise RayShardedError("The server's process died while it loaded the model.")
                 answered = True  # At first the handle may not know of every replica.
                 if sum(startup.ready for startup in startups) >= replicas:
-                    self._replicas = {startup.replica for startup in startups}
+                    self._replicas = self._ready = {startup.replica for startup in startups}
                     return
                 for startup in startups:
                     if startup.error:
@@ -79,9 +88,9 @@ class Application:
                     report(sum(startup.done for startup in startups), total)
                 time.sleep(0.2)
 
-    def _ask(self) -> list[Startup]:
+    def _ask(self, seconds: float = _ANSWER_SECONDS) -> list[Startup]:
         """Also shows what the replicas have logged. One that Serve is replacing is missing."""
-        startups = self._ask_all("startup", seconds=_ANSWER_SECONDS)
+        startups = self._ask_all("startup", seconds=seconds)
         for startup in startups:
             who = f"[{startup.replica}] " if self._options.copies > 1 else ""
             for level, message in startup.messages:

@@ -162,7 +162,8 @@ class Server(Inference):
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this, and the new one loads the model again."""
         service = self.service
-        if self._startup.error and await service.another_is_healthy():
+        # Before the server has ever served, the command shows the error and ends.
+        if self._startup.error and self._peers.read(SERVED_NOTE):
             raise self._startup.error
         if service.runtime and not service.draining:
             engine = service.runtime.engine

@@ -1,10 +1,14 @@
-"""Check where the command's server is to listen."""
+"""Claim the ports and the route on which the command's server is to listen."""
 
 from __future__ import annotations
 
+import errno
 import logging
 import socket
+from contextlib import ExitStack
 from typing import Any
+
+import ray
 
 from raysharded.config import ServeOptions
 from raysharded.errors import InputError
@@ -18,18 +22,33 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def check_ports(options: ServeOptions) -> int | None:
-    """On this machine. Returns gRPC's port, or None if nobody asked for one and 9000 is taken."""
-    if problem := _obstacle(options.host, options.port):
+def claim_ports(options: ServeOptions, claims: ExitStack, shared: bool = False) -> int | None:
+    """On this machine, until `claims` closes. Returns gRPC's port, or None if nobody asked for one
+    and 9000 is taken. On a `shared` cluster the host may be another node's."""
+    if problem := _claim(options.host, options.port, claims, shared):
         raise InputError(f"{problem} Choose another --port or --host.")
-    problem = _obstacle(options.host, options.grpc_port)
     if options.grpc_port == options.port:
         problem = f"Port {options.port} is for HTTP."
+    else:
+        problem = _claim(options.host, options.grpc_port, claims, shared)
     return (
         _without_grpc(options, f"{problem} Choose another --grpc-port.")
         if problem
         else options.grpc_port
     )
+
+
+def claim_cluster(claims: ExitStack) -> None:
+    """Of two commands that start at once, each would find no application and replace the other's.
+    An actor's name is taken at once, and is free again when its maker has died."""
+    actor: Any = ray.remote(num_cpus=0)(type("Claim", (), {}))
+    try:
+        claims.callback(ray.kill, actor.options(name="serve", namespace=APP).remote())
+    except ValueError:
+        raise InputError(
+            "Another `raysharded serve` is in the way on this cluster: only one can have the "
+            "route /. End it first, or use another cluster."
+        ) from None
 
 
 def check_running_serve(options: ServeOptions, details: dict[str, Any]) -> int | None:
@@ -61,10 +80,14 @@ def _without_grpc(options: ServeOptions, reason: str) -> int | None:
     return None
 
 
-def _obstacle(host: str, port: int) -> str | None:
+def _claim(host: str, port: int, claims: ExitStack, shared: bool) -> str | None:
+    """Returns what is in the way. Serve listens only many seconds from now, and holding the TCP
+    port would keep it out too, so the UDP port of that number stands in for it."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        claims.enter_context(socket.socket(family, socket.SOCK_DGRAM)).bind((host, port))
         socket.create_server((host, port), family=family).close()
     except OSError as error:
-        return f"Cannot listen on {address(host, port)}: {error.strerror}."
+        if not shared or error.errno == errno.EADDRINUSE:
+            return f"Cannot listen on {address(host, port)}: {error.strerror}."
     return None

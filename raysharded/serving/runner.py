@@ -8,7 +8,7 @@ import signal
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
@@ -18,8 +18,8 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from raysharded.cluster import embedded
-from raysharded.cluster.loopback import PUBLIC_GRPC
+from raysharded.cluster import embedded, signals
+from raysharded.cluster.loopback import PUBLIC_GRPC, REUSE_PORT
 from raysharded.config import PATH_SETTINGS, ServeOptions, existing_path
 from raysharded.errors import RayShardedError, summary
 from raysharded.launch import Blueprint
@@ -46,13 +46,14 @@ def run(options: ServeOptions) -> None:
         except KeyboardInterrupt:
             application.drain(0)
             raise
-        except SystemExit as ending:
-            if ending.code != 128 + signal.SIGTERM:
+        except (Exception, SystemExit):
+            if signals.received() != signal.SIGTERM:
                 raise
         log.info("Draining: requests under way have %g s to end.", options.drain_timeout)
         if left := application.drain(options.drain_timeout):
             log.warning("%d request(s) were cut off.", left)
         time.sleep(_FLUSH_SECONDS)
+        application.show_last_lines()
 
 
 @contextmanager
@@ -60,19 +61,41 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]
     """A server that is ready to answer. Unless `tidy`, an embedded one ends with the program."""
     blueprint = Blueprint(options)
     check_adapter_root(options)
-    grpc_port = options.grpc_port if blueprint.address else listeners.check_ports(options)
-    blueprint.preflight()
-    blueprint.open_weights()
+    with ExitStack() as claims:
+        joins = bool(blueprint.address)
+        grpc_port = options.grpc_port if joins else listeners.claim_ports(options, claims)
+        blueprint.preflight()
+        blueprint.open_weights()
+        _connect(blueprint.address, options.host, grpc_port)
+        shared = not embedded.is_embedded()
+        if shared:
+            listeners.claim_cluster(claims)
+        if running := _serve_details():
+            grpc_port = listeners.check_running_serve(options, running)
+        elif joins:
+            grpc_port = listeners.claim_ports(options, claims, shared)
+        access.warn_if_open(options)
+        tidy = tidy or shared or joins
+        with _application(options, grpc_port, tidy, own_serve=not running) as application:
+            yield application
 
+
+def _connect(address: str | None, host: str, grpc_port: int | None) -> None:
+    signals.check()
+    log.info("Starting Ray Serve.")
     # Only an embedded cluster's processes inherit these.
-    os.environ[PUBLIC_GRPC] = listeners.address(options.host, grpc_port) if grpc_port else ""
+    os.environ[PUBLIC_GRPC] = listeners.address(host, grpc_port) if grpc_port else ""
+    os.environ[REUSE_PORT] = "0"
     os.environ.setdefault("RAY_SERVE_GRPC_MAX_MESSAGE_SIZE", str(2 * MAX_BODY_BYTES))
-    embedded.connect(blueprint.address)
+    embedded.connect(address)
     logging.getLogger("ray.serve").disabled = True
-    shared = not embedded.is_embedded()
-    if running := _serve_details():
-        grpc_port = listeners.check_running_serve(options, running)
-    access.warn_if_open(options)
+    signals.check()
+
+
+@contextmanager
+def _application(
+    options: ServeOptions, grpc_port: int | None, tidy: bool, own_serve: bool
+) -> Iterator[Application]:
     application, identity = None, uuid.uuid4().hex
     try:
         with progress_bar("Starting Ray Serve"):
@@ -83,12 +106,12 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]
         log.info("Serving %s at http://%s%s", options.name, where, grpc)
         yield application
     finally:
-        if (shared or tidy or blueprint.address) and _serve_details():
+        if tidy and _serve_details():
             if application:  # Serve would wait for the requests under way.
                 application.drain(0)
             serve.delete(APP)
             Notes(identity).erase()
-            if not running and not serve.status().applications:
+            if own_serve and not serve.status().applications:
                 serve.shutdown()
 
 

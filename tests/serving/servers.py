@@ -72,10 +72,23 @@ class Client:
 
 @contextmanager
 def command(folder, *flags, **environment):
+    """`raysharded serve`, once it serves."""
+    with started(folder, *flags, **environment) as client:
+        support.wait_until(lambda: has_settled(client), 200)
+        assert client.process.poll() is None, client.log.read_text()
+        yield client
+
+
+def has_settled(client):
+    return "Serving" in client.log.read_text() or client.process.poll() is not None
+
+
+@contextmanager
+def started(folder, *flags, ports=None, **environment):
     """`raysharded serve`, with `folder` as its home and its log in there."""
-    client = Client(support.free_port(), support.free_port())
+    client = Client(*ports or (support.free_port(), support.free_port()))
     client.home, client.log = folder / "home", folder / "log"
-    client.home.mkdir()
+    client.home.mkdir(parents=True)
     flags = [*flags, "--port", client.port, "--grpc-port", client.grpc_port]
     # Without the settings that an earlier test's cluster left in this process.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
@@ -88,8 +101,6 @@ def command(folder, *flags, **environment):
             start_new_session=True,
         )
     try:
-        support.wait_until(lambda: "Serving" in client.log.read_text() or process.poll(), 200)
-        assert process.poll() is None, client.log.read_text()
         yield client
     finally:
         with suppress(psutil.NoSuchProcess):

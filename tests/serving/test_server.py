@@ -232,6 +232,12 @@ def test_every_socket_is_on_loopback(server):
     assert not any("dashboard/dashboard.py" in " ".join(p.cmdline()) for p in processes)
 
 
+def test_no_other_program_can_share_the_ports(server):
+    for port in (server.port, server.grpc_port):
+        with pytest.raises(OSError, match="in use"):
+            socket.create_server(("127.0.0.1", port), reuse_port=True).close()
+
+
 def test_the_cluster_refuses_a_wrong_token(server):
     [gcs] = [child for child in server.process.children() if child.name() == "gcs_server"]
     [port] = [s.laddr.port for s in gcs.net_connections() if s.status == psutil.CONN_LISTEN]
@@ -255,7 +261,16 @@ def test_the_log_has_the_start_the_failures_and_the_load_and_nothing_else(server
     support.wait_until(lambda: any(line.startswith("Load: ") for line in lines()), 15)
     assert any("'gRPC Tokenize'" in line and "UNAUTHENTICATED" in line for line in lines())
     starts = [line.split()[0] for line in lines() if not re.match("Load: |.*' from '", line)]
-    assert starts == ["Weights", "Stage", "Stage", "Stage", "Loaded", "Serving"]
+    assert starts == [
+        "Starting",
+        "Starting",
+        "Weights",
+        "Stage",
+        "Stage",
+        "Stage",
+        "Loaded",
+        "Serving",
+    ]
 
 
 def test_streams_go_on_when_the_middle_stage_dies(server, stub):
@@ -299,6 +314,7 @@ def test_sigterm_drains_and_leaves_nothing_behind(server, stub):
         assert len(rpc.result().token_ids) == 255
     assert server.process.wait(60) == 0
     assert not support.alive(children)
+    socket.create_server(("127.0.0.1", server.port)).close()  # As the next server would.
     assert not any(
         noise in server.log.read_text() for noise in ("Traceback", "raylet", servers.KEY)
     )

@@ -2,6 +2,7 @@
 
 import pkgutil
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -77,7 +78,7 @@ def test_the_command_joins_a_running_serve_only_at_its_address(tiny, client):
     from ray import serve
 
     from raysharded.config import ServeOptions
-    from raysharded.serving import runner
+    from raysharded.serving import listeners, runner
 
     for ports, theirs in (
         ({}, client.port),
@@ -93,7 +94,10 @@ def test_the_command_joins_a_running_serve_only_at_its_address(tiny, client):
     try:
         assert any(line.startswith("Serving") for line in process.stderr)
         assert new_tokens(client) == (3, 3)
+        with ExitStack() as claims, pytest.raises(InputError, match="Another `raysharded serve`"):
+            listeners.claim_cluster(claims)
     finally:
         process.terminate()
-        process.communicate(timeout=100)
+        _, errors = process.communicate(timeout=100)
+    assert (process.returncode, errors.split()[0]) == (0, "Draining:")
     assert not serve.status().applications

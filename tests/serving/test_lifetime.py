@@ -1,0 +1,66 @@
+"""`raysharded serve` while it starts, beside a rival, and when its replica dies."""
+
+import signal
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests import support
+from tests.serving import servers
+from tests.training.reference import random_rows
+
+JOBS = "/v1/fine_tuning/jobs"
+
+
+def descendants(client, title):
+    found = []
+    for child in client.process.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] if title in "".join(child.cmdline()[:1]) else []
+    return support.alive(found)
+
+
+@pytest.mark.parametrize("moment", ["imports", "raylet"])
+def test_sigterm_while_starting(tiny, tmp_path, moment):
+    with servers.started(tmp_path, "--model", tiny) as server:
+        if moment == "imports":
+            support.wait_until(server.log.read_text)
+            assert not server.process.children()
+        else:
+            support.wait_until(lambda: descendants(server, moment), 200)
+        children = server.process.children(recursive=True)
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0
+    assert not support.alive(children)
+    assert {line.split()[0] for line in server.log.read_text().splitlines()} == {"Starting"}
+
+
+def test_one_of_two_servers_gets_the_ports_and_outlives_two_replicas(tiny, tmp_path):
+    flags = ["--model", tiny, "--quantize", "none", "--num-gpus", 0, "--adapter-root", tmp_path]
+    ports = (support.free_port(), support.free_port())
+    with (
+        servers.started(tmp_path / "a", *flags, ports=ports) as first,
+        servers.started(tmp_path / "b", *flags, ports=ports) as second,
+    ):
+        pair = (first, second)
+        support.wait_until(lambda: all(map(servers.has_settled, pair)), 200)
+        server, rival = sorted(pair, key=lambda each: each.process.poll() is not None)
+        assert (server.process.poll(), rival.process.poll()) == (None, 2)
+        assert f"Cannot listen on 127.0.0.1:{ports[0]}" in rival.log.read_text()
+
+        body = {"examples": random_rows(2), "name": "kept", "steps": 1}
+        job = f"{JOBS}/{server.call(JOBS, body).json['id']}"
+        support.wait_until(lambda: server.call(job).json["status"] == "succeeded")
+        [replica] = descendants(server, "ServeReplica")
+        replica.kill()
+        support.wait_until(lambda: "has started" in server.log.read_text(), 200)
+        [successor] = descendants(server, "ServeReplica")
+        assert server.call("/health").status == 503
+        successor.kill()
+        support.wait_until(
+            lambda: "is ready" in server.log.read_text() or server.process.poll(), 200
+        )
+        assert server.process.poll() is None, server.log.read_text()
+        assert server.call(job).json["status"] == "succeeded"
+        assert server.call("/v1/completions", {"model": "kept", "prompt": [5]}).status == 200
