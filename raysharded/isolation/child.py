@@ -26,7 +26,7 @@ from raysharded.errors import RayShardedError, summary
 
 _NICENESS = 10
 _WATCH_SECONDS = 0.1
-_MOST_BUSY_WATCHES = 3
+_MOST_BUSY_TICKS = 0.25 * os.sysconf("SC_CLK_TCK")
 _PR_SET_PDEATHSIG = 1
 _OUT_OF_MEMORY = 12
 """A worker's exit code."""
@@ -44,8 +44,8 @@ class Reply(NamedTuple):
 class _Child:
     connection: socket.socket
     evicted: bool = False
-    busy_watches: int = 0
-    """How many times in a row it was found running."""
+    rested_at: int = 0
+    """Its CPU time, in clock ticks, when it was last found asleep."""
 
 
 def main() -> None:
@@ -155,11 +155,17 @@ class _Server:
             os.kill(largest, signal.SIGKILL)
 
     def _demote_busy(self) -> None:
+        niceness = os.nice(0) + _NICENESS
         for pid, child in self._children.items():
-            running = _read(f"/proc/{pid}/stat").rpartition(b")")[2].startswith(b" R")
-            child.busy_watches = child.busy_watches + 1 if running else 0
-            if child.busy_watches == _MOST_BUSY_WATCHES:
-                os.setpriority(os.PRIO_PROCESS, pid, os.nice(0) + _NICENESS)
+            fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+            state, ticks = fields[0], int(fields[11]) + int(fields[12])
+            if state != b"R":
+                child.rested_at = ticks
+            elif ticks - child.rested_at >= _MOST_BUSY_TICKS:
+                with suppress(OSError):  # Some sandboxes have no such policy.
+                    os.setpriority(os.PRIO_PROCESS, pid, niceness)
+                    if niceness > 19:  # The end of the scale, and Ray's actors start at 15.
+                        os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
 
     def _become_worker(self, connection: socket.socket, server: int) -> NoReturn:
         code = 1

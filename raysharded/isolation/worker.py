@@ -40,7 +40,7 @@ class ForkServer:
     ten times a second, and the largest are killed until the others fit. `task` is the subject of
     error messages, such as "Reading the request".
 
-    Workers have a low CPU priority. `urgent` ones get it only once they are busy for about 0.3 s,
+    Workers have a low CPU priority. `urgent` ones get it only after computing for 0.25 s on end,
     since on a busy machine it delays every call by milliseconds.
     """
 
