@@ -14,11 +14,12 @@ import torch
 
 from raysharded.config import FinetuneOptions, LoadOptions, NamedAdapter, Sampling
 from raysharded.engine import streams
-from raysharded.engine.prompts import Prompt
 from raysharded.engine.request import Output
 from raysharded.errors import InputError
 from raysharded.launch import Blueprint
 from raysharded.runtime import Runtime
+from raysharded.tokenization.prompts import Prompt, is_chat
+from raysharded.training.examples import Encoder
 from raysharded.training.files import read_dataset
 from raysharded.training.recipe import Wishes
 from raysharded.training.rows import check_rows
@@ -42,7 +43,8 @@ class ShardedModel:
     """A model whose layers are spread over Ray actors. Make one with `load`.
 
     Its methods may be called from several threads and event loops at once, and share one batch.
-    A prompt is a string or a list of token ids; `adapter` names a loaded adapter.
+    A prompt is a string, a list of token ids or a list of chat messages. `adapter` names a loaded
+    adapter.
     """
 
     def __init__(self, _runtime: Runtime) -> None:
@@ -113,12 +115,12 @@ class ShardedModel:
 
     def logits(self, prompt: Prompt, *, adapter: str | None = None) -> torch.Tensor:
         """Float32 [tokens, vocabulary], on the CPU."""
-        tokens = self._runtime.prompts.read(prompt, room=0)
+        tokens = self._runtime.prompts_for(adapter).read(prompt, room=0)
         with self._runtime.asking_logits(tokens, adapter) as answer:
             return torch.from_numpy(answer.result())
 
     async def alogits(self, prompt: Prompt, *, adapter: str | None = None) -> torch.Tensor:
-        tokens = self._runtime.prompts.read(prompt, room=0)
+        tokens = self._runtime.prompts_for(adapter).read(prompt, room=0)
         with self._runtime.asking_logits(tokens, adapter) as answer:
             return torch.from_numpy(await asyncio.wrap_future(answer))
 
@@ -205,21 +207,27 @@ class ShardedModel:
             records = read_dataset(options, dataset)
         start = adapter and self._runtime.adapters.sources.get(str(adapter), str(adapter))
         wishes = Wishes(options, start=start or None, tensorboard=options.tensorboard)
-        return Tuning.of(self._runtime, wishes, check_rows(records), output, name, on_step)
+        tokenize = partial(Encoder.encode, rows=check_rows(records))
+        return Tuning.of(self._runtime, wishes, tokenize, output, name, on_step)
 
     def _starters(
         self, prompts: Iterable[Prompt], sampling: Samplings, adapter: str | None
     ) -> list[streams.Starter]:
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        if listed and isinstance(listed[0], int):
-            raise InputError("Give a list of prompts: [[1, 2, 3]] for one prompt of token ids.")
+        if listed and isinstance(listed[0], int | Mapping):
+            raise InputError(
+                "Give a list of prompts: [[1, 2, 3]] for one of token ids or messages."
+            )
         each = (
             sampling if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(listed)
         )
         if len(each) != len(listed) or not all(isinstance(one, Sampling) for one in each):
             raise InputError("sampling must be a Sampling, or a list with one for each prompt.")
-        each = [Sampling(**dict(one)) for one in each]  # `model_copy` checks nothing.
+        # `model_copy` checks nothing.
+        each = [Sampling(**{n: getattr(one, n) for n in one.model_fields_set}) for one in each]
+        runtime = self._runtime
+        reader = runtime.prompts_for(adapter)
         return [
-            self._runtime.starter(self._runtime.prompts.read(prompt), one, adapter)
+            runtime.starter(reader.read(prompt), one, adapter, continues_text=not is_chat(prompt))
             for prompt, one in zip(listed, each, strict=True)
         ]

@@ -19,6 +19,10 @@ class TooLongError(InputError):
     """The context cannot hold a prompt, or the answer that is asked for."""
 
 
+class TooLargeError(InputError):
+    """A request is past a limit on its size."""
+
+
 class UnknownModelError(InputError):
     """Neither the model nor a loaded adapter has that name."""
 

@@ -8,50 +8,77 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.checkpoint.locate import Locator
+from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.storage import AUTO_METHODS, Storage
 from raysharded.config import GIB, LoadOptions, Method
 from raysharded.engine.engine import Engine
 from raysharded.engine.local import LocalFleet
-from raysharded.engine.pipeline import Fleet, Lineup, Pipeline, Seat, assign_gpus, share_out
-from raysharded.engine.prompts import PromptReader
-from raysharded.errors import InputError
+from raysharded.engine.pipeline import (
+    Fleet,
+    Lineup,
+    Pipeline,
+    PipelineDownError,
+    Seat,
+    assign_gpus,
+    share_out,
+)
+from raysharded.errors import InputError, StageError
+from raysharded.planning.choice import choose_plan, helpful_gpus
+from raysharded.planning.comforts import useful_context
 from raysharded.planning.plan import Plan, check_against_model, make_plan
 from raysharded.planning.succession import hindering, plan_successor
 from raysharded.planning.training import Needs, plan_training
 from raysharded.runtime import Runtime
 from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu, usable_cores
 from raysharded.terminal import OnProgress, format_bytes, progress_bar
+from raysharded.tokenization.prompts import PromptReader
 
 if TYPE_CHECKING:
     from raysharded.cluster.fleet import RayFleet
+    from raysharded.cluster.pipeline import RayPipeline
 
 log = logging.getLogger(__name__)
+
+_MOST_UNFIT = 8
 
 
 class Blueprint:
     """A model and its settings, read and checked but not yet loaded."""
 
-    def __init__(self, options: LoadOptions, default_quantize: Method = "nf4") -> None:
+    def __init__(
+        self,
+        options: LoadOptions,
+        default_quantize: Method | None = None,
+        locate: Locator | None = None,
+    ) -> None:
         self.options = options
         self.address = options.address or os.environ.get("RAY_ADDRESS")
-        self.checkpoint = Checkpoint(options, default_quantize)
+        self.checkpoint = Checkpoint(options, default_quantize, locate)
         check_against_model(self.checkpoint.spec, options, options.stage_count(0))
         self.adapters: dict[str, Adapter] = {}
         self.training: Needs | None = None
         """Set for a model that only trains."""
         self.replica = 0
         """Which share of one machine's GPUs or cores it takes, where several run side by side."""
+        self.agree_on_weights: Callable[[Method], Method] = lambda own: own
+        """From the form that suits this replica's devices, the one that all replicas take."""
 
     def need_context(self, flag: str, tokens: int | None, default: int) -> int:
         """Plan for a measurement over that many tokens, and return how many it is."""
-        longest = self.options.max_context or self.checkpoint.spec.context
-        tokens = tokens or min(default, longest)
+        spec, stated = self.checkpoint.spec, self.options.max_context
+        tokens, longest = (
+            tokens or min(default, stated or spec.context),
+            stated or spec.longest_context,
+        )
         if not 2 <= tokens <= longest:
             raise InputError(f"{flag} must be from 2 to the context's {longest}, not {tokens}.")
         if self.options.max_context is None:
@@ -80,8 +107,9 @@ class Blueprint:
         context = self.options.max_context or checkpoint.spec.context
         local = not self.address and not (ray and ray.is_initialized())
         if local and checkpoint.storage_is_certain:
-            context = self._plan_on(self._local_devices(ask_free=False)).limits.context
-        return PromptReader(checkpoint.tokenizer, checkpoint.spec.vocabulary, context)
+            _, plan = self._choose(self._local_devices(ask_free=False), [checkpoint.storage])
+            context = plan.limits.context
+        return checkpoint.prompts(context)
 
     def plan(self, on_hop: Callable[[float], None] | None = None) -> Plan:
         """For GPUs of the budgets' sizes if those are given, else for the devices as they are.
@@ -92,13 +120,22 @@ class Blueprint:
         self._open(self.checkpoint.weights_are_local, optional=True)
         if (budgets := self.options.gpu_memory) and self.options.num_gpus != 0:
             sizes = enumerate(round(budget * GIB) for budget in budgets)
-            return self._plan_on([DeviceInfo("cuda", "GPU", str(i), size) for i, size in sizes])
-        if not self.address:
-            return self._plan_on(self._local_devices(ask_free=True))
+            devices = [DeviceInfo("cuda", "GPU", str(i), size) for i, size in sizes]
+        elif not self.address:
+            devices = self._local_devices(ask_free=True)
+        else:
+            return self._plan_on_cluster(on_hop)
+        kept, plan = self._choose(devices, self.checkpoint.storages)
+        _log_left_out([f"GPU {i} ({d.name})" for i, d in enumerate(devices) if i not in kept])
+        self._log_choice(plan)
+        return plan
+
+    def _plan_on_cluster(self, on_hop: Callable[[float], None] | None) -> Plan:
         with closing(self._ray_fleet()) as fleet:
-            plan = self._plan_for((pipeline := fleet.assemble()).seats)
+            pipeline, plan = self._assemble(fleet)
             if on_hop:
-                on_hop(pipeline.time_hop(self.checkpoint.spec.hidden * plan.dtype.itemsize))
+                hops = cast("RayPipeline", pipeline)
+                on_hop(hops.time_hop(self.checkpoint.spec.hidden * plan.dtype.itemsize))
             return plan
 
     def start(self, in_process: bool = False, on_progress: OnProgress | None = None) -> Runtime:
@@ -109,8 +146,7 @@ class Blueprint:
         with bar as report, ExitStack() as undo:
             fleet: Fleet = LocalFleet(*self._local_seats()) if in_process else self._ray_fleet()
             undo.callback(fleet.close)
-            pipeline = fleet.assemble()
-            plan = self._plan_for(pipeline.seats)
+            pipeline, plan = self._assemble(fleet)
             _log_plan(plan, pipeline.seats, options)
             pipeline.load(plan, self.checkpoint.files, report)
             pipeline.probe()
@@ -121,10 +157,71 @@ class Blueprint:
             runtime = Runtime(self.checkpoint, fleet, engine, replan, options)
             undo.callback(runtime.close)
             for name, adapter in self.adapters.items():
-                runtime.adapters.load(name, adapter)
+                runtime.add_adapter(name, adapter)
             log.info("Loaded in %.1f s.", time.monotonic() - began)
             undo.pop_all()
             return runtime
+
+    def _assemble(self, fleet: Fleet) -> tuple[Pipeline, Plan]:
+        """The first pipeline. It settles which GPUs are used, and how the weights are held."""
+        pipeline = self._working_stages(fleet)
+        seats, checkpoint = pipeline.seats, self.checkpoint
+        try:
+            kept, plan = self._choose([seat.info for seat in seats], checkpoint.storages)
+            if len(checkpoint.storages) > 1 and (own := plan.storage.quantization):
+                self._log_choice(plan, agreed := self.agree_on_weights(own.method))
+                checkpoint.choose(replace(own, method=agreed))
+                if agreed != own.method:
+                    kept, plan = self._choose([seat.info for seat in seats], checkpoint.storages)
+        except InputError as error:
+            if len({seat.node for seat in seats}) == 1 and not self.address:
+                raise
+            raise InputError(f"{error} The stages are on {_places(seats)}.") from None
+        if self.options.chooses_gpus and seats[0].info.kind == "cuda":
+            fleet.keep([seats[stage].post for stage in kept])
+        if len(kept) < len(seats):
+            _log_left_out([_places([seat]) for i, seat in enumerate(seats) if i not in kept])
+            pipeline = fleet.assemble()
+        return pipeline, plan
+
+    def _working_stages(self, fleet: Fleet) -> Pipeline:
+        """A GPU that nobody asked for may be too full to start on. The fleet then does without."""
+        failures: list[StageError] = []
+        while True:
+            try:
+                pipeline = fleet.assemble()
+            except StageError as error:
+                failures.append(error)
+                hopeless = not isinstance(error, PipelineDownError) or len(failures) > _MOST_UNFIT
+                if hopeless or not self.options.chooses_gpus:
+                    raise failures[0] from None
+            else:
+                for failure in failures:
+                    log.warning("A stage did not start. %s", failure)
+                return pipeline
+
+    def _choose(self, devices: list[DeviceInfo], storages: list[Storage]) -> tuple[list[int], Plan]:
+        """The indices of the devices to use, and their plan."""
+        ranks = [adapter.ranks for adapter in self.adapters.values()]
+        plan_on = partial(self._make_plan, storages, ranks, self.options)
+        if self.options.chooses_gpus:
+            return helpful_gpus(devices, plan_on)
+        return list(range(len(devices))), plan_on(devices)
+
+    def _log_choice(self, plan: Plan, agreed: Method | None = None) -> None:
+        if len(self.checkpoint.storages) == 1:
+            return
+        method, tokens = (
+            agreed or plan.storage.method,
+            useful_context(plan.footprint.spec, self.options),
+        )
+        goal = "the training" if self.training else f"a context of {tokens} tokens"
+        where = " on every replica" * (self.options.copies > 1)
+        if method == AUTO_METHODS[-1]:
+            reason = f"nothing more exact fits with {goal}{where}"
+        else:
+            reason = f"it is the most exact form that fits with {goal}{where}"
+        log.info("--quantize auto takes %s: %s.", method, reason)
 
     def _replan(self, first: Plan, runtime: Runtime, pipeline: Pipeline) -> Plan:
         last, adapters, seats = runtime.engine.lineup.loaded_plan, runtime.adapters, pipeline.seats
@@ -132,7 +229,7 @@ class Blueprint:
         if options.max_adapters:  # Those that were loaded later have taken some of that room.
             left = max(first.given_adapters + options.max_adapters - len(ranks), 0)
             options = options.model_copy(update={"max_adapters": left})
-        anew = partial(self._make_plan, ranks)
+        anew = partial(self._make_plan, [first.storage], ranks)
         plan_on = partial(plan_successor, first, last, options, adapters.fit, anew)
         devices = {seat.post: seat.info for seat in seats}
         try:
@@ -155,29 +252,34 @@ class Blueprint:
             checkpoint.open_weights(optional, download=not self._on_a_cluster)
         if not self.adapters or (unseen and checkpoint.files):
             self.adapters = {
-                name: Adapter.open(where, checkpoint.spec, checkpoint.files)
+                name: Adapter.open(where, checkpoint.spec, checkpoint.files, checkpoint.locate)
                 for name, where in self.options.adapter.items()
             }
+            for adapter in self.adapters.values():
+                self.follow(adapter.quantization, adapter.where)
 
-    def _plan_for(self, seats: list[Seat]) -> Plan:
-        try:
-            return self._plan_on([seat.info for seat in seats])
-        except InputError as error:
-            if len({seat.node for seat in seats}) == 1 and not self.address:
-                raise
-            raise InputError(f"{error} The stages are on {_places(seats)}.") from None
-
-    def _plan_on(self, devices: list[DeviceInfo]) -> Plan:
-        ranks = [adapter.ranks for adapter in self.adapters.values()]
-        return self._make_plan(ranks, self.options, devices)
+    def follow(self, trained_on: Quantization | None, adapter: str) -> None:
+        """An adapter corrects the weights that it was trained on, so `auto` takes those."""
+        if trained_on:
+            if len(self.checkpoint.storages) > 1:
+                log.info(
+                    "--quantize auto takes %s: %s was trained on that.", trained_on.method, adapter
+                )
+            self.checkpoint.choose(trained_on)
 
     def _make_plan(
-        self, adapters: Sequence[Mapping[str, int]], options: LoadOptions, devices: list[DeviceInfo]
+        self,
+        storages: list[Storage],
+        adapters: Sequence[Mapping[str, int]],
+        options: LoadOptions,
+        devices: list[DeviceInfo],
     ) -> Plan:
-        given = (self.checkpoint.spec, self.checkpoint.storage, options, devices)
+        spec = self.checkpoint.spec
         if self.training:
-            return plan_training(*given, self.training)
-        return make_plan(*given, adapters)
+            make = partial(plan_training, spec, needs=self.training)
+        else:
+            make = partial(make_plan, spec, adapters=adapters)
+        return choose_plan(spec, storages, options, devices, make)
 
     def _stage_count(self, gpus: int) -> int:
         options = self.options
@@ -202,6 +304,14 @@ class Blueprint:
 
 def _places(seats: list[Seat]) -> str:
     return ", ".join(f"{seat.node} ({seat.device})" for seat in seats)
+
+
+def _log_left_out(names: list[str]) -> None:
+    if names:
+        log.info(
+            "Leaving out %s, which would hinder the others. --gpus or --num-gpus overrides that.",
+            ", ".join(names),
+        )
 
 
 def _log_plan(plan: Plan, seats: list[Seat], options: LoadOptions) -> None:

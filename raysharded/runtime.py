@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Protocol
 
@@ -19,11 +21,13 @@ from raysharded.engine.adapters import Adapters
 from raysharded.engine.engine import Engine
 from raysharded.engine.grammar import Grammars, Guide
 from raysharded.engine.pipeline import Fleet, Pipeline
-from raysharded.engine.prompts import PromptReader
 from raysharded.engine.request import Generation, LogitsRequest, Scoring
 from raysharded.engine.streams import Starter
 from raysharded.engine.supervisor import Supervisor
 from raysharded.planning.plan import Plan
+from raysharded.tokenization.prompts import PromptReader
+
+log = logging.getLogger(__name__)
 
 
 class Run(Protocol):
@@ -52,7 +56,8 @@ class Runtime:
         self.tunings: deque[Run] = deque()
         """The training runs under way, of which the first has its turn."""
         self.tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
-        self._reader = cache(partial(PromptReader, self.tokenizer, checkpoint.spec.vocabulary))
+        self._sampling_defaults = checkpoint.sampling_defaults
+        self._reader = cache(checkpoint.prompts)
         self._supervisor = Supervisor(
             fleet, engine, self.adapters, partial(replan, self), checkpoint.files, self._is_training
         )
@@ -75,6 +80,11 @@ class Runtime:
     def prompts(self) -> PromptReader:
         return self._reader(self.plan.limits.context)
 
+    def prompts_for(self, adapter: str | None) -> PromptReader:
+        self.adapters.number(adapter)
+        own = self.adapters.formats.get(adapter) if adapter else None
+        return self.prompts.adapted(own) if own else self.prompts
+
     @cached_property
     def grammars(self) -> Grammars:
         return Grammars(self.prompts.need_tokenizer(), self.prompts.vocabulary, self._end_tokens)
@@ -86,16 +96,30 @@ class Runtime:
         adapter: str | None = None,
         guide: Guide | None = None,
         shown: frozenset[int] = frozenset(),
+        continues_text: bool = True,
     ) -> Starter:
         """`prompt` comes from `self.prompts`, which has checked it.
 
-        The special tokens in `shown` are spelled out in the text.
+        The special tokens in `shown` are spelled out in the text. An answer to a chat is not one
+        that `continues_text`, so it gets no space before its first word.
         """
-        self.prompts.check_ids(sampling.logit_bias)
-        context, number = self.plan.limits.context, self.adapters.number(adapter)
-        decode = partial(self.tokenizer.decode, shown=shown) if self.tokenizer else None
-        given = (prompt, sampling, decode, self._end_tokens, context, number, guide)
-        return partial(Generation, *given, most_guesses=self.most_guesses)
+        reader, tokenizer, decode = self.prompts_for(adapter), self.tokenizer, None
+        reader.check_ids([*sampling.logit_bias, *sampling.stop_token_ids])
+        if tokenizer:  # A stop string can only match what is spelled out.
+            shown |= tokenizer.find("\0".join(sampling.stop), tokenizer.special_tokens)
+            decode = partial(tokenizer.decode, shown=shown)
+        return partial(
+            Generation,
+            prompt,
+            sampling.with_defaults(self._sampling_defaults),
+            decode,
+            reader.end_tokens,
+            reader.context,
+            self.adapters.number(adapter),
+            guide,
+            most_guesses=self.most_guesses,
+            continues_text=continues_text,
+        )
 
     def scorer(self, prompt: list[int], alternatives: int, adapter: str | None) -> Starter:
         return partial(Scoring, prompt, alternatives, self.adapters.number(adapter))
@@ -113,9 +137,19 @@ class Runtime:
 
     def load_adapter(self, name: str, where: str, reserved: bool = False) -> None:
         self.engine.check()
-        self.adapters.load(
-            name, Adapter.open(where, self.checkpoint.spec, self.checkpoint.files), reserved
-        )
+        checkpoint = self.checkpoint
+        self.add_adapter(name, Adapter.open(where, checkpoint.spec, checkpoint.files), reserved)
+
+    def add_adapter(self, name: str, adapter: Adapter, reserved: bool = False) -> None:
+        own = self.checkpoint.format_of(adapter.prompt_format)
+        self.adapters.load(name, replace(adapter, prompt_format=own), reserved)
+        trained_on, held = adapter.quantization, self.plan.storage.quantization
+        if trained_on and held and str(trained_on) != str(held):
+            log.warning(
+                "The adapter %r was trained on weights that were %s, and these are %s. It is most "
+                "accurate with --quantize %s.",
+                *(name, trained_on, held, trained_on.method),
+            )
 
     def unload_adapter(self, name: str) -> None:
         self.engine.check()

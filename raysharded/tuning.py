@@ -23,8 +23,7 @@ from raysharded.runtime import Runtime
 from raysharded.stage import orders
 from raysharded.training.crew import Crew, StoppedError
 from raysharded.training.output import Output
-from raysharded.training.recipe import USUAL_CUTOFF, Recipe, Wishes
-from raysharded.training.rows import Row
+from raysharded.training.recipe import USUAL_CUTOFF, Recipe, Tokenize, Wishes
 from raysharded.training.trainer import OnStep, Trained, Trainer
 
 log = logging.getLogger(__name__)
@@ -52,6 +51,7 @@ class Tuning:
         self._runtime, self.recipe, self._name, self._on_step = runtime, recipe, name, on_step
         self._load = load or runtime.load_adapter
         runtime.engine.check()
+        recipe.check_weights()
         make_room(runtime.engine.lineup.loaded_plan, recipe.needs)
         if name is not None:
             NamedAdapter(name=name, path=recipe.output.path)
@@ -69,7 +69,7 @@ class Tuning:
         cls,
         runtime: Runtime,
         wishes: Wishes,
-        rows: list[Row],
+        tokenize: Tokenize,
         where: str | PathLike[str],
         name: str | None,
         on_step: OnStep | None,
@@ -79,7 +79,7 @@ class Tuning:
         cutoff = {"cutoff_len": min(runtime.plan.limits.context, USUAL_CUTOFF)}
         output = Output(where, wishes.stated.resume, wishes.stated.overwrite)
         try:
-            recipe = Recipe(replace(wishes, defaults=cutoff), rows, runtime.checkpoint, output)
+            recipe = Recipe(replace(wishes, defaults=cutoff), tokenize, runtime.checkpoint, output)
             return cls(runtime, recipe, name, on_step or (lambda _: None), load)
         except BaseException:
             output.close()

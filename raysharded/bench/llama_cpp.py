@@ -60,7 +60,7 @@ def _write_random_model(spec: ModelSpec, file: Path) -> int:
     writer.add_layer_norm_rms_eps(spec.norm_eps)
     for key, value in {
         "vocab_size": spec.vocabulary,
-        "context_length": spec.context,
+        "context_length": spec.longest_context,
         "block_count": spec.layers,
         "embedding_length": spec.hidden,
         "feed_forward_length": spec.intermediate,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from raysharded.bench import static_decoder
 from raysharded.bench.report import Row
-from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.quantize import Quantization, import_bitsandbytes
 from raysharded.config import Method
 from raysharded.kernels.fast import TritonKernels
 from raysharded.kernels.interface import GpuTraits
@@ -95,7 +95,8 @@ def _peers(device: torch.device, even: bool) -> Iterator[Entrant]:
     if even:
         yield Entrant("PyTorch int4", int4, static_decoder.multiply)
     if find_spec("bitsandbytes"):
-        from bitsandbytes import functional, matmul_4bit
+        library = import_bitsandbytes()
+        functional, matmul_4bit = library.functional, library.matmul_4bit
 
         def nf4(outputs: int, inputs: int) -> tuple[Any, int]:
             packed, state = functional.quantize_4bit(dense(outputs, inputs)[0], quant_type="nf4")

@@ -65,6 +65,7 @@ def load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, nf4: 
             dtype=dtype,
             device_map=device,
             use_safetensors=True,
+            use_kernels=False,  # They would come from the hub.
             **quantized if nf4 else {},
         )
     with device:

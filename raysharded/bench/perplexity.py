@@ -9,10 +9,10 @@ from statistics import fmean
 import numpy as np
 
 from raysharded.engine import streams
-from raysharded.engine.prompts import PromptReader
 from raysharded.errors import InputError
 from raysharded.runtime import Runtime
 from raysharded.terminal import OnProgress
+from raysharded.tokenization.prompts import PromptReader
 
 WINDOW = 2048
 

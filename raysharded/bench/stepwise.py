@@ -12,30 +12,27 @@ import numpy as np
 from raysharded.bench.perplexity import WINDOW
 from raysharded.bench.report import Stepwise
 from raysharded.engine import streams
-from raysharded.engine.prompts import PromptReader
 from raysharded.engine.request import Dictation, Output, Sink
 from raysharded.errors import InputError
 from raysharded.runtime import Runtime
-from raysharded.text_files import read_text
+from raysharded.tokenization.prompts import PromptReader
 
 log = logging.getLogger(__name__)
 
 
-def choose_tokens(reader: PromptReader, path: str | None, count: int, seed: int) -> list[int]:
+def choose_tokens(reader: PromptReader, text: str | None, count: int, seed: int) -> list[int]:
     chance = random.Random(seed)
-    if path is None and reader.tokenizer is None:
+    if text is None and reader.tokenizer is None:
         log.info("The model has no tokenizer, so the tokens are random.")
         return [chance.randrange(reader.vocabulary) for _ in range(count)]
-    if path is None:
+    if text is None:
         from pydoc_data.topics import topics
 
         log.info("The text is from Python's own manual. For figures that compare, give --text.")
-    text = "\n\n".join(topics.values()) if path is None else read_text(path)
+        text = "\n\n".join(topics.values())
     tokens = reader.need_tokenizer().encode(text)
     if len(tokens) < count:
-        raise InputError(
-            f"{path or 'The text'} has {len(tokens)} tokens, fewer than --tokens {count}."
-        )
+        raise InputError(f"The text has {len(tokens)} tokens, fewer than --tokens {count}.")
     start = chance.randint(0, max(len(tokens) - max(count, WINDOW) - 1, 0))
     return reader.read(tokens[start : start + count], room=0)
 

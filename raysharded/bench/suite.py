@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import logging
-import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -23,12 +22,13 @@ from raysharded.bench.report import Comparison, Report, Row, System, Workload
 from raysharded.bench.serving import ServingBench
 from raysharded.bench.static_decoder import StaticDecoder
 from raysharded.bench.training import TrainingBench
+from raysharded.checkpoint.quantize import import_bitsandbytes
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError, summary
 from raysharded.launch import Blueprint
 from raysharded.runtime import Runtime
-from raysharded.stage.device import copy_bandwidth, describe_gpu, usable_cores
-from raysharded.stage.device_memory import ALLOCATOR_ENV
+from raysharded.stage.device import copy_bandwidth, cuda_ordinal, describe_gpu, usable_cores
+from raysharded.stage.device_memory import prefer_expandable_segments
 from raysharded.training.output import Output
 from raysharded.training.recipe import cutoff_for
 
@@ -37,10 +37,11 @@ log = logging.getLogger(__name__)
 
 class Suite:
     def __init__(self, options: LoadOptions, adapter: str | None, in_process: bool) -> None:
-        os.environ.update(ALLOCATOR_ENV)
         # A repeated prompt must be computed again, or prefill would seem to take no time.
         self._options = options.model_copy(update={"prefix_cache": False})
         self._adapter, self._in_process = adapter, in_process
+        if (device := self._peer_device).type == "cuda":
+            prefer_expandable_segments(device)
 
     def speed(self, workload: Workload, peers: Collection[str]) -> Report:
         blueprint = Blueprint(self._options)
@@ -70,7 +71,7 @@ class Suite:
 
     def matmul(self, rows: list[int], peers: bool) -> Report:
         device, spec = self._peer_device, Blueprint(self._options).checkpoint.spec
-        info = describe_gpu(device.index) if device.type == "cuda" else None
+        info = describe_gpu(self._peer_gpu) if device.type == "cuda" else None
         if not info or info.obstacle:
             raise InputError(
                 f"--matmul needs a GPU with Triton{f': {info.obstacle}' if info else ''}."
@@ -92,9 +93,11 @@ class Suite:
         first_gpu = self._options.gpus and self._options.gpus[:1]
         alone = {"stages": 1, "gpus": first_gpu, "gpu_memory": None}
         alone["num_gpus"] = self._options.num_gpus and 1
-        rows = []
+        rows, form = [], None
         for options in (self._options.model_copy(update=alone), self._options):
             blueprint = Blueprint(options)
+            if form:  # More devices might fit more exact weights.
+                blueprint.checkpoint.choose(form)
             blueprint.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
             with self._running(blueprint) as (runtime, report):
                 ours, prompts = self._ours(runtime), workload.prompts(1, runtime.prompts.vocabulary)
@@ -102,6 +105,7 @@ class Suite:
                     ours.time_decode(prompts, workload.new_tokens) for _ in range(workload.repeats)
                 ]
                 rows.append(Row(ours.name, "decode", 1, workload.new_tokens / median(runs)))
+                form = runtime.plan.storage.quantization
                 pipeline = cast(RayPipeline, runtime.pipeline)
                 hidden_bytes = blueprint.checkpoint.spec.hidden * runtime.plan.dtype.itemsize
                 hop, call = 1e6 * pipeline.time_hop(hidden_bytes), 1e6 * pipeline.time_call()
@@ -147,9 +151,14 @@ class Suite:
         return report
 
     def stepwise(
-        self, count: int | None, text: str | None, seed: int, check: bool, stress: bool
+        self,
+        count: int | None,
+        text: str | None,
+        seed: int,
+        check: bool,
+        stress: bool,
     ) -> Report:
-        blueprint = Blueprint(self._options, default_quantize="none" if check else "nf4")
+        blueprint = Blueprint(self._options, default_quantize="none" if check else None)
         count = blueprint.need_context("--tokens", count, WINDOW)
         tokens = stepwise.choose_tokens(blueprint.preflight(), text, count, seed)
         with self._running(blueprint) as (runtime, report):
@@ -176,9 +185,14 @@ class Suite:
         return report
 
     @property
+    def _peer_gpu(self) -> int:
+        return (self._options.gpus or [0])[0]
+
+    @property
     def _peer_device(self) -> torch.device:
-        gpu = (self._options.gpus or [0])[0]
-        return torch.device(f"cuda:{gpu}" if torch.cuda.is_available() else "cpu")
+        if torch.cuda.is_available():
+            return torch.device("cuda", cuda_ordinal(self._peer_gpu))
+        return torch.device("cpu")
 
     def _ours(self, runtime: Runtime) -> Ours:
         return Ours(runtime, [self._adapter] if self._adapter else [], self._in_process)
@@ -200,6 +214,8 @@ def _with_each_peer(
     report: Report,
 ) -> None:
     """Dense in 16 bits and with our activations, and in NF4 with those."""
+    if find_spec("bitsandbytes"):
+        import_bitsandbytes()  # Before transformers or peft does, with its download.
     dense = torch.float16 if ours == torch.float16 else torch.bfloat16
     for dtype, nf4 in dict.fromkeys(((dense, False), (ours, False), (ours, True))):
         name = f"{library}{' + bitsandbytes nf4,' * nf4} {str(dtype).removeprefix('torch.')}"

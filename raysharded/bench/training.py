@@ -44,9 +44,8 @@ class TrainingBench:
         shape = (self.options.batch_size, self.tokens)
         ids = np.random.default_rng(0).integers(checkpoint.spec.vocabulary, size=shape).tolist()
         made = [rows.Row("random", rows.Tokens(each, [True] * self.tokens)) for each in ids]
-        return Recipe(
-            Wishes(TrainOptions.layered(self.options.stated, run)), made, checkpoint, output
-        )
+        wishes = Wishes(TrainOptions.layered(self.options.stated, run))
+        return Recipe(wishes, lambda encoder: encoder.encode(made), checkpoint, output)
 
     def ours(self, name: str, runtime: Runtime, recipe: Recipe) -> Row:
         entries: list[LogEntry] = []

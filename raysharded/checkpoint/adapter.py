@@ -6,28 +6,27 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
-from typing import get_args
 
 import torch
 
 from raysharded.checkpoint.adapter_config import AdapterConfig
+from raysharded.checkpoint.adapter_notes import NOTES_FILE, Notes
 from raysharded.checkpoint.containers import forget_whole_files
-from raysharded.checkpoint.locate import Source, locate, read_versioned_json
+from raysharded.checkpoint.locate import Locator, Source
+from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.survey import same_values
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.config import Template, existing_path
+from raysharded.checkpoint.tokenizer import read_prompt_format
+from raysharded.config import existing_path
 from raysharded.errors import InputError, summary
 from raysharded.model.linear import Lora
 from raysharded.model.spec import LinearSpec, ModelSpec
+from raysharded.tokenization.prompts import PromptFormat
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
-NOTES_FILE, NOTES_VERSION = "raysharded.json", 1
-"""What PEFT has no place for: the template that the adapter was trained with."""
 
-# The last is where falcontune's resumable checkpoints keep the adapter.
-_WEIGHT_FILES = (WEIGHTS_FILE, "adapter_model.bin", "pytorch_model.bin")
+_WEIGHT_FILES = (WEIGHTS_FILE, "adapter_model.bin")
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
 
@@ -56,21 +55,25 @@ class Adapter:
     files: TensorFiles
     targets: dict[str, _Target]
     """By the name of the model's linear."""
-    template: Template | None
+    prompt_format: PromptFormat
+    quantization: Quantization | None
+    """Of the dense weights that it was trained on, if it says."""
 
     @classmethod
-    def open(cls, where: str, spec: ModelSpec, base: TensorFiles | None) -> Adapter:
+    def open(
+        cls, where: str, spec: ModelSpec, base: TensorFiles | None, locate: Locator | None = None
+    ) -> Adapter:
         """Reads the config and the tensors' headers. `base` has the model's own tensors."""
-        source, file, config = _find(where)
+        source, file = _find(where, locate or Locator())
+        config, path = source.folder / CONFIG_FILE, source.folder / NOTES_FILE
+        notes = Notes.read(path) if path.is_file() else Notes()
+        recorded = notes.template or notes.chat_templates
+        prompts = notes.prompt_format if recorded else read_prompt_format(source.folder)
         try:
             files = TensorFiles.open(source, [file])
             targets = _Checker(files, AdapterConfig(config), spec).targets(base)
-            return cls(
-                str(existing_path(where) or where),
-                files,
-                targets,
-                _read_template(config.with_name(NOTES_FILE)),
-            )
+            where = str(existing_path(where) or where)
+            return cls(where, files, targets, prompts, notes.quantization)
         except (TypeError, AttributeError, re.error) as error:
             raise InputError(f"{config} is malformed: {summary(error)}") from None
         finally:
@@ -100,28 +103,16 @@ class Adapter:
         return loras
 
 
-def _read_template(path: Path) -> Template | None:
-    if not path.is_file():
-        return None
-    notes = read_versioned_json(path, NOTES_VERSION)
-    if (template := notes.get("template")) not in (None, *get_args(Template)):
-        raise InputError(f"{path} names the template {template!r:.40}, which is not known.")
-    return template
-
-
-def _find(where: str) -> tuple[Source, str, Path]:
+def _find(where: str, locate: Locator) -> tuple[Source, str]:
     path = existing_path(where)
     named = path.name if path and path.is_file() and path.name != CONFIG_FILE else None
     source = locate(str(path.parent) if path and path.is_file() else where, flag="--adapter")
     names = source.listing(remote=True)
     file = named or next((name for name in _WEIGHT_FILES if name in names), None)
-    config = source.folder / CONFIG_FILE
-    if not config.is_file() and source.folder.name.startswith("checkpoint-"):
-        config = source.folder.parent / CONFIG_FILE
-    if file is None or not config.is_file():
-        missing = " or ".join(_WEIGHT_FILES[:2]) if config.is_file() else CONFIG_FILE
+    if file is None or CONFIG_FILE not in names:
+        missing = " or ".join(_WEIGHT_FILES) if CONFIG_FILE in names else CONFIG_FILE
         raise InputError(f"{source.name} has no {missing}, so it is not a whole PEFT adapter.")
-    return source, file, config
+    return source, file
 
 
 class _Checker:

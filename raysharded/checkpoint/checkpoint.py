@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,27 +18,41 @@ from raysharded.checkpoint.discovery import (
     with_sibling_shards,
 )
 from raysharded.checkpoint.formats.settings import Settings, read_settings
-from raysharded.checkpoint.locate import Source, locate, read_json, refuse_foreign_files
+from raysharded.checkpoint.generation_config import read_sampling_defaults
+from raysharded.checkpoint.locate import Locator, Source, read_json, refuse_foreign_files
 from raysharded.checkpoint.model_config import listed_end_tokens, modernize, to_spec
 from raysharded.checkpoint.presets import find_preset
 from raysharded.checkpoint.quantize import Quantization
-from raysharded.checkpoint.storage import Storage, usual_packing
+from raysharded.checkpoint.storage import AUTO_METHODS, Storage, usual_packing
 from raysharded.checkpoint.survey import survey
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.checkpoint.tokenizer import Tokenizer, has_tokenizer
+from raysharded.checkpoint.tokenizer import has_tokenizer, read_prompt_format, read_tokenizer
 from raysharded.config import LoadOptions, Method, existing_path
 from raysharded.errors import InputError
+from raysharded.text_files import read_text
+from raysharded.tokenization.prompts import PromptFormat, PromptReader
+from raysharded.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    """`spec` and `storage` follow the config until `open_weights` has seen the tensors."""
+    """`spec` and `storages` follow the config until `open_weights` has seen the tensors."""
 
-    def __init__(self, options: LoadOptions, default_quantize: Method) -> None:
+    def __init__(
+        self,
+        options: LoadOptions,
+        default_quantize: Method | None = None,
+        locate: Locator | None = None,
+    ) -> None:
+        """Without `default_quantize`, the default is `auto`."""
         self._options, self._default_quantize = options, default_quantize
+        self.locate = locate or Locator()
+        self._chosen: Quantization | None = None
         self.name, self.preset = options.model, find_preset(options.model)
-        self.source = None if self.preset else locate(options.model)
+        self.source = None if self.preset else self.locate(options.model, options.revision)
+        if self.preset and options.revision:
+            raise InputError(f"--revision is for a model on the hub, and {self.name} is a preset.")
         stated = self.preset.config if self.preset else _read_config(self.source)
         self.config = modernize(stated)
         where = self.source.folder / "config.json" if self.source else options.model
@@ -48,7 +63,23 @@ class Checkpoint:
         )
         remote = self.source and options.weights and not self.weights_are_local
         self._settings = self._settings_for(self._weights_source if remote else None)
-        self.storage = self._declared_storage()
+        self.storages = self._declared_storages()
+        """The ways in which the weights may be held, the most exact first."""
+
+    @property
+    def storage(self) -> Storage:
+        """The smallest, until one is chosen."""
+        return self.storages[-1]
+
+    @property
+    def quantize_is_stated(self) -> bool:
+        return self._options.quantize not in (None, "auto")
+
+    def choose(self, quantization: Quantization) -> None:
+        """Settle `--quantize auto`. The first choice holds."""
+        self._chosen = self._chosen or quantization
+        if len(self.storages) > 1:
+            self.storages = self._quantized_while_loading()
 
     @property
     def weights_are_local(self) -> bool:
@@ -93,36 +124,68 @@ class Checkpoint:
         self._check_flags(usual_packing(self.spec, formats), source.folder / names[0])
         self._compare_configs(source)
         if any(each.encoding for each in formats.values()):
-            self.storage = Storage.found(self.spec, formats)
+            self.storages = [Storage.found(self.spec, formats)]
             self._pass_over_quantize()
         else:
-            self.storage = self._quantized_while_loading()
+            self.storages = self._quantized_while_loading()
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._text[0]
+
+    def prompts(self, context: int) -> PromptReader:
+        prompt_format = self._text[1]
+        if self._stated_template:
+            prompt_format = PromptFormat({"default": self._stated_template})
+        given = (self.tokenizer, self.spec.vocabulary, context, self.end_tokens)
+        return PromptReader(*given, prompt_format)
+
+    def format_of(self, adapter: PromptFormat) -> PromptFormat:
+        """Trainers save a copy of the model's template, which `--chat-template` replaces too."""
+        if self._stated_template and adapter.chat_templates == self._text[1].chat_templates:
+            return replace(adapter, chat_templates={"default": self._stated_template})
+        return adapter
 
     @cached_property
-    def tokenizer(self) -> Tokenizer | None:
+    def sampling_defaults(self) -> dict[str, Any]:
+        source = self.source or self._weights_source
+        return read_sampling_defaults(source.folder) if source else {}
+
+    @cached_property
+    def _stated_template(self) -> str | None:
+        path = self._options.chat_template
+        if path and not (source := read_text(path)).strip():
+            raise InputError(f"--chat-template {path} is empty.")
+        return source if path else None
+
+    @cached_property
+    def _text(self) -> tuple[Tokenizer | None, PromptFormat]:
+        def read(folder: Path) -> tuple[Tokenizer, PromptFormat]:
+            return read_tokenizer(folder, self.config), read_prompt_format(folder)
+
         if named := self._options.tokenizer:
-            folder = locate(named, flag="--tokenizer").folder
+            folder = self.locate(named, flag="--tokenizer").folder
             if not has_tokenizer(folder):
                 raise InputError(f"--tokenizer {named} has no tokenizer.json or tokenizer.model.")
-            return Tokenizer.open(folder, self.config)
+            return read(folder)
         if self.source and has_tokenizer(self.source.folder):
-            return Tokenizer.open(self.source.folder, self.config)
+            return read(self.source.folder)
         if (apart := self._weights_source) and has_tokenizer(apart.folder):
             # It may be some other model's. A vocabulary is padded by a few hundred at most.
-            found = Tokenizer.open(apart.folder, self.config)
-            if -1 <= self.spec.vocabulary - found.size <= self.spec.vocabulary // 100:
+            found = read(apart.folder)
+            if -1 <= self.spec.vocabulary - found[0].size <= self.spec.vocabulary // 100:
                 log.info("The tokenizer is the one in %s.", apart.folder)
                 return found
         if self.preset is None or self._options.random_weights:
-            return None
+            return None, PromptFormat()
         try:
-            return Tokenizer.open(locate(self.preset.tokenizer).folder, self.config)
+            return read(self.locate(self.preset.tokenizer).folder)
         except InputError as error:
             raise InputError(
                 f"{error} Or name a folder with its tokenizer in --tokenizer."
             ) from None
 
-    @property
+    @cached_property
     def end_tokens(self) -> frozenset[int]:
         source = self.source or self._weights_source
         tokens = listed_end_tokens(self.config, source.folder if source else None)
@@ -150,7 +213,7 @@ class Checkpoint:
             if self.source and named in self.source.listing(remote=True):
                 return self.source
             raise InputError(f"There is no file {named}. Check --weights.")
-        return locate(named, flag="--weights")
+        return self.locate(named, flag="--weights")
 
     def _find_weights(self) -> tuple[Source, list[str]]:
         source, options = self._weights_source, self._options
@@ -161,7 +224,7 @@ class Checkpoint:
             )
         if options.weights:
             path = existing_path(options.weights)
-            if path.is_file() if path else source is self.source:
+            if path.is_file() if path else options.weights.endswith(SUFFIXES):
                 return source, with_sibling_shards(Path(options.weights).name)
         return find_weights(source, options.wbits not in (None, 0, 16), options.groupsize)
 
@@ -177,7 +240,7 @@ class Checkpoint:
             settings = settings._replace(group_size=self._options.groupsize)
         return settings
 
-    def _declared_storage(self) -> Storage:
+    def _declared_storages(self) -> list[Storage]:
         settings, options = self._settings, self._options
         if options.wbits in (2, 3, 4, 8) and not settings.where:
             settings = settings._replace(method=settings.method or "gptq", bits=options.wbits)
@@ -187,10 +250,10 @@ class Checkpoint:
         if options.random_weights:
             self._check_flags(usual_packing(self.spec, storage.formats), settings.where)
             self._pass_over_quantize()
-        return storage
+        return [storage]
 
     def _pass_over_quantize(self) -> None:
-        if self._options.quantize:
+        if self.quantize_is_stated:
             log.warning("--quantize is for dense weights; these are used as they are stored.")
 
     def _compare_configs(self, weights: Source) -> None:
@@ -207,12 +270,18 @@ class Checkpoint:
                     )
                     return
 
-    def _quantized_while_loading(self) -> Storage:
+    def _quantized_while_loading(self) -> list[Storage]:
         # A quantizer that chose to leave every layer dense is obeyed too.
         default = self.preset.quantize if self.preset else None
         default = default or ("none" if self._settings.method else self._default_quantize)
-        method = self._options.quantize or default
-        return Storage.quantized(self.spec, Quantization(method, self._options.group_size))
+        method, size = self._options.quantize or default, self._options.group_size
+        if method and method != "auto":
+            forms = [Quantization(method, size)]
+        else:
+            forms = (
+                [self._chosen] if self._chosen else [Quantization(m, size) for m in AUTO_METHODS]
+            )
+        return [Storage.quantized(self.spec, form) for form in forms]
 
     def _check_flags(self, packing: tuple[int, int], path: Path | str) -> None:
         (bits, size), options = packing, self._options

@@ -126,7 +126,7 @@ def _loose(source: Source, names: list[str], group_size: int | None = None) -> l
 
 
 def _beside(source: Source, group_size: int | None) -> Path | None:
-    """text-generation-webui keeps `llama-30b-4bit.pt` next to the folder `llama-30b-hf`."""
+    """Early quantized files, such as `llama-30b-4bit.pt`, lie next to `llama-30b-hf`."""
     if source.on_hub or not (named := existing_path(source.name)):
         return None
     folder = Path(os.path.normpath(named))  # Beside the link, if it is one.

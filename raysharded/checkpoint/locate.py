@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ _SMALL_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
     "*.index.json",
     "quant*_config.json",
     "adapter_config.json",
@@ -85,8 +87,35 @@ class Source:
         return InputError(f"Cannot download {filename} of {self.name}: {why}")
 
 
+Agree = Callable[[str, str], str]
+"""Takes a subject and a proposal, and returns the first proposal that any replica made for it."""
+
+
+class Locator:
+    """Finds each hub repository at one commit, however its branches move meanwhile."""
+
+    def __init__(self, agree: Agree | None = None) -> None:
+        self._agree = agree
+        self._found: dict[str, Source] = {}
+
+    def __call__(self, name: str, revision: str | None = None, flag: str = "--model") -> Source:
+        source = self._found.get(name) or locate(name, revision, flag)
+        if source.on_hub and name not in self._found:
+            if self._agree and (commit := self._agree(name, source.revision)) != source.revision:
+                source = locate(name, commit, flag)
+            self._found[name] = source
+        return source
+
+    def propose(self, agree: Agree) -> None:
+        """Have others find what this has found."""
+        for name, source in self._found.items():
+            agree(name, source.revision)
+
+
 def locate(name: str, revision: str | None = None, flag: str = "--model") -> Source:
     path = existing_path(name)
+    if path and revision:
+        raise InputError(f"--revision is for a model on the hub, and {name} is on this machine.")
     if path and path.is_dir():
         return Source(name, path.resolve())
     if path:
@@ -97,7 +126,7 @@ def locate(name: str, revision: str | None = None, flag: str = "--model") -> Sou
         raise InputError(f"There is no folder {name}. Give {flag} a folder or a hub id.")
 
     from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
     from huggingface_hub.utils.tqdm import tqdm
 
     class Silent(tqdm):
@@ -111,6 +140,10 @@ def locate(name: str, revision: str | None = None, flag: str = "--model") -> Sou
     except GatedRepoError:
         raise InputError(
             f"{name} is gated. Accept its terms on the Hugging Face Hub and set HF_TOKEN."
+        ) from None
+    except RevisionNotFoundError:
+        raise InputError(
+            f"{name} has no revision {revision or 'main'}. Check --revision."
         ) from None
     except Exception as error:  # The hub client raises its HTTP library's errors too.
         # Offline, a snapshot that transformers cached lacks files that we can do without.
@@ -157,9 +190,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_versioned_json(path: Path, version: int) -> dict[str, Any]:
-    """One of our own files, less its version."""
+def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
+    """One of our own files, of any version up to that one."""
     content = read_json(path)
-    if (stated := content.pop("version", None)) != version:
-        raise InputError(f"{path} has version {stated!r:.20}; this release reads {version}.")
+    if (version := content.get("version")) not in range(1, newest + 1):
+        raise InputError(f"{path} has version {version!r:.20}; this release reads up to {newest}.")
     return content

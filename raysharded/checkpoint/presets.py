@@ -1,20 +1,16 @@
-"""The model names of llmtune and falcontune. Each has its own config, so planning is offline."""
+"""Models that go by a short name. Their first quantized files came without a config."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.config import Method, existing_path
-from raysharded.errors import InputError
-
-Tool = Literal["llmtune", "falcontune"]
 
 
 @dataclass(frozen=True)
 class Preset:
-    tool: Tool
     config: dict[str, Any]
     tokenizer: str
     """A hub id, for when there is no tokenizer beside the weights."""
@@ -34,19 +30,17 @@ def _llama(hidden: int, mlp: int, layers: int, heads: int, eps: float = 1e-6) ->
         "vocab_size": 32000,
         "max_position_embeddings": 2048,
     }
-    return Preset("llmtune", config, "huggyllama/llama-13b", settings=Settings("early gptq"))
+    return Preset(config, "huggyllama/llama-13b", settings=Settings("early gptq"))
 
 
 def _falcons(size: str, group_size: int, **shape: int) -> dict[str, Preset]:
     config = {"model_type": "falcon", "vocab_size": 65024, "max_position_embeddings": 2048, **shape}
     presets = {
-        name: Preset("falcontune", config, f"tiiuae/{name}", f"tiiuae/{name}", quantize="int8")
+        name: Preset(config, f"tiiuae/{name}", f"tiiuae/{name}", quantize="int8")
         for name in (f"falcon-{size}", f"falcon-{size}-instruct")
     }
     packed, settings = f"TheBloke/falcon-{size}-instruct-GPTQ", Settings("gptq", 4, group_size)
-    return presets | {
-        f"falcon-{size}-instruct-4bit": Preset("falcontune", config, packed, packed, settings)
-    }
+    return presets | {f"falcon-{size}-instruct-4bit": Preset(config, packed, packed, settings)}
 
 
 PRESETS = {
@@ -65,17 +59,8 @@ PRESETS = {
         new_decoder_architecture=True,
     ),
 }
-_UNSUPPORTED = {
-    "opt-6.7b-4bit": "the OPT architecture",
-    "falcon-rw-1b": "ALiBi positions",
-    "falcon-rw-7b": "ALiBi positions",
-}
 
 
 def find_preset(name: str) -> Preset | None:
     """A model's folder of the same name wins."""
-    if existing_path(f"{name}/config.json"):
-        return None
-    if name in _UNSUPPORTED:
-        raise InputError(f"The preset {name} needs {_UNSUPPORTED[name]}, which is not supported.")
-    return PRESETS.get(name)
+    return None if existing_path(f"{name}/config.json") else PRESETS.get(name)

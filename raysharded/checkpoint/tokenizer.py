@@ -1,22 +1,18 @@
-"""The checkpoint's tokenizer and chat template."""
+"""Read a folder's tokenizer and chat templates."""
 
 from __future__ import annotations
 
-import inspect
-import re
-from collections.abc import Mapping
-from datetime import datetime
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from raysharded.checkpoint.locate import check_file, read_json
 from raysharded.checkpoint.model_config import transformers_config
 from raysharded.errors import InputError, summary
+from raysharded.text_files import read_text
+from raysharded.tokenization.prompts import PromptFormat
+from raysharded.tokenization.tokenizer import Tokenizer
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SENTENCEPIECE_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
@@ -24,125 +20,75 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
 
+def read_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
+    """`config` is the model's."""
+    for name in _VOCABULARY_FILES:
+        check_file(folder / name)
+    stated = _tokenizer_config(folder)
+    try:
+        loaded = _load(folder, config, stated)
+        backend = loaded.backend_tokenizer
+        named = {name: text for name, text in loaded.special_tokens_map.items() if text}
+        # Where the files name none, a tokenizer's class would have had its own defaults.
+        added = {
+            index: token.content for index, token in backend.get_added_tokens_decoder().items()
+        }
+        for name, usual in _SENTENCEPIECE_TOKENS.items():
+            listed = config.get(f"{name}_id")
+            if name in named or stated.get(name, "") is None:
+                continue
+            if usual in added.values():
+                named[name] = usual
+            elif isinstance(listed, int) and listed in added:
+                named[name] = added[listed]
+        return Tokenizer(backend, named)
+    except Exception as error:
+        raise InputError(f"Cannot read the tokenizer in {folder}: {summary(error)}") from None
+
+
+def read_prompt_format(folder: Path) -> PromptFormat:
+    """As transformers saves them: files win over the entry in tokenizer_config.json."""
+    stated = _tokenizer_config(folder)
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (default := folder / "chat_template.jinja").is_file():
+        files["default"] = default
+    match stated.get("chat_template") or {}:
+        case str(source):
+            sources = {"default": source}
+        case list(listed) if all(isinstance(each, dict) for each in listed):
+            sources = {each.get("name"): each.get("template") for each in listed}
+        case other:
+            sources = other
+    if not isinstance(sources, dict) or {type(x) for x in (*sources, *sources.values())} - {str}:
+        raise InputError(f"The chat_template in {folder / 'tokenizer_config.json'} is malformed.")
+    sources = {} if default.is_file() else sources
+    sources |= {name: read_text(str(path)) for name, path in files.items()}
+    return PromptFormat({n: text for n, text in sources.items() if text}, _named_tokens(stated))
+
+
+def _tokenizer_config(folder: Path) -> dict[str, Any]:
+    path = folder / "tokenizer_config.json"
+    return read_json(path) if path.is_file() else {}
+
+
+def _named_tokens(stated: dict[str, Any]) -> dict[str, str]:
+    texts = {name: stated.get(name) for name in _SENTENCEPIECE_TOKENS}
+    texts = {name: t.get("content") if isinstance(t, dict) else t for name, t in texts.items()}
+    return {name: text for name, text in texts.items() if text and isinstance(text, str)}
+
+
 def _load(folder: Path, config: dict[str, Any], stated: dict[str, Any]) -> Any:
-    from transformers import AutoTokenizer, LlamaTokenizer
+    from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend
 
-    kind, converted = str(stated.get("tokenizer_class")), (folder / "tokenizer.json").is_file()
-    sentencepiece_only = not converted and (folder / "tokenizer.model").is_file()
-    # The first LLaMA folders leave their special tokens empty, and say nothing of a start token.
-    spelled = {name: stated.get(name) for name in _SENTENCEPIECE_TOKENS}
-    spelled = {name: v.get("content") if isinstance(v, dict) else v for name, v in spelled.items()}
-    early = kind == "LLaMATokenizer" or (
-        kind.startswith("LlamaTokenizer") and "" in spelled.values()
-    )
-    if not early and not sentencepiece_only:
-        known = transformers_config(config)
-        return AutoTokenizer.from_pretrained(folder, config=known, trust_remote_code=False)
-    tokens: dict[str, Any] = {n: t for n, t in _SENTENCEPIECE_TOKENS.items() if not spelled[n]}
-    start = stated.get("add_bos_token", True)
-    return LlamaTokenizer.from_pretrained(folder, add_bos_token=start, **tokens)
-
-
-class Tokenizer:
-    """May be used from several threads."""
-
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-        added = inner.added_tokens_decoder.items()
-        self.special_tokens = frozenset(index for index, token in added if token.special)
-        self.added_tokens: dict[str, int] = {token.content: index for index, token in added}
-        self._bytes: dict[int, bytes] = {}
-        self.start_token: int | None = inner.bos_token_id
-        self.end_token: int | None = inner.eos_token_id
-        self.has_chat_template = bool(inner.chat_template)
-        self.size = len(inner)
-        self.longest_token = max(map(len, inner.get_vocab()))
-        # The first call may reset stored padding and truncation, which must not race another.
-        self._anchor = self.encode("a", special_tokens=False)
-
-    @classmethod
-    def open(cls, folder: Path, config: dict[str, Any]) -> Tokenizer:
-        for name in _VOCABULARY_FILES:
-            check_file(folder / name)
-        path = folder / "tokenizer_config.json"
-        stated = read_json(path) if path.is_file() else {}
-        try:
-            return cls(_load(folder, config, stated))
-        except Exception as error:
-            raise InputError(f"Cannot read the tokenizer in {folder}: {summary(error)}") from None
-
-    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"The prompt is not valid Unicode at index {error.start}.") from None
-        return self._inner.encode(text, add_special_tokens=special_tokens, verbose=False)
-
-    def decode(self, tokens: list[int], shown: frozenset[int] = frozenset()) -> str:
-        """Of the special tokens, only those in `shown` are spelled out."""
-        hidden = self.special_tokens
-        kept = [token for token in tokens if token not in hidden or token in shown]
-        return self._inner.decode(kept, clean_up_tokenization_spaces=False)
-
-    def token_bytes(self, token: int) -> bytes:
-        """What one token stands for, which may be part of a character."""
-        if token not in self._bytes:
-            self._bytes[token] = self._find_bytes(token)
-        return self._bytes[token]
-
-    def _find_bytes(self, token: int) -> bytes:
-        # Decoded alone, a token might lose its leading space.
-        both = self.decode([*self._anchor, token], self.special_tokens)
-        text = both.removeprefix(self.decode(self._anchor))
-        if "\N{REPLACEMENT CHARACTER}" in text:
-            piece, alphabet = self.piece(token), _byte_alphabet()
-            if match := _BYTE_TOKEN.fullmatch(piece):
-                return bytes.fromhex(match[1])
-            if all(letter in alphabet for letter in piece):
-                return bytes(alphabet[letter] for letter in piece)
-        return text.encode()
-
-    def piece(self, token: int) -> str:
-        """As the vocabulary writes it."""
-        return self._inner.convert_ids_to_tokens(token) or ""
-
-    def as_json(self) -> str:
-        return self._inner.backend_tokenizer.to_str()
-
-    def render_chat(
-        self,
-        messages: list[dict[str, Any]],
-        tools: list[dict[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        variables: Mapping[str, Any] | None = None,
-        today: datetime | None = None,
-    ) -> str:
-        """The conversation as text, special tokens included. `variables` go to the template."""
-        if not self.has_chat_template:
-            raise InputError("This model has no chat template. Give it a raw prompt instead.")
-        apply, variables = self._inner.apply_chat_template, variables or {}
-        # Among the function's own arguments is the template itself, which is code.
-        for name in variables.keys() & inspect.signature(apply).parameters.keys():
-            raise InputError(f"{name} is not a variable that a chat template can be given.")
-        try:
-            template = self._inner.get_chat_template(tools=tools)
-            if today:
-                template = _CLOCK.sub(lambda call: repr(today.strftime(call[2])), template)
-            return apply(
-                messages,
-                chat_template=template,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                tokenize=False,
-                **variables,
-            )
-        except Exception as error:
-            raise InputError(f"The model's chat template failed: {summary(error)}") from None
-
-
-@cache
-def _byte_alphabet() -> dict[str, int]:
-    """The letters in which byte-level vocabularies write bytes."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    return {letter: byte for byte, letter in bytes_to_unicode().items()}
+    if (path := folder / "tokenizer.json").is_file():
+        # A named class would rebuild the tokenizer by its own idea, whatever the file says.
+        # transformers applies the fix only to Mistral's large vocabularies from before version 5.
+        tekken = config.get("model_type") == "mistral" and b'"ByteLevel"' in path.read_bytes()
+        return TokenizersBackend.from_pretrained(folder, fix_mistral_regex=tekken)
+    if (folder / "tokenizer.model").is_file():
+        # The first LLaMA folders leave their special tokens empty, and say nothing of a start.
+        tokens: dict[str, Any] = _SENTENCEPIECE_TOKENS | _named_tokens(stated)
+        start = stated.get("add_bos_token", True)
+        return LlamaTokenizer.from_pretrained(folder, add_bos_token=start, **tokens)
+    known = transformers_config(config)
+    return AutoTokenizer.from_pretrained(folder, config=known, trust_remote_code=False)

@@ -16,6 +16,7 @@ from raysharded.cli.parser import SERVING_CASES, chosen_adapter, options_from, t
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
 from raysharded.terminal import format_bytes
+from raysharded.text_files import read_text
 
 
 def run(arguments: Namespace) -> None:
@@ -31,7 +32,10 @@ def run(arguments: Namespace) -> None:
     if arguments.train:
         report = suite.training(training, arguments.repeats, "transformers" in arguments.peers)
     elif stepwise:
-        text = (arguments.text, arguments.seed)
+        text = (
+            arguments.text and read_text(arguments.text, encoding=arguments.encoding),
+            arguments.seed,
+        )
         report = suite.stepwise(arguments.tokens, *text, arguments.check, arguments.memory)
     elif arguments.memory:
         report = suite.memory()

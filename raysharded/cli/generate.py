@@ -11,16 +11,16 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 
-from raysharded.api import ShardedModel
-from raysharded.cli.dialects import DIALECTS, OURS, Dialect, SamplingFlags
 from raysharded.cli.parser import chosen_adapter, options_from
-from raysharded.config import LoadOptions, Sampling, Template
-from raysharded.engine.prompts import PromptReader
+from raysharded.cli.sampling_flags import SamplingFlags
+from raysharded.config import LoadOptions, Sampling
+from raysharded.engine import streams
 from raysharded.engine.request import Output
-from raysharded.engine.templates import alpaca
-from raysharded.errors import InputError
+from raysharded.errors import InputError, TooLongError
 from raysharded.launch import Blueprint
+from raysharded.runtime import Runtime
 from raysharded.terminal import printable
+from raysharded.tokenization.prompts import PromptReader
 
 log = logging.getLogger(__name__)
 
@@ -36,42 +36,38 @@ def run(arguments: Namespace) -> None:
     options = options_from(arguments, LoadOptions)
     adapter = chosen_adapter(arguments, options)
     blueprint = Blueprint(options)
-    preset = blueprint.checkpoint.preset
-    conversation = _Conversation(arguments, DIALECTS[preset.tool] if preset else OURS, adapter)
+    conversation = _Conversation(arguments, adapter)
 
     reader = blueprint.preflight()
-    conversation.template = blueprint.adapters[adapter].template if adapter else None
-    if preset:
-        log.info(
-            "%s is a preset of %s, whose defaults and template apply.", options.model, preset.tool
-        )
+    if adapter:
+        own = blueprint.adapters[adapter].prompt_format
+        reader = reader.adapted(blueprint.checkpoint.format_of(own))
     if mode is None:
         conversation.choose_mode(reader)
     else:
         conversation.mode = mode
         conversation.encode(reader, getattr(arguments, mode))
-    with ShardedModel(runtime := blueprint.start()) as model:
+    with closing(blueprint.start()) as runtime:
         if mode is not None:
-            conversation.answer(model, runtime.prompts, getattr(arguments, mode))
+            conversation.answer(runtime, getattr(arguments, mode))
         if arguments.interactive:
-            conversation.converse(model, runtime.prompts)
+            conversation.converse(runtime)
 
 
 class _Conversation:
-    def __init__(self, arguments: Namespace, dialect: Dialect, adapter: str | None) -> None:
-        self._flags, self._dialect = SamplingFlags(arguments, dialect), dialect
+    def __init__(self, arguments: Namespace, adapter: str | None) -> None:
+        self._flags, self._defaults = SamplingFlags(arguments), arguments.defaults
         self._adapter, self._as_json = adapter, arguments.json
         self._input: str = arguments.input or ""
         self._history: list[dict[str, str]] = []
         self.mode = "prompt"
-        self.template: Template | None = None
-        """The one that the adapter was trained with, if it says."""
 
     def choose_mode(self, reader: PromptReader) -> None:
-        instructed = self._dialect.older_tool or self.template
-        if reader.need_tokenizer().has_chat_template and not instructed:
+        reader.need_tokenizer()
+        form = reader.format.instructions or self._defaults.template
+        if reader.format.chat_templates and form in (None, "chat"):
             self.mode = "chat"
-        elif self._adapter or self._dialect.older_tool:
+        elif self._adapter or form:
             self.mode = "instruction"
         log.info("Each line is taken as by --%s.", self.mode)
 
@@ -81,8 +77,9 @@ class _Conversation:
         if self.mode == "chat":
             prompt = self._encode_chat(reader, text)
         elif self.mode == "instruction":
-            keep_empty = self.template == "llmtune" if self.template else self._dialect.older_tool
-            prompt = reader.read(alpaca(text, self._input, keep_empty))
+            form = reader.format.instructions or self._defaults.template
+            reader = replace(reader, format=replace(reader.format, instructions=form))
+            prompt = reader.read_rendered(reader.render_instruction(text, self._input))
         else:
             prompt = reader.read(text)
         return prompt, self._flags.for_prompt(len(prompt))
@@ -90,34 +87,37 @@ class _Conversation:
     def _encode_chat(self, reader: PromptReader, text: str) -> list[int]:
         """The oldest turns are forgotten once the conversation leaves too little room to answer."""
         message = {"role": "user", "content": text}
-        alone = reader.read_chat([message])
+        alone = reader.read([message])
         while self._history:
             try:
-                return reader.read_chat([*self._history, message], min(reader.context // 4, 256))
-            except InputError:
+                return reader.read([*self._history, message], min(reader.context // 4, 256))
+            except TooLongError:
                 del self._history[:2]
                 log.warning("The context is full, so the oldest turn is forgotten.")
         return alone
 
-    def answer(self, model: ShardedModel, reader: PromptReader, text: str) -> None:
-        prompt, sampling = self.encode(reader, text)
-        with closing(model.stream(prompt, sampling, adapter=self._adapter)) as stream:
-            pieces = _stripped(stream) if self.mode == "instruction" else stream
+    def answer(self, runtime: Runtime, text: str) -> None:
+        prompt, sampling = self.encode(runtime.prompts_for(self._adapter), text)
+        raw = self.mode == "prompt"
+        starter = runtime.starter(prompt, sampling, self._adapter, continues_text=raw)
+        with closing(streams.stream(runtime.engine, [starter])) as stream:
+            pieces: Iterator[Output] = (piece for _, piece in stream)
+            pieces = _stripped(pieces) if self.mode == "instruction" else pieces
             if self._as_json:
                 output = Output.join(pieces)
                 print(json.dumps(asdict(output)), flush=True)
             else:
-                _show(text if self.mode == "prompt" and self._dialect.older_tool else "")
+                _show(text if raw and self._defaults.echo else "")
                 output = Output.join(_shown(pieces))
         turn = (("user", text), ("assistant", output.text))
         self._history += [{"role": role, "content": content} for role, content in turn]
 
-    def converse(self, model: ShardedModel, reader: PromptReader) -> None:
+    def converse(self, runtime: Runtime) -> None:
         """At a terminal a mistake or Ctrl-C ends only that answer."""
         at_terminal = sys.stdin.isatty()
         for line in _lines(at_terminal):
             try:
-                self.answer(model, reader, line)
+                self.answer(runtime, line)
             except (InputError, KeyboardInterrupt) as error:
                 if not at_terminal:
                     raise

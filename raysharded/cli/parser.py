@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import logging
-import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
+from raysharded.cli import older_tools
 from raysharded.config import (
     KEY_VARIABLE,
     FinetuneOptions,
@@ -36,23 +36,20 @@ SIZING_SETTINGS = (
 )
 """Of training: those that decide its memory and its speed."""
 
-_FLAG = re.compile(r"^--[a-z][\w-]*(?==|$)")
 _LISTS = ("gpus", "gpu_memory", "target_modules", "allowed_hosts")
-_ALIASES = {
-    "adapter": "--lora-apply-dir",
-    "micro_batch_size": "--mbatch-size",
-    "output": "--lora-out-dir",
-}
 _METAVARS = {
     "gpu_memory": "SIZE",
     "kv_memory": "SIZE",
     "gpus": "INDEX",
+    "chat_template": "FILE",
     "dataset": "FILE",
+    "stop_token_ids": "ID,...",
     "output": "DIR",
     "target_modules": "NAME",
     "columns": "FIELD=COLUMN,...",
     "logit_bias": "ID=BIAS,...",
 }
+_ENCODING_HELP = "of a text that is not in UTF-8, UTF-16 or UTF-32, such as gbk"
 _OWN_SAMPLING_FLAGS = ("max_tokens", "temperature", "stop")
 
 Options = TypeVar("Options", bound=LoadOptions)
@@ -63,11 +60,10 @@ class _Parser(argparse.ArgumentParser):
         # An abbreviation that works today would break when a later release adds a flag.
         super().__init__(allow_abbrev=False, **settings)
 
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """The older tools spell their flags with underscores."""
-        words = sys.argv[1:] if args is None else args
-        dashed = [_FLAG.sub(lambda flag: flag[0].replace("_", "-"), word) for word in words]
-        return super().parse_known_args(dashed, namespace)
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = older_tools.dashed(sys.argv[1:] if args is None else args)
+        older_tools.translate(arguments := super().parse_args(words, namespace))
+        return arguments
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See '{self.prog} --help'.")
@@ -111,7 +107,9 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", metavar="TEXT", help="raw text to continue")
     prompt.add_argument("--chat", metavar="TEXT", help="a user's message, put in the chat template")
-    prompt.add_argument("--instruction", metavar="TEXT", help="a task, put in the Alpaca template")
+    prompt.add_argument(
+        "--instruction", metavar="TEXT", help="a task, put as the adapter was trained"
+    )
     parser.add_argument("--input", metavar="TEXT", help="what the instruction is about")
     parser.add_argument("--interactive", action="store_true", help="answer each line of stdin too")
     group = parser.add_argument_group("sampling")
@@ -119,16 +117,16 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
         "--max-new-tokens", dest="max_tokens", type=_count, metavar="N", help="default: 256"
     )
     group.add_argument("--do-sample", action="store_true", help="sample instead of taking the best")
-    group.add_argument("--temperature", help="implies --do-sample; default with it: 1")
+    group.add_argument(
+        "--temperature", help="implies --do-sample; default with it: the model's, else 1"
+    )
     group.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")
     _add_fields(group, Sampling, (n for n in Sampling.model_fields if n not in _OWN_SAMPLING_FLAGS))
 
-    add = parser.add_argument_group("of llmtune and falcontune").add_argument
+    add = group.add_argument
     add("--min-length", type=_whole, metavar="N", help="fewest tokens, with the prompt's")
     add("--max-length", type=_count, metavar="N", help="most tokens, with the prompt's")
-    add("--backend", choices=("triton", "cuda", "torch"), help="torch is --kernels torch")
-    add("--num-beams", type=_count, default=1, metavar="1", help="beam search is not supported")
-    add("--use-cache", action="store_true", help="the KV cache is always used")
+    older_tools.add_generate_flags(parser, _count)
 
 
 def _add_finetune(parser: argparse.ArgumentParser) -> None:
@@ -141,15 +139,7 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
     add("--server", metavar="URL", help="of `raysharded serve`; --model may then name an adapter")
     add("--name", help="to serve the result under; default: the name of --output")
     add("--api-key", help=f"default: {KEY_VARIABLE}")
-
-    add = parser.add_argument_group("of llmtune and falcontune").add_argument
-    add("--resume-checkpoint", nargs="?", const="", metavar="DIR", help="--resume, or from DIR")
-    add("--backend", choices=("triton", "cuda", "torch"), help="torch is --kernels torch")
-    add("--skip", action="store_true", help="save the adapter without training it")
-    for switch in ("--gradient-checkpointing", "--checkpoint", "--verbose"):
-        add(switch, action="store_true", help="changes nothing")
-    for flag in ("--gradient-checkpointing-ratio", "--local-rank"):
-        add(flag, type=float, metavar="N", help="changes nothing")
+    older_tools.add_finetune_flags(parser)
 
 
 def _add_train_switch(parser: argparse.ArgumentParser, does: str) -> None:
@@ -160,6 +150,7 @@ def _add_train_switch(parser: argparse.ArgumentParser, does: str) -> None:
 
 def _add_perplexity(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", required=True, metavar="FILE", help="plain text")
+    parser.add_argument("--encoding", help=_ENCODING_HELP)
     parser.add_argument("--context", type=_count, metavar="N", help="of a window; default: 2048")
 
 
@@ -188,6 +179,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=_count, metavar="N", help="time a text of N tokens, one at a time")
     add("--check", action="store_true", help="with that, its perplexity; N defaults to 2048")
     add("--text", metavar="FILE", help="to take those tokens from; default: Python's manual")
+    add("--encoding", help=_ENCODING_HELP)
     add("--seed", type=int, default=0, help="chooses where in the text; default: 0")
     _add_train_switch(parser, "time --repeats steps on examples of --cutoff-len tokens, and save")
 
@@ -197,7 +189,10 @@ def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:
     for name in names:
         field = schema.model_fields[name]
         settings: dict[str, Any] = {"help": field.description, "default": None}
-        flags = [f"--{name.replace('_', '-')}", *([_ALIASES[name]] if name in _ALIASES else [])]
+        flags = [
+            f"--{name.replace('_', '-')}",
+            *([alias] if (alias := older_tools.ALIASES.get(name)) else []),
+        ]
         if name == "adapter":
             settings |= {"action": "append", "metavar": "[NAME=]DIR"}
         elif field.annotation is bool:
@@ -247,10 +242,7 @@ def given(arguments: argparse.Namespace, schema: type[Schema]) -> dict[str, Any]
 
 
 def options_from(arguments: argparse.Namespace, schema: type[Options]) -> Options:
-    options = schema.resolve(arguments.config, **given(arguments, schema))
-    if getattr(arguments, "backend", None) == "torch":  # falcontune's flag.
-        return options.model_copy(update={"kernels": "torch"})
-    return options
+    return schema.resolve(arguments.config, **given(arguments, schema))
 
 
 def training_options_from(arguments: argparse.Namespace) -> FinetuneOptions:

@@ -17,7 +17,8 @@ from raysharded.text_files import read_text
 
 def run(arguments: Namespace) -> None:
     options = options_from(arguments, LoadOptions)
-    adapter, text = chosen_adapter(arguments, options), read_text(arguments.text)
+    adapter = chosen_adapter(arguments, options)
+    text = read_text(arguments.text, encoding=arguments.encoding)
     blueprint = Blueprint(options, default_quantize="none")
     context = blueprint.need_context("--context", arguments.context, perplexity.WINDOW)
     windows = perplexity.cut_windows(blueprint.preflight(), arguments.text, text, context)

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raysharded.checkpoint.adapter import Adapter
-from raysharded.cli.dialects import training_defaults
+from raysharded.cli.older_tools import training_defaults
 from raysharded.cli.parser import options_from, training_options_from
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> None:
     options, training = options_from(arguments, LoadOptions), training_options_from(arguments)
     blueprint = Blueprint(options)
     if arguments.train:
-        blueprint.training = _needs(blueprint, training)
+        blueprint.training = _needs(blueprint, arguments, training)
         if arguments.bandwidth or arguments.hop_ms:
             raise InputError("--bandwidth and --hop-ms predict generation, so not with --train.")
     hops: list[float] = []
@@ -91,10 +91,10 @@ def _speed_as_json(speed: Forecast) -> dict[str, Any]:
     }
 
 
-def _needs(blueprint: Blueprint, stated: TrainOptions) -> Needs:
+def _needs(blueprint: Blueprint, arguments: Namespace, stated: TrainOptions) -> Needs:
     """Of a run in which every example is as long as it may be."""
     spec, start = blueprint.checkpoint.spec, next(iter(blueprint.options.adapter.values()), None)
-    options = TrainOptions.layered(training_defaults(blueprint.options), stated.stated)
+    options = TrainOptions.layered(training_defaults(arguments, blueprint.options), stated.stated)
     if start is None:
         targets = lora.choose_targets(spec, options)
     else:

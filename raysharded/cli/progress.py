@@ -1,8 +1,9 @@
-"""Show a training run's steps."""
+"""Show how far a training run is."""
 
 from __future__ import annotations
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,9 +12,27 @@ from typing import Any
 
 from rich.progress import TextColumn, TimeRemainingColumn
 
-from raysharded.terminal import bars
+from raysharded.terminal import OnProgress, bars, progress_bar
 
 log = logging.getLogger(__name__)
+
+_LINE_SECONDS = 10.0
+
+
+@contextmanager
+def logged_progress(label: str, unit: str) -> Iterator[OnProgress]:
+    """A bar at a terminal, and a line every few seconds, which a job's log gets too."""
+    due = time.monotonic() + _LINE_SECONDS
+
+    def report(done: int, total: int) -> None:
+        nonlocal due
+        update(done, total)
+        if time.monotonic() >= due:
+            due = time.monotonic() + _LINE_SECONDS
+            log.info("%s: %d of %d %s.", label, done, total, unit)
+
+    with progress_bar(label) as update:
+        yield report
 
 
 @contextmanager

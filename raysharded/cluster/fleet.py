@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Collection
 from weakref import WeakSet
 
 import psutil
@@ -56,7 +57,8 @@ class RayFleet:
         self._members: dict[int, Member] = {}
         """By post."""
         self._dismissed: list[psutil.Process] = []
-        self._width, self._next_look = stages, 0.0
+        self._width = self._full_width = stages
+        self._next_look = 0.0
         self._losses: dict[str, None] = {}
         """Why devices are missing."""
         self._closed, self._changing = False, threading.Lock()
@@ -73,8 +75,15 @@ class RayFleet:
         self._width = len(members)
         return pipeline
 
+    def keep(self, posts: Collection[int]) -> None:
+        with self._changing:
+            for member in [m for m in self._members.values() if m.post not in posts]:
+                self._dismiss(member)
+            self._placement.keep(posts)
+            self._full_width = len(posts)
+
     def can_grow(self) -> bool:
-        if self._width == len(self._placement.by_post) or time.monotonic() < self._next_look:
+        if self._width == self._full_width or time.monotonic() < self._next_look:
             return False
         with self._changing:
             self._check_open()
@@ -124,7 +133,7 @@ class RayFleet:
             if its and post not in members:
                 members[post] = Member(post, its, berths.count(its), predecessors[its])
         self._width = min(self._width, len(members))
-        if all(berths):
+        if len(members) == self._full_width:
             self._losses.clear()
 
     def _dismiss(self, member: Member) -> None:

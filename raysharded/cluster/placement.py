@@ -48,6 +48,7 @@ class Placement(ABC):
         """`slots` has, for each stage, the index of its berth."""
         self._berths: list[Berth | None] = list(berths)
         self._slots = slots
+        self._unwanted: set[int] = set()
         self._shunned: dict[Berth, float] = {}
         self._shun_seconds = _FIRST_SHUN_SECONDS
 
@@ -57,7 +58,16 @@ class Placement(ABC):
 
     @property
     def _vacant(self) -> list[int]:
-        return [slot for slot, berth in enumerate(self._berths) if berth is None]
+        vacant = (slot for slot, berth in enumerate(self._berths) if berth is None)
+        return [slot for slot in vacant if slot not in self._unwanted]
+
+    def keep(self, posts: Collection[int]) -> None:
+        """Let go of the other stages' devices, and look for none in their place."""
+        self._unwanted = set(self._slots) - {self._slots[post] for post in posts}
+        for slot in self._unwanted:
+            if berth := self._berths[slot]:
+                self._berths[slot] = None
+                self._let_go(berth)
 
     def shun(self, berths: Collection[Berth]) -> None:
         """For a while, which grows each time."""

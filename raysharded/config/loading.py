@@ -48,18 +48,26 @@ class NamedAdapter(Schema):
 class LoadOptions(Schema):
     """Which model to load, and how to lay it over the devices."""
 
-    model: Location = Field(description="a folder, a hub id, or a preset of llmtune or falcontune")
+    model: Location = Field(description="a folder, a hub id or a preset")
+    revision: Location | None = Field(
+        None, description="a branch, tag or commit of a model on the hub; default: main"
+    )
     weights: Location | None = Field(
         None, description="a weight file, folder or hub id, if the weights are not in --model"
     )
     tokenizer: Location | None = Field(
         None, description="a folder or a hub id, if the tokenizer is not with the model"
     )
+    chat_template: Location | None = Field(
+        None, description="a Jinja file to use instead of the model's chat template"
+    )
     adapter: Annotated[dict[AdapterName, Location], BeforeValidator(to_adapters)] = Field(
         default_factory=dict, description="a PEFT LoRA adapter; repeatable"
     )
-    quantize: Method | None = Field(
-        None, description="for dense weights; default: nf4, but none where perplexity is measured"
+    quantize: Literal["auto", Method] | None = Field(
+        None,
+        description="for dense weights; default: auto, the most exact of none, int8 and nf4 that "
+        "fits, but none where perplexity is measured",
     )
     group_size: Count = Field(128, description="inputs that share a scale, for int4")
     wbits: Annotated[int, AfterValidator(_check_bits)] | None = Field(
@@ -150,6 +158,16 @@ class LoadOptions(Schema):
         """The most pipelines that run side by side."""
         return 1
 
+    @property
+    def expects_adapters(self) -> bool:
+        """Whether the options say that adapters will be loaded later."""
+        return False
+
+    @property
+    def chooses_gpus(self) -> bool:
+        """Whether it is left open which GPUs are used, and how many."""
+        return not (self.gpus or self.stages or self.gpu_memory) and self.num_gpus is None
+
     def step_seconds(self, device_kind: str) -> float:
         return self.step_timeout or (600 if device_kind == "cpu" else 120)
 
@@ -210,6 +228,10 @@ class ServeOptions(LoadOptions):
     @property
     def copies(self) -> int:
         return self.max_replicas or self.replicas
+
+    @property
+    def expects_adapters(self) -> bool:
+        return self.adapter_root is not None
 
     @property
     def name(self) -> str:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from raysharded.config.schema import Count, Schema
 
 MAX_LOGPROBS = 20
+_MOST_IDS = 1024
+
+
+def _to_seed(seed: int | None) -> int | None:
+    return None if seed == -1 else seed
 
 
 def _to_stops(value: Any) -> Any:
@@ -17,13 +23,13 @@ def _to_stops(value: Any) -> Any:
 
 def _to_token_ids(value: Any) -> Any:
     """From a flag's `ID,ID`."""
-    return value.split(",") if isinstance(value, str) else value
+    return value.split(",", _MOST_IDS) if isinstance(value, str) else value
 
 
 def _to_biases(value: Any) -> Any:
     """From a flag's `ID=BIAS,ID=BIAS`."""
     if isinstance(value, str):
-        return dict(item.partition("=")[::2] for item in value.split(","))
+        return dict(item.partition("=")[::2] for item in value.split(",", _MOST_IDS))
     return value
 
 
@@ -36,14 +42,16 @@ class Sampling(Schema):
     top_p: float = Field(1.0, gt=0, le=1, description="keep the likeliest tokens up to this mass")
     top_k: int = Field(0, ge=-1, description="keep this many tokens; 0 or -1 keeps all")
     min_p: float = Field(0.0, ge=0, le=1, description="drop tokens below this share of the best")
-    seed: int | None = Field(None, description="makes sampling repeatable")
+    seed: Annotated[int | None, AfterValidator(_to_seed)] = Field(
+        None, description="makes sampling repeatable; -1 is a random one"
+    )
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...],
         BeforeValidator(_to_stops),
     ] = Field((), max_length=64, description="end before any of these strings")
     stop_token_ids: Annotated[
         tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_token_ids)
-    ] = Field((), max_length=1024, description="end at any of these tokens too")
+    ] = Field((), max_length=_MOST_IDS, description="end at any of these tokens too")
     ignore_eos: bool = Field(False, description="go on past the model's end tokens")
     logprobs: int | None = Field(
         None, ge=0, le=MAX_LOGPROBS, description="report log-probabilities, with N alternatives"
@@ -59,4 +67,13 @@ class Sampling(Schema):
     )
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_to_biases)
-    ] = Field(default_factory=dict, max_length=1024, description="added to these tokens' logits")
+    ] = Field(
+        default_factory=dict, max_length=_MOST_IDS, description="added to these tokens' logits"
+    )
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """For the settings that were not given. Greedy decoding takes none."""
+        if self.temperature == 0 or self.top_k == 1:
+            return self
+        omitted = defaults.keys() - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in omitted})

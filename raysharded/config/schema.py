@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
+import math
 import os
-import re
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
+from pydantic.fields import FieldInfo
 
 from raysharded.errors import SettingError
 
 GIB = 2**30
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|(b))?", re.IGNORECASE)
+_BYTES = TypeAdapter(ByteSize)
 
 
 def _to_gib(value: Any) -> Any:
-    if not isinstance(value, str):
+    """A bare number is GiB."""
+    if not isinstance(value, str) or not value.strip()[-1:].isalpha():
         return value
-    match = _SIZE.fullmatch(value.strip())
-    if match is None:
-        raise ValueError(f"{value!r} is not a size; write it like 10, 9.5GiB or 3500MiB")
-    number, prefix, binary, plain_bytes = match.groups()
-    if prefix:
-        return (
-            float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) / GIB
-        )
-    return float(number) / GIB if plain_bytes else float(number)
+    try:
+        # Written as `10G` or `10Gi`, a unit is read as if it ended in B.
+        return _BYTES.validate_python(value.strip().lower().removesuffix("b") + "b") / GIB
+    except ValidationError:
+        raise ValueError(f"{value!r} is not a size; write it like 10, 9.5GiB or 3500MiB") from None
 
 
 def _to_text(value: Any) -> Any:
@@ -72,16 +80,38 @@ def existing_path(name: str | os.PathLike[str], beside: Path | None = None) -> P
         return None
 
 
+class _Field(NamedTuple):
+    is_switch: bool
+    most_items: float
+
+
+@cache
+def _fields(schema: type[BaseModel]) -> dict[str, _Field]:
+    def describe(field: FieldInfo) -> _Field:
+        lengths = (each.max_length for each in field.metadata if hasattr(each, "max_length"))
+        return _Field(field.annotation is bool, min(lengths, default=math.inf))
+
+    return {field.alias or name: describe(field) for name, field in schema.model_fields.items()}
+
+
 class Schema(BaseModel):
     """Immutable settings whose validation errors read as one short message."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def __init__(self, /, **values: Any) -> None:
-        for name, field in type(self).model_fields.items():
+        fields = _fields(type(self))
+        # Before pydantic, which would describe each of a million faults.
+        for name, value in values.items():
+            if (known := fields.get(name)) is None:
+                if self.model_config["extra"] == "forbid":
+                    raise setting_error(name[:80], f"{name[:80]!r} is not a known setting")
             # YAML reads `yes` as True, which would pass for the number 1.
-            if isinstance(values.get(name), bool) and field.annotation is not bool:
-                raise setting_error(name, f"{name}: takes a value, not {values[name]}")
+            elif isinstance(value, bool) and not known.is_switch:
+                raise setting_error(name, f"{name}: takes a value, not {value}")
+            elif isinstance(value, list | tuple | dict) and len(value) > known.most_items:
+                limit = f"should have at most {known.most_items} items"
+                raise setting_error(name, f"{name}: {limit}, not {len(value)}")
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -101,8 +131,6 @@ def _describe(problem: Any) -> str:
     if not problem["loc"]:
         return message
     name = str(problem["loc"][0])[:80]
-    if problem["type"] == "extra_forbidden":
-        return f"{name!r} is not a known setting"
     if problem["type"] == "missing":
         return f"{name} is required"
     if isinstance(problem.get("ctx", {}).get("error"), SettingError):  # In a list's entry.

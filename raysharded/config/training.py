@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -10,18 +9,17 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from raysharded.config.schema import Location, Schema
 
-Template = Literal["alpaca-lora", "llmtune"]
+Template = Literal["chat", "alpaca-lora", "llmtune"]
 
 _Count = Annotated[int, Field(ge=1, le=10**9)]
 _LENGTHS = ("steps", "epochs")
 
 
 def _to_names(value: Any) -> Any:
-    """Also from falcontune's `["a", "b"]`, which is taken apart rather than evaluated."""
     items = [value] if isinstance(value, str) else value
     if not (isinstance(items, list | tuple | set) and all(isinstance(i, str) for i in items)):
         return value
-    return sorted({name for item in items for name in re.findall(r"""[^\s,\[\]"']+""", item)})
+    return sorted({name for item in items for name in item.replace(",", " ").split()})
 
 
 def _to_columns(value: Any) -> Any:
@@ -63,12 +61,12 @@ class TrainOptions(Schema):
     )
     truncate: Literal["right", "left"] = Field("right", description="where a long example is cut")
     template: Template | None = Field(
-        None, description="for instructions; llmtune's keeps an empty input; default: alpaca-lora"
+        None, description="for instructions; default: chat if the model has one, else alpaca-lora"
     )
     train_on_prompt: bool = Field(False, description="count the prompt's tokens in the loss too")
     use_eos_token: bool = Field(True, description="end each answer and text with the end token")
     data_type: Literal["alpaca", "gpt4all"] | None = Field(
-        None, description="gpt4all joins prompt and response as falcontune does"
+        None, description="gpt4all joins prompt and response by a line break"
     )
     val_set_size: float = Field(
         0.0, ge=0, description="examples to hold out: a share, or from 1 a count"

@@ -17,6 +17,7 @@ from raysharded.errors import InputError, RayShardedError, StageError, UnknownMo
 from raysharded.model.linear import Lora
 from raysharded.planning.plan import Plan
 from raysharded.terminal import format_bytes
+from raysharded.tokenization.prompts import PromptFormat
 
 Ranks = dict[str, int]
 
@@ -37,6 +38,8 @@ class Adapters:
         """An adapter that has lost its name is here until its requests end."""
         self.sources: dict[str, str] = {}
         """Where each was loaded from."""
+        self.formats: dict[str, PromptFormat] = {}
+        """How each is to be asked."""
         self._reserved: dict[str, Ranks] = {}
         self._unused_numbers = itertools.count(1)
         self.changing = threading.Lock()
@@ -100,7 +103,7 @@ class Adapters:
         """The name goes at once. The result frees the room, once the requests under way end."""
         with self.changing:
             number = self.number(name or "")
-            del self._numbers[name], self.sources[name]
+            del self._numbers[name], self.sources[name], self.formats[name]
         return partial(self._free, number)
 
     def fit(self, plan: Plan) -> bool:
@@ -132,8 +135,8 @@ class Adapters:
                 with suppress(RayShardedError):
                     pipeline.set_adapter(stage, number, {})
             raise
+        self.sources[name], self.formats[name] = adapter.where, adapter.prompt_format
         self._held[number], self._numbers[name] = held, number
-        self.sources[name] = adapter.where
 
     def _free(self, number: int) -> None:
         self._engine.retire(number)

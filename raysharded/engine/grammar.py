@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from raysharded.checkpoint.tokenizer import Tokenizer
 from raysharded.engine.guides import BUDGET_SECONDS, Grammar, Guide, Workers
 from raysharded.engine.matchers import Matchers
 from raysharded.errors import InputError
 from raysharded.isolation import Cancellation, run_cancellable
+from raysharded.tokenization.tokenizer import Tokenizer
 
 T = TypeVar("T")
 

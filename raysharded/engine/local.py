@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -18,7 +18,7 @@ from raysharded.errors import RayShardedError
 from raysharded.model.linear import Lora
 from raysharded.planning.plan import Plan
 from raysharded.stage import device_memory
-from raysharded.stage.device import describe_cpu, describe_gpu, usable_cores
+from raysharded.stage.device import cuda_ordinal, describe_cpu, describe_gpu, usable_cores
 from raysharded.stage.messages import Step, StepResult
 from raysharded.stage.orders import Order
 from raysharded.stage.stage import Stage
@@ -35,6 +35,9 @@ class LocalFleet:
         self._pipeline = LocalPipeline(self._stages, self._gpus)
         return self._pipeline
 
+    def keep(self, posts: Collection[int]) -> None:
+        self._stages, self._gpus = len(posts), [self._gpus[post] for post in posts]
+
     def can_grow(self) -> bool:
         return False
 
@@ -45,10 +48,10 @@ class LocalFleet:
 
 class LocalPipeline(Pipeline):
     def __init__(self, stages: int, gpus: list[int]) -> None:
-        self._devices = [torch.device("cuda", gpu) for gpu in gpus] or [
-            torch.device("cpu")
-        ] * stages
         infos = [describe_gpu(gpu) for gpu in gpus] or [describe_cpu(len(usable_cores()))] * stages
+        gpus = list(map(cuda_ordinal, gpus))
+        cards = [torch.device("cuda", gpu) for gpu in gpus]
+        self._devices = cards or [torch.device("cpu")] * stages
         self.seats = [
             Seat(str(device), socket.gethostname(), os.getpid(), infos[post], post)
             for post, device in enumerate(self._devices)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -115,6 +115,9 @@ class Fleet(Protocol):
 
     def assemble(self) -> Pipeline:
         """From the stages that still work, and empty ones on whatever devices can be had."""
+
+    def keep(self, posts: Collection[int]) -> None:
+        """Give up the devices of all other stages for good."""
 
     def can_grow(self) -> bool:
         """Whether there is a device for a stage that the last pipeline had to do without."""

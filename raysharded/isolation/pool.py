@@ -68,7 +68,7 @@ class Pool:
         size: int,
         memory: int,
     ) -> None:
-        self._server = ForkServer(initializer, *arguments, task=task, memory=memory)
+        self._server = ForkServer(initializer, *arguments, task=task, memory=memory, urgent=True)
         self._threads = ThreadPoolExecutor(size, "raysharded-pool")
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for _ in range(size):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from raysharded.config import LoadOptions
+from raysharded.model.spec import ModelSpec
 from raysharded.planning.footprint import Footprint
 from raysharded.planning.memory import Comforts, activations_per_token
 
+USEFUL_CONTEXT = 32768
+"""What an agent needs."""
 ESSENTIAL_CONTEXT = 2048
-"""Defaults give way to a context of up to this length unasked, and to any that is asked for."""
+SPARE_ADAPTERS = 3
 
 _STEP_TOKENS = {"cuda": (2048, 1024, 512, 256), "cpu": (512, 256)}
 _ACTIVATION_SHARE = 0.02
@@ -16,6 +19,16 @@ _FLAGS = {
     "step_sequences": "--max-batch",
     "step_tokens": "--step-tokens",
 }
+
+
+def useful_context(spec: ModelSpec, options: LoadOptions) -> int:
+    return options.max_context or min(spec.context, USEFUL_CONTEXT)
+
+
+def default_context(roomy: int, frugal: int, useful: int) -> int:
+    """From the longest that fits with the defaults, and without. They give way to reach a useful
+    context or an essential one, but not for a few tokens more."""
+    return useful if frugal >= useful else max(roomy, min(frugal, ESSENTIAL_CONTEXT))
 
 
 def comfort_levels(
@@ -35,7 +48,12 @@ def comfort_levels(
     affordable = _ACTIVATION_SHARE * least_budget / activations_per_token(footprint)
     choices = _STEP_TOKENS[device_kind]
     tokens = next((count for count in choices if count <= affordable), choices[-1])
-    return [level(tokens, 64, 128, 3), level(tokens, 64, 128, 0), level(choices[-1], 16, 32, 0)]
+    return [
+        level(tokens, 64, 128, SPARE_ADAPTERS),
+        level(tokens, 64, 128, 0),
+        level(tokens, 16, 128, 0),
+        level(choices[-1], 16, 32, 0),
+    ]
 
 
 def flags_for(chosen: Comforts, defaults: Comforts) -> list[str]:

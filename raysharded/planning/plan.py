@@ -14,7 +14,7 @@ from raysharded.config import GIB, LoadOptions
 from raysharded.errors import InputError
 from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet, blocks_for
 from raysharded.model.spec import ModelSpec
-from raysharded.planning.comforts import ESSENTIAL_CONTEXT, comfort_levels, flags_for
+from raysharded.planning.comforts import comfort_levels, default_context, flags_for, useful_context
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.planning.memory import Comforts, MemoryModel
 from raysharded.planning.partition import partition
@@ -113,9 +113,10 @@ def check_against_model(spec: ModelSpec, options: LoadOptions, stages: int) -> N
             f"{stages} stages are too many for a model of {spec.layers} layers: each stage needs "
             f"at least one. Use --stages {spec.layers} or fewer."
         )
-    if options.max_context and options.max_context > spec.context:
+    if options.max_context and options.max_context > spec.longest_context:
         raise InputError(
-            f"--max-context {options.max_context} is longer than the model's own, {spec.context}."
+            f"--max-context {options.max_context} is longer than the model's own, "
+            f"{spec.longest_context}."
         )
 
 
@@ -136,8 +137,8 @@ def make_plan(
 
     roomy, frugal = planners[0], planners[-1]
     context = options.max_context or roomy.longest_context()
-    if not options.max_context and context < min(spec.context, ESSENTIAL_CONTEXT):
-        context = max(context, min(frugal.longest_context(), ESSENTIAL_CONTEXT))
+    if context < (useful := useful_context(spec, options)):
+        context = default_context(context, frugal.longest_context(), useful)
     for planner in planners if context else ():
         if split := planner.split(context):
             return replace(planner.plan(split, context, levels[0]), given_adapters=len(adapters))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -18,10 +19,12 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from starlette.applications import Starlette
 
+from raysharded.checkpoint.locate import Locator
 from raysharded.config import KEY_VARIABLE, ServeOptions, existing_path, to_key
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.launch import Blueprint
 from raysharded.serving import access, routes, scaling
+from raysharded.serving.agreement import agree_on_weights
 from raysharded.serving.logs import LoadLog
 from raysharded.serving.peers import ServePeers
 from raysharded.serving.rpc import Inference
@@ -112,9 +115,12 @@ class Server(Inference):
 
         try:
             check_adapter_root(options := self.service.options)
-            blueprint = Blueprint(options)
+            blueprint = Blueprint(options, locate=Locator(self._peers.agree))
             # A replica that is leaving has its share until it has drained.
             blueprint.replica = self._peers.claim_share(options.drain_timeout + 30)
+            blueprint.agree_on_weights = partial(
+                agree_on_weights, self._peers, options, blueprint.replica
+            )
             runtime = blueprint.start(on_progress=on_progress)
             self.service.draining |= bool(self._peers.read(DRAINING_NOTE))
             self.service.attach(runtime)

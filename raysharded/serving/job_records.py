@@ -19,6 +19,7 @@ from typing import IO, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from raysharded.errors import summary
+from raysharded.serving.parsing.jobs import FOLDER_NAME
 from raysharded.training.snapshots import LogEntry
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 RECORD_VERSION = 1
 STATE_FOLDER = ".raysharded"
 """Under the adapter root. No job's folder can have this name."""
-FOLDER_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$"
 
 _IDENTITY = re.compile(r"ftjob-[0-9a-f]{24}")
 _INTERRUPTED = (

@@ -69,6 +69,11 @@ class Notes:
     def write(self, key: str, note: bytes) -> None:
         internal_kv._internal_kv_put(self._prefix + key, note, namespace=_NAMESPACE)
 
+    def agree(self, subject: str, proposal: str) -> str:
+        """The first proposal that was made for the subject."""
+        self.write_once(key := f"agreed/{subject}", proposal.encode())
+        return (self.read(key) or b"").decode()
+
     def erase(self) -> None:
         internal_kv._internal_kv_del(self._prefix, del_by_prefix=True, namespace=_NAMESPACE)
 

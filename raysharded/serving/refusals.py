@@ -9,6 +9,7 @@ from raysharded.errors import (
     InputError,
     RayShardedError,
     SettingError,
+    TooLargeError,
     TooLongError,
     UnknownModelError,
 )
@@ -34,6 +35,8 @@ class Refusal(RayShardedError):
                 return cls(404, str(error), "model_not_found", "model")
             case TooLongError():
                 return cls(400, str(error), "context_length_exceeded")
+            case TooLargeError():
+                return cls(413, str(error))
             case SettingError():
                 return cls(400, str(error), param=error.setting)
             case InputError():

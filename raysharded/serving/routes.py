@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from functools import partial
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
@@ -19,18 +20,29 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from raysharded.serving import access, metrics, page
-from raysharded.serving.protocol import adapters, fine_tuning, tokens
+from raysharded.serving.admission import MAX_BODY_BYTES
+from raysharded.serving.parse_pool import Parse
+from raysharded.serving.parsing import adapters as adapter_requests
+from raysharded.serving.parsing import tokens
+from raysharded.serving.parsing.bodies import Json
+from raysharded.serving.protocol import adapters, fine_tuning
 from raysharded.serving.protocol.chat import Chat
 from raysharded.serving.protocol.completions import Completion
-from raysharded.serving.protocol.exchange import Exchange, Json
+from raysharded.serving.protocol.exchange import Exchange
 from raysharded.serving.refusals import Refusal
-from raysharded.serving.service import MAX_BODY_BYTES, Service, Visit
+from raysharded.serving.service import Service
 from raysharded.serving.status import describe_model, figures, status
+from raysharded.serving.visit import Visit
 from raysharded.training.files import MAX_JOB_BYTES
 from raysharded.training.snapshots import ADAPTER_FILES
 
 _RETRY = {"Retry-After": "1"}
-_REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+_REFUSAL_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: _RETRY,
+    503: _RETRY,
+}
 # The second keeps nginx from collecting a stream.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _GONE = 499
@@ -42,21 +54,21 @@ Handler = Callable[[Request, Visit], Awaitable[Response]]
 
 def build(service: Service) -> Starlette:
     # Threads of their own, since an unload waits for requests.
-    changing, counting = ThreadPoolExecutor(32), service.counting
+    change = partial(_change_adapters, ThreadPoolExecutor(32))
     table: dict[str, Handler] = {
         "POST /v1/completions": partial(_generate, Completion),
         "POST /v1/chat/completions": partial(_generate, Chat),
         "GET /v1/models": _models,
         "GET /v1/models/{name:path}": _model,
-        "POST /v1/load_lora_adapter": partial(_on_thread, changing, adapters.load),
-        "POST /v1/unload_lora_adapter": partial(_on_thread, changing, adapters.unload),
+        "POST /v1/load_lora_adapter": partial(change, adapter_requests.load, adapters.load),
+        "POST /v1/unload_lora_adapter": partial(change, adapter_requests.unload, adapters.unload),
         "POST /v1/fine_tuning/jobs": partial(_create_job, ThreadPoolExecutor(1)),
         "GET /v1/fine_tuning/jobs": _jobs,
         "GET /v1/fine_tuning/jobs/{job}": _job,
         "POST /v1/fine_tuning/jobs/{job}/cancel": _cancel_job,
         "GET /v1/fine_tuning/jobs/{job}/files/{name}": _job_file,
-        "POST /tokenize": partial(_on_thread, counting, tokens.tokenize),
-        "POST /detokenize": partial(_on_thread, counting, tokens.detokenize),
+        "POST /tokenize": partial(_in_worker, tokens.tokenize),
+        "POST /detokenize": partial(_in_worker, tokens.detokenize),
         "GET /health": _health,
         "GET /status": _status,
         "GET /metrics": _metrics,
@@ -108,17 +120,21 @@ class _Endpoint:
         return _refuse(refusal)
 
 
-async def _generate(kind: type[Chat | Completion], http: Request, visit: Visit) -> Response:
-    body = await _read_body(http)
-    exchange = await visit.admit(lambda runtime: kind(body, visit.service, runtime))
-    await exchange.start(visit)
-    if not exchange.streams:
-        return Response(await exchange.whole(visit), media_type="application/json")
+async def _generate(kind: type[Exchange[Any]], http: Request, visit: Visit) -> Response:
+    visit.check_queue()
+    async with _body(http, visit) as body:
+        visit.admit()
+        parsed = await visit.service.parse(kind.parse, body)
+    del body  # It no longer counts in the budget.
+    exchange = kind(parsed, visit)
+    await exchange.start()
+    if not parsed.stream:
+        return Response(await exchange.whole(), media_type="application/json")
     events = _events(exchange, visit)
     return StreamingResponse(events, headers=_STREAM_HEADERS, media_type="text/event-stream")
 
 
-async def _events(exchange: Exchange, visit: Visit) -> AsyncGenerator[str]:
+async def _events(exchange: Exchange[Any], visit: Visit) -> AsyncGenerator[str]:
     def written(bodies: list[str]) -> str:
         return "".join(f"data: {body}\n\n" for body in bodies)
 
@@ -133,21 +149,33 @@ async def _events(exchange: Exchange, visit: Visit) -> AsyncGenerator[str]:
     yield written([*last, "[DONE]"])
 
 
-async def _on_thread(
+async def _parse(parse: Parse[T], http: Request, visit: Visit) -> T:
+    async with _body(http, visit) as body:
+        return await visit.service.parse(parse, body)
+
+
+async def _in_worker(answer: Parse[str], http: Request, visit: Visit) -> Response:
+    return Response(await _parse(answer, http, visit), media_type="application/json")
+
+
+async def _change_adapters(
     threads: Executor,
-    work: Callable[[bytes, Service], Json],
+    parse: Parse[T],
+    change: Callable[[T, Service], Json],
     http: Request,
     visit: Visit,
-    most_bytes: int = MAX_BODY_BYTES,
 ) -> Response:
-    body = await _read_body(http, most_bytes)
-    run = asyncio.get_running_loop().run_in_executor
-    return await run(threads, lambda: _json(work(body, visit.service)))
+    adapters.need_root(visit.service)
+    request, run = await _parse(parse, http, visit), asyncio.get_running_loop().run_in_executor
+    return _json(await run(threads, change, request, visit.service))
 
 
 async def _create_job(threads: Executor, http: Request, visit: Visit) -> Response:
-    adapters.need_root(visit.service)
-    return await _on_thread(threads, fine_tuning.create, http, visit, MAX_JOB_BYTES)
+    adapters.need_root(service := visit.service)
+    service.working()
+    async with _body(http, visit, MAX_JOB_BYTES) as body:
+        run = asyncio.get_running_loop().run_in_executor
+        return _json(await run(threads, fine_tuning.create, body, service))
 
 
 async def _jobs(_: Request, visit: Visit) -> Response:
@@ -249,16 +277,10 @@ async def _receive(receive: Receive) -> Message:
         return {"type": "http.disconnect"}
 
 
-async def _read_body(http: Request, most_bytes: int = MAX_BODY_BYTES) -> bytes:
-    too_large = Refusal(413, f"The body is larger than {most_bytes} bytes.")
-    if int(http.headers.get("content-length", 0)) > most_bytes:
-        raise too_large
-    body = bytearray()
-    async for part in http.stream():
-        body += part
-        if len(body) > most_bytes:
-            raise too_large
-    return bytes(body)
+@asynccontextmanager
+async def _body(http: Request, visit: Visit, most: int = MAX_BODY_BYTES) -> AsyncIterator[bytes]:
+    with visit.service.bodies.admit(int(http.headers.get("content-length", 0)), most) as upload:
+        yield await upload.read(http.stream())
 
 
 def _refuse(refusal: Refusal) -> Response:

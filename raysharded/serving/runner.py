@@ -24,11 +24,11 @@ from raysharded.config import PATH_SETTINGS, ServeOptions, existing_path
 from raysharded.errors import RayShardedError, summary
 from raysharded.launch import Blueprint
 from raysharded.serving import access, listeners
+from raysharded.serving.admission import MAX_BODY_BYTES
 from raysharded.serving.application import Application
 from raysharded.serving.deployment import APP, bind, check_adapter_root
 from raysharded.serving.peers import Notes
 from raysharded.serving.rpc import SERVICER
-from raysharded.serving.service import MAX_BODY_BYTES
 from raysharded.terminal import progress_bar
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,10 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]
             grpc_port = listeners.claim_ports(options, claims, shared)
         access.warn_if_open(options)
         tidy = tidy or shared or joins
-        with _application(options, grpc_port, tidy, own_serve=not running) as application:
+        identity = uuid.uuid4().hex
+        # The replicas load the commits whose files are here now.
+        blueprint.checkpoint.locate.propose(Notes(identity).agree)
+        with _application(options, identity, grpc_port, tidy, not running) as application:
             yield application
 
 
@@ -94,9 +97,9 @@ def _connect(address: str | None, host: str, grpc_port: int | None) -> None:
 
 @contextmanager
 def _application(
-    options: ServeOptions, grpc_port: int | None, tidy: bool, own_serve: bool
+    options: ServeOptions, identity: str, grpc_port: int | None, tidy: bool, own_serve: bool
 ) -> Iterator[Application]:
-    application, identity = None, uuid.uuid4().hex
+    application = None
     try:
         with progress_bar("Starting Ray Serve"):
             application = Application(_deploy(options, grpc_port, identity), identity, options)

@@ -40,7 +40,7 @@ def status(service: Service) -> dict[str, Any]:
         "trouble": engine.trouble,
         "weights": plan.storage.label,
         "max_context": plan.limits.context,
-        "chat": bool(runtime.tokenizer and runtime.tokenizer.has_chat_template),
+        "chat": runtime.prompts.can_chat,
         "adapters": runtime.adapters.names,
         "stages": stages,
         "running": len(engine.scheduler.running),

@@ -16,8 +16,6 @@ from raysharded.errors import summary
 
 log = logging.getLogger(__name__)
 
-ALLOCATOR_ENV = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
-
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _PROBE_BYTES = 32 * 2**20
 

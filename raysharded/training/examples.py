@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import logging
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import datetime
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from raysharded.config import TrainOptions
-from raysharded.engine.prompts import PromptReader
-from raysharded.engine.templates import alpaca
 from raysharded.errors import InputError
 from raysharded.terminal import OnProgress
+from raysharded.tokenization.prompts import PromptReader, Rendered, instruction_messages
 from raysharded.training.rows import Chat, Instruction, Pair, Row, Sample, Text, Tokens
-from raysharded.training.turns import render_turn
+from raysharded.training.turns import Turn, render_turn, without_end
 
 log = logging.getLogger(__name__)
 
+# Tokenizing takes hundreds of bytes per character, so a call gets about this many.
 _SLICE = 2**18
+_BATCH_ROWS = 1024
+_as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 class Example(NamedTuple):
@@ -30,162 +36,235 @@ class Example(NamedTuple):
 
 
 def count_targets(examples: list[Example]) -> int:
-    return sum(int(example.counted.sum()) for example in examples)
+    return sum(int(np.count_nonzero(example.counted)) for example in examples)
 
 
 @dataclass
 class Encoded:
-    examples: list[Example] = field(default_factory=list)
+    """A dataset's examples, end to end, so that they pass between processes in a few pieces."""
+
+    rows: int
+    rows_hash: str
+    has_instructions: bool
+    has_chats: bool
+    tokens: array[int] = field(default_factory=lambda: array("i"))
+    counted: bytearray = field(default_factory=bytearray)
+    lengths: array[int] = field(default_factory=lambda: array("i"))
     cut: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """Where those rows are."""
 
+    @cached_property
+    def examples(self) -> list[Example]:
+        tokens, counted = np.frombuffer(self.tokens, np.int32), np.frombuffer(self.counted, bool)
+        bounds = pairwise(accumulate(self.lengths, initial=0))
+        return [Example(tokens[start:stop], counted[start:stop]) for start, stop in bounds]
 
+
+class _Whole(NamedTuple):
+    """An example before it is cut."""
+
+    ids: list[int]
+    counted: bytes
+
+
+@dataclass
+class _Work:
+    """A row on its way."""
+
+    where: str
+    sample: Sample
+    turns: Iterator[Turn]
+    found: list[_Whole] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Encoder:
-    def __init__(
-        self,
-        reader: PromptReader,
-        end_tokens: frozenset[int],
-        options: TrainOptions,
-        today: datetime,
-    ) -> None:
-        """The reader's context is the cutoff."""
-        self._reader, self._end_tokens, self._options = reader, end_tokens, options
-        self._cutoff, self._today = reader.context, today
+    reader: PromptReader
+    """Its context is the cutoff."""
+    options: TrainOptions
 
     def encode(self, rows: list[Row], on_progress: OnProgress | None = None) -> Encoded:
-        encoded = Encoded()
-        for done, (where, sample) in enumerate(rows, 1):
-            try:
-                whole = list(self._whole(sample))
-            except InputError as error:
-                raise InputError(f"{where}: {error}") from None
-            kept = [example for example in map(self._fit, whole) if example.counted.any()]
-            encoded.examples += kept
-            if not kept:
-                encoded.skipped.append(where)
-            elif any(len(ids) > self._cutoff for ids, _ in whole):
-                encoded.cut.append(where)
-            if on_progress and done % 64 == 0:
-                on_progress(done, len(rows))
+        kinds = {type(row.sample) for row in rows}
+        encoded = Encoded(len(rows), _hash(rows), Instruction in kinds, Chat in kinds)
+        for start in range(0, len(rows), _BATCH_ROWS):
+            for work in self._tokenize(rows[start : start + _BATCH_ROWS]):
+                self._add(work, encoded)
+            if on_progress:
+                on_progress(min(start + _BATCH_ROWS, len(rows)), len(rows))
         return encoded
 
-    def _fit(self, whole: Tokens) -> Example:
-        tokens, counted = np.array(whole.ids, np.int32), np.array(whole.counted, bool)
-        if self._options.train_on_prompt and self._options.data_type != "gpt4all":
-            counted[:] = True
-        kept: slice | np.ndarray = slice(self._cutoff)
-        if self._options.truncate == "left" and len(tokens) > self._cutoff:
-            tokenizer = self._reader.tokenizer
-            start = int(tokenizer is not None and tokens[0] == tokenizer.start_token)
-            kept = np.r_[:start, len(tokens) - self._cutoff + start : len(tokens)]
-        tokens, counted = tokens[kept], counted[kept]
-        counted[:1] = False
-        # Nothing is learned from what follows the last target.
-        length = np.flatnonzero(counted).max(initial=-1) + 1
-        return Example(tokens[:length].copy(), counted[:length].copy())
+    def _tokenize(self, rows: list[Row]) -> list[_Work]:
+        """All first turns go to the tokenizer together, then all second ones, and so on."""
+        every = going = [_Work(where, sample, self._turns(sample)) for where, sample in rows]
+        self._tokenize_texts(every)
+        while going:
+            later: list[_Work] = []
+            for batch in self._next_turns(going):
+                self._answer(batch)
+                later += (work for work, _ in batch if not self._is_past_cutoff(work))
+            going = later
+        return every
 
-    def _whole(self, sample: Sample) -> Iterator[Tokens]:
+    def _turns(self, sample: Sample) -> Iterator[Turn]:
+        reader = self.reader
+        if isinstance(sample, Instruction) and reader.format.instructions == "chat":
+            asked = instruction_messages(sample.instruction, sample.input, sample.system)
+            answer = {"role": "assistant", "content": sample.output}
+            sample = Chat([*asked, answer], [len(asked)] if sample.output.strip() else [], None)
         match sample:
-            case Tokens(ids, _):
-                self._reader.check_ids(ids)
-                yield sample
-                return
-            case Instruction(instruction, context, output) if output.strip():
-                prompt = alpaca(instruction, context, self._options.template == "llmtune")
-                found = [self._answered(prompt, output)]
+            case Instruction(instruction, context, output, system) if output.strip():
+                message = {"role": "assistant", "content": without_end(reader, output)}
+                escaped = reader.template.escape_message(message)["content"]
+                yield Turn(reader.render_instruction(instruction, context, system), escaped)
             case Pair(prompt, completion) if completion.strip():
-                gpt4all = self._options.data_type == "gpt4all"
-                found = [(self._gpt4all if gpt4all else self._answered)(prompt, completion)]
-            case Text(text) if text.strip():
-                found = self._windows(text)
+                joint = "\n" if self.options.data_type == "gpt4all" else ""
+                yield Turn(Rendered(prompt + joint, True), completion)
             case Chat():
-                found = self._turns(sample)
-            case _:
-                return
-        for tokens in found:
-            self._reader.check_ids(tokens.ids)
-            yield tokens
+                yield from (render_turn(reader, sample, turn) for turn in sample.answers)
 
-    def _answered(self, prompt: str, answer: str) -> Tokens:
-        before = self._encode(prompt, special_tokens=True)
-        return _joined(before, self._ended(self._after(prompt, before, answer, True)))
+    def _next_turns(self, going: list[_Work]) -> Iterator[list[tuple[_Work, Turn]]]:
+        batch, size = [], 0
+        for work in going:
+            try:
+                turn = next(work.turns, None)
+            except InputError as error:
+                raise InputError(f"{work.where}: {error}") from None
+            if turn:
+                batch.append((work, turn))
+                size += len(turn.prompt.text) + len(turn.answer)
+            if batch and (size > _SLICE or work is going[-1]):
+                yield batch
+                batch, size = [], 0
 
-    def _gpt4all(self, prompt: str, answer: str) -> Tokens:
-        before = self._encode(f"{prompt}\n", special_tokens=True)
-        after = self._ended(self._after(f"{prompt}\n", before, answer, True))
-        if len(before) > (half := max(self._cutoff // 2, 2)):
-            before = before[: half - 1] + before[-1:]
-        return _joined(before, after)
-
-    def _windows(self, text: str) -> list[Tokens]:
-        """A long text is not cut but divided. Windows overlap by a token, so each is predicted."""
-        ids: list[int] = []
-        at = 0
-        while at < len(text):  # Tokenizing takes hundreds of bytes per character.
-            stop = at + _SLICE
-            if stop < len(text):
-                stop = text.rfind("\n", at + _SLICE // 2, stop) + 1 or stop
-            ids += self._alone(text[at:stop]) if at else self._encode(text[:stop], True)
-            at = stop
-        ids = self._ended(ids)
-        starts = range(0, len(ids) - 1, self._cutoff - 1)
-        return [_joined([], ids[start : start + self._cutoff]) for start in starts]
-
-    def _turns(self, chat: Chat) -> list[Tokens]:
-        """One example, unless the template rewrites earlier turns, as when it drops thinking."""
-        tokenizer, found = self._reader.need_tokenizer(), list[Tokens]()
-        for turn in chat.answers:
-            prompt, answer, rendered = render_turn(tokenizer, chat, turn, self._today)
-            before = self._encode(prompt, special_tokens=False)
-            after = self._after(prompt, before, answer, special_tokens=False)
-            ends = [place for place, token in enumerate(after) if token in self._end_tokens]
-            after = after[: ends[-1] + 1] if ends and rendered else self._ended(after)
-            tokens = _joined(before, after)
-            if found and before[: len(found[-1].ids)] == found[-1].ids:
+    def _answer(self, batch: list[tuple[_Work, Turn]]) -> None:
+        """A conversation is one example, unless the template rewrites earlier turns."""
+        tokenizer, pairs = (
+            self.reader.need_tokenizer(),
+            [(t.prompt.text, t.answer) for _, t in batch],
+        )
+        prompts = tokenizer.encode_batch([prompt for prompt, _ in pairs])
+        answers = tokenizer.encode_sequels(pairs)
+        for (work, turn), prompt, answer in zip(batch, prompts, answers, strict=True):
+            if turn.prompt.add_special_tokens:
+                prompt = tokenizer.with_start(prompt)
+            if self.options.data_type == "gpt4all" and isinstance(work.sample, Pair):
+                half = max(self.reader.context // 2, 2)
+                prompt = prompt[:-1][: half - 1] + prompt[-1:]
+            answer = self._up_to_end(answer) if turn.rendered else self._ended(answer)
+            earlier, found = b"", work.found
+            if found and prompt[: len(found[-1].ids)] == found[-1].ids:
                 earlier = found.pop().counted
-                tokens.counted[: len(earlier)] = earlier
-            found.append(tokens)
-            if len(tokens.ids) > self._cutoff and self._options.truncate == "right":
-                break
-        return found
+            found.append(
+                _Whole(prompt + answer, earlier.ljust(len(prompt), b"\0") + b"\1" * len(answer))
+            )
 
-    def _after(
-        self, prompt: str, before: list[int], answer: str, special_tokens: bool
-    ) -> list[int]:
-        together = self._encode(prompt + answer, special_tokens)
-        return together[len(before) :] if together[: len(before)] == before else self._alone(answer)
+    def _is_past_cutoff(self, work: _Work) -> bool:
+        return self.options.truncate == "right" and len(work.found[-1].ids) > self.reader.context
 
-    def _alone(self, text: str) -> list[int]:
-        """Without the space that some tokenizers put before a text."""
-        anchor, both = (self._encode(f"\n{each}", False) for each in ("", text))
-        return both[len(anchor) :] if both[: len(anchor)] == anchor else self._encode(text, False)
+    def _tokenize_texts(self, every: list[_Work]) -> None:
+        texts = []
+        for work in every:
+            if isinstance(sample := work.sample, Tokens):
+                work.found = [_Whole(sample.ids, bytes(sample.counted))]
+            elif isinstance(sample, Text) and sample.text.strip():
+                texts.append((work, _slices(sample.text)))
+        while texts:
+            tokenizer = self.reader.need_tokenizer()
+            sizes = accumulate(len(slices[0]) for _, slices in texts)
+            count = sum(size <= _SLICE for size in sizes)
+            batch, texts = texts[:count], texts[count:]
+            firsts = tokenizer.encode_batch([slices[0] for _, slices in batch])
+            for (work, slices), ids in zip(batch, firsts, strict=True):
+                for pair in pairwise(slices):
+                    ids += tokenizer.encode_sequels([pair])[0]
+                work.found = self._windows(self._ended(tokenizer.with_start(ids)))
+
+    def _windows(self, ids: list[int]) -> list[_Whole]:
+        """A long text is not cut but divided. Windows overlap by a token, so each is predicted."""
+        cutoff = self.reader.context
+        windows = (ids[start : start + cutoff] for start in range(0, len(ids) - 1, cutoff - 1))
+        return [_Whole(window, b"\1" * len(window)) for window in windows]
+
+    def _up_to_end(self, ids: list[int]) -> list[int]:
+        for place in reversed(range(len(ids))):
+            if ids[place] in self.reader.end_tokens:
+                return ids[: place + 1]
+        return self._ended(ids)
 
     def _ended(self, ids: list[int]) -> list[int]:
-        own = self._reader.need_tokenizer().end_token
-        end = min(self._end_tokens, default=None) if own is None else own
-        if end is None or not self._options.use_eos_token or ids[-1:] == [end]:
+        end = self._end_token
+        if end is None or not self.options.use_eos_token or ids[-1:] == [end]:
             return ids
         return [*ids, end]
 
-    def _encode(self, text: str, special_tokens: bool) -> list[int]:
-        return self._reader.need_tokenizer().encode(text, special_tokens)
+    @cached_property
+    def _end_token(self) -> int | None:
+        tokenizer = self.reader.need_tokenizer()
+        own = tokenizer.token_id(self.reader.format.named_tokens.get("eos_token"))
+        known = (end for end in (own, tokenizer.end_token) if end is not None)
+        return next(known, min(self.reader.end_tokens, default=None))
+
+    def _add(self, work: _Work, encoded: Encoded) -> None:
+        before = len(encoded.lengths)
+        for whole in work.found:
+            try:
+                self.reader.check_ids(whole.ids)
+            except InputError as error:
+                raise InputError(f"{work.where}: {error}") from None
+            ids, counted = self._fit(whole)
+            if ids:
+                encoded.tokens.extend(ids)
+                encoded.counted += counted
+                encoded.lengths.append(len(ids))
+        if len(encoded.lengths) == before:
+            encoded.skipped.append(work.where)
+        elif any(len(ids) > self.reader.context for ids, _ in work.found):
+            encoded.cut.append(work.where)
+
+    def _fit(self, whole: _Whole) -> _Whole:
+        (ids, counted), cutoff, options = whole, self.reader.context, self.options
+        if options.train_on_prompt and options.data_type != "gpt4all":
+            counted = b"\1" * len(ids)
+        if options.truncate == "left" and len(ids) > cutoff:
+            tokenizer = self.reader.tokenizer
+            start = int(tokenizer is not None and ids[0] == tokenizer.start_token)
+            rest = slice(start - cutoff, None)
+            ids, counted = ids[:start] + ids[rest], counted[:start] + counted[rest]
+        # Nothing is learned from what follows the last target.
+        counted = (b"\0" + counted[1:cutoff]).rstrip(b"\0")
+        return _Whole(ids[: len(counted)], counted)
 
 
-def _joined(prompt: list[int], answer: list[int]) -> Tokens:
-    return Tokens(prompt + answer, [False] * len(prompt) + [True] * len(answer))
+def _slices(text: str) -> list[str]:
+    slices, start = [], 0
+    while start < len(text):
+        stop = start + _SLICE
+        if stop < len(text):
+            stop = text.rfind("\n", start + _SLICE // 2, stop) + 1 or stop
+        slices.append(text[start:stop])
+        start = stop
+    return slices
 
 
-def report(encoded: Encoded, rows: int, cutoff: int) -> None:
+def _hash(rows: list[Row]) -> str:
+    """Checkpoints store it, so it leaves out empty fields, which a later release may add."""
+    digest = hashlib.sha256()
+    for _, sample in rows:
+        fields = {name: value for name, value in zip(sample._fields, sample, strict=True) if value}
+        digest.update(_as_json(fields).encode())
+    return digest.hexdigest()
+
+
+def report(encoded: Encoded, cutoff: int) -> None:
     """Say what became of the rows. Raises if nothing is left of them."""
     cut, skipped = encoded.cut, encoded.skipped
     why = f"no answer, or none within the --cutoff-len of {cutoff} tokens"
-    if not encoded.examples:
+    if not encoded.lengths:
         raise InputError(f"Nothing is left to learn: every row has {why}.")
-    tokens = sum(len(example.tokens) for example in encoded.examples)
     log.info(
         "%d rows give %d examples of %d tokens, of which %d count in the loss.",
-        *(rows, len(encoded.examples), tokens, count_targets(encoded.examples)),
+        *(encoded.rows, len(encoded.lengths), len(encoded.tokens), encoded.counted.count(1)),
     )
     if cut:
         log.warning("%d row(s) were cut to %d tokens. The first: %s.", len(cut), cutoff, cut[0])

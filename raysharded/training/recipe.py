@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from raysharded.checkpoint.adapter import Adapter
+from raysharded.checkpoint.adapter_notes import Notes
 from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import TrainOptions, existing_path, setting_error
-from raysharded.engine.prompts import PromptReader
 from raysharded.errors import InputError
 from raysharded.model.spec import ModelSpec
 from raysharded.planning.training import Needs
-from raysharded.terminal import OnProgress
+from raysharded.tokenization.prompts import PromptFormat, PromptReader
 from raysharded.training import batches, examples, lora
 from raysharded.training.journal import check_tensorboard
 from raysharded.training.output import Output
-from raysharded.training.rows import Instruction, Row
 from raysharded.training.snapshots import LogEntry, State, read_state
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,13 @@ USUAL_CUTOFF = 2048
 _SHAPE = ("lora_r", "lora_alpha", "target_modules")
 _FIXED_FOR_A_RUN = (*_SHAPE, "batch_size", "seed")
 _STORED = TrainOptions.model_fields.keys() - {"resume", "overwrite"}
+_SHAPING_EXAMPLES = (
+    *("cutoff_len", "truncate", "template", "train_on_prompt", "use_eos_token", "data_type"),
+    "val_set_size",
+)
+
+Tokenize = Callable[[examples.Encoder], examples.Encoded]
+"""Runs an encoder over the dataset's rows, in this process or in another."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +55,9 @@ class Wishes:
 
 class Recipe:
     def __init__(
-        self,
-        wishes: Wishes,
-        rows: list[Row],
-        model: Checkpoint,
-        output: Output,
-        on_progress: OnProgress | None = None,
+        self, wishes: Wishes, tokenize: Tokenize, model: Checkpoint, output: Output
     ) -> None:
-        self.model, self.output, self.rows = model, output, len(rows)
+        self.model, self.output = model, output
         self.tensorboard = wishes.tensorboard
         if self.tensorboard:
             check_tensorboard()
@@ -63,20 +65,20 @@ class Recipe:
         earlier = read_state(self.resumed) if self.resumed else None
         self.began = earlier.began if earlier else datetime.now().isoformat(timespec="seconds")
         self.start = self._open_start(wishes)
-        self.options = options = self._settle(wishes, earlier)
-        spec, start = model.spec, self.start
+        spec, start, reader = model.spec, self.start, model.prompts(model.spec.context)
+        inherited = model.format_of(start.prompt_format) if start else PromptFormat()
+        reader = reader.adapted(inherited) if inherited.chat_templates else reader
+        self.options = options = self._settle(wishes, earlier, reader)
         self.targets = lora.targets_of(start, spec) if start else lora.choose_targets(spec, options)
-        instructed = any(isinstance(row.sample, Instruction) for row in rows)
-        inherited = self.start.template if self.start else None
-        self.template = options.template if instructed else inherited
 
         self.cutoff = cutoff_for(model.spec, options)
-        reader = PromptReader(model.tokenizer, model.spec.vocabulary, self.cutoff)
+        used = replace(reader.format, instructions=options.template)
+        # Some templates print the date, which must not change when a run is resumed.
         today = datetime.fromisoformat(self.began)
-        self.encoded = examples.Encoder(reader, model.end_tokens, options, today).encode(
-            rows, on_progress
-        )
-        examples.report(self.encoded, self.rows, self.cutoff)
+        reader = replace(reader, context=self.cutoff, format=used, today=today)
+        self.encoded = tokenize(examples.Encoder(reader, options))
+        self.rows, self._learned = self.encoded.rows, _learned_format(inherited, used, self.encoded)
+        examples.report(self.encoded, self.cutoff)
         self.training, self.validation = batches.hold_out(
             self.encoded.examples, options.val_set_size, options.seed
         )
@@ -114,11 +116,33 @@ class Recipe:
     def base(self) -> str:
         return f"{self.model.name} ({self.model.storage.label})"
 
+    @property
+    def notes(self) -> Notes:
+        return Notes.of(self._learned, self.model.storage.quantization)
+
+    @property
+    def began_on(self) -> Quantization | None:
+        """How dense weights were held for the run, or the adapter, that this one goes on from."""
+        origin = self.earlier or self.start
+        return origin.quantization if origin else None
+
+    def check_weights(self) -> None:
+        """Once it is settled how they are held."""
+        if not self.earlier or self.earlier.model == self.base:
+            return
+        then, now = self.earlier.quantization, self.model.storage.quantization
+        if then and now and str(then) != str(now) and not self.model.quantize_is_stated:
+            raise InputError(
+                f"{self.resumed} was trained on weights that were {then}, and these are {now}. "
+                f"Load the model with --quantize {then.method} to go on as it began."
+            )
+        log.warning("%s was trained on %s, not on %s.", self.resumed, self.earlier.model, self.base)
+
     def _open_start(self, wishes: Wishes) -> Adapter | None:
         start = self.resumed or wishes.start
         return Adapter.open(str(start), self.model.spec, self.model.files) if start else None
 
-    def _settle(self, wishes: Wishes, earlier: State | None) -> TrainOptions:
+    def _settle(self, wishes: Wishes, earlier: State | None, reader: PromptReader) -> TrainOptions:
         start, stated, shape = self.start, wishes.stated.stated, {}
         if earlier and wishes.start:  # Flags for these were passed over when the run began, too.
             shape = {name: earlier.settings.get(name) for name in _SHAPE}
@@ -130,9 +154,9 @@ class Recipe:
             if stated.keys() & _SHAPE:
                 log.warning("The rank, alpha and linears are those of %s.", start.where)
         usual = (
-            {"template": "alpaca-lora"},
+            {"template": "chat" if reader.format.chat_templates else "alpaca-lora"},
             wishes.defaults,
-            {"template": start and start.template},
+            {"template": start and start.prompt_format.instructions},
         )
         return TrainOptions.layered(*usual, earlier.settings if earlier else {}, stated, shape)
 
@@ -144,25 +168,50 @@ class Recipe:
                     f"{self.resumed} was trained with --{name.replace('_', '-')} {then}, which a "
                     "run cannot change. To start a new one from its weights, give it as --adapter.",
                 )
-        if earlier.data != self.data:
-            raise InputError(
-                f"{self.resumed} was trained on other examples: the dataset, the tokenizer or how "
-                "rows are cut has changed. To start anew from its weights, give it as --adapter."
-            )
+        self._check_examples(earlier)
         if len(earlier.log) > self.steps:
             raise InputError(f"{self.resumed} is past the {self.steps} step(s) that are asked for.")
-        if earlier.model != self.base:
-            log.warning("%s was trained on %s, not on %s.", self.resumed, earlier.model, self.base)
         if changed := [n for n, value in self.settings.items() if earlier.settings.get(n) != value]:
             log.info("From here on, with other settings for %s.", ", ".join(changed))
+
+    def _check_examples(self, earlier: State) -> None:
+        anew = "To start anew from its weights, give it as --adapter."
+        if earlier.data == self.data:
+            return
+        if earlier.rows not in (None, self.encoded.rows_hash):
+            raise InputError(
+                f"{self.resumed} was trained on other examples: the rows have changed. {anew}"
+            )
+        for name in _SHAPING_EXAMPLES:
+            if (then := earlier.settings.get(name)) != self.settings[name]:
+                raise setting_error(
+                    name,
+                    f"{self.resumed} was trained on other examples, made with "
+                    f"--{name.replace('_', '-')} {then}. {anew}",
+                )
+        unsure = "" if earlier.rows else " It has no record of its rows, so check --dataset."
+        log.warning(
+            "The rows give other tokens than %s was trained on. The run goes on with these.%s",
+            *(self.resumed, unsure),
+        )
+
+
+def _learned_format(
+    inherited: PromptFormat, used: PromptFormat, encoded: examples.Encoded
+) -> PromptFormat:
+    """How the new adapter is to be asked."""
+    form = used.instructions if encoded.has_instructions else inherited.instructions
+    if encoded.has_chats or form == "chat":
+        return replace(used, instructions=form or "chat")
+    return replace(inherited, instructions=form)
 
 
 def cutoff_for(spec: ModelSpec, options: TrainOptions) -> int:
     cutoff = options.cutoff_len or min(spec.context, USUAL_CUTOFF)
-    if cutoff > spec.context:
+    if cutoff > spec.longest_context:
         raise setting_error(
             "cutoff_len",
-            f"--cutoff-len {cutoff} is longer than the model's context, {spec.context}.",
+            f"--cutoff-len {cutoff} is longer than the model's context, {spec.longest_context}.",
         )
     return cutoff
 

@@ -17,17 +17,16 @@ from safetensors.numpy import load_file, save_file
 
 from raysharded.checkpoint.adapter import (
     CONFIG_FILE,
-    NOTES_FILE,
-    NOTES_VERSION,
     WEIGHTS_FILE,
     matrix_key,
 )
+from raysharded.checkpoint.adapter_notes import NOTES_FILE, Notes
 from raysharded.checkpoint.locate import read_versioned_json
-from raysharded.config import Template
+from raysharded.checkpoint.quantize import Quantization
 from raysharded.errors import InputError, summary
 from raysharded.model.trainable import Kind, Matrices
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 STATE_FILE = "state.json"
 MOMENTS: tuple[Kind, ...] = ("first_moment", "second_moment")
 ADAPTER_FILES = (WEIGHTS_FILE, NOTES_FILE, CONFIG_FILE)
@@ -45,18 +44,29 @@ class State:
     began: str
     settings: dict[str, Any]
     data: str
-    """A hash of the examples."""
+    """A hash of the examples' tokens."""
     loss_scale: float
     clean_steps: int
     log: list[LogEntry]
     """An entry for each step taken."""
+    rows: str | None = None
+    """A hash of the dataset's rows. Version 1 has none."""
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """Of dense weights. Version 1 tells it only here."""
+        found = re.search(
+            r"\((unquantized|nf4|fp4|int8|int4)(?: in groups of (\d+))?\)$", self.model
+        )
+        if found is None:
+            return None
+        method: Any = found[1].replace("unquantized", "none")
+        return Quantization(method, int(found[2] or 128))
 
 
-def write_adapter(
-    folder: Path, config: dict[str, Any], template: Template | None, weights: Matrices
-) -> None:
+def write_adapter(folder: Path, config: dict[str, Any], notes: Notes, weights: Matrices) -> None:
     _write_json(folder / CONFIG_FILE, config, indent=2)
-    _write_json(folder / NOTES_FILE, {"version": NOTES_VERSION, "template": template}, indent=2)
+    _write_json(folder / NOTES_FILE, notes.as_json(), indent=2)
     _write_matrices(folder / WEIGHTS_FILE, weights)
 
 

@@ -208,10 +208,9 @@ class Trainer:
             self._write_adapter(folder, self._read_weights())
             for kind in snapshots.MOMENTS:
                 snapshots.write_moment(folder, kind, self._crew.read(kind))
-            snapshots.write_state(
-                folder,
-                State(recipe.base, recipe.began, recipe.settings, recipe.data, *scale, self._log),
-            )
+            began = (recipe.base, recipe.began, recipe.settings, recipe.data)
+            state = State(*began, *scale, log=self._log, rows=recipe.encoded.rows_hash)
+            snapshots.write_state(folder, state)
         self._saved, self._saved_scale = step, scale
         self._checkpoint = self._output.checkpoints[-1]
 
@@ -220,4 +219,4 @@ class Trainer:
         config = lora.peft_config(
             model.spec, recipe.targets, model.name, self._options.lora_dropout
         )
-        snapshots.write_adapter(folder, config, recipe.template, weights)
+        snapshots.write_adapter(folder, config, recipe.notes, weights)

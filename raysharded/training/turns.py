@@ -2,45 +2,60 @@
 
 from __future__ import annotations
 
-from datetime import datetime
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from raysharded.checkpoint.tokenizer import Tokenizer
 from raysharded.errors import InputError
+from raysharded.tokenization import chat_template
+from raysharded.tokenization.prompts import PromptReader, Rendered
 from raysharded.training.rows import Chat
 
 _THINK, _THOUGHT = "<think>", "</think>"
 
 
 class Turn(NamedTuple):
-    prompt: str
+    prompt: Rendered
     answer: str
-    rendered: bool
+    rendered: bool = False
     """Whether the template wrote the answer, and so perhaps its end marker."""
 
 
-def render_turn(tokenizer: Tokenizer, chat: Chat, turn: int, today: datetime) -> Turn:
-    """Some templates print the date, which must not change when a run is resumed."""
-    if not tokenizer.has_chat_template:
+def render_turn(reader: PromptReader, chat: Chat, turn: int) -> Turn:
+    if not reader.format.chat_templates:
         raise InputError(
-            "This is a conversation, and the model has no chat template. Name a tokenizer that has "
-            "one with --tokenizer, or give instructions or prompts."
+            "This needs a chat template, and the model has no chat template. Name one with "
+            "--chat-template, or give instructions or prompts."
         )
+
+    def render(messages: list[dict[str, Any]], add_generation_prompt: bool) -> Rendered:
+        settings = (chat.tools, add_generation_prompt, False, chat.variables or {})
+        return reader.render_chat(chat_template.Chat(messages, *settings))
+
     message = chat.messages[turn]
-    prompt = tokenizer.render_chat(chat.messages[:turn], chat.tools, True, today=today)
-    through = tokenizer.render_chat(chat.messages[: turn + 1], chat.tools, False, today=today)
-    shared = len(commonprefix([prompt, through]))  # noqa: RUF071
-    written = through[shared:].rstrip()
+    message = message | {"content": without_end(reader, message["content"])}
+    prompt = render(chat.messages[:turn], True)
+    through = render([*chat.messages[:turn], message], False).text
+    continues = through.startswith(prompt.text)
+    shared = prompt.text if continues else commonprefix([prompt.text, through])  # noqa: RUF071
+    written = through[len(shared) :].rstrip()
     if calls := message.get("tool_calls"):
         if not all(str(call["function"].get("name")) in written for call in calls):
             raise InputError("The model's chat template leaves this row's tool calls out.")
         return Turn(prompt, written, rendered=True)
-    answer = _as_spoken(prompt, message)
+    answer = _as_spoken(prompt.text, reader.template.escape_message(message))
     # A template is made for past turns, from which it may drop the thinking.
-    if shared == len(prompt) and _squeezed(answer) in _squeezed(written):
+    if continues and (answer in written or _squeezed(answer) in _squeezed(written)):
         return Turn(prompt, written, rendered=True)
-    return Turn(prompt, answer, rendered=False)
+    return Turn(prompt, answer)
+
+
+def without_end(reader: PromptReader, answer: str) -> str:
+    """Datasets often spell out the end token, which would otherwise be learned as text."""
+    tokenizer, stripped = reader.need_tokenizer(), answer.rstrip()
+    for token in reader.end_tokens & tokenizer.special_tokens:
+        if stripped.endswith(end := tokenizer.piece(token)):
+            return stripped.removesuffix(end)
+    return answer
 
 
 def _as_spoken(prompt: str, message: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ _sym_db = _symbol_database.Default()
 
 
 DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
-    b'\n\x1draysharded/v1/inference.proto\x12\rraysharded.v1"\xb4\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12(\n\x08messages\x18\x04 \x03(\x0b\x32\x16.raysharded.v1.Message\x12)\n\x08sampling\x18\x05 \x01(\x0b\x32\x17.raysharded.v1.Sampling\x12\x13\n\x0bjson_schema\x18\x06 \x01(\t"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t"\xe4\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x17\n\nignore_eos\x18\t \x01(\x08H\x07\x88\x01\x01\x12\x15\n\x08logprobs\x18\n \x01(\rH\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\r \x01(\x01H\x0b\x88\x01\x01\x12:\n\nlogit_bias\x18\x0e \x03(\x0b\x32&.raysharded.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penalty"\xb6\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.raysharded.v1.Logprob\x12\x32\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1b.raysharded.v1.FinishReason\x12#\n\x05usage\x18\x05 \x01(\x0b\x32\x14.raysharded.v1.Usage"t\n\x07Logprob\x12\x0f\n\x07logprob\x18\x01 \x01(\x01\x12,\n\x03top\x18\x02 \x03(\x0b\x32\x1f.raysharded.v1.Logprob.TopEntry\x1a*\n\x08TopEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r"K\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x1b\n\x13omit_special_tokens\x18\x03 \x01(\x08"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r"\x13\n\x11ListModelsRequest":\n\x12ListModelsResponse\x12$\n\x06models\x18\x01 \x03(\x0b\x32\x14.raysharded.v1.Model"8\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xcd\x02\n\tInference\x12K\n\x08Generate\x12\x1e.raysharded.v1.GenerateRequest\x1a\x1f.raysharded.v1.GenerateResponse\x12S\n\x0eGenerateStream\x12\x1e.raysharded.v1.GenerateRequest\x1a\x1f.raysharded.v1.GenerateResponse0\x01\x12K\n\x08Tokenize\x12\x1e.raysharded.v1.TokenizeRequest\x1a\x1f.raysharded.v1.TokenizeResponse\x12Q\n\nListModels\x12 .raysharded.v1.ListModelsRequest\x1a!.raysharded.v1.ListModelsResponseb\x06proto3'
+    b'\n\x1draysharded/v1/inference.proto\x12\rraysharded.v1"\x88\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12(\n\x08messages\x18\x04 \x03(\x0b\x32\x16.raysharded.v1.Message\x12)\n\x08sampling\x18\x05 \x01(\x0b\x32\x17.raysharded.v1.Sampling\x12\x13\n\x0bjson_schema\x18\x06 \x01(\t\x12\x15\n\rstrict_schema\x18\x07 \x01(\x08\x12\x1b\n\x13omit_special_tokens\x18\x08 \x01(\x08\x12\x1e\n\x16\x63ontinue_final_message\x18\t \x01(\x08"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t"\xfc\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x17\n\nignore_eos\x18\t \x01(\x08H\x07\x88\x01\x01\x12\x15\n\x08logprobs\x18\n \x01(\rH\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\r \x01(\x01H\x0b\x88\x01\x01\x12:\n\nlogit_bias\x18\x0e \x03(\x0b\x32&.raysharded.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\x0f \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penalty"\xb6\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.raysharded.v1.Logprob\x12\x32\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1b.raysharded.v1.FinishReason\x12#\n\x05usage\x18\x05 \x01(\x0b\x32\x14.raysharded.v1.Usage"t\n\x07Logprob\x12\x0f\n\x07logprob\x18\x01 \x01(\x01\x12,\n\x03top\x18\x02 \x03(\x0b\x32\x1f.raysharded.v1.Logprob.TopEntry\x1a*\n\x08TopEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r"K\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x1b\n\x13omit_special_tokens\x18\x03 \x01(\x08"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r"\x13\n\x11ListModelsRequest":\n\x12ListModelsResponse\x12$\n\x06models\x18\x01 \x03(\x0b\x32\x14.raysharded.v1.Model"8\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xcd\x02\n\tInference\x12K\n\x08Generate\x12\x1e.raysharded.v1.GenerateRequest\x1a\x1f.raysharded.v1.GenerateResponse\x12S\n\x0eGenerateStream\x12\x1e.raysharded.v1.GenerateRequest\x1a\x1f.raysharded.v1.GenerateResponse0\x01\x12K\n\x08Tokenize\x12\x1e.raysharded.v1.TokenizeRequest\x1a\x1f.raysharded.v1.TokenizeResponse\x12Q\n\nListModels\x12 .raysharded.v1.ListModelsRequest\x1a!.raysharded.v1.ListModelsResponseb\x06proto3'
 )
 
 _globals = globals()
@@ -31,34 +31,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
     _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_options = b"8\001"
     _globals["_LOGPROB_TOPENTRY"]._loaded_options = None
     _globals["_LOGPROB_TOPENTRY"]._serialized_options = b"8\001"
-    _globals["_FINISHREASON"]._serialized_start = 1528
-    _globals["_FINISHREASON"]._serialized_end = 1623
+    _globals["_FINISHREASON"]._serialized_start = 1636
+    _globals["_FINISHREASON"]._serialized_end = 1731
     _globals["_GENERATEREQUEST"]._serialized_start = 49
-    _globals["_GENERATEREQUEST"]._serialized_end = 229
-    _globals["_MESSAGE"]._serialized_start = 231
-    _globals["_MESSAGE"]._serialized_end = 271
-    _globals["_SAMPLING"]._serialized_start = 274
-    _globals["_SAMPLING"]._serialized_end = 886
-    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_start = 659
-    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_end = 707
-    _globals["_GENERATERESPONSE"]._serialized_start = 889
-    _globals["_GENERATERESPONSE"]._serialized_end = 1071
-    _globals["_LOGPROB"]._serialized_start = 1073
-    _globals["_LOGPROB"]._serialized_end = 1189
-    _globals["_LOGPROB_TOPENTRY"]._serialized_start = 1147
-    _globals["_LOGPROB_TOPENTRY"]._serialized_end = 1189
-    _globals["_USAGE"]._serialized_start = 1191
-    _globals["_USAGE"]._serialized_end = 1271
-    _globals["_TOKENIZEREQUEST"]._serialized_start = 1273
-    _globals["_TOKENIZEREQUEST"]._serialized_end = 1348
-    _globals["_TOKENIZERESPONSE"]._serialized_start = 1350
-    _globals["_TOKENIZERESPONSE"]._serialized_end = 1387
-    _globals["_LISTMODELSREQUEST"]._serialized_start = 1389
-    _globals["_LISTMODELSREQUEST"]._serialized_end = 1408
-    _globals["_LISTMODELSRESPONSE"]._serialized_start = 1410
-    _globals["_LISTMODELSRESPONSE"]._serialized_end = 1468
-    _globals["_MODEL"]._serialized_start = 1470
-    _globals["_MODEL"]._serialized_end = 1526
-    _globals["_INFERENCE"]._serialized_start = 1626
-    _globals["_INFERENCE"]._serialized_end = 1959
+    _globals["_GENERATEREQUEST"]._serialized_end = 313
+    _globals["_MESSAGE"]._serialized_start = 315
+    _globals["_MESSAGE"]._serialized_end = 355
+    _globals["_SAMPLING"]._serialized_start = 358
+    _globals["_SAMPLING"]._serialized_end = 994
+    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_start = 767
+    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_end = 815
+    _globals["_GENERATERESPONSE"]._serialized_start = 997
+    _globals["_GENERATERESPONSE"]._serialized_end = 1179
+    _globals["_LOGPROB"]._serialized_start = 1181
+    _globals["_LOGPROB"]._serialized_end = 1297
+    _globals["_LOGPROB_TOPENTRY"]._serialized_start = 1255
+    _globals["_LOGPROB_TOPENTRY"]._serialized_end = 1297
+    _globals["_USAGE"]._serialized_start = 1299
+    _globals["_USAGE"]._serialized_end = 1379
+    _globals["_TOKENIZEREQUEST"]._serialized_start = 1381
+    _globals["_TOKENIZEREQUEST"]._serialized_end = 1456
+    _globals["_TOKENIZERESPONSE"]._serialized_start = 1458
+    _globals["_TOKENIZERESPONSE"]._serialized_end = 1495
+    _globals["_LISTMODELSREQUEST"]._serialized_start = 1497
+    _globals["_LISTMODELSREQUEST"]._serialized_end = 1516
+    _globals["_LISTMODELSRESPONSE"]._serialized_start = 1518
+    _globals["_LISTMODELSRESPONSE"]._serialized_end = 1576
+    _globals["_MODEL"]._serialized_start = 1578
+    _globals["_MODEL"]._serialized_end = 1634
+    _globals["_INFERENCE"]._serialized_start = 1734
+    _globals["_INFERENCE"]._serialized_end = 2067
 # @@protoc_insertion_point(module_scope)

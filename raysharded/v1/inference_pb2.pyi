@@ -20,19 +20,35 @@ FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("json_schema", "messages", "model", "prompt", "prompt_token_ids", "sampling")
+    __slots__ = (
+        "continue_final_message",
+        "json_schema",
+        "messages",
+        "model",
+        "omit_special_tokens",
+        "prompt",
+        "prompt_token_ids",
+        "sampling",
+        "strict_schema",
+    )
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    STRICT_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    OMIT_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: str
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     messages: _containers.RepeatedCompositeFieldContainer[Message]
     sampling: Sampling
     json_schema: str
+    strict_schema: bool
+    omit_special_tokens: bool
+    continue_final_message: bool
     def __init__(
         self,
         model: str | None = ...,
@@ -41,6 +57,9 @@ class GenerateRequest(_message.Message):
         messages: _Iterable[Message | _Mapping] | None = ...,
         sampling: Sampling | _Mapping | None = ...,
         json_schema: str | None = ...,
+        strict_schema: bool | None = ...,
+        omit_special_tokens: bool | None = ...,
+        continue_final_message: bool | None = ...,
     ) -> None: ...
 
 class Message(_message.Message):
@@ -64,6 +83,7 @@ class Sampling(_message.Message):
         "repetition_penalty",
         "seed",
         "stop",
+        "stop_token_ids",
         "temperature",
         "top_k",
         "top_p",
@@ -90,6 +110,7 @@ class Sampling(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     min_tokens: int
     temperature: float
@@ -104,6 +125,7 @@ class Sampling(_message.Message):
     presence_penalty: float
     frequency_penalty: float
     logit_bias: _containers.ScalarMap[int, float]
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(
         self,
         max_tokens: int | None = ...,
@@ -120,6 +142,7 @@ class Sampling(_message.Message):
         presence_penalty: float | None = ...,
         frequency_penalty: float | None = ...,
         logit_bias: _Mapping[int, float] | None = ...,
+        stop_token_ids: _Iterable[int] | None = ...,
     ) -> None: ...
 
 class GenerateResponse(_message.Message):

@@ -5,7 +5,7 @@ import grpc
 
 from raysharded.v1 import inference_pb2 as raysharded_dot_v1_dot_inference__pb2
 
-GRPC_GENERATED_VERSION = "1.86.0"
+GRPC_GENERATED_VERSION = "1.86.1"
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 

@@ -159,11 +159,10 @@ def test_on_fused_experts(tmp_path, family, targets):
         assert_matches(model, tuned, adapter="a")
 
 
-def test_a_named_file_and_a_trainer_s_checkpoint(tiny, saved, adapter):
-    (inner := adapter / "checkpoint-50").mkdir()
-    torch.save(load_file(adapter / WEIGHTS), inner / "pytorch_model.bin")
-    torch.save({}, inner / "adapter_model.bin")
-    with load_in_process(tiny, adapter={"a": inner / "pytorch_model.bin"}) as model:
+def test_a_named_file(tiny, saved, adapter):
+    torch.save(load_file(adapter / WEIGHTS), adapter / "pytorch_model.bin")
+    torch.save({}, adapter / "adapter_model.bin")
+    with load_in_process(tiny, adapter={"a": adapter / "pytorch_model.bin"}) as model:
         assert_matches(model, saved[1], adapter="a")
 
 
@@ -172,8 +171,8 @@ def test_tensors_that_the_config_does_not_target(tiny, adapter):
     assert "v_proj, which" in (text := refusal(tiny, adapter=adapter)) and "does not target" in text
 
 
-@pytest.mark.parametrize("name", ["adapter_model.bin", "pytorch_model.bin"])
-def test_as_older_tools_saved_it(tiny, saved, adapter, name):
+def test_as_older_tools_saved_it(tiny, saved, adapter):
+    name = "adapter_model.bin"
     tensors = load_file(adapter / WEIGHTS)
     torch.save(
         {k.replace(".weight", ".default.weight"): t for k, t in tensors.items()}, adapter / name

@@ -113,7 +113,8 @@ def test_older_spelling_of_rope_scaling(folder):
     config |= {"rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 2.0}}
     (folder / "config.json").write_text(json.dumps(config))
     spec = Blueprint(LoadOptions(model=folder)).checkpoint.spec
-    assert spec.context == 512
+    assert (spec.context, spec.longest_context) == (256, 512)
+    assert Blueprint(LoadOptions(model=folder, max_context=512)).plan().limits.context == 512
     assert spec.rotary.frequencies[4] == pytest.approx(0.1 / 2)
 
 

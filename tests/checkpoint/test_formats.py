@@ -223,6 +223,12 @@ def test_zero_points_of_later_gptqmodel(folder, quantizer, own_bits):
     assert_same_logits(folder, support.oracle_logits(load_oracle(twin), [5, 6, 7]))
 
 
+def test_zero_points_that_gptqmodel_spoilt_are_refused(folder):
+    pack_folder(folder, Packing("gptq", 3, 32), {UP: Packing("gptq", 4, 32)})
+    rewrite_zeros(folder, lambda _, words: words, sym=False, meta={"quantizer": "gptqmodel:7.1.0"})
+    assert "GPTQModel 7.0 to 7.3.1" in support.refusal(folder)
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("stored", ["the middle", "nothing", "gptqmodel's"])
 def test_symmetric_zero_points_are_the_middle_whatever_is_stored(folder, bits, stored):

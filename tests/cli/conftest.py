@@ -1,8 +1,8 @@
 import pytest
 
-from raysharded import ShardedModel
 from raysharded.cli import main
 from raysharded.launch import Blueprint
+from raysharded.runtime import Runtime
 
 
 @pytest.fixture
@@ -22,11 +22,11 @@ def run(capsys, monkeypatch):
 @pytest.fixture
 def requests(monkeypatch):
     """The text, sampling and adapter of every request that the command makes."""
-    seen, stream = [], ShardedModel.stream
+    seen, starter = [], Runtime.starter
 
-    def record(model, prompt, sampling, adapter):
-        seen.append((model._runtime.tokenizer.decode(prompt), sampling, adapter))
-        return stream(model, prompt, sampling, adapter=adapter)
+    def record(runtime, prompt, sampling, adapter, **settings):
+        seen.append((runtime.tokenizer.decode(prompt), sampling, adapter))
+        return starter(runtime, prompt, sampling, adapter, **settings)
 
-    monkeypatch.setattr(ShardedModel, "stream", record)
+    monkeypatch.setattr(Runtime, "starter", record)
     return seen

@@ -39,7 +39,7 @@ def test_generate_streams_a_chat(run, tiny, flags, settings):
         "generate", *loading, "--chat", "the", "--max-new-tokens", 20, "--seed", 1, *flags
     )
     with support.load_in_process(tiny) as model:
-        prompt = model._runtime.tokenizer.encode("<s>[the]:", special_tokens=False)
+        prompt = model._runtime.tokenizer.encode("<s>[the]:", add_special_tokens=False)
         [expected] = model.generate([prompt], Sampling(max_tokens=20, seed=1, **settings))
     assert (code, out) == (0, expected.text + "\n")
 

@@ -67,7 +67,7 @@ def test_a_config_file_serves_every_command_and_flags_win(run, tiny, tmp_path, m
         ("--dataset data.json --output out --steps 1 --epochs 1", "exclude each other"),
         ("--dataset data.json --output out --lr nan", "lr: "),
         ("--dataset data.json --output out --target-modules q_proj qv", "'qv'.* q_proj, k_proj"),
-        ("--dataset data.json --output out --cutoff-len 20", "Nothing is left"),
+        ("--dataset data.json --output out --cutoff-len 4", "Nothing is left"),
         ("--dataset data.json --output out --val-set-size 5", "leaves none"),
         ("--dataset data.json --output out --adapter /absent", "no folder /absent"),
         ("--dataset data.json --output out --resume_checkpoint absent", "no folder absent"),
@@ -156,7 +156,8 @@ def test_falcontunes_line(run, tmp_path, monkeypatch):
     )
     code, _, err = run(*line)
     assert code == 0, err
-    assert stored("alpaca_lora", "raysharded.json") == {"version": 1, "template": "llmtune"}
+    notes = stored("alpaca_lora", "raysharded.json")
+    assert (notes["version"], notes["template"], notes["quantize"]) == (2, "llmtune", "int8")
     assert (
         run(*line, "--lora_out_dir=./b/", "--resume_checkpoint", "alpaca_lora/checkpoint-2")[0] == 0
     )

@@ -112,7 +112,7 @@ def test_falcontune_samples_only_when_told(
     ],
 )
 def test_presets_have_the_real_models_sizes(name, billions, monkeypatch):
-    monkeypatch.delattr("raysharded.checkpoint.checkpoint.locate")
+    monkeypatch.delattr("raysharded.checkpoint.locate.locate")
     spec = Blueprint(LoadOptions(model=name, gpu_memory=[40, 40])).plan().footprint.spec
     linears = sum(linear.inputs * linear.outputs for linear in spec.linears())
     embedding = 0 if spec.tied else spec.vocabulary * spec.hidden
@@ -135,3 +135,18 @@ def test_an_interactive_chat_remembers_what_fits(run, tiny, requests, monkeypatc
     first = json.loads(out.splitlines()[0])["text"]
     assert [text for text, _, _ in requests] == ["[a]:", f"[a][{first}][b]:", f"[{'c' * 30}]:"]
     assert code == 0 and "oldest turn is forgotten" in err
+
+
+@pytest.mark.parametrize("named", ["{}", "{}/pytorch_model.bin", "mine={}"])
+def test_a_checkpoint_of_falcontune_serves_as_an_adapter(run, tiny, tmp_path, named):
+    tuned = support.save_adapter(tiny, tmp_path)
+    (inner := tmp_path / "checkpoint-50").mkdir()
+    torch.save(load_file(tmp_path / "adapter_model.safetensors"), inner / "pytorch_model.bin")
+    line = ["--lora_apply_dir", named.format(inner), "--prompt", "the", "--max_new_tokens", 8]
+    _, out, _ = run("generate", "--model", tiny, *line, "--ignore_eos", "--json")
+    prompt = [1, support.VOCABULARY["▁the"]]
+    assert json.loads(out)["token_ids"] == support.oracle_greedy(tuned, prompt, 8)
+
+
+def test_a_preset_that_cannot_run_is_refused_by_name(run):
+    assert "ALiBi" in run("generate", "--model", "falcon-rw-1b", "--prompt", "a")[2]

@@ -8,7 +8,7 @@ import pytest
 
 from raysharded.config import ServeOptions
 from raysharded.config.loading import KEY_VARIABLE
-from raysharded.serving.service import MAX_BODY_BYTES
+from raysharded.serving.admission import MAX_BODY_BYTES
 from tests.kubernetes import manifests
 from tests.kubernetes.manifests import container, environment, groups, serve_config
 

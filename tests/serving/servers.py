@@ -136,3 +136,4 @@ def in_process(model, **options):
         finally:
             server.should_exit = server.force_exit = True
             thread.join()
+            service.parse_pool.close()

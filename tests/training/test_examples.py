@@ -1,15 +1,17 @@
 """Which tokens a row becomes, and which of them count."""
 
+import shutil
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
 from transformers import AutoTokenizer
 
 from raysharded import InputError
-from raysharded.checkpoint.tokenizer import Tokenizer
-from raysharded.config import TrainOptions
-from raysharded.engine.prompts import PromptReader
-from raysharded.engine.templates import alpaca
+from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.config import LoadOptions, TrainOptions
+from raysharded.tokenization.alpaca import alpaca
+from raysharded.tokenization.prompts import PromptFormat
 from raysharded.training import examples
 from raysharded.training.files import numbered
 from raysharded.training.rows import check_rows
@@ -34,17 +36,19 @@ class Reader:
         self.inner.pad_token = self.inner.eos_token
         if template is not None:
             self.inner.chat_template = template
-        self.tokenizer = Tokenizer(self.inner)
+        self._reader = Checkpoint(LoadOptions(model=folder)).prompts(2048)
+        self.tokenizer = self._reader.tokenizer
 
-    def prompts(self, cutoff=2048):
-        return PromptReader(self.tokenizer, self.tokenizer.size, cutoff)
+    def prompts(self, cutoff=2048, template=None):
+        own = PromptFormat(
+            {"default": self.inner.chat_template} if self.inner.chat_template else {}
+        )
+        own = replace(own, instructions=template)
+        return replace(self._reader, context=cutoff, format=own, today=datetime(2020, 1, 2))
 
     def encode(self, *rows, cutoff=2048, **options):
-        ends = frozenset([self.tokenizer.end_token])
-        encoder = examples.Encoder(
-            self.prompts(cutoff), ends, TrainOptions(**options), datetime(2020, 1, 2)
-        )
-        return encoder.encode(check_rows(numbered(rows)))
+        reader = self.prompts(cutoff, options.get("template"))
+        return examples.Encoder(reader, TrainOptions(**options)).encode(check_rows(numbered(rows)))
 
     def counted(self, example):
         return self.inner.decode(example.tokens[example.counted])
@@ -69,7 +73,7 @@ def test_so_they_do_with_a_real_template(smollm):
         {"messages": [*CHAT[1:4], CHAT[4] | {"weight": 0}, *CHAT[5:]]}
     ).examples
     assert reader.counted(example) == "Hello.<|im_end|>Just so!<|im_end|>"
-    prompt = reader.prompts().read_chat(CHAT[1:6])
+    prompt = reader.prompts().read(CHAT[1:6])
     assert example.tokens[: len(prompt)].tolist() == prompt
 
 
@@ -78,7 +82,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_an_example_per_answer(tiny
     found = reader.encode({"messages": CHAT}).examples
     assert list(map(reader.counted, found)) == ["Hello.</s>", "Four</s>", "Just so!</s>"]
     for example, turn in zip(found, (2, 4, 6), strict=True):
-        assert example.tokens[~example.counted].tolist() == reader.prompts().read_chat(CHAT[:turn])
+        assert example.tokens[~example.counted].tolist() == reader.prompts().read(CHAT[:turn])
 
 
 OPENS = TURNS.replace("'<s>assistant\n'", "'<s>assistant\n<think>\n'")
@@ -159,11 +163,11 @@ def test_long_and_empty_rows_are_counted(reader, logged):
     rows = [{"prompt": prompt, "completion": completion} for prompt, completion in texts]
     encoded = reader.encode(*rows, cutoff=10)
     assert list(map(reader.counted, encoded.examples)) == ["b</s>", "b" * 8]
-    examples.report(encoded, 4, 10)
+    examples.report(encoded, 10)
     assert "1 row(s) were cut to 10 tokens. The first: The dataset, row 2" in logged.text
     assert "2 row(s) were skipped" in logged.text
     with pytest.raises(InputError, match="Nothing is left"):
-        examples.report(reader.encode(*rows[2:], cutoff=10), 2, 10)
+        examples.report(reader.encode(*rows[2:], cutoff=10), 10)
 
     older = {"truncate": "left", "train_on_prompt": True, "cutoff": 10}
     [example] = reader.encode(rows[2], **older).examples
@@ -179,3 +183,57 @@ def test_a_long_text_is_divided_and_none_of_it_lost(reader, monkeypatch):
     assert max(len(example.tokens) for example in encoded.examples) == 16
     predicted = [token for example in encoded.examples for token in example.tokens[example.counted]]
     assert (predicted, encoded.cut) == ([*reader.tokenizer.encode(text)[1:], 2], [])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "<s>the a</s>"},
+        {"prompt": "<s>the", "completion": " a</s>"},
+        {"instruction": "the", "output": "a</s>"},
+    ],
+)
+@pytest.mark.parametrize("adds_end", [False, True])
+def test_one_start_token_and_one_end_token(tiny, tmp_path, row, adds_end):
+    inner = AutoTokenizer.from_pretrained(folder := shutil.copytree(tiny, tmp_path / "model"))
+    inner.add_bos_token, inner.add_eos_token = True, adds_end
+    inner.save_pretrained(folder)
+    [(tokens, counted)] = Reader(folder).encode(row).examples
+    assert tokens[0] == 1 and tokens[-1] == 2 and not {1, 2} & set(tokens[1:-1].tolist())
+    assert inner.decode(tokens[counted]).endswith("a</s>")
+
+
+def test_an_instruction_s_system_text_and_a_row_s_variables_are_used(tiny):
+    reader = Reader(tiny, "{{ mood }}" + TURNS)
+    row = {"system": "Be brief.", "instruction": "Add", "input": "1", "output": "2"}
+
+    def prompt(row, **options):
+        [example] = reader.encode(row, **options).examples
+        return reader.inner.decode(example.tokens[~example.counted]).replace("> ", ">")
+
+    assert prompt(row) == f"<s>Be brief.\n\n{alpaca('Add', '1')}"
+    assert prompt(row, template="chat") == (
+        "<s>system\nBe brief.</s>\n<s>user\nAdd\n\n1</s>\n<s>assistant\n"
+    )
+    assert prompt({"messages": CHAT[1:3], "chat_template_kwargs": {"mood": "b"}}).startswith("b<s>")
+
+
+def test_rows_are_tokenized_in_batches_with_progress(reader, monkeypatch):
+    rows = [{"instruction": f"Say {n}.", "output": str(n)} for n in range(1500)]
+    rows[7:9] = {"messages": CHAT}, {"text": "the a"}
+    alone = [reader.encode(row).examples for row in rows[:20]]
+    calls, progress, batch = [], [], reader.tokenizer.encode_batch
+    monkeypatch.setattr(reader.tokenizer, "encode_batch", lambda t: calls.append(t) or batch(t))
+    encoder = examples.Encoder(reader.prompts(), TrainOptions())
+    encoded = encoder.encode(check_rows(numbered(rows)), lambda *done: progress.append(done))
+    assert len(calls) < 30 and progress == [(1024, 1500), (1500, 1500)]
+    for [one], together in zip(alone, encoded.examples, strict=False):
+        assert [part.tolist() for part in one] == [part.tolist() for part in together]
+
+
+def test_the_hash_of_rows_is_a_stored_format(reader):
+    rows = [{"instruction": "a", "output": "b"}, {"messages": CHAT[1:3]}, {"input_ids": [1, 5]}]
+    assert (
+        reader.encode(*rows).rows_hash
+        == "6ffa5da00210fcd8b46fa69455c89052ccd250bf581035f729527fe4a98e3b74"
+    )

@@ -230,8 +230,8 @@ def test_nothing_is_overwritten_unasked(model, unbroken, tmp_path):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("state.json", {"version": 2}, "version 2; this release reads 1"),
-        ("raysharded.json", {"version": 2}, "version 2; this release reads 1"),
+        ("state.json", {"version": 3}, "version 3; this release reads up to 2"),
+        ("raysharded.json", {"version": 3}, "version 3; this release reads up to 2"),
         ("state.json", {"log": [{"step": 2, "loss": 1}]}, "damaged"),
         ("second_moment.safetensors", None, "damaged.*the one before"),
         ("adapter_model.safetensors", None, "damaged.*the one before"),

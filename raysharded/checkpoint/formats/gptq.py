@@ -51,6 +51,8 @@ class Gptq(Format):
             size, order = base.grouping(matrix, "g_idx", groups)
         else:
             size, order = base.group_size(matrix, "scales", groups, settings.group_size), None
+        if bits != settings.bits == 3 and not settings.symmetric and settings.gptq_version != 2:
+            _refuse_spoilt_zeros(matrix, settings)
         encoding, version = Encoding(bits, size, scale_dtype, torch.uint8), settings.gptq_version
         return cls(encoding, order, version or 1, _subtracted(bits, settings), settings.symmetric)
 
@@ -84,6 +86,15 @@ def _subtracted(bits: int, settings: Settings) -> tuple[int, ...] | None:
         if writer < (7,):
             return _MISALIGNED_ONES
     return _ONES.get(bits)
+
+
+def _refuse_spoilt_zeros(matrix: Matrix, settings: Settings) -> None:
+    if (7,) <= (settings.gptqmodel or ()) < (7, 3, 2):
+        raise matrix.refusal(
+            "qzeros",
+            "has other bits than its 3-bit model, and GPTQModel 7.0 to 7.3.1 saved such zero "
+            "points wrongly. Quantize the model again with a later release",
+        )
 
 
 def _is_uniform(words: Tensor) -> bool:

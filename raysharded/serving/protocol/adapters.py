@@ -5,34 +5,23 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from raysharded.config import AdapterName, Location, setting_error
-from raysharded.serving.protocol.exchange import Body, Json, parse_object
+from raysharded.config import setting_error
+from raysharded.serving.parsing.adapters import LoadRequest, UnloadRequest
+from raysharded.serving.parsing.bodies import Json
 from raysharded.serving.refusals import Refusal
 from raysharded.serving.service import Service
 from raysharded.serving.status import describe_model
 
 
-class _LoadRequest(Body):
-    lora_name: AdapterName
-    lora_path: Location
-
-
-class _UnloadRequest(Body):
-    lora_name: AdapterName
-    lora_path: Location | None = None
-
-
-def load(body: bytes, service: Service) -> Json:
-    root, request = need_root(service), _LoadRequest(**parse_object(body))
+def load(request: LoadRequest, service: Service) -> Json:
+    root = need_root(service)
     check_name(service, request.lora_name, "lora_name")
     runtime, path = service.working(), _inside(root, request.lora_path)
     service.roster.load(runtime, request.lora_name, str(path))
     return describe_model(service, request.lora_name)
 
 
-def unload(body: bytes, service: Service) -> Json:
-    need_root(service)
-    request = _UnloadRequest(**parse_object(body))
+def unload(request: UnloadRequest, service: Service) -> Json:
     service.roster.unload(service.working(), request.lora_name)
     return {"id": request.lora_name, "object": "model", "deleted": True}
 

@@ -1,118 +1,28 @@
-"""`/v1/chat/completions`"""
+"""Answers of `/v1/chat/completions`."""
 
 from __future__ import annotations
 
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
 
-from pydantic import Field
-
-from raysharded.config import MAX_LOGPROBS, setting_error
-from raysharded.engine.grammar import Grammars, grammar_of, json_rule
 from raysharded.engine.request import Output
-from raysharded.errors import InputError
-from raysharded.runtime import Runtime
-from raysharded.serving.protocol.conversation import Conversation, Function, Tool, need_style
-from raysharded.serving.protocol.exchange import (
-    Exchange,
-    GeneratingRequest,
-    Json,
-    parse_fields,
-    spell,
-    take_sampling,
-)
-from raysharded.serving.protocol.tool_styles import CallReader, ToolStyle
-from raysharded.serving.service import Service
+from raysharded.serving.parsing import chat
+from raysharded.serving.parsing.bodies import Json
+from raysharded.serving.parsing.tool_styles import CallReader
+from raysharded.serving.protocol.exchange import Exchange, spell
+from raysharded.serving.visit import Visit
 
 
-class ChatRequest(GeneratingRequest, Conversation):
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-
-    def chosen_tools(self) -> tuple[list[Tool], bool]:
-        """Those that the model may call, and whether it must."""
-        by_name = {tool.function.name: tool for tool in self.tools}
-        if len(by_name) < len(self.tools):
-            raise setting_error("tools", "Two tools have the same name.")
-        match self.tool_choice:
-            case "none":
-                return [], False
-            case "auto":
-                return self.tools, False
-            case "required" if self.tools:
-                return self.tools, True
-            case {"type": "function", "function": {"name": str(name)}} if name in by_name:
-                return [by_name[name]], True
-        raise setting_error(
-            "tool_choice",
-            "tool_choice must be 'none' or 'auto' or, with tools, 'required' or a function of "
-            f"theirs (got {self.tool_choice!r:.100}).",
-        )
-
-    def grammar(self, runtime: Runtime, style: ToolStyle | None) -> str | None:
-        (tools, required), answer = self.chosen_tools(), self.response_format.rule
-        if style is None:
-            return answer and grammar_of(answer)
-        if not (answer or required or any(tool.function.strict for tool in tools)):
-            return None
-        grammars, special = runtime.grammars, runtime.prompts.need_tokenizer().special_tokens
-        named = grammars.named_tokens()
-        return style.grammar(
-            {tool.function.name: _arguments_rule(tool.function, grammars) for tool in tools},
-            required,
-            several=self.parallel_tool_calls and isinstance(self.tool_choice, str),
-            answer=answer,
-            named=named,
-            asides=set(named.values()) - special,
-        )
-
-
-def _arguments_rule(function: Function, grammars: Grammars) -> str:
-    """The first of these that compiles. Models make arguments up if they may, so at first only
-    a schema that says so allows others than it lists."""
-    schema = {"type": "object"} | function.parameters
-    plain = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    candidates = [{"additionalProperties": False} | schema] * plain + [schema]
-    candidates += [] if function.strict else [{"type": "object"}]
-    *tried, last = (json_rule(candidate, function.strict) for candidate in candidates)
-    for rule in tried:
-        with suppress(InputError):
-            grammars.guide(grammar_of(rule))
-            return rule
-    return last
-
-
-class Chat(Exchange):
+class Chat(Exchange[chat.ParsedChat]):
+    parse = chat.parse
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: bytes, service: Service, runtime: Runtime) -> None:
-        fields = parse_fields(body)
-        wants_logprobs = fields.pop("logprobs", None)  # Here a switch, and not a count.
-        sampling, room = take_sampling(fields, None)
-        request = ChatRequest(**fields, logprobs=wants_logprobs)
-        if request.top_logprobs and not request.logprobs:
-            raise setting_error("top_logprobs", "top_logprobs needs logprobs to be true.")
-        if request.logprobs:
-            sampling = sampling.model_copy(update={"logprobs": request.top_logprobs})
-
-        super().__init__(request, sampling, service, runtime)
-        self._tokenizer = tokenizer = runtime.prompts.need_tokenizer()
-        tools, _ = request.chosen_tools()
-        text = request.render(tokenizer, request.tools if tools else [])
-        self._prompts = [runtime.prompts.read_rendered(text, room)]
-        style = need_style(tokenizer) if tools else None
-        tags = (tokenizer.added_tokens.get(tag) for tag in (style.tags if style else ()))
-        shown = frozenset(token for token in tags if token is not None)
-        self._ask(request.grammar(runtime, style), shown)
-
-        names = {tool.function.name for tool in tools}
+    def __init__(self, parsed: chat.ParsedChat, visit: Visit) -> None:
+        super().__init__(parsed, visit)
+        self._tokenizer, style = self._runtime.prompts.need_tokenizer(), parsed.style
         self._choices = [
-            _Choice(style.reader(names) if style else None, request.parallel_tool_calls)
-            for _ in range(request.n)
+            _Choice(style.reader(parsed.tools) if style else None, parsed.parallel_tool_calls)
+            for _ in range(parsed.n)
         ]
 
     def _whole_choice(self, index: int, output: Output) -> Json:

@@ -1,91 +1,51 @@
-"""`/v1/completions`"""
+"""Answers of `/v1/completions`."""
 
 from __future__ import annotations
 
 import codecs
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from raysharded.checkpoint.tokenizer import Tokenizer
-from raysharded.config import setting_error
-from raysharded.engine.grammar import grammar_of
-from raysharded.engine.prompts import Prompt
 from raysharded.engine.request import Output
-from raysharded.runtime import Runtime
-from raysharded.serving.protocol.exchange import (
-    Exchange,
-    GeneratingRequest,
-    Json,
-    parse_fields,
-    spell,
-    take_sampling,
-)
-from raysharded.serving.service import Service, Visit
+from raysharded.serving.parsing import completions
+from raysharded.serving.parsing.bodies import Json
+from raysharded.serving.protocol.exchange import Exchange, spell
+from raysharded.serving.visit import Visit
 from raysharded.stage.messages import Logprob
-
-MAX_PROMPTS = 256
-MAX_ANSWERS = 1024
-MAX_ECHOED = 2**20
-_DEFAULT_MAX_TOKENS = 16
+from raysharded.tokenization.tokenizer import Tokenizer
 
 
-class CompletionRequest(GeneratingRequest):
-    echo: bool = False
-    best_of: int | None = None
-
-
-class Completion(Exchange):
+class Completion(Exchange[completions.ParsedCompletion]):
+    parse = completions.parse
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: bytes, service: Service, runtime: Runtime) -> None:
-        fields = parse_fields(body)
-        prompts = _as_prompts(fields.pop("prompt", None))
-        # With `echo`, that is how a text is scored.
-        most = fields.get("max_completion_tokens", fields.get("max_tokens"))
-        silent = type(most) is int and most == 0
-        if silent:
-            fields["max_completion_tokens"] = 1
-        sampling, room = take_sampling(fields, _DEFAULT_MAX_TOKENS)
-        request = CompletionRequest(**fields)
-        if request.best_of not in (None, request.n):
-            raise setting_error("best_of", "best_of is not supported, unless it equals n.")
-        if len(prompts) * request.n > MAX_ANSWERS:
-            raise setting_error("n", f"The number of prompts times n is over {MAX_ANSWERS}.")
-
-        super().__init__(request, sampling, service, runtime)
-        self._prompts = [runtime.prompts.read(prompt, 0 if silent else room) for prompt in prompts]
-        self._alternatives = sampling.logprobs
-        echoed = sum(map(len, self._prompts)) * request.n * (1 + (sampling.logprobs or 0))
-        if request.echo and echoed > MAX_ECHOED:
-            raise setting_error(
-                "echo",
-                f"With echo, prompt tokens times n times (1 + logprobs) is over {MAX_ECHOED}.",
-            )
-        self._echoes = [self._text_of(prompt) for prompt in prompts] if request.echo else None
+    def __init__(self, parsed: completions.ParsedCompletion, visit: Visit) -> None:
+        super().__init__(parsed, visit)
+        self._echoes, self._alternatives = parsed.echoes, parsed.sampling.logprobs
         self._scores: list[Output] = []
         self._begun: dict[int, _Offsets] = {}
-        if silent:
-            self._unasked = [Output("", [], "length")] * len(prompts) * request.n
-        else:
-            rule = request.response_format.rule
-            self._ask(rule and grammar_of(rule))
 
-    async def start(self, visit: Visit) -> None:
+    async def start(self) -> None:
         """Scoring comes first, and leaves the prompts in the prefix cache for the answers."""
-        if self._echoes and self._alternatives is not None:
-            scorer, count = self._runtime.scorer, self._alternatives
-            visit.start([scorer(prompt, count, self._adapter) for prompt in self._prompts])
+        parsed, visit, count = self._parsed, self._visit, self._alternatives
+        if self._echoes and count is not None:
+            scorer = self._runtime.scorer
+            visit.start(
+                [scorer(prompt.tolist(), count, parsed.adapter) for prompt in parsed.prompts]
+            )
             self._scores = await visit.outputs()
-        await super().start(visit)
+        if parsed.silent:
+            visit.start([])
+            self._unasked = [Output("", [], "length")] * len(parsed.prompts) * parsed.n
+        else:
+            await super().start()
 
     def _cached_tokens(self) -> int:
         return 0 if self._scores else super()._cached_tokens()
 
-    def _text_of(self, prompt: Prompt) -> str:
-        tokenizer = self._runtime.tokenizer
-        if isinstance(prompt, str):
-            return prompt
-        return tokenizer.decode(list(prompt), tokenizer.special_tokens) if tokenizer else ""
+    def _tabulated(self, pieces: list[tuple[int, Output]]) -> int:
+        new = (index for index, _ in pieces if self._scores and index not in self._begun)
+        echoed = sum(len(self._parsed.prompts[index // self._parsed.n]) for index in new)
+        return echoed + super()._tabulated(pieces)
 
     def _chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
         choice = self._whole_choice(index, piece)
@@ -98,12 +58,16 @@ class Completion(Exchange):
         if index not in self._begun:
             self._begun[index] = _Offsets(self._runtime.tokenizer)
             if self._echoes:
-                echo = self._echoes[index // self._n]
+                echo = self._echoes[index // self._parsed.n]
             if self._scores:
-                prompt = self._prompts[index // self._n]
+                prompt = self._parsed.prompts[index // self._parsed.n].tolist()
                 offsets = self._begun[index].in_prompt(prompt, echo)
                 tokens = prompt + tokens
-                logprobs = [None, *(self._scores[index // self._n].logprobs or ()), *logprobs]
+                logprobs = [
+                    None,
+                    *(self._scores[index // self._parsed.n].logprobs or ()),
+                    *logprobs,
+                ]
         table = None
         if self._alternatives is not None:
             offsets += self._begun[index].in_answer(output.token_ids)
@@ -164,16 +128,3 @@ class _Offsets:
         return (
             self._characters.decode(self._tokenizer.token_bytes(token)) if self._tokenizer else ""
         )
-
-
-def _as_prompts(prompt: Any) -> list[Prompt]:
-    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    prompts = prompt if several else [prompt]
-    if len(prompts) > MAX_PROMPTS:
-        raise setting_error("prompt", f"A request may have at most {MAX_PROMPTS} prompts.")
-    for one in prompts:
-        if not (isinstance(one, str) or (isinstance(one, list) and set(map(type, one)) <= {int})):
-            raise setting_error(
-                "prompt", "prompt is required: a string, a list of token ids, or a list of those."
-            )
-    return prompts

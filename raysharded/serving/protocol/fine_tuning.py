@@ -5,65 +5,39 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
-
-from pydantic import Field, StrictStr
+from typing import TypeVar
 
 from raysharded.config import TrainOptions, setting_error
 from raysharded.errors import InputError
-from raysharded.serving.job_records import FOLDER_NAME
 from raysharded.serving.jobs import Job, LiveJob
+from raysharded.serving.parsing.bodies import Json
+from raysharded.serving.parsing.jobs import JobReader, JobRequest
 from raysharded.serving.protocol.adapters import check_name, need_root
-from raysharded.serving.protocol.exchange import Body, Json, parse_fields
 from raysharded.serving.service import Service
-from raysharded.training.files import numbered
-from raysharded.training.recipe import Wishes
-from raysharded.training.rows import check_rows
+from raysharded.training.recipe import Tokenize, Wishes
 from raysharded.tuning import Tuning
 
 CANCEL_SECONDS = 30
+_READ_SECONDS = 900
 
 T = TypeVar("T")
 
-_FolderName = Annotated[StrictStr, Field(pattern=FOLDER_NAME)]
-_Number = Annotated[float, Field(gt=0)] | Literal["auto"]
-
-
-class _Hyperparameters(Body):
-    n_epochs: _Number = "auto"
-    batch_size: _Number = "auto"
-    learning_rate_multiplier: _Number = "auto"
-
-    @property
-    def settings(self) -> Json:
-        factor = self.learning_rate_multiplier
-        rate = factor if factor == "auto" else factor * TrainOptions().lr
-        given = {"epochs": self.n_epochs, "batch_size": self.batch_size, "lr": rate}
-        return {name: value for name, value in given.items() if value != "auto"}
-
-
-class _JobRequest(Body):
-    """Less the training settings."""
-
-    examples: list[Any] | None = None
-    model: StrictStr | None = None
-    name: _FolderName | None = None
-    suffix: _FolderName | None = None
-    hyperparameters: _Hyperparameters = _Hyperparameters()
-    training_file: Annotated[StrictStr, Field(max_length=512)] = ""
-    metadata: dict[str, Annotated[StrictStr, Field(max_length=512)]] | None = Field(
-        None, max_length=16
-    )
-
 
 def create(body: bytes, service: Service) -> Json:
-    root, runtime, identity = need_root(service), service.working(), service.jobs.new_id()
-    fields = parse_fields(body)
-    settings = {name: fields.pop(name) for name in fields.keys() & TrainOptions.model_fields}
-    request = _JobRequest(**fields)
-    options = TrainOptions.layered(request.hyperparameters.settings, settings)
-    if not request.examples:
-        raise setting_error("examples", "Put the rows in 'examples': this server stores no files.")
+    """The rows are read and tokenized in a worker."""
+    identity, worker = service.jobs.new_id(), service.parse_pool.job_worker()
+    call = partial(worker.call, seconds=_READ_SECONDS)
+    try:
+        request, options = call(JobReader.read, body)
+        return _start(service, identity, request, options, partial(call, JobReader.encode))
+    finally:
+        worker.kill()
+
+
+def _start(
+    service: Service, identity: str, request: JobRequest, options: TrainOptions, tokenize: Tokenize
+) -> Json:
+    root, runtime = need_root(service), service.working()
     name = request.name or request.suffix or identity
     check_name(service, name, "name")
     if (root / name).is_symlink():
@@ -75,11 +49,10 @@ def create(body: bytes, service: Service) -> Json:
         )
     start = service.adapter(request.model)
     wishes = Wishes(options, start=start and runtime.adapters.sources.get(start))
-    rows = check_rows(numbered(request.examples, "examples"))
     labels = {"name": name, "model": start or service.options.name}
     labels |= request.model_dump(include={"training_file", "metadata"})
     everywhere = partial(service.roster.load, runtime)
-    begin = partial(Tuning.of, runtime, wishes, rows, root / name, name, load=everywhere)
+    begin = partial(Tuning.of, runtime, wishes, tokenize, root / name, name, load=everywhere)
     job = service.jobs.start(identity, labels, begin)
     if service.draining:  # It began meanwhile.
         job.cancel()

@@ -46,7 +46,7 @@ def test_a_chat_is_its_template_completed(server, oracle):
         {"role": "user", "content": parts, "name": "someone"},
     ]
     tokenizer = server.service.runtime.tokenizer
-    prompt = tokenizer.encode("<s>[the][c][a\nb]:", special_tokens=False)
+    prompt = tokenizer.encode("<s>[the][c][a\nb]:", add_special_tokens=False)
     tokens = support.oracle_greedy(oracle, prompt, 8)
     table = support.oracle_logits(oracle, prompt + tokens)[len(prompt) - 1 : -1].log_softmax(-1)
     settings = {"temperature": 0, "ignore_eos": True, "logprobs": True, "top_logprobs": 3}
@@ -148,7 +148,7 @@ def test_blanks_cannot_go_on_for_ever(server):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logprobs": 5}, "logprobs"),
         ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
-        ({"store": True}, "store is not supported"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "exclude each other"),
         ({"echo": True}, "'echo' is not a known"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "not a variable"),
         ({"response_format": {"type": "json_schema"}}, "go together"),

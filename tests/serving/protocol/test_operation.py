@@ -88,8 +88,8 @@ def test_first_and_last_tokens_leave_at_once_and_others_merge_only_in_a_crowd(
     server, steps, monkeypatch, streams
 ):
     """Turns are made endless, so a chunk that waited for one would never come."""
-    monkeypatch.setattr("raysharded.serving.service._TURN_SECONDS", 3600)
-    monkeypatch.setattr("raysharded.serving.service._LONGEST_REST_SECONDS", 3600)
+    monkeypatch.setattr("raysharded.serving.visit._TURN_SECONDS", 3600)
+    monkeypatch.setattr("raysharded.serving.visit._LONGEST_REST_SECONDS", 3600)
     monkeypatch.setattr(server.service, "streams", streams - 1)
     body = ASK | {"stream": True, "max_tokens": 6, "ignore_eos": True}
     response, sizes = server.send("/v1/completions", body).getresponse(), []
@@ -133,7 +133,7 @@ def test_a_stalled_stage_fails_health_but_idleness_does_not(tiny, monkeypatch):
 
 
 def test_an_unexpected_error_is_logged_and_not_shown(server, monkeypatch, logged):
-    monkeypatch.setattr(server.service.runtime, "starter", lambda *_: {}["a secret"])
+    monkeypatch.setattr(server.service.runtime, "starter", lambda *_, **__: {}["a secret"])
     response = server.call("/v1/completions", ASK)
     assert response.status == 500 and "secret" not in response.text and "secret" in logged.text
 

@@ -10,7 +10,7 @@ from tests.serving import servers
 
 jsonschema = pytest.importorskip("jsonschema")
 
-from raysharded.serving.protocol.tool_styles import HERMES, LLAMA  # noqa: E402
+from raysharded.serving.parsing.tool_styles import HERMES, LLAMA  # noqa: E402
 
 TEMPLATE = (
     "<s>{% for t in tools or [] %}({{ t.function.name }}){% endfor %}"

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from raysharded.checkpoint.tokenizer import Tokenizer
 from raysharded.errors import InputError
+from raysharded.tokenization.chat_template import Chat
+from raysharded.tokenization.prompts import PromptReader
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _JSON = json.JSONDecoder(strict=False)
@@ -154,8 +155,8 @@ HERMES = ToolStyle(_TaggedReader, "arguments", (_OPEN, _CLOSE))
 LLAMA = ToolStyle(_BareReader, "parameters", ())
 
 
-@lru_cache(maxsize=4)
-def find_style(tokenizer: Tokenizer) -> ToolStyle | None:
+@lru_cache(maxsize=64)
+def find_style(reader: PromptReader) -> ToolStyle | None:
     """Told from how the template writes a call, since others share the tags but not the JSON."""
     function: dict[str, Any] = {"name": "probe", "description": "A probe."}
     tool = {**function, "parameters": {"type": "object", "properties": {}}}
@@ -165,7 +166,9 @@ def find_style(tokenizer: Tokenizer) -> ToolStyle | None:
         {"role": "assistant", "content": "", "tool_calls": [call]},
     ]
     with suppress(InputError):
-        text = tokenizer.render_chat(messages, [{"type": "function", "function": tool}], False)
+        text, _ = reader.render_chat(
+            Chat(messages, [{"type": "function", "function": tool}], False)
+        )
         dense = "".join(text.split())
         if _OPEN + '{"name":"probe","arguments":{"x":1}}' + _CLOSE in dense:
             return HERMES

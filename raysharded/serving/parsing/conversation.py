@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictStr, field_validator
 
-from raysharded.checkpoint.tokenizer import Tokenizer
 from raysharded.config import setting_error
-from raysharded.serving.protocol.exchange import Body, Json
-from raysharded.serving.protocol.tool_styles import ToolStyle, find_style
+from raysharded.serving.parsing.bodies import Body, Json
+from raysharded.serving.parsing.tool_styles import ToolStyle, find_style
+from raysharded.tokenization.chat_template import Chat
+from raysharded.tokenization.prompts import PromptReader, Rendered
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
@@ -97,9 +98,11 @@ class Tool(Body):
 
 
 class Conversation(Body):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     @field_validator("messages", mode="before")
@@ -112,19 +115,32 @@ class Conversation(Body):
             raise ValueError(f"they hold over {MAX_MESSAGES} tool calls")
         return messages
 
-    def render(self, tokenizer: Tokenizer, tools: list[Tool]) -> str:
-        if tools or any(message.tool_calls or message.role == "tool" for message in self.messages):
-            need_style(tokenizer)  # Another template would leave them out without a word.
-        return tokenizer.render_chat(
+    def render(self, reader: PromptReader, tools: list[Tool]) -> Rendered:
+        continues = self.continue_final_message
+        if (
+            continues
+            and self.add_generation_prompt
+            and "add_generation_prompt" in self.model_fields_set
+        ):
+            raise setting_error(
+                "continue_final_message",
+                "continue_final_message and add_generation_prompt exclude each other.",
+            )
+        chat = Chat(
             [message.for_template() for message in self.messages],
-            [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools] or None,
-            self.add_generation_prompt,
-            self.chat_template_kwargs,
+            [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools],
+            add_generation_prompt=self.add_generation_prompt and not continues,
+            continue_final_message=continues,
+            variables=self.chat_template_kwargs,
         )
+        if chat.uses_tools:
+            need_style(reader)  # Another template would leave them out without a word.
+        text, add_special_tokens = reader.render_chat(chat)
+        return Rendered(text, add_special_tokens or self.add_special_tokens)
 
 
-def need_style(tokenizer: Tokenizer) -> ToolStyle:
-    if style := find_style(tokenizer):
+def need_style(reader: PromptReader) -> ToolStyle:
+    if style := find_style(reader):
         return style
     raise setting_error(
         "tools", "This model's chat template has no tool calls in the Hermes or the Llama 3 style."

@@ -1,0 +1,52 @@
+"""Parse requests in worker processes, so that no body can hold up or crash the replica."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import TypeVar
+
+from raysharded.isolation import ForkServer, Pool, Worker
+from raysharded.serving.admission import SMALL_BODY_BYTES
+from raysharded.serving.parsing import jobs, worker
+from raysharded.serving.parsing.bodies import Models
+from raysharded.tokenization.prompts import PromptFormat, PromptReader
+
+T = TypeVar("T")
+
+Parse = Callable[[Models, bytes], T]
+
+PARSE_SECONDS = 30.0
+_WORKERS, _WORKERS_FOR_LARGE_BODIES = 4, 2
+_WORKER_BYTES, _BYTES_PER_TOKEN = 768 * 2**20, 1024
+_JOB_WORKER_BYTES = 4 * 2**30
+
+
+class ParsePool:
+    def __init__(self, name: str, reader: PromptReader) -> None:
+        """`name` and `reader` are the base model's."""
+        memory = _WORKER_BYTES + reader.context * _BYTES_PER_TOKEN
+        task = "Reading the request"
+        self._pool = Pool(worker.Readers, name, reader, task=task, size=_WORKERS, memory=memory)
+        self._large = asyncio.Semaphore(_WORKERS_FOR_LARGE_BODIES)
+        self._jobs: ForkServer | None = None
+
+    async def parse(
+        self, parse: Parse[T], body: bytes, context: int, adapters: Mapping[str, PromptFormat]
+    ) -> T:
+        async with self._large if len(body) > SMALL_BODY_BYTES else nullcontext():
+            given = (parse, body, context, dict(adapters))
+            return await self._pool.run(worker.Readers.parse, *given, seconds=PARSE_SECONDS)
+
+    def job_worker(self) -> Worker:
+        """Its state is a `JobReader`. Kill it afterwards."""
+        self._jobs = self._jobs or ForkServer(
+            jobs.JobReader, task="Reading the examples", memory=_JOB_WORKER_BYTES
+        )
+        return self._jobs.fork()
+
+    def close(self) -> None:
+        self._pool.close()
+        if self._jobs:
+            self._jobs.close()

@@ -1,0 +1,1 @@
+"""The one way from prompts, chats and training rows to tokens. It needs no PyTorch."""
