@@ -164,6 +164,8 @@ class Runtime:
                 run.end()
         finally:
             self.engine.close()
+            if "grammars" in vars(self):
+                self.grammars.close()
             self._fleet.close()
             self._supervisor.join()
 

@@ -162,10 +162,8 @@ class _Server:
             if state != b"R":
                 child.rested_at = ticks
             elif ticks - child.rested_at >= _MOST_BUSY_TICKS:
-                with suppress(OSError):  # Some sandboxes have no such policy.
+                with suppress(OSError):
                     os.setpriority(os.PRIO_PROCESS, pid, niceness)
-                    if niceness > 19:  # The end of the scale, and Ray's actors start at 15.
-                        os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
 
     def _become_worker(self, connection: socket.socket, server: int) -> NoReturn:
         code = 1

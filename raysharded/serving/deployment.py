@@ -1,6 +1,7 @@
 """The deployment: one replica owns one pipeline and answers HTTP and gRPC for it."""
 
 import asyncio
+import gc
 import logging
 import os
 import threading
@@ -124,6 +125,7 @@ class Server(Inference):
             runtime = blueprint.start(on_progress=on_progress)
             self.service.draining |= bool(self._peers.read(DRAINING_NOTE))
             self.service.attach(runtime)
+            gc.freeze()  # A full collection would walk all imported modules, and stop every stream.
             startup.ready = True
         except Exception as error:
             unexpected = RayShardedError(f"Loading failed: {summary(error)}")

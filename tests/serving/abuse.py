@@ -84,10 +84,13 @@ def grpc_messages():
 
 
 ECHO = {"prompt": [[5] * 1000] * 48, "echo": True, "logprobs": 20, "max_tokens": 0}
+SLOW_SCHEMA = {"type": "integer", "multipleOf": 2**30}
 ROW = {"instruction": "a", "output": "b"}
 CASES = {
+    "nothing": lambda: [lambda server: time.sleep(5)],
     "chained-defs": posts(CHAT, lambda: with_schema(chained_definitions(1000))),
-    "multiple-of": posts(CHAT, lambda: with_schema({"type": "integer", "multipleOf": 2**30})),
+    "multiple-of": posts(CHAT, lambda: with_schema(SLOW_SCHEMA)),
+    "multiple-of-16": posts(CHAT, lambda: with_schema(SLOW_SCHEMA), 16),
     "million-stops": posts(CHAT, lambda: HELLO | {"stop": [1] * 10**6}),
     "large-metadata": posts(CHAT, lambda: HELLO | {"metadata": [[]] * (14 * MIB // 3)}),
     "large-metadata-12": posts(CHAT, lambda: HELLO | {"metadata": [[]] * (14 * MIB // 3)}, 12),
@@ -117,13 +120,8 @@ class Bystander:
     def _stream(self):
         body = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "logprobs": 0}
         while not self._stop.is_set():
-            stream, last = (
-                self._server.openai.completions.create(
-                    model="tiny", prompt="a", stream=True, extra_body=body
-                ),
-                None,
-            )
-            for _ in stream:
+            last = None
+            for _ in self._server.send(COMPLETIONS, body | {"stream": True}).getresponse():
                 self.pause = max(self.pause, (now := time.monotonic()) - (last or now))
                 last = now
 

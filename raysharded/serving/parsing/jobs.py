@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictStr
@@ -49,7 +50,9 @@ class JobRequest(Body):
 class JobReader:
     """Keeps a job's rows in the worker, until the replica has said how to tokenize them."""
 
-    _rows: list[Row]
+    def __init__(self) -> None:
+        self._rows: list[Row] = []
+        gc.disable()  # The worker ends with the job's reading.
 
     def read(self, body: bytes) -> tuple[JobRequest, TrainOptions]:
         fields = parse_fields(body)

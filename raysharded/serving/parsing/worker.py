@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +25,8 @@ class Readers:
         self._reader = lru_cache(maxsize=256)(self._make_reader)
         for module in ("adapters", "chat", "completions", "rpc", "tokens"):
             import_module(f"{__package__}.{module}")
+        # Collecting makes millions of small lists slow to parse. A worker that grows is replaced.
+        gc.disable()
         with suppress(InputError):
             find_style(self._reader(base.context, None))
 
