@@ -19,8 +19,8 @@ from raysharded.errors import InputError
 from raysharded.launch import Blueprint
 from raysharded.runtime import Runtime
 from raysharded.tokenization.prompts import Prompt, is_chat
-from raysharded.training.examples import Encoder
 from raysharded.training.files import read_dataset
+from raysharded.training.parallel import encode_rows
 from raysharded.training.recipe import Wishes
 from raysharded.training.rows import check_rows
 from raysharded.training.trainer import OnStep, Trained
@@ -207,7 +207,7 @@ class ShardedModel:
             records = read_dataset(options, dataset)
         start = adapter and self._runtime.adapters.sources.get(str(adapter), str(adapter))
         wishes = Wishes(options, start=start or None, tensorboard=options.tensorboard)
-        tokenize = partial(Encoder.encode, rows=check_rows(records))
+        tokenize = partial(encode_rows, rows=check_rows(records))
         return Tuning.of(self._runtime, wishes, tokenize, output, name, on_step)
 
     def _starters(

@@ -16,9 +16,9 @@ from raysharded.config import FinetuneOptions, LoadOptions
 from raysharded.errors import InputError
 from raysharded.launch import Blueprint
 from raysharded.terminal import printable
-from raysharded.training.examples import Encoder
 from raysharded.training.files import Record, read_dataset
 from raysharded.training.output import Output
+from raysharded.training.parallel import encode_rows
 from raysharded.training.recipe import Recipe, Wishes
 from raysharded.training.rows import check_rows
 from raysharded.training.trainer import Trained
@@ -54,7 +54,7 @@ def _finetune_here(
         blueprint = Blueprint(loading.model_copy(update={"adapter": {}}))
         blueprint.open_local_weights()
         with logged_progress("Tokenizing", "rows") as report:
-            tokenize = partial(Encoder.encode, rows=rows, on_progress=report)
+            tokenize = partial(encode_rows, rows=rows, on_progress=report)
             recipe = Recipe(wishes, tokenize, blueprint.checkpoint, output)
         blueprint.follow(recipe.began_on, str(recipe.resumed or start))
         done = len(recipe.earlier_log)

@@ -46,11 +46,7 @@ class Grammars:
         """Run `work` on a thread, when its turn has come. Cancelling this ends the compiling."""
         return await run_cancellable(self._threads, lambda c: work(self._compiler(c)))
 
-    def guide(self, lark: str) -> Guide:
-        """Blocks, and cannot be cancelled."""
-        return self._threads.submit(lambda: self._compiler(Cancellation()).guide(lark)).result()
-
-    def named_tokens(self) -> dict[str, int]:
+    def _named_tokens(self) -> dict[str, int]:
         """Added tokens, such as `<think>`, that no text in a grammar matches, but only their id.
 
         The first call blocks until the vocabulary has been indexed.
@@ -65,7 +61,7 @@ class Grammars:
         self._workers.close()
 
     def _compiler(self, cancellation: Cancellation) -> Compiler:
-        return Compiler(self._workers, self.named_tokens(), cancellation)
+        return Compiler(self._workers, self._named_tokens(), cancellation)
 
 
 class Compiler:

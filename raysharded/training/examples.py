@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 # Tokenizing takes hundreds of bytes per character, so a call gets about this many.
 _SLICE = 2**18
 _BATCH_ROWS = 1024
+_HASH_BYTES = 16
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
@@ -43,16 +44,29 @@ def count_targets(examples: list[Example]) -> int:
 class Encoded:
     """A dataset's examples, end to end, so that they pass between processes in a few pieces."""
 
-    rows: int
-    rows_hash: str
-    has_instructions: bool
-    has_chats: bool
+    row_hashes: bytearray = field(default_factory=bytearray)
+    has_instructions: bool = False
+    has_chats: bool = False
     tokens: array[int] = field(default_factory=lambda: array("i"))
     counted: bytearray = field(default_factory=bytearray)
     lengths: array[int] = field(default_factory=lambda: array("i"))
     cut: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """Where those rows are."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.row_hashes) // _HASH_BYTES
+
+    @property
+    def rows_hash(self) -> str:
+        return hashlib.sha256(self.row_hashes).hexdigest()
+
+    def extend(self, later: Encoded) -> None:
+        self.has_instructions |= later.has_instructions
+        self.has_chats |= later.has_chats
+        for name in ("row_hashes", "tokens", "counted", "lengths", "cut", "skipped"):
+            getattr(self, name).extend(getattr(later, name))
 
     @cached_property
     def examples(self) -> list[Example]:
@@ -85,8 +99,9 @@ class Encoder:
     options: TrainOptions
 
     def encode(self, rows: list[Row], on_progress: OnProgress | None = None) -> Encoded:
+        hashes = bytearray().join(_hash(row.sample) for row in rows)
         kinds = {type(row.sample) for row in rows}
-        encoded = Encoded(len(rows), _hash(rows), Instruction in kinds, Chat in kinds)
+        encoded = Encoded(hashes, Instruction in kinds, Chat in kinds)
         for start in range(0, len(rows), _BATCH_ROWS):
             for work in self._tokenize(rows[start : start + _BATCH_ROWS]):
                 self._add(work, encoded)
@@ -247,13 +262,10 @@ def _slices(text: str) -> list[str]:
     return slices
 
 
-def _hash(rows: list[Row]) -> str:
-    """Checkpoints store it, so it leaves out empty fields, which a later release may add."""
-    digest = hashlib.sha256()
-    for _, sample in rows:
-        fields = {name: value for name, value in zip(sample._fields, sample, strict=True) if value}
-        digest.update(_as_json(fields).encode())
-    return digest.hexdigest()
+def _hash(sample: Sample) -> bytes:
+    """Checkpoints depend on it, so it leaves out empty fields, which a later release may add."""
+    fields = {name: value for name, value in zip(sample._fields, sample, strict=True) if value}
+    return hashlib.sha256(_as_json(fields).encode()).digest()[:_HASH_BYTES]
 
 
 def report(encoded: Encoded, cutoff: int) -> None:

@@ -36,7 +36,8 @@ def runtime(tiny):
 
 
 def guide_for(runtime, schema):
-    return runtime.grammars.guide(grammar_of(json_rule(schema)))
+    lark = grammar_of(json_rule(schema))
+    return asyncio.run(runtime.grammars.compile(lambda compiler: compiler.guide(lark)))
 
 
 def start(runtime, *guides, prompt=(5,), count=200):

@@ -1,5 +1,6 @@
 """Requests outlive the stages that run them."""
 
+import asyncio
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -78,7 +79,8 @@ def hold_recovery(model):
 def mixture(model, stop):
     runtime, stem = model._runtime, random_prompt(34, 1)
     drawn = partial(Sampling, max_tokens=10, ignore_eos=True)
-    guide = runtime.grammars.guide(grammar_of(json_rule(SCHEMA)))
+    lark = grammar_of(json_rule(SCHEMA))
+    guide = asyncio.run(runtime.grammars.compile(lambda compiler: compiler.guide(lark)))
     return {
         "greedy": plain(model),
         "seeded": runtime.starter([*stem, 5], drawn(seed=1, top_p=0.9)),

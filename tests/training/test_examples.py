@@ -12,7 +12,7 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.tokenization.alpaca import alpaca
 from raysharded.tokenization.prompts import PromptFormat
-from raysharded.training import examples
+from raysharded.training import examples, parallel
 from raysharded.training.files import numbered
 from raysharded.training.rows import check_rows
 
@@ -235,5 +235,21 @@ def test_the_hash_of_rows_is_a_stored_format(reader):
     rows = [{"instruction": "a", "output": "b"}, {"messages": CHAT[1:3]}, {"input_ids": [1, 5]}]
     assert (
         reader.encode(*rows).rows_hash
-        == "6ffa5da00210fcd8b46fa69455c89052ccd250bf581035f729527fe4a98e3b74"
+        == "407e02036f671a45ae02ed1d2f012566a0f2361ad066d1aa72f3a869644bda54"
     )
+
+
+def test_worker_processes_give_what_one_process_does(reader, monkeypatch):
+    monkeypatch.setattr(parallel, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(parallel, "_PART_ROWS", 7)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    rows = [{"instruction": "Say </s>.", "output": "a" * n} for n in range(40)] + [
+        {"messages": CHAT}
+    ]
+    encoder, progress = examples.Encoder(reader.prompts(64, "chat"), TrainOptions()), []
+    checked = check_rows(numbered(rows))
+    encoded = parallel.encode_rows(encoder, checked, lambda done, _: progress.append(done))
+    assert encoded == encoder.encode(checked) and encoded.cut and encoded.skipped
+    assert progress == [7, 14, 21, 28, 35, 41]
+    with pytest.raises(InputError, match="row 42: Token id 9999"):
+        parallel.encode_rows(encoder, check_rows(numbered([*rows, {"input_ids": [1, 9999]}] * 2)))
