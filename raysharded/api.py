@@ -30,6 +30,12 @@ Dataset = str | PathLike[str] | Iterable[Mapping[str, Any]]
 Samplings = Sampling | Sequence[Sampling] | None
 
 
+class _ProgramOptions(LoadOptions):
+    @property
+    def expects_adapters(self) -> bool:
+        return True  # Nothing tells whether the program will call `load_adapter`.
+
+
 @dataclass(frozen=True)
 class StageInfo:
     layers: tuple[int, int]
@@ -53,7 +59,7 @@ class ShardedModel:
     @classmethod
     def load(cls, model: str | PathLike[str] | None = None, **options: Any) -> Self:
         """Load a folder, hub id or preset. The keywords are the loading options, `config` too."""
-        return cls(Blueprint(LoadOptions.resolve(model=model, **options)).start())
+        return cls(Blueprint(_ProgramOptions.resolve(model=model, **options)).start())
 
     @property
     def stages(self) -> list[StageInfo]:

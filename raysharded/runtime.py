@@ -144,7 +144,8 @@ class Runtime:
         own = self.checkpoint.format_of(adapter.prompt_format)
         self.adapters.load(name, replace(adapter, prompt_format=own), reserved)
         trained_on, held = adapter.quantization, self.plan.storage.quantization
-        if trained_on and held and str(trained_on) != str(held):
+        unasked = not self.checkpoint.quantize_is_stated and not self.checkpoint.preset
+        if unasked and trained_on and held and str(trained_on) != str(held):
             log.warning(
                 "The adapter %r was trained on weights that were %s, and these are %s. It is most "
                 "accurate with --quantize %s.",

@@ -111,3 +111,9 @@ def test_a_file_s_paths_are_beside_it_and_weights_replace_random_ones(tmp_path, 
     (path := tmp_path / "a.yaml").write_text(f"model: m\nrandom_weights: true\nadapter: {written}")
     options = LoadOptions.resolve(path, weights="real.pt")
     assert (options.adapter, options.random_weights) == ({"mine": str(tmp_path / "mine")}, False)
+
+
+@pytest.mark.parametrize("size", ["10GiB;20GiB", "10GiB+6GiB", "8-12GiB", "GiB", "3 bits or so"])
+def test_nothing_may_follow_a_size(size):
+    with pytest.raises(InputError, match="is not a size"):
+        LoadOptions(model="a", kv_memory=size)

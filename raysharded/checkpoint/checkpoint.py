@@ -161,7 +161,8 @@ class Checkpoint:
     @cached_property
     def _text(self) -> tuple[Tokenizer | None, PromptFormat]:
         def read(folder: Path) -> tuple[Tokenizer, PromptFormat]:
-            return read_tokenizer(folder, self.config), read_prompt_format(folder)
+            templates = read_prompt_format(folder).chat_templates
+            return read_tokenizer(folder, self.config), PromptFormat(templates)
 
         if named := self._options.tokenizer:
             folder = self.locate(named, flag="--tokenizer").folder

@@ -47,7 +47,7 @@ def read_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
 
 
 def read_prompt_format(folder: Path) -> PromptFormat:
-    """As transformers saves them: files win over the entry in tokenizer_config.json."""
+    """As transformers reads them: files win over the entries in tokenizer_config.json."""
     stated = _tokenizer_config(folder)
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (default := folder / "chat_template.jinja").is_file():
@@ -63,6 +63,9 @@ def read_prompt_format(folder: Path) -> PromptFormat:
         raise InputError(f"The chat_template in {folder / 'tokenizer_config.json'} is malformed.")
     sources = {} if default.is_file() else sources
     sources |= {name: read_text(str(path)) for name, path in files.items()}
+    older = folder / "special_tokens_map.json"
+    if older.is_file() and "added_tokens_decoder" not in stated:
+        stated |= read_json(older)
     return PromptFormat({n: text for n, text in sources.items() if text}, _named_tokens(stated))
 
 

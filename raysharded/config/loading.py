@@ -160,7 +160,7 @@ class LoadOptions(Schema):
 
     @property
     def expects_adapters(self) -> bool:
-        """Whether the options say that adapters will be loaded later."""
+        """Whether adapters may be loaded later."""
         return False
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -25,7 +26,13 @@ from raysharded.errors import SettingError
 
 GIB = 2**30
 
-_BYTES = TypeAdapter(ByteSize)
+
+class _Size(ByteSize):
+    # pydantic's own pattern passes over whatever follows the unit.
+    byte_string_re = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]+)$")
+
+
+_BYTES = TypeAdapter(_Size)
 
 
 def _to_gib(value: Any) -> Any:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+History = Sequence[tuple[str, str]]
+"""Earlier instructions with their responses."""
+
 _TASK = "Below is an instruction that describes a task"
 _WITH_INPUT = ", paired with an input that provides further context"
 _REQUEST = ". Write a response that appropriately completes the request."
@@ -14,9 +17,8 @@ def alpaca(
     input_text: str = "",
     keep_empty_input: bool = False,
     system: str = "",
-    history: Sequence[tuple[str, str]] = (),
+    history: History = (),
 ) -> str:
-    """`history` has earlier instructions with their responses."""
     has_input = bool(input_text) or keep_empty_input
 
     def turn(asked: str, about: str, response: str) -> str:

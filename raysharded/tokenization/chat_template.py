@@ -67,6 +67,9 @@ class ChatTemplate:
         )
         ends = end_tokens.intersection(tokenizer.added_tokens.values())
         self._controls = tokenizer.special_tokens | self._written | ends
+        # A template may put a schema's key between angle brackets.
+        inners = (tokenizer.piece(token)[1:-1] for token in self._controls)
+        self._inners = frozenset(inner for inner in inners if inner and not inner.isidentifier())
 
     def render(self, chat: Chat) -> str:
         for name in chat.variables.keys() & _RESERVED:
@@ -84,6 +87,8 @@ class ChatTemplate:
     def escape(self, value: Any) -> Any:
         """Every text in it, keys too."""
         if isinstance(value, str):
+            if value in self._inners:
+                return self._tokenizer.escape_first_letter(value)
             return self._tokenizer.escape(value, self._controls)
         if isinstance(value, Mapping):
             return {self.escape(key): self.escape(item) for key, item in value.items()}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from raysharded.config import Template
 from raysharded.errors import InputError, TooLongError
-from raysharded.tokenization.alpaca import alpaca
+from raysharded.tokenization.alpaca import History, alpaca
 from raysharded.tokenization.chat_template import Chat, ChatTemplate, Message
 from raysharded.tokenization.tokenizer import Tokenizer
 
@@ -87,11 +87,15 @@ class PromptReader:
             )
         return Rendered(self.template.render(chat), add_special_tokens=False)
 
-    def render_instruction(self, instruction: str, about: str = "", system: str = "") -> Rendered:
+    def render_instruction(
+        self, instruction: str, about: str = "", system: str = "", history: History = ()
+    ) -> Rendered:
         if self.format.instructions == "chat":
-            return self.render_chat(Chat(instruction_messages(instruction, about, system)))
-        instruction, about, system = self.template.escape([instruction, about, system])
-        text = alpaca(instruction, about, self.format.instructions == "llmtune", system)
+            return self.render_chat(Chat(instruction_messages(instruction, about, system, history)))
+        instruction, about, system, history = self.template.escape(
+            [instruction, about, system, history]
+        )
+        text = alpaca(instruction, about, self.format.instructions == "llmtune", system, history)
         return Rendered(text, add_special_tokens=True)
 
     def _chat_as_alpaca(self, chat: Chat) -> str:
@@ -172,9 +176,14 @@ class PromptReader:
         )
 
 
-def instruction_messages(instruction: str, about: str, system: str) -> list[dict[str, Any]]:
-    asked = {"role": "user", "content": f"{instruction}\n\n{about}" if about else instruction}
-    return [{"role": "system", "content": system}, asked] if system else [asked]
+def instruction_messages(
+    instruction: str, about: str, system: str, history: History
+) -> list[dict[str, Any]]:
+    turns = [("system", system)] if system else []
+    for asked, answer in history:
+        turns += ("user", asked), ("assistant", answer)
+    turns.append(("user", f"{instruction}\n\n{about}" if about else instruction))
+    return [{"role": role, "content": content} for role, content in turns]
 
 
 def is_chat(prompt: Prompt) -> bool:

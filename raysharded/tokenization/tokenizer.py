@@ -15,6 +15,8 @@ from raysharded.errors import InputError
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _LAST_WORD = re.compile(r"(?s).*(\s\S+\s*)")
 _ID_DIGITS = 8
+_LETTERS = 10**7
+"""In an escape, numbers from here on are code points and not token ids."""
 
 
 class Tokenizer:
@@ -28,6 +30,7 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = False
+        _match_before_normalizing(backend)
         self._backend, self.named_tokens = backend, dict(named_tokens)
         self._added = backend.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {t.content: index for index, t in self._added.items()}
@@ -88,8 +91,16 @@ class Tokenizer:
         """Hide those added tokens from templates, and have them encoded as ordinary text."""
         return self._pattern(tokens).sub(lambda match: self._alias(match[0]), text)
 
+    def escape_first_letter(self, text: str) -> str:
+        """No added token is then read across it."""
+        return f"{self._mark}{_LETTERS + ord(text[0])}{text[1:]}"
+
     def unescape(self, text: str) -> str:
-        return self._escape.sub(lambda match: self.piece(int(match[1])), text)
+        return self._escape.sub(lambda match: self._literal(match[1]), text)
+
+    def _literal(self, digits: str) -> str:
+        number = int(digits)
+        return self.piece(number) if number < _LETTERS else chr(number - _LETTERS)
 
     def find(self, text: str, tokens: frozenset[int]) -> frozenset[int]:
         """Which of those added tokens the text holds."""
@@ -109,21 +120,22 @@ class Tokenizer:
         own text, which the twin does not know.
         """
         parts = self._escape.split(escaped)
-        literal_ids = list(map(int, parts[1::2]))
-        parts[1::2] = map(self.piece, literal_ids)
+        parts[1::2] = map(self._literal, parts[1::2])
         text = "".join(parts)
         is_literal = b"".join(bytes([index % 2]) * len(part) for index, part in enumerate(parts))
 
         found = self._backend.encode(text, add_special_tokens=False)
-        swapped, done = list[str](), 0
+        swapped, literal_ids, done = list[str](), set[int](), 0
         for token, (start, stop) in zip(found.ids, found.offsets, strict=True):
-            if token in self._added and start >= done and 1 not in is_literal[start:stop]:
+            if token in self._added and 1 in is_literal[start:stop]:
+                literal_ids.add(token)
+            elif token in self._added and start >= done:
                 content = self._added[token].content
                 swapped += text[done:start], text[start:stop].replace(content, self._alias(content))
                 done = stop
         twin, real_ids = self._twin
         # Some vocabularies also build a special token from plain text.
-        respelled = {token: self._by_letter(token) for token in set(literal_ids)}
+        respelled = {token: self._by_letter(token) for token in literal_ids}
         ids: list[int] = []
         for token in twin.encode("".join([*swapped, text[done:]])).ids:
             ids += [real_ids[token]] if token in real_ids else respelled.get(token, [token])
@@ -177,10 +189,23 @@ class Tokenizer:
 
     def piece(self, token: int) -> str:
         """As the vocabulary writes it."""
-        return self._backend.id_to_token(token) or ""
+        added = self._added.get(token)
+        return added.content if added else self._backend.id_to_token(token) or ""
 
     def as_json(self) -> str:
         return self._backend.to_str()
+
+
+def _match_before_normalizing(backend: tokenizers.Tokenizer) -> None:
+    """Early Llama files look for `</s>` only with the space that their normalizer puts first, so
+    the one that a template writes after a message would be spelled out."""
+    for token in backend.get_added_tokens_decoder().values():
+        normalizer = backend.normalizer if token.special and token.normalized else None
+        if normalizer and normalizer.normalize_str(token.content) != token.content:
+            strips = {"lstrip": token.lstrip, "rstrip": token.rstrip}
+            backend.add_special_tokens(
+                [tokenizers.AddedToken(token.content, normalized=False, **strips)]
+            )
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

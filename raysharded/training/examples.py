@@ -123,20 +123,29 @@ class Encoder:
 
     def _turns(self, sample: Sample) -> Iterator[Turn]:
         reader = self.reader
-        if isinstance(sample, Instruction) and reader.format.instructions == "chat":
-            asked = instruction_messages(sample.instruction, sample.input, sample.system)
-            answer = {"role": "assistant", "content": sample.output}
-            sample = Chat([*asked, answer], [len(asked)] if sample.output.strip() else [], None)
         match sample:
-            case Instruction(instruction, context, output, system) if output.strip():
-                message = {"role": "assistant", "content": without_end(reader, output)}
-                escaped = reader.template.escape_message(message)["content"]
-                yield Turn(reader.render_instruction(instruction, context, system), escaped)
+            case Instruction():
+                yield from self._instruction_turns(sample)
             case Pair(prompt, completion) if completion.strip():
                 joint = "\n" if self.options.data_type == "gpt4all" else ""
                 yield Turn(Rendered(prompt + joint, True), completion)
             case Chat():
                 yield from (render_turn(reader, sample, turn) for turn in sample.answers)
+
+    def _instruction_turns(self, sample: Instruction) -> Iterator[Turn]:
+        reader, history = self.reader, list[tuple[str, str]]()
+        earlier = ((asked, "", answer) for asked, answer in sample.history)
+        for asked, about, given in (*earlier, sample[:3]):
+            answer = {"role": "assistant", "content": without_end(reader, given)}
+            ends = self.options.use_eos_token or answer["content"] != given
+            if given.strip() and reader.format.instructions == "chat":
+                messages = [*instruction_messages(asked, about, sample.system, history), answer]
+                turn = render_turn(reader, Chat(messages, [], None), len(messages) - 1)
+                yield turn._replace(ends=ends)
+            elif given.strip():
+                prompt = reader.render_instruction(asked, about, sample.system, history)
+                yield Turn(prompt, reader.template.escape_message(answer)["content"], ends=ends)
+            history.append((asked, answer["content"]))
 
     def _next_turns(self, going: list[_Work]) -> Iterator[list[tuple[_Work, Turn]]]:
         batch, size = [], 0
@@ -166,7 +175,7 @@ class Encoder:
             if self.options.data_type == "gpt4all" and isinstance(work.sample, Pair):
                 half = max(self.reader.context // 2, 2)
                 prompt = prompt[:-1][: half - 1] + prompt[-1:]
-            answer = self._up_to_end(answer) if turn.rendered else self._ended(answer)
+            answer = self._finished(turn, answer)
             earlier, found = b"", work.found
             if found and prompt[: len(found[-1].ids)] == found[-1].ids:
                 earlier = found.pop().counted
@@ -201,17 +210,16 @@ class Encoder:
         windows = (ids[start : start + cutoff] for start in range(0, len(ids) - 1, cutoff - 1))
         return [_Whole(window, b"\1" * len(window)) for window in windows]
 
-    def _up_to_end(self, ids: list[int]) -> list[int]:
-        for place in reversed(range(len(ids))):
+    def _finished(self, turn: Turn, ids: list[int]) -> list[int]:
+        """What a template writes after its end marker belongs to the next turn."""
+        for place in reversed(range(len(ids) if turn.rendered else 0)):
             if ids[place] in self.reader.end_tokens:
-                return ids[: place + 1]
-        return self._ended(ids)
+                return ids[: place + (turn.ends is not False)]
+        return self._ended(ids, turn.ends)
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        end = self._end_token
-        if end is None or not self.options.use_eos_token or ids[-1:] == [end]:
-            return ids
-        return [*ids, end]
+    def _ended(self, ids: list[int], ends: bool | None = None) -> list[int]:
+        end, ends = self._end_token, self.options.use_eos_token if ends is None else ends
+        return [*ids, end] if ends and end is not None and ids[-1:] != [end] else ids
 
     @cached_property
     def _end_token(self) -> int | None:

@@ -37,6 +37,8 @@ class Instruction(NamedTuple):
     input: str
     output: str
     system: str = ""
+    history: tuple[tuple[str, str], ...] = ()
+    """Earlier questions with their answers, which are learned too."""
 
 
 class Pair(NamedTuple):
@@ -138,7 +140,12 @@ def _instruction(row: Fields, leading: str) -> Instruction | Chat:
         return Instruction(instruction, context, output, row.text(*SYSTEM_FIELDS, default=""))
     earlier = row.listed("history") if row.filled(["history"]) else []
     request = f"{instruction}\n\n{context}" if context else instruction
-    return _chat(row, history_messages([*earlier, (request, output)]))
+    chat = _chat(row, history_messages([*earlier, (request, output)]))
+    if chat.tools or chat.variables:
+        return chat
+    texts = [message["content"] for message in chat.messages if message["role"] != "system"][:-2]
+    history = tuple(zip(texts[::2], texts[1::2], strict=True))
+    return Instruction(instruction, context, output, row.text(*SYSTEM_FIELDS, default=""), history)
 
 
 def _chat(row: Fields, given: list[Any], learn_from: int = 0) -> Chat:

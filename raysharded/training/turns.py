@@ -18,6 +18,8 @@ class Turn(NamedTuple):
     answer: str
     rendered: bool = False
     """Whether the template wrote the answer, and so perhaps its end marker."""
+    ends: bool | None = None
+    """Whether an end token follows, where that is not left to the template or the options."""
 
 
 def render_turn(reader: PromptReader, chat: Chat, turn: int) -> Turn:
@@ -31,12 +33,17 @@ def render_turn(reader: PromptReader, chat: Chat, turn: int) -> Turn:
         settings = (chat.tools, add_generation_prompt, False, chat.variables or {})
         return reader.render_chat(chat_template.Chat(messages, *settings))
 
-    message = chat.messages[turn]
-    message = message | {"content": without_end(reader, message["content"])}
-    prompt = render(chat.messages[:turn], True)
-    through = render([*chat.messages[:turn], message], False).text
+    def unended(message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] != "assistant":
+            return message
+        return message | {"content": without_end(reader, message["content"])}
+
+    *earlier, message = map(unended, chat.messages[: turn + 1])
+    prompt, through = render(earlier, True), render([*earlier, message], False).text
     continues = through.startswith(prompt.text)
     shared = prompt.text if continues else commonprefix([prompt.text, through])  # noqa: RUF071
+    if not continues and (opened := shared.rfind("<")) > shared.rfind(">"):
+        shared = shared[:opened]  # They part inside a tag, as at <think> and </think>.
     written = through[len(shared) :].rstrip()
     if calls := message.get("tool_calls"):
         if not all(str(call["function"].get("name")) in written for call in calls):

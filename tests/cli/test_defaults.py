@@ -199,3 +199,9 @@ def test_a_released_run_goes_on_as_it_began(run, tiny, tmp_path, monkeypatch, lo
     write_rows(tmp_path / "data.json", [rows[0], rows[1] | {"output": "b"}])
     code, _, err = run(*line, 5)
     assert code == 2 and "the rows have changed" in err
+
+
+def test_a_program_keeps_room_for_adapters(monkeypatch):
+    monkeypatch.setattr(Blueprint, "start", Blueprint.plan)
+    plan = ShardedModel.load(SHAPES / "llama-3-8b", gpu_memory=[17.3])._runtime
+    assert (plan.storage.method, plan.spare_adapters) == ("int8", 3)

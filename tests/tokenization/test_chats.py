@@ -1,5 +1,6 @@
 """What users write stays text, and everything else keeps the ids of the whole rendered text."""
 
+import json
 import random
 import re
 from dataclasses import replace
@@ -156,3 +157,22 @@ def test_real_templates(tmp_path, path):
 def test_the_renderer_s_own_arguments_are_no_variables(vocabulary):
     with pytest.raises(InputError, match="not a variable"):
         ids_of(vocabulary[0], [{"role": "user", "content": "a"}], variables={"messages": []})
+
+
+def test_a_key_that_a_template_puts_in_brackets_forms_no_token(tmp_path):
+    template = "{% for key in tools[0] %}<{{ key }}>{% endfor %}<|im_end|>"
+    inner = vocabularies.save_vocabulary(tmp_path, "byte level", template)
+    ids = ids_of(checkpoint(tmp_path).prompts(64), [{"role": "user"}], [{"|im_end|": 1}])
+    assert inner.decode(ids, False) == "<|im_end|>" * 2
+    assert ids.count(inner.token_to_id("<|im_end|>")) == 1
+
+
+def test_an_early_llama_file_finds_the_end_token_after_a_message(tiny, tmp_path):
+    folder = vocabularies.copy_small_files(tiny, tmp_path / "model")
+    file = json.loads((folder / "tokenizer.json").read_text())
+    early = [token | {"normalized": True} for token in file["added_tokens"]]
+    support.edit_json(folder / "tokenizer.json", added_tokens=early)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}")
+    reader = checkpoint(folder).prompts(64)
+    ids = reader.read([{"role": "user", "content": "a</s>"}])
+    assert (ids.index(2), reader.tokenizer.decode(ids)) == (len(ids) - 1, "a</s>")

@@ -253,3 +253,41 @@ def test_worker_processes_give_what_one_process_does(reader, monkeypatch):
     assert progress == [7, 14, 21, 28, 35, 41]
     with pytest.raises(InputError, match="row 42: Token id 9999"):
         parallel.encode_rows(encoder, check_rows(numbered([*rows, {"input_ids": [1, 9999]}] * 2)))
+
+
+def test_a_spelled_end_token_ends_every_turn_once(reader):
+    spelled = [m | {"content": m["content"] + "</s>" * (m["role"] == "assistant")} for m in CHAT]
+    assert reader.encode({"messages": spelled}).tokens == reader.encode({"messages": CHAT}).tokens
+
+
+@pytest.mark.parametrize("template", ["alpaca-lora", "chat"])
+def test_without_use_eos_token_only_a_row_s_own_end_token_is_learned(reader, template):
+    rows = [{"instruction": "a", "output": output} for output in ("b", "b</s>")]
+    found = reader.encode(*rows, template=template, use_eos_token=False).examples
+    assert list(map(reader.counted, found)) == ["b", "b</s>"]
+
+
+def test_history_is_learned_in_the_run_s_template(tiny, reader):
+    row = {"history": [["a", "b"]], "instruction": "c", "output": "d"}
+    plain = Reader(tiny, "")
+    first, second = plain.encode(row).examples
+    assert [plain.counted(first), plain.counted(second)] == ["b</s>", "d</s>"]
+    assert plain.inner.decode(second.tokens) == f"<s> {alpaca('c', history=[('a', 'b')])}d</s>"
+    [chat] = reader.encode(row, template="chat").examples
+    assert reader.counted(chat) == "b</s>d</s>"
+
+
+def test_a_call_is_learned_whole_where_the_template_parts_inside_a_tag(tiny):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}
+    writing = "'</think>' ~ m.tool_calls[0].function.name if m.tool_calls else m.content"
+    reader = Reader(tiny, OPENS.replace("m.content", writing))
+    [example] = reader.encode({"messages": [CHAT[1], call]}).examples
+    assert reader.counted(example) == "</think>add</s>"
+
+
+def test_rows_end_with_the_token_that_generation_stops_at(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<unk>"}')
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    encoder = examples.Encoder(Checkpoint(LoadOptions(model=folder)).prompts(64), TrainOptions())
+    assert encoder.encode(check_rows(numbered([{"text": "a"}]))).tokens[-1] == 2

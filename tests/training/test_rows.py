@@ -107,7 +107,7 @@ def test_a_turns_switch_is_obeyed(switch, learned):
         ),
         (
             ALPACA | {"history": [["a", "b"]], "system": "s"},
-            Chat([system("s"), *TURNS * 2], [2, 4], None),
+            Instruction("a", "", "b", "s", (("a", "b"),)),
         ),
         (ALPACA | {"history": "[]", "tools": [], "system": ""}, Instruction("a", "", "b")),
         (
