@@ -13,7 +13,7 @@ spec:
     grpc_options:
       port: 9000
       grpc_servicer_functions:
-        - raysharded.v1.inference_pb2_grpc.add_InferenceServicer_to_server
+        - raysharded.v1.servicer.add_to_server
       enable_reflection: false
     logging_config:
       enable_access_log: false

@@ -6,17 +6,19 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from raysharded.engine.guides import BUDGET_SECONDS, Grammar, Guide, Workers
 from raysharded.engine.matchers import Matchers
 from raysharded.errors import InputError
-from raysharded.isolation import Cancellation, run_cancellable
+from raysharded.isolation import BudgetError, Cancellation, run_cancellable
 from raysharded.tokenization.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-_COMPILING_AT_ONCE = 16
+_COMPILING_AT_ONCE = 8
+_QUICK_SECONDS = 1.0
 MAX_GRAMMAR_CHARACTERS = 2**20
 # Bounded, since a model that is kept from what it wants to say may write blanks for ever.
 _BLANKS = r"[\x20\x0A\x09]{1,24}"
@@ -25,7 +27,14 @@ _BLANKS = r"[\x20\x0A\x09]{1,24}"
 def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
     """In llguidance's Lark. Unless `strict`, keywords that it cannot enforce are passed over."""
     options = {"whitespace_pattern": _BLANKS, "lenient": not strict}
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    rule = f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    check_size(len(rule))
+    return rule
+
+
+def check_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise InputError(f"The JSON Schemas have over {MAX_GRAMMAR_CHARACTERS} characters.")
 
 
 def grammar_of(rule: str) -> str:
@@ -40,11 +49,18 @@ class Grammars:
         self._workers = Workers(tokenizer.as_json(), size, sorted(end_tokens))
         self._added_tokens = tokenizer.added_tokens
         self._named: dict[str, int] | None = None
-        self._threads = ThreadPoolExecutor(_COMPILING_AT_ONCE, "raysharded-compiler")
+        self._quick = ThreadPoolExecutor(_COMPILING_AT_ONCE, "raysharded-compiler")
+        self._slow = ThreadPoolExecutor(_COMPILING_AT_ONCE, "raysharded-slow-compiler")
 
     async def compile(self, work: Callable[[Compiler], T]) -> T:
-        """Run `work` on a thread, when its turn has come. Cancelling this ends the compiling."""
-        return await run_cancellable(self._threads, lambda c: work(self._compiler(c)))
+        """Run `work` on a thread, when its turn has come. Cancelling this ends the compiling.
+
+        What is not done quickly starts again in another queue, where it holds up only its like.
+        """
+        with suppress(BudgetError):
+            spent = BUDGET_SECONDS - _QUICK_SECONDS
+            return await run_cancellable(self._quick, lambda c: work(self._compiler(c, spent)))
+        return await run_cancellable(self._slow, lambda c: work(self._compiler(c, 0)))
 
     def _named_tokens(self) -> dict[str, int]:
         """Added tokens, such as `<think>`, that no text in a grammar matches, but only their id.
@@ -60,22 +76,25 @@ class Grammars:
     def close(self) -> None:
         self._workers.close()
 
-    def _compiler(self, cancellation: Cancellation) -> Compiler:
-        return Compiler(self._workers, self._named_tokens(), cancellation)
+    def _compiler(self, cancellation: Cancellation, spent: float) -> Compiler:
+        return Compiler(self._workers, self._named_tokens(), cancellation, spent)
 
 
 class Compiler:
     """Compiles all that one request needs, within one budget of time."""
 
     def __init__(
-        self, workers: Workers, named_tokens: dict[str, int], cancellation: Cancellation
+        self,
+        workers: Workers,
+        named_tokens: dict[str, int],
+        cancellation: Cancellation,
+        spent: float,
     ) -> None:
+        """`spent` seconds of the budget are gone already."""
         self._workers, self.named_tokens, self._cancellation = workers, named_tokens, cancellation
-        self._began = time.monotonic()
+        self._began = time.monotonic() - spent
 
     def guide(self, lark: str) -> Guide:
-        if len(lark) > MAX_GRAMMAR_CHARACTERS:
-            raise InputError(f"The JSON Schemas have over {MAX_GRAMMAR_CHARACTERS} characters.")
         compiled = self._workers.take(lark, self._cancellation, self._spent())
         self._workers.keep(compiled)
         return Guide(Grammar(self._workers, lark, compiled.first_mask))
@@ -85,8 +104,7 @@ class Compiler:
         worker = self._workers.fresh()
 
         def compiles(rule: str) -> bool:
-            if len(lark := grammar_of(rule)) > MAX_GRAMMAR_CHARACTERS:
-                return False
+            lark = grammar_of(rule)
             mask = worker.call(Matchers.compile, lark, seconds=BUDGET_SECONDS, spent=self._spent())
             return not isinstance(mask, Exception)
 

@@ -19,6 +19,7 @@ class Mask(NamedTuple):
     """A bit for each token that may come next."""
     complete: bool
     """Whether the answer must end here."""
+    may_end: bool
 
 
 class Matchers:
@@ -70,4 +71,4 @@ def _next_mask(matcher: LLMatcher) -> Mask | InputError:
         # What follows the first blank line is the parser's state and the whole grammar.
         problem = matcher.get_error().partition("\n\n")[0].partition("<state>")[0]
         return InputError(f"The JSON Schema cannot be enforced: {summary(Exception(problem))}")
-    return Mask(allowed, matcher.is_stopped())
+    return Mask(allowed, matcher.is_stopped(), matcher.is_accepting())

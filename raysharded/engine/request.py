@@ -130,6 +130,7 @@ class Generation(Request):
         self._strengths = None if strengths == (1, 0, 0) else strengths
         self._drafter = Drafter(most_guesses) if most_guesses and self.may_run_ahead else None
         own_ends = frozenset() if sampling.ignore_eos and not guide else end_tokens
+        self._own_ends = own_ends
         self._end_tokens = own_ends.union(sampling.stop_token_ids)
         self._wanted = self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
         self._detokenizer = Detokenizer(decode or (lambda _: ""), prompt if continues_text else [])
@@ -156,9 +157,20 @@ class Generation(Request):
             history = np.array(self.tokens, np.int32)
             penalties = Penalties(*self._strengths, history, self.prompt_length)
         filters = (s.temperature, min(s.top_k, 2**31 - 1), s.top_p, s.min_p)
-        banned = tuple(self._end_tokens) if position - self.prompt_length < s.min_tokens else ()
-        shaping = (penalties, banned, s.logit_bias, self._mask.allowed if self._mask else None)
+        # One of `stop_token_ids` may be the only token that a grammar allows.
+        ends = self._own_ends if self._mask else self._end_tokens
+        banned = tuple(ends) if position - self.prompt_length < s.min_tokens else ()
+        shaping = (penalties, banned, s.logit_bias, self._allowed())
         return Draw(sequence, position, self._seed, *filters, s.logprobs, *shaping, back=back)
+
+    def _allowed(self) -> bytes | None:
+        """A grammar knows the model's end tokens, but not an adapter's."""
+        if not (self._mask and self._mask.may_end):
+            return self._mask.allowed if self._mask else None
+        allowed = bytearray(self._mask.allowed)
+        for token in self._own_ends:
+            allowed[token // 8] |= 1 << token % 8
+        return bytes(allowed)
 
     def release(self) -> None:
         if self._guide:

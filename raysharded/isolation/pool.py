@@ -47,10 +47,12 @@ class Cancellation:
 
 async def run_cancellable(threads: Executor, work: Callable[[Cancellation], T]) -> T:
     """Run `work` on one of the threads. Cancelling the caller kills the worker that it covers."""
-    cancellation = Cancellation()
+    cancellation, pending = Cancellation(), [work]
     try:
-        return await asyncio.get_running_loop().run_in_executor(threads, work, cancellation)
+        run = asyncio.get_running_loop().run_in_executor
+        return await run(threads, lambda: pending.pop()(cancellation))
     finally:
+        pending.clear()  # The executor's queue would keep the arguments of cancelled work.
         cancellation.cancel()
 
 

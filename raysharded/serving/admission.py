@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from raysharded.serving.refusals import Refusal
 
 MAX_BODY_BYTES = 16 * 2**20
-SMALL_BODY_BYTES = 2**20
+_SMALL_BODY_BYTES = 2**20
 BUDGET_BYTES = 256 * 2**20
 UPLOAD_SECONDS = 15.0
 """The longest that an upload may stall."""
@@ -44,7 +44,7 @@ class BodyBudget:
             raise Refusal(413, f"The body is larger than {upload.most} bytes.")
         if (more := size - upload.charged) <= 0 or upload not in self._uploads:
             return
-        room = BUDGET_BYTES - _KEPT_FOR_SMALL_BODIES * (size > SMALL_BODY_BYTES)
+        room = BUDGET_BYTES - _KEPT_FOR_SMALL_BODIES * (size > _SMALL_BODY_BYTES)
         # Those that stall give way, or they could keep everyone else out until their deadlines.
         while self.used + more > room:
             others = (each for each in self._uploads if each is not upload)

@@ -13,7 +13,7 @@ import ray
 from raysharded.config import ServeOptions
 from raysharded.errors import InputError
 from raysharded.serving.deployment import APP
-from raysharded.serving.rpc import SERVICER
+from raysharded.serving.rpc import GENERATED_SERVICER, SERVICER
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def check_running_serve(options: ServeOptions, details: dict[str, Any]) -> int |
             f"Ray Serve already runs on this cluster at {host}:{port}. Give that --host and --port."
         )
     grpc = details.get("grpc_options") or {}
-    if SERVICER not in grpc.get("grpc_servicer_functions", ()):
+    if {SERVICER, GENERATED_SERVICER}.isdisjoint(grpc.get("grpc_servicer_functions", ())):
         return _without_grpc(options, f"Ray Serve already runs on this cluster without {SERVICER}.")
     port = grpc.get("port", ServeOptions.model_fields["grpc_port"].default)
     if port != options.grpc_port and "grpc_port" in options.model_fields_set:

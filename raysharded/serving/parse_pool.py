@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from typing import TypeVar
 
 from raysharded.isolation import ForkServer, Pool, Worker
-from raysharded.serving.admission import SMALL_BODY_BYTES
 from raysharded.serving.parsing import jobs, worker
 from raysharded.serving.parsing.bodies import Models
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
@@ -18,7 +17,9 @@ T = TypeVar("T")
 Parse = Callable[[Models, bytes], T]
 
 PARSE_SECONDS = 30.0
-_WORKERS, _WORKERS_FOR_LARGE_BODIES = 4, 2
+# Whatever else waits, one is left for short prompts.
+_WORKERS, _WORKERS_FOR_LARGE_BODIES, _WORKERS_FOR_COUNTING = 4, 2, 1
+_LARGE_BODY_BYTES = 2**16
 _WORKER_BYTES, _BYTES_PER_TOKEN = 768 * 2**20, 1024
 _JOB_WORKER_BYTES = 4 * 2**30
 
@@ -30,12 +31,21 @@ class ParsePool:
         task = "Reading the request"
         self._pool = Pool(worker.Readers, name, reader, task=task, size=_WORKERS, memory=memory)
         self._large = asyncio.Semaphore(_WORKERS_FOR_LARGE_BODIES)
+        self._counting = asyncio.Semaphore(_WORKERS_FOR_COUNTING)
         self._jobs: ForkServer | None = None
 
     async def parse(
-        self, parse: Parse[T], body: bytes, context: int, adapters: Mapping[str, PromptFormat]
+        self,
+        parse: Parse[T],
+        body: bytes,
+        context: int,
+        adapters: Mapping[str, PromptFormat],
+        counting: bool,
     ) -> T:
-        async with self._large if len(body) > SMALL_BODY_BYTES else nullcontext():
+        lane = (
+            self._counting if counting else self._large if len(body) > _LARGE_BODY_BYTES else None
+        )
+        async with lane or nullcontext():
             given = (parse, body, context, dict(adapters))
             return await self._pool.run(worker.Readers.parse, *given, seconds=PARSE_SECONDS)
 

@@ -19,6 +19,7 @@ from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
+from raysharded.isolation import run_cancellable
 from raysharded.serving import access, metrics, page
 from raysharded.serving.admission import MAX_BODY_BYTES
 from raysharded.serving.parse_pool import Parse
@@ -67,8 +68,8 @@ def build(service: Service) -> Starlette:
         "GET /v1/fine_tuning/jobs/{job}": _job,
         "POST /v1/fine_tuning/jobs/{job}/cancel": _cancel_job,
         "GET /v1/fine_tuning/jobs/{job}/files/{name}": _job_file,
-        "POST /tokenize": partial(_in_worker, tokens.tokenize),
-        "POST /detokenize": partial(_in_worker, tokens.detokenize),
+        "POST /tokenize": partial(_count, tokens.tokenize),
+        "POST /detokenize": partial(_count, tokens.detokenize),
         "GET /health": _health,
         "GET /status": _status,
         "GET /metrics": _metrics,
@@ -149,13 +150,13 @@ async def _events(exchange: Exchange[Any], visit: Visit) -> AsyncGenerator[str]:
     yield written([*last, "[DONE]"])
 
 
-async def _parse(parse: Parse[T], http: Request, visit: Visit) -> T:
+async def _parse(parse: Parse[T], http: Request, visit: Visit, counting: bool = False) -> T:
     async with _body(http, visit) as body:
-        return await visit.service.parse(parse, body)
+        return await visit.service.parse(parse, body, counting)
 
 
-async def _in_worker(answer: Parse[str], http: Request, visit: Visit) -> Response:
-    return Response(await _parse(answer, http, visit), media_type="application/json")
+async def _count(answer: Parse[str], http: Request, visit: Visit) -> Response:
+    return Response(await _parse(answer, http, visit, counting=True), media_type="application/json")
 
 
 async def _change_adapters(
@@ -174,8 +175,7 @@ async def _create_job(threads: Executor, http: Request, visit: Visit) -> Respons
     adapters.need_root(service := visit.service)
     service.working()
     async with _body(http, visit, MAX_JOB_BYTES) as body:
-        run = asyncio.get_running_loop().run_in_executor
-        return _json(await run(threads, fine_tuning.create, body, service))
+        return _json(await run_cancellable(threads, partial(fine_tuning.create, body, service)))
 
 
 async def _jobs(_: Request, visit: Visit) -> Response:

@@ -22,7 +22,11 @@ from raysharded.v1 import inference_pb2 as pb
 
 T = TypeVar("T")
 
-SERVICER = "raysharded.v1.inference_pb2_grpc.add_InferenceServicer_to_server"
+SERVICER = "raysharded.v1.servicer.add_to_server"
+GENERATED_SERVICER = "raysharded.v1.inference_pb2_grpc.add_InferenceServicer_to_server"
+
+Received = bytes | Message
+"""A request is decoded only if Serve was given the generated servicer."""
 
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
@@ -43,31 +47,25 @@ _REASONS = {
 class Inference:
     service: Service
 
-    async def Generate(
-        self, request: pb.GenerateRequest, grpc_context: Context
-    ) -> pb.GenerateResponse:
+    async def Generate(self, request: Received, grpc_context: Context) -> pb.GenerateResponse:
         with self._visit("Generate", grpc_context) as visit:
             started = await _start(request, visit)
             [output] = await visit.outputs()
             return _response(output, started)
 
     async def GenerateStream(
-        self, request: pb.GenerateRequest, grpc_context: Context
+        self, request: Received, grpc_context: Context
     ) -> AsyncGenerator[pb.GenerateResponse]:
         with self._visit("GenerateStream", grpc_context) as visit:
             started = await _start(request, visit)
             async for [(_, piece)] in visit.stream():
                 yield _response(piece, started)
 
-    async def Tokenize(
-        self, request: pb.TokenizeRequest, grpc_context: Context
-    ) -> pb.TokenizeResponse:
+    async def Tokenize(self, request: Received, grpc_context: Context) -> pb.TokenizeResponse:
         with self._visit("Tokenize", grpc_context):
-            return await _parse(messages.tokenize, request, self.service)
+            return await _parse(messages.tokenize, request, self.service, counting=True)
 
-    async def ListModels(
-        self, request: pb.ListModelsRequest, grpc_context: Context
-    ) -> pb.ListModelsResponse:
+    async def ListModels(self, request: Received, grpc_context: Context) -> pb.ListModelsResponse:
         with self._visit("ListModels", grpc_context):
             await _parse(messages.list_models, request, self.service)
             base, *adapters = self.service.models
@@ -96,13 +94,13 @@ class Inference:
             self.service.record(method, outcome.name, f"gRPC {method}", context.peer(), refusal)
 
 
-async def _parse(parse: Parse[T], request: Message, service: Service) -> T:
-    body = request.SerializeToString()
+async def _parse(parse: Parse[T], request: Received, service: Service, counting: bool = False) -> T:
+    body = request if isinstance(request, bytes) else request.SerializeToString()
     with service.bodies.admit(len(body)):
-        return await service.parse(parse, body)
+        return await service.parse(parse, body, counting)
 
 
-async def _start(request: pb.GenerateRequest, visit: Visit) -> Request:
+async def _start(request: Received, visit: Visit) -> Request:
     visit.admit()
     [started] = await visit.generate(await _parse(messages.generate, request, visit.service))
     return started

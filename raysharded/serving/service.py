@@ -115,12 +115,13 @@ class Service:
                 f"The model {model!r:.200} is not served here. Served: {listed}."
             )
 
-    async def parse(self, parse: Parse[T], body: bytes) -> T:
+    async def parse(self, parse: Parse[T], body: bytes, counting: bool = False) -> T:
+        """`counting` is for texts that are only tokenized, which must not hold up prompts."""
         runtime = self.loaded()
 
         async def attempt() -> T:
             context, adapters = runtime.plan.limits.context, runtime.adapters.formats
-            return await self.parse_pool.parse(parse, body, context, adapters)
+            return await self.parse_pool.parse(parse, body, context, adapters, counting)
 
         try:
             return await attempt()

@@ -17,8 +17,6 @@ from pathlib import Path
 import grpc
 import psutil
 
-from raysharded.v1 import inference_pb2 as pb
-from raysharded.v1.inference_pb2_grpc import InferenceStub
 from tests.serving import servers
 from tests.tokenization.vocabularies import WITH_TOOLS, save_chat_model
 
@@ -70,17 +68,15 @@ def stalls():
 
 
 def grpc_messages():
-    body = b"\x22\x00" * (7 * MIB)  # Empty `messages`.
-
     def call(server):
         with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
             try:
-                InferenceStub(channel).Generate(request, metadata=server.metadata)
+                generate = channel.unary_unary("/raysharded.v1.Inference/Generate")
+                generate(b"\x22\x00" * (7 * MIB), metadata=server.metadata)  # Empty `messages`.
             except grpc.RpcError as error:
                 return error.code().name
 
-    request = pb.GenerateRequest.FromString(body)
-    return [call]
+    return [call] * 8
 
 
 ECHO = {"prompt": [[5] * 1000] * 48, "echo": True, "logprobs": 20, "max_tokens": 0}
@@ -98,7 +94,7 @@ CASES = {
     "slow-template": posts(CHAT, lambda: HELLO | {"chat_template_kwargs": {"rounds": 10**5}}),
     "long-text": posts("/tokenize", lambda: {"prompt": "é" * MIB, "return_token_strs": True}, 8),
     "echo": posts(COMPLETIONS, lambda: ECHO),
-    "large-job": posts(JOBS, lambda: {"examples": [ROW] * 200_000, "steps": 1, "lora_r": 1}),
+    "large-job": posts(JOBS, lambda: {"examples": [ROW] * 50_000, "steps": 1, "lora_r": 1}),
     "grpc-messages": grpc_messages,
 }
 

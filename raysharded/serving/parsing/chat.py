@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field
 
 from raysharded.config import MAX_LOGPROBS, setting_error
-from raysharded.engine.grammar import Compiler, json_rule
+from raysharded.engine.grammar import Compiler, check_size, json_rule
 from raysharded.serving.parsing.bodies import Models, parse_fields
 from raysharded.serving.parsing.conversation import Conversation, Function, Tool, need_style
 from raysharded.serving.parsing.generation import (
@@ -55,9 +55,11 @@ class ChatRequest(GeneratingRequest, Conversation):
             return JsonAnswer(answer) if answer else None
         if not (answer or required or any(tool.function.strict for tool in tools)):
             return None
+        arguments = {tool.function.name: _argument_rules(tool.function) for tool in tools}
+        check_size(len(answer or "") + sum(len(rules[0]) for rules in arguments.values()))
         return _CallsOrAnswer(
             style,
-            {tool.function.name: _argument_rules(tool.function) for tool in tools},
+            arguments,
             required,
             several=self.parallel_tool_calls and isinstance(self.tool_choice, str),
             answer=answer,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from typing import Any, TypeVar
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from raysharded.config import Sampling, setting_error
 from raysharded.engine.grammar import json_rule
@@ -23,7 +23,7 @@ _CONTAINERS = {"stop": list, "stop_token_ids": list, "logit_bias": dict}
 
 
 def generate(models: Models, body: bytes) -> Parsed:
-    request = _known(pb.GenerateRequest.FromString(body))
+    request = _decode(pb.GenerateRequest, body)
     adapter, reader = models.find(request.model or None)
     settings: dict[str, Any] = {field.name: value for field, value in request.sampling.ListFields()}
     settings |= {
@@ -57,17 +57,21 @@ def generate(models: Models, body: bytes) -> Parsed:
 
 
 def tokenize(models: Models, body: bytes) -> pb.TokenizeResponse:
-    request = _known(pb.TokenizeRequest.FromString(body))
+    request = _decode(pb.TokenizeRequest, body)
     _, reader = models.find(request.model or None)
     text = Rendered(request.text, add_special_tokens=not request.omit_special_tokens)
     return pb.TokenizeResponse(token_ids=tokens.encode(reader, text))
 
 
 def list_models(_: Models, body: bytes) -> None:
-    _known(pb.ListModelsRequest.FromString(body))
+    _decode(pb.ListModelsRequest, body)
 
 
-def _known(request: M) -> M:
+def _decode(kind: type[M], body: bytes) -> M:
+    try:
+        request = kind.FromString(body)
+    except DecodeError:
+        raise InputError(f"The request is not a {kind.__name__}.") from None
     size = request.ByteSize()
     request.DiscardUnknownFields()
     if request.ByteSize() != size:

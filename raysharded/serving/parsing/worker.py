@@ -39,7 +39,10 @@ class Readers:
     ) -> T:
         formats = {**adapters, self._name: None}
         readers = {name: self._reader(context, own) for name, own in formats.items()}
-        return parse(Models(self._name, readers), body)
+        try:
+            return parse(Models(self._name, readers), body)
+        except RecursionError:
+            raise InputError("The request is nested too deeply.") from None
 
     def _make_reader(self, context: int, adapter: PromptFormat | None) -> PromptReader:
         reader = replace(self._base, context=context)

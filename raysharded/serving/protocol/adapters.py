@@ -12,6 +12,8 @@ from raysharded.serving.refusals import Refusal
 from raysharded.serving.service import Service
 from raysharded.serving.status import describe_model
 
+_LONGEST_PATH = 4096
+
 
 def load(request: LoadRequest, service: Service) -> Json:
     root = need_root(service)
@@ -40,7 +42,10 @@ def need_root(service: Service) -> Path:
 def _inside(root: Path, given: str) -> Path:
     """One message for all, so that it tells nothing of files elsewhere."""
     with suppress(OSError, RuntimeError, ValueError):
-        path = (root / given).resolve()
-        if path.is_relative_to(root) and path.exists():
+        if (
+            len(given) <= _LONGEST_PATH
+            and (path := (root / given).resolve()).is_relative_to(root)
+            and path.exists()
+        ):
             return path
     raise setting_error("lora_path", f"There is no {given!r:.200} under the --adapter-root.")

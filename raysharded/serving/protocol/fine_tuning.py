@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from raysharded.config import TrainOptions, setting_error
 from raysharded.errors import InputError
+from raysharded.isolation import Cancellation
 from raysharded.serving.jobs import Job, LiveJob
 from raysharded.serving.parsing.bodies import Json
 from raysharded.serving.parsing.jobs import JobReader, JobRequest
@@ -23,13 +24,14 @@ _READ_SECONDS = 900
 T = TypeVar("T")
 
 
-def create(body: bytes, service: Service) -> Json:
-    """The rows are read and tokenized in a worker."""
+def create(body: bytes, service: Service, cancellation: Cancellation) -> Json:
+    """The rows are read and tokenized in a worker, which ends if the client leaves."""
     identity, worker = service.jobs.new_id(), service.parse_pool.job_worker()
     call = partial(worker.call, seconds=_READ_SECONDS)
     try:
-        request, options = call(JobReader.read, body)
-        return _start(service, identity, request, options, partial(call, JobReader.encode))
+        with cancellation.covering(worker):
+            request, options = call(JobReader.read, body)
+            return _start(service, identity, request, options, partial(call, JobReader.encode))
     finally:
         worker.kill()
 

@@ -1,19 +1,24 @@
 """No request can stop the others. `tests.serving.abuse` measures the pauses and the memory."""
 
 import asyncio
+import gc
 import json
 import socket
+import threading
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from raysharded import InputError, Sampling
+from raysharded.engine.grammar import grammar_of, json_rule
+from raysharded.isolation import run_cancellable
 from raysharded.serving import admission
 from raysharded.serving.refusals import Refusal
 from tests import support
 from tests.serving import servers
-from tests.serving.abuse import CHAT, HELLO, MIB, TEMPLATE, stalled_upload, status_on
+from tests.serving.abuse import CHAT, HELLO, MIB, SLOW_SCHEMA, TEMPLATE, stalled_upload, status_on
 from tests.tokenization.vocabularies import CHATML, save_chat_model
 
 GROWING = "{{ 'a' * (letters or 0) }}"
@@ -127,3 +132,60 @@ def test_many_bad_items_are_one_fault(server, path, body, message):
 def test_the_limit_on_a_list_is_checked_before_its_items():
     with pytest.raises(InputError, match=r"^stop: should have at most 64 items, not 65$"):
         Sampling(stop=[1] * 65)
+
+
+def test_texts_to_count_and_large_bodies_leave_a_worker_for_short_prompts(tmp_path):
+    """Each of these keeps its worker until the server is closed."""
+    save_chat_model(tmp_path, TEMPLATE + CHATML)
+    slow = {"messages": HELLO["messages"], "chat_template_kwargs": {"rounds": 10**5}}
+    with servers.in_process(tmp_path, stages=1) as server:
+        held = [server.send("/tokenize", slow) for _ in range(4)]
+        held += [server.send(CHAT, slow | {"user": "a" * 2**17}) for _ in range(4)]
+        support.wait_until(lambda: server.service.preparing == 4)
+        assert server.call(CHAT, HELLO).status == 200
+        assert server.service.preparing == 4
+
+
+def test_slow_schemas_wait_in_a_queue_of_their_own(server, monkeypatch):
+    monkeypatch.setattr("raysharded.engine.grammar._QUICK_SECONDS", 0.2)
+    grammars = server.service.runtime.grammars
+    monkeypatch.setattr(grammars, "_quick", ThreadPoolExecutor(1))
+
+    def compiling(schema):
+        lark = grammar_of(json_rule(schema))
+        return asyncio.ensure_future(grammars.compile(lambda compiler: compiler.guide(lark)))
+
+    async def race():
+        slow = compiling(SLOW_SCHEMA)
+        await compiling({"type": "null"})
+        return slow.cancel()
+
+    assert asyncio.run(race())
+
+
+def test_cancelled_work_does_not_keep_its_body_while_it_is_queued():
+    class Body:
+        pass
+
+    async def leave(threads, body):
+        waiting = asyncio.ensure_future(run_cancellable(threads, lambda _: body))
+        await asyncio.sleep(0)
+        waiting.cancel()
+
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit((free := threading.Event()).wait)
+        kept = weakref.ref(body := Body())
+        asyncio.run(leave(threads, body))
+        del body
+        gc.collect()
+        is_gone = kept() is None
+        free.set()
+    assert is_gone
+
+
+def test_deep_nesting_and_endless_paths_are_refused(server):
+    for depth in range(940, 1000, 3):
+        body = b'{"messages": [{"role": "user", "content": [%s]}]}' % (b"[" * depth + b"]" * depth)
+        assert server.call(CHAT, body).status == 400
+    endless = {"lora_name": "a", "lora_path": "a/" * 10**6}
+    assert "under the --adapter-root" in server.call("/v1/load_lora_adapter", endless).text

@@ -163,3 +163,14 @@ def test_fields_that_clients_send(server):
     events = server.events(CHAT, {"messages": HELLO, "max_tokens": 5, "ignore_eos": True} | usage)
     counts = [event["usage"]["completion_tokens"] for event in events]
     assert counts == sorted(counts) and counts[-1] == 5
+
+
+def test_an_adapter_s_end_token_ends_an_answer_under_a_schema(server):
+    def ask(schema, **settings):
+        wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+        return answer(server, messages=HELLO, max_tokens=8, response_format=wanted, **settings)
+
+    digit, pause = support.byte_tokens("1")[0], server.inner.token_to_id("<|pause|>")
+    biases = {str(digit): 50, str(pause): 100}
+    assert ask({"type": "integer"}, model="own", logit_bias=biases)[:2] == ("1", "stop")
+    assert ask({"const": 1}, min_tokens=5, stop_token_ids=[digit], logit_bias=biases)[1] == "stop"
