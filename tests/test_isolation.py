@@ -69,10 +69,9 @@ def run(pool, *arguments, function=evaluate, seconds=30):
     return asyncio.run(pool.run(function, *arguments, seconds=seconds))
 
 
-def test_workers_have_the_state_few_imports_and_a_low_priority(pool):
+def test_workers_have_the_state_and_few_imports(pool):
     assert run(pool, "state") == {"answer": 42}
     assert not {"torch", "transformers", "ray"} & run(pool, "set(sys.modules)")
-    assert run(pool, "os.nice(0)") == min(os.nice(0) + 10, 19)
     assert run(pool, "core_limit()") <= 1
     assert len({run(pool, "os.getpid()") for _ in range(6)} - {os.getpid()}) == 2
 

@@ -131,7 +131,10 @@ def test_an_adapter_that_learned_alpaca_s_form_is_asked_in_it(server):
 
 def test_a_request_that_samples_takes_what_it_omits_from_the_model(server):
     def said(**settings):
-        return answer(server, prompt="the", max_tokens=16, seed=3, ignore_eos=True, **settings)[0]
+        """With the tokens, since different bytes can make the same text."""
+        body = {"prompt": "the", "max_tokens": 16, "seed": 3, "ignore_eos": True, "logprobs": 0}
+        [choice] = server.call("/v1/completions", body | settings).json["choices"]
+        return choice["text"], choice["logprobs"]["tokens"]
 
     neutral = {"temperature": 1, "top_p": 1, "top_k": 0, "repetition_penalty": 1}
     assert said() == said(**ADVISED) != said(**neutral)
@@ -139,7 +142,7 @@ def test_a_request_that_samples_takes_what_it_omits_from_the_model(server):
     greedy = said(**neutral | {"temperature": 0})
     assert said(temperature=0) == greedy != said(temperature=0, repetition_penalty=1.3)
     [output] = server.model.generate(["the"], Sampling(max_tokens=16, seed=3, ignore_eos=True))
-    assert output.text == said()
+    assert output.text == said()[0]
 
 
 def test_max_tokens_is_clamped_and_a_long_prompt_has_openai_s_wording(server):
