@@ -58,7 +58,14 @@ def status_on(connection):
 def posts(path, make, count=1):
     def prepare():
         body = json.dumps(make(), separators=(",", ":")).encode()
-        return [lambda server: server.call(path, body).status] * count
+
+        def post(server):
+            # Decoding a large answer would hold the GIL that the bystander needs.
+            with server.send(path, body).getresponse() as response:
+                response.read()
+                return response.status
+
+        return [post] * count
 
     return prepare
 
