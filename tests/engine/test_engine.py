@@ -133,8 +133,8 @@ def test_leaving_a_stream_stops_its_work(model):
         ("", "empty"),
         ([], "empty"),
         ([5] * 256, "256 tokens, and 1 more must fit"),
-        ("a " * 400, "too long for the context of 256"),
-        ("a" * 10**7, "10000000 characters"),
+        ("a " * 400, "is 256 tokens. However, your prompt resulted in 402"),
+        ("a" * 10**7, "more than 256 tokens"),
         ([5, 9999], "9999 is outside"),
         ([-1], "-1 is outside"),
         ([1.5], "list of token ids"),
@@ -157,7 +157,7 @@ def test_a_huge_text_is_refused_after_tokenizing_only_its_start(model, monkeypat
     monkeypatch.setattr(
         tokenizer, "encode", lambda text, _: sizes.append(len(text)) or encode(text)
     )
-    with pytest.raises(InputError, match="550000 characters"):
+    with pytest.raises(InputError, match="more than 100000 tokens"):
         reader.read("b" * 550_000)
     assert sum(sizes) < 300_000
     assert len(reader.read(" the" * 99_000)) == 99_002

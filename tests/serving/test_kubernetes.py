@@ -62,7 +62,7 @@ def client(tiny, address):
 def test_the_rayservice_answers_both_protocols_with_the_key_alone(tiny, client):
     from raysharded.v1 import inference_pb2, inference_pb2_grpc
 
-    with support.load_in_process(tiny, quantize="nf4") as model:
+    with support.load_in_process(tiny, quantize="none") as model:
         [expected] = model.generate(["a"], support.greedy(6))
     settings = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
     body = {"prompt": "a"} | settings

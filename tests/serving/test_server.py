@@ -183,7 +183,7 @@ def test_grpc_answers_as_the_engine_does(server, stub, local):
     [
         ({}, "INVALID_ARGUMENT", "exactly one of"),
         ({"prompt": "a", "sampling": {"top_p": 2}}, "INVALID_ARGUMENT", "top_p"),
-        ({"prompt_token_ids": [5] * 300}, "INVALID_ARGUMENT", "too long"),
+        ({"prompt_token_ids": [5] * 300}, "INVALID_ARGUMENT", "context length"),
         ({"prompt": "a", "json_schema": "{"}, "INVALID_ARGUMENT", "json_schema is not valid"),
         ({"prompt": "a", "model": "中\n"}, "NOT_FOUND", "'中\\n' is not served"),
         ({"prompt": "a" * 2**24}, "RESOURCE_EXHAUSTED", "larger than"),
