@@ -16,12 +16,12 @@ from raysharded.config import FinetuneOptions, LoadOptions, NamedAdapter, Sampli
 from raysharded.engine import streams
 from raysharded.engine.request import Output
 from raysharded.errors import InputError
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.runtime import Runtime
 from raysharded.tokenization.prompts import Prompt, is_chat
 from raysharded.training.files import read_dataset
 from raysharded.training.parallel import encode_rows
-from raysharded.training.recipe import Wishes
+from raysharded.training.recipe import TrainRequest
 from raysharded.training.rows import check_rows
 from raysharded.training.trainer import OnStep, Trained
 from raysharded.tuning import Tuning
@@ -59,15 +59,15 @@ class ShardedModel:
     @classmethod
     def load(cls, model: str | PathLike[str] | None = None, **options: Any) -> Self:
         """Load a folder, hub id or preset. The keywords are the loading options, `config` too."""
-        return cls(Blueprint(_ProgramOptions.resolve(model=model, **options)).start())
+        return cls(Launcher(_ProgramOptions.resolve(model=model, **options)).start())
 
     @property
     def stages(self) -> list[StageInfo]:
-        pipeline, _, plan = self._runtime.engine.lineup
+        executor, _, plan = self._runtime.engine.active
         ranges = [stage.config.layers for stage in plan.stages]
         return [
-            StageInfo((layers.start, layers.stop), seat.device, seat.node, seat.pid)
-            for layers, seat in zip(ranges, pipeline.seats, strict=True)
+            StageInfo((layers.start, layers.stop), worker.device, worker.node, worker.pid)
+            for layers, worker in zip(ranges, executor.worker_infos, strict=True)
         ]
 
     @property
@@ -212,9 +212,9 @@ class ShardedModel:
             options = FinetuneOptions.layered(settings, {"output": output})
             records = read_dataset(options, dataset)
         start = adapter and self._runtime.adapters.sources.get(str(adapter), str(adapter))
-        wishes = Wishes(options, start=start or None, tensorboard=options.tensorboard)
+        train_request = TrainRequest(options, start=start or None, tensorboard=options.tensorboard)
         tokenize = partial(encode_rows, rows=check_rows(records))
-        return Tuning.of(self._runtime, wishes, tokenize, output, name, on_step)
+        return Tuning.of(self._runtime, train_request, tokenize, output, name, on_step)
 
     def _starters(
         self, prompts: Iterable[Prompt], sampling: Samplings, adapter: str | None

@@ -20,22 +20,22 @@ from raysharded.checkpoint.locate import Locator
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.storage import AUTO_METHODS, Storage
 from raysharded.config import GIB, LoadOptions, Method
-from raysharded.engine.engine import Engine
-from raysharded.engine.local import LocalFleet
-from raysharded.engine.pipeline import (
-    Fleet,
-    Lineup,
-    Pipeline,
+from raysharded.engine.core import Engine
+from raysharded.engine.executor import (
+    ActivePlan,
+    Executor,
     PipelineDownError,
-    Seat,
+    WorkerInfo,
+    WorkerPool,
     assign_gpus,
     share_out,
 )
+from raysharded.engine.local import LocalWorkerPool
 from raysharded.errors import InputError, StageError
+from raysharded.planning.budget import useful_context
 from raysharded.planning.choice import choose_plan, helpful_gpus
-from raysharded.planning.comforts import useful_context
 from raysharded.planning.plan import Plan, check_against_model, make_plan
-from raysharded.planning.succession import hindering, plan_successor
+from raysharded.planning.replan import hindering, plan_successor
 from raysharded.planning.training import Needs, plan_training
 from raysharded.runtime import Runtime
 from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu, usable_cores
@@ -43,15 +43,15 @@ from raysharded.terminal import OnProgress, format_bytes, progress_bar
 from raysharded.tokenization.prompts import PromptReader
 
 if TYPE_CHECKING:
-    from raysharded.cluster.fleet import RayFleet
-    from raysharded.cluster.pipeline import RayPipeline
+    from raysharded.cluster.executor import RayExecutor
+    from raysharded.cluster.worker_pool import RayWorkerPool
 
 log = logging.getLogger(__name__)
 
 _MOST_UNFIT = 8
 
 
-class Blueprint:
+class Launcher:
     """A model and its settings, read and checked but not yet loaded."""
 
     def __init__(
@@ -131,10 +131,10 @@ class Blueprint:
         return plan
 
     def _plan_on_cluster(self, on_hop: Callable[[float], None] | None) -> Plan:
-        with closing(self._ray_fleet()) as fleet:
-            pipeline, plan = self._assemble(fleet)
+        with closing(self._ray_workers()) as workers:
+            executor, plan = self._assemble(workers)
             if on_hop:
-                hops = cast("RayPipeline", pipeline)
+                hops = cast("RayExecutor", executor)
                 on_hop(hops.time_hop(self.checkpoint.spec.hidden * plan.dtype.itemsize))
             return plan
 
@@ -144,17 +144,19 @@ class Blueprint:
         began, options = time.monotonic(), self.options
         bar = nullcontext(on_progress) if on_progress else progress_bar("Loading")
         with bar as report, ExitStack() as undo:
-            fleet: Fleet = LocalFleet(*self._local_seats()) if in_process else self._ray_fleet()
-            undo.callback(fleet.close)
-            pipeline, plan = self._assemble(fleet)
-            _log_plan(plan, pipeline.seats, options)
-            pipeline.load(plan, self.checkpoint.files, report)
-            pipeline.probe()
+            workers: WorkerPool = (
+                LocalWorkerPool(*self._local_placement()) if in_process else self._ray_workers()
+            )
+            undo.callback(workers.close)
+            executor, plan = self._assemble(workers)
+            _log_plan(plan, executor.worker_infos, options)
+            executor.load(plan, self.checkpoint.files, report)
+            executor.probe()
             patience = options.step_seconds(plan.stages[0].device.kind)
-            engine = Engine(Lineup(pipeline, plan, plan), patience, options.prefix_cache)
+            engine = Engine(ActivePlan(executor, plan, plan), patience, options.prefix_cache)
             undo.callback(engine.close)
             replan = partial(self._replan, plan)
-            runtime = Runtime(self.checkpoint, fleet, engine, replan, options)
+            runtime = Runtime(self.checkpoint, workers, engine, replan, options)
             undo.callback(runtime.close)
             for name, adapter in self.adapters.items():
                 runtime.add_adapter(name, adapter)
@@ -162,34 +164,38 @@ class Blueprint:
             undo.pop_all()
             return runtime
 
-    def _assemble(self, fleet: Fleet) -> tuple[Pipeline, Plan]:
+    def _assemble(self, workers: WorkerPool) -> tuple[Executor, Plan]:
         """The first pipeline. It settles which GPUs are used, and how the weights are held."""
-        pipeline = self._working_stages(fleet)
-        seats, checkpoint = pipeline.seats, self.checkpoint
+        executor = self._working_stages(workers)
+        worker_infos, checkpoint = executor.worker_infos, self.checkpoint
         try:
-            kept, plan = self._choose([seat.info for seat in seats], checkpoint.storages)
+            kept, plan = self._choose([worker.info for worker in worker_infos], checkpoint.storages)
             if len(checkpoint.storages) > 1 and (own := plan.storage.quantization):
                 self._log_choice(plan, agreed := self.agree_on_weights(own.method))
                 checkpoint.choose(replace(own, method=agreed))
                 if agreed != own.method:
-                    kept, plan = self._choose([seat.info for seat in seats], checkpoint.storages)
+                    kept, plan = self._choose(
+                        [worker.info for worker in worker_infos], checkpoint.storages
+                    )
         except InputError as error:
-            if len({seat.node for seat in seats}) == 1 and not self.address:
+            if len({worker.node for worker in worker_infos}) == 1 and not self.address:
                 raise
-            raise InputError(f"{error} The stages are on {_places(seats)}.") from None
-        if self.options.chooses_gpus and seats[0].info.kind == "cuda":
-            fleet.keep([seats[stage].post for stage in kept])
-        if len(kept) < len(seats):
-            _log_left_out([_places([seat]) for i, seat in enumerate(seats) if i not in kept])
-            pipeline = fleet.assemble()
-        return pipeline, plan
+            raise InputError(f"{error} The stages are on {_places(worker_infos)}.") from None
+        if self.options.chooses_gpus and worker_infos[0].info.kind == "cuda":
+            workers.keep([worker_infos[stage].pp_rank for stage in kept])
+        if len(kept) < len(worker_infos):
+            _log_left_out(
+                [_places([worker]) for i, worker in enumerate(worker_infos) if i not in kept]
+            )
+            executor = workers.assemble()
+        return executor, plan
 
-    def _working_stages(self, fleet: Fleet) -> Pipeline:
+    def _working_stages(self, workers: WorkerPool) -> Executor:
         """A GPU that nobody asked for may be too full to start on. The fleet then does without."""
         failures: list[StageError] = []
         while True:
             try:
-                pipeline = fleet.assemble()
+                executor = workers.assemble()
             except StageError as error:
                 failures.append(error)
                 hopeless = not isinstance(error, PipelineDownError) or len(failures) > _MOST_UNFIT
@@ -198,7 +204,7 @@ class Blueprint:
             else:
                 for failure in failures:
                     log.warning("A stage did not start. %s", failure)
-                return pipeline
+                return executor
 
     def _choose(self, devices: list[DeviceInfo], storages: list[Storage]) -> tuple[list[int], Plan]:
         """The indices of the devices to use, and their plan."""
@@ -223,27 +229,33 @@ class Blueprint:
             reason = f"it is the most exact form that fits with {goal}{where}"
         log.info("--quantize auto takes %s: %s.", method, reason)
 
-    def _replan(self, first: Plan, runtime: Runtime, pipeline: Pipeline) -> Plan:
-        last, adapters, seats = runtime.engine.lineup.loaded_plan, runtime.adapters, pipeline.seats
+    def _replan(self, first: Plan, runtime: Runtime, executor: Executor) -> Plan:
+        last, adapters, worker_infos = (
+            runtime.engine.active.loaded_plan,
+            runtime.adapters,
+            executor.worker_infos,
+        )
         options, ranks = self.options, adapters.ranks
         if options.max_adapters:  # Those that were loaded later have taken some of that room.
             left = max(first.given_adapters + options.max_adapters - len(ranks), 0)
             options = options.model_copy(update={"max_adapters": left})
         anew = partial(self._make_plan, [first.storage], ranks)
         plan_on = partial(plan_successor, first, last, options, adapters.fit, anew)
-        devices = {seat.post: seat.info for seat in seats}
+        devices = {worker.pp_rank: worker.info for worker in worker_infos}
         try:
             plan = plan_on(devices)
         except InputError as error:
-            if posts := hindering(devices, plan_on):
-                stages = [stage for stage, seat in enumerate(seats) if seat.post in posts]
-                places = _places([seats[stage] for stage in stages])
-                pipeline.reject(stages, f"The model cannot use {places}. {error}")
-                pipeline.check()
+            if pp_ranks := hindering(devices, plan_on):
+                stages = [
+                    stage for stage, worker in enumerate(worker_infos) if worker.pp_rank in pp_ranks
+                ]
+                places = _places([worker_infos[stage] for stage in stages])
+                executor.reject(stages, f"The model cannot use {places}. {error}")
+                executor.check()
             raise
         changed = [stage.config for stage in plan.stages] != [stage.config for stage in last.stages]
         if changed and runtime.engine.paused.is_set():  # Otherwise it is only a trial.
-            _log_plan(plan, seats, options)
+            _log_plan(plan, worker_infos, options)
         return plan
 
     def _open(self, weights: bool, optional: bool = False) -> None:
@@ -285,25 +297,27 @@ class Blueprint:
         options = self.options
         return options.stage_count(min(gpus, self.checkpoint.spec.layers * options.copies))
 
-    def _local_seats(self) -> tuple[int, list[int]]:
+    def _local_placement(self) -> tuple[int, list[int]]:
         visible = torch.cuda.device_count()
         stages = self._stage_count(visible)
         return stages, assign_gpus(self.options, visible, stages, self.replica)
 
     def _local_devices(self, ask_free: bool) -> list[DeviceInfo]:
-        stages, gpus = self._local_seats()
+        stages, gpus = self._local_placement()
         cores = len(share_out(usable_cores(), 0, stages * self.options.copies))
         return [describe_gpu(gpu, ask_free) for gpu in gpus] or [describe_cpu(cores)] * stages
 
-    def _ray_fleet(self) -> RayFleet:
-        from raysharded.cluster import embedded, fleet
+    def _ray_workers(self) -> RayWorkerPool:
+        from raysharded.cluster import embedded, worker_pool
 
         embedded.connect(self.address)
-        return fleet.RayFleet(self.options, self._stage_count(fleet.count_gpus()), self.replica)
+        return worker_pool.RayWorkerPool(
+            self.options, self._stage_count(worker_pool.count_gpus()), self.replica
+        )
 
 
-def _places(seats: list[Seat]) -> str:
-    return ", ".join(f"{seat.node} ({seat.device})" for seat in seats)
+def _places(worker_infos: list[WorkerInfo]) -> str:
+    return ", ".join(f"{worker.node} ({worker.device})" for worker in worker_infos)
 
 
 def _log_left_out(names: list[str]) -> None:
@@ -314,14 +328,14 @@ def _log_left_out(names: list[str]) -> None:
         )
 
 
-def _log_plan(plan: Plan, seats: list[Seat], options: LoadOptions) -> None:
+def _log_plan(plan: Plan, worker_infos: list[WorkerInfo], options: LoadOptions) -> None:
     log.info("%s", plan.headline)
     if options.random_weights:
         log.info("The weights are random, so what the model says means nothing.")
-    apart = len({seat.node for seat in seats}) > 1
-    for index, (stage, seat) in enumerate(zip(plan.stages, seats, strict=True)):
+    apart = len({worker.node for worker in worker_infos}) > 1
+    for index, (stage, worker) in enumerate(zip(plan.stages, worker_infos, strict=True)):
         config, device = stage.config, stage.device
-        where = f"{device.name} of {seat.node}" if apart else device.name
+        where = f"{device.name} of {worker.node}" if apart else device.name
         log.info(
             "Stage %d: layers %d-%d on %s, %s kernels, %s of %s.",
             *(index, config.layers[0], config.layers[-1], where, config.kernels),
@@ -329,7 +343,9 @@ def _log_plan(plan: Plan, seats: list[Seat], options: LoadOptions) -> None:
         )
         if device.obstacle and options.kernels == "auto":
             log.warning("Stage %d uses the slower PyTorch kernels: %s.", index, device.obstacle)
-        if options.gpu_memory and stage.budget_bytes < round(options.gpu_memory[seat.post] * GIB):
+        if options.gpu_memory and stage.budget_bytes < round(
+            options.gpu_memory[worker.pp_rank] * GIB
+        ):
             log.warning(
                 "Stage %d has a budget of %s: its device has no more free.",
                 *(index, format_bytes(stage.budget_bytes)),

@@ -18,12 +18,12 @@ from raysharded.checkpoint.adapter import Adapter
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import LoadOptions, Sampling
 from raysharded.engine.adapters import Adapters
-from raysharded.engine.engine import Engine
-from raysharded.engine.grammar import Grammars, Guide
-from raysharded.engine.pipeline import Fleet, Pipeline
+from raysharded.engine.core import Engine
+from raysharded.engine.executor import Executor, WorkerPool
+from raysharded.engine.grammar import GrammarMatcher, Grammars
+from raysharded.engine.recovery import Supervisor
 from raysharded.engine.request import Generation, LogitsRequest, Scoring
 from raysharded.engine.streams import Starter
-from raysharded.engine.supervisor import Supervisor
 from raysharded.planning.plan import Plan
 from raysharded.tokenization.prompts import PromptReader
 
@@ -42,14 +42,14 @@ class Runtime:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        fleet: Fleet,
+        workers: WorkerPool,
         engine: Engine,
-        replan: Callable[[Runtime, Pipeline], Plan],
+        replan: Callable[[Runtime, Executor], Plan],
         options: LoadOptions,
     ) -> None:
         """`replan` plans for a pipeline that replaces a lost one."""
-        self.checkpoint, self._fleet, self.engine = checkpoint, fleet, engine
-        self.most_guesses = options.speculate
+        self.checkpoint, self._workers, self.engine = checkpoint, workers, engine
+        self.max_draft_tokens = options.speculate
         self.capacity_seconds = options.placement_timeout
         """How long a training run waits for a lost device."""
         self.adapters = Adapters(engine)
@@ -59,18 +59,23 @@ class Runtime:
         self._sampling_defaults = checkpoint.sampling_defaults
         self._reader = cache(checkpoint.prompts)
         self._supervisor = Supervisor(
-            fleet, engine, self.adapters, partial(replan, self), checkpoint.files, self._is_training
+            workers,
+            engine,
+            self.adapters,
+            partial(replan, self),
+            checkpoint.files,
+            self._is_training,
         )
         # Registered after Ray's own handler, so it runs first.
         atexit.register(self.close)
 
     @property
     def plan(self) -> Plan:
-        return self.engine.lineup.plan
+        return self.engine.active.plan
 
     @property
-    def pipeline(self) -> Pipeline:
-        return self.engine.lineup.pipeline
+    def executor(self) -> Executor:
+        return self.engine.active.executor
 
     @property
     def recovering(self) -> bool:
@@ -94,7 +99,7 @@ class Runtime:
         prompt: list[int],
         sampling: Sampling,
         adapter: str | None = None,
-        guide: Guide | None = None,
+        matcher: GrammarMatcher | None = None,
         shown: frozenset[int] = frozenset(),
         continues_text: bool = True,
     ) -> Starter:
@@ -116,8 +121,8 @@ class Runtime:
             reader.end_tokens,
             reader.context,
             self.adapters.number(adapter),
-            guide,
-            most_guesses=self.most_guesses,
+            matcher,
+            max_draft_tokens=self.max_draft_tokens,
             continues_text=continues_text,
         )
 
@@ -167,7 +172,7 @@ class Runtime:
             self.engine.close()
             if "grammars" in vars(self):
                 self.grammars.close()
-            self._fleet.close()
+            self._workers.close()
             self._supervisor.join()
 
     def _is_training(self) -> bool:

@@ -14,16 +14,16 @@ from os import PathLike
 from typing import Self
 
 from raysharded.config import NamedAdapter
-from raysharded.engine.pipeline import Handover, Lineup, PipelineDownError
+from raysharded.engine.executor import ActivePlan, Handover, PipelineDownError
 from raysharded.errors import InputError, RayShardedError, StageError
 from raysharded.kernels.interface import BLOCK_TOKENS
 from raysharded.planning.plan import Plan
 from raysharded.planning.training import make_room
 from raysharded.runtime import Runtime
-from raysharded.stage import orders
-from raysharded.training.crew import Crew, StoppedError
+from raysharded.stage import train_commands
 from raysharded.training.output import Output
-from raysharded.training.recipe import USUAL_CUTOFF, Recipe, Tokenize, Wishes
+from raysharded.training.pipeline_schedule import PipelineSchedule, StoppedError
+from raysharded.training.recipe import USUAL_CUTOFF, Recipe, Tokenize, TrainRequest
 from raysharded.training.trainer import OnStep, Trained, Trainer
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Tuning:
         self._load = load or runtime.load_adapter
         runtime.engine.check()
         recipe.check_weights()
-        make_room(runtime.engine.lineup.loaded_plan, recipe.needs)
+        make_room(runtime.engine.active.loaded_plan, recipe.needs)
         if name is not None:
             NamedAdapter(name=name, path=recipe.output.path)
             ranks = {linear: target.rank for linear, target in recipe.targets.items()}
@@ -68,7 +68,7 @@ class Tuning:
     def of(
         cls,
         runtime: Runtime,
-        wishes: Wishes,
+        train_request: TrainRequest,
         tokenize: Tokenize,
         where: str | PathLike[str],
         name: str | None,
@@ -77,9 +77,11 @@ class Tuning:
     ) -> Self:
         """Examples are cut, by default, to the model's context or the usual length."""
         cutoff = {"cutoff_len": min(runtime.plan.limits.context, USUAL_CUTOFF)}
-        output = Output(where, wishes.stated.resume, wishes.stated.overwrite)
+        output = Output(where, train_request.stated.resume, train_request.stated.overwrite)
         try:
-            recipe = Recipe(replace(wishes, defaults=cutoff), tokenize, runtime.checkpoint, output)
+            recipe = Recipe(
+                replace(train_request, defaults=cutoff), tokenize, runtime.checkpoint, output
+            )
             return cls(runtime, recipe, name, on_step or (lambda _: None), load)
         except BaseException:
             output.close()
@@ -148,20 +150,20 @@ class Tuning:
 
     def _outlast_losses(self) -> Trained:
         engine, trainer = self._runtime.engine, Trainer(self.recipe)
-        convictions = engine.inquest.convictions
+        culprits = engine.crash_isolator.culprits
         lost_steps: list[int] = []
         while True:
-            lineup, plan = self._await_pipeline()
-            if convictions < engine.inquest.convictions:  # The last loss was a request's doing.
-                convictions, lost_steps = engine.inquest.convictions, lost_steps[:-1]
-            crew = Crew(lineup.pipeline, engine, plan, self._stop)
+            active, plan = self._await_executor()
+            if culprits < engine.crash_isolator.culprits:  # The last loss was a request's doing.
+                culprits, lost_steps = engine.crash_isolator.culprits, lost_steps[:-1]
+            pipeline_schedule = PipelineSchedule(active.executor, engine, plan, self._stop)
             try:
-                with self._room(lineup, plan, crew):
-                    return trainer.run(plan, crew, self._on_step)
+                with self._room(active, plan, pipeline_schedule):
+                    return trainer.run(plan, pipeline_schedule, self._on_step)
             except Handover:
                 continue
             except PipelineDownError as error:
-                engine.give_up(lineup.pipeline, error)
+                engine.give_up(active.executor, error)
                 lost_steps.append(step := trainer.step)
                 if lost_steps.count(step) == _MOST_LOSSES_AT_A_STEP:
                     raise StageError(
@@ -169,15 +171,17 @@ class Tuning:
                         f"done. {error} {self.recipe.output.advice}"
                     ) from None
 
-    def _await_pipeline(self) -> tuple[Lineup, Plan]:
+    def _await_executor(self) -> tuple[ActivePlan, Plan]:
         """One that works, with its plan for training. A lost device gets time to come back."""
         runtime, output, short_since = self._runtime, self.recipe.output, None
         while True:
-            lineup, obstacle = runtime.engine.lineup, runtime.engine.outage
+            active, obstacle = runtime.engine.active, runtime.engine.outage
             # Beside a request on trial, either would be blamed for a stage that the other kills.
-            if not (runtime.engine.trouble or lineup.pipeline.down or runtime.engine.inquest.open):
+            if not (
+                runtime.engine.trouble or active.executor.down or runtime.engine.crash_isolator.open
+            ):
                 try:
-                    return lineup, make_room(lineup.loaded_plan, self.recipe.needs)
+                    return active, make_room(active.loaded_plan, self.recipe.needs)
                 except InputError as error:
                     obstacle = StageError(str(error))
             short_since = (short_since or time.monotonic()) if obstacle else None
@@ -197,25 +201,27 @@ class Tuning:
                 raise StoppedError
 
     @contextmanager
-    def _room(self, lineup: Lineup, plan: Plan, crew: Crew) -> Iterator[None]:
+    def _room(
+        self, active: ActivePlan, plan: Plan, pipeline_schedule: PipelineSchedule
+    ) -> Iterator[None]:
         engine, limits = self._runtime.engine, plan.limits
-        if limits.kv_blocks != lineup.plan.limits.kv_blocks:
+        if limits.kv_blocks != active.plan.limits.kv_blocks:
             tokens = limits.kv_blocks * BLOCK_TOKENS
             log.info("While it trains, the KV pool holds %d tokens.", tokens)
             if tokens < limits.context:
                 log.warning("Until training ends, requests of over %d tokens fail.", tokens)
                 self._wait_until(engine.when_live_have_ended().done)
         try:
-            engine.adopt(lineup.pipeline, plan)
+            engine.adopt(active.executor, plan)
             self.training = True
             yield
         finally:
             self.training = False
             try:
-                crew.tell(orders.End())
-                engine.adopt(lineup.pipeline, lineup.loaded_plan)
+                pipeline_schedule.tell(train_commands.End())
+                engine.adopt(active.executor, active.loaded_plan)
             except PipelineDownError as error:  # Its successor starts with the whole pool.
-                engine.give_up(lineup.pipeline, error)
+                engine.give_up(active.executor, error)
             except RayShardedError as error:
                 if not engine.failure:
                     log.warning("The KV pool did not get its room back. %s", error)

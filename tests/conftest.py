@@ -56,7 +56,8 @@ def script(monkeypatch):
         ids = [support.VOCABULARY.get(token, token) for token in tokens]
         remaining = iter(ids * 10)
         monkeypatch.setattr(
-            "raysharded.stage.stage.sample", lambda _, draws: ([next(remaining) for _ in draws], {})
+            "raysharded.stage.model_runner.sample",
+            lambda _, sampling: ([next(remaining) for _ in sampling], {}),
         )
         return ids
 

@@ -5,126 +5,129 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from raysharded import StageError
-from raysharded.engine.local import LocalPipeline
-from raysharded.engine.pipeline import PipelineDownError
-from raysharded.stage.stage import Stage
+from raysharded.engine.executor import PipelineDownError
+from raysharded.engine.local import LocalExecutor
+from raysharded.stage.model_runner import ModelRunner
 from tests.support import load_in_process
 
 
 @dataclass
-class Member:
-    stage: Stage | None = None
+class WorkerHandle:
+    stage: ModelRunner | None = None
     adapters: set[int] = field(default_factory=set)
     fate: str | None = None
 
 
-class FlakyFleet:
+class FlakyWorkerPool:
     """As on Ray, a stage that survives keeps its weights, adapters and stale KV."""
 
     def __init__(self, stages, _gpus):
         self._posts, self._closed = range(stages), False
-        self.members, self.gone, self.assemblies = {}, set(), 0
+        self.handles, self.gone, self.assemblies = {}, set(), 0
         self.full = set()
         """Posts whose device has next to no memory free."""
-        self.hazard = lambda post, call, argument: None
+        self.hazard = lambda pp_rank, call, argument: None
         """Asked before each call on a stage. It may answer "dies" or "hangs"."""
         self.gate = threading.Event()
         """Clear it to hold up a recovery."""
         self.gate.set()
 
-    def kill(self, post, fate="dies"):
-        self.members[post].fate = fate
+    def kill(self, pp_rank, fate="dies"):
+        self.handles[pp_rank].fate = fate
 
-    def remove(self, *posts):
-        self.gone.update(posts)
-        for member in [self.members[post] for post in posts]:
-            member.fate = "dies"
+    def remove(self, *pp_ranks):
+        self.gone.update(pp_ranks)
+        for handle in [self.handles[pp_rank] for pp_rank in pp_ranks]:
+            handle.fate = "dies"
 
     def assemble(self):
         self.assemblies += 1
         self.gate.wait()
         if self._closed:
             raise StageError("The model is closed.")
-        kept = {post: member for post, member in self.members.items() if not member.fate}
-        self.members = {p: kept.get(p, Member()) for p in self._posts if p not in self.gone}
-        if not self.members:
+        kept = {pp_rank: handle for pp_rank, handle in self.handles.items() if not handle.fate}
+        self.handles = {p: kept.get(p, WorkerHandle()) for p in self._posts if p not in self.gone}
+        if not self.handles:
             raise StageError("No device is left.")
-        return FlakyPipeline(self, len(self._posts))
+        return FlakyExecutor(self, len(self._posts))
 
     def can_grow(self):
-        return len(self._posts) - len(self.gone) > len(self.members)
+        return len(self._posts) - len(self.gone) > len(self.handles)
 
     def close(self):
         self._closed = True
         self.gate.set()
 
 
-class FlakyPipeline(LocalPipeline):
-    def __init__(self, fleet, posts):
-        super().__init__(posts, [])
-        self._fleet, self._members = fleet, list(fleet.members.values())
-        self.seats = [self.seats[post] for post in fleet.members]
-        for index, seat in enumerate(self.seats):
-            if seat.post in fleet.full:
-                info = replace(seat.info, identity="full", available_bytes=1024)
-                self.seats[index] = replace(seat, info=info)
+class FlakyExecutor(LocalExecutor):
+    def __init__(self, workers, pp_ranks):
+        super().__init__(pp_ranks, [])
+        self._workers, self._handles = workers, list(workers.handles.values())
+        self.worker_infos = [self.worker_infos[pp_rank] for pp_rank in workers.handles]
+        for index, worker in enumerate(self.worker_infos):
+            if worker.pp_rank in workers.full:
+                info = replace(worker.info, identity="full", available_bytes=1024)
+                self.worker_infos[index] = replace(worker, info=info)
 
     def reject(self, stages, reason):
-        self._fleet.remove(*(self.seats[stage].post for stage in stages))
+        self._workers.remove(*(self.worker_infos[stage].pp_rank for stage in stages))
         super().reject(stages, reason)
 
     def load(self, plan, files, on_progress):
-        for index, member in enumerate(self._members):
+        for index, handle in enumerate(self._handles):
             self._reach(index, "load")
             config = plan.stages[index].config
-            if member.stage and member.stage._config == config:
-                member.stage.reset()
+            if handle.stage and handle.stage._config == config:
+                handle.stage.reset()
             else:
-                member.stage, member.adapters = Stage(config, self._devices[0]), set()
-                list(member.stage.load(files))
-            self.stages.append(member.stage)
+                handle.stage, handle.adapters = ModelRunner(config, self._devices[0]), set()
+                list(handle.stage.load(files))
+            self.stages.append(handle.stage)
 
     def probe(self):
-        for index in range(len(self.seats)):
+        for index in range(len(self.worker_infos)):
             self._reach(index, "probe")
 
     def submit(self, step):
         call = "step" if len(step.token_ids) else "heartbeat"
-        for index in range(len(self.seats)):
+        for index in range(len(self.worker_infos)):
             if lost := self._lost_answer(index, call, step):
                 return lost
         return super().submit(step)
 
-    def train(self, stage, order, carried=None):
-        lost = self._lost_answer(stage, "train", order)
-        return (lost, None) if lost else super().train(stage, order, carried)
+    def train(self, stage, command, carried=None):
+        lost = self._lost_answer(stage, "train", command)
+        return (lost, None) if lost else super().train(stage, command, carried)
 
     def silent_stage(self):
-        return [member.fate for member in self._members].index("hangs")
+        return [handle.fate for handle in self._handles].index("hangs")
 
     def adapters_on(self, stage):
-        return set(self._members[stage].adapters)
+        return set(self._handles[stage].adapters)
 
     def set_adapter(self, stage, adapter, loras):
         self._reach(stage, "set_adapter")
         super().set_adapter(stage, adapter, loras)
-        held = self._members[stage].adapters
+        held = self._handles[stage].adapters
         (held.add if loras else held.discard)(adapter)
 
     def resize_pool(self, blocks):
-        for index in range(len(self.seats)):
+        for index in range(len(self.worker_infos)):
             self._reach(index, "resize_pool")
         super().resize_pool(blocks)
 
     def _lost_answer(self, index, call, argument=None):
         self.check()
-        member, answer = self._members[index], Future()
+        handle, answer = self._handles[index], Future()
         # A step that follows a fatal one gets no further than that did.
-        if not any(each.fate for each in self._members):
-            member.fate = self._fleet.hazard(self.seats[index].post, call, argument) or member.fate
-        if member.fate == "dies":
+        if not any(each.fate for each in self._handles):
+            handle.fate = (
+                self._workers.hazard(self.worker_infos[index].pp_rank, call, argument)
+                or handle.fate
+            )
+        if handle.fate == "dies":
             answer.set_exception(PipelineDownError(f"Stage {index} died.", index))
-        return answer if member.fate else None
+        return answer if handle.fate else None
 
     def _reach(self, index, call):
         """For calls that have a deadline of their own, so that a hang is a death."""
@@ -135,11 +138,11 @@ class FlakyPipeline(LocalPipeline):
 
 def hurry(monkeypatch):
     """Models loaded from now on get a flaky fleet, and recover without dawdling."""
-    monkeypatch.setattr("raysharded.launch.LocalFleet", FlakyFleet)
-    monkeypatch.setattr("raysharded.engine.engine._HEARTBEAT_SECONDS", 0.02)
-    for module in ("engine.supervisor", "tuning"):
+    monkeypatch.setattr("raysharded.launch.LocalWorkerPool", FlakyWorkerPool)
+    monkeypatch.setattr("raysharded.engine.core._HEARTBEAT_SECONDS", 0.02)
+    for module in ("engine.recovery", "tuning"):
         monkeypatch.setattr(f"raysharded.{module}._POLL_SECONDS", 0.01)
-    monkeypatch.setattr("raysharded.training.crew._TURN_SECONDS", 0.05)
+    monkeypatch.setattr("raysharded.training.pipeline_schedule._TURN_SECONDS", 0.05)
 
 
 def load_flaky(folder, **options):
@@ -148,15 +151,15 @@ def load_flaky(folder, **options):
 
 
 def parts(model):
-    return model._runtime._fleet, model._runtime.engine
+    return model._runtime._workers, model._runtime.engine
 
 
-def nth(count, call, post=1, fate="dies"):
+def nth(count, call, pp_rank=1, fate="dies"):
     """A hazard that strikes once."""
     seen = []
 
     def hazard(at, its_call, _):
-        if (at, its_call) == (post, call):
+        if (at, its_call) == (pp_rank, call):
             seen.append(call)
             return fate if len(seen) == count else None
         return None
@@ -164,8 +167,8 @@ def nth(count, call, post=1, fate="dies"):
     return hazard
 
 
-def poison(token, post=1):
+def poison(token, pp_rank=1):
     """A hazard: a stage dies of every step with that token."""
     return lambda at, call, step: (
-        "dies" if (at, call) == (post, "step") and token in step.token_ids else None
+        "dies" if (at, call) == (pp_rank, "step") and token in step.token_ids else None
     )

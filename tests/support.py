@@ -18,7 +18,7 @@ from raysharded import InputError, Sampling, ShardedModel
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import LoadOptions
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -157,7 +157,7 @@ def oracle_greedy(model, prompt, count, **settings):
 
 def load_in_process(folder, **options):
     options = LoadOptions(model=folder, **{"dtype": "float32", "stages": 1} | options)
-    return ShardedModel(Blueprint(options, default_quantize="none").start(in_process=True))
+    return ShardedModel(Launcher(options, default_quantize="none").start(in_process=True))
 
 
 def refusal(folder, **options):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from raysharded.errors import InputError, RayShardedError
-from raysharded.model.spec import ModelSpec
+from raysharded.models.spec import ModelSpec
 from raysharded.stage.device import usable_cores
 
 _PROGRAM = "llama-batched-bench"
@@ -29,7 +29,7 @@ class LlamaCpp:
             raise InputError("it is given only Llama's layers, with widths in multiples of 32")
         self._file = Path(folder, "random.gguf")
         self.weight_bytes = _write_random_model(spec, self._file)
-        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * 2
+        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * 2
 
     def time_prefill(self, prompt: list[int]) -> float:
         return self._run(1, len(prompt), 1)["t_pp"]
@@ -66,8 +66,8 @@ def _write_random_model(spec: ModelSpec, file: Path) -> int:
         "feed_forward_length": spec.intermediate,
         "attention.head_count": spec.heads,
         "attention.head_count_kv": spec.kv_heads,
-        "attention.key_length": spec.head_size,
-        "attention.value_length": spec.head_size,
+        "attention.key_length": spec.head_dim,
+        "attention.value_length": spec.head_dim,
     }.items():
         writer.add_uint32(f"llama.{key}", value)
 
@@ -79,7 +79,7 @@ def _write_random_model(spec: ModelSpec, file: Path) -> int:
         return rows.nbytes
 
     hidden, inner, gain = spec.hidden, spec.intermediate, np.ones(spec.hidden, np.float32)
-    mixed, shared = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    mixed, shared = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     shapes = {"attn_q": (mixed, hidden), "attn_k": (shared, hidden), "attn_v": (shared, hidden)}
     shapes |= {"attn_output": (hidden, mixed), "ffn_down": (hidden, inner)}
     shapes |= {"ffn_gate": (inner, hidden), "ffn_up": (inner, hidden)}

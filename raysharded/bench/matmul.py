@@ -15,10 +15,10 @@ from raysharded.bench import static_decoder
 from raysharded.bench.report import Row
 from raysharded.checkpoint.quantize import Quantization, import_bitsandbytes
 from raysharded.config import Method
-from raysharded.kernels.fast import TritonKernels
+from raysharded.kernels.cuda import TritonKernels
 from raysharded.kernels.interface import GpuTraits
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.model.spec import ModelSpec
+from raysharded.models.spec import ModelSpec
 
 _DTYPE = torch.bfloat16
 _ROTATED_BYTES = 2**29  # Ten times an H100's cache.

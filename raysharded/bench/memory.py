@@ -23,7 +23,7 @@ def read_stages(runtime: Runtime) -> list[StageMemory]:
             use.process_peak if use else None,
             use.allocator_peak if use else None,
         )
-        for stage, use in zip(runtime.plan.stages, runtime.pipeline.memory_use(), strict=True)
+        for stage, use in zip(runtime.plan.stages, runtime.executor.memory_use(), strict=True)
     ]
 
 
@@ -37,9 +37,9 @@ def stress(runtime: Runtime, adapter: str | None) -> list[StageMemory]:
         list(streams.stream(runtime.engine, starters))
 
     def workspace(lengths: list[int]) -> list[int | None]:
-        runtime.pipeline.memory_use()
+        runtime.executor.memory_use()
         generate(lengths, _NEW_TOKENS)
-        return [use.transient_peak if use else None for use in runtime.pipeline.memory_use()]
+        return [use.transient_peak if use else None for use in runtime.executor.memory_use()]
 
     # Enough prompts at once that their steps are as long as a long prompt's.
     depth, longest = len(runtime.plan.stages), max(limits.context - _NEW_TOKENS, 1)

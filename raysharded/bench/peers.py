@@ -22,7 +22,7 @@ class Transformers:
         self.name, self._device = name, device
         self._model = load(checkpoint, device, dtype, nf4).eval()
         spec = checkpoint.spec
-        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * dtype.itemsize
+        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * dtype.itemsize
         read = [
             *self._model.get_submodule(spec.family.layer).parameters(),
             self._model.lm_head.weight,

@@ -21,8 +21,8 @@ from raysharded.bench.report import Comparison, Workload
 from raysharded.config import LoadOptions, Sampling
 from raysharded.engine import streams
 from raysharded.errors import InputError
-from raysharded.launch import Blueprint
-from raysharded.model.spec import ModelSpec
+from raysharded.launch import Launcher
+from raysharded.models.spec import ModelSpec
 from raysharded.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -40,15 +40,15 @@ class ServingBench:
     def __init__(self, options: LoadOptions, work: Workload, in_process: bool) -> None:
         self._options = options.model_copy(update={"max_adapters": ADAPTERS})
         self._work, self._in_process = work, in_process
-        self.blueprint = Blueprint(self._options)
-        self._spec, self._chance = self.blueprint.checkpoint.spec, np.random.default_rng(0)
+        self.launcher = Launcher(self._options)
+        self._spec, self._chance = self.launcher.checkpoint.spec, np.random.default_rng(0)
 
     def check(self, cases: list[str]) -> None:
-        if self.blueprint.address and {"http", "memory"} & set(cases):
+        if self.launcher.address and {"http", "memory"} & set(cases):
             raise InputError("The cases http and memory need an embedded cluster, not --address.")
         if self._in_process and {"http", "memory"} & set(cases):
             log.info("The server's stages are Ray actors; --in-process is for the engine's alone.")
-        reader = self.blueprint.preflight()
+        reader = self.launcher.preflight()
         reader.read([0] * self._work.prompt_tokens, room=self._work.new_tokens)
         if "prefix" in cases:
             reader.read([0] * (PREFIX_TOKENS + _QUESTION_TOKENS))

@@ -30,7 +30,7 @@ _CASES = {
 
 
 def compare(runtime: Runtime, new_tokens: int, repeats: int) -> Iterator[Comparison]:
-    most = runtime.most_guesses
+    most = runtime.max_draft_tokens
     for case, (text, temperature) in _CASES.items():
         prompt = runtime.prompts.read(text, room=new_tokens + 1)
         speeds: dict[int, list[float]] = {most: [], 0: []}
@@ -38,11 +38,11 @@ def compare(runtime: Runtime, new_tokens: int, repeats: int) -> Iterator[Compari
             sampling = Sampling(
                 max_tokens=new_tokens + 1, temperature=temperature, seed=seed, ignore_eos=True
             )
-            for runtime.most_guesses in speeds:
-                speeds[runtime.most_guesses].append(_speed(runtime, prompt, sampling))
+            for runtime.max_draft_tokens in speeds:
+                speeds[runtime.max_draft_tokens].append(_speed(runtime, prompt, sampling))
         label = f"{case}, with and without --speculate {most}"
         yield Comparison(label, "tokens/s", median(speeds[most]), median(speeds[0]))
-    runtime.most_guesses = most
+    runtime.max_draft_tokens = most
 
 
 def _speed(runtime: Runtime, prompt: list[int], sampling: Sampling) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 from raysharded.errors import InputError
-from raysharded.model.spec import ModelSpec
+from raysharded.models.spec import ModelSpec
 
 GROUP = 128
 _DTYPE = torch.bfloat16
@@ -68,7 +68,7 @@ class StaticDecoder:
     name = "PyTorch int4, compiled, CUDA graphs"
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        mixed = spec.heads * spec.head_size
+        mixed = spec.heads * spec.head_dim
         shapes = [(spec.layer_specs[0].qkv.outputs, spec.hidden), (spec.hidden, mixed)]
         shapes += [(2 * spec.intermediate, spec.hidden), (spec.hidden, spec.intermediate)]
         if spec.mixture or spec.family.parallel or any(inputs % GROUP for _, inputs in shapes):
@@ -81,7 +81,7 @@ class StaticDecoder:
         self._head = self._random(spec.vocabulary, spec.hidden).mul_(spec.hidden**-0.5)
         self._compiled = torch.compile(_layer, fullgraph=True, dynamic=False)
         self.weight_bytes = self._head.nbytes + spec.layers * sum(w.nbytes for w in self._layers[0])
-        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * _DTYPE.itemsize
+        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * _DTYPE.itemsize
 
     @torch.no_grad()
     def time_prefill(self, prompt: list[int]) -> float:
@@ -109,7 +109,7 @@ class StaticDecoder:
     def _step(
         self, layer: Callable[..., Tensor], tokens: Tensor, at: Tensor, caches: list[list[Tensor]]
     ) -> Tensor:
-        half = self._spec.head_size // 2
+        half = self._spec.head_dim // 2
         angles = at[:, None] * 1e4 ** (torch.arange(half, device=at.device) / -half)
         turn, x = torch.stack((angles.cos(), angles.sin())).to(_DTYPE), self._head[tokens.flatten()]
         for weights, kv in zip(self._layers, caches, strict=True):
@@ -118,7 +118,7 @@ class StaticDecoder:
         return linear(last, self._head).argmax(-1, keepdim=True)
 
     def _caches(self, batch: int, length: int) -> list[list[Tensor]]:
-        shape = (batch, self._spec.kv_heads, length, self._spec.head_size)
+        shape = (batch, self._spec.kv_heads, length, self._spec.head_dim)
         caches = [[self._random(*shape), self._random(*shape)] for _ in self._layers]
         torch.cuda.synchronize()
         return caches

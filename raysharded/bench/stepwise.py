@@ -12,7 +12,7 @@ import numpy as np
 from raysharded.bench.perplexity import WINDOW
 from raysharded.bench.report import Stepwise
 from raysharded.engine import streams
-from raysharded.engine.request import Dictation, Output, Sink
+from raysharded.engine.request import Output, Sink, TeacherForced
 from raysharded.errors import InputError
 from raysharded.runtime import Runtime
 from raysharded.tokenization.prompts import PromptReader
@@ -40,12 +40,12 @@ def choose_tokens(reader: PromptReader, text: str | None, count: int, seed: int)
 def measure(runtime: Runtime, tokens: list[int], adapter: str | None, check: bool) -> Stepwise:
     number, times = runtime.adapters.number(adapter), [time.perf_counter()]
 
-    def start(sink: Sink) -> Dictation:
+    def start(sink: Sink) -> TeacherForced:
         def timed(event: Output | Exception) -> None:
             times.append(time.perf_counter())
             sink(event)
 
-        return Dictation(tokens, number, timed)
+        return TeacherForced(tokens, number, timed)
 
     output = Output.join(piece for _, piece in streams.stream(runtime.engine, [start]))
     loss = -np.mean([entry.logprob for entry in output.logprobs or ()])

@@ -25,7 +25,7 @@ from raysharded.bench.training import TrainingBench
 from raysharded.checkpoint.quantize import import_bitsandbytes
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError, summary
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.runtime import Runtime
 from raysharded.stage.device import copy_bandwidth, cuda_ordinal, describe_gpu, usable_cores
 from raysharded.stage.device_memory import prefer_expandable_segments
@@ -44,15 +44,15 @@ class Suite:
             prefer_expandable_segments(device)
 
     def speed(self, workload: Workload, peers: Collection[str]) -> Report:
-        blueprint = Blueprint(self._options)
-        blueprint.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
+        launcher = Launcher(self._options)
+        launcher.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
         device = self._peer_device
-        bandwidth, vocabulary = copy_bandwidth(device), blueprint.checkpoint.spec.vocabulary
+        bandwidth, vocabulary = copy_bandwidth(device), launcher.checkpoint.spec.vocabulary
         _free_memory()
-        with self._running(blueprint) as (runtime, report):
+        with self._running(launcher) as (runtime, report):
             report.bandwidth_bytes_per_second, report.workload = bandwidth, workload
             _measure(self._ours(runtime), vocabulary, report)
-        spec = blueprint.checkpoint.spec
+        spec = launcher.checkpoint.spec
         if "torch-int4" in peers and device.type == "cuda":
             with _as_a_peer(StaticDecoder.name, report), torch.cuda.device(device):
                 _measure(StaticDecoder(spec, device), vocabulary, report)
@@ -63,14 +63,14 @@ class Suite:
             from raysharded.bench.peers import Transformers
 
             def measure(name: str, dtype: torch.dtype, nf4: bool) -> None:
-                peer = Transformers(name, blueprint.checkpoint, device, dtype, nf4)
+                peer = Transformers(name, launcher.checkpoint, device, dtype, nf4)
                 _measure(peer, vocabulary, report)
 
             _with_each_peer("transformers", measure, runtime.plan.dtype, report)
         return report
 
     def matmul(self, rows: list[int], peers: bool) -> Report:
-        device, spec = self._peer_device, Blueprint(self._options).checkpoint.spec
+        device, spec = self._peer_device, Launcher(self._options).checkpoint.spec
         info = describe_gpu(self._peer_gpu) if device.type == "cuda" else None
         if not info or info.obstacle:
             raise InputError(
@@ -85,7 +85,7 @@ class Suite:
 
     def splitting(self, workload: Workload) -> Report:
         """One stream on the stages that were asked for, and on one."""
-        from raysharded.cluster.pipeline import RayPipeline
+        from raysharded.cluster.executor import RayExecutor
 
         stages = self._options.stage_count(torch.cuda.device_count())
         if stages < 2 or self._in_process:
@@ -95,20 +95,20 @@ class Suite:
         alone["num_gpus"] = self._options.num_gpus and 1
         rows, form = [], None
         for options in (self._options.model_copy(update=alone), self._options):
-            blueprint = Blueprint(options)
+            launcher = Launcher(options)
             if form:  # More devices might fit more exact weights.
-                blueprint.checkpoint.choose(form)
-            blueprint.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
-            with self._running(blueprint) as (runtime, report):
+                launcher.checkpoint.choose(form)
+            launcher.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
+            with self._running(launcher) as (runtime, report):
                 ours, prompts = self._ours(runtime), workload.prompts(1, runtime.prompts.vocabulary)
                 runs = [
                     ours.time_decode(prompts, workload.new_tokens) for _ in range(workload.repeats)
                 ]
                 rows.append(Row(ours.name, "decode", 1, workload.new_tokens / median(runs)))
                 form = runtime.plan.storage.quantization
-                pipeline = cast(RayPipeline, runtime.pipeline)
-                hidden_bytes = blueprint.checkpoint.spec.hidden * runtime.plan.dtype.itemsize
-                hop, call = 1e6 * pipeline.time_hop(hidden_bytes), 1e6 * pipeline.time_call()
+                executor = cast(RayExecutor, runtime.executor)
+                hidden_bytes = launcher.checkpoint.spec.hidden * runtime.plan.dtype.itemsize
+                hop, call = 1e6 * executor.time_hop(hidden_bytes), 1e6 * executor.time_call()
         whole, split = (1e6 / row.tokens_per_second for row in rows)
         costs = {"each extra stage per token": (split - whole) / (stages - 1), "a hop alone": hop}
         report.rows = rows
@@ -120,23 +120,23 @@ class Suite:
 
     def speculation(self, workload: Workload) -> Report:
         options = self._options.model_copy(update={"speculate": self._options.speculate or 8})
-        (blueprint := Blueprint(options)).preflight().need_tokenizer()
-        with self._running(blueprint) as (runtime, report):
+        (launcher := Launcher(options)).preflight().need_tokenizer()
+        with self._running(launcher) as (runtime, report):
             report.comparisons += speculation.compare(
                 runtime, workload.new_tokens, workload.repeats
             )
         return report
 
     def training(self, options: TrainOptions, repeats: int, peers: bool) -> Report:
-        blueprint = Blueprint(self._options)
-        blueprint.open_local_weights()
-        checkpoint = blueprint.checkpoint
+        launcher = Launcher(self._options)
+        launcher.open_local_weights()
+        checkpoint = launcher.checkpoint
         options = TrainOptions.layered({"cutoff_len": self._options.max_context}, options.stated)
         bench = TrainingBench(options, cutoff_for(checkpoint.spec, options), repeats)
         with TemporaryDirectory() as folder, Output(folder, False, False) as output:
             recipe = bench.recipe(checkpoint, output)
-            blueprint.training = recipe.needs
-            with self._running(blueprint) as (runtime, report):
+            launcher.training = recipe.needs
+            with self._running(launcher) as (runtime, report):
                 row = bench.ours(self._ours(runtime).name, runtime, recipe)
         peaks = [stage.allocator_peak_bytes or 0 for stage in report.stages]
         report.rows.append(replace(row, allocator_peak_bytes=sum(peaks) or None))
@@ -158,10 +158,10 @@ class Suite:
         check: bool,
         stress: bool,
     ) -> Report:
-        blueprint = Blueprint(self._options, default_quantize="none" if check else None)
-        count = blueprint.need_context("--tokens", count, WINDOW)
-        tokens = stepwise.choose_tokens(blueprint.preflight(), text, count, seed)
-        with self._running(blueprint) as (runtime, report):
+        launcher = Launcher(self._options, default_quantize="none" if check else None)
+        count = launcher.need_context("--tokens", count, WINDOW)
+        tokens = stepwise.choose_tokens(launcher.preflight(), text, count, seed)
+        with self._running(launcher) as (runtime, report):
             report.stepwise = stepwise.measure(runtime, tokens, self._adapter, check)
             speed = 1 / report.stepwise.median_seconds
             report.rows.append(Row(self._ours(runtime).name, "token by token", 1, speed))
@@ -170,7 +170,7 @@ class Suite:
         return report
 
     def memory(self) -> Report:
-        with self._running(Blueprint(self._options)) as (runtime, report):
+        with self._running(Launcher(self._options)) as (runtime, report):
             report.stages = memory.stress(runtime, self._adapter)
         return report
 
@@ -179,7 +179,7 @@ class Suite:
         bench = ServingBench(options, workload, self._in_process)
         bench.check(cases)
         http, served = bench.over_http(cases)
-        with self._running(bench.blueprint) as (runtime, report):
+        with self._running(bench.launcher) as (runtime, report):
             report.workload = workload
             report.comparisons = [*bench.on_engine(runtime, cases, http), *served]
         return report
@@ -198,9 +198,9 @@ class Suite:
         return Ours(runtime, [self._adapter] if self._adapter else [], self._in_process)
 
     @contextmanager
-    def _running(self, blueprint: Blueprint) -> Iterator[tuple[Runtime, Report]]:
-        with closing(blueprint.start(self._in_process)) as runtime:
-            device = runtime.pipeline.seats[0].info
+    def _running(self, launcher: Launcher) -> Iterator[tuple[Runtime, Report]]:
+        with closing(launcher.start(self._in_process)) as runtime:
+            device = runtime.executor.worker_infos[0].info
             name = device.name if device.kind == "cuda" else f"CPU, {len(usable_cores())} cores"
             report = Report(name, runtime.plan.limits.context)
             yield runtime, report

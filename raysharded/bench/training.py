@@ -17,7 +17,7 @@ from raysharded.config import TrainOptions
 from raysharded.runtime import Runtime
 from raysharded.training import lora, rows
 from raysharded.training.output import Output
-from raysharded.training.recipe import Recipe, Wishes
+from raysharded.training.recipe import Recipe, TrainRequest
 from raysharded.training.snapshots import LogEntry
 from raysharded.tuning import Tuning
 
@@ -44,8 +44,8 @@ class TrainingBench:
         shape = (self.options.batch_size, self.tokens)
         ids = np.random.default_rng(0).integers(checkpoint.spec.vocabulary, size=shape).tolist()
         made = [rows.Row("random", rows.Tokens(each, [True] * self.tokens)) for each in ids]
-        wishes = Wishes(TrainOptions.layered(self.options.stated, run))
-        return Recipe(wishes, lambda encoder: encoder.encode(made), checkpoint, output)
+        train_request = TrainRequest(TrainOptions.layered(self.options.stated, run))
+        return Recipe(train_request, lambda encoder: encoder.encode(made), checkpoint, output)
 
     def ours(self, name: str, runtime: Runtime, recipe: Recipe) -> Row:
         entries: list[LogEntry] = []

@@ -19,8 +19,8 @@ from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.checkpoint.tokenizer import read_prompt_format
 from raysharded.config import existing_path
 from raysharded.errors import InputError, summary
-from raysharded.model.linear import Lora
-from raysharded.model.spec import LinearSpec, ModelSpec
+from raysharded.models.linear import Lora
+from raysharded.models.spec import LinearSpec, ModelSpec
 from raysharded.tokenization.prompts import PromptFormat
 
 CONFIG_FILE = "adapter_config.json"

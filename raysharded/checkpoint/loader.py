@@ -15,8 +15,8 @@ from raysharded.checkpoint.storage import Run, Storage
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.model.spec import LinearSpec, ModelSpec
-from raysharded.model.weights import Weight
+from raysharded.models.spec import LinearSpec, ModelSpec
+from raysharded.models.weights import Weight
 
 _CHUNK_WEIGHTS = 2**22
 _BYTES_PER_CHUNK_WEIGHT = 32

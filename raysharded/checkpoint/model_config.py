@@ -8,8 +8,8 @@ from typing import Any
 
 from raysharded.checkpoint.locate import read_json
 from raysharded.errors import InputError, summary
-from raysharded.model.families import FALCON_7B, FALCON_40B, FAMILIES, Family
-from raysharded.model.spec import Biases, MixtureSpec, ModelSpec, RotarySpec
+from raysharded.models.families import FALCON_7B, FALCON_40B, FAMILIES, Family
+from raysharded.models.spec import Biases, MixtureSpec, ModelSpec, RotarySpec
 
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _MOST_LINEARS = 2**18
@@ -108,10 +108,10 @@ def _to_spec(raw: dict[str, Any]) -> ModelSpec:
         kv_heads = config.num_key_value_heads
     if kv_heads < 1 or heads % kv_heads:
         raise ValueError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    rotary = _rotary(config, head_size)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    rotary = _rotary(config, head_dim)
     context, longest_context = _contexts(config, raw)
-    if 2 * len(rotary.frequencies) != head_size:
+    if 2 * len(rotary.frequencies) != head_dim:
         raise ValueError("rotary embeddings that cover only part of a head are not supported")
     eps = config.layer_norm_epsilon if falcon else config.rms_norm_eps
     if context < 2 or not 0 <= eps < 1:
@@ -123,7 +123,7 @@ def _to_spec(raw: dict[str, Any]) -> ModelSpec:
         intermediate=config.ffn_hidden_size if falcon else config.intermediate_size,
         heads=heads,
         kv_heads=kv_heads,
-        head_size=head_size,
+        head_dim=head_dim,
         vocabulary=config.vocab_size,
         context=context,
         longest_context=longest_context,

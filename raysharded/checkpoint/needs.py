@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from raysharded.model.spec import ModelSpec
+from raysharded.models.spec import ModelSpec
 
 
 def dense_tensors(
@@ -20,7 +20,7 @@ def dense_tensors(
     for norm in norms:
         yield from ((name, (spec.hidden,)) for name in spec.norm_tensors(norm))
     for layer in own:
-        yield from ((f"{layer.prefix}.{n}.weight", (spec.head_size,)) for n in family.head_norms)
+        yield from ((f"{layer.prefix}.{n}.weight", (spec.head_dim,)) for n in family.head_norms)
         if layer.activation_scales in stored and not layer.router:
             yield layer.activation_scales, (spec.intermediate,)
     for linear in (linear for layer in own for linear in layer.linears if linear.bias):

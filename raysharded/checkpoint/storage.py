@@ -17,7 +17,7 @@ from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import Method
 from raysharded.kernels.quantized import Encoding, whole_row
-from raysharded.model.spec import LinearSpec, ModelSpec
+from raysharded.models.spec import LinearSpec, ModelSpec
 
 AUTO_METHODS: tuple[Method, ...] = ("none", "int8", "nf4")
 """What `--quantize auto` chooses from, the most exact first."""

@@ -13,7 +13,7 @@ from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.needs import dense_tensors
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
-from raysharded.model.spec import ModelSpec
+from raysharded.models.spec import ModelSpec
 
 # Rotary tables are made where they are used, and the KV pool is not quantized.
 _HARMLESS = re.compile(r"\.(inv_freq|cos_cached|sin_cached|[kv]_scale)$")

@@ -22,7 +22,7 @@ from raysharded.checkpoint.needs import stage_tensors
 from raysharded.checkpoint.node import bring_here
 from raysharded.checkpoint.ranges import in_parallel, read_span, read_spans, sizes_on_hub
 from raysharded.errors import InputError
-from raysharded.model.spec import ModelSpec
+from raysharded.models.spec import ModelSpec
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _USUAL_HEADER_BYTES = 2**15

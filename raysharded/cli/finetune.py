@@ -14,12 +14,12 @@ from raysharded.cli.parser import chosen_adapter, options_from, training_options
 from raysharded.cli.progress import logged_progress, training_progress
 from raysharded.config import FinetuneOptions, LoadOptions
 from raysharded.errors import InputError
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.terminal import printable
 from raysharded.training.files import Record, read_dataset
 from raysharded.training.output import Output
 from raysharded.training.parallel import encode_rows
-from raysharded.training.recipe import Recipe, Wishes
+from raysharded.training.recipe import Recipe, TrainRequest
 from raysharded.training.rows import check_rows
 from raysharded.training.trainer import Trained
 from raysharded.tuning import Tuning
@@ -48,21 +48,23 @@ def _finetune_here(
     name = chosen_adapter(arguments, loading)
     start = arguments.start_from or (name and loading.adapter[name])
     defaults = training_defaults(arguments, loading)
-    wishes = Wishes(options, defaults, start, arguments.resume_from, options.tensorboard)
+    train_request = TrainRequest(
+        options, defaults, start, arguments.resume_from, options.tensorboard
+    )
 
     with Output(where, options.resume, options.overwrite) as output:
-        blueprint = Blueprint(loading.model_copy(update={"adapter": {}}))
-        blueprint.open_local_weights()
+        launcher = Launcher(loading.model_copy(update={"adapter": {}}))
+        launcher.open_local_weights()
         with logged_progress("Tokenizing", "rows") as report:
             tokenize = partial(encode_rows, rows=rows, on_progress=report)
-            recipe = Recipe(wishes, tokenize, blueprint.checkpoint, output)
-        blueprint.follow(recipe.began_on, str(recipe.resumed or start))
+            recipe = Recipe(train_request, tokenize, launcher.checkpoint, output)
+        launcher.follow(recipe.began_on, str(recipe.resumed or start))
         done = len(recipe.earlier_log)
         if arguments.skip:
             recipe.steps = done
-        blueprint.training = recipe.needs
+        launcher.training = recipe.needs
         with (
-            closing(blueprint.start()) as runtime,
+            closing(launcher.start()) as runtime,
             training_progress(done, recipe.steps, recipe.options.logging_steps) as on_step,
         ):
             return Tuning(runtime, recipe, None, on_step).wait()

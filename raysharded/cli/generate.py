@@ -17,7 +17,7 @@ from raysharded.config import LoadOptions, Sampling
 from raysharded.engine import streams
 from raysharded.engine.request import Output
 from raysharded.errors import InputError, TooLongError
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.runtime import Runtime
 from raysharded.terminal import printable
 from raysharded.tokenization.prompts import PromptReader
@@ -35,19 +35,19 @@ def run(arguments: Namespace) -> None:
         raise InputError("--input goes with --instruction.")
     options = options_from(arguments, LoadOptions)
     adapter = chosen_adapter(arguments, options)
-    blueprint = Blueprint(options)
+    launcher = Launcher(options)
     conversation = _Conversation(arguments, adapter)
 
-    reader = blueprint.preflight()
+    reader = launcher.preflight()
     if adapter:
-        own = blueprint.adapters[adapter].prompt_format
-        reader = reader.adapted(blueprint.checkpoint.format_of(own))
+        own = launcher.adapters[adapter].prompt_format
+        reader = reader.adapted(launcher.checkpoint.format_of(own))
     if mode is None:
         conversation.choose_mode(reader)
     else:
         conversation.mode = mode
         conversation.encode(reader, getattr(arguments, mode))
-    with closing(blueprint.start()) as runtime:
+    with closing(launcher.start()) as runtime:
         if mode is not None:
             conversation.answer(runtime, getattr(arguments, mode))
         if arguments.interactive:

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from raysharded.bench import perplexity
 from raysharded.cli.parser import chosen_adapter, options_from
 from raysharded.config import LoadOptions
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.terminal import progress_bar
 from raysharded.text_files import read_text
 
@@ -19,10 +19,10 @@ def run(arguments: Namespace) -> None:
     options = options_from(arguments, LoadOptions)
     adapter = chosen_adapter(arguments, options)
     text = read_text(arguments.text, encoding=arguments.encoding)
-    blueprint = Blueprint(options, default_quantize="none")
-    context = blueprint.need_context("--context", arguments.context, perplexity.WINDOW)
-    windows = perplexity.cut_windows(blueprint.preflight(), arguments.text, text, context)
-    with closing(blueprint.start()) as runtime, progress_bar("Scoring") as on_progress:
+    launcher = Launcher(options, default_quantize="none")
+    context = launcher.need_context("--context", arguments.context, perplexity.WINDOW)
+    windows = perplexity.cut_windows(launcher.preflight(), arguments.text, text, context)
+    with closing(launcher.start()) as runtime, progress_bar("Scoring") as on_progress:
         result = perplexity.measure(runtime, windows, adapter, on_progress)
     if arguments.json:
         print(json.dumps(asdict(result)))

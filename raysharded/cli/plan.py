@@ -16,7 +16,7 @@ from raysharded.cli.older_tools import training_defaults
 from raysharded.cli.parser import options_from, training_options_from
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.planning.forecast import (
     UNKNOWN_GPU_BANDWIDTH,
     USUAL_HOP_SECONDS,
@@ -36,13 +36,13 @@ _PARTS = (("█", "cyan"), ("▓", "green"), ("▒", "yellow"))
 
 def run(arguments: Namespace) -> None:
     options, training = options_from(arguments, LoadOptions), training_options_from(arguments)
-    blueprint = Blueprint(options)
+    launcher = Launcher(options)
     if arguments.train:
-        blueprint.training = _needs(blueprint, arguments, training)
+        launcher.training = _needs(launcher, arguments, training)
         if arguments.bandwidth or arguments.hop_ms:
             raise InputError("--bandwidth and --hop-ms predict generation, so not with --train.")
     hops: list[float] = []
-    plan = blueprint.plan(None if arguments.train or arguments.hop_ms else hops.append)
+    plan = launcher.plan(None if arguments.train or arguments.hop_ms else hops.append)
     speed, basis = (None, "") if arguments.train else _predict(plan, options, arguments, hops)
     if arguments.json:
         print(json.dumps(_as_json(plan) | {"prediction": speed and _speed_as_json(speed)}))
@@ -91,10 +91,10 @@ def _speed_as_json(speed: Forecast) -> dict[str, Any]:
     }
 
 
-def _needs(blueprint: Blueprint, arguments: Namespace, stated: TrainOptions) -> Needs:
+def _needs(launcher: Launcher, arguments: Namespace, stated: TrainOptions) -> Needs:
     """Of a run in which every example is as long as it may be."""
-    spec, start = blueprint.checkpoint.spec, next(iter(blueprint.options.adapter.values()), None)
-    options = TrainOptions.layered(training_defaults(arguments, blueprint.options), stated.stated)
+    spec, start = launcher.checkpoint.spec, next(iter(launcher.options.adapter.values()), None)
+    options = TrainOptions.layered(training_defaults(arguments, launcher.options), stated.stated)
     if start is None:
         targets = lora.choose_targets(spec, options)
     else:

@@ -23,14 +23,14 @@ import zmq
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.cluster.links import Address
 from raysharded.cluster.worker import Neighbours, Passing, Worker
-from raysharded.engine.pipeline import PipelineDownError, share_out, stage_failure
+from raysharded.engine.executor import PipelineDownError, share_out, stage_failure
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.model.linear import Lora
+from raysharded.models.linear import Lora
 from raysharded.planning.plan import StagePlan
+from raysharded.protocol import SchedulerOutput
 from raysharded.stage import container, device, device_memory
-from raysharded.stage.messages import Step
-from raysharded.stage.orders import Order
-from raysharded.stage.stage import Stage
+from raysharded.stage.model_runner import ModelRunner
+from raysharded.stage.train_commands import TrainCommand
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +46,15 @@ class StageActor:
     """Errors are returned, not raised: they then pass down the chain like any other message."""
 
     def __init__(
-        self, post: int, on_gpu: bool, forced_gpu: int | None, predecessors: list[int]
+        self, pp_rank: int, on_gpu: bool, forced_gpu: int | None, predecessors: list[int]
     ) -> None:
-        self._post, self._index, self._on_gpu = post, post, on_gpu
+        self._pp_rank, self._index, self._on_gpu = pp_rank, pp_rank, on_gpu
         self._device = torch.device("cuda:0" if on_gpu else "cpu")
         self._cores = device.usable_cores()
         self._info: device.DeviceInfo | None = None
         self._files: Future[TensorFiles | None] = Future()
         self._loading: Iterator[None] = iter(())
-        self._stage: Stage | None = None
+        self._stage: ModelRunner | None = None
         self._meter = device_memory.Meter(self._device)
         self._worker = Worker(self._run_step, _GPU_ALERT_SECONDS if on_gpu else 0)
         self._gpu = os.environ.get("CUDA_VISIBLE_DEVICES") if forced_gpu is None else forced_gpu
@@ -67,7 +67,7 @@ class StageActor:
     def ping(self) -> None:
         pass
 
-    def echo(self, step: Step) -> Step:
+    def echo(self, step: SchedulerOutput) -> SchedulerOutput:
         return step
 
     def listen(self) -> Address | None:
@@ -80,14 +80,14 @@ class StageActor:
     def connect(self, neighbours: Neighbours) -> None:
         self._worker.connect(neighbours)
 
-    def take_seat(
+    def set_rank(
         self, index: int, rank: int, neighbours: int
     ) -> tuple[str, int, device.DeviceInfo] | RayShardedError:
         """Its device, its process, and what the device had free before this loaded anything.
         Of the `neighbours` on its machine, this is number `rank`."""
-        return self._worker.call(partial(self._sit, index, rank, neighbours))
+        return self._worker.call(partial(self._set_rank, index, rank, neighbours))
 
-    def _sit(
+    def _set_rank(
         self, index: int, rank: int, neighbours: int
     ) -> tuple[str, int, device.DeviceInfo] | RayShardedError:
         self._index = index
@@ -135,9 +135,9 @@ class StageActor:
             return self._worker.call(partial(self._failure, error))
 
     def reset(self) -> RayShardedError | None:
-        return self._call(Stage.reset)
+        return self._call(ModelRunner.reset)
 
-    def run(self, message: Step | RayShardedError, number: int | None = None) -> Passing:
+    def run(self, message: SchedulerOutput | RayShardedError, number: int | None = None) -> Passing:
         return self._worker.in_turn(number, message)
 
     def set_adapter(self, adapter: int, loras: dict[str, Lora]) -> RayShardedError | None:
@@ -148,8 +148,8 @@ class StageActor:
         return self._worker.in_turn(number, resize)
 
     @ray.method(num_returns=2)
-    def train(self, order: Order, carried: np.ndarray | None) -> tuple[object, object]:
-        result = self._call(lambda stage: stage.train(order, carried))
+    def train(self, command: TrainCommand, carried: np.ndarray | None) -> tuple[object, object]:
+        result = self._call(lambda stage: stage.train(command, carried))
         return (result, None) if isinstance(result, RayShardedError) else result
 
     def memory_use(self) -> device_memory.MemoryUse:
@@ -170,16 +170,16 @@ class StageActor:
         if self._on_gpu:
             torch.cuda.empty_cache()
             device_memory.limit(0, plan.allocator_bytes)
-        self._stage = Stage(plan.config, self._device)
+        self._stage = ModelRunner(plan.config, self._device)
         yield from self._stage.load(self._files.result())
 
-    def _run_step(self, step: Step) -> Passing:
+    def _run_step(self, step: SchedulerOutput) -> Passing:
         return self._attempt(lambda stage: stage.run(step))
 
-    def _call(self, action: Callable[[Stage], T]) -> T | RayShardedError:
+    def _call(self, action: Callable[[ModelRunner], T]) -> T | RayShardedError:
         return self._worker.call(partial(self._attempt, action))
 
-    def _attempt(self, action: Callable[[Stage], T]) -> T | RayShardedError:
+    def _attempt(self, action: Callable[[ModelRunner], T]) -> T | RayShardedError:
         try:
             assert self._stage is not None
             return action(self._stage)
@@ -193,5 +193,5 @@ class StageActor:
                 torch.cuda.synchronize()
             except Exception:  # After some errors, CUDA refuses all further work in a process.
                 message = f"Stage {self._index} lost its GPU: {summary(error).rstrip('.')}."
-                return PipelineDownError(message, self._post)
+                return PipelineDownError(message, self._pp_rank)
         return stage_failure(self._index, error)

@@ -20,8 +20,8 @@ from ray.util.placement_group import (
 )
 
 from raysharded.cluster.nodes import Node, answering, free_gpus, live_nodes
-from raysharded.cluster.placement import Berth, Placement
-from raysharded.engine.pipeline import spread
+from raysharded.cluster.placement import Placement, Reservation
+from raysharded.engine.executor import spread
 from raysharded.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -56,27 +56,27 @@ class OnBookedGpus(Placement):
         while self._requests:
             remove_placement_group(self._requests.pop())
 
-    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Berth]:
+    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Reservation]:
         found = self._granted(nodes)
         if unasked := len(vacant) - len(found) - len(self._requests):
             found += _book(fewest_nodes(_usable_gpus(nodes), unasked))
         while len(found) + len(self._requests) < len(vacant):
             self._requests.append(placement_group([_GPU]))
-        found.sort(key=lambda berth: nodes.index(berth.node))
+        found.sort(key=lambda reservation: nodes.index(reservation.node))
         return dict(zip(vacant, found, strict=False))
 
-    def _granted(self, nodes: list[Node]) -> list[Berth]:
-        by_id, berths = {node.id: node for node in nodes}, []
+    def _granted(self, nodes: list[Node]) -> list[Reservation]:
+        by_id, reservations = {node.id: node for node in nodes}, []
         for group in list(self._requests):
             entry = placement_group_table(group)
             if entry["state"] == "CREATED" and (node := by_id.get(entry["bundles_to_node_id"][0])):
                 self._requests.remove(group)
-                berths.append(Berth(node, group))
-        return berths
+                reservations.append(Reservation(node, group))
+        return reservations
 
-    def _let_go(self, berth: Berth) -> None:
-        assert berth.group is not None
-        remove_placement_group(berth.group)
+    def _let_go(self, reservation: Reservation) -> None:
+        assert reservation.group is not None
+        remove_placement_group(reservation.group)
 
 
 def _usable_gpus(nodes: list[Node]) -> dict[Node, int]:
@@ -84,7 +84,7 @@ def _usable_gpus(nodes: list[Node]) -> dict[Node, int]:
     return {node: free[node] for node in answering([node for node in nodes if free[node]])}
 
 
-def _book(nodes: list[Node], holder: PlacementGroup | None = None) -> list[Berth]:
+def _book(nodes: list[Node], holder: PlacementGroup | None = None) -> list[Reservation]:
     """A GPU on each. All or none, since two replicas that each hold a half would both wait.
 
     A `holder` of those GPUs is removed only once the new groups wait for them, or others would
@@ -96,15 +96,15 @@ def _book(nodes: list[Node], holder: PlacementGroup | None = None) -> list[Berth
         if holder:
             remove_placement_group(holder)
         if all(group.wait(_GRANT_SECONDS) for group in groups):
-            berths, groups = list(map(Berth, nodes, groups)), []
-            return berths
+            reservations, groups = list(map(Reservation, nodes, groups)), []
+            return reservations
         return []
     finally:
         for group in groups:
             remove_placement_group(group)
 
 
-def _book_all(count: int, seconds: float) -> list[Berth]:
+def _book_all(count: int, seconds: float) -> list[Reservation]:
     deadline, demand = time.monotonic() + seconds, None
     try:
         while True:
@@ -114,8 +114,8 @@ def _book_all(count: int, seconds: float) -> list[Berth]:
                 chosen = fewest_nodes(_held_by(demand, nodes) if demand else free, count)
                 if len(chosen) == count:
                     holder, demand = demand, None
-                    if berths := _book(chosen, holder):
-                        return berths
+                    if reservations := _book(chosen, holder):
+                        return reservations
                 time.sleep(random.random())  # Another replica was after the same ones.
             elif demand is None:
                 demand = placement_group([_GPU] * count, strategy="PACK")

@@ -13,13 +13,13 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raysharded.cluster.nodes import Node, answering, live_nodes
-from raysharded.engine.pipeline import spread
+from raysharded.engine.executor import spread
 
 _FIRST_SHUN_SECONDS, _LONGEST_SHUN_SECONDS = 15.0, 600.0
 
 
 @dataclass(eq=False)
-class Berth:
+class Reservation:
     """A device: a node's CPU, a GPU that Ray has booked, or one that is taken by its index."""
 
     node: Node
@@ -44,37 +44,39 @@ class Berth:
 
 
 class Placement(ABC):
-    def __init__(self, berths: list[Berth], slots: list[int]) -> None:
+    def __init__(self, reservations: list[Reservation], slots: list[int]) -> None:
         """`slots` has, for each stage, the index of its berth."""
-        self._berths: list[Berth | None] = list(berths)
+        self._reservations: list[Reservation | None] = list(reservations)
         self._slots = slots
         self._unwanted: set[int] = set()
-        self._shunned: dict[Berth, float] = {}
+        self._shunned: dict[Reservation, float] = {}
         self._shun_seconds = _FIRST_SHUN_SECONDS
 
     @property
-    def by_post(self) -> list[Berth | None]:
-        return [self._berths[slot] for slot in self._slots]
+    def by_pp_rank(self) -> list[Reservation | None]:
+        return [self._reservations[slot] for slot in self._slots]
 
     @property
     def _vacant(self) -> list[int]:
-        vacant = (slot for slot, berth in enumerate(self._berths) if berth is None)
+        vacant = (
+            slot for slot, reservation in enumerate(self._reservations) if reservation is None
+        )
         return [slot for slot in vacant if slot not in self._unwanted]
 
-    def keep(self, posts: Collection[int]) -> None:
+    def keep(self, pp_ranks: Collection[int]) -> None:
         """Let go of the other stages' devices, and look for none in their place."""
-        self._unwanted = set(self._slots) - {self._slots[post] for post in posts}
+        self._unwanted = set(self._slots) - {self._slots[pp_rank] for pp_rank in pp_ranks}
         for slot in self._unwanted:
-            if berth := self._berths[slot]:
-                self._berths[slot] = None
-                self._let_go(berth)
+            if reservation := self._reservations[slot]:
+                self._reservations[slot] = None
+                self._let_go(reservation)
 
-    def shun(self, berths: Collection[Berth]) -> None:
+    def shun(self, reservations: Collection[Reservation]) -> None:
         """For a while, which grows each time."""
-        for berth in berths:
-            self._berths[self._berths.index(berth)] = None
-            self._shunned[berth] = time.monotonic() + self._shun_seconds
-        if berths:
+        for reservation in reservations:
+            self._reservations[self._reservations.index(reservation)] = None
+            self._shunned[reservation] = time.monotonic() + self._shun_seconds
+        if reservations:
             self._shun_seconds = min(2 * self._shun_seconds, _LONGEST_SHUN_SECONDS)
 
     def refill(self, doubted: Collection[Node] = ()) -> list[Node]:
@@ -82,28 +84,30 @@ class Placement(ABC):
         live = live_nodes()
         silent = set(doubted) - set(answering([node for node in live if node in doubted]))
         live, gone = [node for node in live if node not in silent], []
-        for slot, berth in enumerate(self._berths):
-            if berth and berth.node not in live:
-                self._berths[slot] = None
-                gone.append(berth.node)
-                self._let_go(berth)
-        for berth in [each for each, until in self._shunned.items() if until < time.monotonic()]:
-            del self._shunned[berth]
-            self._let_go(berth)
+        for slot, reservation in enumerate(self._reservations):
+            if reservation and reservation.node not in live:
+                self._reservations[slot] = None
+                gone.append(reservation.node)
+                self._let_go(reservation)
+        for reservation in [
+            each for each, until in self._shunned.items() if until < time.monotonic()
+        ]:
+            del self._shunned[reservation]
+            self._let_go(reservation)
         if vacant := self._vacant:
-            for slot, berth in self._find(vacant, live).items():
-                self._berths[slot] = berth
+            for slot, reservation in self._find(vacant, live).items():
+                self._reservations[slot] = reservation
         return gone
 
     def release(self) -> None:
-        for berth in filter(None, (*self._berths, *self._shunned)):
-            self._let_go(berth)
+        for reservation in filter(None, (*self._reservations, *self._shunned)):
+            self._let_go(reservation)
 
     @abstractmethod
-    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Berth]:
+    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Reservation]:
         """For as many of those slots as it can."""
 
-    def _let_go(self, berth: Berth) -> None:  # noqa: B027
+    def _let_go(self, reservation: Reservation) -> None:  # noqa: B027
         """Only booked devices need that."""
 
 
@@ -119,21 +123,23 @@ class OnCpus(Placement):
         self._any_node = not any(node.cpus for node in nodes)
         taken = spread(self._eligible(nodes), stages)
         self._shares = Counter(taken)
-        super().__init__([Berth(node) for node in taken], list(range(stages)))
+        super().__init__([Reservation(node) for node in taken], list(range(stages)))
 
     def _eligible(self, nodes: list[Node]) -> list[Node]:
         """A node that offers Ray no CPU, as a head often does, is not meant for work."""
         return [node for node in nodes if node.cpus or self._any_node]
 
-    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Berth]:
+    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Reservation]:
         """One more stage than it began with would only add a hop to a node, not speed."""
-        held = Counter(berth.node for berth in filter(None, (*self._berths, *self._shunned)))
+        held = Counter(
+            reservation.node for reservation in filter(None, (*self._reservations, *self._shunned))
+        )
         most = max(self._shares.values())
         room = {node: self._shares.get(node, most) - held[node] for node in self._eligible(nodes)}
         usable = answering([node for node in room if room[node] > 0])
         evenly = [node for turn in range(most) for node in usable if turn < room[node]]
         chosen = sorted(evenly[: len(vacant)], key=usable.index)
-        return dict(zip(vacant, map(Berth, chosen), strict=False))
+        return dict(zip(vacant, map(Reservation, chosen), strict=False))
 
 
 class OnChosenGpus(Placement):
@@ -141,11 +147,11 @@ class OnChosenGpus(Placement):
 
     def __init__(self, node: Node, gpus: list[int]) -> None:
         self._node, self._gpus = node, list(dict.fromkeys(gpus))
-        berths = [Berth(node, forced_gpu=gpu) for gpu in self._gpus]
-        super().__init__(berths, [self._gpus.index(gpu) for gpu in gpus])
+        reservations = [Reservation(node, forced_gpu=gpu) for gpu in self._gpus]
+        super().__init__(reservations, [self._gpus.index(gpu) for gpu in gpus])
 
-    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Berth]:
-        shunned = {berth.forced_gpu for berth in self._shunned}
+    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Reservation]:
+        shunned = {reservation.forced_gpu for reservation in self._shunned}
         usable = [slot for slot in vacant if self._gpus[slot] not in shunned]
-        found = {slot: Berth(self._node, forced_gpu=self._gpus[slot]) for slot in usable}
+        found = {slot: Reservation(self._node, forced_gpu=self._gpus[slot]) for slot in usable}
         return found if self._node in nodes else {}

@@ -12,8 +12,8 @@ from typing import Any
 from raysharded.cluster import wire
 from raysharded.cluster.links import LARGEST_MESSAGE, Address, Inbox, Outbox
 from raysharded.cluster.worker import Neighbours
-from raysharded.engine.pipeline import PipelineDownError
-from raysharded.stage.messages import Step
+from raysharded.engine.executor import PipelineDownError
+from raysharded.protocol import SchedulerOutput
 
 # Past this, the object store is the faster way.
 _LARGEST_HIDDEN = 2**20
@@ -38,7 +38,7 @@ class Ring:
         following = (stage + 1) % len(self._addresses)
         return Neighbours(self._inbox.address, self._addresses[following], not stage, not following)
 
-    def offer(self, number: int, step: Step, hidden_bytes: int) -> Future[Any] | None:
+    def offer(self, number: int, step: SchedulerOutput, hidden_bytes: int) -> Future[Any] | None:
         """Send a step, unless it is too large. `hidden_bytes` are those of one token."""
         travelling = len(step.token_ids) * hidden_bytes * (len(self._stages) > 1)
         if not wire.fits(step) or travelling > _LARGEST_HIDDEN:

@@ -7,12 +7,19 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from raysharded.engine.pipeline import PipelineDownError
+from raysharded.engine.executor import PipelineDownError
 from raysharded.errors import InputError, RayShardedError, StageError
-from raysharded.stage.messages import Draw, Effort, Logprob, Penalties, Step, StepResult
+from raysharded.protocol import (
+    Logprob,
+    ModelOutput,
+    Penalties,
+    SamplingMetadata,
+    SchedulerOutput,
+    StepStats,
+)
 
 
-class Drawn(NamedTuple):
+class SampledTokens(NamedTuple):
     """From the last stage to the first: a step's tokens, or none if it failed."""
 
     tokens: list[int]
@@ -32,26 +39,26 @@ class Closed(NamedTuple):
     """The pipeline has been given up."""
 
 
-Message = Step | StepResult | RayShardedError | Drawn | Ping | Echo | Closed
+Message = SchedulerOutput | ModelOutput | RayShardedError | SampledTokens | Ping | Echo | Closed
 
-_PLAIN = {kind.__name__: kind for kind in (Drawn, Ping, Echo, Closed)}
+_PLAIN = {kind.__name__: kind for kind in (SampledTokens, Ping, Echo, Closed)}
 
 
-def fits(step: Step) -> bool:
+def fits(step: SchedulerOutput) -> bool:
     """Whether it and its result can be encoded."""
     return not (step.logits_for or step.scores)
 
 
 def encode(number: int, message: Message) -> bytes:
     fields: tuple[Any, ...]
-    if isinstance(message, Step):
+    if isinstance(message, SchedulerOutput):
         s = message
         arrays = (s.token_ids, s.spans, s.blocks, s.adapters)
         hidden = None if s.hidden is None else s.hidden.tobytes()
-        fields = ("Step", arrays, hidden, s.draws, s.efforts, s.follows)
-    elif isinstance(message, StepResult):
+        fields = ("Step", arrays, hidden, s.sampling, s.stats, s.follows)
+    elif isinstance(message, ModelOutput):
         logprobs = {draw: (entry.logprob, entry.top) for draw, entry in message.logprobs.items()}
-        fields = ("StepResult", message.tokens, logprobs, message.efforts)
+        fields = ("StepResult", message.tokens, logprobs, message.stats)
     elif isinstance(message, PipelineDownError):
         fields = ("PipelineDownError", str(message), message.stage)
     elif isinstance(message, RayShardedError):
@@ -66,19 +73,21 @@ def decode(data: bytes) -> tuple[int, Message]:
     if kind == "Step":
         return number, _step(*fields)
     if kind == "StepResult":
-        tokens, logprobs, efforts = fields
+        tokens, logprobs, stats = fields
         entries = {draw: Logprob(*entry) for draw, entry in logprobs.items()}
-        return number, StepResult(tokens, entries, efforts=_efforts(efforts))
+        return number, ModelOutput(tokens, entries, stats=_stats(stats))
     errors = {error.__name__: error for error in (PipelineDownError, InputError, StageError)}
     return number, (errors.get(kind) or _PLAIN[kind])(*fields)
 
 
 def _step(
-    arrays: list[Any], hidden: bytes | None, draws: list[Any], efforts: list[Any], follows: int
-) -> Step:
+    arrays: list[Any], hidden: bytes | None, sampling: list[Any], stats: list[Any], follows: int
+) -> SchedulerOutput:
     token_ids, spans, blocks = map(_int32_array, arrays[:3])
-    step = Step(token_ids, spans.reshape(3, -1), blocks, [_draw(each) for each in draws])
-    step.efforts, step.follows = _efforts(efforts), follows
+    step = SchedulerOutput(
+        token_ids, spans.reshape(3, -1), blocks, [_draw(each) for each in sampling]
+    )
+    step.stats, step.follows = _stats(stats), follows
     if arrays[3] is not None:
         step.adapters = _int32_array(arrays[3])
     if hidden is not None:
@@ -86,16 +95,16 @@ def _step(
     return step
 
 
-def _draw(fields: list[Any]) -> Draw:
-    draw = Draw(*fields)
+def _draw(fields: list[Any]) -> SamplingMetadata:
+    draw = SamplingMetadata(*fields)
     if draw.penalties is None:
         return draw
     penalties = Penalties(*draw.penalties)
     return draw._replace(penalties=penalties._replace(history=_int32_array(penalties.history)))
 
 
-def _efforts(fields: list[Any]) -> tuple[Effort, ...]:
-    return tuple(map(Effort._make, fields))
+def _stats(fields: list[Any]) -> tuple[StepStats, ...]:
+    return tuple(map(StepStats._make, fields))
 
 
 def _int32_bytes(array: np.ndarray) -> bytes:

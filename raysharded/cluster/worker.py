@@ -20,12 +20,12 @@ import zmq
 from raysharded.cluster import wire
 from raysharded.cluster.links import Address, Inbox, Outbox
 from raysharded.errors import RayShardedError, StageError
-from raysharded.stage.messages import Step, StepResult
+from raysharded.protocol import ModelOutput, SchedulerOutput
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Passing = Step | StepResult | RayShardedError
+Passing = SchedulerOutput | ModelOutput | RayShardedError
 
 # More than can be in flight, which is two for each stage.
 _REMEMBERED_STEPS = 1024
@@ -40,13 +40,13 @@ class Neighbours(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    work: Step | RayShardedError | Callable[[], Any]
+    work: SchedulerOutput | RayShardedError | Callable[[], Any]
     answer: Future[Any] | None
     """Without one, the output goes on over the link."""
 
 
 class Worker:
-    def __init__(self, run: Callable[[Step], Passing], alert_seconds: float = 0) -> None:
+    def __init__(self, run: Callable[[SchedulerOutput], Passing], alert_seconds: float = 0) -> None:
         """`run` returns its errors. For `alert_seconds` after a step, a linked worker polls
         instead of sleeping: a core that has slept takes a third of a millisecond longer."""
         self._run, self._alert_seconds, self._alert_until = run, alert_seconds, 0.0
@@ -64,7 +64,9 @@ class Worker:
         os.write(self._bell_push, b"!")
         return answer.result()
 
-    def in_turn(self, number: int | None, work: Step | RayShardedError | Callable[[], Any]) -> Any:
+    def in_turn(
+        self, number: int | None, work: SchedulerOutput | RayShardedError | Callable[[], Any]
+    ) -> Any:
         """After the steps with lower numbers."""
         if number is None:
             return self.call(partial(_perform, self._run, work))
@@ -93,7 +95,7 @@ class Worker:
     def connect(self, neighbours: Neighbours) -> None:
         self.call(lambda: self._link.connect(neighbours) if self._link else None)
 
-    def _run_and_stay_alert(self, step: Step) -> Passing:
+    def _run_and_stay_alert(self, step: SchedulerOutput) -> Passing:
         output = self._run(step)
         if len(step.token_ids):  # Not after a heartbeat.
             self._alert_until = time.monotonic() + self._alert_seconds
@@ -141,7 +143,7 @@ class Worker:
 class _Link:
     """A stage's place in one pipeline's ring."""
 
-    def __init__(self, inbox: Inbox, run: Callable[[Step], Passing]) -> None:
+    def __init__(self, inbox: Inbox, run: Callable[[SchedulerOutput], Passing]) -> None:
         self.inbox, self._run = inbox, run
         self.turns: dict[int, _Turn] = {}
         self._next = 0
@@ -160,9 +162,9 @@ class _Link:
         return wanted
 
     def _take(self, number: int, message: wire.Message) -> bool:
-        if isinstance(message, Step | RayShardedError):
+        if isinstance(message, SchedulerOutput | RayShardedError):
             self.turns[number] = _Turn(message, None)
-        elif isinstance(message, wire.Drawn):
+        elif isinstance(message, wire.SampledTokens):
             self._remember(number, message.tokens)
         elif isinstance(message, wire.Ping):
             self._coordinator.send(number, message)
@@ -174,22 +176,22 @@ class _Link:
     def has_work(self) -> bool:
         if not (turn := self.turns.get(self._next)):
             return False
-        follows = turn.work.follows if isinstance(turn.work, Step) else 0
+        follows = turn.work.follows if isinstance(turn.work, SchedulerOutput) else 0
         return not follows or self._next - follows in self._drawn
 
     def take_turn(self) -> None:
         number = self._next
         work, answer = self.turns[number]
-        if isinstance(work, Step) and work.follows:
+        if isinstance(work, SchedulerOutput) and work.follows:
             tokens = self._drawn[number - work.follows]
             work = work.given(tokens) if tokens else StageError("The step before it failed.")
         output = _perform(self._run, work)
         if self._is_last and not callable(work):
-            tokens = output.tokens if isinstance(output, StepResult) else []
+            tokens = output.tokens if isinstance(output, ModelOutput) else []
             if self._alone:
                 self._remember(number, tokens)
             else:
-                self._following.send(number, wire.Drawn(tokens))
+                self._following.send(number, wire.SampledTokens(tokens))
         if answer:
             answer.set_result(output)
         else:
@@ -215,8 +217,9 @@ _GIVEN_UP = "The pipeline has been given up."
 
 
 def _perform(
-    run: Callable[[Step], Passing], work: Step | RayShardedError | Callable[[], Any]
+    run: Callable[[SchedulerOutput], Passing],
+    work: SchedulerOutput | RayShardedError | Callable[[], Any],
 ) -> Any:
     if isinstance(work, RayShardedError):
         return work
-    return run(work) if isinstance(work, Step) else work()
+    return run(work) if isinstance(work, SchedulerOutput) else work()

@@ -11,10 +11,10 @@ from functools import partial
 from typing import NamedTuple
 
 from raysharded.checkpoint.adapter import Adapter
-from raysharded.engine.engine import Engine
-from raysharded.engine.pipeline import Pipeline, PipelineDownError
+from raysharded.engine.core import Engine
+from raysharded.engine.executor import Executor, PipelineDownError
 from raysharded.errors import InputError, RayShardedError, StageError, UnknownModelError
-from raysharded.model.linear import Lora
+from raysharded.models.linear import Lora
 from raysharded.planning.plan import Plan
 from raysharded.terminal import format_bytes
 from raysharded.tokenization.prompts import PromptFormat
@@ -60,7 +60,7 @@ class Adapters:
 
     @property
     def vacancies(self) -> int:
-        plan = self._engine.lineup.loaded_plan
+        plan = self._engine.active.loaded_plan
         return plan.given_adapters + plan.spare_adapters - len(self.ranks)
 
     def number(self, name: str | None) -> int:
@@ -92,11 +92,11 @@ class Adapters:
             with self.changing:
                 if reserved:
                     self.release(name)
-                pipeline, plan, _ = engine.lineup
+                executor, plan, _ = engine.active
                 try:
-                    return self._load(name, adapter, pipeline, plan)
+                    return self._load(name, adapter, executor, plan)
                 except PipelineDownError as error:
-                    engine.give_up(pipeline, cause := error)
+                    engine.give_up(executor, cause := error)
         raise StageError(f"A stage was lost each time that {name!r} was loaded. {cause}")
 
     def withdraw(self, name: str) -> Callable[[], None]:
@@ -111,17 +111,17 @@ class Adapters:
             min(self._room(plan)) >= 0
         )
 
-    def restore(self, pipeline: Pipeline, plan: Plan) -> None:
+    def restore(self, executor: Executor, plan: Plan) -> None:
         """Leave each stage of a new pipeline with exactly its shares."""
         for stage, linears in enumerate(plan.linears_by_stage()):
-            kept = pipeline.adapters_on(stage)
+            kept = executor.adapters_on(stage)
             for number in kept - self._held.keys():
-                pipeline.set_adapter(stage, number, {})
+                executor.set_adapter(stage, number, {})
             for number in sorted(self._held.keys() - kept):
                 if share := _share(self._held[number], linears):
-                    pipeline.set_adapter(stage, number, share)
+                    executor.set_adapter(stage, number, share)
 
-    def _load(self, name: str, adapter: Adapter, pipeline: Pipeline, plan: Plan) -> None:
+    def _load(self, name: str, adapter: Adapter, executor: Executor, plan: Plan) -> None:
         self._check_room(name, adapter.ranks, adapter.files.source.name)
         held = _Held(adapter.ranks, adapter.read(adapter.targets, plan.dtype))
         number, touched = next(self._unused_numbers), []
@@ -129,11 +129,11 @@ class Adapters:
             for stage, linears in enumerate(plan.linears_by_stage()):
                 if share := _share(held, linears):
                     touched.append(stage)
-                    pipeline.set_adapter(stage, number, share)
+                    executor.set_adapter(stage, number, share)
         except RayShardedError:
             for stage in touched:
                 with suppress(RayShardedError):
-                    pipeline.set_adapter(stage, number, {})
+                    executor.set_adapter(stage, number, {})
             raise
         self.sources[name], self.formats[name] = adapter.where, adapter.prompt_format
         self._held[number], self._numbers[name] = held, number
@@ -141,13 +141,13 @@ class Adapters:
     def _free(self, number: int) -> None:
         self._engine.retire(number)
         with self.changing:
-            held, (pipeline, plan, _) = self._held.pop(number), self._engine.lineup
+            held, (executor, plan, _) = self._held.pop(number), self._engine.active
             try:
                 for stage, linears in enumerate(plan.linears_by_stage()):
                     if _share(held, linears):
-                        pipeline.set_adapter(stage, number, {})
+                        executor.set_adapter(stage, number, {})
             except PipelineDownError as error:  # `restore` will do the rest.
-                self._engine.give_up(pipeline, error)
+                self._engine.give_up(executor, error)
 
     def _room(self, plan: Plan) -> list[int]:
         sizes = [plan.footprint.adapter(ranks) for ranks in self.ranks]
@@ -158,7 +158,7 @@ class Adapters:
             raise InputError(f"An adapter called {name!r} is loaded already. Unload it first.")
         if name in self._reserved:
             raise InputError(f"An adapter called {name!r} is being trained.")
-        plan = self._engine.lineup.loaded_plan
+        plan = self._engine.active.loaded_plan
         if self.vacancies <= 0:
             raise InputError(
                 f"The plan has room for {plan.spare_adapters} adapter(s) loaded later, and "

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from raysharded.engine.guides import BUDGET_SECONDS, Grammar, Guide, Workers
+from raysharded.engine.grammar_matcher import BUDGET_SECONDS, Grammar, GrammarMatcher, Workers
 from raysharded.engine.matchers import Matchers
 from raysharded.errors import InputError
 from raysharded.isolation import BudgetError, Cancellation, run_cancellable
@@ -94,10 +94,10 @@ class Compiler:
         self._workers, self.named_tokens, self._cancellation = workers, named_tokens, cancellation
         self._began = time.monotonic() - spent
 
-    def guide(self, lark: str) -> Guide:
+    def matcher(self, lark: str) -> GrammarMatcher:
         compiled = self._workers.take(lark, self._cancellation, self._spent())
         self._workers.keep(compiled)
-        return Guide(Grammar(self._workers, lark, compiled.first_mask))
+        return GrammarMatcher(Grammar(self._workers, lark, compiled.first_mask))
 
     def choose(self, alternatives: Sequence[Sequence[str]]) -> list[str]:
         """Of each list of rules, the first that compiles, or else the last, which is not tried."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 
-from raysharded.stage.messages import Effort
+from raysharded.protocol import StepStats
 
 _RECENT_SECONDS = 5.0
 
@@ -22,8 +22,8 @@ class StageLoad:
         share, when = self._recent
         return min(share * math.exp((when - time.monotonic()) / _RECENT_SECONDS), 1.0)
 
-    def record(self, effort: Effort) -> None:
-        self.busy_seconds += effort.seconds
-        self.memory_bytes = effort.memory_bytes
-        added = -math.expm1(-effort.seconds / _RECENT_SECONDS)
+    def record(self, stats: StepStats) -> None:
+        self.busy_seconds += stats.seconds
+        self.memory_bytes = stats.memory_bytes
+        added = -math.expm1(-stats.seconds / _RECENT_SECONDS)
         self._recent = (self.busy_share + added, time.monotonic())

@@ -13,51 +13,51 @@ from typing import Any
 import torch
 
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.engine.pipeline import Pipeline, Seat, stage_failure
+from raysharded.engine.executor import Executor, WorkerInfo, stage_failure
 from raysharded.errors import RayShardedError
-from raysharded.model.linear import Lora
+from raysharded.models.linear import Lora
 from raysharded.planning.plan import Plan
+from raysharded.protocol import ModelOutput, SchedulerOutput
 from raysharded.stage import device_memory
 from raysharded.stage.device import cuda_ordinal, describe_cpu, describe_gpu, usable_cores
-from raysharded.stage.messages import Step, StepResult
-from raysharded.stage.orders import Order
-from raysharded.stage.stage import Stage
+from raysharded.stage.model_runner import ModelRunner
+from raysharded.stage.train_commands import TrainCommand
 from raysharded.terminal import OnProgress
 
 
-class LocalFleet:
+class LocalWorkerPool:
     def __init__(self, stages: int, gpus: list[int]) -> None:
         self._stages, self._gpus = stages, gpus
-        self._pipeline: LocalPipeline | None = None
+        self._executor: LocalExecutor | None = None
 
-    def assemble(self) -> Pipeline:
+    def assemble(self) -> Executor:
         self.close()
-        self._pipeline = LocalPipeline(self._stages, self._gpus)
-        return self._pipeline
+        self._executor = LocalExecutor(self._stages, self._gpus)
+        return self._executor
 
-    def keep(self, posts: Collection[int]) -> None:
-        self._stages, self._gpus = len(posts), [self._gpus[post] for post in posts]
+    def keep(self, pp_ranks: Collection[int]) -> None:
+        self._stages, self._gpus = len(pp_ranks), [self._gpus[pp_rank] for pp_rank in pp_ranks]
 
     def can_grow(self) -> bool:
         return False
 
     def close(self) -> None:
-        if self._pipeline:
-            self._pipeline.close()
+        if self._executor:
+            self._executor.close()
 
 
-class LocalPipeline(Pipeline):
+class LocalExecutor(Executor):
     def __init__(self, stages: int, gpus: list[int]) -> None:
         infos = [describe_gpu(gpu) for gpu in gpus] or [describe_cpu(len(usable_cores()))] * stages
         gpus = list(map(cuda_ordinal, gpus))
         cards = [torch.device("cuda", gpu) for gpu in gpus]
         self._devices = cards or [torch.device("cpu")] * stages
-        self.seats = [
-            Seat(str(device), socket.gethostname(), os.getpid(), infos[post], post)
-            for post, device in enumerate(self._devices)
+        self.worker_infos = [
+            WorkerInfo(str(device), socket.gethostname(), os.getpid(), infos[pp_rank], pp_rank)
+            for pp_rank, device in enumerate(self._devices)
         ]
         self._gpus = gpus
-        self.stages: list[Stage] = []
+        self.stages: list[ModelRunner] = []
         self._meters = [device_memory.Meter(device) for device in self._devices]
         self._busy, self._next = threading.Lock(), threading.Lock()
 
@@ -70,13 +70,13 @@ class LocalPipeline(Pipeline):
         done, total = 0, sum(stage.config.load_parts for stage in plan.stages)
         for stage_plan, device in zip(plan.stages, self._devices, strict=True):
             with _on(device):
-                self.stages.append(Stage(stage_plan.config, device))
+                self.stages.append(ModelRunner(stage_plan.config, device))
                 for _ in self.stages[-1].load(files):
                     done += 1
                     on_progress(done, total)
 
-    def submit(self, step: Step) -> Future[StepResult]:
-        future: Future[StepResult] = Future()
+    def submit(self, step: SchedulerOutput) -> Future[ModelOutput]:
+        future: Future[ModelOutput] = Future()
         for index in range(len(self.stages)):
             try:
                 with self._turn(index) as stage:
@@ -84,14 +84,14 @@ class LocalPipeline(Pipeline):
             except RayShardedError as error:
                 future.set_exception(error)
                 break
-            if isinstance(output, StepResult):
+            if isinstance(output, ModelOutput):
                 future.set_result(output)
             else:
                 step = output
         return future
 
     def probe(self) -> None:
-        self.submit(Step.empty()).result()
+        self.submit(SchedulerOutput.empty()).result()
 
     def silent_stage(self) -> int | None:
         return None
@@ -108,15 +108,17 @@ class LocalPipeline(Pipeline):
             with self._turn(index) as stage:
                 stage.resize_pool(blocks)
 
-    def train(self, stage: int, order: Order, carried: Any = None) -> tuple[Future[Any], Any]:
+    def train(
+        self, stage: int, command: TrainCommand, carried: Any = None
+    ) -> tuple[Future[Any], Any]:
         future: Future[Any] = Future()
         with self._turn(stage) as own:
-            answer, carried = own.train(order, carried)
+            answer, carried = own.train(command, carried)
         future.set_result(answer)
         return future, carried
 
     @contextmanager
-    def _turn(self, index: int) -> Iterator[Stage]:
+    def _turn(self, index: int) -> Iterator[ModelRunner]:
         self.check()
         with self._next:  # A lock alone would go straight back to the thread that released it.
             self._busy.acquire()

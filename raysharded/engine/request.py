@@ -10,12 +10,12 @@ from typing import Literal
 import numpy as np
 
 from raysharded.config import Sampling
-from raysharded.engine.drafts import Drafter
-from raysharded.engine.guides import Guide, OnMask
+from raysharded.engine.grammar_matcher import GrammarMatcher, OnMask
 from raysharded.engine.matchers import Mask
+from raysharded.engine.ngram_proposer import NgramProposer
 from raysharded.engine.scheduler import Sequence
 from raysharded.engine.text import Decode, Detokenizer, StopFilter
-from raysharded.stage.messages import Draw, Logprob, Penalties, Score
+from raysharded.protocol import Logprob, Penalties, SamplingMetadata, Score
 
 FinishReason = Literal["stop", "length"]
 
@@ -72,7 +72,7 @@ class LogitsRequest(Request):
         on_error: Callable[[Exception], object],
     ) -> None:
         super().__init__(prompt, adapter, on_error)
-        self.may_borrow, self._on_logits = False, on_logits
+        self.reads_prefix_cache, self._on_logits = False, on_logits
         self._chunks: list[np.ndarray] = []
 
     def accept(self, start: int, logits: np.ndarray) -> bool:
@@ -90,7 +90,7 @@ class Scoring(Request):
 
     def __init__(self, prompt: list[int], alternatives: int, adapter: int, sink: Sink) -> None:
         super().__init__(prompt, adapter, sink)
-        self.may_borrow, self._alternatives, self._sink = False, alternatives, sink
+        self.reads_prefix_cache, self._alternatives, self._sink = False, alternatives, sink
         self._logprobs: list[Logprob] = []
 
     def score(self, sequence: int, start: int, stop: int) -> Score:
@@ -115,21 +115,23 @@ class Generation(Request):
         end_tokens: frozenset[int],
         context: int,
         adapter: int,
-        guide: Guide | None,
+        matcher: GrammarMatcher | None,
         sink: Sink,
-        most_guesses: int = 0,
+        max_draft_tokens: int = 0,
         continues_text: bool = True,
     ) -> None:
         """Unless the answer `continues_text`, it is decoded as a text of its own."""
         super().__init__(prompt, adapter, sink)
-        self._sampling, self._guide, self._sink = sampling, guide, sink
-        self._mask = guide.first_mask if guide else None
+        self._sampling, self._matcher, self._sink = sampling, matcher, sink
+        self._mask = matcher.first_mask if matcher else None
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**64
         penalties = (sampling.presence_penalty, sampling.frequency_penalty)
         strengths = (sampling.repetition_penalty, *penalties)
         self._strengths = None if strengths == (1, 0, 0) else strengths
-        self._drafter = Drafter(most_guesses) if most_guesses and self.may_run_ahead else None
-        own_ends = frozenset() if sampling.ignore_eos and not guide else end_tokens
+        self._proposer = (
+            NgramProposer(max_draft_tokens) if max_draft_tokens and self.supports_async else None
+        )
+        own_ends = frozenset() if sampling.ignore_eos and not matcher else end_tokens
         self._own_ends = own_ends
         self._end_tokens = own_ends.union(sampling.stop_token_ids)
         self._wanted = self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
@@ -141,17 +143,17 @@ class Generation(Request):
         return len(self.tokens) < context
 
     @property
-    def may_run_ahead(self) -> bool:
-        return not (self._strengths or self._guide)  # With those, a draw depends on the last.
+    def supports_async(self) -> bool:
+        return not (self._strengths or self._matcher)  # With those, a draw depends on the last.
 
     @property
     def tokens_left(self) -> int:
         return self._longest - len(self.tokens)
 
-    def guess(self, room: int) -> list[int]:
-        return self._drafter.guess(self.tokens, room) if self._drafter else []
+    def propose(self, room: int) -> list[int]:
+        return self._proposer.propose(self.tokens, room) if self._proposer else []
 
-    def draw(self, sequence: int, position: int, back: int) -> Draw:
+    def draw(self, sequence: int, position: int, back: int) -> SamplingMetadata:
         s, penalties = self._sampling, None
         if self._strengths:
             history = np.array(self.tokens, np.int32)
@@ -161,7 +163,9 @@ class Generation(Request):
         ends = self._own_ends if self._mask else self._end_tokens
         banned = tuple(ends) if position - self.prompt_length < s.min_tokens else ()
         shaping = (penalties, banned, s.logit_bias, self._allowed())
-        return Draw(sequence, position, self._seed, *filters, s.logprobs, *shaping, back=back)
+        return SamplingMetadata(
+            sequence, position, self._seed, *filters, s.logprobs, *shaping, back=back
+        )
 
     def _allowed(self) -> bytes | None:
         """A grammar knows the model's end tokens, but not an adapter's."""
@@ -173,15 +177,15 @@ class Generation(Request):
         return bytes(allowed)
 
     def release(self) -> None:
-        if self._guide:
-            self._guide.release()
+        if self._matcher:
+            self._matcher.release()
 
     def ask_mask(self, token: int, on_mask: OnMask) -> bool:
         """Whether the token can be accepted only with the mask that follows it. If so, another
         thread will give that to `on_mask`."""
-        if not self._guide or token in self._end_tokens:
+        if not self._matcher or token in self._end_tokens:
             return False
-        self._guide.advance(self.tokens, self.prompt_length, token, on_mask)
+        self._matcher.advance(self.tokens, self.prompt_length, token, on_mask)
         return True
 
     def accept(self, token: int, logprob: Logprob | None, mask: Mask | None = None) -> bool:
@@ -201,7 +205,7 @@ class Generation(Request):
         return reason is not None
 
 
-class Dictation(Generation):
+class TeacherForced(Generation):
     """Decodes a given text token by token, and reports each token's log-probability."""
 
     def __init__(self, text: list[int], adapter: int, sink: Sink) -> None:
@@ -209,5 +213,5 @@ class Dictation(Generation):
         super().__init__(text[:1], sampling, None, frozenset(), len(text), adapter, None, sink)
         self._text = text
 
-    def draw(self, sequence: int, position: int, back: int) -> Draw:
+    def draw(self, sequence: int, position: int, back: int) -> SamplingMetadata:
         return super().draw(sequence, position, back)._replace(forced=self._text[position])

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from functools import partial
 
-from raysharded.engine.engine import Engine
+from raysharded.engine.core import Engine
 from raysharded.engine.request import Output, Request, Sink
 
 Starter = Callable[[Sink], Request]

@@ -40,7 +40,7 @@ def blocks_for(tokens: _Counts) -> _Counts:
 
 
 @dataclass(eq=False)
-class Batch:
+class AttentionMetadata:
     """Where a step's tokens sit in their sequences and in the KV pool. All tensors are int32.
 
     The tokens of all sequences lie end to end, and so do their block tables.
@@ -153,7 +153,7 @@ class Kernels(Protocol):
         """
 
     def attention(
-        self, queries: Tensor, cache: Cache, batch: Batch, window: int | None = None
+        self, queries: Tensor, cache: Cache, batch: AttentionMetadata, window: int | None = None
     ) -> Tensor:
         """Causal attention of [tokens, heads, head size] over each sequence's cached context.
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from raysharded.checkpoint.storage import AUTO_METHODS, Storage
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
-from raysharded.model.spec import ModelSpec
-from raysharded.planning.comforts import ESSENTIAL_CONTEXT, SPARE_ADAPTERS, useful_context
+from raysharded.models.spec import ModelSpec
+from raysharded.planning.budget import ESSENTIAL_CONTEXT, SPARE_ADAPTERS, useful_context
 from raysharded.planning.plan import Plan
 from raysharded.stage.device import DeviceInfo
 

@@ -8,8 +8,8 @@ from itertools import accumulate
 import torch
 
 from raysharded.checkpoint.storage import Storage
-from raysharded.model.linear import lora_rank, lora_width
-from raysharded.model.spec import LayerSpec, LinearSpec, ModelSpec
+from raysharded.models.linear import lora_rank, lora_width
+from raysharded.models.spec import LayerSpec, LinearSpec, ModelSpec
 
 
 class PerLayer:
@@ -31,7 +31,7 @@ class Footprint:
         layers, head = spec.layer_specs, self._bytes(spec.head)
         norm = len(spec.norm_tensors("")) * spec.hidden * self._size
         family = spec.family
-        norms = len(family.norms) * norm + len(family.head_norms) * spec.head_size * self._size
+        norms = len(family.norms) * norm + len(family.head_norms) * spec.head_dim * self._size
         # Room for AWQ's activation scales, which are too small to be worth asking the files about.
         norms += (
             (storage.method == "awq" and len(family.mlp.up) == 1) * spec.intermediate * self._size

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from raysharded.kernels.quantized import Encoding
 from raysharded.planning.footprint import Footprint
 from raysharded.planning.plan import Plan, StagePlan
-from raysharded.stage.stage import StageConfig
+from raysharded.stage.model_runner import StageConfig
 
 UNKNOWN_GPU_BANDWIDTH = 1e12
 """About that of an RTX 3090 or 4090."""

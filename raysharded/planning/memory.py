@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from raysharded.checkpoint import loader
-from raysharded.kernels.fallback import attention, matmul
 from raysharded.kernels.interface import BLOCK_TOKENS, FUSED_ROWS, KernelSet, PreRope, blocks_for
+from raysharded.kernels.reference import attention, matmul
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.stage import sampler
-from raysharded.stage.graphs import batch_sizes
+from raysharded.stage.cuda_graphs import batch_sizes
 
 # Outside PyTorch's allocator an H100 showed 680 MiB for the context and its kernels. Graphs added
 # 66 MiB, and about 30 KiB for each layer of each; adapters and experts add launches to a layer.
@@ -24,7 +24,7 @@ _SPLIT_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
-class Comforts:
+class PlanBudget:
     """What a plan spends memory on besides weights and context."""
 
     step_tokens: int
@@ -43,7 +43,7 @@ class MemoryModel:
     device_kind: str
     kernels: KernelSet
     graphs: bool
-    comforts: Comforts
+    plan_budget: PlanBudget
     kv_int8: bool = False
 
     def step_cost(self, layers: range) -> int:
@@ -56,14 +56,14 @@ class MemoryModel:
 
     def kv_block(self, layers: range) -> int:
         spec = self.footprint.spec
-        head = spec.head_size + 4 if self.kv_int8 else spec.head_size * self._size
+        head = spec.head_dim + 4 if self.kv_int8 else spec.head_dim * self._size
         per_token = len(layers) * 2 * spec.kv_heads * head
         if self.kv_int8 and spec.has_uneven_keys:
-            per_token += spec.head_size * PreRope.angle_dtype(self.footprint.dtype).itemsize
+            per_token += spec.head_dim * PreRope.angle_dtype(self.footprint.dtype).itemsize
         return BLOCK_TOKENS * per_token
 
     def adapters(self, layers: range) -> int:
-        ranks = self.comforts.spare_adapters * self.comforts.spare_rank
+        ranks = self.plan_budget.spare_adapters * self.plan_budget.spare_rank
         given = sum(adapter(layers) for adapter in self.given_adapters)
         return given + ranks * self.footprint.adapter_per_rank(layers)
 
@@ -92,16 +92,16 @@ class MemoryModel:
 
     @cached_property
     def _graph_count(self) -> int:
-        return len(batch_sizes(self.comforts.step_sequences))
+        return len(batch_sizes(self.plan_budget.step_sequences))
 
     @cached_property
     def _step(self) -> int:
         footprint, spec = self.footprint, self.footprint.spec
-        tokens, sequences = self.comforts.step_tokens, self.comforts.step_sequences
+        tokens, sequences = self.plan_budget.step_tokens, self.plan_budget.step_sequences
         per_token = activations_per_token(footprint)
         total = tokens * per_token + 2 * 4 * sequences * blocks_for(spec.longest_context)
         if self.kernels == "Triton":
-            slab = min(footprint.largest_packed * self._size, self.comforts.slab_bytes)
+            slab = min(footprint.largest_packed * self._size, self.plan_budget.slab_bytes)
             graphs = sequences * per_token
             if sequences > FUSED_ROWS or not footprint.all_fused:
                 graphs += slab
@@ -109,7 +109,7 @@ class MemoryModel:
         return total + max(
             matmul.scratch_bytes(footprint.largest_packed, self.device_kind),
             attention.scratch_bytes(
-                spec.heads, spec.kv_heads, spec.head_size, tokens, spec.longest_context * sequences
+                spec.heads, spec.kv_heads, spec.head_dim, tokens, spec.longest_context * sequences
             ),
         )
 
@@ -120,7 +120,7 @@ class MemoryModel:
     @cached_property
     def _last_workspace(self) -> int:
         # Graphs hold two more copies of the logits: in their pool, and in their output buffer.
-        logits = self.comforts.step_sequences * self._size * (3 if self.graphs else 1)
+        logits = self.plan_budget.step_sequences * self._size * (3 if self.graphs else 1)
         per_token_id = logits + sampler.ROWS_AT_ONCE * sampler.BYTES_PER_LOGIT
         return max(
             self._inner_workspace, self._step + self.footprint.spec.vocabulary * per_token_id
@@ -137,4 +137,4 @@ def activations_per_token(footprint: Footprint) -> int:
     if mixture is not None:
         widest = max(widest, mixture.chosen * (3 * spec.hidden + per_width * mixture.intermediate))
         routing = 12 * mixture.experts + 64 * mixture.chosen
-    return size * (6 * spec.hidden + widest) + 8 * spec.hidden + 16 * spec.head_size + routing
+    return size * (6 * spec.hidden + widest) + 8 * spec.hidden + 16 * spec.head_dim + routing

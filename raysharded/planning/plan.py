@@ -13,13 +13,13 @@ from raysharded.checkpoint.storage import Storage
 from raysharded.config import GIB, LoadOptions
 from raysharded.errors import InputError
 from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet, blocks_for
-from raysharded.model.spec import ModelSpec
-from raysharded.planning.comforts import comfort_levels, default_context, flags_for, useful_context
+from raysharded.models.spec import ModelSpec
+from raysharded.planning.budget import budget_levels, default_context, flags_for, useful_context
 from raysharded.planning.footprint import Footprint, PerLayer
-from raysharded.planning.memory import Comforts, MemoryModel
+from raysharded.planning.memory import MemoryModel, PlanBudget
 from raysharded.planning.partition import partition
 from raysharded.stage.device import DeviceInfo
-from raysharded.stage.stage import Limits, StageConfig
+from raysharded.stage.model_runner import Limits, StageConfig
 from raysharded.terminal import format_bytes
 
 _CPU_POOL_CONTEXTS = 8
@@ -132,7 +132,7 @@ def make_plan(
     footprint = Footprint(spec, storage, choose_dtype(options, devices))
     budgets = stage_budgets(options, devices)
     given = [footprint.adapter(ranks) for ranks in adapters]
-    levels = comfort_levels(footprint, options, devices[0].kind, min(budgets))
+    levels = budget_levels(footprint, options, devices[0].kind, min(budgets))
     planners = [Planner(footprint, given, options, devices, budgets, level) for level in levels]
 
     roomy, frugal = planners[0], planners[-1]
@@ -153,25 +153,25 @@ class Planner:
         options: LoadOptions,
         devices: list[DeviceInfo],
         budgets: list[int],
-        comforts: Comforts,
+        plan_budget: PlanBudget,
     ) -> None:
         self._footprint, self._spec, self._options = footprint, footprint.spec, options
-        self._devices, self._budgets, self._comforts = devices, budgets, comforts
+        self._devices, self._budgets, self._plan_budget = devices, budgets, plan_budget
         self._kv_cap = None if options.kv_memory is None else round(options.kv_memory * GIB)
         self.memory = []
         for device in devices:
             kernels = self._kernels(device)
             graphs = kernels == "Triton" and options.cuda_graphs and footprint.routable
-            given = (footprint, adapters, device.kind, kernels, graphs, comforts)
+            given = (footprint, adapters, device.kind, kernels, graphs, plan_budget)
             self.memory.append(MemoryModel(*given, kv_int8=options.kv_dtype == "int8"))
 
-    def plan(self, split: list[range], context: int, defaults: Comforts) -> Plan:
+    def plan(self, split: list[range], context: int, defaults: PlanBudget) -> Plan:
         pool = min(self._pool(stage, layers, context) for stage, layers in enumerate(split))
-        comforts = self._comforts
-        limits = Limits(context, pool, comforts.step_tokens, comforts.step_sequences)
+        plan_budget = self._plan_budget
+        limits = Limits(context, pool, plan_budget.step_tokens, plan_budget.step_sequences)
         stages = [self.stage(stage, layers, limits) for stage, layers in enumerate(split)]
-        economies = flags_for(comforts, defaults)
-        return Plan(stages, limits, self._footprint, comforts.spare_adapters, economies)
+        economies = flags_for(plan_budget, defaults)
+        return Plan(stages, limits, self._footprint, plan_budget.spare_adapters, economies)
 
     def _kernels(self, device: DeviceInfo) -> KernelSet:
         if self._options.kernels == "torch" or device.obstacle:
@@ -205,7 +205,7 @@ class Planner:
 
     def _pool(self, stage: int, layers: range, context: int) -> int:
         memory, one_context = self.memory[stage], blocks_for(context)
-        wanted = one_context * self._comforts.step_sequences * len(self._devices)
+        wanted = one_context * self._plan_budget.step_sequences * len(self._devices)
         if memory.device_kind == "cpu" and self._kv_cap is None:
             modest = min(_CPU_POOL_CONTEXTS * one_context, GIB // memory.kv_block(layers))
             wanted = max(modest, one_context)
@@ -216,7 +216,7 @@ class Planner:
         return StagePlan(
             StageConfig(
                 *(self._spec, footprint.storage, footprint.dtype, limits, layers),
-                *(memory.kernels, memory.graphs, self._comforts.slab_bytes, memory.kv_int8),
+                *(memory.kernels, memory.graphs, self._plan_budget.slab_bytes, memory.kv_int8),
             ),
             self._devices[stage],
             budget_bytes=self._budgets[stage],

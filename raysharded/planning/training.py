@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from raysharded.checkpoint.storage import Storage
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
-from raysharded.kernels.fallback.training import WINDOW_TILE
 from raysharded.kernels.interface import KernelSet, blocks_for
-from raysharded.model.spec import LinearSpec, ModelSpec
-from raysharded.model.trainable import Target, bytes_per_value, count_values
+from raysharded.kernels.reference.training import WINDOW_TILE
+from raysharded.models.spec import LinearSpec, ModelSpec
+from raysharded.models.trainable import Target, bytes_per_value, count_values
 from raysharded.planning.footprint import Footprint, PerLayer
-from raysharded.planning.memory import Comforts
+from raysharded.planning.memory import PlanBudget
 from raysharded.planning.partition import partition
 from raysharded.planning.plan import (
     Plan,
@@ -24,8 +24,8 @@ from raysharded.planning.plan import (
     stage_budgets,
 )
 from raysharded.stage.device import DeviceInfo
-from raysharded.stage.learner import loss_rows
-from raysharded.stage.stage import Limits
+from raysharded.stage.model_runner import Limits
+from raysharded.stage.trainer import loss_rows
 from raysharded.terminal import format_bytes
 
 LEAST_SERVING_CONTEXT = 512
@@ -74,7 +74,7 @@ class TrainingMemory:
     def of_stage(self, stage: int, layers: range, kernels: KernelSet, tokens: int) -> int:
         spec = self._spec
         # One forward, one backward: a stage holds a micro-batch for each stage from it to the end.
-        per_pass = len(layers) * spec.hidden * self._size + 4 * spec.head_size + 64
+        per_pass = len(layers) * spec.hidden * self._size + 4 * spec.head_dim + 64
         kept = (self._stages - stage) * tokens * per_pass
         passing = tokens * self._layer_per_token(kernels)
         if layers.stop == spec.layers:
@@ -86,7 +86,7 @@ class TrainingMemory:
     def _layer_per_token(self, kernels: KernelSet) -> int:
         """The peak of a layer's second forward pass and its backward pass."""
         spec, size, mixture = self._spec, self._size, self._spec.mixture
-        queries, qkv = spec.heads * spec.head_size, spec.layer_specs[0].qkv.outputs
+        queries, qkv = spec.heads * spec.head_dim, spec.layer_specs[0].qkv.outputs
         # Without Triton, a gradient is summed in float32 and reordered, and keys may be repeated.
         plain = kernels != "Triton"
         copies = plain * 4 + self._footprint.has_copies * size + self._needs.dropout * (4 + size)
@@ -155,7 +155,7 @@ def plan_training(
     options = options.model_copy(update={"cuda_graphs": False})
     memory, work = TrainingMemory(footprint, needs, len(devices), kind), _work(footprint, needs)
     roomy, frugal = (
-        Planner(footprint, [], options, devices, budgets, Comforts(1, 1, slab_mib * 2**20, 0, 0))
+        Planner(footprint, [], options, devices, budgets, PlanBudget(1, 1, slab_mib * 2**20, 0, 0))
         for slab_mib in (128, 32)
     )
 
@@ -199,7 +199,7 @@ def _work(footprint: Footprint, needs: Needs) -> PerLayer:
     def size(linear: LinearSpec) -> int:
         return linear.inputs * linear.outputs + _PER_ACTIVATION * (linear.inputs + linear.outputs)
 
-    attention = 4 * spec.heads * spec.head_size * needs.longest
+    attention = 4 * spec.heads * spec.head_dim * needs.longest
     layers = [
         sum(3 * size(linear) * share for linear, share in footprint.used(layer))
         - (not layer.router) * size(layer.mlps[0].down)

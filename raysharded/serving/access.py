@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from starlette.requests import Request
 
 from raysharded.config import KEY_VARIABLE, ServeOptions
-from raysharded.serving.refusals import Refusal
+from raysharded.serving.api_errors import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def check_browser(options: ServeOptions, http: Request) -> None:
     # Over plain HTTP a browser sends Sec-Fetch-Site to localhost alone, but Origin to every host.
     foreign = origin and site not in ("same-origin", "none") and not _is_same(origin, host or "")
     if (foreign and not options.api_key) or (http.method == "POST" and site == "cross-site"):
-        raise Refusal(
+        raise ApiError(
             403,
             f"Pages of other sites may not use this server. If {origin or 'that site'!r:.100} is "
             "yours, name it in --allowed-hosts.",
@@ -50,7 +50,7 @@ def check_grpc_peer(options: ServeOptions, peer: str) -> None:
     if options.api_key or not is_loopback(options.host):
         return
     if not is_loopback(_hostname(unquote(peer).partition(":")[2])):
-        raise Refusal(
+        raise ApiError(
             403,
             f"This server has no key and its host is {options.host}, so it answers only on "
             f"loopback. Its operator can set {KEY_VARIABLE}, or another host.",
@@ -73,7 +73,7 @@ def _check_host(host: str, allowed: set[str]) -> None:
     name = _hostname(host)
     known = {*allowed, *_LOCAL_NAMES, socket.gethostname().lower()}
     if not (name in known or name.endswith(".localhost") or _address(name)):
-        raise Refusal(
+        raise ApiError(
             403,
             f"This server has no key, and does not answer to the name {host!r:.100}. Name it in "
             f"--allowed-hosts, or set {KEY_VARIABLE}.",

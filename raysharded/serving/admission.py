@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterable, Iterator
 from contextlib import contextmanager
 
-from raysharded.serving.refusals import Refusal
+from raysharded.serving.api_errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20
 _SMALL_BODY_BYTES = 2**20
@@ -41,7 +41,7 @@ class BodyBudget:
 
     def charge(self, upload: Upload, size: int) -> None:
         if size > upload.most:
-            raise Refusal(413, f"The body is larger than {upload.most} bytes.")
+            raise ApiError(413, f"The body is larger than {upload.most} bytes.")
         if (more := size - upload.charged) <= 0 or upload not in self._uploads:
             return
         room = BUDGET_BYTES - _KEPT_FOR_SMALL_BODIES * (size > _SMALL_BODY_BYTES)
@@ -50,7 +50,7 @@ class BodyBudget:
             others = (each for each in self._uploads if each is not upload)
             slowest = min(others, key=lambda each: each.on_time_until, default=None)
             if slowest is None or slowest.on_time_until > time.monotonic() - _STALLED_SECONDS:
-                raise Refusal(
+                raise ApiError(
                     429, "Too many requests are being read. Try again soon.", "queue_full"
                 )
             slowest.expire()
@@ -80,7 +80,7 @@ class Upload:
                     self._budget.charge(self, size := size + len(part))
                     self._note_progress(self.on_time_until + len(part) / _SLOWEST_BYTES_PER_SECOND)
         except TimeoutError:
-            raise Refusal(408, "The body did not arrive in time.") from None
+            raise ApiError(408, "The body did not arrive in time.") from None
         finally:
             self.on_time_until = float("inf")
         return b"".join(received)

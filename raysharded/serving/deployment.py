@@ -23,7 +23,7 @@ from starlette.applications import Starlette
 from raysharded.checkpoint.locate import Locator
 from raysharded.config import KEY_VARIABLE, ServeOptions, existing_path, to_key
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.serving import access, routes, scaling
 from raysharded.serving.agreement import agree_on_weights
 from raysharded.serving.logs import LoadLog
@@ -116,13 +116,13 @@ class Server(Inference):
 
         try:
             check_adapter_root(options := self.service.options)
-            blueprint = Blueprint(options, locate=Locator(self._peers.agree))
+            launcher = Launcher(options, locate=Locator(self._peers.agree))
             # A replica that is leaving has its share until it has drained.
-            blueprint.replica = self._peers.claim_share(options.drain_timeout + 30)
-            blueprint.agree_on_weights = partial(
-                agree_on_weights, self._peers, options, blueprint.replica
+            launcher.replica = self._peers.claim_share(options.drain_timeout + 30)
+            launcher.agree_on_weights = partial(
+                agree_on_weights, self._peers, options, launcher.replica
             )
-            runtime = blueprint.start(on_progress=on_progress)
+            runtime = launcher.start(on_progress=on_progress)
             self.service.draining |= bool(self._peers.read(DRAINING_NOTE))
             self.service.attach(runtime)
             gc.freeze()  # A full collection would walk all imported modules, and stop every stream.
@@ -140,8 +140,8 @@ class Server(Inference):
                 load_log = load_log or LoadLog(runtime)
                 load_log.tick()
                 with suppress(RayError):
-                    if service.roster.behind:
-                        service.roster.catch_up(runtime)
+                    if service.lora_registry.behind:
+                        service.lora_registry.catch_up(runtime)
             time.sleep(_CATCH_UP_SECONDS)
 
     async def answer(self, asker: str, question: Callable[..., Any], *arguments: Any) -> Any:

@@ -11,9 +11,9 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from raysharded.serving.api_errors import ApiError
 from raysharded.serving.job_records import Ending, JobRecords, Labels, Record, RecordWriter
-from raysharded.serving.refusals import Refusal
-from raysharded.training.crew import StoppedError
+from raysharded.training.pipeline_schedule import StoppedError
 from raysharded.training.snapshots import LogEntry
 from raysharded.training.trainer import OnStep, Trained
 from raysharded.tuning import Tuning
@@ -112,7 +112,7 @@ class LiveJob(Job):
         error, now = result.exception(), int(time.time())
         ending = Ending(status="cancelled" if error else "succeeded", finished_at=now)
         if isinstance(error, Exception) and not isinstance(error, StoppedError):
-            refusal = Refusal.of(error)
+            refusal = ApiError.of(error)
             told = {"code": "failed", "message": str(refusal), "param": refusal.param}
             ending = Ending(status="failed", finished_at=now, error=told)
             log.error("Job %s failed: %r", self.id, str(refusal))
@@ -136,7 +136,7 @@ class Jobs:
     def new_id(self) -> str:
         if sum(not job.ended.is_set() for job in self.newest_first) >= MAX_UNFINISHED_JOBS:
             message = f"{MAX_UNFINISHED_JOBS} jobs are waiting or running. Try again later."
-            raise Refusal(429, message, "queue_full")
+            raise ApiError(429, message, "queue_full")
         return f"ftjob-{uuid.uuid4().hex[:24]}"
 
     def start(

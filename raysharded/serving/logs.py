@@ -6,7 +6,7 @@ import logging
 import time
 
 from raysharded.runtime import Runtime
-from raysharded.serving.refusals import Refusal
+from raysharded.serving.api_errors import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ _MOST_CHARACTERS = 400
 
 
 def log_request(
-    request: str, client: str, status: int | str, failure: Refusal | None, key: str | None
+    request: str, client: str, status: int | str, failure: ApiError | None, key: str | None
 ) -> None:
     """One line. `request` is the method and the path, or the RPC."""
 

@@ -103,8 +103,12 @@ class _EngineCollector(Collector):
             ("prompt_tokens", "Of answers that have begun", scheduler.prompt_tokens),
             ("generated_tokens", "Drawn, whether read or not", engine.generated_tokens),
             ("prefix_cache_hit_tokens", "Prompt tokens not computed", scheduler.cached_tokens),
-            ("guessed_tokens", "With --speculate", engine.guesses),
-            ("guessed_tokens_accepted", "Guesses that the model drew too", engine.right_guesses),
+            ("guessed_tokens", "With --speculate", engine.draft_tokens),
+            (
+                "guessed_tokens_accepted",
+                "Guesses that the model drew too",
+                engine.accepted_draft_tokens,
+            ),
             ("preemptions", "Answers that gave up their blocks", scheduler.preemptions),
             ("pipeline_losses", "Times that a stage died or fell silent", engine.losses),
         ):

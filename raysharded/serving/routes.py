@@ -22,18 +22,18 @@ from starlette.types import Message, Receive, Scope, Send
 from raysharded.isolation import run_cancellable
 from raysharded.serving import access, metrics, page
 from raysharded.serving.admission import MAX_BODY_BYTES
+from raysharded.serving.api_errors import ApiError
+from raysharded.serving.apis import adapters, fine_tuning
+from raysharded.serving.apis.chat import Chat
+from raysharded.serving.apis.completions import Completion
+from raysharded.serving.apis.exchange import Exchange
 from raysharded.serving.parse_pool import Parse
 from raysharded.serving.parsing import adapters as adapter_requests
 from raysharded.serving.parsing import tokens
 from raysharded.serving.parsing.bodies import Json
-from raysharded.serving.protocol import adapters, fine_tuning
-from raysharded.serving.protocol.chat import Chat
-from raysharded.serving.protocol.completions import Completion
-from raysharded.serving.protocol.exchange import Exchange
-from raysharded.serving.refusals import Refusal
+from raysharded.serving.request_context import RequestContext
 from raysharded.serving.service import Service
 from raysharded.serving.status import describe_model, figures, status
-from raysharded.serving.visit import Visit
 from raysharded.training.files import MAX_JOB_BYTES
 from raysharded.training.snapshots import ADAPTER_FILES
 
@@ -50,7 +50,7 @@ _GONE = 499
 _UNKNOWN_ROUTE = "unknown"
 
 T = TypeVar("T")
-Handler = Callable[[Request, Visit], Awaitable[Response]]
+Handler = Callable[[Request, RequestContext], Awaitable[Response]]
 
 
 def build(service: Service) -> Starlette:
@@ -92,28 +92,36 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         receive = partial(_receive, receive)
-        http, outcome, visit = Request(scope, receive), _GONE, Visit(self._service)
+        http, outcome, request_context = (
+            Request(scope, receive),
+            _GONE,
+            RequestContext(self._service),
+        )
         try:
-            with visit:
-                response = await self._respond(http, visit)
+            with request_context:
+                response = await self._respond(http, request_context)
                 await response(scope, receive, send)
-                if visit.failure or not visit.unfinished:
-                    outcome = visit.failure.status if visit.failure else response.status_code
+                if request_context.failure or not request_context.unfinished:
+                    outcome = (
+                        request_context.failure.status
+                        if request_context.failure
+                        else response.status_code
+                    )
         except ClientDisconnect:
             pass
         finally:
-            _record(self._service, self._path, http, outcome, visit.failure)
+            _record(self._service, self._path, http, outcome, request_context.failure)
 
-    async def _respond(self, http: Request, visit: Visit) -> Response:
+    async def _respond(self, http: Request, request_context: RequestContext) -> Response:
         try:
             if self._path != "/health":
                 self._service.authorize(http.headers.get("authorization", ""))
             access.check_browser(self._service.options, http)
-            return await self._handler(http, visit)
+            return await self._handler(http, request_context)
         except ClientDisconnect:
             raise
         except Exception as error:
-            refusal = visit.failure = Refusal.of(error)
+            refusal = request_context.failure = ApiError.of(error)
         is_page = self._path == "/" and "text/html" in http.headers.get("accept", "")
         if is_page and refusal.status == 401:
             # A browser cannot send the key unasked. The page holds no data, and asks for it.
@@ -121,42 +129,48 @@ class _Endpoint:
         return _refuse(refusal)
 
 
-async def _generate(kind: type[Exchange[Any]], http: Request, visit: Visit) -> Response:
-    visit.check_queue()
-    async with _body(http, visit) as body:
-        visit.admit()
-        parsed = await visit.service.parse(kind.parse, body)
+async def _generate(
+    kind: type[Exchange[Any]], http: Request, request_context: RequestContext
+) -> Response:
+    request_context.check_queue()
+    async with _body(http, request_context) as body:
+        request_context.admit()
+        parsed = await request_context.service.parse(kind.parse, body)
     del body  # It no longer counts in the budget.
-    exchange = kind(parsed, visit)
+    exchange = kind(parsed, request_context)
     await exchange.start()
     if not parsed.stream:
         return Response(await exchange.whole(), media_type="application/json")
-    events = _events(exchange, visit)
+    events = _events(exchange, request_context)
     return StreamingResponse(events, headers=_STREAM_HEADERS, media_type="text/event-stream")
 
 
-async def _events(exchange: Exchange[Any], visit: Visit) -> AsyncGenerator[str]:
+async def _events(exchange: Exchange[Any], request_context: RequestContext) -> AsyncGenerator[str]:
     def written(bodies: list[str]) -> str:
         return "".join(f"data: {body}\n\n" for body in bodies)
 
     try:
-        async for pieces in visit.stream():
+        async for pieces in request_context.stream():
             if bodies := await exchange.chunks(pieces):
                 yield written(bodies)
         last = await exchange.last_chunks()
     except Exception as error:
-        visit.failure = Refusal.of(error)
-        last = [json.dumps(visit.failure.body)]
+        request_context.failure = ApiError.of(error)
+        last = [json.dumps(request_context.failure.body)]
     yield written([*last, "[DONE]"])
 
 
-async def _parse(parse: Parse[T], http: Request, visit: Visit, counting: bool = False) -> T:
-    async with _body(http, visit) as body:
-        return await visit.service.parse(parse, body, counting)
+async def _parse(
+    parse: Parse[T], http: Request, request_context: RequestContext, counting: bool = False
+) -> T:
+    async with _body(http, request_context) as body:
+        return await request_context.service.parse(parse, body, counting)
 
 
-async def _count(answer: Parse[str], http: Request, visit: Visit) -> Response:
-    return Response(await _parse(answer, http, visit, counting=True), media_type="application/json")
+async def _count(answer: Parse[str], http: Request, request_context: RequestContext) -> Response:
+    return Response(
+        await _parse(answer, http, request_context, counting=True), media_type="application/json"
+    )
 
 
 async def _change_adapters(
@@ -164,22 +178,27 @@ async def _change_adapters(
     parse: Parse[T],
     change: Callable[[T, Service], Json],
     http: Request,
-    visit: Visit,
+    request_context: RequestContext,
 ) -> Response:
-    adapters.need_root(visit.service)
-    request, run = await _parse(parse, http, visit), asyncio.get_running_loop().run_in_executor
-    return _json(await run(threads, change, request, visit.service))
+    adapters.need_root(request_context.service)
+    request, run = (
+        await _parse(parse, http, request_context),
+        asyncio.get_running_loop().run_in_executor,
+    )
+    return _json(await run(threads, change, request, request_context.service))
 
 
-async def _create_job(threads: Executor, http: Request, visit: Visit) -> Response:
-    adapters.need_root(service := visit.service)
+async def _create_job(
+    threads: Executor, http: Request, request_context: RequestContext
+) -> Response:
+    adapters.need_root(service := request_context.service)
     service.working()
-    async with _body(http, visit, MAX_JOB_BYTES) as body:
+    async with _body(http, request_context, MAX_JOB_BYTES) as body:
         return _json(await run_cancellable(threads, partial(fine_tuning.create, body, service)))
 
 
-async def _jobs(_: Request, visit: Visit) -> Response:
-    adapters.need_root(service := visit.service)
+async def _jobs(_: Request, request_context: RequestContext) -> Response:
+    adapters.need_root(service := request_context.service)
     lists = [fine_tuning.list_jobs(service), *await service.peers.aask(fine_tuning.list_jobs)]
     live = {job["id"] for job in chain(*lists)}
     lists.append(await asyncio.to_thread(service.jobs.describe_recorded, but=live))
@@ -187,28 +206,30 @@ async def _jobs(_: Request, visit: Visit) -> Response:
     return _json({"object": "list", "data": jobs, "has_more": False})
 
 
-async def _job(http: Request, visit: Visit) -> Response:
+async def _job(http: Request, request_context: RequestContext) -> Response:
     after = http.query_params.get("after", "0")
     if not (after.isdecimal() and len(after) < 12):
-        raise Refusal(400, f"after must be a step's number, not {after!r:.40}.", param="after")
-    return _json(await _of_job(http, visit, fine_tuning.describe, int(after)))
+        raise ApiError(400, f"after must be a step's number, not {after!r:.40}.", param="after")
+    return _json(await _of_job(http, request_context, fine_tuning.describe, int(after)))
 
 
-async def _cancel_job(http: Request, visit: Visit) -> Response:
-    return _json(await _of_job(http, visit, fine_tuning.cancel))
+async def _cancel_job(http: Request, request_context: RequestContext) -> Response:
+    return _json(await _of_job(http, request_context, fine_tuning.cancel))
 
 
-async def _job_file(http: Request, visit: Visit) -> Response:
-    state, folder = await _of_job(http, visit, fine_tuning.outcome)
+async def _job_file(http: Request, request_context: RequestContext) -> Response:
+    state, folder = await _of_job(http, request_context, fine_tuning.outcome)
     name = http.path_params["name"]
     if state != "succeeded" or name not in ADAPTER_FILES or not (folder / name).is_file():
-        raise Refusal(404, f"The job has no file {name!r:.100}.")
+        raise ApiError(404, f"The job has no file {name!r:.100}.")
     return FileResponse(folder / name, media_type="application/octet-stream")
 
 
-async def _of_job(http: Request, visit: Visit, question: Callable[..., T], *more: int) -> T:
+async def _of_job(
+    http: Request, request_context: RequestContext, question: Callable[..., T], *more: int
+) -> T:
     """The answer of the replica that has the job or, if none has, that of the job's record."""
-    service, identity = visit.service, http.path_params["job"]
+    service, identity = request_context.service, http.path_params["job"]
     ask, patience = fine_tuning.of_live_job, fine_tuning.CANCEL_SECONDS + 5
     if answer := await asyncio.to_thread(ask, service, identity, question, *more):
         return answer
@@ -216,33 +237,38 @@ async def _of_job(http: Request, visit: Visit, question: Callable[..., T], *more
         return answer
     if job := await asyncio.to_thread(service.jobs.recorded, identity):
         return question(job, *more)
-    raise Refusal(404, f"There is no job {identity!r:.100}.", "job_not_found")
+    raise ApiError(404, f"There is no job {identity!r:.100}.", "job_not_found")
 
 
-async def _models(_: Request, visit: Visit) -> Response:
-    models = [describe_model(visit.service, name) for name in visit.service.models]
+async def _models(_: Request, request_context: RequestContext) -> Response:
+    models = [
+        describe_model(request_context.service, name) for name in request_context.service.models
+    ]
     return _json({"object": "list", "data": models})
 
 
-async def _model(http: Request, visit: Visit) -> Response:
-    visit.service.check_model(name := http.path_params["name"])
-    return _json(describe_model(visit.service, name))
+async def _model(http: Request, request_context: RequestContext) -> Response:
+    request_context.service.check_model(name := http.path_params["name"])
+    return _json(describe_model(request_context.service, name))
 
 
-async def _health(_: Request, visit: Visit) -> Response:
-    service = visit.service
+async def _health(_: Request, request_context: RequestContext) -> Response:
+    service = request_context.service
     if not (service.is_healthy() or await service.another_is_healthy()):
         service.check_health()
     return _json({"status": "ok"})
 
 
-async def _status(_: Request, visit: Visit) -> Response:
-    own, peers = status(visit.service), visit.service.peers
+async def _status(_: Request, request_context: RequestContext) -> Response:
+    own, peers = status(request_context.service), request_context.service.peers
     return _json(own | ({"replicas": [own, *await peers.aask(status)]} if peers.several else {}))
 
 
-async def _metrics(_: Request, visit: Visit) -> Response:
-    replicas = [figures(visit.service), *await visit.service.peers.aask(figures)]
+async def _metrics(_: Request, request_context: RequestContext) -> Response:
+    replicas = [
+        figures(request_context.service),
+        *await request_context.service.peers.aask(figures),
+    ]
     return Response(metrics.as_text(replicas), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -252,19 +278,19 @@ async def _page(*_: object) -> Response:
 
 async def _no_route(service: Service, http: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    refusal = Refusal(error.status_code, f"There is no {http.method} {http.scope['path']!r:.200}.")
+    refusal = ApiError(error.status_code, f"There is no {http.method} {http.scope['path']!r:.200}.")
     response = _json(refusal.body, refusal.status, dict(error.headers or {}))
     try:
         service.authorize(http.headers.get("authorization", ""))
         access.check_browser(service.options, http)
-    except Refusal as locked:
+    except ApiError as locked:
         refusal, response = locked, _refuse(locked)
     _record(service, _UNKNOWN_ROUTE, http, refusal.status, refusal)
     return response
 
 
 def _record(
-    service: Service, route: str, http: Request, status: int, failure: Refusal | None
+    service: Service, route: str, http: Request, status: int, failure: ApiError | None
 ) -> None:
     client = http.client.host if http.client else ""
     service.record(route, status, f"{http.method} {http.scope['path']}", client, failure)
@@ -278,12 +304,16 @@ async def _receive(receive: Receive) -> Message:
 
 
 @asynccontextmanager
-async def _body(http: Request, visit: Visit, most: int = MAX_BODY_BYTES) -> AsyncIterator[bytes]:
-    with visit.service.bodies.admit(int(http.headers.get("content-length", 0)), most) as upload:
+async def _body(
+    http: Request, request_context: RequestContext, most: int = MAX_BODY_BYTES
+) -> AsyncIterator[bytes]:
+    with request_context.service.bodies.admit(
+        int(http.headers.get("content-length", 0)), most
+    ) as upload:
         yield await upload.read(http.stream())
 
 
-def _refuse(refusal: Refusal) -> Response:
+def _refuse(refusal: ApiError) -> Response:
     return _json(refusal.body, refusal.status, _REFUSAL_HEADERS.get(refusal.status))
 
 

@@ -13,11 +13,11 @@ from ray.serve.grpc_util import RayServegRPCContext as Context
 from raysharded.engine.request import Output, Request
 from raysharded.errors import RayShardedError
 from raysharded.serving import access
+from raysharded.serving.api_errors import ApiError
 from raysharded.serving.parse_pool import Parse
 from raysharded.serving.parsing import rpc as messages
-from raysharded.serving.refusals import Refusal
+from raysharded.serving.request_context import RequestContext
 from raysharded.serving.service import Service
-from raysharded.serving.visit import Visit
 from raysharded.v1 import inference_pb2 as pb
 
 T = TypeVar("T")
@@ -48,25 +48,25 @@ class Inference:
     service: Service
 
     async def Generate(self, request: Received, grpc_context: Context) -> pb.GenerateResponse:
-        with self._visit("Generate", grpc_context) as visit:
-            started = await _start(request, visit)
-            [output] = await visit.outputs()
+        with self._request_context("Generate", grpc_context) as request_context:
+            started = await _start(request, request_context)
+            [output] = await request_context.outputs()
             return _response(output, started)
 
     async def GenerateStream(
         self, request: Received, grpc_context: Context
     ) -> AsyncGenerator[pb.GenerateResponse]:
-        with self._visit("GenerateStream", grpc_context) as visit:
-            started = await _start(request, visit)
-            async for [(_, piece)] in visit.stream():
+        with self._request_context("GenerateStream", grpc_context) as request_context:
+            started = await _start(request, request_context)
+            async for [(_, piece)] in request_context.stream():
                 yield _response(piece, started)
 
     async def Tokenize(self, request: Received, grpc_context: Context) -> pb.TokenizeResponse:
-        with self._visit("Tokenize", grpc_context):
+        with self._request_context("Tokenize", grpc_context):
             return await _parse(messages.tokenize, request, self.service, counting=True)
 
     async def ListModels(self, request: Received, grpc_context: Context) -> pb.ListModelsResponse:
-        with self._visit("ListModels", grpc_context):
+        with self._request_context("ListModels", grpc_context):
             await _parse(messages.list_models, request, self.service)
             base, *adapters = self.service.models
             context = self.service.loaded().plan.limits.context
@@ -74,16 +74,16 @@ class Inference:
             return pb.ListModelsResponse(models=[pb.Model(id=base, max_context=context), *models])
 
     @contextmanager
-    def _visit(self, method: str, context: Context) -> Iterator[Visit]:
+    def _request_context(self, method: str, context: Context) -> Iterator[RequestContext]:
         outcome, refusal = StatusCode.CANCELLED, None
         try:
             access.check_grpc_peer(self.service.options, context.peer())
             self.service.authorize(dict(context.invocation_metadata()).get("authorization", ""))
-            with Visit(self.service) as visit:
-                yield visit
+            with RequestContext(self.service) as request_context:
+                yield request_context
             outcome = StatusCode.OK
         except Exception as error:
-            refusal = Refusal.of(error)
+            refusal = ApiError.of(error)
             context.set_code(outcome := _CODES.get(refusal.status, StatusCode.INTERNAL))
             context.set_details(
                 str(refusal).encode(errors="replace")[:2000].decode(errors="ignore")
@@ -100,9 +100,11 @@ async def _parse(parse: Parse[T], request: Received, service: Service, counting:
         return await service.parse(parse, body, counting)
 
 
-async def _start(request: Received, visit: Visit) -> Request:
-    visit.admit()
-    [started] = await visit.generate(await _parse(messages.generate, request, visit.service))
+async def _start(request: Received, request_context: RequestContext) -> Request:
+    request_context.admit()
+    [started] = await request_context.generate(
+        await _parse(messages.generate, request, request_context.service)
+    )
     return started
 
 

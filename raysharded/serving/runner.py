@@ -22,7 +22,7 @@ from raysharded.cluster import embedded, signals
 from raysharded.cluster.loopback import PUBLIC_GRPC, REUSE_PORT
 from raysharded.config import PATH_SETTINGS, ServeOptions, existing_path
 from raysharded.errors import RayShardedError, summary
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.serving import access, listeners
 from raysharded.serving.admission import MAX_BODY_BYTES
 from raysharded.serving.application import Application
@@ -59,14 +59,14 @@ def run(options: ServeOptions) -> None:
 @contextmanager
 def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]:
     """A server that is ready to answer. Unless `tidy`, an embedded one ends with the program."""
-    blueprint = Blueprint(options)
+    launcher = Launcher(options)
     check_adapter_root(options)
     with ExitStack() as claims:
-        joins = bool(blueprint.address)
+        joins = bool(launcher.address)
         grpc_port = options.grpc_port if joins else listeners.claim_ports(options, claims)
-        blueprint.preflight()
-        blueprint.open_weights()
-        _connect(blueprint.address, options.host, grpc_port)
+        launcher.preflight()
+        launcher.open_weights()
+        _connect(launcher.address, options.host, grpc_port)
         shared = not embedded.is_embedded()
         if shared:
             listeners.claim_cluster(claims)
@@ -78,7 +78,7 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]
         tidy = tidy or shared or joins
         identity = uuid.uuid4().hex
         # The replicas load the commits whose files are here now.
-        blueprint.checkpoint.locate.propose(Notes(identity).agree)
+        launcher.checkpoint.locate.propose(Notes(identity).agree)
         with _application(options, identity, grpc_port, tidy, not running) as application:
             yield application
 

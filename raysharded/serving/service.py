@@ -13,14 +13,14 @@ from raysharded.config import ServeOptions
 from raysharded.errors import RayShardedError, UnknownModelError
 from raysharded.runtime import Runtime
 from raysharded.serving.admission import BodyBudget
+from raysharded.serving.api_errors import ApiError
 from raysharded.serving.jobs import Jobs
 from raysharded.serving.logs import log_request
+from raysharded.serving.lora_registry import LoraRegistry
 from raysharded.serving.metrics import Metrics
 from raysharded.serving.parse_pool import Parse, ParsePool
 from raysharded.serving.parsing.bodies import NotLoadedError
 from raysharded.serving.peers import Peers
-from raysharded.serving.refusals import Refusal
-from raysharded.serving.roster import Roster
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Service:
     def __init__(self, options: ServeOptions, peers: Peers | None = None) -> None:
         self.options, self.started = options, int(time.time())
         self.peers = peers or Peers()
-        self.roster = Roster(self.peers, self.adapter_root)
+        self.lora_registry = LoraRegistry(self.peers, self.adapter_root)
         self.runtime: Runtime | None = None
         self.unready = "The model is still loading."
         self.draining = False
@@ -49,11 +49,11 @@ class Service:
 
     def attach(self, runtime: Runtime) -> None:
         self.parse_pool = ParsePool(self.options.name, runtime.prompts)
-        self.roster.restore(runtime, self.options.name)
+        self.lora_registry.restore(runtime, self.options.name)
         self.runtime = runtime
 
     def record(
-        self, route: str, status: int | str, request: str, client: str, failure: Refusal | None
+        self, route: str, status: int | str, request: str, client: str, failure: ApiError | None
     ) -> None:
         """Count and log a request that has ended. `route` must hold no text of the client's."""
         self.metrics.requests.labels(route, status).inc()
@@ -64,7 +64,7 @@ class Service:
         key, given = self.options.api_key, token.strip().encode(errors="replace")
         if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given, key.encode())):
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            raise Refusal(401, message, "invalid_api_key")
+            raise ApiError(401, message, "invalid_api_key")
 
     def loaded(self) -> Runtime:
         if self.runtime is None:
@@ -94,7 +94,7 @@ class Service:
 
     @property
     def models(self) -> list[str]:
-        names = (self.options.name, *self.loaded().adapters.names, *self.roster.found.copy())
+        names = (self.options.name, *self.loaded().adapters.names, *self.lora_registry.found.copy())
         return list(dict.fromkeys(names))
 
     def adapter(self, model: str | None) -> str | None:
@@ -103,12 +103,12 @@ class Service:
         self.check_model(model)
         if model is None or model == self.options.name:
             return None
-        self.roster.recall(self.loaded(), model)
+        self.lora_registry.recall(self.loaded(), model)
         return model
 
     def check_model(self, model: str | None) -> None:
         if model is not None and model not in (served := self.models):
-            if refusal := self.roster.refusal(model):
+            if refusal := self.lora_registry.refusal(model):
                 raise RayShardedError(f"This replica cannot load the adapter. {refusal}")
             listed = ", ".join(map(repr, served))
             raise UnknownModelError(
@@ -134,8 +134,8 @@ class Service:
 
     def _load_missing(self, model: str) -> None:
         """Another replica may have loaded it a moment ago, or it may wait in the root."""
-        if self.roster.behind:
-            self.roster.catch_up(self.loaded())
+        if self.lora_registry.behind:
+            self.lora_registry.catch_up(self.loaded())
         self.adapter(model)
 
     async def drain(self, seconds: float) -> int:

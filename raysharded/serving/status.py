@@ -6,22 +6,22 @@ from typing import Any
 
 from prometheus_client import Metric
 
-from raysharded.engine.engine import Engine
+from raysharded.engine.core import Engine
 from raysharded.serving.service import Service
 
 
 def status(service: Service) -> dict[str, Any]:
     runtime = service.loaded()
     engine, pool = runtime.engine, runtime.engine.scheduler.pool
-    pipeline, _, plan = engine.lineup
+    executor, _, plan = engine.active
     loads = [engine.loads[stage] for stage in range(len(plan.stages))]
     stages = [
         {
             "layers": [stage.config.layers.start, stage.config.layers.stop],
-            "device": seat.device,
-            "device_name": seat.info.name,
-            "node": seat.node,
-            "pid": seat.pid,
+            "device": worker.device,
+            "device_name": worker.info.name,
+            "node": worker.node,
+            "pid": worker.pid,
             "busy_share": load.busy_share,
             "memory": {
                 "used_bytes": load.memory_bytes,
@@ -31,7 +31,7 @@ def status(service: Service) -> dict[str, Any]:
                 "budget_bytes": stage.budget_bytes,
             },
         }
-        for stage, seat, load in zip(plan.stages, pipeline.seats, loads, strict=True)
+        for stage, worker, load in zip(plan.stages, executor.worker_infos, loads, strict=True)
     ]
     return {
         "model": service.options.name,

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.kernels.fast import sampling
+from raysharded.kernels.cuda import sampling as kernel
+from raysharded.protocol import NOT_FINITE, ModelOutput, SamplingMetadata
 from raysharded.stage import sampler
-from raysharded.stage.messages import NOT_FINITE, Draw, StepResult
 
 _GREEDY = (0, 0.0, 0, 1.0, 0.0)
 
@@ -19,10 +19,10 @@ class GraphSampler:
         self._settings = _as_tensor(self._rows).to(device)
         self._tokens = torch.zeros(rows, dtype=torch.int32, device=device)
 
-    def prepare(self, draws: list[Draw]) -> None:
+    def prepare(self, sampling: list[SamplingMetadata]) -> None:
         """Each takes the row of its `sequence`. Settings are copied only when they change."""
         rows = self._rows.copy()
-        for d in draws:
+        for d in sampling:
             own = (d.seed, min(d.temperature, 1e30), d.top_k, d.top_p, d.min_p)
             rows[d.sequence] = _GREEDY if d.temperature < sampler.GREEDY_BELOW else own
         if rows != self._rows:
@@ -30,14 +30,14 @@ class GraphSampler:
             self._rows = rows
 
     def launch(self, logits: Tensor, positions: Tensor) -> None:
-        sampling.draw(logits, self._settings, positions, self._tokens, NOT_FINITE)
+        kernel.draw(logits, self._settings, positions, self._tokens, NOT_FINITE)
 
-    def collect(self, logits: Tensor, draws: list[Draw]) -> StepResult:
+    def collect(self, logits: Tensor, sampling: list[SamplingMetadata]) -> ModelOutput:
         """The draws that ask for more are made again by the ordinary sampler."""
         by_row = self._tokens.tolist()
-        result = StepResult([by_row[draw.sequence] for draw in draws], {})
-        if again := [index for index, draw in enumerate(draws) if _asks_for_more(draw)]:
-            own = [draws[index] for index in again]
+        result = ModelOutput([by_row[draw.sequence] for draw in sampling], {})
+        if again := [index for index, draw in enumerate(sampling) if _asks_for_more(draw)]:
+            own = [sampling[index] for index in again]
             whole = len(own) == len(logits)
             tokens, logprobs = sampler.sample(
                 logits if whole else logits[[draw.sequence for draw in own]], own
@@ -48,9 +48,9 @@ class GraphSampler:
         return result
 
 
-def _asks_for_more(draw: Draw) -> bool:
+def _asks_for_more(draw: SamplingMetadata) -> bool:
     return sampler.is_reshaped(draw) or draw.logprobs is not None or draw.forced is not None
 
 
 def _as_tensor(rows: list[tuple[int, float, int, float, float]]) -> Tensor:
-    return torch.from_numpy(np.array(rows, sampling.SETTINGS).view(np.int64))
+    return torch.from_numpy(np.array(rows, kernel.SETTINGS).view(np.int64))

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import BLOCK_TOKENS, Batch, blocks_for
-from raysharded.model.decoder import Inputs
-from raysharded.stage.messages import Step
+from raysharded.kernels.interface import BLOCK_TOKENS, AttentionMetadata, blocks_for
+from raysharded.models.decoder import Inputs
+from raysharded.protocol import SchedulerOutput
 
 _PER_TOKEN = 5
 
@@ -32,7 +32,7 @@ class Layout:
         per_token, per_sequence = self._widths
         return _PER_TOKEN * per_token + 3 * per_sequence
 
-    def pack(self, step: Step) -> np.ndarray:
+    def pack(self, step: SchedulerOutput) -> np.ndarray:
         starts, lengths, prompt_lengths = step.spans
         tokens, sequences = len(step.token_ids), len(lengths)
         per_token, per_sequence = self._widths
@@ -64,7 +64,7 @@ class Layout:
         by_token = buffer[:tokens_end].view(_PER_TOKEN, -1)[:, : self.tokens]
         token_ids, positions, lengths, adapters, slots = by_token
         query_starts, contexts, table_starts = buffer[tokens_end : self.header_size].view(3, -1)
-        batch = Batch(
+        batch = AttentionMetadata(
             slots=slots,
             query_starts=query_starts[: self.sequences + 1],
             context_lengths=contexts[: self.sequences],
@@ -76,7 +76,7 @@ class Layout:
         return Inputs(token_ids, positions, lengths, adapters if adapted else None, batch)
 
 
-def upload(step: Step, device: torch.device) -> Inputs:
+def upload(step: SchedulerOutput, device: torch.device) -> Inputs:
     lengths = step.spans[1]
     layout = Layout(len(step.token_ids), len(lengths))
     decodes = int((lengths == 1).cumprod().sum())

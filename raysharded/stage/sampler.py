@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.stage.messages import NOT_FINITE, Draw, Logprob, Penalties
+from raysharded.protocol import NOT_FINITE, Logprob, Penalties, SamplingMetadata
 
 ROWS_AT_ONCE = 16
 BYTES_PER_LOGIT = 56
@@ -20,20 +20,22 @@ BYTES_PER_LOGIT = 56
 GREEDY_BELOW = 1e-5
 
 
-def sample(logits: Tensor, draws: list[Draw]) -> tuple[list[int], dict[int, Logprob]]:
+def sample(
+    logits: Tensor, sampling: list[SamplingMetadata]
+) -> tuple[list[int], dict[int, Logprob]]:
     """One row of `logits` per draw."""
     best, tokens = logits.max(dim=-1)
-    for rows in _batches([row for row, draw in enumerate(draws) if _is_shaped(draw)]):
+    for rows in _batches([row for row, draw in enumerate(sampling) if _is_shaped(draw)]):
         index = torch.tensor(rows, device=logits.device)
-        tokens[index] = _choose(logits[index].float(), [draws[row] for row in rows])
+        tokens[index] = _choose(logits[index].float(), [sampling[row] for row in rows])
     chosen: list[int] = torch.where(best.isfinite(), tokens, NOT_FINITE).tolist()
-    for row, draw in enumerate(draws):
+    for row, draw in enumerate(sampling):
         if draw.forced is not None and chosen[row] != NOT_FINITE:
             chosen[row] = draw.forced
     logprobs: dict[int, Logprob] = {}
-    asking = [row for row, draw in enumerate(draws) if draw.logprobs is not None]
+    asking = [row for row, draw in enumerate(sampling) if draw.logprobs is not None]
     for rows in _batches([row for row in asking if chosen[row] != NOT_FINITE]):
-        counts = [draws[row].logprobs or 0 for row in rows]
+        counts = [sampling[row].logprobs or 0 for row in rows]
         scores = score(logits[rows], [chosen[row] for row in rows], counts)
         logprobs.update(zip(rows, scores, strict=True))
     return chosen, logprobs
@@ -54,16 +56,16 @@ def _batches(rows: list[int]) -> list[list[int]]:
     return [rows[start : start + ROWS_AT_ONCE] for start in range(0, len(rows), ROWS_AT_ONCE)]
 
 
-def is_reshaped(draw: Draw) -> bool:
+def is_reshaped(draw: SamplingMetadata) -> bool:
     return bool(draw.penalties or draw.bias or draw.banned or draw.allowed)
 
 
-def _is_shaped(draw: Draw) -> bool:
+def _is_shaped(draw: SamplingMetadata) -> bool:
     return is_reshaped(draw) or draw.temperature >= GREEDY_BELOW
 
 
-def _choose(logits: Tensor, draws: list[Draw]) -> Tensor:
-    for row, draw in zip(logits, draws, strict=True):
+def _choose(logits: Tensor, sampling: list[SamplingMetadata]) -> Tensor:
+    for row, draw in zip(logits, sampling, strict=True):
         if draw.penalties:
             _penalize(row, draw.penalties)
         if draw.bias:
@@ -74,19 +76,21 @@ def _choose(logits: Tensor, draws: list[Draw]) -> Tensor:
             bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), bitorder="little")
             row.masked_fill_(torch.from_numpy(bits[: len(row)] == 0).to(row.device), -torch.inf)
     greedy = logits.argmax(dim=-1)
-    if all(draw.temperature < GREEDY_BELOW for draw in draws):
+    if all(draw.temperature < GREEDY_BELOW for draw in sampling):
         return greedy
 
     size = logits.shape[1]
     settings = [
-        (d.temperature, d.top_k if 0 < d.top_k < size else size, d.top_p, d.min_p) for d in draws
+        (d.temperature, d.top_k if 0 < d.top_k < size else size, d.top_p, d.min_p) for d in sampling
     ]
     temperature, top_k, top_p, min_p = logits.new_tensor(settings).T[:, :, None]
     logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(temperature.clamp(GREEDY_BELOW, 1e30))
     floor = min_p.log()
-    if any(d.top_k > 0 or d.top_p < 1 for d in draws):
+    if any(d.top_k > 0 or d.top_p < 1 for d in sampling):
         floor = torch.maximum(floor, _lowest_kept(logits, top_k.long(), top_p))
-    logits.masked_fill_(logits < floor, -torch.inf).add_(_gumbel_noise(draws, size, logits.device))
+    logits.masked_fill_(logits < floor, -torch.inf).add_(
+        _gumbel_noise(sampling, size, logits.device)
+    )
     return torch.where(temperature[:, 0] < GREEDY_BELOW, greedy, logits.argmax(dim=-1))
 
 
@@ -108,8 +112,8 @@ def _lowest_kept(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return torch.where(top_p < 1, torch.maximum(kth, ranked.gather(1, last)), kth)
 
 
-def _gumbel_noise(draws: list[Draw], size: int, device: torch.device) -> Tensor:
-    keys = torch.tensor([(_signed(d.seed), d.position) for d in draws])
+def _gumbel_noise(sampling: list[SamplingMetadata], size: int, device: torch.device) -> Tensor:
+    keys = torch.tensor([(_signed(d.seed), d.position) for d in sampling])
     streams = _mix(_mix(keys[:, 0].clone()) + keys[:, 1] * _GOLDEN).to(device)
     bits = _mix(streams[:, None] + torch.arange(1, size + 1, device=device) * _GOLDEN)
     # Counted up from zero, where float32 is finest: the small values make the rare winners.

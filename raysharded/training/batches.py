@@ -11,7 +11,7 @@ from heapq import heappop, heappush
 import numpy as np
 
 from raysharded.errors import InputError
-from raysharded.stage.orders import NO_TARGET, MicroBatch
+from raysharded.stage.train_commands import NO_TARGET, MicroBatch
 from raysharded.training.examples import Example
 
 # What a micro-batch costs whatever its size, to dequantize and to launch, in tokens.

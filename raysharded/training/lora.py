@@ -12,8 +12,8 @@ import numpy as np
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.config import TrainOptions, setting_error
 from raysharded.errors import InputError
-from raysharded.model.spec import ModelSpec
-from raysharded.model.trainable import Matrices, Target
+from raysharded.models.spec import ModelSpec
+from raysharded.models.trainable import Matrices, Target
 
 ALL_LINEAR = "all-linear"
 

@@ -17,7 +17,7 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import TrainOptions, existing_path, setting_error
 from raysharded.errors import InputError
-from raysharded.model.spec import ModelSpec
+from raysharded.models.spec import ModelSpec
 from raysharded.planning.training import Needs
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
 from raysharded.training import batches, examples, lora
@@ -42,7 +42,7 @@ Tokenize = Callable[[examples.Encoder], examples.Encoded]
 
 
 @dataclass(frozen=True)
-class Wishes:
+class TrainRequest:
     stated: TrainOptions
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """For what neither `stated` nor a resumed run says."""
@@ -55,20 +55,20 @@ class Wishes:
 
 class Recipe:
     def __init__(
-        self, wishes: Wishes, tokenize: Tokenize, model: Checkpoint, output: Output
+        self, train_request: TrainRequest, tokenize: Tokenize, model: Checkpoint, output: Output
     ) -> None:
         self.model, self.output = model, output
-        self.tensorboard = wishes.tensorboard
+        self.tensorboard = train_request.tensorboard
         if self.tensorboard:
             check_tensorboard()
-        self.resumed = _checkpoint_to_resume(wishes, output)
+        self.resumed = _checkpoint_to_resume(train_request, output)
         earlier = read_state(self.resumed) if self.resumed else None
         self.began = earlier.began if earlier else datetime.now().isoformat(timespec="seconds")
-        self.start = self._open_start(wishes)
+        self.start = self._open_start(train_request)
         spec, start, reader = model.spec, self.start, model.prompts(model.spec.context)
         inherited = model.format_of(start.prompt_format) if start else PromptFormat()
         reader = reader.adapted(inherited) if inherited.chat_templates else reader
-        self.options = options = self._settle(wishes, earlier, reader)
+        self.options = options = self._settle(train_request, earlier, reader)
         self.targets = lora.targets_of(start, spec) if start else lora.choose_targets(spec, options)
 
         self.cutoff = cutoff_for(model.spec, options)
@@ -138,13 +138,17 @@ class Recipe:
             )
         log.warning("%s was trained on %s, not on %s.", self.resumed, self.earlier.model, self.base)
 
-    def _open_start(self, wishes: Wishes) -> Adapter | None:
-        start = self.resumed or wishes.start
+    def _open_start(self, train_request: TrainRequest) -> Adapter | None:
+        start = self.resumed or train_request.start
         return Adapter.open(str(start), self.model.spec, self.model.files) if start else None
 
-    def _settle(self, wishes: Wishes, earlier: State | None, reader: PromptReader) -> TrainOptions:
-        start, stated, shape = self.start, wishes.stated.stated, {}
-        if earlier and wishes.start:  # Flags for these were passed over when the run began, too.
+    def _settle(
+        self, train_request: TrainRequest, earlier: State | None, reader: PromptReader
+    ) -> TrainOptions:
+        start, stated, shape = self.start, train_request.stated.stated, {}
+        if (
+            earlier and train_request.start
+        ):  # Flags for these were passed over when the run began, too.
             shape = {name: earlier.settings.get(name) for name in _SHAPE}
         elif start and not earlier:
             config = lora.peft_config(
@@ -155,7 +159,7 @@ class Recipe:
                 log.warning("The rank, alpha and linears are those of %s.", start.where)
         usual = (
             {"template": "chat" if reader.format.chat_templates else "alpaca-lora"},
-            wishes.defaults,
+            train_request.defaults,
             {"template": start and start.prompt_format.instructions},
         )
         return TrainOptions.layered(*usual, earlier.settings if earlier else {}, stated, shape)
@@ -216,8 +220,8 @@ def cutoff_for(spec: ModelSpec, options: TrainOptions) -> int:
     return cutoff
 
 
-def _checkpoint_to_resume(wishes: Wishes, output: Output) -> Path | None:
-    stated, own, named = wishes.stated, output.checkpoints, wishes.resume_from
+def _checkpoint_to_resume(train_request: TrainRequest, output: Output) -> Path | None:
+    stated, own, named = train_request.stated, output.checkpoints, train_request.resume_from
     if named and own and named.resolve().parent != output.path.resolve():
         raise InputError(
             f"{output.path} has checkpoints of its own. Go on from them with --resume, or choose "
@@ -232,9 +236,10 @@ def _checkpoint_to_resume(wishes: Wishes, output: Output) -> Path | None:
         return named or own[-1]
     if stated.resume:
         log.info("%s has no checkpoint, so the run starts from its first step.", output.path)
-    start = existing_path(wishes.start) if wishes.start else None
+    start = existing_path(train_request.start) if train_request.start else None
     if start and start.resolve().is_relative_to(output.path.resolve()):
         raise InputError(
-            f"The run starts from {wishes.start}, and would replace it. Choose another output."
+            f"The run starts from {train_request.start}, and would replace it. "
+            "Choose another output."
         )
     return None

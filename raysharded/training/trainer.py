@@ -14,16 +14,16 @@ import numpy as np
 import torch
 
 from raysharded.checkpoint.adapter import Adapter
-from raysharded.engine.pipeline import PipelineDownError
+from raysharded.engine.executor import PipelineDownError
 from raysharded.errors import RayShardedError, StageError
-from raysharded.model.trainable import Matrices
+from raysharded.models.trainable import Matrices
 from raysharded.planning.plan import Plan
-from raysharded.stage import orders
+from raysharded.stage import train_commands
 from raysharded.training import lora, snapshots
 from raysharded.training.batches import Packer
-from raysharded.training.crew import Crew, StoppedError
 from raysharded.training.examples import count_targets
 from raysharded.training.journal import Journal
+from raysharded.training.pipeline_schedule import PipelineSchedule, StoppedError
 from raysharded.training.rates import LossScale, learning_rate
 from raysharded.training.recipe import Recipe
 from raysharded.training.snapshots import LogEntry, State
@@ -56,7 +56,7 @@ def summarize(
 class Trainer:
     """If its pipeline goes down, it can be run again on another."""
 
-    _crew: Crew
+    _pipeline_schedule: PipelineSchedule
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._options, self._output = recipe, recipe.options, recipe.output
@@ -72,9 +72,9 @@ class Trainer:
         """The one under way."""
         return min(len(self._log) + 1, self._recipe.steps)
 
-    def run(self, plan: Plan, crew: Crew, on_step: OnStep) -> Trained:
+    def run(self, plan: Plan, pipeline_schedule: PipelineSchedule, on_step: OnStep) -> Trained:
         """From the last checkpoint. Asked to stop, it saves one and raises `StoppedError`."""
-        recipe, output, self._crew = self._recipe, self._output, crew
+        recipe, output, self._pipeline_schedule = self._recipe, self._output, pipeline_schedule
         self._packer = Packer(
             len(plan.stages),
             plan.stages[0].device.kind,
@@ -104,22 +104,24 @@ class Trainer:
         return summarize(self._log, recipe.rows, str(output.path), *counts)
 
     def _begin(self) -> None:
-        recipe, crew = self._recipe, self._crew
+        recipe, pipeline_schedule = self._recipe, self._pipeline_schedule
         del self._log[self._saved :]
         self._scale = LossScale(*self._saved_scale) if self._saved_scale else LossScale()
         start = recipe.start
         if self._checkpoint != recipe.resumed:
             start = Adapter.open(str(self._checkpoint), recipe.model.spec, recipe.model.files)
-        crew.tell(orders.Begin(recipe.targets, self._options.lora_dropout))
+        pipeline_schedule.tell(train_commands.Begin(recipe.targets, self._options.lora_dropout))
         if start is None:
             weights = lora.first_weights(recipe.model.spec, recipe.targets, self._options.seed)
         else:
             read = start.read(recipe.targets, torch.float32, scaled=False)
             weights = {name: (down.numpy(), up.numpy()) for name, (down, up) in read.items()}
-        crew.write("weights", weights)
+        pipeline_schedule.write("weights", weights)
         if self._checkpoint:
             for kind in snapshots.MOMENTS:
-                crew.write(kind, snapshots.read_moment(self._checkpoint, kind, weights))
+                pipeline_schedule.write(
+                    kind, snapshots.read_moment(self._checkpoint, kind, weights)
+                )
             log.info("Resuming after step %d of %d.", len(self._log), recipe.steps)
         self._output.begin(len(self._log))
 
@@ -148,7 +150,12 @@ class Trainer:
             raise
 
     def _step(self, step: int) -> LogEntry:
-        began, options, recipe, crew = time.perf_counter(), self._options, self._recipe, self._crew
+        began, options, recipe, pipeline_schedule = (
+            time.perf_counter(),
+            self._options,
+            self._recipe,
+            self._pipeline_schedule,
+        )
         examples = recipe.batches[step]
         batches = self._packer.pack(
             examples, recipe.batches.noise(step) if options.lora_dropout else None
@@ -156,17 +163,21 @@ class Trainer:
         counted = count_targets(examples)
         while True:
             scale = self._scale.value if self._float16 else 1.0
-            loss = self._finite("loss", crew.run(batches, scale / counted) / counted, step + 1)
-            norm = crew.gradient_norm() / scale
+            loss = self._finite(
+                "loss", pipeline_schedule.run(batches, scale / counted) / counted, step + 1
+            )
+            norm = pipeline_schedule.gradient_norm() / scale
             # An overflow on any stage has them all take the batch again, so no step is lost.
             if math.isfinite(norm) or not (self._float16 and self._scale.lower()):
                 break
-            crew.tell(orders.Discard())
+            pipeline_schedule.tell(train_commands.Discard())
         self._finite("gradient", norm, step + 1)
         self._scale.note_clean_step()
         clip = min(options.max_grad_norm / (norm + 1e-6), 1) if options.max_grad_norm else 1
         rate = learning_rate(options, step, recipe.steps)
-        crew.tell(orders.Optimize(step + 1, rate, options.weight_decay, clip / scale))
+        pipeline_schedule.tell(
+            train_commands.Optimize(step + 1, rate, options.weight_decay, clip / scale)
+        )
         tokens = sum(len(example.tokens) for example in examples)
         return {
             "step": step + 1,
@@ -182,7 +193,7 @@ class Trainer:
     def _validate(self) -> float:
         held, size = self._recipe.validation, max(self._options.batch_size, 64)
         groups = (self._packer.pack(held[at : at + size], None) for at in range(0, len(held), size))
-        total = sum(self._crew.run(batches, None) for batches in groups)
+        total = sum(self._pipeline_schedule.run(batches, None) for batches in groups)
         return self._finite("validation loss", total / count_targets(held), len(self._log))
 
     def _finite(self, what: str, value: float, step: int) -> float:
@@ -194,7 +205,7 @@ class Trainer:
         return value
 
     def _read_weights(self) -> Matrices:
-        weights = self._crew.read("weights")
+        weights = self._pipeline_schedule.read("weights")
         largest = np.max([np.abs(matrix).max() for pair in weights.values() for matrix in pair])
         self._finite("adapter", float(largest), len(self._log))
         return weights
@@ -207,7 +218,7 @@ class Trainer:
         with self._output.new_checkpoint(step, self._options.save_total_limit) as folder:
             self._write_adapter(folder, self._read_weights())
             for kind in snapshots.MOMENTS:
-                snapshots.write_moment(folder, kind, self._crew.read(kind))
+                snapshots.write_moment(folder, kind, self._pipeline_schedule.read(kind))
             began = (recipe.base, recipe.began, recipe.settings, recipe.data)
             state = State(*began, *scale, log=self._log, rows=recipe.encoded.rows_hash)
             snapshots.write_state(folder, state)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from raysharded import InputError, StageError
 from raysharded.engine import streams
-from raysharded.model.linear import Linear
+from raysharded.models.linear import Linear
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
 from tests.support import (
@@ -275,7 +275,7 @@ def test_later_adapters_stay_within_the_plan(tiny, saved, tmp_path):
     with load_in_process(tiny, stages=2, max_adapters=0, adapter={"large": tmp_path}) as model:
         assert_matches(model, large, adapter="large")
         for stage, planned in zip(
-            model._runtime.pipeline.stages, model._runtime.plan.stages, strict=True
+            model._runtime.executor.stages, model._runtime.plan.stages, strict=True
         ):
             updates = updates_of(stage)
             assert sum(u.down.nbytes + u.up.nbytes for u in updates) == planned.adapter_bytes
@@ -283,7 +283,7 @@ def test_later_adapters_stay_within_the_plan(tiny, saved, tmp_path):
 
 def test_a_load_that_fails_on_one_stage_leaves_nothing_behind(tiny, saved, monkeypatch):
     with load_in_process(tiny, stages=2, max_adapters=1) as model:
-        first, second = model._runtime.pipeline.stages
+        first, second = model._runtime.executor.stages
         with monkeypatch.context() as patch, pytest.raises(StageError, match="Stage 1"):
             patch.setattr(second, "set_adapter", lambda *_: 1 / 0)
             model.load_adapter("a", saved[0])

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import LoadOptions
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
 from tests.support import refusal
@@ -103,7 +103,7 @@ def test_a_checkpoint_s_code_never_runs(folder):
     support.edit_json(
         folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.T", None]}
     )
-    assert Blueprint(LoadOptions(model=folder)).checkpoint.tokenizer.encode("a")
+    assert Launcher(LoadOptions(model=folder)).checkpoint.tokenizer.encode("a")
     assert not (folder / "ran").exists()
 
 
@@ -112,9 +112,9 @@ def test_older_spelling_of_rope_scaling(folder):
     del config["rope_parameters"]
     config |= {"rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 2.0}}
     (folder / "config.json").write_text(json.dumps(config))
-    spec = Blueprint(LoadOptions(model=folder)).checkpoint.spec
+    spec = Launcher(LoadOptions(model=folder)).checkpoint.spec
     assert (spec.context, spec.longest_context) == (256, 512)
-    assert Blueprint(LoadOptions(model=folder, max_context=512)).plan().limits.context == 512
+    assert Launcher(LoadOptions(model=folder, max_context=512)).plan().limits.context == 512
     assert spec.rotary.frequencies[4] == pytest.approx(0.1 / 2)
 
 

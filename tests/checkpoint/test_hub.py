@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from raysharded.config import LoadOptions
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
 
@@ -58,7 +58,7 @@ def test_planning_downloads_no_weights_and_loading_finds_them(tiny, hub, options
     )
     (packed / "model.safetensors").rename(packed / NAME)
 
-    plan = Blueprint(LoadOptions(gpu_memory=[2], **options)).plan()
+    plan = Launcher(LoadOptions(gpu_memory=[2], **options)).plan()
     assert plan.storage.label == "GPTQ 4-bit in groups of 32"
     assert not [file for file in downloaded if file.endswith(".safetensors")]
 

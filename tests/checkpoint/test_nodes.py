@@ -15,7 +15,7 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.loader import FileWeights
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
-from raysharded.model.decoder import Decoder
+from raysharded.models.decoder import Decoder
 from tests import support
 from tests.checkpoint.mock_hub import TOKEN, MockHub, cached_weights
 from tests.checkpoint.packers import Packing, pack_folder

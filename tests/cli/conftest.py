@@ -1,15 +1,15 @@
 import pytest
 
 from raysharded.cli import main
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.runtime import Runtime
 
 
 @pytest.fixture
 def run(capsys, monkeypatch):
     """Run a command in this process. Stages, if it gets that far, run here too."""
-    start = Blueprint.start
-    monkeypatch.setattr(Blueprint, "start", lambda blueprint, *_, **__: start(blueprint, True))
+    start = Launcher.start
+    monkeypatch.setattr(Launcher, "start", lambda launcher, *_, **__: start(launcher, True))
     monkeypatch.setattr("signal.signal", lambda *_: None)
 
     def run(*arguments):

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from raysharded import Sampling
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.terminal import printable
 from tests import support
 
@@ -72,7 +72,7 @@ def test_generate_streams_a_chat(run, tiny, flags, settings):
 )
 def test_mistakes_get_one_line_before_anything_starts(run, tiny, flags, message, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delattr(Blueprint, "start")
+    monkeypatch.delattr(Launcher, "start")
     code, out, err = run("generate", "--model", tiny, "--prompt", "a", *flags)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err

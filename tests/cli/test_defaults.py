@@ -8,7 +8,7 @@ import pytest
 
 from raysharded import InputError, ShardedModel
 from raysharded.config import GIB, LoadOptions, ServeOptions
-from raysharded.launch import Blueprint
+from raysharded.launch import Launcher
 from raysharded.stage.device import DeviceInfo
 from tests import flaky, support
 from tests.cli.older_tools import LONG, WITHOUT_INPUT
@@ -48,9 +48,9 @@ def test_auto_takes_the_most_exact_form_that_fits(run, shape, flags, method):
 
 def test_defaults_give_way_before_the_precision_unless_adapters_are_expected(run):
     options = {"model": SHAPES / "llama-3-8b", "gpu_memory": [17.3]}
-    alone = Blueprint(LoadOptions(**options)).plan()
+    alone = Launcher(LoadOptions(**options)).plan()
     assert (alone.storage.method, alone.spare_adapters, alone.limits.context) == ("none", 0, 8192)
-    served = Blueprint(ServeOptions(**options, adapter_root=".")).plan()
+    served = Launcher(ServeOptions(**options, adapter_root=".")).plan()
     assert (served.storage.method, served.spare_adapters) == ("int8", 3)
 
 
@@ -96,11 +96,11 @@ def test_a_gpu_that_was_asked_for_is_used(run, cards, flags):
 def test_the_choice_holds_through_a_recovery(tiny, monkeypatch):
     flaky.hurry(monkeypatch)
     options = LoadOptions(model=tiny, stages=2, step_timeout=1)
-    blueprint = Blueprint(options)
-    blueprint.agree_on_weights = lambda own: "int8"
-    with ShardedModel(runtime := blueprint.start(in_process=True)) as model:
+    launcher = Launcher(options)
+    launcher.agree_on_weights = lambda own: "int8"
+    with ShardedModel(runtime := launcher.start(in_process=True)) as model:
         before = model.logits([1, 5, 9])
-        runtime._fleet.remove(1)
+        runtime._workers.remove(1)
         assert model.logits([1, 5, 9]).equal(before)
         assert (len(model.stages), runtime.plan.storage.method) == (1, "int8")
 
@@ -181,7 +181,7 @@ def test_a_released_run_goes_on_as_it_began(run, tiny, tmp_path, monkeypatch, lo
     rows = [{"text": "<s>the"}, {"instruction": "Say a.", "output": "a"}]
     write_rows(tmp_path / "data.json", rows)
     with (
-        ShardedModel(Blueprint(LoadOptions(model=tiny)).start()) as unquantized,
+        ShardedModel(Launcher(LoadOptions(model=tiny)).start()) as unquantized,
         pytest.raises(InputError, match="Load the model with --quantize nf4"),
     ):
         unquantized.finetune(rows, "out", resume=True, steps=3)
@@ -202,6 +202,6 @@ def test_a_released_run_goes_on_as_it_began(run, tiny, tmp_path, monkeypatch, lo
 
 
 def test_a_program_keeps_room_for_adapters(monkeypatch):
-    monkeypatch.setattr(Blueprint, "start", Blueprint.plan)
+    monkeypatch.setattr(Launcher, "start", Launcher.plan)
     plan = ShardedModel.load(SHAPES / "llama-3-8b", gpu_memory=[17.3])._runtime
     assert (plan.storage.method, plan.spare_adapters) == ("int8", 3)

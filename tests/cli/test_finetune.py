@@ -78,7 +78,7 @@ def test_a_config_file_serves_every_command_and_flags_win(run, tiny, tmp_path, m
     ],
 )
 def test_mistakes_are_found_before_the_model_loads(run, tiny, monkeypatch, flags, message):
-    monkeypatch.setattr("raysharded.launch.LocalFleet", None)
+    monkeypatch.setattr("raysharded.launch.LocalWorkerPool", None)
     write_rows(Path("bad.jsonl"), [ROWS[0], {"instruction": "a"}])
     code, out, err = run("finetune", "--model", tiny, *flags.split())
     assert (code, out, Path("out").exists()) == (2, "", False)

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from raysharded import Sampling
 from raysharded.config import LoadOptions
-from raysharded.launch import Blueprint
-from raysharded.stage import stage as stage_module
+from raysharded.launch import Launcher
+from raysharded.stage import model_runner as stage_module
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
 from tests.cli.older_tools import LONG, WITH_INPUT, WITHOUT_INPUT, shrink
@@ -113,7 +113,7 @@ def test_falcontune_samples_only_when_told(
 )
 def test_presets_have_the_real_models_sizes(name, billions, monkeypatch):
     monkeypatch.delattr("raysharded.checkpoint.locate.locate")
-    spec = Blueprint(LoadOptions(model=name, gpu_memory=[40, 40])).plan().footprint.spec
+    spec = Launcher(LoadOptions(model=name, gpu_memory=[40, 40])).plan().footprint.spec
     linears = sum(linear.inputs * linear.outputs for linear in spec.linears())
     embedding = 0 if spec.tied else spec.vocabulary * spec.hidden
     assert (linears + embedding) / 1e9 == pytest.approx(billions, abs=0.01)

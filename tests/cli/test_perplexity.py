@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from raysharded.stage.stage import Stage
+from raysharded.stage.model_runner import ModelRunner
 from tests import support
 
 TEXT = "the café, then the other.\n\nA second paragraph; “quoted”.\n" * 8
@@ -100,9 +100,9 @@ def test_the_token_by_token_benchmark(run, tiny, oracle, text):
 
 
 def test_the_benchmark_needs_no_text_and_fills_the_plan(run, tiny, monkeypatch):
-    steps, stage_run = [], Stage.run
+    steps, stage_run = [], ModelRunner.run
     monkeypatch.setattr(
-        Stage, "run", lambda s, step: steps.append(step.spans) or stage_run(s, step)
+        ModelRunner, "run", lambda s, step: steps.append(step.spans) or stage_run(s, step)
     )
     flags = ["--tokens", 40, "--check", "--memory", "--max-batch", 5, "--step-tokens", 30]
     code, out, _ = run("bench", "--model", tiny, *flags)

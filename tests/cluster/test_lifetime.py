@@ -36,12 +36,12 @@ def launch(command):
 
 def session_of(process):
     """Also finds children that have lost their parent."""
-    members = []
+    handles = []
     for other in psutil.process_iter():
         with suppress(OSError):
             if os.getsid(other.pid) == process.pid:
-                members.append(other)
-    return support.alive(members)
+                handles.append(other)
+    return support.alive(handles)
 
 
 @pytest.mark.parametrize("ending", ["error", "kill"])

@@ -16,8 +16,15 @@ from raysharded.cluster import wire
 from raysharded.cluster.links import Inbox, Outbox
 from raysharded.cluster.ring import Ring
 from raysharded.cluster.worker import Worker
-from raysharded.engine.pipeline import PipelineDownError
-from raysharded.stage.messages import Draw, Effort, Logprob, Penalties, Step, StepResult
+from raysharded.engine.executor import PipelineDownError
+from raysharded.protocol import (
+    Logprob,
+    ModelOutput,
+    Penalties,
+    SamplingMetadata,
+    SchedulerOutput,
+    StepStats,
+)
 from tests import support
 
 HOST, OVER = "127.0.0.1", PipelineDownError("Over.")
@@ -25,7 +32,7 @@ HOST, OVER = "127.0.0.1", PipelineDownError("Over.")
 
 def step_of(*tokens, follows=0):
     ones = np.ones((3, len(tokens)), np.int32)
-    return Step(np.array(tokens, np.int32), ones, ones[0], follows=follows)
+    return SchedulerOutput(np.array(tokens, np.int32), ones, ones[0], follows=follows)
 
 
 class Stages:
@@ -50,7 +57,9 @@ class Stages:
         self.seen[stage].append(int(step.token_ids[0]))
         if 99 in step.token_ids:
             return StageError("Bad token.")
-        return step if stage < len(self.seen) - 1 else StepResult((step.token_ids + 1).tolist(), {})
+        return (
+            step if stage < len(self.seen) - 1 else ModelOutput((step.token_ids + 1).tolist(), {})
+        )
 
 
 @pytest.fixture(params=[1, 3])
@@ -64,13 +73,16 @@ def test_messages_arrive_as_they_were_sent():
     shaping = (Penalties(1.1, 0.1, 0.2, history, 3), [4], {7: -0.5}, b"\xff\0", 9, 1)
     step = replace(
         step_of(5, 6, follows=2),
-        draws=[Draw(0, 1), Draw(1, 2, 2**64 - 1, 0.1, 3, 0.9, 0.01, 2, *shaping)],
+        sampling=[
+            SamplingMetadata(0, 1),
+            SamplingMetadata(1, 2, 2**64 - 1, 0.1, 3, 0.9, 0.01, 2, *shaping),
+        ],
         adapters=history[:2],
         hidden=np.arange(8, dtype=np.uint8).reshape(2, 4),
-        efforts=(Effort(0.25, 2**40),),
+        stats=(StepStats(0.25, 2**40),),
     )
-    result = StepResult([3, -1], {1: Logprob(-0.1, {3: -0.1})}, efforts=step.efforts)
-    for message in (step, Step.empty(), result):
+    result = ModelOutput([3, -1], {1: Logprob(-0.1, {3: -0.1})}, stats=step.stats)
+    for message in (step, SchedulerOutput.empty(), result):
         number, copy = wire.decode(wire.encode(7, message))
         np.testing.assert_equal((number, asdict(copy)), (7, asdict(message)))
     for error in (StageError("é"), InputError("a"), PipelineDownError("b", 2)):
@@ -133,8 +145,8 @@ def test_a_worker_polls_after_a_step_and_sleeps_when_idle(monkeypatch):
     support.wait_until(lambda: polls)
     time.sleep(0.5)
     polls.clear()
-    monkeypatch.setattr(stages.workers[0], "_run", lambda _: StepResult([], {}))
-    stages.ring.offer(1, Step.empty(), 1).result(30)
+    monkeypatch.setattr(stages.workers[0], "_run", lambda _: ModelOutput([], {}))
+    stages.ring.offer(1, SchedulerOutput.empty(), 1).result(30)
     time.sleep(0.1)
     assert not polls
     stages.ring.close(OVER)

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from raysharded import InputError, RayShardedError, Sampling, ShardedModel, StageError
-from raysharded.engine.pipeline import share_out
-from raysharded.stage.messages import Step
+from raysharded.engine.executor import share_out
+from raysharded.protocol import SchedulerOutput
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
 from tests.support import greedy, oracle_greedy, oracle_logits, relative_error
@@ -35,7 +35,7 @@ def test_actors_match_transformers(tiny, method, stages, transport):
     prompts = [support.random_prompt(length, length) for length in (200, 3, 40, 17)]
     options = {"stages": stages, "transport": transport, "step_tokens": 64, "speculate": 4}
     with load(tiny, quantize=method, **options) as model:
-        assert model._runtime.pipeline.feeds_back == (transport == "auto")
+        assert model._runtime.executor.feeds_back == (transport == "auto")
         assert relative_error(model.logits(prompts[0]), oracle_logits(oracle, prompts[0])) < 1e-4
         outputs = model.generate(prompts, greedy(16))
         assert [o.token_ids for o in outputs] == [oracle_greedy(oracle, p, 16) for p in prompts]
@@ -58,7 +58,7 @@ def test_a_quantized_pickle_with_adapters_loaded_early_and_late(tmp_path):
         model.load_adapter("late", tmp_path / "late")
         for name, oracle in (("early", early), ("late", late), (None, support.load_oracle(dense))):
             support.assert_matches(model, oracle, adapter=name)
-        assert all(use.process_peak > 2**26 for use in model._runtime.pipeline.memory_use())
+        assert all(use.process_peak > 2**26 for use in model._runtime.executor.memory_use())
     with pytest.raises(RayShardedError, match="closed"):
         model.load_adapter("later", tmp_path / "late")
 
@@ -84,10 +84,12 @@ def test_a_stage_that_raises_lives_on_even_if_its_links_are_blocked(
         monkeypatch.setattr("raysharded.cluster.ring.Ring.time_round", lambda *_: None)
     with load(tiny, stages=1) as model:
         assert ("cannot reach each other's links" in logged.text) == blocked
-        nonsense = Step(np.array([5], np.int32), np.array([[0], [1], [1]]), np.empty(0, np.int32))
+        nonsense = SchedulerOutput(
+            np.array([5], np.int32), np.array([[0], [1], [1]]), np.empty(0, np.int32)
+        )
         stages = model.stages
         with pytest.raises(StageError, match="Stage 0 failed with IndexError"):
-            model._runtime.pipeline.submit(nonsense).result()
+            model._runtime.executor.submit(nonsense).result()
         support.assert_matches(model, oracle)
         assert model.stages == stages
 
@@ -138,7 +140,7 @@ def test_a_gpu_stage_s_whole_process_stays_within_its_plan(pytestconfig):
 @pytest.mark.gpu
 @pytest.mark.parametrize("booked", [False, True])
 def test_a_killed_gpu_stage_comes_back_in_the_same_memory(tiny, monkeypatch, booked):
-    monkeypatch.setattr("raysharded.cluster.fleet.is_embedded", lambda: not booked)
+    monkeypatch.setattr("raysharded.cluster.worker_pool.is_embedded", lambda: not booked)
     with load(tiny, stages=2, gpu_memory=[2, 2]) as model:
         [expected], plan = model.generate([[5, 6]], greedy(200)), model._runtime.plan
         stream = model.stream([5, 6], greedy(200))
@@ -150,7 +152,7 @@ def test_a_killed_gpu_stage_comes_back_in_the_same_memory(tiny, monkeypatch, boo
 
 @pytest.mark.gpu
 def test_gpus_are_booked_on_a_cluster_that_is_not_ours(tiny, oracle, monkeypatch):
-    monkeypatch.setattr("raysharded.cluster.fleet.is_embedded", lambda: False)
+    monkeypatch.setattr("raysharded.cluster.worker_pool.is_embedded", lambda: False)
     with load(tiny, stages=3, gpu_memory=[2, 2, 2]) as model:
         assert ray.available_resources().get("GPU", 0) < ray.cluster_resources()["GPU"]
         assert all(stage.device.startswith("cuda:") for stage in model.stages)

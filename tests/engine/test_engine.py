@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from raysharded import InputError, RayShardedError, Sampling, StageError
-from raysharded.stage import stage as stage_module
+from raysharded.stage import model_runner as stage_module
 from tests import support
 from tests.support import VOCABULARY, byte_tokens, greedy, load_in_process, random_prompt
 

@@ -35,9 +35,9 @@ def runtime(tiny):
         yield model._runtime
 
 
-def guide_for(runtime, schema):
+def matcher_for(runtime, schema):
     lark = grammar_of(json_rule(schema))
-    return asyncio.run(runtime.grammars.compile(lambda compiler: compiler.guide(lark)))
+    return asyncio.run(runtime.grammars.compile(lambda compiler: compiler.matcher(lark)))
 
 
 def start(runtime, *guides, prompt=(5,), count=200):
@@ -45,9 +45,12 @@ def start(runtime, *guides, prompt=(5,), count=200):
     events = [[] for _ in guides]
     requests = [
         runtime.starter(
-            list(prompt), Sampling(max_tokens=count, seed=seed) if guide else greedy(8), None, guide
+            list(prompt),
+            Sampling(max_tokens=count, seed=seed) if matcher else greedy(8),
+            None,
+            matcher,
         )(own.append)
-        for seed, (guide, own) in enumerate(zip(guides, events, strict=True))
+        for seed, (matcher, own) in enumerate(zip(guides, events, strict=True))
     ]
     runtime.engine.submit(*requests)
     return requests, events
@@ -62,17 +65,17 @@ def workers(runtime):
     return alive(psutil.Process(runtime.grammars._workers._server._process.pid).children())
 
 
-def frozen_guide(runtime, title):
+def frozen_matcher(runtime, title):
     """And the stopped process that is to compute its masks."""
-    guide = guide_for(runtime, FLAGS | {"title": title})
+    matcher = matcher_for(runtime, FLAGS | {"title": title})
     worker = runtime.grammars._workers._idle[-1].worker
     process = psutil.Process(worker.call(evaluate, "os.getpid()", seconds=30))
     process.suspend()
-    return guide, process
+    return matcher, process
 
 
 def assert_others_are_served(runtime):
-    _, (plain, held) = start(runtime, None, guide_for(runtime, FLAGS))
+    _, (plain, held) = start(runtime, None, matcher_for(runtime, FLAGS))
     assert len(outcome(plain).token_ids) == 8
     jsonschema.validate(json.loads(outcome(held).text), FLAGS)
 
@@ -82,20 +85,22 @@ def assert_others_are_served(runtime):
 )
 def test_a_schema_that_breaks_the_compiler_is_refused(runtime, monkeypatch, schema, cause):
     with monkeypatch.context() as patch:
-        patch.setattr("raysharded.engine.guides.BUDGET_SECONDS", 0.5 if schema is MULTIPLE else 50)
+        patch.setattr(
+            "raysharded.engine.grammar_matcher.BUDGET_SECONDS", 0.5 if schema is MULTIPLE else 50
+        )
         with pytest.raises(InputError, match=cause):
-            guide_for(runtime, schema)
+            matcher_for(runtime, schema)
     assert_others_are_served(runtime)
 
 
 def test_compiling_ends_when_the_caller_leaves(runtime, monkeypatch):
-    monkeypatch.setattr("raysharded.engine.guides.BUDGET_SECONDS", 600)
-    guide_for(runtime, FLAGS)
+    monkeypatch.setattr("raysharded.engine.grammar_matcher.BUDGET_SECONDS", 600)
+    matcher_for(runtime, FLAGS)
     spare = runtime.grammars._workers._spare
 
     async def leave():
         lark = grammar_of(json_rule(MULTIPLE))
-        task = asyncio.create_task(runtime.grammars.compile(lambda c: c.guide(lark)))
+        task = asyncio.create_task(runtime.grammars.compile(lambda c: c.matcher(lark)))
         spinning = partial(wait_until, lambda: [p for p in workers(runtime) if is_spinning(p)])
         [process] = await asyncio.to_thread(spinning)
         task.cancel()
@@ -129,8 +134,8 @@ def test_candidates_are_tried_in_order_within_one_budget(runtime):
 
 
 def test_a_mask_that_never_comes_holds_up_nobody_and_cancelling_ends_its_work(runtime):
-    guide, process = frozen_guide(runtime, "slow")
-    [request], [events] = start(runtime, guide)
+    matcher, process = frozen_matcher(runtime, "slow")
+    [request], [events] = start(runtime, matcher)
     wait_until(lambda: runtime.engine.scheduler.running and not request.pending)
     assert_others_are_served(runtime)
     assert not events
@@ -142,7 +147,7 @@ def test_a_mask_that_never_comes_holds_up_nobody_and_cancelling_ends_its_work(ru
     ("ending", "cause"), [(signal.SIGSEGV, "crashed"), (signal.SIGALRM, "too long")]
 )
 def test_a_failure_at_a_later_token_ends_only_that_request(runtime, ending, cause):
-    guide, process = frozen_guide(runtime, cause)
+    matcher, process = frozen_matcher(runtime, cause)
     process.resume()
     events = []
 
@@ -151,7 +156,7 @@ def test_a_failure_at_a_later_token_ends_only_that_request(runtime, ending, caus
         if len(events) == 3:
             process.send_signal(ending)
 
-    runtime.engine.submit(runtime.starter([5], Sampling(max_tokens=200), guide=guide)(sink))
+    runtime.engine.submit(runtime.starter([5], Sampling(max_tokens=200), matcher=matcher)(sink))
     assert_others_are_served(runtime)
     error = outcome(events)
     assert isinstance(error, InputError) and cause in str(error)
@@ -159,12 +164,12 @@ def test_a_failure_at_a_later_token_ends_only_that_request(runtime, ending, caus
 
 
 def test_choices_share_a_worker_and_waiting_requests_hold_none(runtime, monkeypatch):
-    monkeypatch.setattr("raysharded.engine.guides._IDLE_WORKERS", 1)
-    guide, process = frozen_guide(runtime, "queue")
-    _, running = start(runtime, *(guide.copy() for _ in range(runtime.engine.scheduler.capacity)))
+    monkeypatch.setattr("raysharded.engine.grammar_matcher._IDLE_WORKERS", 1)
+    matcher, process = frozen_matcher(runtime, "queue")
+    _, running = start(runtime, *(matcher.copy() for _ in range(runtime.engine.scheduler.capacity)))
     wait_until(lambda: not runtime.grammars._workers._idle)
     schemas = [{"const": number} for number in range(12)]
-    _, waiting = start(runtime, *(guide_for(runtime, schema) for schema in schemas))
+    _, waiting = start(runtime, *(matcher_for(runtime, schema) for schema in schemas))
     wait_until(lambda: len(workers(runtime)) == 3)  # With the spare and the idle one.
     process.resume()
     assert [json.loads(outcome(events).text) for events in waiting] == list(range(12))
@@ -174,19 +179,19 @@ def test_choices_share_a_worker_and_waiting_requests_hold_none(runtime, monkeypa
 
 def test_preemption_changes_no_answer_and_closing_ends_the_workers(tiny, runtime):
     def answers(runtime):
-        shared = guide_for(runtime, FLAGS)
-        guides = [shared, shared.copy(), *(guide_for(runtime, FLAGS) for _ in range(3))]
+        shared = matcher_for(runtime, FLAGS)
+        guides = [shared, shared.copy(), *(matcher_for(runtime, FLAGS) for _ in range(3))]
         return [outcome(events) for events in start(runtime, *guides, count=60)[1]]
 
     with load_in_process(tiny, max_context=64, kv_memory="96KiB") as model:
         tight = model._runtime
         assert answers(tight) == answers(runtime)
         assert tight.engine.scheduler.preemptions > 0
-        guide, _ = frozen_guide(tight, "closing")
-        _, [events] = start(tight, guide)
+        matcher, _ = frozen_matcher(tight, "closing")
+        _, [events] = start(tight, matcher)
         processes = workers(tight)
     tight.grammars.close()
     assert "closed" in str(outcome(events))
     wait_until(lambda: not alive(processes))
     with pytest.raises(RayShardedError, match="closed"):
-        guide_for(tight, {"type": "null"})
+        matcher_for(tight, {"type": "null"})

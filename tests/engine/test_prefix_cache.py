@@ -1,7 +1,7 @@
 import pytest
 
 from raysharded import InputError, StageError
-from raysharded.stage.stage import Stage
+from raysharded.stage.model_runner import ModelRunner
 from tests import support
 from tests.support import greedy, load_in_process, random_prompt
 
@@ -53,7 +53,7 @@ def test_prompts_that_rotate_differently_share_nothing(tmp_path):
 def test_a_failed_step_leaves_nothing_to_share(tiny, oracle, monkeypatch):
     with load_in_process(tiny, stages=2) as model:
         with monkeypatch.context() as patch:
-            patch.setattr(Stage, "run", lambda *_: 1 / 0)
+            patch.setattr(ModelRunner, "run", lambda *_: 1 / 0)
             with pytest.raises(StageError):
                 model.generate([STEM], greedy(1))
         assert_as_transformers(model, oracle, [STEM])
@@ -62,7 +62,7 @@ def test_a_failed_step_leaves_nothing_to_share(tiny, oracle, monkeypatch):
 def test_borrowing_blocks_that_overflowed_does_no_harm(tiny, monkeypatch):
     with load_in_process(tiny) as model:
         expected = model.generate([STEM], greedy(4))
-        for cache in model._runtime.pipeline.stages[0]._caches:
+        for cache in model._runtime.executor.stages[0]._caches:
             cache.fill_(float("nan"))
         assert model.generate([STEM], greedy(4)) == expected
 
@@ -74,7 +74,7 @@ def test_a_stream_made_before_an_unload_does_not_get_the_base_model(tiny, tmp_pa
         model.unload_adapter("mine")
         with pytest.raises(InputError, match="unloaded"):
             next(stream)
-        [stage] = model._runtime.pipeline.stages
+        [stage] = model._runtime.executor.stages
         assert not any(
             getattr(module, "update", None)
             for module in stage.decoder.modules()

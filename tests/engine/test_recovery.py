@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 
 from raysharded import InputError, RayShardedError, Sampling, StageError
-from raysharded.engine import supervisor
+from raysharded.engine import recovery
+from raysharded.engine.crash_isolation import MOST_SETBACKS
 from raysharded.engine.grammar import grammar_of, json_rule
-from raysharded.engine.inquest import MOST_SETBACKS
 from raysharded.engine.request import LogitsRequest, Output
 from tests import flaky, support
 from tests.flaky import load_flaky, nth, parts, poison
@@ -69,18 +69,18 @@ def plain(model, prompt=PROMPT, count=12, adapter=None):
 
 
 def hold_recovery(model):
-    fleet, _ = parts(model)
-    before = fleet.assemblies
-    fleet.gate.clear()
-    fleet.kill(1)
-    wait_until(lambda: fleet.assemblies > before)
+    workers, _ = parts(model)
+    before = workers.assemblies
+    workers.gate.clear()
+    workers.kill(1)
+    wait_until(lambda: workers.assemblies > before)
 
 
 def mixture(model, stop):
     runtime, stem = model._runtime, random_prompt(34, 1)
     drawn = partial(Sampling, max_tokens=10, ignore_eos=True)
     lark = grammar_of(json_rule(SCHEMA))
-    guide = asyncio.run(runtime.grammars.compile(lambda compiler: compiler.guide(lark)))
+    matcher = asyncio.run(runtime.grammars.compile(lambda compiler: compiler.matcher(lark)))
     return {
         "greedy": plain(model),
         "seeded": runtime.starter([*stem, 5], drawn(seed=1, top_p=0.9)),
@@ -88,7 +88,7 @@ def mixture(model, stop):
         "penalties": runtime.starter(stem, greedy(10, repetition_penalty=2, frequency_penalty=1)),
         "stop": runtime.starter(PROMPT, greedy(12, stop=stop)),
         "logprobs": runtime.starter(stem[:20], drawn(seed=2, logprobs=2)),
-        "json": runtime.starter([6, 7], Sampling(max_tokens=12, seed=3), guide=guide),
+        "json": runtime.starter([6, 7], Sampling(max_tokens=12, seed=3), matcher=matcher),
         "adapter": plain(model, count=8, adapter="a"),
         "scoring": runtime.scorer(stem, 1, "a"),
         "logits": lambda sink: LogitsRequest(stem, 0, sink, sink),
@@ -111,9 +111,9 @@ def test_losses_at_any_moment_change_no_answer(tiny, lora, undisturbed, seed):
     rng, (stop, expected), struck = random.Random(seed), undisturbed, []
     odds = {"step": rng.choice([0.15, 0.3]), "load": 0.06, "set_adapter": 0.1, "probe": 0.06}
 
-    def hazard(post, call, _):
+    def hazard(pp_rank, call, _):
         # Stages take turns, since a request is blamed if one dies twice with it alone.
-        spared = len(struck) == 7 or (call == "step" and post != struck.count("step") % 3)
+        spared = len(struck) == 7 or (call == "step" and pp_rank != struck.count("step") % 3)
         if not spared and call in odds and rng.random() < odds[call]:
             struck.append(call)
             return rng.choice(["dies", "dies", "hangs"])
@@ -122,8 +122,8 @@ def test_losses_at_any_moment_change_no_answer(tiny, lora, undisturbed, seed):
     options = {"prefix_cache": seed % 2 == 0, "step_tokens": rng.choice([24, 64])}
     options |= {"max_context": 64, "kv_memory": "64KiB"} if seed % 4 < 2 else {}
     with load_flaky(tiny, adapter={"a": lora[0]}, **options) as model:
-        fleet, engine = parts(model)
-        fleet.hazard, starters = hazard, mixture(model, stop)
+        workers, engine = parts(model)
+        workers.hazard, starters = hazard, mixture(model, stop)
         names = rng.sample(list(starters), len(starters))
         outputs = dict(zip(names, run(model, *map(starters.get, names)), strict=True))
         assert engine.losses == struck.count("step") > 0
@@ -143,8 +143,8 @@ def test_losses_at_any_moment_change_no_answer(tiny, lora, undisturbed, seed):
 @pytest.mark.parametrize("neighbours", [0, 4])
 def test_a_request_that_kills_a_stage_fails_alone(tiny, answer, where, neighbours):
     with load_flaky(tiny, step_tokens=32) as model:
-        fleet, engine = parts(model)
-        fleet.hazard, others = poison(POISON), [plain(model)] * (neighbours // 2)
+        workers, engine = parts(model)
+        workers.hazard, others = poison(POISON), [plain(model)] * (neighbours // 2)
         if where == "prompt":
             culprit = plain(model, [*PROMPT, *PROMPT, POISON, 5])
         else:
@@ -160,7 +160,7 @@ def test_a_request_that_kills_a_stage_fails_alone(tiny, answer, where, neighbour
 
 def test_a_request_outlasts_a_row_of_culprits(tiny, oracle):
     with load_flaky(tiny, stages=1, max_batch=2, step_tokens=16) as model:
-        parts(model)[0].hazard = poison(POISON, post=0)
+        parts(model)[0].hazard = poison(POISON, pp_rank=0)
         output, *errors = run(model, plain(model, count=24), *[plain(model, [5, POISON])] * 9)
         assert all("only this request" in str(error) for error in errors)
         assert output.token_ids == oracle_greedy(oracle, PROMPT, 24)
@@ -168,66 +168,66 @@ def test_a_request_outlasts_a_row_of_culprits(tiny, oracle):
 
 def test_a_loss_while_its_proven_tokens_are_replayed_does_not_convict_a_request(tiny, answer):
     with load_flaky(tiny) as model:
-        fleet, engine = parts(model)
+        workers, engine = parts(model)
         first, second = nth(4, "step"), nth(5, "step")
-        fleet.hazard = lambda *call: [first(*call), second(*call)].count("dies") and "dies"
+        workers.hazard = lambda *call: [first(*call), second(*call)].count("dies") and "dies"
         [output] = model.generate([PROMPT], greedy(12))
         assert (output.token_ids, engine.losses) == (answer, 2)
 
 
 def test_requests_that_kill_only_together_are_not_replayed_for_ever(tiny):
     with load_flaky(tiny, stages=1) as model:
-        fleet, engine = parts(model)
-        fleet.hazard = lambda _, call, step: call == "step" and step.spans.shape[1] > 1 and "dies"
+        workers, engine = parts(model)
+        workers.hazard = lambda _, call, step: call == "step" and step.spans.shape[1] > 1 and "dies"
         errors = run(model, plain(model, [5], 50), plain(model, [6], 50))
         assert all(f"replayed {MOST_SETBACKS} times in vain" in str(error) for error in errors)
         assert engine.losses == MOST_SETBACKS
 
 
 def test_attempts_are_bounded_and_taken_up_again_later(tiny, answer, monkeypatch):
-    monkeypatch.setattr(supervisor, "_FIRST_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(recovery, "_FIRST_RETRY_SECONDS", 0.05)
     with load_flaky(tiny) as model:
-        fleet, engine = parts(model)
+        workers, engine = parts(model)
         during_outage = []
 
-        def hazard(post, call, _):
-            during_outage.append(fleet.assemblies) if engine.outage else None
-            return post == 0 and not engine.outage and call in ("step", "load") and "dies"
+        def hazard(pp_rank, call, _):
+            during_outage.append(workers.assemblies) if engine.outage else None
+            return pp_rank == 0 and not engine.outage and call in ("step", "load") and "dies"
 
-        fleet.hazard = hazard
+        workers.hazard = hazard
         with pytest.raises(StageError, match=r"Stage 0 died.*8 attempts to recover failed"):
             model.generate([PROMPT], greedy(12))
         wait_until(lambda: not engine.trouble)
-        assert during_outage[0] == 1 + supervisor.ATTEMPTS + 1
-        fleet.hazard = lambda *_: None
+        assert during_outage[0] == 1 + recovery.ATTEMPTS + 1
+        workers.hazard = lambda *_: None
         assert model.generate([PROMPT], greedy(12))[0].token_ids == answer
 
 
 @pytest.mark.parametrize("fate", ["dies", "hangs"])
 def test_an_idle_model_recovers_unasked(tiny, fate, logged):
     with load_flaky(tiny) as model:
-        fleet, engine = parts(model)
-        before = list(model._runtime.pipeline.stages)
-        fleet.kill(2, fate)
+        workers, engine = parts(model)
+        before = list(model._runtime.executor.stages)
+        workers.kill(2, fate)
         wait_until(lambda: engine.losses and not engine.trouble)
-        assert [stage in before for stage in model._runtime.pipeline.stages] == [True, True, False]
+        assert [stage in before for stage in model._runtime.executor.stages] == [True, True, False]
     assert ("Stage 2 died" if fate == "dies" else "Stage 2 gave no answer") in logged.text
 
 
-def remove_at_step(fleet, count, *posts):
-    due = nth(count, "step", post=0)
-    fleet.hazard = lambda *call: due(*call) and fleet.remove(*posts)
+def remove_at_step(workers, count, *pp_ranks):
+    due = nth(count, "step", pp_rank=0)
+    workers.hazard = lambda *call: due(*call) and workers.remove(*pp_ranks)
 
 
 def test_the_rest_take_over_from_a_lost_device_until_it_is_back(tiny, lora, answer):
     budgets = ["300MiB", "400MiB", "500MiB"]
     with load_flaky(tiny, gpu_memory=budgets, adapter={"a": lora[0]}) as model:
-        fleet, engine = parts(model)
+        workers, engine = parts(model)
         whole, starters = model.stages, [plain(model), plain(model, count=8, adapter="a")]
-        remove_at_step(fleet, 6, 1)
+        remove_at_step(workers, 6, 1)
         assert [output.token_ids for output in run(model, *starters)] == [answer, lora[1]]
         assert [stage.budget_bytes >> 20 for stage in model._runtime.plan.stages] == [300, 500]
-        fleet.gone.clear()
+        workers.gone.clear()
         wait_until(lambda: model.stages == whole)
         assert [output.token_ids for output in run(model, *starters)] == [answer, lora[1]]
         assert engine.losses == 1
@@ -236,52 +236,52 @@ def test_the_rest_take_over_from_a_lost_device_until_it_is_back(tiny, lora, answ
 def test_a_shorter_context_fails_only_what_exceeds_it(tiny, oracle, answer):
     near, long = random_prompt(155), random_prompt(200)
     with load_flaky(tiny, **TIGHT) as model:
-        fleet, _ = parts(model)
-        remove_at_step(fleet, 1, 2)
+        workers, _ = parts(model)
+        remove_at_step(workers, 1, 2)
         short, cut, error = run(model, plain(model), plain(model, near), plain(model, long))
         assert (short.token_ids, model.max_context) == (answer, 160)
         assert (cut.token_ids, cut.finish_reason) == (oracle_greedy(oracle, near, 5), "length")
         assert "hold a context of only 160 tokens" in str(error)
         with pytest.raises(InputError, match="160"):
             model.generate([long])
-        fleet.gone.clear()
+        workers.gone.clear()
         wait_until(lambda: model.max_context == 256)
         assert model.generate([long], greedy(2))[0].token_ids == oracle_greedy(oracle, long, 2)
 
 
 def test_an_answer_is_not_cut_to_a_context_that_has_grown_back(tiny, oracle, monkeypatch):
-    monkeypatch.setattr(supervisor, "_GROWTH_SECONDS", 0)
+    monkeypatch.setattr(recovery, "_GROWTH_SECONDS", 0)
     near = random_prompt(155)
     with load_flaky(tiny, **TIGHT) as model:
-        fleet, engine = parts(model)
+        workers, engine = parts(model)
 
-        def hazard(post, call, _):
+        def hazard(pp_rank, call, _):
             if call == "step" and not engine.losses:
-                fleet.remove(2)
-            elif call == "step" and fleet.gone:
-                fleet.gone.clear()
-                wait_until(lambda: engine.lineup.pipeline.down)
+                workers.remove(2)
+            elif call == "step" and workers.gone:
+                workers.gone.clear()
+                wait_until(lambda: engine.active.executor.down)
 
-        fleet.hazard = hazard
+        workers.hazard = hazard
         assert model.generate([near], greedy(9))[0].token_ids == oracle_greedy(oracle, near, 9)
         assert (engine.losses, len(model.stages)) == (1, 3)
 
 
 def test_a_device_that_fails_to_come_back_does_no_harm(tiny, answer, monkeypatch):
     with load_flaky(tiny) as model:
-        fleet, engine = parts(model)
-        fleet.remove(2)
+        workers, engine = parts(model)
+        workers.remove(2)
         wait_until(lambda: len(model.stages) == 2)
 
         def assemble():
-            fleet.gone.add(2)
+            workers.gone.add(2)
             raise StageError("Stage 2 failed with RuntimeError: no CUDA driver")
 
         with monkeypatch.context() as patch:
-            patch.setattr(fleet, "assemble", assemble)
-            fleet.gone.clear()
-            wait_until(lambda: fleet.gone)
-        fleet.gone.clear()
+            patch.setattr(workers, "assemble", assemble)
+            workers.gone.clear()
+            wait_until(lambda: workers.gone)
+        workers.gone.clear()
         wait_until(lambda: engine.failure or len(model.stages) == 3)
         assert model.generate([PROMPT], greedy(12))[0].token_ids == answer
 
@@ -289,22 +289,22 @@ def test_a_device_that_fails_to_come_back_does_no_harm(tiny, answer, monkeypatch
 def test_a_full_device_is_left_out_after_a_loss_and_when_it_comes_back(tiny, answer, monkeypatch):
     monkeypatch.setattr("raysharded.planning.plan._FREE_MEMORY_JITTER", 0)
     with load_flaky(tiny) as model:
-        fleet, engine = parts(model)
-        fleet.full.add(1)
-        fleet.hazard = nth(3, "step")
+        workers, engine = parts(model)
+        workers.full.add(1)
+        workers.hazard = nth(3, "step")
         assert model.generate([PROMPT], greedy(12))[0].token_ids == answer
-        narrow = engine.lineup.pipeline
-        assert [seat.post for seat in narrow.seats] == [0, 2]
-        fleet.gone.clear()
-        wait_until(lambda: fleet.gone and len(fleet.members) == 2)
-        assert engine.lineup.pipeline is narrow and not narrow.down
+        narrow = engine.active.executor
+        assert [worker.pp_rank for worker in narrow.worker_infos] == [0, 2]
+        workers.gone.clear()
+        wait_until(lambda: workers.gone and len(workers.handles) == 2)
+        assert engine.active.executor is narrow and not narrow.down
 
 
 @pytest.mark.parametrize(("lost", "cause"), [([1], "too small"), ([0, 1, 2], "No device is left")])
 def test_an_outage_refuses_requests_until_capacity_returns(tiny, lora, answer, lost, cause):
     with load_flaky(tiny, max_context=256, adapter={"a": lora[0]}, **TIGHT) as model:
-        fleet, engine = parts(model)
-        remove_at_step(fleet, 3, *lost)
+        workers, engine = parts(model)
+        remove_at_step(workers, 3, *lost)
         _, events = start(model, plain(model), plain(model, random_prompt(240)))
         errors = finish(model, events)
         assert [piece.token_ids[0] for piece in events[0][:-1]] == answer[:2]
@@ -314,7 +314,7 @@ def test_an_outage_refuses_requests_until_capacity_returns(tiny, lora, answer, l
             errors.append(caught.value)
         for message in (*map(str, errors), engine.trouble):
             assert "cannot run until capacity returns" in message and cause in message
-        fleet.gone.clear()
+        workers.gone.clear()
         wait_until(lambda: not engine.trouble)
         outputs = run(model, plain(model), plain(model, count=8, adapter="a"))
         assert [output.token_ids for output in outputs] == [answer, lora[1]]
@@ -322,30 +322,30 @@ def test_an_outage_refuses_requests_until_capacity_returns(tiny, lora, answer, l
 
 def test_an_adapter_outlives_its_files_and_a_loss_while_it_loads(tiny, lora, tmp_path):
     with load_flaky(tiny) as model:
-        fleet, engine = parts(model)
-        fleet.hazard = nth(1, "set_adapter")
+        workers, engine = parts(model)
+        workers.hazard = nth(1, "set_adapter")
         model.load_adapter("a", copy := shutil.copytree(lora[0], tmp_path / "copy"))
         shutil.rmtree(copy)
-        fleet.hazard = nth(3, "step", post=2)
+        workers.hazard = nth(3, "step", pp_rank=2)
         assert model.generate([PROMPT], greedy(8), adapter="a")[0].token_ids == lora[1]
-        assert [len(member.adapters) for member in fleet.members.values()] == [1, 1, 1]
+        assert [len(handle.adapters) for handle in workers.handles.values()] == [1, 1, 1]
         assert engine.losses == 2
 
 
 def test_an_adapter_that_kills_a_stage_is_given_up(tiny, lora, answer):
     with load_flaky(tiny) as model:
-        fleet, _ = parts(model)
-        fleet.hazard = lambda post, call, _: (post, call) == (2, "set_adapter") and "dies"
+        workers, _ = parts(model)
+        workers.hazard = lambda pp_rank, call, _: (pp_rank, call) == (2, "set_adapter") and "dies"
         with pytest.raises(StageError, match="lost each time that 'a' was loaded"):
             model.load_adapter("a", lora[0])
         assert model.generate([PROMPT], greedy(12))[0].token_ids == answer
-        assert not model.adapters and not any(m.adapters for m in fleet.members.values())
+        assert not model.adapters and not any(m.adapters for m in workers.handles.values())
 
 
 def test_adapters_come_and_go_during_a_recovery(tiny, lora):
     given = {"idle": lora[0], "used": lora[0]}
     with ThreadPoolExecutor() as threads, load_flaky(tiny, adapter=given) as model:
-        fleet, _ = parts(model)
+        workers, _ = parts(model)
         hold_recovery(model)
         _, events = start(model, plain(model, count=8, adapter="used"))
         model.unload_adapter("idle")
@@ -354,24 +354,24 @@ def test_adapters_come_and_go_during_a_recovery(tiny, lora):
             threads.submit(model.load_adapter, "new", lora[0]),
         ]
         wait_until(lambda: not model.adapters)
-        fleet.gate.set()
+        workers.gate.set()
         assert [change.result() for change in changes] == [None, None]
         outputs = finish(model, events) + model.generate([PROMPT], greedy(8), adapter="new")
         assert [output.token_ids for output in outputs] == [lora[1]] * 2
-        assert [member.adapters for member in fleet.members.values()] == [{3}] * 3
+        assert [handle.adapters for handle in workers.handles.values()] == [{3}] * 3
 
 
 def test_a_request_can_be_cancelled_during_a_recovery(tiny, answer):
     with load_flaky(tiny) as model:
-        fleet, engine = parts(model)
-        fleet.gate.clear()
-        fleet.hazard = nth(4, "step")
+        workers, engine = parts(model)
+        workers.gate.clear()
+        workers.hazard = nth(4, "step")
         (cancelled, _), (heard, kept) = start(model, plain(model), plain(model))
         wait_until(engine.paused.is_set)
         engine.cancel(cancelled)
         wait_until(lambda: engine.waiting == 1)
         before = len(heard)
-        fleet.gate.set()
+        workers.gate.set()
         assert finish(model, [kept])[0].token_ids == answer
         assert len(heard) == before
 
@@ -391,8 +391,8 @@ def test_closing_ends_everything_that_waits_for_a_recovery(tiny, lora):
 
 def test_closing_ends_an_outage(tiny):
     with load_flaky(tiny, stages=1) as model:
-        fleet, engine = parts(model)
-        fleet.remove(0)
+        workers, engine = parts(model)
+        workers.remove(0)
         wait_until(lambda: engine.outage)
     with pytest.raises(RayShardedError, match="The model is closed"):
         model.generate([PROMPT])
@@ -400,7 +400,7 @@ def test_closing_ends_an_outage(tiny):
 
 def test_a_bug_in_recovery_fails_the_requests_instead_of_stranding_them(tiny):
     with load_flaky(tiny) as model:
-        fleet, _ = parts(model)
-        fleet.hazard = lambda _, call, __: 1 / 0 if call == "load" else call == "step" and "dies"
+        workers, _ = parts(model)
+        workers.hazard = lambda _, call, __: 1 / 0 if call == "load" else call == "step" and "dies"
         with pytest.raises(RayShardedError, match="cannot recover: division by zero"):
             model.generate([PROMPT])

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from raysharded import Sampling
-from raysharded.engine.drafts import Drafter
-from raysharded.engine.local import LocalPipeline
-from raysharded.stage.messages import StepResult
+from raysharded.engine.local import LocalExecutor
+from raysharded.engine.ngram_proposer import NgramProposer
+from raysharded.protocol import ModelOutput
 from tests import flaky, support
 from tests.support import greedy, load_in_process, oracle_greedy
 
@@ -15,19 +15,19 @@ from tests.support import greedy, load_in_process, oracle_greedy
 @pytest.fixture
 def followers(monkeypatch):
     """Pipelines in this process feed tokens back. Gives the steps that made use of that."""
-    followed, submit = [], LocalPipeline.submit
+    followed, submit = [], LocalExecutor.submit
 
-    def feeding_back(pipeline, step):
-        earlier = vars(pipeline).setdefault("earlier", [])
+    def feeding_back(executor, step):
+        earlier = vars(executor).setdefault("earlier", [])
         if step.follows:
             followed.append(step)
             step = step.given(earlier[-step.follows].tokens)
-        answer = submit(pipeline, step)
-        earlier.append(StepResult([], {}) if answer.exception() else answer.result())
+        answer = submit(executor, step)
+        earlier.append(ModelOutput([], {}) if answer.exception() else answer.result())
         return answer
 
-    monkeypatch.setattr(LocalPipeline, "feeds_back", True)
-    monkeypatch.setattr(LocalPipeline, "submit", feeding_back)
+    monkeypatch.setattr(LocalExecutor, "feeds_back", True)
+    monkeypatch.setattr(LocalExecutor, "submit", feeding_back)
     return followed
 
 
@@ -63,7 +63,7 @@ def test_answers_are_those_of_plain_decoding(tiny, requests, followers, speculat
             assert_same(model.generate([prompt], own), [output])
         engine = model._runtime.engine
         assert engine.generated_tokens == 2 * sum(len(each.token_ids) for each in expected)
-    assert followers and (0 < engine.right_guesses < engine.guesses) == bool(speculate)
+    assert followers and (0 < engine.accepted_draft_tokens < engine.draft_tokens) == bool(speculate)
 
 
 def test_an_answer_is_cached_with_the_keys_of_its_true_tokens(tiny, oracle, requests, followers):
@@ -80,20 +80,20 @@ def test_a_stage_may_die_at_any_step(tiny, requests, followers, monkeypatch, ste
     flaky.hurry(monkeypatch)
     prompts, settings, expected = (each[:4] for each in requests)
     with flaky.load_flaky(tiny, speculate=3) as model:
-        fleet, engine = flaky.parts(model)
-        fleet.hazard = flaky.nth(step, "step")
+        workers, engine = flaky.parts(model)
+        workers.hazard = flaky.nth(step, "step")
         assert_same(model.generate(prompts, settings), expected)
         assert engine.losses == 1
 
 
 def steps_to_write(text, prompt_length):
     """And the wrong guesses."""
-    drafter, known, steps, wrong = Drafter(15), prompt_length, 0, 0
+    proposer, known, steps, wrong = NgramProposer(15), prompt_length, 0, 0
     while known < len(text):
-        guessed = drafter.guess(text[:known], 15)
-        pairs = zip([*guessed, None], text[known:], strict=False)
-        right = next((index for index, (a, b) in enumerate(pairs) if a != b), len(guessed))
-        known, steps, wrong = known + right + 1, steps + 1, wrong + len(guessed) - right
+        draft_tokens = proposer.propose(text[:known], 15)
+        pairs = zip([*draft_tokens, None], text[known:], strict=False)
+        right = next((index for index, (a, b) in enumerate(pairs) if a != b), len(draft_tokens))
+        known, steps, wrong = known + right + 1, steps + 1, wrong + len(draft_tokens) - right
     return steps, wrong
 
 

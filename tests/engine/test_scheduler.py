@@ -6,13 +6,13 @@ import pytest
 
 from raysharded.engine.scheduler import Scheduler, Sequence
 from raysharded.kernels.interface import blocks_for
-from raysharded.stage.stage import Limits
+from raysharded.stage.model_runner import Limits
 
 
 def contents(sequence, positions):
     """What each slot must hold: it depends on the lineage and on every token up to its own."""
     return {
-        (sequence.blocks[p // 16], p % 16): (sequence.lineage, sequence.tokens[: p + 1])
+        (sequence.blocks[p // 16], p % 16): (sequence.cache_salt, sequence.tokens[: p + 1])
         for p in positions
     }
 
@@ -72,8 +72,8 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
                 assert contents(span.sequence, range(span.stop)).items() <= pool.items()
             in_flight.append([(span, span.stop == len(span.sequence.tokens)) for span in spans])
         assert in_flight or not live, "stalled"
-        for span, draws in in_flight.popleft() if in_flight else ():
-            if span.current and draws:
+        for span, sampling in in_flight.popleft() if in_flight else ():
+            if span.current and sampling:
                 span.sequence.tokens.append(rng.randrange(2))
                 if len(span.sequence.tokens) == live[span.sequence]:
                     del live[span.sequence]

@@ -8,8 +8,8 @@ import torch
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.kernels.interface import BLOCK_TOKENS, LowRank, Routing, blocks_for
 from raysharded.kernels.quantized import Encoding, QuantizedWeight, whole_row
+from raysharded.protocol import SchedulerOutput
 from raysharded.stage.inputs import upload
-from raysharded.stage.messages import Step
 
 
 def encoding_for(method, group_size, inputs):
@@ -75,6 +75,6 @@ def paged_case(spans, heads, kv_heads, size, dtype, device, window=None):
             scores.masked_fill_(position <= position[before:, None] - window, -torch.inf)
         expected.append((scores.softmax(-1) @ values).transpose(0, 1))
     extents = np.array([(before, new, before + new) for before, new in spans], np.int32).T
-    step = Step(np.zeros(extents[1].sum(), np.int32), extents, blocks.numpy())
+    step = SchedulerOutput(np.zeros(extents[1].sum(), np.int32), extents, blocks.numpy())
     batch = upload(step, device).batch
     return torch.cat(queries).to(device), cache.to(device), batch, torch.cat(expected)

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from raysharded.kernels.fast import TritonKernels
+from raysharded.kernels.cuda import TritonKernels
 from raysharded.kernels.interface import GpuTraits, Int8Cache, PreRope
 from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from raysharded.kernels import x86
-from raysharded.kernels.fallback import TorchKernels, matmul, training
 from raysharded.kernels.interface import (
     GpuTraits,
     Int8Cache,
@@ -13,6 +12,7 @@ from raysharded.kernels.interface import (
     PreRope,
     RoutingKernels,
 )
+from raysharded.kernels.reference import TorchKernels, matmul, training
 from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
 from tests.support import DEVICE, relative_error
 
@@ -42,7 +42,7 @@ def setup(request):
         return x86.Avx2Kernels(), dtype
     # Older interpreters do not work with current NumPy.
     pytest.importorskip("triton", minversion="3.6" if DEVICE.type == "cuda" else "3.8")
-    from raysharded.kernels.fast import TritonKernels
+    from raysharded.kernels.cuda import TritonKernels
 
     gpu = GpuTraits(132 if DEVICE.type == "cuda" else 8, 99 * 1024)
     return TritonKernels(DEVICE, gpu, slab_bytes=2**27), dtype

@@ -42,16 +42,16 @@ def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
 @pytest.mark.parametrize("capability", [(8, 6), (8, 9)])
 @pytest.mark.parametrize("method", ["int4", "nf4"])
 def test_the_cuda_matmul_compiles_for_consumer_gpus(capability, method):
-    from raysharded.kernels.fast import few_rows
+    from raysharded.kernels.cuda import gemv
 
     encoding = Quantization(method, 128).encoding_for(4096)
-    binary = few_rows.binary_for(few_rows.Tiling(2, 4, 16, 1), encoding, torch.float16, capability)
+    binary = gemv.binary_for(gemv.Tiling(2, 4, 16, 1), encoding, torch.float16, capability)
     assert binary.startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu
 def test_without_nvrtc_triton_multiplies(monkeypatch, logged):
-    from raysharded.kernels.fast import TritonKernels
+    from raysharded.kernels.cuda import TritonKernels
 
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     weight, x = random_weight("int4", 192, 64, 192, DEVICE), torch.randn(1, 192).to(DEVICE).half()

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from raysharded import Sampling, ShardedModel
-from raysharded.cluster.pipeline import RayPipeline
+from raysharded.cluster.executor import RayExecutor
 from tests import support
 from tests.nodes.machines import Machine, start
 
@@ -52,28 +52,28 @@ class Saboteur:
 
     def __init__(self, model, machines, seed):
         self._model, self._machines, self._chance = model, machines, random.Random(seed)
-        self._armed, self._struck, self._first = None, threading.Event(), model._runtime.pipeline
+        self._armed, self._struck, self._first = None, threading.Event(), model._runtime.executor
         self._lock = threading.Lock()
 
     def install(self, stack):
         def hook(method, moments):
-            original = getattr(RayPipeline, method)
+            original = getattr(RayExecutor, method)
 
-            def hooked(pipeline, *arguments):
-                self._consider(moments(pipeline, *arguments))
-                return original(pipeline, *arguments)
+            def hooked(executor, *arguments):
+                self._consider(moments(executor, *arguments))
+                return original(executor, *arguments)
 
-            stack.enter_context(patch.object(RayPipeline, method, hooked))
+            stack.enter_context(patch.object(RayExecutor, method, hooked))
 
-        def of_a_step(pipeline, step):
+        def of_a_step(executor, step):
             kind = "prefill" if len(step.token_ids) > step.spans.shape[1] else "decode"
-            return [kind, *["replaying"] * (pipeline is not self._first)] * bool(step.spans.size)
+            return [kind, *["replaying"] * (executor is not self._first)] * bool(step.spans.size)
 
         hook("submit", of_a_step)
         hook("__init__", lambda *_: ["starting"])
         hook("load", lambda *_: ["loading"])
         # Otherwise a node that comes back waits for a lull, and there is none.
-        stack.enter_context(patch("raysharded.engine.supervisor._GROWTH_SECONDS", 0))
+        stack.enter_context(patch("raysharded.engine.recovery._GROWTH_SECONDS", 0))
 
     def inflict(self, fault):
         """Seconds from the fault until tokens flow again."""
@@ -82,7 +82,7 @@ class Saboteur:
         support.wait_until(lambda: engine.generated_tokens >= goal)
         stages = self._model.stages
         victim, machine = self._choose(fault, stages)
-        self._first = engine.lineup.pipeline
+        self._first = engine.active.executor
         self._struck.clear()
         self._armed = (fault, victim.pid, machine)
         if fault.moment in RECOVERY:
@@ -103,9 +103,9 @@ class Saboteur:
         """How many are at work, once the victim is not among them."""
         engine = self._model._runtime.engine
         assert not (engine.failure or engine.outage), engine.trouble
-        pipeline = engine.lineup.pipeline
-        pids = [seat.pid for seat in pipeline.seats]
-        return 0 if pipeline.down or victim.pid in pids else len(pids)
+        executor = engine.active.executor
+        pids = [worker.pid for worker in executor.worker_infos]
+        return 0 if executor.down or victim.pid in pids else len(pids)
 
     def _choose(self, fault, stages):
         if fault.target != "node":

@@ -46,7 +46,7 @@ def machines():
 
 
 def nodes_of(placement):
-    return [berth and berth.node.id for berth in placement.by_post]
+    return [reservation and reservation.node.id for reservation in placement.by_pp_rank]
 
 
 def demanded_gpus():
@@ -68,7 +68,7 @@ def wait_until_all_are_free():
 def test_neighbours_share_a_node_and_too_few_gpus_are_reported_by_node(machines):
     small, large = machines
     placement = OnBookedGpus(gpus=2, stages=4, seconds=30)
-    assert nodes_of(placement) == [large.id] * 4 and len(set(placement.by_post)) == 2
+    assert nodes_of(placement) == [large.id] * 4 and len(set(placement.by_pp_rank)) == 2
     support.wait_until(lambda: ray.available_resources().get("GPU") == 1)
     with pytest.raises(InputError, match=r"not have 2 free GPU\(s\) within 1 s") as caught:
         OnBookedGpus(gpus=2, stages=2, seconds=1)
@@ -84,10 +84,10 @@ def test_gpus_that_were_waited_for_are_not_lost_to_the_next_in_line(machines):
     assert granted.wait(30)
     rival = placement_group([{"GPU": 1}] * 3)
     assert not rival.wait(2)
-    berths = booking._book(fewest_nodes(booking._held_by(granted, live_nodes()), 3), granted)
-    for group in (rival, *(berth.group for berth in berths)):
+    reservations = booking._book(fewest_nodes(booking._held_by(granted, live_nodes()), 3), granted)
+    for group in (rival, *(reservation.group for reservation in reservations)):
         remove_placement_group(group)
-    assert len(berths) == 3
+    assert len(reservations) == 3
     wait_until_all_are_free()
 
 
@@ -95,7 +95,7 @@ def test_a_cpu_stage_that_was_left_out_returns_to_its_node(machines, monkeypatch
     monkeypatch.setattr("raysharded.cluster.placement._FIRST_SHUN_SECONDS", 0)
     placement = OnCpus(stages=5)
     before = nodes_of(placement)
-    placement.shun(placement.by_post[1:3])
+    placement.shun(placement.by_pp_rank[1:3])
     assert nodes_of(placement).count(None) == 2
     placement.refill()
     assert nodes_of(placement) == before

@@ -67,13 +67,13 @@ def test_each_node_fetches_only_its_own_files(hub, machines, headless, oracle, t
 def test_a_file_that_a_node_lacks_is_reported_by_the_node_s_name(
     machines, headless, tmp_path, monkeypatch
 ):
-    from raysharded.cluster.pipeline import RayPipeline
+    from raysharded.cluster.executor import RayExecutor
 
-    def load_without_the_file(*arguments, load=RayPipeline.load):
+    def load_without_the_file(*arguments, load=RayExecutor.load):
         (tmp_path / "model.safetensors").unlink()
         load(*arguments)
 
-    monkeypatch.setattr(RayPipeline, "load", load_without_the_file)
+    monkeypatch.setattr(RayExecutor, "load", load_without_the_file)
     with pytest.raises(InputError, match=r"^On \S+: .*model.safetensors") as caught:
         ShardedModel.load(support.save_llama(tmp_path), stages=1, **EXACT)
     assert any(machine.is_called(str(caught.value).split()[1][:-1]) for machine in machines)

@@ -7,14 +7,14 @@ from torch.profiler import ProfilerActivity, profile
 
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import LoadOptions, TrainOptions
-from raysharded.kernels.fallback import matmul
-from raysharded.launch import Blueprint
+from raysharded.kernels.reference import matmul
+from raysharded.launch import Launcher
 from raysharded.planning.plan import make_plan
 from raysharded.planning.training import Needs, plan_training
-from raysharded.stage import orders
+from raysharded.protocol import SamplingMetadata, SchedulerOutput
+from raysharded.stage import train_commands
 from raysharded.stage.device import describe_cpu
-from raysharded.stage.messages import Draw, Step
-from raysharded.stage.stage import Stage
+from raysharded.stage.model_runner import ModelRunner
 from raysharded.training.lora import choose_targets
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
@@ -34,19 +34,22 @@ def traced(action):
 def step_of(spans, hidden):
     spans = np.array([(before, new, new) for before, new in spans], np.int32).T
     tokens, blocks = spans[1].sum(), (-(-(spans[0] + spans[1]) // 16)).sum()
-    draws = [Draw(row, 0, temperature=1, top_p=0.9, logprobs=3) for row in range(spans.shape[1])]
-    step = Step(np.zeros(tokens, np.int32), spans, np.zeros(blocks, np.int32), draws)
+    sampling = [
+        SamplingMetadata(row, 0, temperature=1, top_p=0.9, logprobs=3)
+        for row in range(spans.shape[1])
+    ]
+    step = SchedulerOutput(np.zeros(tokens, np.int32), spans, np.zeros(blocks, np.int32), sampling)
     step.hidden = np.zeros((tokens, hidden), np.float32).view(np.uint8)
     return step
 
 
 def check_stages(folder, slack=1024, **options):
-    blueprint = Blueprint(LoadOptions(model=folder, max_batch=20, step_tokens=160, **options))
-    blueprint.preflight()
-    checkpoint, cpus = blueprint.checkpoint, [describe_cpu(1)] * 2
+    launcher = Launcher(LoadOptions(model=folder, max_batch=20, step_tokens=160, **options))
+    launcher.preflight()
+    checkpoint, cpus = launcher.checkpoint, [describe_cpu(1)] * 2
 
-    for planned in make_plan(checkpoint.spec, checkpoint.storage, blueprint.options, cpus).stages:
-        stage = Stage(planned.config, torch.device("cpu"))
+    for planned in make_plan(checkpoint.spec, checkpoint.storage, launcher.options, cpus).stages:
+        stage = ModelRunner(planned.config, torch.device("cpu"))
         _, held, peak = traced(lambda s=stage: list(s.load(checkpoint.files)))
         assert 0 <= held - planned.weight_bytes - planned.kv_bytes < slack
         assert peak <= planned.weight_bytes + max(planned.kv_bytes, planned.workspace_bytes) + slack
@@ -112,22 +115,27 @@ def test_so_do_other_families_and_formats(tmp_path, family, packing):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_training_stays_within_its_plan(tmp_path, family, packing, options, dropout):
     pack_folder(support.save_llama(tmp_path, num_hidden_layers=4, **SHAPE, **family), packing)
-    blueprint = Blueprint(LoadOptions(model=tmp_path, **options))
-    blueprint.preflight()
-    checkpoint, tokens = blueprint.checkpoint, np.arange(600, dtype=np.int32) % 200
+    launcher = Launcher(LoadOptions(model=tmp_path, **options))
+    launcher.preflight()
+    checkpoint, tokens = launcher.checkpoint, np.arange(600, dtype=np.int32) % 200
     targets = choose_targets(checkpoint.spec, TrainOptions())
-    given = (checkpoint.spec, checkpoint.storage, blueprint.options, [describe_cpu(1)] * 2)
+    given = (checkpoint.spec, checkpoint.storage, launcher.options, [describe_cpu(1)] * 2)
     plan = plan_training(*given, Needs(targets, bool(dropout), 600, 600))
-    batch = orders.MicroBatch(tokens, tokens, [600], tokens | 1 if dropout else None)
+    batch = train_commands.MicroBatch(tokens, tokens, [600], tokens | 1 if dropout else None)
     carried = np.zeros((600, 128 * plan.dtype.itemsize), np.uint8)
-    forward, backward = (lambda i: orders.Forward(i, batch, 1.0)), orders.Backward
+    forward, backward = (lambda i: train_commands.Forward(i, batch, 1.0)), train_commands.Backward
     passes = [[forward(0), forward(1), backward(0), forward(2), backward(1)], [forward(0)] * 2]
 
     for planned, own in zip(plan.stages, passes, strict=True):
-        stage = Stage(planned.config, torch.device("cpu"))
+        stage = ModelRunner(planned.config, torch.device("cpu"))
         list(stage.load(checkpoint.files))
-        work = [orders.Work(each, 1e9) for each in own]
-        run = [orders.Begin(targets, dropout), *work, orders.Optimize(1, 0, 0, 1), orders.End()]
+        work = [train_commands.Work(each, 1e9) for each in own]
+        run = [
+            train_commands.Begin(targets, dropout),
+            *work,
+            train_commands.Optimize(1, 0, 0, 1),
+            train_commands.End(),
+        ]
         _, left, peak = traced(lambda s=stage, run=run: [s.train(o, carried)[0] for o in run])
         scratch = matmul.scratch_bytes(plan.footprint.largest_packed, "cpu")
         assert 0.4 * planned.training_bytes < peak <= planned.training_bytes + scratch

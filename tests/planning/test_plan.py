@@ -11,8 +11,8 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.storage import Storage
 from raysharded.config import GIB, LoadOptions, ServeOptions
-from raysharded.engine.pipeline import assign_gpus
-from raysharded.launch import Blueprint
+from raysharded.engine.executor import assign_gpus
+from raysharded.launch import Launcher
 from raysharded.planning.plan import make_plan
 from raysharded.stage.device import DeviceInfo
 
@@ -145,7 +145,7 @@ def test_a_token_reads_only_its_experts():
     "fallback", [{}, {"kernels": "torch", "dtype": "float16"}], ids=["fast", "old"]
 )
 def test_the_five_scenarios_fit(name, options, context, fallback):
-    made = Blueprint(
+    made = Launcher(
         LoadOptions.resolve(CONFIGS / f"scenario-{name}.yaml", **options, **fallback)
     ).plan()
     assert made.limits.context >= context
@@ -155,7 +155,7 @@ def test_the_five_scenarios_fit(name, options, context, fallback):
 
 def test_the_workspace_does_not_grow_with_the_context():
     short, long = (
-        Blueprint(LoadOptions.resolve(CONFIGS / "scenario-e.yaml", max_context=tokens)).plan()
+        Launcher(LoadOptions.resolve(CONFIGS / "scenario-e.yaml", max_context=tokens)).plan()
         for tokens in (2048, 16384)
     )
     assert [s.workspace_bytes for s in short.stages] == [s.workspace_bytes for s in long.stages]
@@ -203,4 +203,4 @@ def test_choosing_gpus():
 def test_shipped_configs_plan(path):
     options = LoadOptions.resolve(path)
     options = options.model_copy(update={"gpu_memory": options.gpu_memory or (24,)})
-    assert Blueprint(options).plan().limits.context == 8192
+    assert Launcher(options).plan().limits.context == 8192

@@ -114,13 +114,13 @@ def in_process(model, **options):
 
     from raysharded import ShardedModel
     from raysharded.config import ServeOptions
-    from raysharded.launch import Blueprint
+    from raysharded.launch import Launcher
     from raysharded.serving import routes
     from raysharded.serving.service import Service
 
     usual = {"served_name": "tiny", "api_key": KEY, "dtype": "float32", "quantize": "none"}
     service = Service(ServeOptions(model=model, **usual | {"stages": 2} | options))
-    service.attach(Blueprint(service.options).start(in_process=True))
+    service.attach(Launcher(service.options).start(in_process=True))
     server = uvicorn.Server(uvicorn.Config(routes.build(service), log_level="warning"))
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,

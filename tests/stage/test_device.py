@@ -11,7 +11,7 @@ import torch
 
 from raysharded import InputError, ShardedModel
 from raysharded.cluster.actor import StageActor
-from raysharded.cluster.placement import Berth
+from raysharded.cluster.placement import Reservation
 from raysharded.stage.device import describe_gpu
 
 BY_BUS = ["slow", "fastest", "fast"]
@@ -61,11 +61,11 @@ def allocator(monkeypatch):
     return state
 
 
-def seat_on(gpu):
+def worker_on(gpu):
     """What a stage's process reports, once it has the variables that its placement gives it."""
-    options = Berth(SimpleNamespace(selector={}), forced_gpu=gpu).actor_options(1)
+    options = Reservation(SimpleNamespace(selector={}), forced_gpu=gpu).actor_options(1)
     os.environ.update(options["runtime_env"]["env_vars"])
-    return StageActor(0, True, gpu, []).take_seat(0, 0, 1)
+    return StageActor(0, True, gpu, []).set_rank(0, 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -83,14 +83,14 @@ def test_gpus_are_numbered_as_by_nvidia_smi(mixed_cards, allocator, environment,
         environment.clear()
         environment.update(before)
         assert describe_gpu(index).name == card and environment == before
-        label, _, info = seat_on(index)
+        label, _, info = worker_on(index)
         assert (label, info.name) == (f"cuda:{index}", card)
 
 
 @pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
 def test_a_user_s_allocator_settings_stay(mixed_cards, allocator, environment, name):
     environment[name] = "expandable_segments:False"
-    seat_on(0)
+    worker_on(0)
     stated = {key: value for key, value in environment.items() if "ALLOC_CONF" in key}
     assert (stated, allocator.settings) == ({name: "expandable_segments:False"}, [])
 
@@ -98,7 +98,7 @@ def test_a_user_s_allocator_settings_stay(mixed_cards, allocator, environment, n
 @pytest.mark.parametrize("supported", [True, False])
 def test_expandable_segments_are_used_where_they_work(mixed_cards, allocator, supported):
     allocator.has_virtual_memory = supported
-    assert seat_on(0)[2].kind == "cuda" and "PYTORCH_ALLOC_CONF" not in os.environ
+    assert worker_on(0)[2].kind == "cuda" and "PYTORCH_ALLOC_CONF" not in os.environ
     assert allocator.settings[-1] == f"expandable_segments:{supported}"
 
 
@@ -137,4 +137,4 @@ def test_a_driver_that_is_too_old_is_named_with_torch(tiny, environment, monkeyp
     [line] = str(caught.value).splitlines()
     for part in (torch.__version__, "CUDA 13.0", "535.183.01", "CUDA 12.2", "too old"):
         assert part in line
-    assert str(seat_on(0)) == line
+    assert str(worker_on(0)) == line

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from raysharded import Sampling, StageError
+from raysharded.stage import model_runner as stage_module
 from raysharded.stage import sampler
-from raysharded.stage import stage as stage_module
 from tests import support
 from tests.support import greedy, load_in_process, oracle_logits, relative_error
 
@@ -50,15 +50,15 @@ def test_error_is_at_most_twice_that_of_transformers(small, method, dtype, path,
     }
     sampled_from = {}
 
-    def record(logits, draws, sample=sampler.sample):
-        for row, draw in zip(logits, draws, strict=True):
+    def record(logits, sampling, sample=sampler.sample):
+        for row, draw in zip(logits, sampling, strict=True):
             sampled_from.setdefault(draw.seed, []).append(row.float().cpu())
-        return sample(logits, draws)
+        return sample(logits, sampling)
 
     with load_in_process(
         small, quantize=method, dtype=dtype, stages=2, max_batch=4, **options
     ) as model:
-        stages = model._runtime.pipeline.stages
+        stages = model._runtime.executor.stages
         assert all((stage._graphs is not None) == (path == "graphs") for stage in stages)
         for module in (stage_module, sampler):
             monkeypatch.setattr(module, "sample", record)
@@ -101,7 +101,7 @@ def test_a_real_shape_stays_within_its_plan(tmp_path, kernels):
 
 def test_a_step_past_the_budget_fails_alone(small):
     with load_in_process(small, dtype="bfloat16", gpu_memory=2, kv_memory="64MiB") as model:
-        [stage] = model._runtime.pipeline.stages
+        [stage] = model._runtime.executor.stages
         run, stage.run = (
             stage.run,
             lambda step: torch.empty(np.size(step.blocks) * 2**32, device="cuda"),
@@ -144,7 +144,7 @@ def test_guesses_and_an_int8_cache_stay_close_to_transformers(small, options):
     sampling = greedy(40, logprobs=0, logit_bias={40: 20.0, 41: 20.0})
     with load_in_process(small, dtype="float16", stages=2, **options) as model:
         [output] = model.generate([prompt], sampling)
-        assert bool(model._runtime.engine.right_guesses) == ("speculate" in options)
+        assert bool(model._runtime.engine.accepted_draft_tokens) == ("speculate" in options)
     table = oracle_logits(oracle, prompt + output.token_ids)[-41:-1].log_softmax(-1)
     expected = table[range(40), output.token_ids].tolist()
     assert [entry.logprob for entry in output.logprobs] == pytest.approx(expected, abs=6e-2)

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from raysharded.stage.messages import NOT_FINITE, Draw
+from raysharded.protocol import NOT_FINITE, SamplingMetadata
 from raysharded.stage.sampler import sample
 from tests.support import DEVICE
 
@@ -15,14 +15,14 @@ ON_GPU = DEVICE.type == "cuda"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy.
 
 
-def through_the_kernel(logits, draws):
+def through_the_kernel(logits, sampling):
     positions = torch.zeros(len(logits), dtype=torch.int32)
-    positions[[draw.sequence for draw in draws]] = torch.tensor(
-        [d.position - 1 for d in draws]
+    positions[[draw.sequence for draw in sampling]] = torch.tensor(
+        [d.position - 1 for d in sampling]
     ).int()
-    (sampler := GraphSampler(len(logits), DEVICE)).prepare(draws)
+    (sampler := GraphSampler(len(logits), DEVICE)).prepare(sampling)
     sampler.launch(logits, positions.to(DEVICE))
-    result = sampler.collect(logits, draws)
+    result = sampler.collect(logits, sampling)
     return result.tokens, result.logprobs
 
 
@@ -39,14 +39,16 @@ def test_it_draws_the_ordinary_sampler_s_tokens(size, dtype):
         "logprobs": (None, None, None, 2),
         "bias": (None, None, None, {7: 100.0}),
     }
-    draws = []
+    sampling = []
     for row in range(1, rows):
         settings = {name: chance.choice(values) for name, values in choices.items()}
         if settings["temperature"] > 2:  # Every logit then rounds to the same probability.
             settings["top_p"] = 1
-        draws.append(Draw(row, chance.randint(1, 2**20), chance.getrandbits(64), **settings))
+        sampling.append(
+            SamplingMetadata(row, chance.randint(1, 2**20), chance.getrandbits(64), **settings)
+        )
     logits = logits.to(DEVICE, dtype)
-    assert through_the_kernel(logits, draws) == sample(logits[1:], draws)
+    assert through_the_kernel(logits, sampling) == sample(logits[1:], sampling)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -58,5 +60,5 @@ def test_overflow_is_told_and_a_tie_goes_to_the_first(temperature):
         -torch.inf,
         9,
     )
-    draws = [Draw(row, 1, temperature=temperature * (row < 3)) for row in range(4)]
-    assert through_the_kernel(logits, draws)[0] == [NOT_FINITE] * 3 + [9]
+    sampling = [SamplingMetadata(row, 1, temperature=temperature * (row < 3)) for row in range(4)]
+    assert through_the_kernel(logits, sampling)[0] == [NOT_FINITE] * 3 + [9]

@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import generation
 
-from raysharded.stage.messages import NOT_FINITE, Draw, Penalties
+from raysharded.protocol import NOT_FINITE, Penalties, SamplingMetadata
 from raysharded.stage.sampler import sample
 from tests.support import DEVICE
 
@@ -35,7 +35,7 @@ def test_frequencies_follow_transformers(settings, varying):
         expected = warpers[name](value)(None, expected)
     expected = expected[0].softmax(-1)
 
-    base = Draw(0, 0, **{"temperature": 1.0} | settings)
+    base = SamplingMetadata(0, 0, **{"temperature": 1.0} | settings)
     tokens, _ = sample(
         LOGITS.repeat(count, 1), [base._replace(**{varying: n}) for n in range(count)]
     )
@@ -46,11 +46,14 @@ def test_frequencies_follow_transformers(settings, varying):
 
 def test_a_row_does_not_depend_on_its_neighbours():
     logits = torch.randn(40, 500, generator=torch.Generator().manual_seed(0))
-    draws = [
-        Draw(0, n, n - 2**70, n % 3 / 2, top_k=n % 4 * 50, top_p=1 - n % 5 / 10) for n in range(40)
+    sampling = [
+        SamplingMetadata(0, n, n - 2**70, n % 3 / 2, top_k=n % 4 * 50, top_p=1 - n % 5 / 10)
+        for n in range(40)
     ]
-    together, _ = sample(logits, draws)
-    assert together == [sample(row[None], [d])[0][0] for row, d in zip(logits, draws, strict=True)]
+    together, _ = sample(logits, sampling)
+    assert together == [
+        sample(row[None], [d])[0][0] for row, d in zip(logits, sampling, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -66,11 +69,11 @@ def test_a_row_does_not_depend_on_its_neighbours():
 )
 def test_penalties(strengths, history, expected):
     penalties = Penalties(*strengths, np.array(history, np.int32), prompt_length=1)
-    assert sample(LOGITS[None], [Draw(0, 0, penalties=penalties)])[0] == [expected]
+    assert sample(LOGITS[None], [SamplingMetadata(0, 0, penalties=penalties)])[0] == [expected]
 
 
 def test_logprobs_are_the_model_s_own():
-    [token], logprobs = sample(LOGITS[None], [Draw(0, 0, temperature=5.0, logprobs=2)])
+    [token], logprobs = sample(LOGITS[None], [SamplingMetadata(0, 0, temperature=5.0, logprobs=2)])
     expected = LOGITS.log_softmax(-1).tolist()
     assert logprobs[0].logprob == pytest.approx(expected[token])
     assert logprobs[0].top == pytest.approx({0: expected[0], 1: expected[1]})
@@ -81,8 +84,8 @@ def test_logprobs_are_the_model_s_own():
 def test_a_broken_row_is_marked_and_spoils_no_other(bad, temperature):
     logits = LOGITS.repeat(2, 1)
     logits[0, 3] = bad
-    draws = [Draw(0, 0, 0, temperature, top_k=1, top_p=1e-60, logprobs=1)] * 2
-    assert sample(logits, draws)[0] == [NOT_FINITE, 0]
+    sampling = [SamplingMetadata(0, 0, 0, temperature, top_k=1, top_p=1e-60, logprobs=1)] * 2
+    assert sample(logits, sampling)[0] == [NOT_FINITE, 0]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
@@ -91,5 +94,8 @@ def test_a_mask_outranks_a_bias_and_a_bias_the_logits(temperature):
     logits[:, 4] = 50
     only_17 = (1 << 17).to_bytes(4, "little")
     shapes = [{}, {"bias": {9: 100.0}}, {"bias": {9: 100.0, 17: -100.0}, "allowed": only_17}]
-    draws = [Draw(row, 0, temperature=temperature, **shape) for row, shape in enumerate(shapes)]
-    assert sample(logits, draws)[0] == [4, 9, 17]
+    sampling = [
+        SamplingMetadata(row, 0, temperature=temperature, **shape)
+        for row, shape in enumerate(shapes)
+    ]
+    assert sample(logits, sampling)[0] == [4, 9, 17]

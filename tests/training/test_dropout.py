@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from raysharded.model.spec import LinearSpec
-from raysharded.model.trainable import Dropout, Target, TrainableAdapter
+from raysharded.models.spec import LinearSpec
+from raysharded.models.trainable import Dropout, Target, TrainableAdapter
 from tests.support import load_in_process, relative_error
 from tests.training.reference import random_rows
 

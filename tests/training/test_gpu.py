@@ -7,7 +7,7 @@ import torch
 
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
-from tests.model.families import FAMILIES
+from tests.models.families import FAMILIES
 from tests.support import greedy, load_in_process, load_oracle, save_llama
 from tests.training import reference
 from tests.training.reference import random_rows, read_log, with_adapter

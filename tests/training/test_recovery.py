@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from raysharded import StageError
-from raysharded.engine.pipeline import PipelineDownError
-from raysharded.stage import orders
-from raysharded.training.crew import StoppedError
+from raysharded.engine.executor import PipelineDownError
+from raysharded.stage import train_commands
+from raysharded.training.pipeline_schedule import StoppedError
 from tests import flaky, support
 from tests.flaky import load_flaky, parts, poison
 from tests.support import greedy, oracle_greedy, random_prompt, wait_until
@@ -47,7 +47,7 @@ def at_update(step, strike, times=1):
     left = [strike] * times
 
     def hazard(post, _, order):
-        due = post == 1 and isinstance(order, orders.Optimize) and order.count == step
+        due = post == 1 and isinstance(order, train_commands.Optimize) and order.count == step
         return left.pop()() if due and left else None
 
     return hazard
@@ -56,8 +56,8 @@ def at_update(step, strike, times=1):
 @pytest.mark.parametrize(("step", "fate"), [(2, "dies"), (3, "hangs"), (2, "goes"), (4, "goes")])
 def test_a_loss_changes_nothing(tiny, unbroken, tmp_path, step, fate):
     with load_flaky(tiny) as model:
-        (fleet, engine), seen = parts(model), []
-        fleet.hazard = at_update(step, lambda: fleet.remove(1) if fate == "goes" else fate)
+        (workers, engine), seen = parts(model), []
+        workers.hazard = at_update(step, lambda: workers.remove(1) if fate == "goes" else fate)
         assert_unchanged(model.finetune(ROWS, tmp_path, on_step=seen.append, **RUN), unbroken)
         assert [entry["step"] for entry in seen] == [1, 2, 3, 4]
         assert (engine.losses, len(model.stages)) == (1, 2 if fate == "goes" else 3)
@@ -65,16 +65,20 @@ def test_a_loss_changes_nothing(tiny, unbroken, tmp_path, step, fate):
 
 def test_a_loss_at_each_kind_of_order_changes_nothing(tiny, unbroken, tmp_path):
     """Also while it saves, and while it takes up a checkpoint."""
-    kinds = {0: [orders.Begin], 1: [orders.Read, orders.Write], 2: [orders.Work]}
-    kinds |= {3: [orders.Measure], 4: [orders.Read, orders.End]}
+    kinds = {
+        0: [train_commands.Begin],
+        1: [train_commands.Read, train_commands.Write],
+        2: [train_commands.Work],
+    }
+    kinds |= {3: [train_commands.Measure], 4: [train_commands.Read, train_commands.End]}
     with load_flaky(tiny) as model:
-        (fleet, engine), seen = parts(model), []
+        (workers, engine), seen = parts(model), []
 
         def hazard(post, _, order):
             due = kinds[len(seen)]
             return post == 2 and due and isinstance(order, due[0]) and due.pop(0) and "dies"
 
-        fleet.hazard = hazard
+        workers.hazard = hazard
         trained = model.finetune(ROWS, tmp_path, name="a", on_step=seen.append, **RUN)
         assert_unchanged(trained, unbroken)
         support.assert_matches(model, with_adapter(tiny, tmp_path), length=10, adapter="a")
@@ -83,8 +87,8 @@ def test_a_loss_at_each_kind_of_order_changes_nothing(tiny, unbroken, tmp_path):
 
 def test_a_step_that_kills_a_stage_ends_the_run_but_no_request(tiny, oracle, unbroken, tmp_path):
     with load_flaky(tiny) as model, ThreadPoolExecutor() as threads:
-        (fleet, engine), answers = parts(model), []
-        fleet.hazard = at_update(3, lambda: "dies", times=3)
+        (workers, engine), answers = parts(model), []
+        workers.hazard = at_update(3, lambda: "dies", times=3)
         run = threads.submit(model.finetune, ROWS, tmp_path, **RUN)
         while not run.done():
             answers.append(model.generate([PROMPT], greedy(8))[0].token_ids)
@@ -97,8 +101,8 @@ def test_a_step_that_kills_a_stage_ends_the_run_but_no_request(tiny, oracle, unb
 
 def test_losses_at_different_steps_do_not_add_up(tiny, unbroken, tmp_path):
     with load_flaky(tiny) as model:
-        (fleet, engine), hazards = parts(model), [at_update(n, lambda: "dies") for n in (3, 1, 2)]
-        fleet.hazard = lambda *call: engine.losses < 3 and hazards[engine.losses](*call)
+        (workers, engine), hazards = parts(model), [at_update(n, lambda: "dies") for n in (3, 1, 2)]
+        workers.hazard = lambda *call: engine.losses < 3 and hazards[engine.losses](*call)
         trained = model.finetune(ROWS, tmp_path, **RUN | {"save_steps": 0})
         assert trained.losses == pytest.approx(unbroken.losses, abs=1e-5) and engine.losses == 3
 
@@ -106,7 +110,7 @@ def test_losses_at_different_steps_do_not_add_up(tiny, unbroken, tmp_path):
 def test_a_run_pauses_while_a_request_is_on_trial(tiny, unbroken, tmp_path):
     """Or either would be blamed for the stages that the other kills."""
     with load_flaky(tiny, stages=2, step_tokens=16) as model:
-        (fleet, engine), events, trained_after = parts(model), [], set()
+        (workers, engine), events, trained_after = parts(model), [], set()
         # The culprit is long, so that the run has time to start while it is replayed.
         prompts = [PROMPT, [*random_prompt(120), 0]]
         requests = [model._runtime.starter(prompt, greedy(30))(events.append) for prompt in prompts]
@@ -121,7 +125,7 @@ def test_a_run_pauses_while_a_request_is_on_trial(tiny, unbroken, tmp_path):
                 engine.submit(*requests)
                 wait_until(lambda: engine.losses)
 
-        fleet.hazard = hazard
+        workers.hazard = hazard
         assert_unchanged(model.finetune(ROWS, tmp_path, on_step=ask, **RUN), unbroken)
         wait_until(lambda: not engine.busy)
         [error] = [event for event in events if isinstance(event, Exception)]
@@ -130,7 +134,7 @@ def test_a_run_pauses_while_a_request_is_on_trial(tiny, unbroken, tmp_path):
 
 def test_losses_that_requests_caused_do_not_count_against_a_run(tiny, unbroken, tmp_path):
     with load_flaky(tiny, stages=2) as model, ThreadPoolExecutor() as threads:
-        (fleet, engine), culprits = parts(model), []
+        (workers, engine), culprits = parts(model), []
 
         def send_culprit():
             before = engine.losses
@@ -139,7 +143,7 @@ def test_losses_that_requests_caused_do_not_count_against_a_run(tiny, unbroken, 
             raise PipelineDownError("Stage 1 died.", 1)
 
         thrice = at_update(1, send_culprit, times=3)
-        fleet.hazard = lambda *call: thrice(*call) or poison(0)(*call)
+        workers.hazard = lambda *call: thrice(*call) or poison(0)(*call)
         assert_unchanged(model.finetune(ROWS, tmp_path, **RUN), unbroken)
         assert ["only this request" in str(each.exception()) for each in culprits] == [True] * 3
 
@@ -147,17 +151,17 @@ def test_losses_that_requests_caused_do_not_count_against_a_run(tiny, unbroken, 
 @pytest.mark.parametrize("ending", ["capacity returns", "patience ends", "closed"])
 def test_a_run_waits_through_an_outage(tiny, unbroken, tmp_path, ending):
     with ThreadPoolExecutor() as threads, load_flaky(tiny) as model:
-        fleet, engine = parts(model)
-        fleet.hazard = at_update(3, lambda: fleet.remove(0, 1, 2))
+        workers, engine = parts(model)
+        workers.hazard = at_update(3, lambda: workers.remove(0, 1, 2))
         run = threads.submit(model.finetune, ROWS, tmp_path, **RUN)
         wait_until(lambda: engine.outage)
         if ending == "capacity returns":
-            fleet.gate.clear()
-            fleet.gone.clear()
-            wait_until(lambda: model._runtime.recovering and fleet.can_grow())
+            workers.gate.clear()
+            workers.gone.clear()
+            wait_until(lambda: model._runtime.recovering and workers.can_grow())
             model._runtime.capacity_seconds = 0  # Loading does not count against that.
             assert not wait([run], 0.1).done
-            fleet.gate.set()
+            workers.gate.set()
             assert_unchanged(run.result(), unbroken)
         elif ending == "patience ends":
             model._runtime.capacity_seconds = 0
@@ -171,14 +175,14 @@ def test_a_run_waits_through_an_outage(tiny, unbroken, tmp_path, ending):
 def test_a_device_that_is_back_waits_for_the_run(tiny, unbroken, tmp_path):
     """Growing would cost the steps since the last checkpoint."""
     with load_flaky(tiny) as model:
-        (fleet, _), looks, widths = parts(model), [], []
-        fleet.remove(2)
+        (workers, _), looks, widths = parts(model), [], []
+        workers.remove(2)
         wait_until(lambda: len(model.stages) == 2)
-        can_grow = fleet.can_grow
-        fleet.can_grow = lambda: looks.append(None) or can_grow()
+        can_grow = workers.can_grow
+        workers.can_grow = lambda: looks.append(None) or can_grow()
 
         def look(_):
-            fleet.gone.clear()
+            workers.gone.clear()
             looks.clear()
             wait_until(lambda: len(looks) > 1)
             widths.append(len(model.stages))

@@ -8,8 +8,8 @@ import pytest
 
 from raysharded import InputError
 from raysharded.training.batches import Batches, Packer, hold_out
-from raysharded.training.crew import Pass, one_forward_one_backward
 from raysharded.training.examples import Example
+from raysharded.training.pipeline_schedule import Pass, one_forward_one_backward
 
 
 def test_packing_keeps_every_example_whole_and_within_its_limits():

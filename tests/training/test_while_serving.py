@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 
 from raysharded import InputError, RayShardedError, StageError
-from raysharded.stage import orders
-from raysharded.training import crew
+from raysharded.stage import train_commands
+from raysharded.training import pipeline_schedule
 from tests import support
 from tests.support import greedy, load_in_process, oracle_greedy, random_prompt, save_llama
 from tests.training.reference import random_rows, with_adapter
@@ -47,11 +47,11 @@ def load_with_room(folder, spare_bytes, **options):
 def test_generation_goes_on_within_a_pass_and_neither_is_changed(
     tiny, oracle, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(crew, "_SHARED_TURN_SECONDS", 0)
+    monkeypatch.setattr(pipeline_schedule, "_SHARED_TURN_SECONDS", 0)
     prompts, done = [random_prompt(length, length) for length in (70, 5, 30)], threading.Event()
     with load_in_process(tiny, stages=2) as model, ThreadPoolExecutor() as threads:
         alone = model.finetune(ROWS, tmp_path / "alone", **RUN).losses
-        stage, events = model._runtime.pipeline.stages[0], []
+        stage, events = model._runtime.executor.stages[0], []
         run, train = stage.run, stage.train
         stage.run = lambda step: events.append("step") or run(step)
         stage.train = lambda order, carried: events.append(order) or train(order, carried)
@@ -67,7 +67,7 @@ def test_generation_goes_on_within_a_pass_and_neither_is_changed(
             done.set()
     expected = [oracle_greedy(oracle, prompt, 20) for prompt in prompts]
     assert {str(answers) for answers in asking.result()} == {str(expected)}
-    assert ("step", orders.Work(None, 0)) in pairwise(events)
+    assert ("step", train_commands.Work(None, 0)) in pairwise(events)
 
 
 def test_the_pool_makes_room_under_a_stream_and_gets_it_back(long, tmp_path):
@@ -77,7 +77,7 @@ def test_the_pool_makes_room_under_a_stream_and_gets_it_back(long, tmp_path):
         first, pool = next(stream).token_ids, runtime.plan.limits.kv_blocks
 
         def look(_):
-            [stage, _] = runtime.pipeline.stages
+            [stage, _] = runtime.executor.stages
             plans.append((runtime.plan, stage._caches[0].shape[2] // 16))
 
         model.finetune(ROWS, tmp_path, on_step=look, **RUN)
@@ -153,11 +153,11 @@ def test_a_failed_run_leaves_a_model_that_works_and_a_closed_model_ends_a_run(
     with load_in_process(tiny, stages=2) as model:
         expected, [_, last] = (
             model.finetune(ROWS, tmp_path / "a", **RUN).losses,
-            model._runtime.pipeline.stages,
+            model._runtime.executor.stages,
         )
 
         def spoil(_):
-            last._learner._decoder = None
+            last._trainer._decoder = None
 
         with pytest.raises(StageError, match=r"Stage 1 failed.*checkpoint-1 is intact"):
             model.finetune(ROWS, tmp_path / "b", on_step=spoil, save_steps=1, **RUN)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.fallback import TorchKernels, matmul
-from raysharded.kernels.interface import Batch, Cache, Norm
+from raysharded.kernels.interface import AttentionMetadata, Cache, Norm
 from raysharded.kernels.quantized import STRIP, QuantizedWeight, codebook_on
+from raysharded.kernels.reference import TorchKernels, matmul
 from raysharded.kernels.x86.library import compiled, is_wide
 
 # As in the C files.
@@ -72,7 +72,7 @@ class Avx2Kernels(TorchKernels):
         return qkv[:, :heads]
 
     def attention(
-        self, queries: Tensor, cache: Cache, batch: Batch, window: int | None = None
+        self, queries: Tensor, cache: Cache, batch: AttentionMetadata, window: int | None = None
     ) -> Tensor:
         tokens, heads, _ = queries.shape
         if not isinstance(cache, Tensor) or cache.dtype != torch.float32 or tokens > _MAX_ROWS:

@@ -1,0 +1,77 @@
+"""The coordinator's record of one stage's process, and how long it waits for one."""
+
+from __future__ import annotations
+
+import socket
+from contextlib import suppress
+from typing import Any, Literal
+
+import psutil
+import ray
+
+from raysharded.cluster.actor import StageActor
+from raysharded.cluster.placement import Reservation
+from raysharded.engine.executor import WorkerInfo
+from raysharded.stage.model_runner import StageConfig
+
+Task = Literal["start", "load"]
+
+_UNTRIED_SECONDS: dict[Task, float] = {"start": 300, "load": 3600}
+
+
+class WorkerHandle:
+    def __init__(
+        self, pp_rank: int, reservation: Reservation, sharers: int, predecessors: list[int]
+    ) -> None:
+        """`predecessors` are processes that may still hold memory on the same device."""
+        self.pp_rank, self.reservation = pp_rank, reservation
+        # A restarted actor would answer from an empty KV pool, so Ray must never restart one.
+        settings: dict[str, Any] = {"num_cpus": 0, "max_restarts": 0, "enable_task_events": False}
+        actor: Any = ray.remote(**settings | reservation.actor_options(sharers))(StageActor)
+        self.actor = actor.remote(pp_rank, reservation.on_gpu, reservation.forced_gpu, predecessors)
+        self.id: str = self.actor._actor_id.hex()
+        self.worker: WorkerInfo | None = None
+        self.process: psutil.Process | None = None
+        """If it is on this machine."""
+        self.holds: tuple[StageConfig, int] | None = None
+        """What it has loaded, and under which limit."""
+        self.adapters: set[int] = set()
+        self.fault: Literal["lost", "unfit"] | None = None
+        """Lost: dead, silent or broken. Unfit: it answers that it cannot start or load."""
+
+    def set_info(self, worker: WorkerInfo) -> None:
+        self.worker = worker
+        if not self.process and self.reservation.node.host == socket.gethostname():
+            with suppress(psutil.Error):
+                self.process = psutil.Process(worker.pid)
+
+    def __str__(self) -> str:
+        node, worker = self.reservation.node.name, self.worker
+        return (
+            f"process {worker.pid} on {node}, {worker.device}" if worker else f"starting on {node}"
+        )
+
+
+class Deadlines:
+    """Nobody knows how long a start or a layer's load may take, until the first has shown it."""
+
+    def __init__(self, step_seconds: float) -> None:
+        self._step_seconds = step_seconds
+        self._longest: dict[Task, float] = dict.fromkeys(_UNTRIED_SECONDS, 0.0)
+        self._known, self._misses = False, 0
+
+    def seconds(self, task: Task) -> float:
+        if not self._known:
+            return _UNTRIED_SECONDS[task]
+        return (self._step_seconds + 3 * self._longest[task]) * 2 ** min(self._misses, 5)
+
+    def note_time(self, task: Task, seconds: float) -> None:
+        if not self._known:
+            self._longest[task] = max(self._longest[task], seconds)
+
+    def note_miss(self) -> None:
+        """It may only have been slow, so its replacement gets longer."""
+        self._misses += 1
+
+    def note_success(self) -> None:
+        self._known, self._misses = True, 0

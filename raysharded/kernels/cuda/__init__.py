@@ -1,0 +1,54 @@
+"""Triton kernels for 16-bit activations on Ampere and newer GPUs. None waits for the host, so
+a whole step can be captured as a CUDA graph."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from raysharded.kernels.cuda import elementwise, gemv, low_rank, training
+from raysharded.kernels.cuda.attention import paged_attention
+from raysharded.kernels.cuda.dequantize import dequantized_linear, dequantized_linear_backward
+from raysharded.kernels.cuda.matmul import FusedMatmul
+from raysharded.kernels.interface import FUSED_ROWS, AttentionMetadata, Cache, GpuTraits, Routing
+from raysharded.kernels.quantized import QuantizedWeight
+
+
+class TritonKernels:
+    add_low_rank = staticmethod(low_rank.add_low_rank)
+    add_norm = staticmethod(elementwise.add_norm)
+    gated_silu = staticmethod(elementwise.gated_silu)
+    rotate_and_store = staticmethod(elementwise.rotate_and_store)
+    add_norm_backward = staticmethod(training.add_norm_backward)
+    gated_silu_backward = staticmethod(training.gated_silu_backward)
+    rotate = staticmethod(training.rotate)
+    packed_attention = staticmethod(training.packed_attention)
+
+    def __init__(self, device: torch.device, gpu: GpuTraits, slab_bytes: int) -> None:
+        """`slab_bytes` is the most of one matrix to hold dequantized."""
+        self._processors, self._slab_bytes = gpu.processors, slab_bytes
+        self._fused = FusedMatmul(device, gpu)
+
+    def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        x = elementwise.reorder(x, weight.order)
+        tiling = x.is_cuda and gemv.choose(len(x), weight, self._processors)
+        if tiling and (out := gemv.multiply(x, weight, tiling)) is not None:
+            return out
+        if len(x) <= FUSED_ROWS and weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
+            return self._fused(x, weight)
+        return dequantized_linear(x, weight, self._slab_bytes)
+
+    def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, weight)
+
+    def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
+        return dequantized_linear_backward(gradient, weight, self._slab_bytes)
+
+    def routed_linear(self, x: Tensor, stack: QuantizedWeight, routing: Routing) -> Tensor:
+        """For stacks that tile evenly."""
+        return self._fused(elementwise.reorder(x, stack.order, routing.experts), stack, routing)
+
+    def attention(
+        self, queries: Tensor, cache: Cache, batch: AttentionMetadata, window: int | None = None
+    ) -> Tensor:
+        return paged_attention(queries, cache, batch, window, self._processors)

@@ -1,0 +1,196 @@
+"""Paged attention with a running softmax: scores live in registers, one tile at a time."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
+from raysharded.kernels.interface import BLOCK_TOKENS, AttentionMetadata, Cache, unpack_cache
+
+_MAX_SPLITS = 32
+_DECODE_ROWS = 16
+
+
+@triton.jit
+def _halves(rows: tl.tensor, live: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+    """The first and the second half of the head at each of a column of pointers."""
+    lane = tl.arange(0, BLOCK)[None, :]
+    inside = live & (lane < HALF)
+    return tl.load(rows + lane, inside, 0), tl.load(rows + HALF + lane, inside, 0)
+
+
+@triton.jit(do_not_specialize=["first_sequence", "pool_slots", "splits"])
+def _attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    scales: tl.tensor,
+    key_offsets: tl.tensor,
+    key_gains: tl.tensor,
+    key_angles: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    query_starts: tl.tensor,
+    context_lengths: tl.tensor,
+    table_starts: tl.tensor,
+    blocks: tl.tensor,
+    first_sequence: int,
+    pool_slots: int,
+    splits: int,
+    scale: float,
+    QUERY_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    """A row is a (token, query head) pair; the heads that share a KV head share its reads."""
+    await_predecessor()
+    sequence = first_sequence + tl.program_id(2)
+    kv_head, split = tl.program_id(1) // splits, tl.program_id(1) % splits
+    first_token = tl.load(query_starts + sequence)
+    length = tl.load(query_starts + sequence + 1) - first_token
+    context = tl.load(context_lengths + sequence)
+    table = blocks + tl.load(table_starts + sequence)
+    # The last rows see the most keys, so they start first.
+    first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_ROWS
+    if first_row >= length * GROUP:
+        return
+
+    row = first_row + tl.arange(0, BLOCK_ROWS)
+    token, head = row // GROUP, kv_head * GROUP + row % GROUP
+    lane = tl.arange(0, BLOCK_SIZE)[None, :]
+    live = (token < length)[:, None] & (lane < SIZE)
+    q_at = (first_token + token) * QUERY_STRIDE + head * SIZE
+    dtype: tl.constexpr = queries.dtype.element_ty
+    if key_angles is None:
+        q = tl.load(queries + q_at[:, None] + lane, live, 0.0)
+    else:
+        q1, q2 = _halves(queries + q_at[:, None], (token < length)[:, None], SIZE // 2, BLOCK_HALF)
+        offset1, offset2 = _halves(key_offsets + kv_head * SIZE, True, SIZE // 2, BLOCK_HALF)
+        gain1, gain2 = _halves(key_gains, True, SIZE // 2, BLOCK_HALF)
+    position = context - length + token
+
+    seen = tl.minimum(context, context - length + (first_row + BLOCK_ROWS - 1) // GROUP + 1)
+    oldest = 0
+    if WINDOW is not None:
+        oldest = tl.maximum(context - length + first_row // GROUP + 1 - WINDOW, 0) // PAGE * PAGE
+    share = tl.cdiv(tl.cdiv(seen - oldest, splits), BLOCK_KEYS) * BLOCK_KEYS
+    stop = tl.minimum(seen, oldest + (split + 1) * share)
+    first_key, first_value = (
+        kv_head.to(tl.int64) * pool_slots,
+        (KV_HEADS + kv_head).to(tl.int64) * pool_slots,
+    )
+    keys, values = cache + first_key * SIZE, cache + first_value * SIZE
+
+    peak = tl.full((BLOCK_ROWS,), -1e30, tl.float32)
+    total = tl.zeros((BLOCK_ROWS,), tl.float32)
+    weighted = tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32)
+    for start in range(oldest + split * share, stop, BLOCK_KEYS):
+        key = start + tl.arange(0, BLOCK_KEYS)
+        slot = tl.load(table + key // PAGE, key < stop, 0).to(tl.int64) * PAGE + key % PAGE
+        at = slot[:, None] * SIZE + lane
+        written = (key < stop)[:, None] & (lane < SIZE)
+        if key_angles is None:
+            scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0).to(dtype))) * scale
+            if scales is not None:
+                scores *= tl.load(scales + first_key + slot, key < stop, 0.0)[None, :]
+        else:
+            first, stored = slot[:, None] * SIZE, (key < stop)[:, None]
+            step = tl.load(scales + first_key + slot, key < stop, 0.0)[:, None]
+            k1, k2 = _halves(keys + first, stored, SIZE // 2, BLOCK_HALF)
+            cos, sin = _halves(key_angles + first, stored, SIZE // 2, BLOCK_HALF)
+            k1, k2 = k1 * step * gain1 + offset1, k2 * step * gain2 + offset2
+            scores = tl.dot(q1, tl.trans((k1 * cos - k2 * sin).to(dtype)))
+            scores = tl.dot(q2, tl.trans((k2 * cos + k1 * sin).to(dtype)), scores) * scale
+        visible = key[None, :] <= position[:, None]
+        if WINDOW is not None:
+            visible &= key[None, :] > position[:, None] - WINDOW
+        scores = tl.where(visible, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        v = tl.load(values + at, written, 0)
+        if scales is not None:
+            v = (v * tl.load(scales + first_value + slot, key < stop, 0.0)[:, None]).to(dtype)
+        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None])
+        peak = new_peak
+
+    total = tl.where(total == 0, 1.0, total)
+    out_row = ((first_token + token) * KV_HEADS * GROUP + head) * splits + split
+    tl.store(out + out_row[:, None] * SIZE + lane, weighted / total[:, None], live)
+    if log_totals is not None:
+        tl.store(log_totals + out_row, peak + tl.log2(total), token < length)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    splits: int,
+    SIZE: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    await_predecessor()
+    split, lane = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_SIZE)
+    part = tl.program_id(0) * splits + split
+    logs = tl.load(log_totals + part, split < splits, -float("inf"))
+    inside = (split < splits)[:, None] & (lane < SIZE)[None, :]
+    values = tl.load(parts + part[:, None] * SIZE + lane[None, :], inside, 0.0)
+    weights = tl.exp2(logs - tl.max(logs))
+    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + tl.program_id(0) * SIZE + lane, merged, lane < SIZE)
+
+
+def paged_attention(
+    queries: Tensor, cache: Cache, batch: AttentionMetadata, window: int | None, processors: int
+) -> Tensor:
+    _, heads, size = queries.shape
+    codes, scales, pre_rope = unpack_cache(cache)
+    _, kv_heads, pool_slots, _ = codes.shape
+    group, block_size = heads // kv_heads, max(16, triton.next_power_of_2(size))
+    # Two stages of key and value tiles must fit the 99 KB of shared memory in consumer GPUs.
+    block_keys = 64 if block_size <= 128 else 32
+    out = queries.new_empty(queries.shape)
+
+    def launch(
+        grid: tuple[int, int, int], first: int, rows: int, into: Tensor, logs: Tensor | None
+    ) -> None:
+        _attend[grid](
+            *(queries, codes, scales, *(pre_rope or (None, None, None)), into, logs),
+            *(batch.query_starts, batch.context_lengths, batch.table_starts, batch.blocks),
+            *(first, pool_slots, grid[1] // kv_heads, math.log2(math.e) / math.sqrt(size)),
+            *(queries.stride(0), kv_heads, group, size, BLOCK_TOKENS, window),
+            *(rows, block_keys, block_size, max(16, block_size // 2)),
+            num_stages=3,
+            launch_pdl=OVERLAP,
+        )
+
+    if batch.decodes:
+        # Few sequences would leave most of the GPU idle, so their contexts are split.
+        tiles = -(-group // _DECODE_ROWS)
+        splits = min(_MAX_SPLITS, 2 * processors // (batch.decodes * kv_heads * tiles))
+        if splits <= 1:
+            launch((tiles, kv_heads, batch.decodes), 0, _DECODE_ROWS, out, None)
+        else:
+            logs = queries.new_empty(batch.decodes * heads, splits, dtype=torch.float32)
+            parts = logs.new_empty(*logs.shape, size)
+            launch((tiles, kv_heads * splits, batch.decodes), 0, _DECODE_ROWS, parts, logs)
+            _merge[(len(logs),)](
+                parts, logs, out, splits, size, _MAX_SPLITS, block_size, launch_pdl=OVERLAP
+            )
+    if prefills := len(batch.context_lengths) - batch.decodes:
+        rows = 64
+        tiles = -(-batch.longest_query * group // rows)
+        launch((tiles, kv_heads, prefills), batch.decodes, rows, out, None)
+    return out

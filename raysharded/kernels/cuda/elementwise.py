@@ -1,0 +1,197 @@
+"""The small operations between matmuls, each fused into one launch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
+from raysharded.kernels.interface import Cache, Norm, unpack_cache
+
+
+@triton.jit
+def _add_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    normed: tl.tensor,
+    total: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0) * WIDTH + column
+    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    await_predecessor()
+    values = tl.load(x + at, inside, 0.0)
+    if residual is not None:
+        # Rounded before the norm, as it would be at a cut between stages.
+        values += tl.load(residual + at, inside, 0.0)
+        tl.store(total + at, values, inside)
+    wide = values.to(tl.float32)
+    if bias is not None:
+        wide = tl.where(inside, wide - tl.sum(wide) / WIDTH, 0.0)
+    wide = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain
+    if bias is not None:
+        wide += tl.load(bias + column, inside).to(tl.float32)
+    tl.store(normed + at, wide, inside)
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    normed = torch.empty_like(x)
+    total = x if residual is None else torch.empty_like(x)
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 512, 1), 16)
+    _add_norm[(rows,)](
+        x,
+        residual,
+        norm.weight,
+        norm.bias,
+        normed,
+        total,
+        norm.eps,
+        width,
+        block,
+        num_warps=warps,
+        launch_pdl=OVERLAP,
+    )
+    return normed, total
+
+
+@triton.jit
+def _gated_silu(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    await_predecessor()
+    gate = tl.load(gate_up + row * 2 * WIDTH + column, inside).to(tl.float32)
+    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + column, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+
+
+def gated_silu(gate_up: Tensor) -> Tensor:
+    rows, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
+    out = gate_up.new_empty(rows, width)
+    _gated_silu[(rows, -(-width // block))](gate_up, out, width, block, launch_pdl=OVERLAP)
+    return out
+
+
+@triton.jit(do_not_specialize=["pool_slots"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    cache: tl.tensor,
+    scales: tl.tensor,
+    key_offsets: tl.tensor,
+    key_gains: tl.tensor,
+    key_angles: tl.tensor,
+    slots: tl.tensor,
+    gains: tl.tensor,
+    eps: float,
+    pool_slots: int,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    await_predecessor()
+    token = tl.program_id(0)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    lane = tl.arange(0, BLOCK_HALF)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (lane < HALF)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + lane
+    first = tl.load(source, inside, 0.0).to(tl.float32)
+    second = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    slot = tl.load(slots + token)
+
+    is_value = head >= HEADS + KV_HEADS
+    if gains is not None:
+        gain = gains + tl.where(head < HEADS, 0, 2 * HALF) + lane
+        shrink = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
+        first *= tl.where(is_value, 1.0, shrink * tl.load(gain, inside, 0.0))
+        second *= tl.where(is_value, 1.0, shrink * tl.load(gain + HALF, inside, 0.0))
+    c = tl.load(cos + token * HALF + lane, lane < HALF, 0.0)
+    s = tl.load(sin + token * HALF + lane, lane < HALF, 0.0)
+    unrotated = is_value
+    if key_angles is not None:
+        unrotated = head >= HEADS
+        is_key = unrotated & (head < HEADS + KV_HEADS) & (lane < HALF)
+        offset, gain = key_offsets + (head - HEADS) * 2 * HALF + lane, key_gains + 0 * head + lane
+        first = (first - tl.load(offset, is_key, 0.0)) / tl.load(gain, is_key, 1.0)
+        second = (second - tl.load(offset + HALF, is_key, 0.0)) / tl.load(gain + HALF, is_key, 1.0)
+        if tl.program_id(1) == 0 and slot >= 0:
+            angle = key_angles + slot.to(tl.int64) * 2 * HALF + lane
+            tl.store(angle, c, lane < HALF)
+            tl.store(angle + HALF, s, lane < HALF)
+    c, s = tl.where(unrotated, 1.0, c), tl.where(unrotated, 0.0, s)
+    first, second = first * c - second * s, second * c + first * s
+
+    tl.store(source, first, inside & (head < HEADS))
+    tl.store(source + HALF, second, inside & (head < HEADS))
+    place = (head - HEADS).to(tl.int64) * pool_slots + slot
+    is_cached = (head < HEADS + 2 * KV_HEADS) & (tl.where(head >= HEADS, slot, -1) >= 0)
+    if scales is not None:
+        scale = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1)[:, None] / 127 + 1e-30
+        tl.store(scales + place, scale, is_cached)
+        first, second = tl.floor(first / scale + 0.5), tl.floor(second / scale + 0.5)
+    target, cached = cache + place * 2 * HALF + lane, is_cached & (lane < HALF)
+    tl.store(target, first, cached)
+    tl.store(target + HALF, second, cached)
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    angles: tuple[Tensor, Tensor],
+    cache: Cache,
+    slots: Tensor,
+    norm: Norm | None = None,
+) -> Tensor:
+    tokens, all_heads, size = qkv.shape
+    codes, scales, pre_rope = unpack_cache(cache)
+    _, kv_heads, pool_slots, _ = codes.shape
+    heads, half, block_heads = all_heads - 2 * kv_heads, size // 2, 16
+    _rotate_and_store[(tokens, -(-all_heads // block_heads))](
+        *(qkv, *angles, codes, scales, *(pre_rope or (None, None, None)), slots),
+        *((norm.weight, norm.eps) if norm else (None, 0.0)),
+        pool_slots,
+        *(heads, kv_heads, half, block_heads, triton.next_power_of_2(half)),
+        launch_pdl=OVERLAP,
+    )
+    return qkv[:, :heads]
+
+
+@triton.jit
+def _reorder(
+    x: tl.tensor,
+    order: tl.tensor,
+    experts: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    await_predecessor()
+    if experts is not None:
+        order += tl.load(experts + row) * WIDTH
+    source = tl.load(order + column, inside, 0)
+    tl.store(out + row * WIDTH + column, tl.load(x + row * WIDTH + source), inside)
+
+
+def reorder(x: Tensor, order: Tensor | None, experts: Tensor | None = None) -> Tensor:
+    """Put each row in the stored order of a weight, or of its expert's in a stack."""
+    if order is None:
+        return x
+    (rows, width), block = x.shape, 512
+    out = torch.empty_like(x)
+    _reorder[(rows, -(-width // block))](x, order, experts, out, width, block, launch_pdl=OVERLAP)
+    return out

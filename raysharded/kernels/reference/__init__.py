@@ -1,0 +1,85 @@
+"""Plain PyTorch kernels, which run on any device and in any dtype."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm, linear, rms_norm, silu
+
+from raysharded.kernels.interface import AttentionMetadata, Cache, LowRank, Norm, unpack_cache
+from raysharded.kernels.quantized import QuantizedWeight
+from raysharded.kernels.reference import training
+from raysharded.kernels.reference.attention import PagedAttention, rotate_in_place
+from raysharded.kernels.reference.matmul import quantized_linear, quantized_linear_backward
+
+
+class TorchKernels:
+    add_norm_backward = staticmethod(training.add_norm_backward)
+    gated_silu_backward = staticmethod(training.gated_silu_backward)
+    rotate = staticmethod(training.rotate)
+    packed_attention = staticmethod(training.packed_attention)
+
+    def __init__(self) -> None:
+        self._attention: PagedAttention | None = None
+
+    def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        return quantized_linear(x, weight)
+
+    def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return linear(x, weight)
+
+    def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
+        return quantized_linear_backward(gradient, weight)
+
+    def add_low_rank(self, out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
+        shrunk = (update.down.flatten(0, 1) @ x.T).view(*update.down.shape[:2], -1)
+        shrunk.masked_fill_(update.owners[:, None, None] != adapters, 0)
+        pieces = (out.split(update.parts, 1), shrunk.unbind(1), update.up.split(update.parts, 1))
+        for target, source, up in zip(*pieces, strict=True):
+            target.addmm_(source.T, up)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        if norm.bias is None:
+            return rms_norm(total, norm.weight.shape, norm.weight, norm.eps), total
+        return layer_norm(total, norm.weight.shape, *norm), total
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return silu(gate).mul_(up)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        angles: tuple[Tensor, Tensor],
+        cache: Cache,
+        slots: Tensor,
+        norm: Norm | None = None,
+    ) -> Tensor:
+        codes, scales, pre_rope = unpack_cache(cache)
+        kv_heads = codes.shape[1]
+        heads = qkv.shape[1] - 2 * kv_heads
+        turning = qkv[:, : heads + kv_heads]
+        if norm is not None:
+            for part, gain in zip(turning.split([heads, kv_heads], 1), norm.weight, strict=True):
+                part.copy_(rms_norm(part, gain.shape, gain, norm.eps))
+        stored, slots = qkv[:, heads:].transpose(0, 1), slots.long()
+        if pre_rope is not None:
+            turning, stored = qkv[:, :heads], stored.float()
+            stored[:kv_heads].sub_(pre_rope.offsets[:, None]).div_(pre_rope.gains)
+            pre_rope.angles.index_copy_(0, slots, torch.cat(angles, 1).to(pre_rope.angles.dtype))
+        rotate_in_place(turning, *(values[:, None] for values in angles))
+        if scales is not None:
+            scale = stored.abs().amax(-1).float().div_(127).add_(1e-30)
+            scales.flatten(0, 1).index_copy_(1, slots, scale)
+            stored = (stored / scale[..., None]).round_().to(codes.dtype)
+        codes.flatten(0, 1).index_copy_(1, slots, stored)
+        return qkv[:, :heads]
+
+    def attention(
+        self, queries: Tensor, cache: Cache, batch: AttentionMetadata, window: int | None = None
+    ) -> Tensor:
+        # Every layer of a step shares one tiling.
+        if self._attention is None or self._attention.batch is not batch:
+            self._attention = PagedAttention(batch)
+        return self._attention(queries, cache, window)

@@ -1,0 +1,84 @@
+"""The kernels as autograd functions. Each keeps as little as its backward kernel needs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import Function
+
+from raysharded.kernels.interface import Kernels, Norm
+from raysharded.models.linear import Linear
+from raysharded.models.trainable import Dropout, Update
+
+
+class AdaptedLinear(Function):
+    @staticmethod
+    def forward(
+        saved: Any,
+        x: Tensor,
+        linear: Linear,
+        update: Update | None,
+        dropout: Dropout | None,
+        wanted: bool,
+    ) -> Tensor:
+        """An output that is not `wanted` has only its shape."""
+        saved.operands = (linear, update, dropout)
+        out = linear(x, None) if wanted else x.new_empty(1).expand(len(x), linear.spec.outputs)
+        if update is not None:
+            saved.save_for_backward(x, shrunk := update.shrink(x, dropout))
+            if wanted:
+                update.expand_into(out, shrunk)
+        return out
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor) -> Any:
+        linear, update, dropout = saved.operands
+        of_x = linear.backward(gradient)
+        if update is not None:
+            update.backward_into(of_x, gradient, *saved.saved_tensors, dropout)
+        return of_x, None, None, None, None
+
+
+class AddNorm(Function):
+    @staticmethod
+    def forward(
+        saved: Any, x: Tensor, residual: Tensor | None, norm: Norm, kernels: Kernels
+    ) -> tuple[Tensor, Tensor]:
+        normed, total = kernels.add_norm(x, residual, norm)
+        saved.operands = (norm, kernels, residual is not None)
+        saved.set_materialize_grads(False)
+        saved.save_for_backward(total)
+        return normed, total
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor, bypassing: Tensor | None) -> Any:
+        norm, kernels, added = saved.operands
+        of_total = kernels.add_norm_backward(gradient, bypassing, *saved.saved_tensors, norm)
+        return of_total, of_total if added else None, None, None
+
+
+class GatedSilu(Function):
+    @staticmethod
+    def forward(saved: Any, gate_up: Tensor, kernels: Kernels) -> Tensor:
+        saved.kernels = kernels
+        saved.save_for_backward(gate_up)
+        return kernels.gated_silu(gate_up)
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor) -> Any:
+        return saved.kernels.gated_silu_backward(gradient, *saved.saved_tensors), None
+
+
+class Rotate(Function):
+    @staticmethod
+    def forward(
+        saved: Any, qkv: Tensor, angles: tuple[Tensor, Tensor], heads: int, kernels: Kernels
+    ) -> Tensor:
+        saved.operands = (angles, heads, kernels)
+        return kernels.rotate(qkv, angles, heads)
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor) -> Any:
+        (cos, sin), heads, kernels = saved.operands
+        return kernels.rotate(gradient, (cos, -sin), heads), None, None, None

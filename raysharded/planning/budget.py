@@ -1,0 +1,61 @@
+"""The defaults that cost memory, and the order in which they give way to the context."""
+
+from __future__ import annotations
+
+from raysharded.config import LoadOptions
+from raysharded.models.spec import ModelSpec
+from raysharded.planning.footprint import Footprint
+from raysharded.planning.memory import PlanBudget, activations_per_token
+
+USEFUL_CONTEXT = 32768
+"""What an agent needs."""
+ESSENTIAL_CONTEXT = 2048
+SPARE_ADAPTERS = 3
+
+_STEP_TOKENS = {"cuda": (2048, 1024, 512, 256), "cpu": (512, 256)}
+_ACTIVATION_SHARE = 0.02
+_FLAGS = {
+    "spare_adapters": "--max-adapters",
+    "step_sequences": "--max-batch",
+    "step_tokens": "--step-tokens",
+}
+
+
+def useful_context(spec: ModelSpec, options: LoadOptions) -> int:
+    return options.max_context or min(spec.context, USEFUL_CONTEXT)
+
+
+def default_context(roomy: int, frugal: int, useful: int) -> int:
+    """From the longest that fits with the defaults, and without. They give way to reach a useful
+    context or an essential one, but not for a few tokens more."""
+    return useful if frugal >= useful else max(roomy, min(frugal, ESSENTIAL_CONTEXT))
+
+
+def budget_levels(
+    footprint: Footprint, options: LoadOptions, device_kind: str, least_budget: int
+) -> list[PlanBudget]:
+    """From roomy to frugal. What the options state holds on every level."""
+
+    def level(tokens: int, batch: int, slab_mib: int, adapters: int) -> PlanBudget:
+        batch = options.max_batch or batch
+        tokens = options.step_tokens or max(tokens, batch)
+        adapters = adapters if options.max_adapters is None else options.max_adapters
+        return PlanBudget(
+            tokens, min(batch, tokens), slab_mib * 2**20, adapters, options.max_lora_rank
+        )
+
+    # Long steps prefill faster, but should not crowd out the KV pool.
+    affordable = _ACTIVATION_SHARE * least_budget / activations_per_token(footprint)
+    choices = _STEP_TOKENS[device_kind]
+    tokens = next((count for count in choices if count <= affordable), choices[-1])
+    return [
+        level(tokens, 64, 128, SPARE_ADAPTERS),
+        level(tokens, 64, 128, 0),
+        level(tokens, 16, 128, 0),
+        level(choices[-1], 16, 32, 0),
+    ]
+
+
+def flags_for(chosen: PlanBudget, defaults: PlanBudget) -> list[str]:
+    changed = (name for name in _FLAGS if getattr(chosen, name) != getattr(defaults, name))
+    return [f"{_FLAGS[name]} {getattr(chosen, name)}" for name in changed]

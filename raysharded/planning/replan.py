@@ -1,0 +1,52 @@
+"""The plan for a pipeline that takes another's place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from raysharded.config import LoadOptions
+from raysharded.errors import InputError
+from raysharded.planning.plan import Plan
+from raysharded.stage.device import DeviceInfo
+
+
+def plan_successor(
+    first: Plan,
+    last: Plan,
+    options: LoadOptions,
+    holds_adapters: Callable[[Plan], bool],
+    plan_anew: Callable[[LoadOptions, list[DeviceInfo]], Plan],
+    devices: dict[int, DeviceInfo],
+) -> Plan:
+    """`devices` is by the stage's place in the `first` plan, whose budget goes with it.
+
+    An earlier plan is best, since the stages that survive then keep their weights. A new one keeps
+    the dtype, so that answers go on as they began, and the context if it can.
+    """
+    budgets = options.gpu_memory and tuple(options.gpu_memory[pp_rank] for pp_rank in devices)
+    dtype, listed = str(first.dtype).removeprefix("torch."), list(devices.values())
+    options = options.model_copy(update={"gpu_memory": budgets, "dtype": dtype})
+    for earlier in (first, last):
+        if (moved := earlier.moved_to(listed, options)) and holds_adapters(moved):
+            return moved
+    try:
+        return plan_anew(options.model_copy(update={"max_context": first.limits.context}), listed)
+    except InputError:
+        if options.max_context:
+            raise
+    return plan_anew(options, listed)
+
+
+def hindering(
+    devices: dict[int, DeviceInfo], plan_on: Callable[[dict[int, DeviceInfo]], Plan]
+) -> list[int]:
+    """Of devices that have no plan, the weakest, if the others have one without them."""
+    order = sorted(devices, key=lambda p: (devices[p].has_bfloat16, devices[p].available_bytes))
+    for count in range(1, len(order)):
+        with suppress(InputError):
+            plan_on(
+                {pp_rank: devices[pp_rank] for pp_rank in devices if pp_rank not in order[:count]}
+            )
+            return order[:count]
+    return []

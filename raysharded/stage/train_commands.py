@@ -1,0 +1,100 @@
+"""What a training run tells a stage, and what the stage answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from raysharded.models.trainable import Kind, Matrices, Target
+from raysharded.protocol import StepStats
+
+NO_TARGET = -1
+
+
+class MicroBatch(NamedTuple):
+    """Whole examples, end to end."""
+
+    token_ids: np.ndarray
+    targets: np.ndarray
+    """Per token: the next one if it counts in the loss, else `NO_TARGET`."""
+    lengths: list[int]
+    noise: np.ndarray | None
+    """int32 per token, if there is dropout."""
+
+
+@dataclass(frozen=True)
+class Begin:
+    targets: dict[str, Target]
+    dropout: float
+
+
+@dataclass(frozen=True)
+class Forward:
+    """The last stage goes on to the loss, and straight back."""
+
+    index: int
+    batch: MicroBatch
+    weight: float | None
+    """Of each token's loss in the gradient. With None there is no backward pass."""
+
+
+@dataclass(frozen=True)
+class Backward:
+    index: int
+
+
+@dataclass(frozen=True)
+class Work:
+    """Start a pass, or without one go on with the last. Between layers, once `seconds` have gone
+    by, the stage breaks off so that generation gets its turn."""
+
+    start: Forward | Backward | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Answered with the gradient's squared norm."""
+
+
+@dataclass(frozen=True)
+class Optimize:
+    count: int
+    lr: float
+    weight_decay: float
+    factor: float
+
+
+@dataclass(frozen=True)
+class Discard:
+    """Forget the gradients, and the passes under way."""
+
+
+@dataclass(frozen=True)
+class Read:
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Write:
+    kind: Kind
+    matrices: Matrices
+
+
+@dataclass(frozen=True)
+class End:
+    pass
+
+
+TrainCommand = Begin | Work | Measure | Optimize | Discard | Read | Write | End
+
+
+class Progress(NamedTuple):
+    """The answer to `Work`."""
+
+    finished: bool
+    loss: float
+    """Summed over the targets, from the last stage."""
+    stats: StepStats

@@ -1,0 +1,138 @@
+"""Drive the stages through a batch: one forward, one backward."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, NamedTuple
+
+from raysharded.engine.core import Engine
+from raysharded.engine.executor import Executor
+from raysharded.errors import RayShardedError
+from raysharded.models.trainable import Kind, Matrices
+from raysharded.planning.plan import Plan
+from raysharded.stage import train_commands
+
+# How long a stage trains before it looks at its queue: while there are requests, and otherwise.
+_SHARED_TURN_SECONDS, _TURN_SECONDS = 0.03, 1.0
+
+
+class StoppedError(RayShardedError):
+    def __init__(self, message: str = "The run was stopped, or its model closed.") -> None:
+        super().__init__(message)
+
+
+class Pass(NamedTuple):
+    backward: bool
+    micro_batch: int
+
+
+def one_forward_one_backward(stage: int, stages: int, count: int) -> list[Pass]:
+    """A stage's passes over `count` micro-batches. The last one's forward passes go back too."""
+    forwards = [Pass(False, index) for index in range(count)]
+    ahead = stages - 1 - stage
+    if not ahead:
+        return forwards
+    passes = forwards[:ahead]
+    for index in range(count):
+        passes += [*forwards[index + ahead : index + ahead + 1], Pass(True, index)]
+    return passes
+
+
+class PipelineSchedule:
+    """A pass is sent only once its input exists and its stage is free. Stages take calls in
+    order, so one that waited there would hold up generation."""
+
+    def __init__(
+        self, executor: Executor, engine: Engine, plan: Plan, stop: threading.Event
+    ) -> None:
+        self._executor, self._engine, self._stop = executor, engine, stop
+        self._linears = plan.linears_by_stage()
+        self._stages = len(plan.stages)
+
+    def run(self, batches: list[train_commands.MicroBatch], weight: float | None) -> float:
+        """The sum of the targets' losses. With a `weight`, each adds that much of its gradient."""
+        stages, forwards = self._stages, [Pass(False, index) for index in range(len(batches))]
+        queues = [
+            deque(forwards if weight is None else one_forward_one_backward(s, stages, len(batches)))
+            for s in range(stages)
+        ]
+        inputs: dict[tuple[int, Pass], Any] = {(0, each): None for each in forwards}
+        working: dict[int, tuple[Future[train_commands.Progress], Any]] = {}
+        losses = []
+        while any(queues):
+            if self._stop.is_set():
+                raise StoppedError
+            for stage, queue in enumerate(queues):
+                if queue and (stage, queue[0]) in inputs:
+                    backward, index = queue[0]
+                    start = (
+                        train_commands.Backward(index)
+                        if backward
+                        else train_commands.Forward(index, batches[index], weight)
+                    )
+                    working[stage] = self._work(stage, start, inputs.pop((stage, queue[0])))
+            self._wait(answer for answer, _ in working.values())
+            for stage in [stage for stage, (answer, _) in working.items() if answer.done()]:
+                answer, passed_on = working.pop(stage)
+                finished, loss, stats = answer.result()
+                self._engine.record_stats(stage, stats)
+                if not finished:
+                    working[stage] = self._work(stage, None, None)
+                    continue
+                losses.append(loss)
+                backward, index = queues[stage].popleft()
+                backward = backward or stage == stages - 1
+                if not backward or (stage and weight is not None):
+                    inputs[stage + (-1 if backward else 1), Pass(backward, index)] = passed_on
+        return sum(losses)
+
+    def gradient_norm(self) -> float:
+        return math.sqrt(sum(self.tell(train_commands.Measure())))
+
+    def read(self, kind: Kind) -> Matrices:
+        return {
+            name: pair
+            for share in self.tell(train_commands.Read(kind))
+            for name, pair in share.items()
+        }
+
+    def write(self, kind: Kind, matrices: Matrices) -> None:
+        shares = ({n: matrices[n] for n in names if n in matrices} for names in self._linears)
+        self._ask([train_commands.Write(kind, share) for share in shares])
+
+    def tell(self, command: train_commands.TrainCommand) -> list[Any]:
+        """Every stage's answer."""
+        return self._ask([command] * self._stages)
+
+    def _ask(self, each: list[train_commands.TrainCommand]) -> list[Any]:
+        answers = [self._send(stage, command, None)[0] for stage, command in enumerate(each)]
+        for answer in answers:
+            self._wait([answer])
+        return [answer.result() for answer in answers]
+
+    def _work(
+        self,
+        stage: int,
+        start: train_commands.Forward | train_commands.Backward | None,
+        carried: Any,
+    ) -> tuple[Future[train_commands.Progress], Any]:
+        seconds = _SHARED_TURN_SECONDS if self._engine.busy else _TURN_SECONDS
+        return self._send(stage, train_commands.Work(start, seconds), carried)
+
+    def _send(
+        self, stage: int, command: train_commands.TrainCommand, carried: Any
+    ) -> tuple[Future[Any], Any]:
+        self._executor.check()
+        self._engine.check()
+        return self._executor.train(stage, command, carried)
+
+    def _wait(self, answers: Iterable[Future[Any]]) -> None:
+        """For any of them. It is the engine that notices a silent stage, or a closed model."""
+        pending = list(answers)
+        while not wait(pending, _TURN_SECONDS, FIRST_COMPLETED).done:
+            self._executor.check()
+            self._engine.check()
