@@ -135,7 +135,7 @@ class Launcher:
             executor, plan = self._assemble(workers)
             if on_hop:
                 hops = cast("RayExecutor", executor)
-                on_hop(hops.time_hop(self.checkpoint.spec.hidden * plan.dtype.itemsize))
+                on_hop(hops.time_hop(self.checkpoint.spec.hidden_size * plan.dtype.itemsize))
             return plan
 
     def start(self, in_process: bool = False, on_progress: OnProgress | None = None) -> Runtime:
@@ -295,7 +295,7 @@ class Launcher:
 
     def _stage_count(self, gpus: int) -> int:
         options = self.options
-        return options.stage_count(min(gpus, self.checkpoint.spec.layers * options.copies))
+        return options.stage_count(min(gpus, self.checkpoint.spec.max_stages * options.copies))
 
     def _local_placement(self) -> tuple[int, list[int]]:
         visible = torch.cuda.device_count()
@@ -330,6 +330,8 @@ def _log_left_out(names: list[str]) -> None:
 
 def _log_plan(plan: Plan, worker_infos: list[WorkerInfo], options: LoadOptions) -> None:
     log.info("%s", plan.headline)
+    if summary := plan.footprint.spec.model.summary:
+        log.info("%s", summary)
     if options.random_weights:
         log.info("The weights are random, so what the model says means nothing.")
     apart = len({worker.node for worker in worker_infos}) > 1

@@ -1,14 +1,17 @@
-"""What travels down the pipeline and what comes back. A stage remembers nothing but its KV pool,
-so a step says everything that is needed to run it."""
+"""The messages between the engine and the stages, and their one encoding on every route.
+
+Whatever a stage holds is a cache of the coordinator's tokens, so recovery is a replay.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+import struct
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
-
-from raysharded.kernels.interface import blocks_for
+from msgspec.structs import replace
 
 
 class Penalties(NamedTuple):
@@ -50,71 +53,10 @@ class Score(NamedTuple):
 
 
 class StepStats(NamedTuple):
-    """A stage's account of one step."""
+    """What one step cost one stage."""
 
     seconds: float
     memory_bytes: int
-
-
-@dataclass
-class SchedulerOutput:
-    """The next tokens of some sequences; those with a single token come first."""
-
-    token_ids: np.ndarray
-    """Of all sequences, end to end."""
-    spans: np.ndarray
-    """Rows, per sequence: position of its first token here, tokens here, length of its prompt."""
-    blocks: np.ndarray
-    """Block tables, end to end, each just long enough."""
-    sampling: list[SamplingMetadata] = field(default_factory=list)
-    logits_for: list[int] = field(default_factory=list)
-    """Sequences for whose every token the logits are wanted."""
-    scores: list[Score] = field(default_factory=list)
-    adapters: np.ndarray | None = None
-    """Per sequence: its adapter, or 0. None if no sequence has one."""
-    hidden: np.ndarray | None = None
-    """The previous stage's output, as bytes."""
-    stats: tuple[StepStats, ...] = ()
-    """Of the stages so far."""
-    follows: int = 0
-    """Unless 0, the tokens are being drawn this many steps earlier, and `token_ids` are the
-    indices of those draws."""
-
-    @classmethod
-    def empty(cls) -> SchedulerOutput:
-        """Computes nothing; coming back, it shows that every stage is alive."""
-        return cls(np.empty(0, np.int32), np.empty((3, 0), np.int32), np.empty(0, np.int32))
-
-    def given(self, drawn: list[int]) -> SchedulerOutput:
-        """With the tokens of the step that it follows. `NOT_FINITE` ends a request anyway."""
-        token_ids = np.array([max(drawn[draw], 0) for draw in self.token_ids.tolist()], np.int32)
-        return replace(self, token_ids=token_ids, follows=0)
-
-    def sampled_rows(self) -> list[int]:
-        """Per draw: the token whose logits it takes."""
-        ends = self.spans[1].cumsum().tolist()
-        return [ends[draw.sequence] - 1 - draw.back for draw in self.sampling]
-
-    def token_by_token(self) -> SchedulerOutput:
-        """The same work shaped as a decode step, with each token a sequence of its own."""
-        starts, lengths, prompt_lengths = self.spans
-        if len(self.token_ids) == len(lengths):
-            return self
-        owner, ends = np.arange(len(lengths)).repeat(lengths), lengths.cumsum()
-        positions = np.arange(len(owner)) + (starts + lengths - ends)[owner]
-        sizes = blocks_for(starts + lengths)
-        firsts = (sizes.cumsum() - sizes)[owner]
-        stops = firsts + blocks_for(positions + 1)
-        return replace(
-            self,
-            spans=np.stack((positions, np.ones_like(positions), prompt_lengths[owner])),
-            blocks=np.concatenate([self.blocks[a:b] for a, b in zip(firsts, stops, strict=True)]),
-            sampling=[
-                draw._replace(sequence=row, back=0)
-                for draw, row in zip(self.sampling, self.sampled_rows(), strict=True)
-            ],
-            adapters=None if self.adapters is None else self.adapters[owner],
-        )
 
 
 @dataclass(frozen=True)
@@ -129,13 +71,120 @@ NOT_FINITE = -1
 """In place of a token whose logits held NaN or infinity."""
 
 
-@dataclass
-class ModelOutput:
-    tokens: list[int]
-    """One per draw."""
-    logprobs: dict[int, Logprob]
-    """By index of the draw."""
-    logits: list[np.ndarray] = field(default_factory=list)
-    """One per entry of `logits_for`."""
-    scores: list[list[Logprob]] = field(default_factory=list)
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class SchedulerOutput(_Message):
+    """The next tokens of some sequences; those with a single token come first."""
+
+    token_ids: np.ndarray
+    """Of all sequences, end to end."""
+    spans: np.ndarray
+    """Rows, per sequence: position of its first token here, tokens here, length of its prompt."""
+    blocks: np.ndarray | None = None
+    """Block tables of the full pool, end to end, each just long enough."""
+    window_blocks: np.ndarray | None = None
+    """The same for the window pool. Each table starts at the first block that its tokens see."""
+    rows: list[int] = []
+    """Per sequence: its row in each stage's `RequestTable`, the same for as long as it runs."""
+    state_copies: list[tuple[int, int]] = []
+    """Recurrent states to copy from row to row, in this order, before anything else."""
+    freed: list[int] = []
+    """Rows whose requests have ended or were preempted. They are cleared after the copies."""
+    sampling: list[SamplingMetadata] = []
+    logits_for: list[int] = []
+    """Sequences for whose every token the logits are wanted."""
+    scores: list[Score] = []
+    adapters: np.ndarray | None = None
+    """Per sequence: its adapter, or 0. None if no sequence has one."""
+    hidden: np.ndarray | None = None
+    """The previous stage's output, as bytes."""
     stats: tuple[StepStats, ...] = ()
+    """Of the stages so far."""
+    follows: int = 0
+    """Unless 0, the tokens are being sampled this many steps earlier, and `token_ids` are indices
+    into that step's `sampling`."""
+
+    @classmethod
+    def empty(cls) -> SchedulerOutput:
+        """Computes nothing; coming back, it shows that every stage is alive."""
+        return cls(np.empty(0, np.int32), np.empty((3, 0), np.int32))
+
+    def given(self, sampled: list[int]) -> SchedulerOutput:
+        """With the tokens of the step that it follows. `NOT_FINITE` ends a request anyway."""
+        token_ids = np.array([max(sampled[i], 0) for i in self.token_ids.tolist()], np.int32)
+        return replace(self, token_ids=token_ids, follows=0)
+
+    def sampled_rows(self) -> list[int]:
+        """Per entry of `sampling`: the token whose logits it takes."""
+        ends = self.spans[1].cumsum().tolist()
+        return [ends[each.sequence] - 1 - each.back for each in self.sampling]
+
+
+class ModelOutput(_Message):
+    tokens: list[int]
+    """One per entry of `sampling`."""
+    logprobs: dict[int, Logprob]
+    """By index into `sampling`."""
+    logits: list[np.ndarray] = []
+    """One per entry of `logits_for`."""
+    scores: list[list[Logprob]] = []
+    stats: tuple[StepStats, ...] = ()
+
+
+class SampledTokens(_Message):
+    """From the last stage to the first: a step's tokens, or none if it failed."""
+
+    tokens: list[int]
+
+
+class Failure(_Message):
+    """An error, which passes down the stages in place of its step."""
+
+    kind: str
+    text: str
+    stage: int | None = None
+
+
+class Ping(_Message):
+    """A stage returns it to the coordinator."""
+
+
+class Echo(_Message):
+    """It goes round the stages, and from the last to the first as a ping."""
+
+    ballast: bytes
+
+
+class Closed(_Message):
+    """The executor has been given up."""
+
+
+Message = SchedulerOutput | ModelOutput | SampledTokens | Failure | Ping | Echo | Closed
+
+_DTYPES = [np.dtype(each) for each in (np.int32, np.uint8, np.float32, np.int64)]
+# The number of dimensions, the first and the last. No array has more than two.
+_ARRAY_HEADER = struct.Struct("<QQQ")
+
+
+def _encode_array(array: np.ndarray) -> msgspec.msgpack.Ext:
+    header = _ARRAY_HEADER.pack(array.ndim, array.shape[0], array.shape[-1])
+    return msgspec.msgpack.Ext(_DTYPES.index(array.dtype), header + array.tobytes())
+
+
+def _decode_array(code: int, data: memoryview) -> np.ndarray:
+    ndim, *shape = _ARRAY_HEADER.unpack_from(data)
+    return np.frombuffer(data, _DTYPES[code], offset=_ARRAY_HEADER.size).reshape(shape[:ndim])
+
+
+_DECODER: Any = msgspec.msgpack.Decoder(tuple[int, Message], ext_hook=_decode_array)
+
+
+def encode(number: int, message: Message) -> bytes:
+    """`number` is the step's. Both ends run the same release."""
+    return msgspec.msgpack.encode((number, message), enc_hook=_encode_array)
+
+
+def decode(data: bytes) -> tuple[int, Message]:
+    return _DECODER.decode(data)

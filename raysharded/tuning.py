@@ -15,9 +15,9 @@ from typing import Self
 
 from raysharded.config import NamedAdapter
 from raysharded.engine.executor import ActivePlan, Handover, PipelineDownError
+from raysharded.engine.kv_cache_manager import KVCacheManager
 from raysharded.errors import InputError, RayShardedError, StageError
-from raysharded.kernels.interface import BLOCK_TOKENS
-from raysharded.planning.plan import Plan
+from raysharded.planning.plan import Plan, describe_pools
 from raysharded.planning.training import make_room
 from raysharded.runtime import Runtime
 from raysharded.stage import train_commands
@@ -205,10 +205,9 @@ class Tuning:
         self, active: ActivePlan, plan: Plan, pipeline_schedule: PipelineSchedule
     ) -> Iterator[None]:
         engine, limits = self._runtime.engine, plan.limits
-        if limits.kv_blocks != active.plan.limits.kv_blocks:
-            tokens = limits.kv_blocks * BLOCK_TOKENS
-            log.info("While it trains, the KV pool holds %d tokens.", tokens)
-            if tokens < limits.context:
+        if limits.pools != active.plan.limits.pools:
+            log.info("While it trains, the cache is smaller: %s.", describe_pools(limits.pools))
+            if tokens := KVCacheManager(limits, 1, False).room_if_short(limits.context):
                 log.warning("Until training ends, requests of over %d tokens fail.", tokens)
                 self._wait_until(engine.when_live_have_ended().done)
         try:

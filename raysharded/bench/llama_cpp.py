@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from raysharded.bench.llama_shape import LlamaShape, llama_shape
 from raysharded.errors import InputError, RayShardedError
 from raysharded.models.spec import ModelSpec
 from raysharded.stage.device import usable_cores
@@ -22,14 +23,15 @@ _BLOCK_BYTES = {"Q4_0": 18, "Q8_0": 34}  # A float16 scale, and 32 codes.
 class LlamaCpp:
     name = "llama.cpp Q4_0"
 
-    def __init__(self, spec: ModelSpec, folder: str) -> None:
+    def __init__(self, model: ModelSpec, folder: str) -> None:
         if not (shutil.which(_PROGRAM) and find_spec("gguf")):
             raise InputError(f"it needs {_PROGRAM} on the PATH, and the gguf package")
-        if spec.mixture or spec.family.parallel or spec.hidden % 32 or spec.intermediate % 32:
+        spec = llama_shape(model)
+        if spec is None or spec.hidden_size % 32 or spec.intermediate % 32:
             raise InputError("it is given only Llama's layers, with widths in multiples of 32")
         self._file = Path(folder, "random.gguf")
         self.weight_bytes = _write_random_model(spec, self._file)
-        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * 2
+        self.kv_token_bytes = 2 * spec.num_layers * spec.kv_heads * spec.head_dim * 2
 
     def time_prefill(self, prompt: list[int]) -> float:
         return self._run(1, len(prompt), 1)["t_pp"]
@@ -51,7 +53,7 @@ class LlamaCpp:
         raise RayShardedError(f"{_PROGRAM} gave no result: {last_words}")
 
 
-def _write_random_model(spec: ModelSpec, file: Path) -> int:
+def _write_random_model(spec: LlamaShape, file: Path) -> int:
     """The bytes of its weights. The embedding is the head too, and is in 8 bits."""
     import gguf
 
@@ -59,10 +61,10 @@ def _write_random_model(spec: ModelSpec, file: Path) -> int:
     writer.add_tokenizer_model("no_vocab")
     writer.add_layer_norm_rms_eps(spec.norm_eps)
     for key, value in {
-        "vocab_size": spec.vocabulary,
+        "vocab_size": spec.vocab_size,
         "context_length": spec.longest_context,
-        "block_count": spec.layers,
-        "embedding_length": spec.hidden,
+        "block_count": spec.num_layers,
+        "embedding_length": spec.hidden_size,
         "feed_forward_length": spec.intermediate,
         "attention.head_count": spec.heads,
         "attention.head_count_kv": spec.kv_heads,
@@ -78,17 +80,17 @@ def _write_random_model(spec: ModelSpec, file: Path) -> int:
         writer.add_tensor(f"{name}.weight", rows, raw_dtype=gguf.GGMLQuantizationType[kind])
         return rows.nbytes
 
-    hidden, inner, gain = spec.hidden, spec.intermediate, np.ones(spec.hidden, np.float32)
+    hidden, inner, gain = spec.hidden_size, spec.intermediate, np.ones(spec.hidden_size, np.float32)
     mixed, shared = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     shapes = {"attn_q": (mixed, hidden), "attn_k": (shared, hidden), "attn_v": (shared, hidden)}
     shapes |= {"attn_output": (hidden, mixed), "ffn_down": (hidden, inner)}
     shapes |= {"ffn_gate": (inner, hidden), "ffn_up": (inner, hidden)}
-    for layer in range(spec.layers):
+    for layer in range(spec.num_layers):
         total += sum(add(f"blk.{layer}.{name}", *shape) for name, shape in shapes.items())
         for norm in ("attn_norm", "ffn_norm"):
             writer.add_tensor(f"blk.{layer}.{norm}.weight", gain)
     writer.add_tensor("output_norm.weight", gain)
-    total += add("token_embd", spec.vocabulary, hidden, "Q8_0")
+    total += add("token_embd", spec.vocab_size, hidden, "Q8_0")
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -18,6 +18,7 @@ from raysharded.config import Method
 from raysharded.kernels.cuda import TritonKernels
 from raysharded.kernels.interface import GpuTraits
 from raysharded.kernels.quantized import QuantizedWeight
+from raysharded.layers.weights import LinearSpec
 from raysharded.models.spec import ModelSpec
 
 _DTYPE = torch.bfloat16
@@ -36,8 +37,8 @@ def race(
     spec: ModelSpec, rows: list[int], device: torch.device, bandwidth: float, peers: bool
 ) -> Iterator[Row]:
     """A row's tokens per second are through one layer's matmuls, with one expert."""
-    layer = spec.layer_specs[0]
-    shapes = [(each.outputs, each.inputs) for each in (layer.qkv, layer.out, *layer.mlps[0])]
+    layer = (each for each in spec.weights_by_place[0] if isinstance(each, LinearSpec))
+    shapes = [(each.outputs, each.inputs) for each in layer if each.quantizable]
     even = all(inputs % static_decoder.GROUP == 0 for _, inputs in shapes)
     for name, make, multiply in (*_ours(device), *(_peers(device, even) if peers else ())):
         weights, sizes = map(list, zip(*(make(*shape) for shape in shapes), strict=True))

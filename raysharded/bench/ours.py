@@ -10,7 +10,7 @@ from itertools import cycle
 from raysharded.config import Sampling
 from raysharded.engine import streams
 from raysharded.errors import InputError
-from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS
 from raysharded.runtime import Runtime
 
 
@@ -22,8 +22,8 @@ class Ours:
         where = "in-process" if in_process else "Ray"
         self.name = f"raysharded {plan.storage.method}, {len(plan.stages)} {where} stage(s)"
         self.weight_bytes = sum(stage.step_read_bytes for stage in plan.stages)
-        pool_tokens = plan.limits.kv_blocks * BLOCK_TOKENS
-        self.kv_token_bytes = sum(stage.kv_bytes for stage in plan.stages) // max(pool_tokens, 1)
+        costs = [stage.pool_costs for stage in plan.stages]
+        self.kv_token_bytes = sum(each.full + each.window for each in costs) // BLOCK_TOKENS
 
     def time_prefill(self, prompt: list[int]) -> float:
         starter = self._runtime.starter(
@@ -59,7 +59,9 @@ class Ours:
         length = len(prompts[0]) + head_start + new_tokens
         if length > plan.limits.context:
             raise InputError(f"it needs a context of {length} tokens")
-        if batch * (blocks_for(length) + 1) > plan.limits.kv_blocks:
+        one = plan.sizer.for_one_request(length + BLOCK_TOKENS)
+        one = one._replace(states=min(one.states, 1))
+        if any(batch * need > size for need, size in zip(one, plan.limits.pools, strict=True)):
             raise InputError(f"it needs a KV pool of {batch * length} tokens; see --kv-memory")
         if batch > plan.limits.step_sequences * len(plan.stages):
             raise InputError("it needs a larger --max-batch")

@@ -10,7 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, DynamicCache
 
 from raysharded.checkpoint.checkpoint import Checkpoint
-from raysharded.checkpoint.model_config import transformers_config
+from raysharded.models.config import transformers_config
+from raysharded.planning.footprint import routed_share
 
 
 class Transformers:
@@ -22,13 +23,12 @@ class Transformers:
         self.name, self._device = name, device
         self._model = load(checkpoint, device, dtype, nf4).eval()
         spec = checkpoint.spec
-        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * dtype.itemsize
-        read = [
-            *self._model.get_submodule(spec.family.layer).parameters(),
-            self._model.lm_head.weight,
-        ]
+        self.kv_token_bytes = sum(
+            2 * cache.num_kv_heads * cache.head_dim * dtype.itemsize for cache in spec.paged_caches
+        )
+        read = [*_layers(self._model).parameters(), self._model.get_output_embeddings().weight]
         states = [state for weight in read if (state := getattr(weight, "quant_state", None))]
-        routed = spec.mixture.chosen / spec.mixture.experts if spec.mixture else 1
+        routed = min(map(routed_share, spec.linears()))
         tensors = (*read, *(state.absmax for state in states))
         self.weight_bytes = round(sum(t.nbytes * (routed if t.dim() == 3 else 1) for t in tensors))
 
@@ -71,9 +71,14 @@ def load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, nf4: 
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     if nf4:
-        _quantize_in_place(model.get_submodule(checkpoint.spec.family.layer), device, dtype)
+        _quantize_in_place(_layers(model), device, dtype)
         model.is_loaded_in_4bit = True  # peft goes by this.
     return model
+
+
+def _layers(model: torch.nn.Module) -> torch.nn.Module:
+    lists = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
 
 
 def _is_ordinary(checkpoint: Checkpoint) -> bool:

@@ -81,7 +81,7 @@ class ServingBench:
 
     def _tokens(self, count: int) -> list[int]:
         """New each time, so that the prefix cache helps only where it is meant to."""
-        return self._chance.integers(self._spec.vocabulary, size=count).tolist()
+        return self._chance.integers(self._spec.vocab_size, size=count).tolist()
 
     def _throughput(self, generate: Generate) -> float:
         work = self._work
@@ -145,11 +145,7 @@ def _seconds(generate: Generate, prompts: list[list[int]], new_tokens: int) -> f
 
 def _save_random_adapter(spec: ModelSpec, rank: int, folder: Path) -> None:
     """On every linear of the layers, but for experts and routers."""
-    linears = [
-        linear
-        for layer in spec.layer_specs
-        for linear in ((layer.qkv, layer.out) if layer.router else layer.linears)
-    ]
+    linears = [x for x in spec.linears() if x.lora == "train" and spec.lm_head not in x.names]
     names, shapes = [name for linear in linears for name in linear.names], spec.matrix_shapes()
     tensors = {
         f"base_model.model.{name}.lora_{side}.weight": torch.randn(shape).mul_(0.01).half()

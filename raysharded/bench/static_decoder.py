@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
+from raysharded.bench.llama_shape import llama_shape
 from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
 
@@ -67,21 +68,30 @@ class StaticDecoder:
 
     name = "PyTorch int4, compiled, CUDA graphs"
 
-    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        mixed = spec.heads * spec.head_dim
-        shapes = [(spec.layer_specs[0].qkv.outputs, spec.hidden), (spec.hidden, mixed)]
-        shapes += [(2 * spec.intermediate, spec.hidden), (spec.hidden, spec.intermediate)]
-        if spec.mixture or spec.family.parallel or any(inputs % GROUP for _, inputs in shapes):
-            raise InputError(f"it has only Llama's layers, with widths in multiples of {GROUP}")
+    def __init__(self, model: ModelSpec, device: torch.device) -> None:
+        refusal = InputError(f"it has only Llama's layers, with widths in multiples of {GROUP}")
+        if (spec := llama_shape(model)) is None:
+            raise refusal
+        mixed, keys, hidden = (
+            spec.heads * spec.head_dim,
+            spec.kv_heads * spec.head_dim,
+            spec.hidden_size,
+        )
+        shapes = [(mixed + 2 * keys, hidden), (hidden, mixed)]
+        shapes += [(2 * spec.intermediate, hidden), (hidden, spec.intermediate)]
+        if any(inputs % GROUP for _, inputs in shapes):
+            raise refusal
         self._spec, self._device = spec, device
         self._layers = [
-            [TorchInt4.random(*shape, device) for shape in shapes] for _ in range(spec.layers)
+            [TorchInt4.random(*shape, device) for shape in shapes] for _ in range(spec.num_layers)
         ]
-        self._gain = self._random(spec.hidden).fill_(1)
-        self._head = self._random(spec.vocabulary, spec.hidden).mul_(spec.hidden**-0.5)
+        self._gain = self._random(spec.hidden_size).fill_(1)
+        self._head = self._random(spec.vocab_size, spec.hidden_size).mul_(spec.hidden_size**-0.5)
         self._compiled = torch.compile(_layer, fullgraph=True, dynamic=False)
-        self.weight_bytes = self._head.nbytes + spec.layers * sum(w.nbytes for w in self._layers[0])
-        self.kv_token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * _DTYPE.itemsize
+        self.weight_bytes = self._head.nbytes + spec.num_layers * sum(
+            w.nbytes for w in self._layers[0]
+        )
+        self.kv_token_bytes = 2 * spec.num_layers * spec.kv_heads * spec.head_dim * _DTYPE.itemsize
 
     @torch.no_grad()
     def time_prefill(self, prompt: list[int]) -> float:

@@ -47,7 +47,7 @@ class Suite:
         launcher = Launcher(self._options)
         launcher.preflight().read([0] * workload.prompt_tokens, room=workload.new_tokens)
         device = self._peer_device
-        bandwidth, vocabulary = copy_bandwidth(device), launcher.checkpoint.spec.vocabulary
+        bandwidth, vocabulary = copy_bandwidth(device), launcher.checkpoint.spec.vocab_size
         _free_memory()
         with self._running(launcher) as (runtime, report):
             report.bandwidth_bytes_per_second, report.workload = bandwidth, workload
@@ -107,7 +107,7 @@ class Suite:
                 rows.append(Row(ours.name, "decode", 1, workload.new_tokens / median(runs)))
                 form = runtime.plan.storage.quantization
                 executor = cast(RayExecutor, runtime.executor)
-                hidden_bytes = launcher.checkpoint.spec.hidden * runtime.plan.dtype.itemsize
+                hidden_bytes = launcher.checkpoint.spec.hidden_size * runtime.plan.dtype.itemsize
                 hop, call = 1e6 * executor.time_hop(hidden_bytes), 1e6 * executor.time_call()
         whole, split = (1e6 / row.tokens_per_second for row in rows)
         costs = {"each extra stage per token": (split - whole) / (stages - 1), "a hop alone": hop}

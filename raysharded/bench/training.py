@@ -42,7 +42,7 @@ class TrainingBench:
             "val_set_size": 0,
         }
         shape = (self.options.batch_size, self.tokens)
-        ids = np.random.default_rng(0).integers(checkpoint.spec.vocabulary, size=shape).tolist()
+        ids = np.random.default_rng(0).integers(checkpoint.spec.vocab_size, size=shape).tolist()
         made = [rows.Row("random", rows.Tokens(each, [True] * self.tokens)) for each in ids]
         train_request = TrainRequest(TrainOptions.layered(self.options.stated, run))
         return Recipe(train_request, lambda encoder: encoder.encode(made), checkpoint, output)

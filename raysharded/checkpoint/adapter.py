@@ -19,8 +19,9 @@ from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.checkpoint.tokenizer import read_prompt_format
 from raysharded.config import existing_path
 from raysharded.errors import InputError, summary
-from raysharded.models.linear import Lora
-from raysharded.models.spec import LinearSpec, ModelSpec
+from raysharded.layers.linear import Lora
+from raysharded.layers.weights import LinearSpec
+from raysharded.models.spec import ModelSpec
 from raysharded.tokenization.prompts import PromptFormat
 
 CONFIG_FILE = "adapter_config.json"
@@ -40,8 +41,8 @@ def matrix_key(linear: str, matrix: str) -> str:
 class _Target:
     """Where one linear's matrices are. PEFT may keep those of a layer's experts in one pair."""
 
-    down: str
-    up: str
+    lora_a: str
+    lora_b: str
     rank: int
     scale: float
     outputs: range
@@ -89,15 +90,15 @@ class Adapter:
         loras, read = {}, lru_cache(maxsize=4)(self.files.read)
         for name in filter(self.targets.__contains__, linears):
             target = self.targets[name]
-            down = read(target.down).split(target.rank)[target.expert]
+            lora_a = read(target.lora_a).split(target.rank)[target.expert]
             rows = slice(target.outputs.start, target.outputs.stop)
-            up = read(target.up)[rows, target.expert :: target.experts].float()
-            up = up * (target.scale if scaled else 1)
-            loras[name] = Lora(down.to(dtype, copy=True), up.to(dtype))
+            lora_b = read(target.lora_b)[rows, target.expert :: target.experts].float()
+            lora_b = lora_b * (target.scale if scaled else 1)
+            loras[name] = Lora(lora_a.to(dtype, copy=True), lora_b.to(dtype))
             if not all(tensor.isfinite().all() for tensor in loras[name]):
                 raise InputError(
-                    f"{self.files.path(target.up)} has values for {name} that are not finite in "
-                    f"{dtype}. Its training diverged, or it needs a wider --dtype."
+                    f"{self.files.path(target.lora_b)} has values for {name} that are not finite "
+                    f"in {dtype}. Its training diverged, or it needs a wider --dtype."
                 )
         forget_whole_files()
         return loras
@@ -119,8 +120,18 @@ class _Checker:
     def __init__(self, files: TensorFiles, config: AdapterConfig, spec: ModelSpec) -> None:
         self._files, self._config, self._spec = files, config, spec
         self._shapes = spec.matrix_shapes()
-        # transformers 5 calls every family's mixture `mlp`, and makes its experts one module.
-        self._mixtures = {f"{x.prefix}.mlp": x for x in spec.layer_specs if x.router is not None}
+        self._stacks: dict[str, list[LinearSpec]] = {}
+        """By the module of a layer's experts, which transformers 5 holds as two tensors."""
+        for linear in spec.linears():
+            if linear.num_experts:
+                self._stacks.setdefault(linear.stacked_name.rpartition(".")[0], []).append(linear)
+        self._frozen = {name for x in spec.linears() if x.lora == "none" for name in x.names}
+        aliases = spec.model.aliases().items()
+        self._names = {_bare(name): name for name in (*self._shapes, *self._stacks)} | {
+            _bare(other.removesuffix(".weight")): name.removesuffix(".weight")
+            for name, other in aliases
+            if other.removesuffix(".weight") not in self._shapes
+        }
 
     def targets(self, base: TensorFiles | None) -> dict[str, _Target]:
         self._check_vocabulary()
@@ -153,39 +164,50 @@ class _Checker:
                 )
         return targets
 
-    def _resolve(self, module: str, down: str, up: str) -> Iterator[tuple[str, _Target]]:
-        block, _, last = module.removesuffix(".base_layer").rpartition(".")
-        layer = self._mixtures.get(block)
-        if layer and last == "experts":
+    def _resolve(self, module: str, lora_a: str, lora_b: str) -> Iterator[tuple[str, _Target]]:
+        name = self._names.get(_bare(module.removesuffix(".base_layer")), module)
+        if name in self._stacks:
             yield from self._experts(
-                f"{block}.experts", list(zip(*layer.mlps, strict=True)), down, up
+                module.removesuffix(".base_layer"), self._stacks[name], lora_a, lora_b
             )
             return
-        name = layer.router.names[0] if layer and layer.router and last == "gate" else module
         if name not in self._shapes:
-            raise _other_model(f"{self._files.path(down)} changes {name}, which this model lacks")
+            raise _other_model(f"{self._files.path(lora_a)} changes {name}, which this model lacks")
+        if name in self._frozen:
+            raise InputError(
+                f"{self._files.path(lora_a)} changes {name}, which is not supported: its rows are "
+                "not the tokens."
+            )
         outputs, inputs = self._shapes[name]
         rank, scale = self._config.rank_and_scale(module)
-        self._expect(down, up, outputs, inputs, rank)
-        yield name, _Target(down, up, rank, scale, range(outputs))
+        self._expect(lora_a, lora_b, outputs, inputs, rank)
+        yield name, _Target(lora_a, lora_b, rank, scale, range(outputs))
 
     def _experts(
-        self, module: str, stacks: list[tuple[LinearSpec, ...]], down: str, up: str
+        self, module: str, stacks: list[LinearSpec], lora_a: str, lora_b: str
     ) -> Iterator[tuple[str, _Target]]:
         """The keys do not say which of the two stacks a pair is for, but its shapes do."""
-        found = (self._files.entries[up].shape[:1], self._files.entries[down].shape[1:])
-        is_up = found == ((stacks[0][0].outputs,), (stacks[0][0].inputs,))
-        linears = stacks[0 if is_up else 1]
-        rank, scale = self._config.rank_and_scale(f"{module}.{'gate_up' if is_up else 'down'}_proj")
-        self._expect(down, up, linears[0].outputs, linears[0].inputs, rank * len(linears))
-        for expert, linear in enumerate(linears):
-            for part, (name, width) in enumerate(zip(linear.names, linear.parts, strict=True)):
+        found = (self._files.entries[lora_b].shape[:1], self._files.entries[lora_a].shape[1:])
+        stack = stacks[0 if found == ((stacks[0].outputs,), (stacks[0].inputs,)) else 1]
+        if stack.transposed or stacks[0].outputs == stacks[0].inputs == stacks[1].inputs:
+            raise InputError(
+                f"{self._files.path(lora_a)} changes {module}, whose layout leaves open which way "
+                "its matrices lie. Adapters on this model's experts are not supported."
+            )
+        parameter = stack.stacked_name.rpartition(".")[2]
+        rank, scale = self._config.rank_and_scale(f"{module}.{parameter}")
+        self._expect(lora_a, lora_b, stack.outputs, stack.inputs, rank * stack.num_experts)
+        for expert in range(stack.num_experts):
+            for part, (name, width) in enumerate(zip(stack.names, stack.parts, strict=True)):
                 outputs = range(part * width, (part + 1) * width)
-                yield name, _Target(down, up, rank, scale, outputs, expert, len(linears))
+                yield (
+                    name.format(expert),
+                    _Target(lora_a, lora_b, rank, scale, outputs, expert, stack.num_experts),
+                )
 
-    def _expect(self, down: str, up: str, outputs: int, inputs: int, rank: int) -> None:
+    def _expect(self, lora_a: str, lora_b: str, outputs: int, inputs: int, rank: int) -> None:
         files = self._files
-        for key, shape in ((down, (rank, inputs)), (up, (outputs, rank))):
+        for key, shape in ((lora_a, (rank, inputs)), (lora_b, (outputs, rank))):
             if files.entries[key].shape != shape:
                 raise _other_model(
                     f"{files.path(key)} stores {key} as {list(files.entries[key].shape)}, but this "
@@ -196,12 +218,12 @@ class _Checker:
     def _check_vocabulary(self) -> None:
         spec = self._spec
         for key, entry in self._files.entries.items():
-            named = spec.family.embedding in key or spec.family.head in key
-            table = named and "lora_" not in key and entry.shape[1:] == (spec.hidden,)
-            if table and entry.shape[0] != spec.vocabulary:
+            named = spec.embedding.removesuffix(".weight") in key or spec.lm_head in key
+            table = named and "lora_" not in key and entry.shape[1:] == (spec.hidden_size,)
+            if table and entry.shape[0] != spec.vocab_size:
                 raise InputError(
                     f"{self._files.path(key)} has a vocabulary of {entry.shape[0]} in {key}, "
-                    f"but the model has {spec.vocabulary}. Added tokens are not supported."
+                    f"but the model has {spec.vocab_size}. Added tokens are not supported."
                 )
 
     def _check_unchanged(self, key: str, base: TensorFiles | None) -> None:
@@ -214,6 +236,11 @@ class _Checker:
             f"{self._files.path(key)} holds {key}, which is not supported: only LoRA matrices of "
             "linear layers are."
         )
+
+
+def _bare(name: str) -> str:
+    """A multimodal model's text layers have other names in its text-only class."""
+    return re.sub(r"^((model|language_model)\.)+", "", name)
 
 
 def _other_model(problem: str) -> InputError:

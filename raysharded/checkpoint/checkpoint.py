@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,8 @@ from raysharded.checkpoint.discovery import (
     with_sibling_shards,
 )
 from raysharded.checkpoint.formats.settings import Settings, read_settings
-from raysharded.checkpoint.generation_config import read_sampling_defaults
+from raysharded.checkpoint.generation_config import listed_end_tokens, read_sampling_defaults
 from raysharded.checkpoint.locate import Locator, Source, read_json, refuse_foreign_files
-from raysharded.checkpoint.model_config import listed_end_tokens, modernize, to_spec
 from raysharded.checkpoint.presets import find_preset
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.storage import AUTO_METHODS, Storage, usual_packing
@@ -29,6 +28,10 @@ from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.checkpoint.tokenizer import has_tokenizer, read_prompt_format, read_tokenizer
 from raysharded.config import LoadOptions, Method, existing_path
 from raysharded.errors import InputError
+from raysharded.layers.norm import RMSNorm
+from raysharded.models.config import modernize, override, transformers_config
+from raysharded.models.registry import FAMILIES, describe
+from raysharded.models.spec import ModelSpec
 from raysharded.text_files import read_text
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
 from raysharded.tokenization.tokenizer import Tokenizer
@@ -54,9 +57,14 @@ class Checkpoint:
         if self.preset and options.revision:
             raise InputError(f"--revision is for a model on the hub, and {self.name} is a preset.")
         stated = self.preset.config if self.preset else _read_config(self.source)
-        self.config = modernize(stated)
-        where = self.source.folder / "config.json" if self.source else options.model
-        self.spec = to_spec(self.config, str(where))
+        where = str(self.source.folder / "config.json" if self.source else options.model)
+        where += " with --hf-overrides" if options.hf_overrides else ""
+        try:
+            self.config = modernize(override(modernize(stated), options.hf_overrides))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{where} is not a usable model config: {error}.") from None
+        self.spec = describe(self.config, where, options.model_impl)
+        _refuse_unknown_overrides(options.hf_overrides, stated, self.config)
         self.files: TensorFiles | None = None
         self._own_settings = (
             read_settings(self.source.folder, stated) if self.source else Settings()
@@ -137,7 +145,7 @@ class Checkpoint:
         prompt_format = self._text[1]
         if self._stated_template:
             prompt_format = PromptFormat({"default": self._stated_template})
-        given = (self.tokenizer, self.spec.vocabulary, context, self.end_tokens)
+        given = (self.tokenizer, self.spec.vocab_size, context, self.end_tokens)
         return PromptReader(*given, prompt_format)
 
     def format_of(self, adapter: PromptFormat) -> PromptFormat:
@@ -174,7 +182,7 @@ class Checkpoint:
         if (apart := self._weights_source) and has_tokenizer(apart.folder):
             # It may be some other model's. A vocabulary is padded by a few hundred at most.
             found = read(apart.folder)
-            if -1 <= self.spec.vocabulary - found[0].size <= self.spec.vocabulary // 100:
+            if -1 <= self.spec.vocab_size - found[0].size <= self.spec.vocab_size // 100:
                 log.info("The tokenizer is the one in %s.", apart.folder)
                 return found
         if self.preset is None or self._options.random_weights:
@@ -196,7 +204,7 @@ class Checkpoint:
                 tokens -= {tokenizer.start_token}
             tokens |= {tokenizer.end_token}
         return frozenset(
-            token for token in tokens if token is not None and 0 <= token < self.spec.vocabulary
+            token for token in tokens if token is not None and 0 <= token < self.spec.vocab_size
         )
 
     @cached_property
@@ -261,10 +269,12 @@ class Checkpoint:
         """Tensors show a model's sizes, but not these."""
         if weights == self.source or not (stated := _config_beside(weights)):
             return
-        with suppress(InputError):
-            theirs = to_spec(modernize(stated), "")
-            for name in ("rotary", "norm_eps", "windows", "heads"):
-                if getattr(theirs, name) != getattr(self.spec, name):
+        if str(self.config.get("model_type")) not in FAMILIES:
+            return
+        with suppress(InputError, ValueError):
+            ours, theirs = _arithmetic(self.spec), _arithmetic(describe(modernize(stated), ""))
+            for name in ours:
+                if theirs[name] != ours[name]:
                     log.warning(
                         "%s differs from the config of --model (in %s), which is the one in use.",
                         *(weights.folder / "config.json", name),
@@ -296,6 +306,33 @@ class Checkpoint:
             raise InputError(
                 f"--groupsize is {options.groupsize}, but {path} has {found}. Leave the flag out."
             )
+
+
+def _arithmetic(spec: ModelSpec) -> dict[str, object]:
+    return {
+        "rotary": spec.rotary,
+        "norm_eps": {m.eps for m in spec.model.modules() if isinstance(m, RMSNorm)},
+        "windows": [cache.window for cache in spec.paged_caches],
+        "heads": {cache.num_heads for cache in spec.paged_caches},
+    }
+
+
+def _refuse_unknown_overrides(
+    overrides: dict[str, Any], stated: dict[str, Any], config: dict[str, Any]
+) -> None:
+    """transformers would keep a misspelt key, and nothing would change."""
+    if not overrides:
+        return
+    loaded = transformers_config(config)
+    known = {"rope_scaling", "rope_theta", *stated, *(stated.get("text_config") or ())}
+    for each in (loaded, loaded.get_text_config(decoder=True)):
+        known.update(dir(each.__class__), each.attribute_map, (f.name for f in fields(each)))
+    if "quantization_config" in overrides:
+        raise InputError("--hf-overrides cannot change quantization_config.")
+    if unknown := overrides.keys() - known:
+        raise InputError(
+            f"--hf-overrides names {min(unknown)!r:.80}, which the model's config does not have."
+        )
 
 
 def _config_beside(weights: Source) -> dict[str, Any]:

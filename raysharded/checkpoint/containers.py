@@ -16,7 +16,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,12 @@ class Entry:
         offset = self.offset + start * self.strides[0] * self.dtype.itemsize
         shape = (min(stop, self.shape[0]) - start, *self.shape[1:])
         return Entry(self.file, self.dtype, shape, self.strides, offset, self.whole)
+
+    def transposed(self, first: int, second: int) -> Entry:
+        order = list(range(len(self.shape)))
+        order[first], order[second] = order[second], order[first]
+        shape, strides = (tuple(each[i] for i in order) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
 
     @property
     def span(self) -> int:

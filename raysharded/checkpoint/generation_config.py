@@ -1,4 +1,4 @@
-"""The sampling settings that a model's makers advise."""
+"""The sampling settings and end tokens that a model's makers advise."""
 
 from __future__ import annotations
 
@@ -28,3 +28,15 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
         except InputError as error:
             log.warning("%s has a setting that is not used. %s", path, error)
     return defaults
+
+
+def listed_end_tokens(raw: dict[str, Any], folder: Path | None) -> set[int | None]:
+    """Chat models often list their end-of-turn token in only one of their configs."""
+    path = folder and folder / "generation_config.json"
+    tokens: set[int | None] = set()
+    generation = read_json(path) if path and path.is_file() else {}
+    for config in (raw, raw.get("text_config") or {}, generation):
+        listed = config.get("eos_token_id")
+        listed = listed if isinstance(listed, list) else [listed]
+        tokens.update(token for token in listed if isinstance(token, int))
+    return tokens

@@ -1,22 +1,22 @@
-"""Give a decoder its weights, from files or at random, a few rows at a time."""
+"""Give a model its weights, from files or at random, a few rows at a time."""
 
 from __future__ import annotations
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from raysharded.checkpoint.formats.base import Matrix, Reader
+from raysharded.checkpoint.formats.base import Format, Matrix, Reader
 from raysharded.checkpoint.quantize import BITSANDBYTES_BLOCK
 from raysharded.checkpoint.storage import Run, Storage
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.models.spec import LinearSpec, ModelSpec
-from raysharded.models.weights import Weight
+from raysharded.layers.weights import LinearSpec, TensorSpec, Weight
+from raysharded.models.spec import ModelSpec
 
 _CHUNK_WEIGHTS = 2**22
 _BYTES_PER_CHUNK_WEIGHT = 32
@@ -29,30 +29,38 @@ def scratch_bytes(largest_matrix: int) -> int:
 class _Allocator(ABC):
     """Allocates each weight as the storage says, and has a subclass fill it."""
 
-    def __init__(self, storage: Storage, device: torch.device, dtype: torch.dtype) -> None:
-        self._storage, self.device, self.dtype = storage, device, dtype
+    def __init__(
+        self, spec: ModelSpec, storage: Storage, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._spec, self._storage, self.device, self.dtype = spec, storage, device, dtype
+        self._tied_embedding: Tensor | None = None
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        target = torch.empty(shape, dtype=self.dtype, device=self.device)
-        self._fill_dense(name, target, None)
+    def tensor(self, spec: TensorSpec) -> Tensor:
+        target = torch.empty(spec.shape, dtype=spec.dtype or self.dtype, device=self.device)
+        if target.numel():
+            self._fill_dense(spec.name, target, None)
+        if self._spec.tied and spec.name == self._spec.embedding:
+            self._tied_embedding = target
         return target
 
     def matrices(self, linear: LinearSpec) -> list[Weight]:
+        if self._tied_embedding is not None and linear.names == (self._spec.lm_head,):
+            return [self._tied_embedding]
         matrices = []
-        for run in self._storage.runs([linear]):
+        for run in self._storage.runs(linear):
             matrices.append(self._allocate(run, (run.outputs, linear.inputs)))
             self._fill(matrices[-1], linear, run)
         return matrices
 
-    def stacks(self, linears: Sequence[LinearSpec]) -> list[QuantizedWeight] | None:
-        if not self._storage.stackable(linears):
+    def stacks(self, linear: LinearSpec) -> list[QuantizedWeight] | None:
+        if not self._storage.stackable(linear):
             return None
         stacks = []
-        for run in self._storage.runs(linears):
-            stack = self._allocate(run, (len(linears), run.outputs, linears[0].inputs))
+        for run in self._storage.runs(linear):
+            stack = self._allocate(run, (linear.num_experts, run.outputs, linear.inputs))
             assert isinstance(stack, QuantizedWeight)
-            for index, linear in enumerate(linears):
-                self._fill(stack[index], linear, run)
+            for index, expert in enumerate(linear.members()):
+                self._fill(stack[index], expert, run)
             stacks.append(stack)
         return stacks
 
@@ -69,40 +77,52 @@ class _Allocator(ABC):
             if isinstance(target, Tensor):
                 self._fill_dense(f"{name}.weight", target[start:stop], places)
             else:
-                self._fill_quantized(name, target.rows(start, stop), places)
+                stored = self._storage.format(linear, part)
+                self._fill_quantized(name, stored, target.rows(start, stop), places)
             start = stop
 
     @abstractmethod
     def _fill_dense(self, name: str, target: Tensor, places: Tensor | None) -> None: ...
 
     @abstractmethod
-    def _fill_quantized(self, name: str, target: QuantizedWeight, places: Tensor | None) -> None:
+    def _fill_quantized(
+        self, name: str, stored: Format, target: QuantizedWeight, places: Tensor | None
+    ) -> None:
         """`places` has the target's row for each stored row, unless they are the same."""
 
 
 class FileWeights(_Allocator):
     def __init__(
-        self, files: TensorFiles, storage: Storage, device: torch.device, dtype: torch.dtype
+        self,
+        files: TensorFiles,
+        spec: ModelSpec,
+        storage: Storage,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        super().__init__(storage, device, dtype)
+        super().__init__(spec, storage, device, dtype)
         self._files = files
 
     def has(self, name: str) -> bool:
         return name in self._files
 
     def _fill_dense(self, name: str, target: Tensor, places: Tensor | None) -> None:
+        if not target.dim():
+            target.copy_(self._files.read(name))
+            return
         for rows in _chunks(len(target), target[0].numel()):
-            values = self._files.read(name, rows).to(self.device).to(self.dtype)
+            values = self._files.read(name, rows).to(self.device).to(target.dtype)
             target[rows if places is None else places[rows]] = self._finite(name, values)
 
-    def _fill_quantized(self, name: str, target: QuantizedWeight, places: Tensor | None) -> None:
-        stored = self._storage.formats[name]
+    def _fill_quantized(
+        self, name: str, stored: Format, target: QuantizedWeight, places: Tensor | None
+    ) -> None:
         matrix = Matrix(self._files, name, target.outputs, target.inputs)
         order = stored.read_order(matrix).to(self.device) if stored.order else None
         if target.order is not None:
             target.order.copy_(torch.arange(target.inputs) if order is None else order)
-        read = self._reader(matrix)
-        for rows in _chunks(target.outputs, target.inputs):
+        read = self._reader(matrix, stored)
+        for rows in _chunks(target.outputs, target.inputs, BITSANDBYTES_BLOCK):
             codes, scales, zeros = read(rows)
             codes = codes if order is None else codes.index_select(1, order)
             packed = QuantizedWeight.pack(target.encoding, codes, scales, zeros)
@@ -112,9 +132,9 @@ class FileWeights(_Allocator):
             if table.is_floating_point():
                 self._finite(f"{name}.{stored.suffixes[0]}", table, "scales")
 
-    def _reader(self, matrix: Matrix) -> Reader:
+    def _reader(self, matrix: Matrix, stored: Format) -> Reader:
         if (quantization := self._storage.quantization) is None:
-            return self._storage.formats[matrix.name].reader(matrix, self.device)
+            return stored.reader(matrix, self.device)
         name = f"{matrix.name}.weight"
         return lambda rows: quantization.unpacked(
             self._finite(name, self._files.read(name, rows).to(self.device))
@@ -129,8 +149,8 @@ class FileWeights(_Allocator):
         return values
 
 
-def _chunks(rows: int, width: int) -> Iterator[slice]:
-    step = max(1, _CHUNK_WEIGHTS // width // BITSANDBYTES_BLOCK) * BITSANDBYTES_BLOCK
+def _chunks(rows: int, width: int, multiple: int = 1) -> Iterator[slice]:
+    step = max(1, _CHUNK_WEIGHTS // width // multiple) * multiple
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
@@ -140,7 +160,7 @@ class RandomWeights(_Allocator):
     def __init__(
         self, spec: ModelSpec, storage: Storage, device: torch.device, dtype: torch.dtype
     ) -> None:
-        super().__init__(storage, device, dtype)
+        super().__init__(spec, storage, device, dtype)
         self._aliases = {spec.head_weight: spec.embedding} if spec.tied else {}
 
     def has(self, name: str) -> bool:
@@ -152,12 +172,16 @@ class RandomWeights(_Allocator):
 
     def _fill_dense(self, name: str, target: Tensor, places: Tensor | None) -> None:
         generator = self._generator(name)
-        if target.dim() == 2:
-            target.normal_(std=target.shape[1] ** -0.5, generator=generator)
+        if not target.is_floating_point():
+            target.fill_(1)
+        elif target.dim() > 1:
+            target.normal_(std=target.shape[-1] ** -0.5, generator=generator)
         else:
             target.normal_(0.0 if name.endswith("bias") else 1.0, 0.02, generator=generator)
 
-    def _fill_quantized(self, name: str, target: QuantizedWeight, places: Tensor | None) -> None:
+    def _fill_quantized(
+        self, name: str, stored: Format, target: QuantizedWeight, places: Tensor | None
+    ) -> None:
         generator, encoding = self._generator(name), target.encoding
         spread = 0.5 if encoding.codebook else 2**encoding.bits / 12**0.5
         scale = target.inputs**-0.5 / spread

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -17,7 +17,8 @@ from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import Method
 from raysharded.kernels.quantized import Encoding, whole_row
-from raysharded.models.spec import LinearSpec, ModelSpec
+from raysharded.layers.weights import LinearSpec
+from raysharded.models.spec import ModelSpec
 
 AUTO_METHODS: tuple[Method, ...] = ("none", "int8", "nf4")
 """What `--quantize auto` chooses from, the most exact first."""
@@ -37,7 +38,7 @@ class Run(NamedTuple):
 @dataclass(frozen=True)
 class Storage:
     formats: dict[str, Format]
-    """By the name of the checkpoint's linear."""
+    """By the name of the checkpoint's linear. Experts that are all alike have one entry."""
     method: str
     label: str
     quantization: Quantization | None = None
@@ -73,13 +74,27 @@ class Storage:
         usual = Counter(type(f) for f in formats.values() if f.encoding).most_common(1)[0][0]
         return cls(formats, usual.method, _describe(usual.title, spec, formats))
 
-    def runs(self, linears: Sequence[LinearSpec]) -> list[Run]:
-        """Of one linear, or those that all the linears of a stack have in common."""
+    def format(self, linear: LinearSpec, part: int) -> Format:
+        """Of an ordinary linear, or of one expert."""
+        return (
+            self.formats.get(linear.names[part])
+            or self.formats[(linear.stack or linear).names[part]]
+        )
+
+    def kinds(self, linear: LinearSpec) -> list[tuple[LinearSpec, int]]:
+        """Its members, of which one stands for all if they are alike. Each comes with its count."""
+        if linear.num_experts and linear.names[0] in self.formats:
+            return [(linear.expert(0), linear.num_experts)]
+        return [(member, 1) for member in linear.members()]
+
+    def runs(self, linear: LinearSpec) -> list[Run]:
+        """For experts, those that all have in common."""
+        members = [member for member, _ in self.kinds(linear)]
 
         def held(part: int) -> list[tuple[Encoding | None, bytes | None]]:
-            return [(f.encoding, f.order) for f in (self.formats[x.names[part]] for x in linears)]
+            return [(f.encoding, f.order) for f in (self.format(x, part) for x in members)]
 
-        runs, outputs = [], linears[0].parts
+        runs, outputs = [], linear.parts
         for each, group in groupby(range(len(outputs)), key=held):
             first, *rest = group
             parts = range(first, first + 1 + len(rest))
@@ -87,11 +102,11 @@ class Storage:
             runs.append(Run(parts, sum(outputs[part] for part in parts), each[0][0], ordered))
         return runs
 
-    def stackable(self, linears: Sequence[LinearSpec]) -> bool:
-        """Whether experts' linears are alike and aligned, so that one launch can run them all."""
-        for part, outputs in enumerate(linears[0].parts):
-            encoding, *others = {self.formats[linear.names[part]].encoding for linear in linears}
-            if others or not encoding or not encoding.tiles_evenly(outputs, linears[0].inputs):
+    def stackable(self, experts: LinearSpec) -> bool:
+        """Whether the experts are alike and aligned, so that one launch can run them all."""
+        for part, outputs in enumerate(experts.parts):
+            encoding, *others = {self.format(x, part).encoding for x, _ in self.kinds(experts)}
+            if others or not encoding or not encoding.tiles_evenly(outputs, experts.inputs):
                 return False
         return True
 
@@ -100,9 +115,13 @@ def usual_packing(spec: ModelSpec, formats: dict[str, Format]) -> tuple[int, int
     """The bits and the group size of most linears: 16 if dense, and -1 without groups."""
     packings: Counter[tuple[int, int]] = Counter()
     for linear in spec.linears():
-        for encoding in filter(None, (formats[name].encoding for name in linear.names)):
+        alike = linear.names[0] in formats
+        names = [name for one in ([linear] if alike else linear.members()) for name in one.names]
+        for encoding in filter(None, (formats[name].encoding for name in names)):
             grouped = encoding.group_size < linear.inputs
-            packings[encoding.bits, encoding.group_size if grouped else -1] += 1
+            packings[encoding.bits, encoding.group_size if grouped else -1] += (
+                alike * linear.num_experts or 1
+            )
     # A linear that is no wider than a group says nothing about the group size.
     ranked = sorted(packings, key=lambda packing: (packing[1] > 0, packings[packing]))
     return ranked[-1] if ranked else (16, -1)

@@ -1,4 +1,4 @@
-"""Check every tensor of a checkpoint against its config, before any stage starts to load."""
+"""Check every tensor of a checkpoint against its model, before any stage starts to load."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from raysharded.checkpoint.containers import Entry
 from raysharded.checkpoint.formats import INSPECTED, gptq, identify, refuse_foreign_tensors
 from raysharded.checkpoint.formats.base import Format, Matrix
 from raysharded.checkpoint.formats.settings import Settings
-from raysharded.checkpoint.needs import dense_tensors
-from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.checkpoint.tensors import FLOATS, INTEGERS, TensorFiles
 from raysharded.errors import InputError
+from raysharded.layers.weights import LinearSpec
+from raysharded.models.decoder import Decoder
 from raysharded.models.spec import ModelSpec
 
 # Rotary tables are made where they are used, and the KV pool is not quantized.
@@ -24,21 +25,20 @@ class Survey(NamedTuple):
     spec: ModelSpec
     """The model that the files hold."""
     files: TensorFiles
-    """With every tensor under the name that `spec` has for it."""
+    """With every tensor under the name, and in the shape, that `spec` has for it."""
     formats: dict[str, Format]
+    """See `Storage.formats`."""
 
 
 def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
     refuse_foreign_tensors(files)
-    files = replace(files, entries=dict(files.entries))
-    _split_fused_experts(spec, files.entries)
-    if spec.tied:
-        spec = _tie(spec, files)
-
+    spec, files = _as_declared(spec, files)
     known = set()
-    for name, shape in dense_tensors(spec, range(spec.layers), files.entries):
-        files.expect(name, shape)
-        known.add(name)
+    for tensor in spec.tensors():
+        if tensor.name in files or not tensor.optional:
+            is_float = tensor.dtype is None or tensor.dtype.is_floating_point
+            files.expect(tensor.name, tensor.shape, FLOATS if is_float else INTEGERS)
+            known.add(tensor.name)
     unchecked = files.entries.keys() - known
     files = files.prefetch(name for name in unchecked if name.endswith((*INSPECTED, ".bias")))
     matrices = [Matrix(files, name, *shape) for name, shape in spec.matrix_shapes().items()]
@@ -56,13 +56,63 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
             found = formats[matrix.name]
             if found.groups_suffix and found.encoding and found.encoding.group_size < matrix.inputs:
                 files.entry(f"{matrix.name}.{found.groups_suffix}")
-    _refuse_strays(spec, files, known)
+    _refuse_strays(files, known)
+    for linear in spec.linears():
+        _merge_like_experts(linear, formats)
     return Survey(spec, replace(files, prefetched={}), formats)
 
 
-def _refuse_strays(spec: ModelSpec, files: TensorFiles, known: set[str]) -> None:
-    family = spec.family
-    ours = (family.layer, family.embedding, family.final_norm, family.head)
+def _as_declared(spec: ModelSpec, files: TensorFiles) -> tuple[ModelSpec, TensorFiles]:
+    """Rename and slice the stored tensors. No value is moved."""
+    if isinstance(spec.model, Decoder):
+        files = replace(files, entries=dict(files.entries))
+    else:
+        from raysharded.checkpoint.conversions import convert_entries
+
+        files = convert_entries(files, spec)
+    entries, aliases = files.entries, spec.model.aliases()
+    declared = {tensor.name for tensor in spec.tensors()}
+    declared |= {f"{name}.weight" for linear in spec.linears() for name in linear.names}
+    for name, other in aliases.items():
+        if name not in entries and other in entries:
+            entries[name] = entries[other] if other in declared else entries.pop(other)
+    for linear in spec.linears():
+        if linear.num_experts:
+            _split_experts(linear, entries)
+        elif linear.transposed:
+            for name in (f"{name}.weight" for name in linear.names):
+                # A packed weight may have this name too, but never as floats.
+                if name in entries and entries[name].dtype in FLOATS:
+                    entries[name] = entries[name].transposed(0, -1)
+    return _tie(spec, files) if spec.tied else spec, files
+
+
+def _split_experts(linear: LinearSpec, entries: dict[str, Entry]) -> None:
+    """transformers 5 can save all of a layer's experts as one tensor."""
+    if (stacked := entries.get(linear.stacked_name)) is None or len(stacked.shape) != 3:
+        return
+    stacked = stacked.transposed(1, 2) if linear.transposed else stacked
+    if stacked.shape != (linear.num_experts, linear.outputs, linear.inputs):
+        return
+    del entries[linear.stacked_name]
+    for expert in range(linear.num_experts):
+        one, start = stacked.slice(expert, expert + 1), 0
+        one = replace(one, shape=one.shape[1:], strides=one.strides[1:])
+        for name, rows in zip(linear.names, linear.parts, strict=True):
+            entries[f"{name.format(expert)}.weight"] = one.slice(start, start := start + rows)
+
+
+def _merge_like_experts(linear: LinearSpec, formats: dict[str, Format]) -> None:
+    by_part = [[name.format(e) for e in range(linear.num_experts)] for name in linear.names]
+    if all(len({formats[name] for name in names}) == 1 for names in by_part):
+        for pattern, names in zip(linear.names, by_part, strict=True):
+            for name in names:
+                formats[pattern] = formats.pop(name)
+
+
+def _refuse_strays(files: TensorFiles, known: set[str]) -> None:
+    """In the list of layers, or in another module that the model uses."""
+    ours = tuple({re.sub(r"(\.\d+\..*|\.[^.]*)$", ".", name, count=1) for name in known})
     for name in files.entries:
         if name in known or not name.startswith(ours) or _HARMLESS.search(name):
             continue
@@ -79,7 +129,7 @@ def _tie(spec: ModelSpec, files: TensorFiles) -> ModelSpec:
     entries, embedding, head = files.entries, spec.embedding, spec.head_weight
     if embedding not in entries and head in entries:
         entries[embedding] = entries[head]
-    if not any(name.startswith(spec.family.head) and "bias" not in name for name in entries):
+    if not any(name.startswith(f"{spec.lm_head}.") and "bias" not in name for name in entries):
         entries[head] = files.entry(embedding)
     # Some fine-tunes train the head apart and leave the flag set; transformers unties them.
     same = head in entries and same_values(files, embedding, files, head)
@@ -99,23 +149,3 @@ def same_values(files: TensorFiles, name: str, others: TensorFiles, other: str) 
         files.read(name, rows).to(dtype).equal(others.read(other, rows).to(dtype))
         for rows in (slice(start, start + step) for start in range(0, first.shape[0], step))
     )
-
-
-def _split_fused_experts(spec: ModelSpec, entries: dict[str, Entry]) -> None:
-    """transformers 5 can save a layer's experts as two tensors, under `mlp` in every family."""
-    for layer in spec.layer_specs:
-        if layer.router is None:
-            continue
-        if router := entries.pop(f"{layer.prefix}.mlp.gate.weight", None):
-            entries[f"{layer.router.names[0]}.weight"] = router
-        for name, linears in zip(("gate_up", "down"), zip(*layer.mlps, strict=True), strict=True):
-            key, first = f"{layer.prefix}.mlp.experts.{name}_proj", linears[0]
-            if key in entries and entries[key].shape == (len(linears), first.outputs, first.inputs):
-                fused = entries.pop(key)
-                for expert, linear in enumerate(linears):
-                    one = fused.slice(expert, expert + 1)
-                    one = replace(one, shape=one.shape[1:], strides=one.strides[1:])
-                    for part, (stored, rows) in enumerate(
-                        zip(linear.names, linear.parts, strict=True)
-                    ):
-                        entries[f"{stored}.weight"] = one.slice(part * rows, (part + 1) * rows)

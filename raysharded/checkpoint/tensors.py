@@ -18,13 +18,13 @@ from raysharded.checkpoint.containers import (
     tensor_from_bytes,
 )
 from raysharded.checkpoint.locate import Source
-from raysharded.checkpoint.needs import stage_tensors
 from raysharded.checkpoint.node import bring_here
 from raysharded.checkpoint.ranges import in_parallel, read_span, read_spans, sizes_on_hub
 from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _USUAL_HEADER_BYTES = 2**15
 
 
@@ -36,6 +36,9 @@ class TensorFiles:
     """Of each file, in bytes."""
     in_parts: bool = False
     """Whether files that are not in the cache are read where they are, on the hub."""
+    joined: dict[str, tuple[int, tuple[Entry, ...]]] = field(default_factory=dict, repr=False)
+    """For a tensor that is stored in pieces: the dimension along which they join, and the pieces.
+    Its own entry has only the right shape and dtype."""
     prefetched: dict[tuple[str, range], bytes] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -58,8 +61,16 @@ class TensorFiles:
 
     def fetch_for(self, spec: ModelSpec, layers: range) -> TensorFiles:
         """Have the files that a stage with these layers loads on this node, and no others."""
-        names = stage_tensors(spec, layers, self.entries)
-        return self._fetch({self.entries[name].file for name in names})
+        linears, tensors = spec.matrix_shapes(layers), {each.name for each in spec.tensors(layers)}
+        if spec.tied and layers.start == 0:  # The embedding serves as its head.
+            linears.pop(spec.lm_head, None)
+        names = (
+            name
+            for name in self.entries
+            if name in tensors or (_linear_of(name) in linears and not name.endswith(".bias"))
+        )
+        pieces = (self.joined.get(name, (0, [self.entries[name]]))[1] for name in names)
+        return self._fetch({piece.file for own in pieces for piece in own})
 
     def fetch_all(self) -> TensorFiles:
         return self._fetch(self.sizes) if self.in_parts else self
@@ -84,7 +95,21 @@ class TensorFiles:
         return self.source.folder / self.entries[name].file
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
-        entry = self.entries[name]
+        if name not in self.joined:
+            return self._read(self.entries[name], rows)
+        dim, pieces = self.joined[name]
+        if dim or rows is None:
+            return torch.cat([self._read(piece, rows) for piece in pieces], dim)
+        parts, first = [], 0
+        for piece in pieces:
+            if rows.start < first + piece.shape[0] and first < rows.stop:
+                parts.append(
+                    self._read(piece, slice(max(rows.start - first, 0), rows.stop - first))
+                )
+            first += piece.shape[0]
+        return torch.cat(parts)
+
+    def _read(self, entry: Entry, rows: slice | None) -> Tensor:
         part = entry if rows is None else entry.slice(rows.start, rows.stop)
         if self._is_remote(entry.file) and (content := self._remote_bytes(part)) is not None:
             return tensor_from_bytes(part, content)
@@ -122,6 +147,12 @@ class TensorFiles:
             f"{self.path(name)} stores {name} as {list(self.entries[name].shape)}, but the config "
             f"implies {implied}. The weights belong to another model."
         )
+
+
+def _linear_of(tensor: str) -> str:
+    """bitsandbytes names its tables as parts of the weight."""
+    module, found, _ = tensor.partition(".weight.")
+    return module if found else tensor.rpartition(".")[0]
 
 
 def _remote_header(source: Source, file: str, file_size: int) -> bytes | None:

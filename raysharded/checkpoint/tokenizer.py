@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from raysharded.checkpoint.locate import check_file, read_json
-from raysharded.checkpoint.model_config import transformers_config
 from raysharded.errors import InputError, summary
+from raysharded.models.config import transformers_config
 from raysharded.text_files import read_text
 from raysharded.tokenization.prompts import PromptFormat
 from raysharded.tokenization.tokenizer import Tokenizer

@@ -41,6 +41,7 @@ _METAVARS = {
     "gpu_memory": "SIZE",
     "kv_memory": "SIZE",
     "gpus": "INDEX",
+    "hf_overrides": "JSON",
     "chat_template": "FILE",
     "dataset": "FILE",
     "stop_token_ids": "ID,...",

@@ -17,6 +17,7 @@ from raysharded.cli.parser import options_from, training_options_from
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError
 from raysharded.launch import Launcher
+from raysharded.planning.caches import TYPICAL_REQUEST
 from raysharded.planning.forecast import (
     UNKNOWN_GPU_BANDWIDTH,
     USUAL_HOP_SECONDS,
@@ -107,7 +108,9 @@ def _as_json(plan: Plan) -> dict[str, Any]:
     sizes = ("weight", "kv", "adapter", "workspace", "runtime", "training", "peak", "budget")
     return {
         "max_context": plan.limits.context,
-        "kv_blocks": plan.limits.kv_blocks,
+        "kv_blocks": plan.limits.pools.blocks,
+        "pools": plan.limits.pools._asdict(),
+        "typical_requests": plan.typical_requests if any(plan.limits.pools) else 0,
         "max_batch": plan.limits.step_sequences,
         "max_adapters": plan.spare_adapters,
         "step_tokens": plan.limits.step_tokens,
@@ -137,9 +140,14 @@ def _print_table(plan: Plan) -> None:
         row = (str(index), f"{layers[0]}-{layers[-1]}", stage.device.name, *sizes)
         table.add_row(*row, _bar(stage, symbols))
     console.print(plan.headline, soft_wrap=True)
+    if summary := plan.footprint.spec.model.summary:
+        console.print(summary, soft_wrap=True)
     console.print(table)
     weights, kv, other = symbols
     console.print(f"{weights} weights  {kv} {main}  {other} workspace, adapters and CUDA runtime")
+    if not plan.training_tokens:
+        tokens = min(TYPICAL_REQUEST, plan.limits.context)
+        console.print(f"Room for {plan.typical_requests} request(s) of {tokens} tokens at once.")
 
 
 def _sizes(stage: StagePlan) -> tuple[int, int, int]:

@@ -21,14 +21,16 @@ import torch
 import zmq
 
 from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.cluster import wire
 from raysharded.cluster.links import Address
 from raysharded.cluster.worker import Neighbours, Passing, Worker
 from raysharded.engine.executor import PipelineDownError, share_out, stage_failure
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.models.linear import Lora
+from raysharded.layers.linear import Lora
 from raysharded.planning.plan import StagePlan
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage import container, device, device_memory
+from raysharded.stage.limits import Pools
 from raysharded.stage.model_runner import ModelRunner
 from raysharded.stage.train_commands import TrainCommand
 
@@ -67,8 +69,8 @@ class StageActor:
     def ping(self) -> None:
         pass
 
-    def echo(self, step: SchedulerOutput) -> SchedulerOutput:
-        return step
+    def echo(self, data: bytes) -> bytes:
+        return data
 
     def listen(self) -> Address | None:
         try:
@@ -137,14 +139,16 @@ class StageActor:
     def reset(self) -> RayShardedError | None:
         return self._call(ModelRunner.reset)
 
-    def run(self, message: SchedulerOutput | RayShardedError, number: int | None = None) -> Passing:
-        return self._worker.in_turn(number, message)
+    def run(self, data: bytes, number: int | None = None) -> bytes:
+        _, message = wire.decode(data)
+        assert isinstance(message, SchedulerOutput | RayShardedError)
+        return wire.encode(0, self._worker.in_turn(number, message))
 
     def set_adapter(self, adapter: int, loras: dict[str, Lora]) -> RayShardedError | None:
         return self._call(lambda stage: stage.set_adapter(adapter, loras))
 
-    def resize_pool(self, blocks: int, number: int | None) -> RayShardedError | None:
-        resize = partial(self._attempt, lambda stage: stage.resize_pool(blocks))
+    def resize_pool(self, pools: Pools, number: int | None) -> RayShardedError | None:
+        resize = partial(self._attempt, lambda stage: stage.resize_pool(pools))
         return self._worker.in_turn(number, resize)
 
     @ray.method(num_returns=2)

@@ -18,15 +18,17 @@ import ray
 import zmq
 
 from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.cluster import wire
 from raysharded.cluster.nodes import check_connected
 from raysharded.cluster.ring import Ring
 from raysharded.cluster.worker_handle import Deadlines, Task, WorkerHandle
 from raysharded.engine.executor import Executor, PipelineDownError, WorkerInfo
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.models.linear import Lora
+from raysharded.layers.linear import Lora
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
 from raysharded.stage.device_memory import MemoryUse
+from raysharded.stage.limits import Pools
 from raysharded.stage.train_commands import TrainCommand
 from raysharded.terminal import OnProgress
 
@@ -96,7 +98,7 @@ class RayExecutor(Executor):
         super().reject(stages, reason)
 
     def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
-        self._hidden_bytes = plan.footprint.spec.hidden * plan.dtype.itemsize
+        self._hidden_bytes = max(plan.footprint.spec.cuts.values()) * plan.dtype.itemsize
         wanted = [(stage.config, stage.allocator_bytes) for stage in plan.stages]
         changing = [stage for stage, m in enumerate(self._handles) if m.holds != wanted[stage]]
         self._fetch(changing, plan, files)
@@ -117,7 +119,9 @@ class RayExecutor(Executor):
                     self._handles[stage].holds = wanted[stage]
 
     def probe(self) -> None:
-        self._gather(self._call_each("run", SchedulerOutput.empty()), "load", vital=True)
+        self._gather(
+            self._call_each("run", wire.encode(0, SchedulerOutput.empty())), "load", vital=True
+        )
         self._link()
         self._deadlines.note_success()
         for handle in self._handles:
@@ -128,7 +132,7 @@ class RayExecutor(Executor):
         number = self._next_number()
         if self._ring and (answer := self._ring.offer(number or 0, step, self._hidden_bytes)):
             return self._settled(answer)
-        message: Any = step
+        message: Any = wire.encode(0, step)
         for handle in self._handles:
             message = handle.actor.run.remote(message, number)
         return self._outcome(message)
@@ -139,9 +143,10 @@ class RayExecutor(Executor):
         if ring := self._ring:
             rounds = (ring.time_round(hidden_bytes, _LINKING_SECONDS) for _ in range(_TIMED_ROUNDS))
             return median(_LINKING_SECONDS if t is None else t for t in rounds) / len(self._handles)
-        step, times = replace(SchedulerOutput.empty(), hidden=np.zeros(hidden_bytes, np.uint8)), []
+        step, times = SchedulerOutput.empty(), []
+        step.hidden = np.zeros(hidden_bytes, np.uint8)
         for _ in range(_TIMED_ROUNDS):
-            began, message = time.perf_counter(), step
+            began, message = time.perf_counter(), wire.encode(0, step)
             for handle in self._handles:
                 message = handle.actor.echo.remote(message)
             self._gather({len(self._handles) - 1: self._outcome(message)})
@@ -181,8 +186,8 @@ class RayExecutor(Executor):
         if not loras:
             held.discard(adapter)
 
-    def resize_pool(self, blocks: int) -> None:
-        self._gather(self._call_each("resize_pool", blocks, self._next_number()))
+    def resize_pool(self, pools: Pools) -> None:
+        self._gather(self._call_each("resize_pool", pools, self._next_number()))
 
     def train(
         self, stage: int, command: TrainCommand, carried: Any = None
@@ -302,17 +307,20 @@ class RayExecutor(Executor):
 
     def _settle(self, result: Future[Any], stage: int | None, call: Future[Any]) -> None:
         error = call.exception()
-        if self.down and (error or isinstance(call.result(), RayShardedError)):
+        answer = None if error else call.result()
+        if isinstance(answer, bytes):
+            _, answer = wire.decode(answer)
+        if self.down and (error or isinstance(answer, RayShardedError)):
             result.set_exception(self.down)  # Whatever fails now is no request's fault.
         elif error:
             result.set_exception(self._loss(getattr(error, "cause", None) or error, stage))
-        elif isinstance(broken := call.result(), PipelineDownError):  # It names its post.
-            stage = [handle.pp_rank for handle in self._handles].index(broken.stage or 0)
-            result.set_exception(PipelineDownError(str(broken), stage))
-        elif isinstance(call.result(), RayShardedError):
-            result.set_exception(call.result())
+        elif isinstance(answer, PipelineDownError):  # It names its post.
+            stage = [handle.pp_rank for handle in self._handles].index(answer.stage or 0)
+            result.set_exception(PipelineDownError(str(answer), stage))
+        elif isinstance(answer, RayShardedError):
+            result.set_exception(answer)
         else:
-            result.set_result(call.result())
+            result.set_result(answer)
 
     def _loss(self, error: BaseException, called: int | None) -> PipelineDownError:
         ids, actor_id = [handle.id for handle in self._handles], getattr(error, "actor_id", None)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
+from raysharded import protocol
 from raysharded.cluster import wire
 from raysharded.cluster.links import LARGEST_MESSAGE, Address, Inbox, Outbox
 from raysharded.cluster.worker import Neighbours
@@ -41,20 +42,20 @@ class Ring:
     def offer(self, number: int, step: SchedulerOutput, hidden_bytes: int) -> Future[Any] | None:
         """Send a step, unless it is too large. `hidden_bytes` are those of one token."""
         travelling = len(step.token_ids) * hidden_bytes * (len(self._stages) > 1)
-        if not wire.fits(step) or travelling > _LARGEST_HIDDEN:
+        if step.logits_for or travelling > _LARGEST_HIDDEN:
             return None
         data = wire.encode(number, step)
         return self._send(0, number, data) if len(data) < LARGEST_MESSAGE // 2 else None
 
     def silent_stages(self, seconds: float) -> list[int]:
-        pings = [self._probe(stage, wire.Ping()) for stage in range(len(self._stages))]
+        pings = [self._probe(stage, protocol.Ping()) for stage in range(len(self._stages))]
         wait(pings, seconds)
         return [stage for stage, ping in enumerate(pings) if not ping.done()]
 
     def time_round(self, hidden_bytes: int, seconds: float) -> float | None:
         """From the first stage to the first stage. None if that takes longer than `seconds`."""
         times = []
-        for message in (wire.Ping(), wire.Echo(bytes(hidden_bytes))):
+        for message in (protocol.Ping(), protocol.Echo(bytes(hidden_bytes))):
             began = time.perf_counter()
             if not wait([self._probe(0, message)], seconds).done:
                 return None
@@ -67,7 +68,7 @@ class Ring:
                 return
             self._closed = cause
             for stage in self._stages:
-                stage.send(0, wire.Closed())
+                stage.send(0, protocol.Closed())
                 stage.close()
             awaited, self._awaited = self._awaited, {}
         for answer in awaited.values():

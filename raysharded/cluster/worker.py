@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import zmq
 
+from raysharded import protocol
 from raysharded.cluster import wire
 from raysharded.cluster.links import Address, Inbox, Outbox
 from raysharded.errors import RayShardedError, StageError
@@ -164,13 +165,13 @@ class _Link:
     def _take(self, number: int, message: wire.Message) -> bool:
         if isinstance(message, SchedulerOutput | RayShardedError):
             self.turns[number] = _Turn(message, None)
-        elif isinstance(message, wire.SampledTokens):
+        elif isinstance(message, protocol.SampledTokens):
             self._remember(number, message.tokens)
-        elif isinstance(message, wire.Ping):
+        elif isinstance(message, protocol.Ping):
             self._coordinator.send(number, message)
-        elif isinstance(message, wire.Echo):
-            self._following.send(number, wire.Ping() if self._is_last else message)
-        return not isinstance(message, wire.Closed)
+        elif isinstance(message, protocol.Echo):
+            self._following.send(number, protocol.Ping() if self._is_last else message)
+        return not isinstance(message, protocol.Closed)
 
     @property
     def has_work(self) -> bool:
@@ -191,7 +192,7 @@ class _Link:
             if self._alone:
                 self._remember(number, tokens)
             else:
-                self._following.send(number, wire.SampledTokens(tokens))
+                self._following.send(number, protocol.SampledTokens(tokens))
         if answer:
             answer.set_result(output)
         else:

@@ -12,7 +12,7 @@ import ray
 from raysharded.cluster.actor import StageActor
 from raysharded.cluster.placement import Reservation
 from raysharded.engine.executor import WorkerInfo
-from raysharded.stage.model_runner import StageConfig
+from raysharded.stage.config import StageConfig
 
 Task = Literal["start", "load"]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from typing import Annotated, Any, Literal, Self
@@ -15,12 +16,20 @@ from raysharded.config.training import FinetuneOptions
 KEY_VARIABLE = "RAYSHARDED_API_KEY"
 
 Method = Literal["nf4", "fp4", "int4", "int8", "none"]
+ModelImpl = Literal["auto", "transformers"]
 
 
 def _to_list(value: Any) -> Any:
     if isinstance(value, str):
         return [item for item in re.split(r"\s*,\s*|\s+(?=[\d.])", value.strip()) if item]
     return [value] if isinstance(value, int | float) else value
+
+
+def _from_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"is not valid JSON: {error}") from None
 
 
 def to_key(value: Any) -> Any:
@@ -60,6 +69,12 @@ class LoadOptions(Schema):
     )
     chat_template: Location | None = Field(
         None, description="a Jinja file to use instead of the model's chat template"
+    )
+    model_impl: ModelImpl = Field(
+        "auto", description="transformers runs its own layers even for a family that we implement"
+    )
+    hf_overrides: Annotated[dict[str, Any], BeforeValidator(_from_json)] = Field(
+        default_factory=dict, description="a JSON object of settings to lay over config.json"
     )
     adapter: Annotated[dict[AdapterName, Location], BeforeValidator(to_adapters)] = Field(
         default_factory=dict, description="a PEFT LoRA adapter; repeatable"

@@ -14,7 +14,7 @@ from raysharded.checkpoint.adapter import Adapter
 from raysharded.engine.core import Engine
 from raysharded.engine.executor import Executor, PipelineDownError
 from raysharded.errors import InputError, RayShardedError, StageError, UnknownModelError
-from raysharded.models.linear import Lora
+from raysharded.layers.linear import Lora
 from raysharded.planning.plan import Plan
 from raysharded.terminal import format_bytes
 from raysharded.tokenization.prompts import PromptFormat

@@ -1,15 +1,13 @@
-"""Who holds each block of the KV pool. Block numbers mean the same on every stage.
+"""Who holds each block of one pool. Block numbers mean the same on every stage.
 
-A full block can be published under a key that stands for every token up to its end. It is then
-shared by all who ask for that key, and outlives its last holder until the room is needed.
+A full block can be cached under a hash that stands for every token up to its end. It is then shared
+by all who ask for that hash, and outlives its last holder until the room is needed.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable
-
-from raysharded.kernels.interface import blocks_for
 
 
 class BlockPool:
@@ -21,7 +19,7 @@ class BlockPool:
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
-        """Published blocks without a holder, the longest unused first."""
+        """Cached blocks without a holder, the longest unused first."""
 
     @property
     def used(self) -> int:
@@ -35,16 +33,22 @@ class BlockPool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def grow(self, table: list[int], tokens: int) -> bool:
-        """Extend `table` to hold that many tokens, or leave it alone and return False."""
-        missing = blocks_for(tokens) - len(table)
-        if missing > 0 and missing > self.free:
-            return False
-        for _ in range(missing):
-            block = self._empty.pop() if self._empty else self._evict()
-            self._holders[block] = 1
-            table.append(block)
-        return True
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
+
+    def allocate(self, count: int) -> list[int]:
+        """That many must be free."""
+        blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
+        self._holders.update(dict.fromkeys(blocks, 1))
+        return blocks
+
+    def unheld(self) -> list[int]:
+        return [*self._empty, *self._idle]
+
+    def touch(self, block: int) -> None:
+        """It has just been used, so it is evicted last."""
+        if block in self._idle:
+            self._idle.move_to_end(block)
 
     def release(self, blocks: list[int]) -> None:
         # From the end, so that a prefix is evicted after what follows it.
@@ -57,7 +61,7 @@ class BlockPool:
                 else:
                     self._empty.append(block)
 
-    def publish(self, key: bytes, block: int) -> None:
+    def cache(self, key: bytes, block: int) -> None:
         if key not in self._by_key:
             self._by_key[key], self._keys[block] = block, key
 
@@ -78,8 +82,7 @@ class BlockPool:
             self._holders[block] = self._holders.get(block, 0) + 1
             self._idle.pop(block, None)
 
-    def forget(self) -> None:
-        """Unpublish everything."""
+    def reset_cache(self) -> None:
         self._empty.extend(self._idle)
         for table in (self._idle, self._by_key, self._keys):
             table.clear()

@@ -24,7 +24,6 @@ from raysharded.engine.request import Generation, Request
 from raysharded.engine.scheduler import ScheduledRequest, Scheduler
 from raysharded.engine.steps import build_async_step, build_step
 from raysharded.errors import RayShardedError, StageError, UnknownModelError, summary
-from raysharded.kernels.interface import BLOCK_TOKENS
 from raysharded.planning.plan import Plan
 from raysharded.protocol import NOT_FINITE, Logprob, ModelOutput, SchedulerOutput, StepStats
 
@@ -119,7 +118,7 @@ class Engine:
             self._inbox.put(partial(self._drop, *requests))
 
     def record_stats(self, stage: int, stats: StepStats) -> None:
-        """Of training. It stands in for a heartbeat, which makes stages wait for each other."""
+        """Of a training pass. It also puts off the heartbeat, which would make stages wait."""
         self._inbox.put(partial(self.loads[stage].record, stats))
 
     def retire(self, adapter: int) -> None:
@@ -208,7 +207,7 @@ class Engine:
             log.warning("%s", self.trouble)
             for request, verdict in self.crash_isolator.charge(spans, cause):
                 self._fail(request, StageError(verdict))
-        self.scheduler.resize(self.scheduler.pool.size)
+        self.scheduler.resize(self.scheduler.limits.pools)
         self.paused.set()
 
     def _resume(self, active: ActivePlan, done: Future[None]) -> None:
@@ -238,7 +237,7 @@ class Engine:
     def _heartbeat(self) -> None:
         if not (self._in_flight or self.paused.is_set()):
             self.scheduler.audit()
-            self._send([], SchedulerOutput.empty())
+            self._send([], build_step([], self.scheduler.cache))
 
     def _drain(self) -> None:
         while not self._inbox.empty():
@@ -275,23 +274,26 @@ class Engine:
             if in_flight and (in_flight[0].trial or self.crash_isolator.next_suspect()):
                 return
             if suspect := self.crash_isolator.next_suspect():
-                spans = [scheduler.take_suspect(suspect)]
-                self._send(spans, build_step(spans), trial=True)
+                if spans := scheduler.take_suspect(suspect):
+                    self._send(spans, build_step(spans, scheduler.cache), trial=True)
             elif spans := scheduler.schedule():
-                self._send(spans, build_step(spans))
+                self._send(spans, build_step(spans, scheduler.cache))
             elif not (scheduler.outgrown or self.crash_isolator.next_suspect()):
                 return
             if request := scheduler.outgrown:
-                room = scheduler.pool.size * BLOCK_TOKENS
+                room = scheduler.cache.room_if_short(len(request.tokens))
                 self._fail(request, RayShardedError(_OUTGROWN.format(room)))
 
     def _schedule_async(self) -> None:
         in_flight, most = self._in_flight, 2 * len(self.active.plan.stages)
         for index in range(len(in_flight) if self.active.executor.feeds_back else 0):
             earlier = in_flight[index]
-            if len(in_flight) < most and (spans := self.scheduler.follow(earlier.spans)):
+            if len(in_flight) < most and (spans := self.scheduler.schedule_async(earlier.spans)):
                 distance = len(in_flight) - index
-                self._send(spans, build_async_step(spans, earlier.spans, earlier.step, distance))
+                cache = self.scheduler.cache
+                self._send(
+                    spans, build_async_step(spans, cache, earlier.spans, earlier.step, distance)
+                )
 
     def _send(
         self, spans: list[ScheduledRequest[Request]], step: SchedulerOutput, trial: bool = False
@@ -316,7 +318,7 @@ class Engine:
                 self._take_token(span, token, result.logprobs.get(index))
             if span.draft_tokens and not draw.back:
                 self.draft_tokens += len(span.draft_tokens)
-                self.scheduler.settle(span)
+                self.scheduler.settle_drafts(span)
         for sequence, logits in zip(step.logits_for, result.logits, strict=True):
             span = spans[sequence]
             self._advance(span, np.isfinite(logits).all().item(), span.start, logits)
@@ -364,7 +366,7 @@ class Engine:
     def _advance(self, span: ScheduledRequest[Request], finite: bool, *answer: Any) -> None:
         request = span.sequence
         if span.current and not finite:
-            # An overflow spoils its whole chunk. If this request only borrowed one, it starts over.
+            # An overflow spoils its whole chunk. A request that took it from the cache starts over.
             self.scheduler.distrust_cache()
         if not span.current:
             return
@@ -405,7 +407,7 @@ class Engine:
             entry[1].set_result(None)
 
     def _adopt(self, executor: Executor, plan: Plan, done: Future[None]) -> None:
-        before, blocks = self.scheduler.pool.size, plan.limits.kv_blocks
+        before, pools = self.scheduler.limits.pools, plan.limits.pools
         try:
             executor.check()
             self.check()
@@ -413,8 +415,8 @@ class Engine:
             done.set_exception(error)
             return
         try:
-            if blocks != before:
-                executor.resize_pool(blocks)
+            if pools != before:
+                executor.resize_pool(pools)
         except RayShardedError as error:
             done.set_exception(error)
             try:
@@ -423,8 +425,8 @@ class Engine:
                 raise PipelineDownError(str(second)) from None
             self.scheduler.resize(before)
         else:
-            if blocks != before:
-                self.scheduler.resize(blocks)
+            if pools != before:
+                self.scheduler.resize(pools)
             self.active = self.active._replace(plan=plan)
             done.set_result(None)
 

@@ -68,7 +68,7 @@ class CrashIsolator:
         """A running request that has been replayed up to its suspect tokens."""
         if not self._records:
             return None
-        running = [request for request in self._records if request.suspect and request.blocks]
+        running = [request for request in self._records if request.suspect and request.is_running]
         # The likely culprit goes last, so that the others need not be tried again after it.
         unproven = [request for request in running if not self._records[request].killed]
         return next((request for request in unproven or running if request.pending <= 0), None)

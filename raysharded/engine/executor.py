@@ -14,11 +14,12 @@ import torch
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError, RayShardedError, StageError, summary
-from raysharded.models.linear import Lora
+from raysharded.layers.linear import Lora
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.device_memory import MemoryUse
+from raysharded.stage.limits import Pools
 from raysharded.stage.train_commands import TrainCommand
 from raysharded.terminal import OnProgress
 
@@ -97,7 +98,7 @@ class Executor(ABC):
         """Give a stage its share of an adapter, between two steps. An empty one removes it."""
 
     @abstractmethod
-    def resize_pool(self, blocks: int) -> None:
+    def resize_pool(self, pools: Pools) -> None:
         """On every stage, after the steps in flight."""
 
     @abstractmethod

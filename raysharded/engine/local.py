@@ -15,11 +15,12 @@ import torch
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.engine.executor import Executor, WorkerInfo, stage_failure
 from raysharded.errors import RayShardedError
-from raysharded.models.linear import Lora
+from raysharded.layers.linear import Lora
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
 from raysharded.stage import device_memory
 from raysharded.stage.device import cuda_ordinal, describe_cpu, describe_gpu, usable_cores
+from raysharded.stage.limits import Pools
 from raysharded.stage.model_runner import ModelRunner
 from raysharded.stage.train_commands import TrainCommand
 from raysharded.terminal import OnProgress
@@ -103,10 +104,10 @@ class LocalExecutor(Executor):
         with self._turn(stage) as own:
             own.set_adapter(adapter, loras)
 
-    def resize_pool(self, blocks: int) -> None:
+    def resize_pool(self, pools: Pools) -> None:
         for index in range(len(self.stages)):
             with self._turn(index) as stage:
-                stage.resize_pool(blocks)
+                stage.resize_pool(pools)
 
     def train(
         self, stage: int, command: TrainCommand, carried: Any = None

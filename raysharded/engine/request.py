@@ -13,7 +13,7 @@ from raysharded.config import Sampling
 from raysharded.engine.grammar_matcher import GrammarMatcher, OnMask
 from raysharded.engine.matchers import Mask
 from raysharded.engine.ngram_proposer import NgramProposer
-from raysharded.engine.scheduler import Sequence
+from raysharded.engine.sequence import Sequence
 from raysharded.engine.text import Decode, Detokenizer, StopFilter
 from raysharded.protocol import Logprob, Penalties, SamplingMetadata, Score
 
@@ -52,7 +52,7 @@ class Request(Sequence):
     ) -> None:
         """`adapter` is 0 for the base model."""
         super().__init__(list(prompt))
-        self.prompt_length, self.adapter = len(prompt), adapter
+        self.adapter = adapter
         self.on_error = on_error
 
     accept: Callable[..., bool]
@@ -144,7 +144,9 @@ class Generation(Request):
 
     @property
     def supports_async(self) -> bool:
-        return not (self._strengths or self._matcher)  # With those, a draw depends on the last.
+        return not (
+            self._strengths or self._matcher
+        )  # With those, sampling depends on the last token.
 
     @property
     def tokens_left(self) -> int:
@@ -153,7 +155,7 @@ class Generation(Request):
     def propose(self, room: int) -> list[int]:
         return self._proposer.propose(self.tokens, room) if self._proposer else []
 
-    def draw(self, sequence: int, position: int, back: int) -> SamplingMetadata:
+    def sampling_metadata(self, sequence: int, position: int, back: int) -> SamplingMetadata:
         s, penalties = self._sampling, None
         if self._strengths:
             history = np.array(self.tokens, np.int32)
@@ -213,5 +215,9 @@ class TeacherForced(Generation):
         super().__init__(text[:1], sampling, None, frozenset(), len(text), adapter, None, sink)
         self._text = text
 
-    def draw(self, sequence: int, position: int, back: int) -> SamplingMetadata:
-        return super().draw(sequence, position, back)._replace(forced=self._text[position])
+    def sampling_metadata(self, sequence: int, position: int, back: int) -> SamplingMetadata:
+        return (
+            super()
+            .sampling_metadata(sequence, position, back)
+            ._replace(forced=self._text[position])
+        )

@@ -1,4 +1,4 @@
-"""Turn the scheduler's spans into the message that the stages get."""
+"""Turn what the scheduler chose into the message that the stages get."""
 
 from __future__ import annotations
 
@@ -7,38 +7,41 @@ from itertools import chain
 
 import numpy as np
 
+from raysharded.engine.kv_cache_manager import KVCacheManager, PagedGroup
 from raysharded.engine.request import Generation, LogitsRequest, Request, Scoring
 from raysharded.engine.scheduler import ScheduledRequest
 from raysharded.kernels.interface import blocks_for
+from raysharded.layers.caches import first_block
 from raysharded.protocol import SchedulerOutput
 
+Spans = list[ScheduledRequest[Request]]
 
-def build_step(spans: list[ScheduledRequest[Request]]) -> SchedulerOutput:
+
+def build_step(spans: Spans, cache: KVCacheManager) -> SchedulerOutput:
     tokens = ((*s.sequence.tokens[s.start : s.stop], *s.draft_tokens) for s in spans)
-    return _describe(spans, chain.from_iterable(tokens))
+    return _describe(spans, cache, chain.from_iterable(tokens))
 
 
 def build_async_step(
-    spans: list[ScheduledRequest[Request]],
-    earlier: list[ScheduledRequest[Request]],
-    its_step: SchedulerOutput,
-    distance: int,
+    spans: Spans, cache: KVCacheManager, earlier: Spans, its_step: SchedulerOutput, distance: int
 ) -> SchedulerOutput:
-    """A step of the tokens that another is drawing, `distance` steps before it."""
-    sampling = {
-        earlier[draw.sequence].sequence: index for index, draw in enumerate(its_step.sampling)
-    }
-    step = _describe(spans, (sampling[span.sequence] for span in spans))
+    """A step of the tokens that another is sampling, `distance` steps before it."""
+    indices = {earlier[each.sequence].sequence: i for i, each in enumerate(its_step.sampling)}
+    step = _describe(spans, cache, (indices[span.sequence] for span in spans))
     step.follows = distance
     return step
 
 
-def _describe(spans: list[ScheduledRequest[Request]], tokens: Iterable[int]) -> SchedulerOutput:
-    blocks = chain.from_iterable(s.sequence.blocks[: blocks_for(s.stop)] for s in spans)
+def _describe(spans: Spans, cache: KVCacheManager, tokens: Iterable[int]) -> SchedulerOutput:
     extents = [(s.start, s.stop - s.start, s.sequence.prompt_length) for s in spans]
     step = SchedulerOutput(
-        np.fromiter(tokens, np.int32), np.array(extents, np.int32).T, np.fromiter(blocks, np.int32)
+        token_ids=np.fromiter(tokens, np.int32),
+        spans=np.array(extents, np.int32).reshape(-1, 3).T,
+        blocks=_block_tables(spans, cache.full),
+        window_blocks=_block_tables(spans, cache.window),
+        rows=[span.sequence.row for span in spans if span.sequence.row is not None],
     )
+    step.state_copies, step.freed = cache.take_updates()
     if any(adapters := [span.sequence.adapter for span in spans]):
         step.adapters = np.array(adapters, np.int32)
     for index, span in enumerate(spans):
@@ -49,5 +52,15 @@ def _describe(spans: list[ScheduledRequest[Request]], tokens: Iterable[int]) -> 
             step.scores.append(request.score(index, span.start, span.stop))
         elif isinstance(request, Generation) and span.stop >= len(request.tokens):
             for back in range(len(span.draft_tokens), -1, -1):
-                step.sampling.append(request.draw(index, span.stop - back, back))
+                step.sampling.append(request.sampling_metadata(index, span.stop - back, back))
     return step
+
+
+def _block_tables(spans: Spans, group: PagedGroup | None) -> np.ndarray | None:
+    if group is None:
+        return None
+    blocks: list[int] = []
+    for span in spans:
+        table, first = group.table(span.sequence), first_block(span.start, group.window)
+        blocks += table.blocks[first - table.first : blocks_for(span.stop) - table.first]
+    return np.array(blocks, np.int32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -46,14 +46,15 @@ class AttentionMetadata:
     The tokens of all sequences lie end to end, and so do their block tables.
     """
 
-    slots: Tensor
+    slot_mapping: Tensor
     """Per token: its place in the pool, or -1 for padding."""
     query_starts: Tensor
     """Per sequence, and one more: its first token in this step."""
     context_lengths: Tensor
     """Per sequence: its length including this step's tokens; 0 for padding."""
     table_starts: Tensor
-    """Per sequence: where its block table begins in `blocks`."""
+    """Per sequence: where its block table begins in `blocks`. Under a window, a table lacks
+    the blocks that no query sees, and this is where they would begin."""
     blocks: Tensor
     decodes: int
     """How many leading sequences have a single token."""
@@ -76,13 +77,26 @@ class Norm(NamedTuple):
     eps: float
 
 
+class ScoreOptions(NamedTuple):
+    """What attention does to its scores before the softmax."""
+
+    scale: float | None = None
+    """By default, one over the root of the head size."""
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """Per head: the score of one more key, whose value is zero."""
+
+
+PLAIN_SCORES = ScoreOptions()
+
+
 class LowRank(NamedTuple):
     """The updates of all adapters to one linear, rank after rank."""
 
-    down: Tensor
+    lora_a: Tensor
     """[ranks, parts, inputs]"""
-    up: Tensor
-    """[ranks, outputs], scaled. A part's outputs use that part of `down`."""
+    lora_b: Tensor
+    """[ranks, outputs], scaled. A part's outputs use that part of `lora_a`."""
     owners: Tensor
     """int32 [ranks]: the adapter that each belongs to."""
     parts: tuple[int, ...]
@@ -152,8 +166,16 @@ class Kernels(Protocol):
         and keys.
         """
 
+    def store_kv(self, keys: Tensor, values: Tensor, cache: Cache, slots: Tensor) -> None:
+        """Write [tokens, KV heads, head size] to a cache without `PreRope`."""
+
     def attention(
-        self, queries: Tensor, cache: Cache, batch: AttentionMetadata, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: AttentionMetadata,
+        window: int | None = None,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         """Causal attention of [tokens, heads, head size] over each sequence's cached context.
 
@@ -174,7 +196,13 @@ class Kernels(Protocol):
         """A copy with that many leading heads rotated. With negated sines it is its backward."""
 
     def packed_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, packing: Packing, window: int | None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        packing: Packing,
+        window: int | None,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         """Causal attention within each example, which autograd can differentiate."""
 
@@ -190,7 +218,6 @@ class Routing(NamedTuple):
     """A bound on the rows of any one expert."""
 
 
-@runtime_checkable
 class RoutingKernels(Protocol):
     """Kernels that run all routed experts in one launch, without asking the device which."""
 

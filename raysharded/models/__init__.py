@@ -1,1 +1,1 @@
-"""One decoder, described by data, of which a stage holds a part."""
+"""A file for each model family, and `transformers` for every decoder that has none."""

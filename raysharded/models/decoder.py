@@ -1,155 +1,107 @@
-"""The decoder. A stage is this model with only some layers, and perhaps no embedding or head."""
+"""What the families with a file of their own have in common: embedding, layers, norm and head."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
-from raysharded.kernels.interface import AttentionMetadata, Cache, Kernels, Norm
-from raysharded.models.linear import Linear, Lora
-from raysharded.models.mlp import Mixture, Mlp
-from raysharded.models.rotary import Rotary
-from raysharded.models.spec import ModelSpec
-from raysharded.models.weights import Weight, Weights
+from raysharded.layers.attention import Attention, QKNorm
+from raysharded.layers.caches import CacheSpec
+from raysharded.layers.context import ForwardContext
+from raysharded.layers.embedding import Embedding
+from raysharded.layers.linear import Linear
+from raysharded.layers.norm import RMSNorm
+from raysharded.layers.rotary import Rotary
+from raysharded.layers.weights import LinearSpec, WeightLoader, WeightSpec, load_weights, weights_of
+from raysharded.models.config import context_limits, head_dim_of, rotary_spec
+from raysharded.models.interface import ModelInfo, Outside, Place, Scratch, StageModel
 
 
-class Inputs(NamedTuple):
-    """All but `batch` are int32, with an entry per token."""
+class Decoder(StageModel):
+    """A layer takes `x, residual, angles, ctx` and returns `x, residual`. The hidden state is the
+    sum of those two, and the next norm does the adding."""
 
-    token_ids: Tensor
-    positions: Tensor
-    rotary_lengths: Tensor
-    adapters: Tensor | None
-    """0 stands for the base model; None means that every token is for it."""
-    batch: AttentionMetadata
+    required_sizes: ClassVar[tuple[str, ...]] = (
+        *("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
+    )
+    """Keys that config.json must have, since transformers would fill in another model's."""
 
+    @classmethod
+    def supports(cls, raw: dict[str, Any]) -> bool:
+        """Whether it has the config's options. If not, transformers' own layers run the model."""
+        return True
 
-def _norm(spec: ModelSpec, name: str, weights: Weights) -> Norm:
-    weight, *bias = (weights.tensor(tensor, spec.hidden) for tensor in spec.norm_tensors(name))
-    return Norm(weight, bias[0] if bias else None, spec.norm_eps)
-
-
-class Layer(nn.Module):
-    def __init__(self, spec: ModelSpec, index: int, weights: Weights, kernels: Kernels) -> None:
+    def __init__(
+        self, config: Any, embedding: str, make_layer: Callable[[int], nn.Module], norm: RMSNorm
+    ) -> None:
         super().__init__()
-        layer, family = spec.layer_specs[index], spec.family
-        self._spec, self._kernels, self.window = spec, kernels, spec.windows[index]
-        self.norms = [_norm(spec, f"{layer.prefix}.{name}", weights) for name in family.norms]
-        names = (f"{layer.prefix}.{name}.weight" for name in family.head_norms)
-        gains = [weights.tensor(name, spec.head_dim) for name in names]
-        self.head_norm = Norm(torch.stack(gains), None, spec.norm_eps) if gains else None
-        self.qkv = Linear(layer.qkv, weights, kernels)
-        self.out = Linear(layer.out, weights, kernels)
-        self.mlp = (
-            Mixture(layer, spec.mixture, weights, kernels)
-            if layer.router and spec.mixture
-            else Mlp.of(layer, weights, kernels)
+        hidden_size, vocab_size = config.hidden_size, config.vocab_size
+        rotary = rotary_spec(config, head_dim_of(config))
+        if 2 * len(rotary.frequencies) != head_dim_of(config):
+            raise ValueError("rotary embeddings that cover only part of a head are not supported")
+        self.embed_tokens = Embedding(embedding, vocab_size, hidden_size)
+        self.layers = nn.ModuleDict(
+            {str(i): make_layer(i) for i in range(config.num_hidden_layers)}
+        )
+        self.norm = norm
+        self.lm_head = Linear(
+            LinearSpec(("lm_head",), (vocab_size,), hidden_size, quantizable=False)
+        )
+        context, longest_context = context_limits(config)
+        self.info = ModelInfo(
+            num_layers=len(self.layers),
+            hidden_size=hidden_size,
+            vocab_size=vocab_size,
+            context=context,
+            longest_context=longest_context,
+            rotary=rotary,
+            embedding=self.embed_tokens.spec.name,
+            lm_head="lm_head",
+            tied=bool(config.tie_word_embeddings),
         )
 
-    def forward(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        angles: tuple[Tensor, Tensor],
-        cache: Cache,
-        inputs: Inputs,
-    ) -> tuple[Tensor, Tensor]:
-        """The hidden state is `x + residual`; the next norm does the adding."""
-        kernels, norms = self._kernels, self.norms
-        x, residual = kernels.add_norm(x, residual, norms[0])
-        if not self._spec.family.parallel:
-            x = self._attend(x, angles, cache, inputs)
-            x, residual = kernels.add_norm(x, residual, norms[1])
-            return self.mlp(x, inputs.adapters), residual
-        attended = self._attend(x, angles, cache, inputs)
-        if len(norms) > 1:
-            x, _ = kernels.add_norm(residual, None, norms[1])
-        return self.mlp(x, inputs.adapters).add_(attended), residual
+    def weights(self) -> Iterator[tuple[Place, WeightSpec]]:
+        parts: list[tuple[Place, nn.Module]] = [(Outside.FIRST, self.embed_tokens)]
+        parts += [(int(index), layer) for index, layer in self.layers.items()]
+        parts += [(Outside.LAST, self.norm), (Outside.LAST, self.lm_head)]
+        return ((place, weight) for place, module in parts for weight in weights_of(module))
 
-    def key_channels(self) -> tuple[Tensor, Tensor]:
-        """The offsets and gains that even out its keys for an int8 cache; see `PreRope`."""
-        spec = self._spec
-        if self.head_norm is not None:  # It bounds what a bias before it adds.
-            gains = self.head_norm.weight[1].float().abs()
-            # A channel may have a small weight because its values are large.
-            gains = gains.clamp(min=gains.median().clamp(min=1e-6))
-            return gains.new_zeros(spec.kv_heads, spec.head_dim), gains
-        assert self.qkv.bias is not None
-        offsets = self.qkv.bias.view(-1, spec.head_dim)[spec.heads : -spec.kv_heads].float()
-        return offsets, offsets.new_ones(spec.head_dim)
+    def caches(self) -> Iterator[tuple[int, CacheSpec]]:
+        for index, layer in self.layers.items():
+            yield from ((int(index), m.spec) for m in layer.modules() if isinstance(m, Attention))
 
-    def _attend(
-        self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Cache, inputs: Inputs
-    ) -> Tensor:
-        kernels, batch = self._kernels, inputs.batch
-        x = self.qkv(x, inputs.adapters).view(len(x), -1, self._spec.head_dim)
-        x = kernels.rotate_and_store(x, angles, cache, batch.slots, self.head_norm)
-        x = kernels.attention(x, cache, batch, self.window)
-        return self.out(x.flatten(1), inputs.adapters)
+    def scratch(self) -> Scratch:
+        if not any(isinstance(module, QKNorm) for module in self.modules()):
+            return Scratch()
+        # In training, PyTorch's norm keeps float32 copies of the queries and keys.
+        spec = self.attention_layers()[0].spec
+        return Scratch(
+            per_trained_token=12 * (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+        )
 
-
-class Decoder(nn.Module):
-    """Empty until `load` has run."""
-
-    def __init__(self, spec: ModelSpec, kernels: Kernels, device: torch.device) -> None:
-        super().__init__()
-        self._spec, self.kernels = spec, kernels
-        self.rotary = Rotary(spec.rotary, device)
-        self.layers = nn.ModuleDict()
-        self.embedding: Tensor | None = None
-        self.final_norm: Norm | None = None
-        self.head: Linear | None = None
-
-    def load(self, layers: range, weights: Weights) -> Iterator[None]:
-        """Yields after each layer."""
-        spec = self._spec
+    def load(self, layers: range, loader: WeightLoader) -> Iterator[None]:
+        self.layers = nn.ModuleDict({str(index): self.layers[str(index)] for index in layers})
+        self._rotary = Rotary(self.info.rotary, loader.device)
         if layers.start == 0:
-            self.embedding = weights.tensor(spec.embedding, spec.vocabulary, spec.hidden)
-        if layers.stop == spec.layers:
-            self.final_norm = _norm(spec, spec.family.final_norm, weights)
-            shared: list[Weight] = (
-                [self.embedding] if spec.tied and self.embedding is not None else []
-            )
-            self.head = Linear(spec.head, weights, self.kernels, shared)
-        for index in layers:
-            self.layers[str(index)] = Layer(spec, index, weights, self.kernels)
+            self.embed_tokens.load(loader)
+        if layers.stop == self.info.num_layers:
+            self.norm.load(loader)
+            self.lm_head.load(loader)
+        else:
+            del self.lm_head
+        for layer in self.layers.values():
+            load_weights(layer, loader)
             yield
 
-    def forward(self, hidden: Tensor | None, inputs: Inputs, caches: list[Cache]) -> Tensor:
-        """From token ids (first stage) or hidden states, to hidden states."""
-        x = hidden if self.embedding is None else self.embedding.index_select(0, inputs.token_ids)
-        angles, residual = self.rotary(inputs.positions, inputs.rotary_lengths), None
-        for layer, cache in zip(self.layers.values(), caches, strict=True):
-            x, residual = layer(x, residual, angles, cache, inputs)
+    def forward(self, layers: range, hidden: Tensor | None, ctx: ForwardContext) -> Tensor:
+        x = self.embed_tokens(ctx.token_ids) if layers.start == 0 else hidden
+        angles, residual = self._rotary(ctx.positions, ctx.rotary_lengths), None
+        for index in layers:
+            x, residual = self.layers[str(index)](x, residual, angles, ctx)
         assert x is not None and residual is not None
-        return x.add_(residual)
+        return x + residual
 
-    def logits(self, hidden: Tensor, adapters: Tensor | None) -> Tensor:
-        assert self.final_norm is not None and self.head is not None
-        normed, _ = self.kernels.add_norm(hidden, None, self.final_norm)
-        return self.head(normed, adapters)
-
-    def key_channels(self) -> list[tuple[Tensor, Tensor]]:
-        return [layer.key_channels() for layer in self.layers.values() if isinstance(layer, Layer)]
-
-    def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
-        """Without any `loras` the adapter is removed."""
-        for linear in linears_of(self):
-            linear.remove_adapter(adapter)
-            linear.add_adapter(adapter, loras)
-        for mixture in self._mixtures():
-            mixture.adapted = any(linear.update for linear in linears_of(mixture.experts))
-
-    @property
-    def experts_adapted(self) -> bool:
-        return any(mixture.adapted for mixture in self._mixtures())
-
-    def _mixtures(self) -> list[Mixture]:
-        return [layer.mlp for layer in self.layers.values() if isinstance(layer.mlp, Mixture)]
-
-
-def linears_of(module: nn.Module) -> Iterator[Linear]:
-    return (child for child in module.modules() if isinstance(child, Linear))
+    def logits(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
+        return self.lm_head(self.norm(hidden, None, ctx)[0], ctx)

@@ -1,187 +1,104 @@
-"""A model's shape, free of any checkpoint format."""
+"""A model's declarations, gathered for those who check, download, plan and adapt its weights."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from itertools import pairwise
 
-import torch
-from torch import Tensor
-
-from raysharded.models.families import Family, MlpNames
-
-
-@dataclass(frozen=True)
-class RotarySpec:
-    frequencies: tuple[float, ...]
-    amplitude: float = 1.0
-    threshold: int = 0
-    """Sequences longer than this use `long_frequencies` or `dynamic_factor`, where set."""
-    long_frequencies: tuple[float, ...] | None = None
-    dynamic_factor: float | None = None
-
-    def variant(self, prompt_length: int) -> int:
-        """Prompts of one variant rotate their tokens alike, so they can share a prefix's keys."""
-        if prompt_length <= self.threshold:
-            return 0
-        return 1 if self.long_frequencies else prompt_length if self.dynamic_factor else 0
+from raysharded.layers.caches import CacheSpec, Paged, Recurrent
+from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
+from raysharded.models.interface import ModelInfo, Outside, Place, Scratch, StageModel, holds
 
 
 @dataclass(frozen=True)
-class MixtureSpec:
-    layers: frozenset[int]
-    experts: int
-    chosen: int
-    """Experts that each token goes through."""
-    intermediate: int
-    normalized: bool
-    """Whether the chosen experts' weights are scaled to sum to 1."""
+class ModelSpec(ModelInfo):
+    model: StageModel = field(compare=False)
+    """Without weights."""
 
-
-class Biases(NamedTuple):
-    qkv: bool = False
-    out: bool = False
-    mlp: bool = False
-
-
-@dataclass(frozen=True)
-class LinearSpec:
-    """Linears of the checkpoint that read the same input, with their outputs side by side."""
-
-    names: tuple[str, ...]
-    parts: tuple[int, ...]
-    inputs: int
-    bias: bool = False
-    quantizable: bool = True
-    """While loading. A checkpoint may have quantized it all the same."""
-    interleaved: tuple[int, int] | None = None
-    """KV heads and head size, if each KV head is stored with its queries, key and value."""
-
-    @property
-    def outputs(self) -> int:
-        return sum(self.parts)
-
-    def places(self, part: int) -> Tensor:
-        """For each stored row of a part, which of that part's outputs it is."""
-        rows = torch.arange(self.parts[part])
-        if self.interleaved is None:
-            return rows
-        kv_heads, size = self.interleaved
-        pieces = rows.split([len(rows) - 2 * kv_heads * size, kv_heads * size, kv_heads * size])
-        return torch.cat([piece.view(kv_heads, -1) for piece in pieces], dim=1).flatten()
-
-
-class MlpSpec(NamedTuple):
-    up: LinearSpec
-    down: LinearSpec
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    prefix: str
-    qkv: LinearSpec
-    out: LinearSpec
-    mlps: tuple[MlpSpec, ...]
-    """One, or with a router one per expert."""
-    router: LinearSpec | None
-
-    @property
-    def linears(self) -> list[LinearSpec]:
-        router = [self.router] if self.router else []
-        return [self.qkv, self.out, *router, *(linear for mlp in self.mlps for linear in mlp)]
-
-    @property
-    def activation_scales(self) -> str:
-        """AWQ adds this tensor to a GELU, whose output is divided by it."""
-        return f"{self.prefix}.mlp.act.scales"
-
-
-@dataclass(frozen=True)
-class ModelSpec:
-    family: Family
-    layers: int
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary: int
-    context: int
-    """The default, where memory allows."""
-    longest_context: int
-    """The most that may be asked for; at least `context`."""
-    norm_eps: float
-    rotary: RotarySpec
-    tied: bool
-    biases: Biases
-    windows: tuple[int | None, ...]
-    """Per layer: how many keys a token sees, if not all."""
-    mixture: MixtureSpec | None = None
-
-    @property
-    def embedding(self) -> str:
-        return f"{self.family.embedding}.weight"
-
-    @property
-    def head(self) -> LinearSpec:
-        return LinearSpec((self.family.head,), (self.vocabulary,), self.hidden, quantizable=False)
-
-    @property
-    def head_weight(self) -> str:
-        return f"{self.family.head}.weight"
-
-    @property
-    def has_uneven_keys(self) -> bool:
-        """Whether a bias or a norm's weight sets the size of each channel of a key."""
-        return self.biases.qkv or bool(self.family.head_norms)
+    @classmethod
+    def of(cls, model: StageModel) -> ModelSpec:
+        return cls(**vars(model.info), model=model)
 
     @cached_property
-    def layer_specs(self) -> list[LayerSpec]:
-        return [self._layer(index) for index in range(self.layers)]
+    def weights_by_place(self) -> dict[Place, list[WeightSpec]]:
+        """In the order in which a token meets them."""
+        places: list[Place] = [Outside.FIRST, Outside.EVERY, *range(self.num_layers), Outside.LAST]
+        by_place: dict[Place, list[WeightSpec]] = {place: [] for place in places}
+        for place, weight in self.model.weights():
+            by_place[place].append(weight)
+        return by_place
 
-    def linears(self) -> Iterator[LinearSpec]:
-        for layer in self.layer_specs:
-            yield from layer.linears
-        yield self.head
+    @cached_property
+    def caches_by_layer(self) -> dict[int, list[CacheSpec]]:
+        by_layer: dict[int, list[CacheSpec]] = defaultdict(list)
+        for layer, cache in self.model.caches():
+            by_layer[layer].append(cache)
+        return {layer: by_layer[layer] for layer in range(self.num_layers)}
 
-    def matrix_shapes(self) -> dict[str, tuple[int, int]]:
-        """Outputs and inputs, by the name of each of the checkpoint's linears."""
+    @cached_property
+    def cuts(self) -> dict[int, int]:
+        """See `StageModel.cuts`."""
+        return dict(sorted(self.model.cuts().items()))
+
+    @cached_property
+    def scratch(self) -> Scratch:
+        return self.model.scratch()
+
+    @property
+    def max_stages(self) -> int:
+        return len(self.cuts)
+
+    def segments(self, layers: range) -> list[range]:
+        """The shortest runs of these layers that can run by themselves."""
+        stops = (cut for cut in self.cuts if layers.start < cut <= layers.stop)
+        return [range(*bounds) for bounds in pairwise((layers.start, *stops))]
+
+    def weights(self, layers: range | None = None) -> Iterator[WeightSpec]:
+        """Those of a stage with these layers, or all."""
+        for place, weights in self.weights_by_place.items():
+            if layers is None or holds(layers, self.num_layers, place):
+                yield from weights
+
+    def linears(self, layers: range | None = None) -> list[LinearSpec]:
+        """A layer's experts count as one."""
+        return [weight for weight in self.weights(layers) if isinstance(weight, LinearSpec)]
+
+    def tensors(self, layers: range | None = None) -> Iterator[TensorSpec]:
+        """Everything but the linears' matrices."""
+        for weight in self.weights(layers):
+            yield from [weight] if isinstance(weight, TensorSpec) else weight.biases()
+
+    def matrix_shapes(self, layers: range | None = None) -> dict[str, tuple[int, int]]:
+        """Outputs and inputs, by the name of each of the checkpoint's linears, expert by expert."""
         return {
-            name: (outputs, linear.inputs)
-            for linear in self.linears()
+            name.format(expert): (outputs, linear.inputs)
+            for linear in self.linears(layers)
+            for expert in range(linear.num_experts or 1)
             for name, outputs in zip(linear.names, linear.parts, strict=True)
         }
 
-    def norm_tensors(self, name: str) -> list[str]:
-        return [f"{name}.weight", f"{name}.bias"] if self.family.layer_norm else [f"{name}.weight"]
+    @property
+    def head_weight(self) -> str:
+        return f"{self.lm_head}.weight"
 
-    def _layer(self, index: int) -> LayerSpec:
-        family, hidden, mixture = self.family, self.hidden, self.mixture
-        prefix = f"{family.layer}.{index}"
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        names = tuple(f"{prefix}.{name}" for name in family.qkv)
-        if len(names) == 1:
-            layout = (self.kv_heads, self.head_dim)
-            qkv = LinearSpec(names, (queries + 2 * keys,), hidden, self.biases.qkv, True, layout)
-        else:
-            qkv = LinearSpec(names, (queries, keys, keys), hidden, self.biases.qkv)
-        out = LinearSpec((f"{prefix}.{family.out}",), (hidden,), queries, self.biases.out)
-        if mixture is None or index not in mixture.layers:
-            mlp = self._mlp(prefix, family.mlp, self.intermediate)
-            return LayerSpec(prefix, qkv, out, (mlp,), router=None)
-        block = f"{prefix}.{family.mixture}"
-        experts = tuple(
-            self._mlp(f"{block}.experts.{expert}", family.expert, mixture.intermediate)
-            for expert in range(mixture.experts)
-        )
-        router = LinearSpec((f"{block}.gate",), (mixture.experts,), hidden, quantizable=False)
-        return LayerSpec(prefix, qkv, out, experts, router)
+    @cached_property
+    def paged_caches(self) -> list[Paged]:
+        return [c for each in self.caches_by_layer.values() for c in each if isinstance(c, Paged)]
 
-    def _mlp(self, prefix: str, names: MlpNames, width: int) -> MlpSpec:
-        ups = tuple(f"{prefix}.{name}" for name in names.up)
-        return MlpSpec(
-            LinearSpec(ups, (width,) * len(ups), self.hidden, self.biases.mlp),
-            LinearSpec((f"{prefix}.{names.down}",), (self.hidden,), width, self.biases.mlp),
-        )
+    @cached_property
+    def recurrent_caches(self) -> list[Recurrent]:
+        caches = self.caches_by_layer.values()
+        return [cache for each in caches for cache in each if isinstance(cache, Recurrent)]
+
+    @cached_property
+    def window(self) -> int | None:
+        """Layers with a window share one pool, which keeps what the widest of them sees."""
+        return max((cache.window for cache in self.paged_caches if cache.window), default=None)
+
+    @cached_property
+    def has_growing_state(self) -> bool:
+        """Such state is a request's alone, so the model has no prefix cache."""
+        return any(cache.per_token for cache in self.recurrent_caches)

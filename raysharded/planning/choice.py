@@ -96,4 +96,4 @@ def _gains(fewer: Plan, more: Plan) -> bool:
 def _capacity(plan: Plan) -> float:
     """The KV pool times the speed, so that a larger pool must make up for a slower step."""
     slowest = max(stage.step_cost_bytes / stage.device.speed for stage in plan.stages)
-    return plan.limits.kv_blocks / slowest
+    return (plan.limits.pools.blocks or plan.limits.pools.states) / slowest

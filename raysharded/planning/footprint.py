@@ -2,100 +2,108 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 
 import torch
 
 from raysharded.checkpoint.storage import Storage
-from raysharded.models.linear import lora_rank, lora_width
-from raysharded.models.spec import LayerSpec, LinearSpec, ModelSpec
+from raysharded.layers.linear import lora_rank, lora_width
+from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
+from raysharded.models.interface import Outside, Place
+from raysharded.models.spec import ModelSpec
 
 
 class PerLayer:
-    """Sums over any range of layers at once, since a partition asks for thousands."""
+    """Sums over any stage's layers at once, since a partition asks for thousands."""
 
-    def __init__(self, spec: ModelSpec, layers: Sequence[float], head: float = 0) -> None:
-        self._sums = [0, *accumulate(map(round, layers))]
-        self._sums[spec.layers] += round(head)
+    def __init__(self, num_layers: int, amounts: Mapping[Place, float]) -> None:
+        by_layer = [round(amounts.get(layer, 0)) for layer in range(num_layers)]
+        by_layer[0] += round(amounts.get(Outside.FIRST, 0))
+        by_layer[-1] += round(amounts.get(Outside.LAST, 0))
+        self._sums, self._always = [0, *accumulate(by_layer)], round(amounts.get(Outside.EVERY, 0))
+
+    @classmethod
+    def of_weights(cls, spec: ModelSpec, amount: Callable[[WeightSpec], float]) -> PerLayer:
+        by_place = spec.weights_by_place.items()
+        return cls(spec.num_layers, {place: sum(map(amount, own)) for place, own in by_place})
+
+    @classmethod
+    def of_linears(cls, spec: ModelSpec, amount: Callable[[LinearSpec], float]) -> PerLayer:
+        return cls.of_weights(spec, lambda x: amount(x) if isinstance(x, LinearSpec) else 0)
 
     def __call__(self, layers: range) -> int:
-        return self._sums[layers.stop] - self._sums[layers.start]
+        return self._sums[layers.stop] - self._sums[layers.start] + self._always
+
+
+def routed_share(linear: LinearSpec) -> float:
+    """How much of it one token reads."""
+    return linear.top_k / linear.num_experts if linear.num_experts else 1.0
 
 
 class Footprint:
     def __init__(self, spec: ModelSpec, storage: Storage, dtype: torch.dtype) -> None:
         self.spec, self.storage, self.dtype = spec, storage, dtype
-        self._size = dtype.itemsize
-        self._held = {linear: storage.runs([linear]) for linear in spec.linears()}
-        layers, head = spec.layer_specs, self._bytes(spec.head)
-        norm = len(spec.norm_tensors("")) * spec.hidden * self._size
-        family = spec.family
-        norms = len(family.norms) * norm + len(family.head_norms) * spec.head_dim * self._size
-        # Room for AWQ's activation scales, which are too small to be worth asking the files about.
-        norms += (
-            (storage.method == "awq" and len(family.mlp.up) == 1) * spec.intermediate * self._size
-        )
+        self._size, self.linears = dtype.itemsize, spec.linears()
+        self.matrices = {
+            linear: [(run, n) for one, n in storage.kinds(linear) for run in storage.runs(one)]
+            for linear in self.linears
+        }
+        """Each linear's runs, with the number of experts that have such a run."""
 
-        stored = [sum(map(self._bytes, layer.linears)) + norms for layer in layers]
-        self._stored = PerLayer(spec, stored, head + norm)
-        read = [sum(self._bytes(x) * share for x, share in self.used(layer)) for layer in layers]
-        self.read_per_step = PerLayer(spec, read, head)
+        [head] = (linear for linear in self.linears if spec.lm_head in linear.names)
+        self._head_bytes = head.outputs * head.inputs * self._size
+        self._stored = PerLayer.of_weights(spec, self._bytes)
+        self.read_per_step = PerLayer.of_linears(spec, lambda x: self._bytes(x) * routed_share(x))
         """Weights that one token's decode step reads."""
-        packed = [sum(self._packed_values(x) * n for x, n in self.used(layer)) for layer in layers]
-        self.unpacked_per_step = PerLayer(spec, packed, self._packed_values(spec.head))
-        widths = [sum(map(lora_width, _shared(layer))) * self._size for layer in layers]
-        self.adapter_per_rank = PerLayer(spec, widths)
+        self.unpacked_per_step = PerLayer.of_linears(spec, self._packed_values_read)
+        self.adapter_per_rank = PerLayer.of_linears(spec, self._adapter_width)
         """Of an adapter on every linear of the layers but the experts'."""
 
-        runs = [(linear, run) for linear, held in self._held.items() for run in held]
+        runs = [(linear, run) for linear, own in self.matrices.items() for run, _ in own]
         encoded = [(run.encoding, run.outputs, x.inputs) for x, run in runs if run.encoding]
         self.largest_packed = max((outputs * inputs for _, outputs, inputs in encoded), default=0)
         self.largest_matrix = max(run.outputs * linear.inputs for linear, run in runs)
         self.all_fused = all(encoding.tiles_evenly(*shape) for encoding, *shape in encoded)
-        self.has_copies = any(run.ordered or len(self._held[x]) > 1 for x, run in runs)
+        self.has_copies = any(run.ordered or run.outputs < x.outputs for x, run in runs)
         """Whether a matmul may copy its input, to reorder it, or its output, to join runs."""
-        self.routable = all(
-            storage.stackable(linears)
-            for layer in layers
-            if layer.router
-            for linears in zip(*layer.mlps, strict=True)
-        )
+        self.routable = all(storage.stackable(x) for x in self.linears if x.num_experts)
         """Whether no mixture needs to ask the device which experts were chosen."""
 
     def weights(self, layers: range) -> int:
         spec = self.spec
-        shared = spec.tied and layers.stop == spec.layers
-        embedding = layers.start == 0 and not shared
-        return self._stored(layers) + embedding * spec.vocabulary * spec.hidden * self._size
+        shared = spec.tied and len(layers) == spec.num_layers
+        return self._stored(layers) - shared * self._head_bytes
 
     def adapter(self, ranks: Mapping[str, int]) -> PerLayer:
         """Bytes of an adapter with these ranks, by the names of the linears."""
+        has_experts = not ranks.keys() <= {name for x in self.linears for name in x.names}
 
         def size(linear: LinearSpec) -> int:
-            return lora_rank(linear, ranks) * lora_width(linear) * self._size
+            members = linear.members() if has_experts else [linear]
+            return sum(lora_rank(one, ranks) for one in members) * lora_width(linear) * self._size
 
-        layers = [sum(map(size, layer.linears)) for layer in self.spec.layer_specs]
-        return PerLayer(self.spec, layers, size(self.spec.head))
+        return PerLayer.of_linears(self.spec, size)
 
-    def _bytes(self, linear: LinearSpec) -> int:
-        total = linear.bias * linear.outputs * self._size
-        for run in self._held[linear]:
-            dense = run.outputs * linear.inputs * self._size
-            total += run.encoding.nbytes(run.outputs, linear.inputs) if run.encoding else dense
-            total += run.ordered * 4 * linear.inputs
+    def _bytes(self, weight: WeightSpec) -> int:
+        if isinstance(weight, TensorSpec):
+            # Only AWQ adds optional tensors, and they are too small to ask the files about.
+            is_there = not weight.optional or self.storage.method == "awq"
+            return is_there * math.prod(weight.shape) * (weight.dtype or self.dtype).itemsize
+        total = weight.bias * weight.outputs * self._size
+        for run, count in self.matrices[weight]:
+            dense = run.outputs * weight.inputs * self._size
+            own = run.encoding.nbytes(run.outputs, weight.inputs) if run.encoding else dense
+            total += count * (own + run.ordered * 4 * weight.inputs)
         return total
 
-    def _packed_values(self, linear: LinearSpec) -> int:
-        return sum(run.outputs * linear.inputs for run in self._held[linear] if run.encoding)
+    def _packed_values_read(self, linear: LinearSpec) -> float:
+        outputs = sum(run.outputs * count for run, count in self.matrices[linear] if run.encoding)
+        return outputs * linear.inputs * routed_share(linear)
 
-    def used(self, layer: LayerSpec) -> Iterator[tuple[LinearSpec, float]]:
-        """Each linear, with the share of tokens that go through it."""
-        mixture, shared = self.spec.mixture, _shared(layer)
-        routed = mixture.chosen / mixture.experts if mixture else 1.0
-        return ((linear, 1.0 if linear in shared else routed) for linear in layer.linears)
-
-
-def _shared(layer: LayerSpec) -> list[LinearSpec]:
-    """The linears that every token goes through."""
-    return [layer.qkv, layer.out, *([layer.router] if layer.router else layer.mlps[0])]
+    def _adapter_width(self, linear: LinearSpec) -> int:
+        is_usual = linear.lora != "none" and not linear.num_experts
+        return (
+            (is_usual and self.spec.lm_head not in linear.names) * lora_width(linear) * self._size
+        )

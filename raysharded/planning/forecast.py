@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from raysharded.kernels.quantized import Encoding
-from raysharded.planning.footprint import Footprint
+from raysharded.planning.footprint import Footprint, routed_share
 from raysharded.planning.plan import Plan, StagePlan
-from raysharded.stage.model_runner import StageConfig
+from raysharded.stage.config import StageConfig
 
 UNKNOWN_GPU_BANDWIDTH = 1e12
 """About that of an RTX 3090 or 4090."""
@@ -47,40 +47,41 @@ def forecast(plan: Plan, bandwidths: list[float], hop_seconds: float) -> Forecas
 
 def _seconds(footprint: Footprint, stage: StagePlan, bandwidth: float) -> float:
     config, spec = stage.config, footprint.spec
-    layers = [spec.layer_specs[index] for index in config.layers]
+    layers, linears = config.layers, spec.linears(config.layers)
     python = len(layers) * (
         _AVX2_LAYER_SECONDS if config.kernels == "AVX2" else _PYTHON_LAYER_SECONDS
     )
     handover = _HANDOVER_SECONDS * (config.layers.start > 0)
     if stage.device.kind == "cpu":
         return stage.step_cost_bytes / bandwidth + python + handover
-    used = [pair for layer in layers for pair in footprint.used(layer)]
-    used += [(spec.head, 1.0)] * (config.layers.stop == spec.layers)
+    has_experts = any(linear.num_experts for linear in footprint.linears)
     traffic = sum(
-        share * linear.inputs * run.outputs * _cost(run.encoding, config)
-        for linear, share in used
-        for run in footprint.storage.runs([linear])
+        routed_share(linear)
+        * count
+        * linear.inputs
+        * run.outputs
+        * _cost(run.encoding, config, has_experts)
+        for linear in linears
+        for run, count in footprint.matrices[linear]
     )
-    in_cuda = all(
-        _is_for_cuda(run.encoding, config) for run in footprint.storage.runs([layers[0].qkv])
-    )
+    first = next((linear for linear in linears if linear.quantizable), linears[0])
+    in_cuda = all(_is_for_cuda(run.encoding, has_experts) for run, _ in footprint.matrices[first])
+    mixtures = sum(bool(linear.num_experts) for linear in linears) // 2
     per_layer = _LAYER_SECONDS if in_cuda else _OTHER_LAYER_SECONDS
-    fixed = _STAGE_SECONDS + sum(
-        per_layer + bool(layer.router) * _ROUTING_SECONDS for layer in layers
-    )
+    fixed = _STAGE_SECONDS + len(layers) * per_layer + mixtures * _ROUTING_SECONDS
     on_the_gpu = traffic / (bandwidth * _USABLE_BANDWIDTH) + fixed
     return handover + (on_the_gpu if config.graphs else max(on_the_gpu, python))
 
 
-def _is_for_cuda(encoding: Encoding | None, config: StageConfig) -> bool:
-    return encoding is not None and encoding.is_plain_4_bit and not config.spec.mixture
+def _is_for_cuda(encoding: Encoding | None, has_experts: bool) -> bool:
+    return encoding is not None and encoding.is_plain_4_bit and not has_experts
 
 
-def _cost(encoding: Encoding | None, config: StageConfig) -> float:
+def _cost(encoding: Encoding | None, config: StageConfig, has_experts: bool) -> float:
     if encoding is None:
         return config.dtype.itemsize
     if config.kernels != "Triton":
         return _FALLBACK_COST
-    if _is_for_cuda(encoding, config):
+    if _is_for_cuda(encoding, has_experts):
         return _CUDA_CODEBOOK_COST if encoding.codebook else _CUDA_COST
     return _CODEBOOK_COST if encoding.codebook else _TRITON_COST[encoding.bits]

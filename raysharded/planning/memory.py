@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from raysharded.checkpoint import loader
-from raysharded.kernels.interface import BLOCK_TOKENS, FUSED_ROWS, KernelSet, PreRope, blocks_for
+from raysharded.kernels.interface import FUSED_ROWS, KernelSet, blocks_for
 from raysharded.kernels.reference import attention, matmul
+from raysharded.layers.weights import LinearSpec
+from raysharded.models.interface import MAX_SCORES, MAX_SLICE
+from raysharded.models.spec import ModelSpec
+from raysharded.planning.caches import CacheMemory
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.stage import sampler
 from raysharded.stage.cuda_graphs import batch_sizes
@@ -54,23 +58,23 @@ class MemoryModel:
         footprint = self.footprint
         return footprint.read_per_step(layers) + per_weight * footprint.unpacked_per_step(layers)
 
-    def kv_block(self, layers: range) -> int:
-        spec = self.footprint.spec
-        head = spec.head_dim + 4 if self.kv_int8 else spec.head_dim * self._size
-        per_token = len(layers) * 2 * spec.kv_heads * head
-        if self.kv_int8 and spec.has_uneven_keys:
-            per_token += spec.head_dim * PreRope.angle_dtype(self.footprint.dtype).itemsize
-        return BLOCK_TOKENS * per_token
+    @cached_property
+    def pool_costs(self) -> CacheMemory:
+        return CacheMemory(self.footprint.spec, self.footprint.dtype, self.kv_int8)
 
     def adapters(self, layers: range) -> int:
         ranks = self.plan_budget.spare_adapters * self.plan_budget.spare_rank
         given = sum(adapter(layers) for adapter in self.given_adapters)
         return given + ranks * self.footprint.adapter_per_rank(layers)
 
-    def workspace(self, layers: range) -> int:
-        """The most that loading or a step needs for a while. It does not grow with the context."""
-        last = layers.stop == self.footprint.spec.layers
+    def workspace(self, layers: range, context: int) -> int:
+        """The most that loading or a step needs for a while. With the paged cache, it does not
+        grow with the context."""
+        last = layers.stop == self.footprint.spec.num_layers
         own = self._last_workspace if last else self._inner_workspace
+        scratch, tokens = self.footprint.spec.scratch, self.plan_budget.step_tokens
+        own += scratch.per_key * context
+        own += scratch.per_score * min(min(tokens, MAX_SLICE) * context, max(MAX_SCORES, context))
         return own + (self.device_kind == "cuda") * _CUDA_LIBRARY_BYTES
 
     def runtime(self, layers: range) -> int:
@@ -78,11 +82,11 @@ class MemoryModel:
         graphs = _GRAPH_BYTES + len(layers) * self._graph_count * _GRAPH_LAYER_BYTES
         return (self.device_kind == "cuda") * _CUDA_CONTEXT_BYTES + self.graphs * graphs
 
-    def without_kv(self, layers: range) -> int:
+    def without_kv(self, layers: range, context: int) -> int:
         return (
             self.footprint.weights(layers)
             + self.adapters(layers)
-            + self.workspace(layers)
+            + self.workspace(layers, context)
             + self.runtime(layers)
         )
 
@@ -99,18 +103,26 @@ class MemoryModel:
         footprint, spec = self.footprint, self.footprint.spec
         tokens, sequences = self.plan_budget.step_tokens, self.plan_budget.step_sequences
         per_token = activations_per_token(footprint)
-        total = tokens * per_token + 2 * 4 * sequences * blocks_for(spec.longest_context)
+        if spec.recurrent_caches:  # Its layers take one slice of one request at a time.
+            kept = 4 * tokens * max(spec.cuts.values()) * self._size
+            total = min(tokens, MAX_SLICE) * per_token + kept
+        else:
+            total = tokens * per_token
+        tables = 2 if spec.window else 1
+        total += 2 * 4 * tables * sequences * blocks_for(spec.longest_context)
         if self.kernels == "Triton":
             slab = min(footprint.largest_packed * self._size, self.plan_budget.slab_bytes)
             graphs = sequences * per_token
             if sequences > FUSED_ROWS or not footprint.all_fused:
                 graphs += slab
             return total + slab + self.graphs * graphs + _SPLIT_BYTES
+        keys = spec.longest_context * sequences
+        tiles = (
+            attention.scratch_bytes(c.num_heads, c.num_kv_heads, c.head_dim, tokens, keys)
+            for c in spec.paged_caches
+        )
         return total + max(
-            matmul.scratch_bytes(footprint.largest_packed, self.device_kind),
-            attention.scratch_bytes(
-                spec.heads, spec.kv_heads, spec.head_dim, tokens, spec.longest_context * sequences
-            ),
+            matmul.scratch_bytes(footprint.largest_packed, self.device_kind), 0, *tiles
         )
 
     @cached_property
@@ -123,18 +135,27 @@ class MemoryModel:
         logits = self.plan_budget.step_sequences * self._size * (3 if self.graphs else 1)
         per_token_id = logits + sampler.ROWS_AT_ONCE * sampler.BYTES_PER_LOGIT
         return max(
-            self._inner_workspace, self._step + self.footprint.spec.vocabulary * per_token_id
+            self._inner_workspace, self._step + self.footprint.spec.vocab_size * per_token_id
         )
 
 
+def expert_width(linear: LinearSpec, spec: ModelSpec) -> int:
+    """Between an expert's two linears, from either of them."""
+    return linear.parts[0] if linear.inputs == spec.hidden_size else linear.inputs
+
+
 def activations_per_token(footprint: Footprint) -> int:
-    spec, size, mixture = footprint.spec, footprint.dtype.itemsize, footprint.spec.mixture
-    per_width = 5 if footprint.has_copies else 4
-    widest = 2 * spec.layer_specs[0].qkv.outputs
-    if mixture is None or len(mixture.layers) < spec.layers:
-        widest = max(widest, per_width * spec.intermediate)
-    routing = 0
-    if mixture is not None:
-        widest = max(widest, mixture.chosen * (3 * spec.hidden + per_width * mixture.intermediate))
-        routing = 12 * mixture.experts + 64 * mixture.chosen
-    return size * (6 * spec.hidden + widest) + 8 * spec.hidden + 16 * spec.head_dim + routing
+    spec, size = footprint.spec, footprint.dtype.itemsize
+    hidden = max(spec.hidden_size, *spec.cuts.values())
+    per_width, widest, routing = 5 if footprint.has_copies else 4, 0, 0
+    for linear in footprint.linears:
+        if linear.num_experts:
+            widest = max(
+                widest, linear.top_k * (3 * hidden + per_width * expert_width(linear, spec))
+            )
+            routing = max(routing, 12 * linear.num_experts + 64 * linear.top_k)
+        elif spec.lm_head not in linear.names:
+            widest = max(widest, 2 * linear.outputs, per_width * linear.inputs)
+    head_dim = max((cache.head_dim for cache in spec.paged_caches), default=0)
+    own = size * (6 * hidden + widest) + 8 * hidden + 16 * head_dim + routing
+    return own + spec.scratch.per_token

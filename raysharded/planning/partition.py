@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 Cost = Callable[[int, range], float | None]
 """Of giving a stage a range, or None if that is not allowed."""
@@ -28,3 +28,14 @@ def partition(layers: int, stages: int, cost: Cost) -> list[range] | None:
                     reached[stop] = (*score, [*ranges, range(start, stop)])
         best = reached
     return best[layers][2] if layers in best else None
+
+
+def partition_at(cuts: Iterable[int], stages: int, cost: Cost) -> list[range] | None:
+    """The same, where ranges may end only at these layers, of which the last is the model's end."""
+    bounds = [0, *cuts]
+
+    def layers(segments: range) -> range:
+        return range(bounds[segments.start], bounds[segments.stop])
+
+    split = partition(len(bounds) - 1, stages, lambda stage, own: cost(stage, layers(own)))
+    return None if split is None else [*map(layers, split)]

@@ -15,11 +15,13 @@ from raysharded.errors import InputError
 from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet, blocks_for
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.budget import budget_levels, default_context, flags_for, useful_context
+from raysharded.planning.caches import PoolCosts, PoolSizer
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.planning.memory import MemoryModel, PlanBudget
-from raysharded.planning.partition import partition
+from raysharded.planning.partition import partition_at
+from raysharded.stage.config import StageConfig
 from raysharded.stage.device import DeviceInfo
-from raysharded.stage.model_runner import Limits, StageConfig
+from raysharded.stage.limits import Limits, Pools
 from raysharded.terminal import format_bytes
 
 _CPU_POOL_CONTEXTS = 8
@@ -34,6 +36,7 @@ class StagePlan:
     device: DeviceInfo
     budget_bytes: int
     weight_bytes: int
+    pool_costs: PoolCosts
     kv_bytes: int
     adapter_bytes: int
     workspace_bytes: int
@@ -75,10 +78,20 @@ class Plan:
         return self.footprint.storage
 
     @property
+    def sizer(self) -> PoolSizer:
+        running = self.limits.step_sequences * len(self.stages)
+        return PoolSizer(self.footprint.spec, self.limits.step_tokens, running)
+
+    @property
+    def typical_requests(self) -> int:
+        """How many the pools admit at once; see `TYPICAL_REQUEST`."""
+        return self.sizer.requests(self.limits.context, self.limits.pools)
+
+    @property
     def headline(self) -> str:
         limits, dtype = self.limits, str(self.dtype).removeprefix("torch.")
-        room = f"context {limits.context} tokens, KV pool {limits.kv_blocks * BLOCK_TOKENS} tokens"
-        if not limits.kv_blocks:
+        room = f"context {limits.context} tokens, {describe_pools(limits.pools)}"
+        if not any(limits.pools):
             room = f"examples of up to {limits.context} tokens, {self.training_tokens} at once"
         short = f" Memory is short, so: {' '.join(self.economies)}." if self.economies else ""
         return f"Weights {self.storage.label}, activations {dtype}, {room}.{short}"
@@ -101,17 +114,26 @@ class Plan:
 
     def linears_by_stage(self) -> list[list[str]]:
         spec = self.footprint.spec
-        layers = ([spec.layer_specs[i] for i in stage.config.layers] for stage in self.stages)
-        names = [[name for each in own for x in each.linears for name in x.names] for own in layers]
-        names[-1] += spec.head.names
-        return names
+        return [[*spec.matrix_shapes(stage.config.layers)] for stage in self.stages]
+
+
+def describe_pools(pools: Pools) -> str:
+    parts = [
+        pools.full and f"KV pool {pools.full * BLOCK_TOKENS} tokens",
+        pools.window and f"sliding-window KV pool {pools.window * BLOCK_TOKENS} tokens",
+        pools.states and f"{pools.states} recurrent states",
+    ]
+    return ", ".join(part for part in parts if part)
 
 
 def check_against_model(spec: ModelSpec, options: LoadOptions, stages: int) -> None:
-    if stages > spec.layers:
+    if stages > spec.max_stages:
+        why = "each stage needs at least one"
+        if spec.max_stages < spec.num_layers:
+            why = "some of them share state, and must be on one stage"
         raise InputError(
-            f"{stages} stages are too many for a model of {spec.layers} layers: each stage needs "
-            f"at least one. Use --stages {spec.layers} or fewer."
+            f"{stages} stages are too many for a model of {spec.num_layers} layers: {why}. "
+            f"Use --stages {spec.max_stages} or fewer."
         )
     if options.max_context and options.max_context > spec.longest_context:
         raise InputError(
@@ -158,17 +180,26 @@ class Planner:
         self._footprint, self._spec, self._options = footprint, footprint.spec, options
         self._devices, self._budgets, self._plan_budget = devices, budgets, plan_budget
         self._kv_cap = None if options.kv_memory is None else round(options.kv_memory * GIB)
+        running = plan_budget.step_sequences * len(devices)
+        self._sizer = PoolSizer(self._spec, plan_budget.step_tokens, running)
         self.memory = []
         for device in devices:
             kernels = self._kernels(device)
             graphs = kernels == "Triton" and options.cuda_graphs and footprint.routable
+            graphs &= not self._spec.model.why_no_graphs
             given = (footprint, adapters, device.kind, kernels, graphs, plan_budget)
             self.memory.append(MemoryModel(*given, kv_int8=options.kv_dtype == "int8"))
 
     def plan(self, split: list[range], context: int, defaults: PlanBudget) -> Plan:
-        pool = min(self._pool(stage, layers, context) for stage, layers in enumerate(split))
-        plan_budget = self._plan_budget
-        limits = Limits(context, pool, plan_budget.step_tokens, plan_budget.step_sequences)
+        plan_budget, spec = self._plan_budget, self._spec
+        limits = Limits(
+            context=context,
+            pools=self._pools(split, context),
+            step_tokens=plan_budget.step_tokens,
+            step_sequences=plan_budget.step_sequences,
+            window=spec.window,
+            shares_prefixes=not spec.has_growing_state,
+        )
         stages = [self.stage(stage, layers, limits) for stage, layers in enumerate(split)]
         economies = flags_for(plan_budget, defaults)
         return Plan(stages, limits, self._footprint, plan_budget.spare_adapters, economies)
@@ -180,19 +211,21 @@ class Planner:
             return "AVX2"
         return "PyTorch" if self._footprint.dtype == torch.float32 else "Triton"
 
-    def _room(self, stage: int, layers: range) -> int:
-        """KV blocks that the stage can hold beside those layers; negative if they do not fit."""
-        memory = self.memory[stage]
-        room = self._budgets[stage] - memory.without_kv(layers)
-        return min(room, self._kv_cap or room) // memory.kv_block(layers)
+    def _room(self, stage: int, layers: range, context: int) -> int:
+        """Bytes for the cache beside those layers; negative if they do not fit."""
+        room = self._budgets[stage] - self.memory[stage].without_kv(layers, context)
+        return min(room, self._kv_cap or room)
 
     def split(self, context: int) -> list[range] | None:
-        def step_time(stage: int, layers: range) -> float | None:
-            if self._room(stage, layers) < blocks_for(context):
-                return None
-            return self.memory[stage].step_cost(layers) / self._devices[stage].speed
+        least = self._sizer.for_one_request(context)
 
-        return partition(self._spec.layers, len(self._devices), step_time)
+        def step_time(stage: int, layers: range) -> float | None:
+            memory = self.memory[stage]
+            if self._room(stage, layers, context) < memory.pool_costs(layers).of(least):
+                return None
+            return memory.step_cost(layers) / self._devices[stage].speed
+
+        return partition_at(self._spec.cuts, len(self._devices), step_time)
 
     def longest_context(self) -> int:
         """0 if not even a short one fits."""
@@ -203,27 +236,42 @@ class Planner:
         fitting = bisect_left(lengths, True, key=lambda length: self.split(length) is None)
         return lengths[fitting - 1] if fitting else 0
 
-    def _pool(self, stage: int, layers: range, context: int) -> int:
-        memory, one_context = self.memory[stage], blocks_for(context)
-        wanted = one_context * self._plan_budget.step_sequences * len(self._devices)
-        if memory.device_kind == "cpu" and self._kv_cap is None:
-            modest = min(_CPU_POOL_CONTEXTS * one_context, GIB // memory.kv_block(layers))
-            wanted = max(modest, one_context)
-        return min(self._room(stage, layers), wanted)
+    def _pools(self, split: list[range], context: int) -> Pools:
+        sizer, least = self._sizer, self._sizer.for_one_request(context)
+        costs = [self.memory[stage].pool_costs(layers) for stage, layers in enumerate(split)]
+        rooms = [self._room(stage, layers, context) for stage, layers in enumerate(split)]
+        contexts = sizer.max_running
+        if self._devices[0].kind == "cpu" and self._kv_cap is None:
+            # The rest of the machine needs its memory too.
+            contexts, rooms = _CPU_POOL_CONTEXTS, [min(room, GIB) for room in rooms]
+        blocks = contexts * blocks_for(context)
+        most = Pools(blocks, blocks, sizer.max_running + least.states - 1)
+        pairs = list(zip(costs, rooms, strict=True))
+        return sizer.largest(
+            context, least, most, lambda pools: all(c.of(pools) <= r for c, r in pairs)
+        )
 
     def stage(self, stage: int, layers: range, limits: Limits) -> StagePlan:
         memory, footprint = self.memory[stage], self._footprint
         return StagePlan(
             StageConfig(
-                *(self._spec, footprint.storage, footprint.dtype, limits, layers),
-                *(memory.kernels, memory.graphs, self._plan_budget.slab_bytes, memory.kv_int8),
+                spec=self._spec,
+                storage=footprint.storage,
+                dtype=footprint.dtype,
+                limits=limits,
+                layers=layers,
+                kernels=memory.kernels,
+                graphs=memory.graphs,
+                slab_bytes=self._plan_budget.slab_bytes,
+                kv_int8=memory.kv_int8,
             ),
             self._devices[stage],
             budget_bytes=self._budgets[stage],
             weight_bytes=footprint.weights(layers),
-            kv_bytes=limits.kv_blocks * memory.kv_block(layers),
+            pool_costs=memory.pool_costs(layers),
+            kv_bytes=memory.pool_costs(layers).of(limits.pools),
             adapter_bytes=memory.adapters(layers),
-            workspace_bytes=memory.workspace(layers),
+            workspace_bytes=memory.workspace(layers, limits.context),
             runtime_bytes=memory.runtime(layers),
             step_read_bytes=footprint.read_per_step(layers),
             step_cost_bytes=memory.step_cost(layers),
@@ -234,19 +282,20 @@ class Planner:
         shorter = f"--max-context {longest} would fit. " if longest else ""
 
         def kv(stage: int, layers: range) -> int:
-            return blocks_for(context) * self.memory[stage].kv_block(layers)
+            return self.memory[stage].pool_costs(layers).of(self._sizer.for_one_request(context))
 
         def need(stage: int, layers: range) -> int:
-            return self.memory[stage].without_kv(layers) + kv(stage, layers)
+            return self.memory[stage].without_kv(layers, context) + kv(stage, layers)
 
         def lack(stage: int, layers: range) -> int | None:
             if self._kv_cap is not None and kv(stage, layers) > self._kv_cap:
                 return None
             return max(need(stage, layers) - self._budgets[stage], 0)
 
-        split = partition(self._spec.layers, stages, lack)
+        split = partition_at(self._spec.cuts, stages, lack)
         if split is None:
-            least = kv(0, range(-(-self._spec.layers // stages)))
+            even = partition_at(self._spec.cuts, stages, kv) or []
+            least = max(kv(stage, layers) for stage, layers in enumerate(even))
             return InputError(
                 f"--kv-memory {format_bytes(self._kv_cap or 0)} is too small: a context of "
                 f"{context} tokens needs {format_bytes(least)} per stage. {shorter}".strip()

@@ -5,17 +5,21 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 from raysharded.checkpoint.storage import Storage
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
-from raysharded.kernels.interface import KernelSet, blocks_for
+from raysharded.kernels.interface import KernelSet
 from raysharded.kernels.reference.training import WINDOW_TILE
-from raysharded.models.spec import LinearSpec, ModelSpec
-from raysharded.models.trainable import Target, bytes_per_value, count_values
-from raysharded.planning.footprint import Footprint, PerLayer
-from raysharded.planning.memory import PlanBudget
-from raysharded.planning.partition import partition
+from raysharded.layers.caches import Paged
+from raysharded.layers.lora import Target, bytes_per_value, count_values
+from raysharded.layers.weights import LinearSpec
+from raysharded.models.interface import Outside, Place
+from raysharded.models.spec import ModelSpec
+from raysharded.planning.footprint import Footprint, PerLayer, routed_share
+from raysharded.planning.memory import PlanBudget, expert_width
+from raysharded.planning.partition import partition_at
 from raysharded.planning.plan import (
     Plan,
     Planner,
@@ -24,7 +28,7 @@ from raysharded.planning.plan import (
     stage_budgets,
 )
 from raysharded.stage.device import DeviceInfo
-from raysharded.stage.model_runner import Limits
+from raysharded.stage.limits import Limits, Pools
 from raysharded.stage.trainer import loss_rows
 from raysharded.terminal import format_bytes
 
@@ -66,74 +70,82 @@ class TrainingMemory:
             values = count_values(linear, needs.targets)
             return values and values * bytes_per_value(footprint.dtype) + 4 * linear.inputs
 
+        self._state = PerLayer.of_linears(footprint.spec, state)
         spec = footprint.spec
-        layers = [sum(map(state, layer.linears)) for layer in spec.layer_specs]
-        self._state = PerLayer(spec, layers, state(spec.head))
+        self._hidden = max(spec.hidden_size, *spec.cuts.values())
+        self._head_dim = max((cache.head_dim for cache in spec.paged_caches), default=0)
+        self._longest_segment = max(map(len, spec.segments(range(spec.num_layers))))
+        self._layer_per_token = cache(self._count_per_token)
         self._rank = max(target.rank for target in needs.targets.values())
 
     def of_stage(self, stage: int, layers: range, kernels: KernelSet, tokens: int) -> int:
         spec = self._spec
         # One forward, one backward: a stage holds a micro-batch for each stage from it to the end.
-        per_pass = len(layers) * spec.hidden * self._size + 4 * spec.head_dim + 64
+        per_pass = len(layers) * self._hidden * self._size + 4 * self._head_dim + 64
         kept = (self._stages - stage) * tokens * per_pass
-        passing = tokens * self._layer_per_token(kernels)
-        if layers.stop == spec.layers:
-            rows = min(loss_rows(spec.vocabulary, self._kind), tokens)
-            logits = rows * (spec.vocabulary * (8 + self._size) + 32 * spec.hidden)
-            passing = max(passing, logits + 3 * tokens * spec.hidden * self._size)
+        passing = tokens * self._layer_per_token(kernels) * self._longest_segment
+        if layers.stop == spec.num_layers:
+            rows = min(loss_rows(spec.vocab_size, self._kind), tokens)
+            logits = rows * (spec.vocab_size * (8 + self._size) + 32 * spec.hidden_size)
+            passing = max(passing, logits + 3 * tokens * spec.hidden_size * self._size)
         return self._state(layers) + kept + passing + _ALLOCATOR_SLACK[self._kind]
 
-    def _layer_per_token(self, kernels: KernelSet) -> int:
+    def _count_per_token(self, kernels: KernelSet) -> int:
         """The peak of a layer's second forward pass and its backward pass."""
-        spec, size, mixture = self._spec, self._size, self._spec.mixture
-        queries, qkv = spec.heads * spec.head_dim, spec.layer_specs[0].qkv.outputs
+        spec, size, hidden, longest = self._spec, self._size, self._hidden, self._needs.longest
+        caches = spec.paged_caches
+        queries = max((c.num_heads * c.head_dim for c in caches), default=0)
+        qkv = max(((c.num_heads + 2 * c.num_kv_heads) * c.head_dim for c in caches), default=0)
         # Without Triton, a gradient is summed in float32 and reordered, and keys may be repeated.
         plain = kernels != "Triton"
         copies = plain * 4 + self._footprint.has_copies * size + self._needs.dropout * (4 + size)
-        held = size * (9 * spec.hidden + qkv + (4 if plain else 1) * queries + 8 * self._rank)
-        held += bool(spec.family.head_norms) * (size + 8) * qkv
-        windows = [window for window in spec.windows if window and window < self._needs.longest]
+        held = size * (9 * hidden + qkv + (4 if plain else 1) * queries + 8 * self._rank)
+        held += spec.scratch.per_trained_token + spec.scratch.per_trained_score * longest
+        windows = [c.window for c in caches if c.window and c.window < longest]
         held += plain * bool(windows) * size * (max(windows, default=0) + WINDOW_TILE)
 
-        widest = size * (2 * qkv + 3 * queries) + 4 * queries + copies * spec.hidden
-        if mixture is None or len(mixture.layers) < spec.layers:
-            widest = max(widest, (5 * size + copies) * spec.intermediate)
-        if mixture is not None:
-            # At worst, one expert takes every token.
-            routed = mixture.chosen * size * (2 * mixture.intermediate + 5 * spec.hidden)
-            routed += 24 * mixture.experts + (3 * size + copies) * mixture.intermediate
-            widest = max(widest, routed)
-        return held + max(widest, 16 * spec.hidden)
+        widest = size * (2 * qkv + 3 * queries) + 4 * queries + copies * hidden
+        for linear in self._footprint.linears:
+            if linear.num_experts:
+                width = expert_width(linear, spec)
+                routed = linear.top_k * size * (6 * width + 5 * hidden) + 24 * linear.num_experts
+                widest = max(widest, routed + copies * width)  # One expert may take every token.
+            elif spec.lm_head not in linear.names:
+                widest = max(widest, (5 * size + copies) * linear.inputs)
+        return held + max(widest, 16 * hidden)
 
 
 def make_room(plan: Plan, needs: Needs) -> Plan:
     """The plan of a loaded model while it trains: the KV pool gives up what training takes."""
-    kind, pool = plan.stages[0].device.kind, plan.limits.kv_blocks
+    kind, pools, context = plan.stages[0].device.kind, plan.limits.pools, plan.limits.context
     memory = TrainingMemory(plan.footprint, needs, len(plan.stages), kind)
 
-    def attempt(tokens: int, blocks: int) -> Plan:
-        """With the largest pool that fits, but no less than `blocks`."""
-        stages, room = [], pool
-        for index, stage in enumerate(plan.stages):
-            extra = memory.of_stage(index, stage.config.layers, stage.config.kernels, tokens)
-            stages.append(stage := replace(stage, training_bytes=extra))
-            if pool:
-                spare = stage.budget_bytes - stage.peak_bytes
-                room = min(room, pool + spare // (stage.kv_bytes // pool))
-        blocks = max(blocks, room)
-        stages = [replace(s, kv_bytes=s.kv_bytes * blocks // max(pool, 1)) for s in stages]
-        limits = replace(plan.limits, kv_blocks=blocks)
-        return replace(plan, stages=stages, limits=limits, training_tokens=tokens)
+    def attempt(tokens: int, least: Pools) -> Plan:
+        """With the largest pools that fit, but no less than `least`."""
+        stages = [
+            replace(s, training_bytes=memory.of_stage(i, s.config.layers, s.config.kernels, tokens))
+            for i, s in enumerate(plan.stages)
+        ]
+
+        def resized(own: Pools) -> Plan:
+            smaller = [replace(stage, kv_bytes=stage.pool_costs.of(own)) for stage in stages]
+            limits = replace(plan.limits, pools=own)
+            return replace(plan, stages=smaller, limits=limits, training_tokens=tokens)
+
+        return resized(
+            plan.sizer.largest(context, least, pools, lambda own: not lack(resized(own)))
+        )
 
     def lack(attempted: Plan) -> int:
         return sum(max(stage.peak_bytes - stage.budget_bytes, 0) for stage in attempted.stages)
 
-    whole = min(blocks_for(plan.limits.context), pool)
-    least = min(blocks_for(LEAST_SERVING_CONTEXT), whole)
-    # Longer micro-batches gain a little speed, which is not worth more than half of the pool.
-    choices = [(tokens, max(whole, pool // 2)) for tokens in needs.micro_batch_sizes(kind)]
-    for tokens, blocks in (*choices, (needs.longest, least)):
-        if not lack(attempted := attempt(tokens, blocks)):
+    whole = Pools(*map(min, plan.sizer.for_one_request(context), pools))
+    least = Pools(*map(min, plan.sizer.for_one_request(LEAST_SERVING_CONTEXT), whole))
+    # Longer micro-batches gain a little speed, which is not worth more than half of the pools.
+    half = Pools(*(max(one, size // 2) for one, size in zip(whole, pools, strict=True)))
+    choices = [(tokens, half) for tokens in needs.micro_batch_sizes(kind)]
+    for tokens, floor in (*choices, (needs.longest, least)):
+        if not lack(attempted := attempt(tokens, floor)):
             return attempted
     raise InputError(
         f"Training on examples of {needs.longest} tokens does not fit beside the loaded model: it "
@@ -161,26 +173,28 @@ def plan_training(
 
     def need(planner: Planner, tokens: int, stage: int, layers: range) -> int:
         model = planner.memory[stage]
-        return model.without_kv(layers) + memory.of_stage(stage, layers, model.kernels, tokens)
+        return model.without_kv(layers, needs.longest) + memory.of_stage(
+            stage, layers, model.kernels, tokens
+        )
 
     def split(planner: Planner, tokens: int) -> list[range] | None:
         def time(stage: int, layers: range) -> float | None:
             fits = need(planner, tokens, stage, layers) <= budgets[stage]
             return work(layers) / devices[stage].speed if fits else None
 
-        return partition(spec.layers, len(devices), time)
+        return partition_at(spec.cuts, len(devices), time)
 
     choices = [(roomy, tokens) for tokens in needs.micro_batch_sizes(kind)]
     for planner, tokens in (*choices, (frugal, needs.longest)):
         if ranges := split(planner, tokens):
-            limits = Limits(needs.longest, 0, 1, 1)
+            limits = Limits(needs.longest, Pools(), 1, 1)
             stages = [planner.stage(stage, layers, limits) for stage, layers in enumerate(ranges)]
             return make_room(Plan(stages, limits, footprint, 0, []), needs)
 
     def excess(stage: int, layers: range) -> int:
         return max(need(frugal, needs.longest, stage, layers) - budgets[stage], 0)
 
-    ranges = partition(spec.layers, len(devices), excess) or []
+    ranges = partition_at(spec.cuts, len(devices), excess) or []
     excesses = [excess(stage, layers) for stage, layers in enumerate(ranges)]
     enough = (-(-(budget + more) // 2**20) for budget, more in zip(budgets, excesses, strict=True))
     raise InputError(
@@ -196,17 +210,19 @@ def _work(footprint: Footprint, needs: Needs) -> PerLayer:
     twice, for the tokens that count."""
     spec = footprint.spec
 
-    def size(linear: LinearSpec) -> int:
-        return linear.inputs * linear.outputs + _PER_ACTIVATION * (linear.inputs + linear.outputs)
+    def size(linear: LinearSpec) -> float:
+        one = linear.inputs * linear.outputs + _PER_ACTIVATION * (linear.inputs + linear.outputs)
+        return one * (linear.num_experts or 1) * routed_share(linear)
 
-    attention = 4 * spec.heads * spec.head_dim * needs.longest
-    layers = [
-        sum(3 * size(linear) * share for linear, share in footprint.used(layer))
-        - (not layer.router) * size(layer.mlps[0].down)
-        + attention
-        for layer in spec.layer_specs
-    ]
-    return PerLayer(spec, layers, 2 * spec.vocabulary * spec.hidden * needs.counted_share)
+    work: dict[Place, float] = {
+        Outside.LAST: 2 * spec.vocab_size * spec.hidden_size * needs.counted_share
+    }
+    for layer, caches in spec.caches_by_layer.items():
+        linears = [each for each in spec.weights_by_place[layer] if isinstance(each, LinearSpec)]
+        skipped = sum(size(linear) for linear in linears[-1:] if not linear.num_experts)
+        queries = sum(c.num_heads * c.head_dim for c in caches if isinstance(c, Paged))
+        work[layer] = 3 * sum(map(size, linears)) - skipped + 4 * queries * needs.longest
+    return PerLayer(spec.num_layers, work)
 
 
 def _shorter(needs: Needs, fits: Callable[[int], bool]) -> str:

@@ -56,7 +56,7 @@ class LoadLog:
                 prompt / seconds,
                 100 * cached / max(prompt, 1),
                 generated / seconds,
-                100 * scheduler.pool.used / scheduler.pool.size,
+                100 * scheduler.cache.used / scheduler.cache.size,
             )
 
     def _count(self) -> tuple[int, int, int]:

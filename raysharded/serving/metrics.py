@@ -89,13 +89,13 @@ class _EngineCollector(Collector):
         for name, meaning, value in (
             ("running", "Answers that hold KV blocks", len(scheduler.running)),
             ("waiting", "Answers in the queue", engine.waiting),
-            ("kv_blocks_used", "Held by answers", scheduler.pool.used),
+            ("kv_blocks_used", "Held by answers", scheduler.cache.used),
             (
                 "kv_blocks_cached",
                 "Free, but with a prefix that can be reused",
-                scheduler.pool.cached,
+                scheduler.cache.cached,
             ),
-            ("kv_blocks_total", "In the pool", scheduler.pool.size),
+            ("kv_blocks_total", "In the pool", scheduler.cache.size),
             ("adapters", "Loaded adapters", len(runtime.adapters.names)),
         ):
             yield GaugeMetricFamily(f"raysharded_{name}", meaning, value)

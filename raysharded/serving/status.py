@@ -12,7 +12,7 @@ from raysharded.serving.service import Service
 
 def status(service: Service) -> dict[str, Any]:
     runtime = service.loaded()
-    engine, pool = runtime.engine, runtime.engine.scheduler.pool
+    engine, pool = runtime.engine, runtime.engine.scheduler.cache
     executor, _, plan = engine.active
     loads = [engine.loads[stage] for stage in range(len(plan.stages))]
     stages = [

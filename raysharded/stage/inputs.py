@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import BLOCK_TOKENS, AttentionMetadata, blocks_for
-from raysharded.models.decoder import Inputs
+from raysharded.kernels.interface import BLOCK_TOKENS, AttentionMetadata, Kernels, blocks_for
+from raysharded.layers.context import PagedContext
 from raysharded.protocol import SchedulerOutput
 
-_PER_TOKEN = 5
+_PER_TOKEN, _PER_SEQUENCE = 6, 4
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Layout:
 
     tokens: int
     sequences: int
+    window: int | None
+    """Of the window pool."""
 
     @property
     def _widths(self) -> tuple[int, int]:
@@ -30,63 +32,100 @@ class Layout:
     @property
     def header_size(self) -> int:
         per_token, per_sequence = self._widths
-        return _PER_TOKEN * per_token + 3 * per_sequence
+        return _PER_TOKEN * per_token + _PER_SEQUENCE * per_sequence
 
-    def pack(self, step: SchedulerOutput) -> np.ndarray:
+    def pack(self, step: SchedulerOutput, as_decodes: bool = False) -> np.ndarray:
+        """With `as_decodes`, each token becomes a sequence of its own, as a CUDA graph needs."""
         starts, lengths, prompt_lengths = step.spans
-        tokens, sequences = len(step.token_ids), len(lengths)
-        per_token, per_sequence = self._widths
-        buffer = np.zeros(self.header_size + len(step.blocks), np.int32)
-        end = _PER_TOKEN * per_token
-        token_ids, positions, rotary_lengths, adapters, slots = buffer[:end].reshape(-1, per_token)
-        query_starts, contexts, table_starts = buffer[end : self.header_size].reshape(3, -1)
+        tokens, (per_token, per_sequence) = len(step.token_ids), self._widths
+        tables = [table for table in (step.blocks, step.window_blocks) if table is not None]
+        buffer = np.concatenate((np.zeros(self.header_size, np.int32), *tables), dtype=np.int32)
+        end, blocks = _PER_TOKEN * per_token, buffer[self.header_size :]
+        token_ids, positions, rotary_lengths, adapters, *slots = buffer[:end].reshape(-1, per_token)
+        query_starts, contexts, *table_starts = buffer[end : self.header_size].reshape(
+            -1, per_sequence
+        )
 
-        query_starts[1 : sequences + 1] = lengths.cumsum()
-        query_starts[sequences + 1 :] = tokens + np.arange(1, per_sequence - sequences)
-        contexts[:sequences] = starts + lengths
-        table_starts[1 : sequences + 1] = blocks_for(contexts[:sequences]).cumsum()
-
-        owner = np.arange(sequences).repeat(lengths)
-        position = np.arange(tokens) + (starts - query_starts[:sequences])[owner]
-        block = step.blocks[table_starts[owner] + position // BLOCK_TOKENS]
-        token_ids[:tokens] = step.token_ids
-        positions[:tokens] = position
+        owner, stops = np.arange(len(lengths)).repeat(lengths), starts + lengths
+        position = np.arange(tokens) + (stops - lengths.cumsum())[owner]
+        token_ids[:tokens], positions[:tokens] = step.token_ids, position
         rotary_lengths[:tokens] = np.maximum(position + 1, prompt_lengths[owner])
         if step.adapters is not None:
             adapters[:tokens] = step.adapters[owner]
-        slots[:tokens] = block * BLOCK_TOKENS + position % BLOCK_TOKENS
-        slots[tokens:] = -1
-        buffer[self.header_size :] = step.blocks
+
+        count = tokens if as_decodes else len(lengths)
+        query_starts[1 : count + 1] = np.arange(1, count + 1) if as_decodes else lengths.cumsum()
+        query_starts[count + 1 :] = tokens + np.arange(1, per_sequence - count)
+        contexts[:count] = position + 1 if as_decodes else stops
+
+        offset, ends = 0, blocks_for(stops)
+        for pool, table in enumerate((step.blocks, step.window_blocks)):
+            if table is None:
+                slots[pool][:] = -1
+                continue
+            firsts = np.maximum(starts + 1 - (self.window or 0), 0) // BLOCK_TOKENS if pool else 0
+            origins = offset + (ends - firsts).cumsum() - ends
+            table_starts[pool][:count] = origins[owner] if as_decodes else origins
+            block = blocks[origins[owner] + position // BLOCK_TOKENS]
+            slots[pool][:tokens] = block * BLOCK_TOKENS + position % BLOCK_TOKENS
+            slots[pool][tokens:] = -1
+            offset += len(table)
         return buffer
 
-    def view(self, buffer: Tensor, decodes: int, longest_query: int, adapted: bool) -> Inputs:
-        tokens_end = _PER_TOKEN * self._widths[0]
-        by_token = buffer[:tokens_end].view(_PER_TOKEN, -1)[:, : self.tokens]
-        token_ids, positions, lengths, adapters, slots = by_token
-        query_starts, contexts, table_starts = buffer[tokens_end : self.header_size].view(3, -1)
-        batch = AttentionMetadata(
-            slots=slots,
-            query_starts=query_starts[: self.sequences + 1],
-            context_lengths=contexts[: self.sequences],
-            table_starts=table_starts[: self.sequences],
-            blocks=buffer[self.header_size :],
-            decodes=decodes,
-            longest_query=longest_query,
+    def view(
+        self, buffer: Tensor, kernels: Kernels, *, decodes: int, longest_query: int, adapted: bool
+    ) -> PagedContext:
+        end = _PER_TOKEN * self._widths[0]
+        by_token = buffer[:end].view(_PER_TOKEN, -1)[:, : self.tokens]
+        token_ids, positions, lengths, adapters, *slots = by_token
+        query_starts, *by_sequence = buffer[end : self.header_size].view(_PER_SEQUENCE, -1)
+        contexts, *table_starts = (each[: self.sequences] for each in by_sequence)
+        query_starts, blocks = query_starts[: self.sequences + 1], buffer[self.header_size :]
+        full, window = (
+            AttentionMetadata(
+                slot_mapping=slot_mapping,
+                query_starts=query_starts,
+                context_lengths=contexts,
+                table_starts=own_starts,
+                blocks=blocks,
+                decodes=decodes,
+                longest_query=longest_query,
+            )
+            for slot_mapping, own_starts in zip(slots, table_starts, strict=True)
         )
-        return Inputs(token_ids, positions, lengths, adapters if adapted else None, batch)
+        return PagedContext(
+            kernels=kernels,
+            token_ids=token_ids,
+            positions=positions,
+            rotary_lengths=lengths,
+            sequences=[],
+            adapters=adapters if adapted else None,
+            full=full,
+            window=window,
+        )
 
 
-def upload(step: SchedulerOutput, device: torch.device) -> Inputs:
-    lengths = step.spans[1]
-    layout = Layout(len(step.token_ids), len(lengths))
-    decodes = int((lengths == 1).cumprod().sum())
-    buffer = torch.from_numpy(layout.pack(step)).to(device)
-    return layout.view(buffer, decodes, int(lengths.max()), step.adapters is not None)
+def upload(
+    step: SchedulerOutput,
+    window: int | None,
+    kernels: Kernels,
+    device: torch.device,
+    as_decodes: bool = False,
+) -> PagedContext:
+    lengths = np.ones_like(step.token_ids) if as_decodes else step.spans[1]
+    layout = Layout(len(step.token_ids), len(lengths), window)
+    return layout.view(
+        torch.from_numpy(layout.pack(step, as_decodes)).to(device),
+        kernels,
+        decodes=int((lengths == 1).cumprod().sum()),
+        longest_query=int(lengths.max()),
+        adapted=step.adapters is not None,
+    )
 
 
 def as_bytes(hidden: Tensor) -> np.ndarray:
     """How hidden states and their gradients travel: NumPy has no bfloat16."""
-    return hidden.cpu().view(torch.uint8).numpy()
+    return hidden.contiguous().cpu().view(torch.uint8).numpy()
 
 
 def from_bytes(hidden: np.ndarray, dtype: torch.dtype) -> Tensor:

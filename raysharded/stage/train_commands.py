@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raysharded.models.trainable import Kind, Matrices, Target
+from raysharded.layers.lora import Kind, Matrices, Target
 from raysharded.protocol import StepStats
 
 NO_TARGET = -1

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import Packing
-from raysharded.models.decoder import Decoder, linears_of
-from raysharded.models.differentiable import Differentiable
-from raysharded.models.spec import ModelSpec
-from raysharded.models.trainable import Dropout, TrainableAdapter
+from raysharded.kernels.interface import Kernels, Packing
+from raysharded.layers.context import SequenceSlice
+from raysharded.layers.lora import Dropout, TrainableAdapter
+from raysharded.layers.training_context import TrainingContext
+from raysharded.models.interface import StageModel
 from raysharded.protocol import StepStats
-from raysharded.stage import train_commands
+from raysharded.stage import train_commands as commands
+from raysharded.stage.config import StageConfig
 from raysharded.stage.device_memory import Gauge
 from raysharded.stage.inputs import as_bytes, from_bytes
 
@@ -28,56 +31,64 @@ _Pass = Generator[None, None, tuple[float, Tensor | None]]
 """Yields where it may be broken off. Gives the loss, and what goes to a neighbour."""
 
 
-def loss_rows(vocabulary: int, device_kind: str) -> int:
+def loss_rows(vocab_size: int, device_kind: str) -> int:
     """How many tokens' logits exist at once."""
-    return max(_LOGITS_AT_ONCE[device_kind] // vocabulary // 32, 1) * 32
+    return max(_LOGITS_AT_ONCE[device_kind] // vocab_size // 32, 1) * 32
+
+
+@contextmanager
+def _recording() -> Iterator[None]:
+    # On a thread of its own, the backward pass would take another cuBLAS workspace.
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 class StageTrainer:
-    """Of a forward pass it keeps each layer's input, and computes the rest again."""
+    """With activation checkpointing: a forward pass keeps only each layer's input."""
 
     def __init__(
         self,
-        begin: train_commands.Begin,
-        decoder: Decoder,
-        spec: ModelSpec,
+        begin: commands.Begin,
+        model: StageModel,
+        config: StageConfig,
+        kernels: Kernels,
         device: torch.device,
-        dtype: torch.dtype,
     ) -> None:
-        self._decoder, self._spec, self._device, self._dtype = decoder, spec, device, dtype
+        self._model, self._config, self._kernels, self._device = model, config, kernels, device
+        self._segments = config.spec.segments(config.layers)
         self._dropout, self._memory = begin.dropout, Gauge(device)
-        linears = (linear.spec for linear in linears_of(decoder))
-        self._adapter = TrainableAdapter(linears, begin.targets, device, dtype)
-        self._kept: dict[int, tuple[Differentiable, list[Tensor]]] = {}
+        linears = config.spec.linears(config.layers)
+        self._adapter = TrainableAdapter(linears, begin.targets, device, config.dtype)
+        self._kept: dict[int, tuple[TrainingContext, list[Tensor | None]]] = {}
         self._pass: _Pass | None = None
 
     def execute(
-        self, command: train_commands.TrainCommand, carried: np.ndarray | None
+        self, command: commands.TrainCommand, carried: np.ndarray | None
     ) -> tuple[object, object]:
         """The answer, and what a neighbour is to get as `carried`."""
         match command:
-            case train_commands.Work():
+            case commands.Work():
                 return self._work(command, carried)
-            case train_commands.Measure():
+            case commands.Measure():
                 return self._adapter.squared_norm(), None
-            case train_commands.Read(kind):
+            case commands.Read(kind):
                 return self._adapter.read(kind), None
-            case train_commands.Write(kind, matrices):
+            case commands.Write(kind, matrices):
                 self._adapter.write(kind, matrices)
-            case train_commands.Optimize(count, lr, weight_decay, factor):
+            case commands.Optimize(count, lr, weight_decay, factor):
                 self._adapter.step(count, lr, weight_decay, factor)
-            case train_commands.Discard():
+            case commands.Discard():
                 self._pass, self._kept = None, {}
                 self._adapter.clear_gradients()
         return None, None
 
     def _work(
-        self, work: train_commands.Work, carried: np.ndarray | None
-    ) -> tuple[train_commands.Progress, object]:
+        self, work: commands.Work, carried: np.ndarray | None
+    ) -> tuple[commands.Progress, object]:
         began = time.perf_counter()
-        if isinstance(work.start, train_commands.Forward):
+        if isinstance(work.start, commands.Forward):
             self._pass = self._forward(work.start, carried)
-        elif isinstance(work.start, train_commands.Backward):
+        elif isinstance(work.start, commands.Backward):
             self._pass = self._backward(*self._kept.pop(work.start.index), self._take(carried))
         assert self._pass is not None
         loss, passed_on = 0.0, None
@@ -92,78 +103,98 @@ class StageTrainer:
             self._pass, (loss, tensor) = None, end.value
             passed_on = None if tensor is None else as_bytes(tensor)
         stats = StepStats(time.perf_counter() - began, self._memory.read())
-        return train_commands.Progress(self._pass is None, loss, stats), passed_on
+        return commands.Progress(self._pass is None, loss, stats), passed_on
 
-    def _forward(self, command: train_commands.Forward, carried: np.ndarray | None) -> _Pass:
-        decoder, batch, inputs = self._decoder, command.batch, []
-        model = self._prepare(batch)
-        if decoder.embedding is None:
-            hidden = self._take(carried)
-        else:
-            hidden = decoder.embedding.index_select(0, self._upload(batch.token_ids))
-        for layer in decoder.layers.values():
+    def _forward(self, command: commands.Forward, carried: np.ndarray | None) -> _Pass:
+        ctx, inputs = self._context(command.batch), []
+        hidden = None if self._config.is_first else self._take(carried)
+        for layers in self._segments:
             if command.weight is not None:
                 inputs.append(hidden)
-            hidden = model.forward(layer, hidden)  # type: ignore[arg-type]
+            with torch.no_grad():
+                hidden = self._model(layers, hidden, ctx)
             yield
-        if decoder.head is None:
+        assert hidden is not None
+        if not self._config.is_last:
             if command.weight is not None:
-                self._kept[command.index] = (model, inputs)
+                self._kept[command.index] = (ctx, inputs)
             return 0.0, hidden
 
-        loss, gradient = yield from self._loss(model, hidden, batch, command.weight)
+        loss, gradient = yield from self._loss(ctx, hidden, command.batch, command.weight)
         if gradient is None:
             return loss.item(), None
-        _, passed_on = yield from self._backward(model, inputs, gradient)
+        _, passed_on = yield from self._backward(ctx, inputs, gradient)
         return loss.item(), passed_on
 
     def _loss(
-        self,
-        model: Differentiable,
-        hidden: Tensor,
-        batch: train_commands.MicroBatch,
-        weight: float | None,
+        self, ctx: TrainingContext, hidden: Tensor, batch: commands.MicroBatch, weight: float | None
     ) -> Generator[None, None, tuple[Tensor, Tensor | None]]:
         """Logits are made a few rows at a time, and only for rows with a target."""
-        norm, head = self._decoder.final_norm, self._decoder.head
-        assert norm is not None and head is not None
-        counted = np.flatnonzero(batch.targets != train_commands.NO_TARGET)
+        counted = np.flatnonzero(batch.targets != commands.NO_TARGET)
         pairs = self._upload(np.stack((counted, batch.targets[counted])))
         total = hidden.new_zeros((), dtype=torch.float64)
         gradient = None if weight is None else torch.zeros_like(hidden)
-        for rows, targets in pairs.split(loss_rows(self._spec.vocabulary, self._device.type), 1):
-            dropout = model.dropout and model.dropout._replace(
-                token_noise=model.dropout.token_noise[rows]
-            )
-            losses, share = replace(model, dropout=dropout).loss(
-                norm, head, hidden[rows], targets, weight
-            )
+        at_once = loss_rows(self._config.spec.vocab_size, self._device.type)
+        for rows, targets in pairs.split(at_once, 1) if len(counted) else ():
+            losses, share = self._cross_entropy(ctx.select(rows), hidden[rows], targets, weight)
             total += losses.sum(dtype=torch.float64)
             if gradient is not None and share is not None:
                 gradient.index_copy_(0, rows, share)
             yield
         return total, gradient
 
-    def _backward(self, model: Differentiable, inputs: list[Tensor], gradient: Tensor) -> _Pass:
-        for layer in reversed(list(self._decoder.layers.values())):
-            gradient = model.backward(layer, inputs.pop(), gradient)  # type: ignore[arg-type]
-            yield
-        return 0.0, gradient if self._decoder.embedding is None else None
+    def _cross_entropy(
+        self, ctx: TrainingContext, hidden: Tensor, targets: Tensor, weight: float | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each row's loss and, with a `weight`, the gradient of their weighted sum."""
+        with _recording():
+            logits = self._model.logits(hidden.requires_grad_(), ctx)
+            logprobs, targets = logits.detach().log_softmax(1, torch.float32), targets[:, None]
+            losses = -logprobs.gather(1, targets)
+            if weight is None:
+                return losses, None
+            errors = logprobs.exp_().scatter_(1, targets, losses.neg().expm1_()).mul_(weight)
+            return losses, torch.autograd.grad(logits, hidden, errors.to(logits.dtype))[0]
 
-    def _prepare(self, batch: train_commands.MicroBatch) -> Differentiable:
+    def _backward(
+        self, ctx: TrainingContext, inputs: list[Tensor | None], gradient: Tensor | None
+    ) -> _Pass:
+        for layers in reversed(self._segments):
+            gradient = self._recompute(layers, inputs.pop(), ctx, gradient)
+            yield
+        return 0.0, gradient
+
+    def _recompute(
+        self, layers: range, hidden: Tensor | None, ctx: TrainingContext, gradient: Tensor | None
+    ) -> Tensor | None:
+        """The gradient of the layers' input. Layer 0 has none."""
+        with _recording():
+            leaves = [] if hidden is None else [hidden := hidden.detach().requires_grad_()]
+            output = self._model(layers, hidden, replace(ctx, recomputing=len(layers) == 1))
+            return torch.autograd.grad(output, [*leaves, ctx.anchor], gradient, allow_unused=True)[
+                0
+            ]
+
+    def _context(self, batch: commands.MicroBatch) -> TrainingContext:
         lengths = np.array(batch.lengths, np.int32)
         starts = np.cumsum([0, *batch.lengths], dtype=np.int32)
         positions = np.arange(starts[-1], dtype=np.int32) - starts[:-1].repeat(lengths)
-        return Differentiable(
-            *(self._spec, self._decoder.kernels, self._adapter.updates),
-            Packing(batch.lengths, self._upload(starts)),
-            self._decoder.rotary(self._upload(positions), self._upload(lengths.repeat(lengths))),
-            None if batch.noise is None else Dropout(self._dropout, self._upload(batch.noise)),
+        noise = None if batch.noise is None else self._upload(batch.noise)
+        return TrainingContext(
+            kernels=self._kernels,
+            token_ids=self._upload(batch.token_ids),
+            positions=self._upload(positions),
+            rotary_lengths=self._upload(lengths.repeat(lengths)),
+            sequences=[SequenceSlice(slice(*bounds), None) for bounds in pairwise(starts.tolist())],
+            packing=Packing(batch.lengths, self._upload(starts)),
+            updates=self._adapter.updates,
+            dropout=None if noise is None else Dropout(self._dropout, noise),
+            anchor=torch.empty(0, device=self._device, requires_grad=True),
         )
 
     def _take(self, carried: np.ndarray | None) -> Tensor:
         assert carried is not None
-        return from_bytes(carried, self._dtype).to(self._device)
+        return from_bytes(carried, self._config.dtype).to(self._device)
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, device=self._device)

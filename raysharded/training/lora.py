@@ -12,8 +12,8 @@ import numpy as np
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.config import TrainOptions, setting_error
 from raysharded.errors import InputError
+from raysharded.layers.lora import Matrices, Target
 from raysharded.models.spec import ModelSpec
-from raysharded.models.trainable import Matrices, Target
 
 ALL_LINEAR = "all-linear"
 
@@ -22,14 +22,16 @@ _MIXTURE_LIMIT = "The routers and experts of a mixture cannot be trained."
 
 def choose_targets(spec: ModelSpec, options: TrainOptions) -> dict[str, Target]:
     trainable, chosen = _trainable(spec), set[str]()
+    in_layers = [name for name in trainable if name != spec.lm_head]
+    has_experts = any(linear.num_experts for linear in spec.linears())
     for module in options.target_modules:
-        found = trainable[:-1] if module == ALL_LINEAR else _matching(trainable, [module])
+        found = in_layers if module == ALL_LINEAR else _matching(trainable, [module])
         if not found:
             known = ", ".join(dict.fromkeys(map(_short, trainable)))
             raise setting_error(
                 "target_modules",
                 f"--target-modules names {module!r:.80}, which this model has no linear to train "
-                f"under. It has {known}. {_MIXTURE_LIMIT if spec.mixture else ''}".strip(),
+                f"under. It has {known}. {_MIXTURE_LIMIT if has_experts else ''}".strip(),
             )
         chosen.update(found)
     target = Target(options.lora_r, options.lora_alpha / options.lora_r)
@@ -62,6 +64,7 @@ def peft_config(
     others = {name: target for name, target in targets.items() if target != usual}
     short = sorted(set(map(_short, targets)))
     short_is_exact = set(_matching(spec.matrix_shapes(), short)) == targets.keys()
+    transposed = any(x.transposed and x.names[0] in targets for x in spec.linears())
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -72,6 +75,7 @@ def peft_config(
         "target_modules": short if short_is_exact else list(targets),
         "rank_pattern": {name: target.rank for name, target in others.items()},
         "alpha_pattern": {name: _alpha(target) for name, target in others.items()},
+        **({"fan_in_fan_out": True} if transposed else {}),
         "bias": "none",
         "inference_mode": True,
     }
@@ -83,9 +87,7 @@ def _alpha(target: Target) -> float:
 
 
 def _trainable(spec: ModelSpec) -> list[str]:
-    """The head comes last."""
-    by_layer = ([x.qkv, x.out, *(() if x.router else x.mlps[0])] for x in spec.layer_specs)
-    return [*(n for linears in by_layer for x in linears for n in x.names), *spec.head.names]
+    return [name for linear in spec.linears() if linear.lora == "train" for name in linear.names]
 
 
 def _matching(names: Iterable[str], modules: list[str]) -> list[str]:

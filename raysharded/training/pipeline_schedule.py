@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from raysharded.engine.core import Engine
 from raysharded.engine.executor import Executor
 from raysharded.errors import RayShardedError
-from raysharded.models.trainable import Kind, Matrices
+from raysharded.layers.lora import Kind, Matrices
 from raysharded.planning.plan import Plan
 from raysharded.stage import train_commands
 

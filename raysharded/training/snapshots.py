@@ -24,7 +24,7 @@ from raysharded.checkpoint.adapter_notes import NOTES_FILE, Notes
 from raysharded.checkpoint.locate import read_versioned_json
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.errors import InputError, summary
-from raysharded.models.trainable import Kind, Matrices
+from raysharded.layers.lora import Kind, Matrices
 
 CHECKPOINT_VERSION = 2
 STATE_FILE = "state.json"

@@ -16,7 +16,7 @@ import torch
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.engine.executor import PipelineDownError
 from raysharded.errors import RayShardedError, StageError
-from raysharded.models.trainable import Matrices
+from raysharded.layers.lora import Matrices
 from raysharded.planning.plan import Plan
 from raysharded.stage import train_commands
 from raysharded.training import lora, snapshots

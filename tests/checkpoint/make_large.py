@@ -49,16 +49,14 @@ def main():
 
     tensors = {}
     for name in [spec.embedding] if spec.tied else [spec.embedding, "lm_head.weight"]:
-        tensors[name] = linear("dense", spec.vocabulary, spec.hidden)["weight"]
-    norms = [f"{layer.prefix}.{name}" for layer in spec.layer_specs for name in spec.family.norms]
-    for norm in (*norms, spec.family.final_norm):
-        for name in spec.norm_tensors(norm):
-            tensors[name] = torch.full((spec.hidden,), float(name.endswith("weight"))).half()
-    for layer in spec.layer_specs:
-        for joined in layer.linears:
-            for name, outputs in zip(joined.names, joined.parts, strict=True):
-                stored = make(arguments.kind, outputs, joined.inputs)
-                tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in stored.items()}
+        tensors[name] = linear("dense", spec.vocab_size, spec.hidden_size)["weight"]
+    for name, shape in ((t.name, t.shape) for t in spec.tensors() if not t.optional):
+        if len(shape) == 1:
+            tensors[name] = torch.full(shape, float(name.endswith("weight"))).half()
+    for name, shape in spec.matrix_shapes().items():
+        if name != spec.lm_head:
+            stored = make(arguments.kind, *shape)
+            tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in stored.items()}
     (save_file if arguments.file.endswith(".safetensors") else torch.save)(tensors, arguments.file)
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from raysharded import InputError, StageError
 from raysharded.engine import streams
-from raysharded.models.linear import Linear
+from raysharded.layers.linear import Linear
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
 from tests.support import (
@@ -42,7 +42,7 @@ VARIANTS = {
 
 
 def updates_of(stage):
-    return [m.update for m in stage.decoder.modules() if isinstance(m, Linear) and m.update]
+    return [m.lora for m in stage.model.modules() if isinstance(m, Linear) and m.lora]
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.locate import Source
 from raysharded.checkpoint.storage import Storage
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.models.spec import LinearSpec
+from raysharded.layers.weights import LinearSpec
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder, pack_linear, stream
 from tests.support import assert_matches, load_in_process, load_oracle, refusal
@@ -33,7 +33,7 @@ def read_back(folder, stored, shape, settings):
     save_file({f"x.{k}": t.contiguous() for k, t in stored.items()}, folder / "x.safetensors")
     files = TensorFiles.open(Source("", folder), ["x.safetensors"])
     storage = Storage({"x": identify(Matrix(files, "x", *shape), settings)}, "", "")
-    weights = loader.FileWeights(files, storage, support.DEVICE, torch.float32)
+    weights = loader.FileWeights(files, None, storage, support.DEVICE, torch.float32)
     [weight] = weights.matrices(LinearSpec(("x",), shape[:1], shape[1]))
     return weight
 
@@ -285,10 +285,10 @@ def test_dense_layers_stay_dense_and_like_parts_are_joined(tmp_path, logged):
     family, packing, exceptions = COMBINATIONS[0]
     pack_folder(support.save_llama(tmp_path, **family), packing, exceptions)
     with load_in_process(tmp_path, quantize="nf4") as model:
-        layers = model._runtime.executor.stages[0].decoder.layers
-        kinds = [[torch.is_tensor(m) for m in layers[i].qkv.matrices] for i in "01"]
+        layers = model._runtime.executor.stages[0].model.layers
+        kinds = [[torch.is_tensor(m) for m in layers[i].self_attn.qkv_proj.matrices] for i in "01"]
         assert kinds == [[True], [False, True, False]]
-        assert [len(layers[i].mlp.up.matrices) for i in "12"] == [1, 2]
+        assert [len(layers[i].mlp.gate_up_proj.matrices) for i in "12"] == [1, 2]
     assert "used as they are stored" in logged.text
 
 

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 
 import pytest
 import torch
@@ -15,7 +16,6 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.loader import FileWeights
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
-from raysharded.models.decoder import Decoder
 from tests import support
 from tests.checkpoint.mock_hub import TOKEN, MockHub, cached_weights
 from tests.checkpoint.packers import Packing, pack_folder
@@ -66,8 +66,9 @@ def reads_of_loading(checkpoint, files, layers):
             reads[name] = super().read(name, rows)
             return reads[name]
 
-    weights = FileWeights(Recorded(**vars(files)), checkpoint.storage, CPU, torch.float32)
-    list(Decoder(checkpoint.spec, None, CPU).load(layers, weights))
+    held = (checkpoint.spec, checkpoint.storage, CPU, torch.float32)
+    loader = FileWeights(Recorded(**vars(files)), *held)
+    list(deepcopy(checkpoint.spec.model).load(layers, loader))
     return reads
 
 

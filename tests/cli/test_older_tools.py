@@ -115,7 +115,7 @@ def test_presets_have_the_real_models_sizes(name, billions, monkeypatch):
     monkeypatch.delattr("raysharded.checkpoint.locate.locate")
     spec = Launcher(LoadOptions(model=name, gpu_memory=[40, 40])).plan().footprint.spec
     linears = sum(linear.inputs * linear.outputs for linear in spec.linears())
-    embedding = 0 if spec.tied else spec.vocabulary * spec.hidden
+    embedding = 0 if spec.tied else spec.vocab_size * spec.hidden_size
     assert (linears + embedding) / 1e9 == pytest.approx(billions, abs=0.01)
 
 

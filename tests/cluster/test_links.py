@@ -5,13 +5,13 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 import zmq
+from msgspec.structs import asdict, replace
 
-from raysharded import InputError, StageError
+from raysharded import InputError, StageError, protocol
 from raysharded.cluster import wire
 from raysharded.cluster.links import Inbox, Outbox
 from raysharded.cluster.ring import Ring
@@ -23,6 +23,7 @@ from raysharded.protocol import (
     Penalties,
     SamplingMetadata,
     SchedulerOutput,
+    Score,
     StepStats,
 )
 from tests import support
@@ -70,18 +71,24 @@ def stages(request):
 
 def test_messages_arrive_as_they_were_sent():
     history = np.arange(5, dtype=np.int32)
-    shaping = (Penalties(1.1, 0.1, 0.2, history, 3), [4], {7: -0.5}, b"\xff\0", 9, 1)
+    shaping = (Penalties(1.1, 0.1, 0.2, history, 3), (4,), {7: -0.5}, b"\xff\0", 9, 1)
     step = replace(
         step_of(5, 6, follows=2),
         sampling=[
             SamplingMetadata(0, 1),
             SamplingMetadata(1, 2, 2**64 - 1, 0.1, 3, 0.9, 0.01, 2, *shaping),
         ],
+        window_blocks=history[1:],
+        rows=[3, 0],
+        state_copies=[(1, 2)],
+        freed=[4],
+        scores=[Score(1, [5], 2)],
         adapters=history[:2],
         hidden=np.arange(8, dtype=np.uint8).reshape(2, 4),
         stats=(StepStats(0.25, 2**40),),
     )
     result = ModelOutput([3, -1], {1: Logprob(-0.1, {3: -0.1})}, stats=step.stats)
+    result.logits, result.scores = [np.eye(2, 3, dtype=np.float32)], [[Logprob(-1.0, {})]]
     for message in (step, SchedulerOutput.empty(), result):
         number, copy = wire.decode(wire.encode(7, message))
         np.testing.assert_equal((number, asdict(copy)), (7, asdict(message)))
@@ -176,11 +183,11 @@ def test_an_inbox_takes_nothing_from_a_sender_without_its_key():
     inbox, plain = Inbox(HOST), zmq.Context.instance().socket(zmq.PUSH)
     assert inbox.address.endpoint.startswith(f"tcp://{HOST}:")
     plain.connect(inbox.address.endpoint)
-    plain.send(wire.encode(1, wire.Ping()))
+    plain.send(wire.encode(1, protocol.Ping()))
     wrong = Outbox(inbox.address._replace(key=zmq.curve_keypair()[0]))
-    wrong.send(2, wire.Ping())
+    wrong.send(2, protocol.Ping())
     time.sleep(0.5)
-    (right := Outbox(inbox.address)).send(3, wire.Ping())
+    (right := Outbox(inbox.address)).send(3, protocol.Ping())
     assert inbox.receive()[0] == 3 and not inbox.socket.poll(200)
     plain.close(0)
     for box in (inbox, wrong, right):

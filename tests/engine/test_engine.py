@@ -24,7 +24,7 @@ def model(tiny):
 
 def is_idle(model):
     scheduler = model._runtime.engine.scheduler
-    return not scheduler.waiting and scheduler.pool.free == scheduler.pool.size
+    return not scheduler.waiting and scheduler.cache.used == 0
 
 
 def test_a_seed_gives_the_same_tokens_alone_batched_split_and_replayed(tiny):

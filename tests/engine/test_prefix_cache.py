@@ -62,8 +62,8 @@ def test_a_failed_step_leaves_nothing_to_share(tiny, oracle, monkeypatch):
 def test_borrowing_blocks_that_overflowed_does_no_harm(tiny, monkeypatch):
     with load_in_process(tiny) as model:
         expected = model.generate([STEM], greedy(4))
-        for cache in model._runtime.executor.stages[0]._caches:
-            cache.fill_(float("nan"))
+        for layer in model._runtime.executor.stages[0].model.attention_layers():
+            layer.kv_cache.fill_(float("nan"))
         assert model.generate([STEM], greedy(4)) == expected
 
 
@@ -76,7 +76,7 @@ def test_a_stream_made_before_an_unload_does_not_get_the_base_model(tiny, tmp_pa
             next(stream)
         [stage] = model._runtime.executor.stages
         assert not any(
-            getattr(module, "update", None)
-            for module in stage.decoder.modules()
+            getattr(module, "lora", None)
+            for module in stage.model.modules()
             if hasattr(module, "matrices")
         )

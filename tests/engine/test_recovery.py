@@ -56,7 +56,7 @@ def finish(model, events):
     engine = model._runtime.engine
     wait_until(lambda: all(events) and not engine.busy)
     engine.when_live_have_ended().result()
-    assert engine.scheduler.pool.free == engine.scheduler.pool.size
+    assert engine.scheduler.cache.used == 0
     return [Output.join(own) if isinstance(own[-1], Output) else own[-1] for own in events]
 
 

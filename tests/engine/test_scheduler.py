@@ -4,42 +4,80 @@ from itertools import chain
 
 import pytest
 
-from raysharded.engine.scheduler import Scheduler, Sequence
+from raysharded.engine.scheduler import Scheduler
+from raysharded.engine.sequence import Sequence
 from raysharded.kernels.interface import blocks_for
-from raysharded.stage.model_runner import Limits
+from raysharded.layers.caches import window_blocks
+from raysharded.stage.limits import Limits, Pools
+
+GROUPS = ["full", "window", "full window", "recurrent", "full recurrent", "full window recurrent"]
 
 
-def contents(sequence, positions):
-    """What each slot must hold: it depends on the lineage and on every token up to its own."""
-    return {
-        (sequence.blocks[p // 16], p % 16): (sequence.cache_salt, sequence.tokens[: p + 1])
-        for p in positions
-    }
+class Stage:
+    """A model of what a stage holds. A slot's or a state's value depends on the salt and on every
+    token up to its own."""
+
+    def __init__(self):
+        self.slots, self.states = {}, {}
+
+    def run(self, spans, cache):
+        copies, freed = cache.take_updates()
+        for source, target in copies:
+            self.states[target] = self.states.get(source)
+        for row in freed:
+            self.states.pop(row, None)
+        for group in cache.groups:
+            for span in spans:
+                self.slots.update(self._contents(group, span.sequence, span.start, span.stop))
+            for span in spans:
+                oldest = max(span.start + 1 - group.window, 0) if group.window else 0
+                read = self._contents(group, span.sequence, oldest, span.stop)
+                assert read.items() <= self.slots.items()
+        for span in spans if cache.is_recurrent else ():
+            sequence = span.sequence
+            assert not span.start or self.states[sequence.row] == value(sequence, span.start)
+            self.states[sequence.row] = value(sequence, span.stop)
+
+    def _contents(self, group, sequence, start, stop):
+        table = group.table(sequence)
+        assert start // 16 >= table.first
+        return {
+            (group.window, table.blocks[p // 16 - table.first], p % 16): value(sequence, p + 1)
+            for p in range(start, stop)
+        }
 
 
-@pytest.mark.parametrize("seed", range(60))
+def value(sequence, count):
+    return sequence.cache_salt, bytes(sequence.tokens[:count])
+
+
+@pytest.mark.parametrize("seed", range(120))
 def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
-    """Steps run against a model of the pool, amid sharing, cancelling, pre-emption and losses."""
-    rng = random.Random(seed)
-    context, losses = rng.randint(8, 120), seed % 4
+    """Steps run against a model of the pools, amid sharing, cancelling, preemption and losses."""
+    rng, groups = random.Random(seed), GROUPS[seed % len(GROUPS)]
+    context, losses, window = rng.randint(8, 140), seed // len(GROUPS) % 4, rng.randint(1, 50)
 
     def any_pipeline():
-        tokens, blocks = rng.randint(1, 40), blocks_for(context) + rng.randint(0, 12)
-        return Limits(context, blocks, tokens, rng.randint(1, tokens)), rng.randint(1, 4)
+        tokens, whole = rng.randint(1, 40), blocks_for(context)
+        least = (whole, min(whole, window_blocks(window, tokens)), 1)
+        names = ("full", "window", "recurrent")
+        sizes = zip(names, least, strict=True)
+        pools = Pools(*((name in groups) * (size + rng.randint(0, 8)) for name, size in sizes))
+        return Limits(context, pools, tokens, rng.randint(1, tokens), window), rng.randint(1, 4)
 
     def next_step():
         for sequence in scheduler.running:
             if sequence.suspect and sequence.pending <= 0:
-                span = scheduler.take_suspect(sequence)
-                if span.stop >= sequence.suspect.stop:
+                spans = scheduler.take_suspect(sequence)
+                if spans and spans[0].stop >= sequence.suspect.stop:
                     sequence.suspect = range(0)
-                return [span]
+                return spans
         spans = scheduler.schedule()
         assert all(s.stop <= s.sequence.suspect.start for s in spans if s.sequence.suspect)
         return spans
 
     limits, depth = any_pipeline()
-    scheduler, pool, in_flight, live = Scheduler(limits, depth), {}, deque(), {}
+    scheduler, stage, in_flight, live = Scheduler(limits, depth), Stage(), deque(), {}
     stems = [[rng.randrange(2) for _ in range(context)] for _ in range(2)]
     arrivals = [rng.choice(stems)[: rng.randint(1, context - 1)] for _ in range(20)]
 
@@ -57,23 +95,20 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
             for span, _ in chain.from_iterable(in_flight):
                 if span.current:
                     span.sequence.suspect = range(span.start, span.stop)
-            losses, pool, in_flight, (limits, depth) = losses - 1, {}, deque(), any_pipeline()
+            losses, stage, in_flight, (limits, depth) = losses - 1, Stage(), deque(), any_pipeline()
             scheduler.restart(limits, depth)
-        # Asked twice, since a call may only admit a suspect.
-        while len(in_flight) < depth and (spans := next_step() or next_step()):
+        # Asked again, since a call may only admit or preempt a suspect.
+        while len(in_flight) < depth and (spans := next_step() or next_step() or next_step()):
             sizes = [span.stop - span.start for span in spans]
             assert min(sizes) > 0 and sum(sizes) <= limits.step_tokens
             assert len(spans) <= limits.step_sequences
             assert sizes == sorted(sizes, key=lambda size: size > 1)
             assert all(span.stop <= len(span.sequence.tokens) for span in spans)
-            for span in spans:
-                pool.update(contents(span.sequence, range(span.start, span.stop)))
-            for span in spans:
-                assert contents(span.sequence, range(span.stop)).items() <= pool.items()
+            stage.run(spans, scheduler.cache)
             in_flight.append([(span, span.stop == len(span.sequence.tokens)) for span in spans])
         assert in_flight or not live, "stalled"
-        for span, sampling in in_flight.popleft() if in_flight else ():
-            if span.current and sampling:
+        for span, samples in in_flight.popleft() if in_flight else ():
+            if span.current and samples:
                 span.sequence.tokens.append(rng.randrange(2))
                 if len(span.sequence.tokens) == live[span.sequence]:
                     del live[span.sequence]
@@ -81,18 +116,18 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
         scheduler.audit()
         if not arrivals and not live:
             break
-    assert not live and scheduler.pool.free == limits.kv_blocks
+    assert not live and scheduler.cache.used == 0
 
 
 def test_decodes_are_spread_over_the_steps_in_flight():
-    scheduler = Scheduler(Limits(64, 100, 64, 64), depth=3)
+    scheduler = Scheduler(Limits(64, Pools(100), 64, 64), depth=3)
     for _ in range(11):
         scheduler.add(Sequence([0]))
     assert [len(scheduler.schedule()) for _ in range(4)] == [4, 4, 3, 0]
 
 
 def test_one_long_prompt_keeps_every_stage_busy():
-    scheduler = Scheduler(Limits(4096, 256, 512, 8), depth=2)
+    scheduler = Scheduler(Limits(4096, Pools(256), 512, 8), depth=2)
     scheduler.add(Sequence([0] * 4000))
     assert [(s.start, s.stop) for _ in range(2) for s in scheduler.schedule()] == [
         (0, 512),
@@ -109,17 +144,43 @@ def run_alone(scheduler, tokens):
 
 
 def test_prompts_that_arrive_together_compute_their_prefix_once():
-    scheduler = Scheduler(Limits(256, 64, 256, 8), depth=1)
+    scheduler = Scheduler(Limits(256, Pools(64), 256, 8), depth=1)
     for question in range(4):
         scheduler.add(Sequence([7] * 100 + [question] * 3))
     assert [(s.start, s.stop) for s in scheduler.schedule()] == [(0, 103), *[(96, 103)] * 3]
-    assert scheduler.pool.used == 6 + 4
+    assert scheduler.cache.used == 6 + 4
 
 
 def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
-    scheduler = Scheduler(Limits(96, 6, 96, 8), depth=1)
+    scheduler = Scheduler(Limits(96, Pools(6), 96, 8), depth=1)
     a, b = [1] * 33, [2] * 33
     assert [run_alone(scheduler, tokens) for tokens in (a, b, a, [3] * 47)] == [0, 0, 32, 0]
-    assert (run_alone(scheduler, a), scheduler.pool.used) == (32, 0)
+    assert (run_alone(scheduler, a), scheduler.cache.used) == (32, 0)
     assert run_alone(scheduler, b) == 16
     assert run_alone(scheduler, a[:32]) == 16  # The last token has to run.
+
+
+def test_a_window_frees_the_blocks_behind_it():
+    scheduler = Scheduler(Limits(4096, Pools(window=100), 32, 8, window=64), depth=1)
+    scheduler.add(Sequence(list(range(1000))))
+    held = [scheduler.cache.used for _ in iter(scheduler.schedule, [])]
+    assert len(held) == 32 and max(held) == 7
+
+
+def test_a_prefix_hit_needs_only_the_blocks_in_its_window():
+    scheduler = Scheduler(Limits(4096, Pools(window=8), 32, 8, window=64), depth=1)
+    prompt = list(range(1000))
+    assert [run_alone(scheduler, p) for p in (prompt, [*prompt, 1, 2], prompt[:500])] == [0, 992, 0]
+
+
+def test_recurrent_state_resumes_only_from_a_snapshot():
+    scheduler = Scheduler(Limits(256, Pools(full=64, states=3), 256, 8), depth=1)
+    prompt = list(range(100))
+    asked = (prompt, prompt, prompt[:90], [*prompt, *prompt])
+    assert [run_alone(scheduler, tokens) for tokens in asked] == [0, 96, 0, 96]
+
+
+def test_a_finished_request_s_row_is_reported_once():
+    scheduler = Scheduler(Limits(64, Pools(full=8, states=2), 64, 8, shares_prefixes=False), 1)
+    assert [run_alone(scheduler, [1] * 40) for _ in range(2)] == [0, 0]
+    assert [scheduler.cache.take_updates() for _ in range(2)] == [([], [0]), ([], [])]

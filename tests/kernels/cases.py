@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from raysharded.checkpoint.quantize import Quantization
-from raysharded.kernels.interface import BLOCK_TOKENS, LowRank, Routing, blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS, PLAIN_SCORES, LowRank, Routing, blocks_for
 from raysharded.kernels.quantized import Encoding, QuantizedWeight, whole_row
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage.inputs import upload
@@ -55,7 +55,19 @@ def random_update(owners, parts, inputs, dtype, device):
     return LowRank(down.to(device, dtype), up.to(device, dtype), owners, parts)
 
 
-def paged_case(spans, heads, kv_heads, size, dtype, device, window=None):
+def attention_weights(scores, seen, size, options):
+    """From [heads, queries, keys] of unscaled scores."""
+    scores = scores * (options.scale or size**-0.5)
+    if options.softcap:
+        scores = options.softcap * (scores / options.softcap).tanh()
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if options.sinks is None:
+        return scores.softmax(-1)
+    sinks = options.sinks.to(scores)[:, None, None].expand(-1, scores.shape[1], 1)
+    return torch.cat((scores, sinks), -1).softmax(-1)[..., :-1]
+
+
+def paged_case(spans, heads, kv_heads, size, dtype, device, window=None, options=PLAIN_SCORES):
     """`spans` are (tokens cached before, new tokens). Unused slots hold NaN."""
     counts = [blocks_for(before + new) for before, new in spans]
     blocks = torch.randperm(sum(counts) + 3)[: sum(counts)]
@@ -69,12 +81,11 @@ def paged_case(spans, heads, kv_heads, size, dtype, device, window=None):
         cache[:, :, table[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS] = kv
         queries.append(torch.randn(new, heads, size).to(dtype))
         keys, values = kv.double().repeat_interleave(heads // kv_heads, dim=1)
-        scores = queries[-1].double().transpose(0, 1) @ keys.mT / size**0.5
-        scores.masked_fill_(position > position[before:, None], -torch.inf)
-        if window:
-            scores.masked_fill_(position <= position[before:, None] - window, -torch.inf)
-        expected.append((scores.softmax(-1) @ values).transpose(0, 1))
+        scores = queries[-1].double().transpose(0, 1) @ keys.mT
+        behind = position[before:, None] - position
+        seen = (behind >= 0) & (behind < (window or before + new))
+        expected.append((attention_weights(scores, seen, size, options) @ values).transpose(0, 1))
     extents = np.array([(before, new, before + new) for before, new in spans], np.int32).T
     step = SchedulerOutput(np.zeros(extents[1].sum(), np.int32), extents, blocks.numpy())
-    batch = upload(step, device).batch
+    batch = upload(step, None, None, device).full
     return torch.cat(queries).to(device), cache.to(device), batch, torch.cat(expected)

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from raysharded.kernels.cuda import TritonKernels
-from raysharded.kernels.interface import GpuTraits, Int8Cache, PreRope
+from raysharded.kernels.interface import GpuTraits, Int8Cache, PreRope, ScoreOptions
 from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
 
 
@@ -47,8 +47,12 @@ for method, rows in (
     kernels.linear(
         torch.zeros(rows, 4096, dtype=dtype), random_weight(method, 128, 4096, 4096, cpu)
     )
-for size in (128, 256):
+for size in (128, 256, 512):
     kernels.attention(*paged_case([(9, 1), (0, 9)], 8, 2, size, dtype, cpu)[:3], 4096)
+options = ScoreOptions(1.0, 30.0, torch.zeros(8, dtype=dtype))
+queries, dense, batch, _ = paged_case([(9, 1), (0, 9)], 8, 2, 64, dtype, cpu)
+kernels.attention(queries, dense, batch, 128, options)
+kernels.store_kv(queries[:, :2], queries[:, 2:4], dense, batch.slot_mapping)
 queries, dense, batch, _ = paged_case([(0, 9)], 8, 2, 128, dtype, cpu)
 pre_rope = PreRope(torch.zeros(2, 128), torch.ones(128), dense[0, 0].half())
 kernels.attention(queries, Int8Cache(dense.char(), dense[..., 0].float(), pre_rope), batch)

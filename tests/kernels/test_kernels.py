@@ -11,9 +11,17 @@ from raysharded.kernels.interface import (
     Packing,
     PreRope,
     RoutingKernels,
+    ScoreOptions,
 )
 from raysharded.kernels.reference import TorchKernels, matmul, training
-from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
+from tests.kernels.cases import (
+    attention_weights,
+    paged_case,
+    random_update,
+    random_weight,
+    routing_for,
+    stack_of,
+)
 from tests.support import DEVICE, relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
@@ -155,7 +163,7 @@ def test_routed_linear(setup, method, counts, outputs, inputs):
 def test_low_rank_updates_go_to_their_own_rows(setup, rows, parts):
     kernels, dtype = setup
     update = random_update([1] * 3 + [7] * 17 + [2], parts, 40, dtype, DEVICE)
-    update.down[-1] = torch.inf  # No row is for adapter 2.
+    update.lora_a[-1] = torch.inf  # No row is for adapter 2.
     adapters = torch.tensor([7, 0, 1] * rows, dtype=torch.int32, device=DEVICE)[:rows]
     x, out = (torch.randn(rows, width).to(DEVICE, dtype) for width in (40, sum(parts)))
     expected = out.double()
@@ -167,6 +175,35 @@ def test_low_rank_updates_go_to_their_own_rows(setup, rows, parts):
         expected[row] += torch.cat(pieces)
     kernels.add_low_rank(out, x, update, adapters)
     assert relative_error(out, expected) < TOLERANCE[dtype]
+
+
+def score_options(kind, heads, dtype):
+    sinks = torch.linspace(-1, 4, heads).to(DEVICE, dtype) if kind == "sinks" else None
+    return ScoreOptions(0.4 if kind else None, 2.0 if kind == "softcap" else None, sinks)
+
+
+@pytest.mark.parametrize("kind", ["scale", "softcap", "sinks"])
+def test_score_options(setup, kind):
+    kernels, dtype = setup
+    options = score_options(kind, 4, dtype)
+    for spans, window in (([(200, 1)], None), ([(3, 1), (40, 1), (5, 20)], 18)):
+        *inputs, expected = paged_case(spans, 4, 2, 16, dtype, DEVICE, window, options)
+        actual = kernels.attention(*inputs, window, options)
+        assert relative_error(actual, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_store_kv(setup, int8):
+    kernels, dtype = setup
+    keys = torch.randn(3, 5, 24).to(DEVICE, dtype).transpose(0, 1)
+    values = torch.randn(5, 3, 40).to(DEVICE, dtype)[..., :24]
+    slots = torch.tensor([7, 0, 31, 16, 2], dtype=torch.int32, device=DEVICE)
+    codes = torch.zeros(2, 3, 32, 24, dtype=torch.int8 if int8 else dtype, device=DEVICE)
+    scales = torch.ones(2, 3, 32, device=DEVICE)
+    kernels.store_kv(keys, values, Int8Cache(codes, scales) if int8 else codes, slots)
+    expected = torch.zeros(2, 3, 32, 24, device=DEVICE)
+    expected[:, :, slots] = torch.stack((keys, values)).transpose(1, 2).float()
+    assert relative_error(codes * scales[..., None], expected) <= (1e-2 if int8 else 0)
 
 
 @pytest.mark.parametrize("window", [1, 16, 70, 1050])
@@ -189,6 +226,7 @@ def test_sliding_window(setup, window):
         ([(33, 1), (1030, 19), (0, 2), (7, 1)], 4, 2, 100),
         pytest.param([(5000, 1), (3000, 700)], 32, 8, 128, marks=pytest.mark.gpu),
         pytest.param([(300, 1), (10, 90)], 4, 2, 256, marks=pytest.mark.gpu),
+        pytest.param([(300, 1), (10, 90)], 8, 2, 512, marks=pytest.mark.gpu),
     ],
 )
 def test_attention(setup, spans, heads, kv_heads, size):
@@ -284,7 +322,7 @@ def test_keys_stored_before_rotation_keep_their_small_channels(
     def attend(cache):
         angles = (turns.cos(), turns.sin())
         queries = kernels.rotate_and_store(qkv.to(dtype, copy=True), angles, cache, slots, norm)
-        return kernels.attention(queries[torch.isin(slots, batch.slots)], cache, batch)
+        return kernels.attention(queries[torch.isin(slots, batch.slot_mapping)], cache, batch)
 
     scales = torch.full_like(dense[..., 0], torch.nan, dtype=torch.float32)
     angles = torch.full_like(dense[0, 0], torch.nan, dtype=PreRope.angle_dtype(dtype))
@@ -334,10 +372,14 @@ def test_rotate(setup):
     assert relative_error(actual, expected) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("window", [None, 1, 20])
+@pytest.mark.parametrize(
+    ("window", "kind"),
+    [(None, ""), (1, ""), (20, ""), (20, "scale"), (20, "softcap"), (None, "sinks")],
+)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 2, 64), (7, 1, 24), (2, 2, 128)])
-def test_packed_attention(setup, window, heads, kv_heads, size, monkeypatch):
+def test_packed_attention(setup, window, kind, heads, kv_heads, size, monkeypatch):
     kernels, dtype = setup
+    options = score_options(kind, heads, dtype)
     monkeypatch.setattr(training, "WINDOW_TILE", 16)
     lengths, widths = torch.tensor([3, 61, 1, 20, 21]), [heads, kv_heads, kv_heads]
     owner, place = torch.repeat_interleave(lengths).to(DEVICE), torch.arange(106, device=DEVICE)
@@ -349,14 +391,14 @@ def test_packed_attention(setup, window, heads, kv_heads, size, monkeypatch):
             x.transpose(0, 1).repeat_interleave(heads // x.shape[1], 0)
             for x in qkv.split(widths, 1)
         )
-        return ((q @ k.mT / size**0.5).masked_fill(~seen, -torch.inf).softmax(-1) @ v).transpose(
-            0, 1
-        )
+        return (attention_weights(q @ k.mT, seen, size, options) @ v).transpose(0, 1)
 
     qkv = torch.randn(106, sum(widths), size).to(DEVICE, dtype).requires_grad_()
     upstream = torch.randn(106, heads, size).to(DEVICE, dtype)
     starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(DEVICE, torch.int32)
-    out = kernels.packed_attention(*qkv.split(widths, 1), Packing(lengths.tolist(), starts), window)
+    out = kernels.packed_attention(
+        *qkv.split(widths, 1), Packing(lengths.tolist(), starts), window, options
+    )
     [actual] = torch.autograd.grad(out, qkv, upstream)
     assert relative_error(out, plain(qkv.double())) < TOLERANCE[dtype]
     assert relative_error(actual, gradient_of(plain, qkv.detach(), upstream)) < TOLERANCE[dtype]

@@ -111,7 +111,7 @@ def test_random_weights_do_not_depend_on_the_split(tiny):
 def test_an_int8_cache_holds_more_tokens_and_stays_close(tiny, oracle):
     prompt, options = support.random_prompt(90), {"stages": 2, "kv_memory": "400KiB"}
     with load_in_process(tiny, **options) as model:
-        exact_blocks = model._runtime.plan.limits.kv_blocks
+        exact_blocks = model._runtime.plan.limits.pools.blocks
     with load_in_process(tiny, kv_dtype="int8", step_tokens=32, **options) as model:
-        assert model._runtime.plan.limits.kv_blocks > 3 * exact_blocks
+        assert model._runtime.plan.limits.pools.blocks > 3 * exact_blocks
         assert 1e-4 < relative_error(model.logits(prompt), oracle_logits(oracle, prompt)) < 3e-2

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from raysharded.models.mlp import Mlp
+from raysharded.layers.linear import Linear
 from tests import support
 from tests.models.families import FAMILIES
 from tests.support import assert_matches, load_in_process, load_oracle, save_llama
@@ -56,11 +56,16 @@ def test_the_fast_path(tmp_path, family):
 
 def test_only_routed_experts_are_computed(tmp_path, monkeypatch):
     save_llama(tmp_path, **FAMILIES["qwen3_moe"])
-    rows, forward = [], Mlp.forward
+    rows, forward = [], Linear.forward
+
+    def counting(linear, x, *others):
+        rows.extend([len(x)] if linear.spec.stack else [])
+        return forward(linear, x, *others)
+
     with load_in_process(tmp_path, quantize="int4") as model:
-        monkeypatch.setattr(Mlp, "forward", lambda s, x, a: rows.append(len(x)) or forward(s, x, a))
+        monkeypatch.setattr(Linear, "forward", counting)
         model.logits([5])
-    assert rows == [1] * 3 * 5
+    assert rows == [1] * 3 * 2 * 5
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])

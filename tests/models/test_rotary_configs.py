@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from raysharded.checkpoint.model_config import modernize, to_spec
+from raysharded.models.config import modernize
+from raysharded.models.registry import describe
 from tests import support
 
 BASE = {"rope_theta": 1e6}
@@ -65,4 +66,4 @@ def test_only_a_stated_length_is_multiplied(tiny, tmp_path, kind, original, defa
     with support.load_in_process(with_config(tiny, tmp_path, rope_scaling=scaling)) as model:
         assert model.max_context == default
     config = support.llama_config().to_dict() | {"rope_scaling": scaling}
-    assert to_spec(modernize(config), "").longest_context == longest
+    assert describe(modernize(config), "").longest_context == longest

@@ -31,15 +31,17 @@ def traced(action):
     return result, held[-1], held.max()
 
 
-def step_of(spans, hidden):
+def step_of(spans, config):
     spans = np.array([(before, new, new) for before, new in spans], np.int32).T
-    tokens, blocks = spans[1].sum(), (-(-(spans[0] + spans[1]) // 16)).sum()
+    tokens, blocks = spans[1].sum(), np.zeros((-(-(spans[0] + spans[1]) // 16)).sum(), np.int32)
     sampling = [
         SamplingMetadata(row, 0, temperature=1, top_p=0.9, logprobs=3)
         for row in range(spans.shape[1])
     ]
-    step = SchedulerOutput(np.zeros(tokens, np.int32), spans, np.zeros(blocks, np.int32), sampling)
-    step.hidden = np.zeros((tokens, hidden), np.float32).view(np.uint8)
+    step = SchedulerOutput(np.zeros(tokens, np.int32), spans, sampling=sampling)
+    step.blocks = blocks if config.limits.pools.full else None
+    step.window_blocks = blocks if config.limits.pools.window else None
+    step.hidden = np.zeros((tokens, config.input_width), np.float32).view(np.uint8)
     return step
 
 
@@ -55,7 +57,7 @@ def check_stages(folder, slack=1024, **options):
         assert peak <= planned.weight_bytes + max(planned.kv_bytes, planned.workspace_bytes) + slack
 
         peaks = [
-            traced(lambda s=stage, spans=spans: s.run(step_of(spans, 128)))[2]
+            traced(lambda s=stage, spans=spans: s.run(step_of(spans, s._config)))[2]
             for spans in ([(2000, 160)], [(16000, 160)], [(500, 1)] * 19 + [(0, 141)])
         ]
         assert max(peaks) <= planned.workspace_bytes

@@ -65,7 +65,7 @@ def test_a_plan_fits_and_a_refusal_says_what_would(seed):
                 assert "short" in str(error)
     assert all(stage.peak_bytes <= stage.budget_bytes for stage in made.stages)
     assert sum(counts(made)) == SHAPES[shape].layers
-    assert made.limits.kv_blocks * 16 >= made.limits.context
+    assert made.limits.pools.blocks * 16 >= made.limits.context
 
 
 def test_more_memory_never_shortens_the_context():
@@ -103,7 +103,7 @@ def test_adapters_take_room():
     none, some = (plan("llama-7b", gpus(8), max_adapters=n, max_lora_rank=64) for n in (0, 2))
     # peft counts 159,907,840 parameters for rank 64 on all of this model's linears.
     assert some.stages[0].adapter_bytes == 2 * 159_907_840 * 2
-    assert some.limits.kv_blocks < none.limits.kv_blocks
+    assert some.limits.pools.blocks < none.limits.pools.blocks
 
 
 def test_an_adapter_that_is_given_is_planned_at_its_own_size():
@@ -180,9 +180,9 @@ def test_the_kv_cap():
 
 def test_a_cpu_keeps_a_modest_pool():
     cpu = [DeviceInfo("cpu", "CPU", "", 500 * GIB)]
-    assert plan("llama-3-8b", cpu, max_context=128).limits.kv_blocks == 8 * 8
+    assert plan("llama-3-8b", cpu, max_context=128).limits.pools.blocks == 8 * 8
     assert plan("llama-3-8b", cpu, max_context=1024).stages[0].kv_bytes == GIB
-    assert plan("llama-3-8b", cpu).limits.kv_blocks == 8192 // 16
+    assert plan("llama-3-8b", cpu).limits.pools.blocks == 8192 // 16
 
 
 def test_choosing_gpus():

@@ -61,6 +61,8 @@ def test_a_plan_fits_and_a_refusals_advice_works(shape):
         outcomes.add("shared")
         assert_fits(shared, needs)
         assert (
-            min(32, loaded.limits.kv_blocks) <= shared.limits.kv_blocks <= loaded.limits.kv_blocks
+            min(32, loaded.limits.pools.blocks)
+            <= shared.limits.pools.blocks
+            <= loaded.limits.pools.blocks
         )
     assert outcomes == {"refused", "alone", "shared"}

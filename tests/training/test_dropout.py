@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from raysharded.models.spec import LinearSpec
-from raysharded.models.trainable import Dropout, Target, TrainableAdapter
+from raysharded.layers.lora import Dropout, Target, TrainableAdapter
+from raysharded.layers.weights import LinearSpec
 from tests.support import load_in_process, relative_error
 from tests.training.reference import random_rows
 

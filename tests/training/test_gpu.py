@@ -77,7 +77,7 @@ def test_a_real_shape_trains_and_generates_within_its_budget(tmp_path, kernels):
 
         (asking := threading.Thread(target=ask)).start()
         try:
-            settings = {"on_step": lambda _: pools.append(runtime.plan.limits.kv_blocks)}
+            settings = {"on_step": lambda _: pools.append(runtime.plan.limits.pools.blocks)}
             model.finetune(
                 rows, tmp_path / "out", name="new", steps=4, lr=1e-3, lora_dropout=0.1, **settings
             )
@@ -85,7 +85,7 @@ def test_a_real_shape_trains_and_generates_within_its_budget(tmp_path, kernels):
         finally:
             done.set()
             asking.join()
-        assert max(pools) < runtime.engine.scheduler.pool.size == runtime.plan.limits.kv_blocks
+        assert max(pools) < runtime.engine.scheduler.cache.size == runtime.plan.limits.pools.blocks
         assert {answer.token_ids[0] for answer in answers} == set(before.token_ids)
         tuned, base = (model.logits(prompts[0][:8], adapter=name) for name in ("new", None))
         assert support.relative_error(tuned, base) > 1e-2

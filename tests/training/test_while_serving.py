@@ -28,7 +28,7 @@ def load_with_room(folder, spare_bytes, **options):
     """With budgets that hold one context, and that much more."""
     with load_in_process(folder, stages=2, max_batch=2, step_tokens=64, **options) as model:
         plan = model._runtime.plan
-    contexts = plan.limits.kv_blocks * 16 // plan.limits.context
+    contexts = plan.limits.pools.blocks * 16 // plan.limits.context
     budgets = [
         f"{s.peak_bytes - s.kv_bytes + s.kv_bytes // contexts + spare_bytes}B" for s in plan.stages
     ]
@@ -74,11 +74,11 @@ def test_the_pool_makes_room_under_a_stream_and_gets_it_back(long, tmp_path):
     oracle, prompt, plans = support.load_oracle(long), random_prompt(50), []
     with load_with_room(long, 3 * 2**20) as model:
         runtime, stream = model._runtime, model.stream(prompt, greedy(120))
-        first, pool = next(stream).token_ids, runtime.plan.limits.kv_blocks
+        first, pool = next(stream).token_ids, runtime.plan.limits.pools.blocks
 
         def look(_):
             [stage, _] = runtime.executor.stages
-            plans.append((runtime.plan, stage._caches[0].shape[2] // 16))
+            plans.append((runtime.plan, stage.model.attention_layers()[0].kv_cache.shape[2] // 16))
 
         model.finetune(ROWS, tmp_path, on_step=look, **RUN)
         assert first + [t for piece in stream for t in piece.token_ids] == oracle_greedy(
@@ -86,7 +86,7 @@ def test_the_pool_makes_room_under_a_stream_and_gets_it_back(long, tmp_path):
         )
         look(None)
     (during, held), (_, held_after) = plans[0], plans[-1]
-    assert 4096 // 16 <= during.limits.kv_blocks == held < pool == held_after
+    assert 4096 // 16 <= during.limits.pools.blocks == held < pool == held_after
     assert all(s.training_bytes > 0 and s.peak_bytes <= s.budget_bytes for s in during.stages)
 
 

@@ -10,7 +10,15 @@ from raysharded.kernels.cuda import elementwise, gemv, low_rank, training
 from raysharded.kernels.cuda.attention import paged_attention
 from raysharded.kernels.cuda.dequantize import dequantized_linear, dequantized_linear_backward
 from raysharded.kernels.cuda.matmul import FusedMatmul
-from raysharded.kernels.interface import FUSED_ROWS, AttentionMetadata, Cache, GpuTraits, Routing
+from raysharded.kernels.interface import (
+    FUSED_ROWS,
+    PLAIN_SCORES,
+    AttentionMetadata,
+    Cache,
+    GpuTraits,
+    Routing,
+    ScoreOptions,
+)
 from raysharded.kernels.quantized import QuantizedWeight
 
 
@@ -19,6 +27,7 @@ class TritonKernels:
     add_norm = staticmethod(elementwise.add_norm)
     gated_silu = staticmethod(elementwise.gated_silu)
     rotate_and_store = staticmethod(elementwise.rotate_and_store)
+    store_kv = staticmethod(elementwise.store_kv)
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)
     rotate = staticmethod(training.rotate)
@@ -49,6 +58,11 @@ class TritonKernels:
         return self._fused(elementwise.reorder(x, stack.order, routing.experts), stack, routing)
 
     def attention(
-        self, queries: Tensor, cache: Cache, batch: AttentionMetadata, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: AttentionMetadata,
+        window: int | None = None,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
-        return paged_attention(queries, cache, batch, window, self._processors)
+        return paged_attention(queries, cache, batch, window, options, self._processors)

@@ -8,10 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
-from raysharded.kernels.interface import BLOCK_TOKENS, AttentionMetadata, Cache, unpack_cache
+from raysharded.kernels.interface import (
+    BLOCK_TOKENS,
+    AttentionMetadata,
+    Cache,
+    ScoreOptions,
+    unpack_cache,
+)
 
 _MAX_SPLITS = 32
 _DECODE_ROWS = 16
+# Scores are in base 2, for exp2.
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -30,6 +38,7 @@ def _attend(
     key_offsets: tl.tensor,
     key_gains: tl.tensor,
     key_angles: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
     query_starts: tl.tensor,
@@ -46,6 +55,7 @@ def _attend(
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -92,6 +102,9 @@ def _attend(
 
     peak = tl.full((BLOCK_ROWS,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_ROWS,), tl.float32)
+    if sinks is not None:  # The first split counts them, as a key with a value of zero.
+        peak = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * _LOG2_E, peak)
+        total = tl.where(split == 0, total + 1, total)
     weighted = tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32)
     for start in range(oldest + split * share, stop, BLOCK_KEYS):
         key = start + tl.arange(0, BLOCK_KEYS)
@@ -110,6 +123,8 @@ def _attend(
             k1, k2 = k1 * step * gain1 + offset1, k2 * step * gain2 + offset2
             scores = tl.dot(q1, tl.trans((k1 * cos - k2 * sin).to(dtype)))
             scores = tl.dot(q2, tl.trans((k2 * cos + k1 * sin).to(dtype)), scores) * scale
+        if SOFTCAP is not None:
+            scores = (2 * tl.sigmoid(scores * (2 / (SOFTCAP * _LOG2_E))) - 1) * (SOFTCAP * _LOG2_E)
         visible = key[None, :] <= position[:, None]
         if WINDOW is not None:
             visible &= key[None, :] > position[:, None] - WINDOW
@@ -153,24 +168,33 @@ def _merge(
 
 
 def paged_attention(
-    queries: Tensor, cache: Cache, batch: AttentionMetadata, window: int | None, processors: int
+    queries: Tensor,
+    cache: Cache,
+    batch: AttentionMetadata,
+    window: int | None,
+    options: ScoreOptions,
+    processors: int,
 ) -> Tensor:
     _, heads, size = queries.shape
     codes, scales, pre_rope = unpack_cache(cache)
     _, kv_heads, pool_slots, _ = codes.shape
     group, block_size = heads // kv_heads, max(16, triton.next_power_of_2(size))
     # Two stages of key and value tiles must fit the 99 KB of shared memory in consumer GPUs.
-    block_keys = 64 if block_size <= 128 else 32
+    block_keys, prefill_rows = (64, 64) if block_size <= 128 else (32, 64)
+    if block_size > 256:
+        block_keys, prefill_rows = 16, 16
+    scale = (options.scale or size**-0.5) * math.log2(math.e)
     out = queries.new_empty(queries.shape)
 
     def launch(
         grid: tuple[int, int, int], first: int, rows: int, into: Tensor, logs: Tensor | None
     ) -> None:
         _attend[grid](
-            *(queries, codes, scales, *(pre_rope or (None, None, None)), into, logs),
+            *(queries, codes, scales, *(pre_rope or (None, None, None)), options.sinks),
+            *(into, logs),
             *(batch.query_starts, batch.context_lengths, batch.table_starts, batch.blocks),
-            *(first, pool_slots, grid[1] // kv_heads, math.log2(math.e) / math.sqrt(size)),
-            *(queries.stride(0), kv_heads, group, size, BLOCK_TOKENS, window),
+            *(first, pool_slots, grid[1] // kv_heads, scale),
+            *(queries.stride(0), kv_heads, group, size, BLOCK_TOKENS, window, options.softcap),
             *(rows, block_keys, block_size, max(16, block_size // 2)),
             num_stages=3,
             launch_pdl=OVERLAP,
@@ -190,7 +214,6 @@ def paged_attention(
                 parts, logs, out, splits, size, _MAX_SPLITS, block_size, launch_pdl=OVERLAP
             )
     if prefills := len(batch.context_lengths) - batch.decodes:
-        rows = 64
-        tiles = -(-batch.longest_query * group // rows)
-        launch((tiles, kv_heads, prefills), batch.decodes, rows, out, None)
+        tiles = -(-batch.longest_query * group // prefill_rows)
+        launch((tiles, kv_heads, prefills), batch.decodes, prefill_rows, out, None)
     return out

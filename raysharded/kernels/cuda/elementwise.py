@@ -168,6 +168,51 @@ def rotate_and_store(
     return qkv[:, :heads]
 
 
+@triton.jit(do_not_specialize=["pool_slots", "key_token", "key_head", "value_token", "value_head"])
+def _store_kv(
+    keys: tl.tensor,
+    values: tl.tensor,
+    cache: tl.tensor,
+    scales: tl.tensor,
+    slots: tl.tensor,
+    pool_slots: int,
+    key_token: int,
+    key_head: int,
+    value_token: int,
+    value_head: int,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The four integers before the constants are strides."""
+    await_predecessor()
+    token, head, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    slot = tl.load(slots + token)
+    if head < KV_HEADS:
+        x = tl.load(keys + token * key_token + head * key_head + lane, lane < SIZE, 0.0)
+    else:
+        at = token * value_token + (head - KV_HEADS) * value_head
+        x = tl.load(values + at + lane, lane < SIZE, 0.0)
+    wide, place = x.to(tl.float32), head.to(tl.int64) * pool_slots + slot
+    if scales is not None:
+        scale = tl.max(tl.abs(wide)) / 127 + 1e-30
+        tl.store(scales + place, scale, slot >= 0)
+        wide = tl.floor(wide / scale + 0.5)
+    tl.store(cache + place * SIZE + lane, wide, (lane < SIZE) & (slot >= 0))
+
+
+def store_kv(keys: Tensor, values: Tensor, cache: Cache, slots: Tensor) -> None:
+    (tokens, kv_heads, size), (codes, scales, _) = keys.shape, unpack_cache(cache)
+    keys, values = (x if x.stride(2) == 1 else x.contiguous() for x in (keys, values))
+    _store_kv[(tokens, 2 * kv_heads)](
+        *(keys, values, codes, scales, slots, codes.shape[2]),
+        *(*keys.stride()[:2], *values.stride()[:2]),
+        *(kv_heads, size, triton.next_power_of_2(size)),
+        num_warps=1,
+        launch_pdl=OVERLAP,
+    )
+
+
 @triton.jit
 def _reorder(
     x: tl.tensor,

@@ -52,8 +52,8 @@ def _expand(
 def add_low_rank(out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
     parts = update.parts
     assert len(set(parts[1:])) <= 1
-    shrunk = torch.nn.functional.linear(x, update.down.flatten(0, 1))
+    shrunk = torch.nn.functional.linear(x, update.lora_a.flatten(0, 1))
     _expand[(-(-max(parts) // _BLOCK_OUTPUTS), -(-len(x) // _BLOCK_ROWS), len(parts))](
-        *(shrunk, update.up, update.owners, adapters, out, len(x), len(update.owners)),
+        *(shrunk, update.lora_b, update.owners, adapters, out, len(x), len(update.owners)),
         *(len(parts), parts[0], parts[-1], _BLOCK_ROWS, _BLOCK_OUTPUTS, _BLOCK_RANKS),
     )

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.interface import Norm, Packing
+from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, ScoreOptions
 from raysharded.kernels.reference import training as reference
 
 
@@ -112,17 +112,23 @@ def rotate(qkv: Tensor, angles: tuple[Tensor, Tensor], heads: int) -> Tensor:
 
 
 def packed_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, packing: Packing, window: int | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    packing: Packing,
+    window: int | None,
+    options: ScoreOptions = PLAIN_SCORES,
 ) -> Tensor:
     """PyTorch's own FlashAttention. Its public wrapper for packed examples is still changing."""
     size, longest = queries.shape[2], max(packing.lengths)
-    if not queries.is_cuda or size % 8 or size > 256:
-        return reference.packed_attention(queries, keys, values, packing, window)
+    if not queries.is_cuda or size % 8 or size > 256 or not reference.is_fusable(options):
+        return reference.packed_attention(queries, keys, values, packing, window, options)
     extent = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     return torch.ops.aten._flash_attention_forward(
         *(queries, keys, values, packing.starts, packing.starts, longest, longest),
         dropout_p=0.0,
         is_causal=True,
         return_debug_mask=False,
+        scale=options.scale,
         **extent,
     )[0]

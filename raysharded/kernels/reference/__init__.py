@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear, rms_norm, silu
 
-from raysharded.kernels.interface import AttentionMetadata, Cache, LowRank, Norm, unpack_cache
+from raysharded.kernels.interface import (
+    PLAIN_SCORES,
+    AttentionMetadata,
+    Cache,
+    LowRank,
+    Norm,
+    ScoreOptions,
+    unpack_cache,
+)
 from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference import training
 from raysharded.kernels.reference.attention import PagedAttention, rotate_in_place
@@ -20,7 +30,8 @@ class TorchKernels:
     packed_attention = staticmethod(training.packed_attention)
 
     def __init__(self) -> None:
-        self._attention: PagedAttention | None = None
+        # Every layer of a step shares one tiling for each of the two pools.
+        self._tiled = lru_cache(maxsize=2)(PagedAttention)
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         return quantized_linear(x, weight)
@@ -32,9 +43,13 @@ class TorchKernels:
         return quantized_linear_backward(gradient, weight)
 
     def add_low_rank(self, out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
-        shrunk = (update.down.flatten(0, 1) @ x.T).view(*update.down.shape[:2], -1)
+        shrunk = (update.lora_a.flatten(0, 1) @ x.T).view(*update.lora_a.shape[:2], -1)
         shrunk.masked_fill_(update.owners[:, None, None] != adapters, 0)
-        pieces = (out.split(update.parts, 1), shrunk.unbind(1), update.up.split(update.parts, 1))
+        pieces = (
+            out.split(update.parts, 1),
+            shrunk.unbind(1),
+            update.lora_b.split(update.parts, 1),
+        )
         for target, source, up in zip(*pieces, strict=True):
             target.addmm_(source.T, up)
 
@@ -56,7 +71,7 @@ class TorchKernels:
         slots: Tensor,
         norm: Norm | None = None,
     ) -> Tensor:
-        codes, scales, pre_rope = unpack_cache(cache)
+        codes, _, pre_rope = unpack_cache(cache)
         kv_heads = codes.shape[1]
         heads = qkv.shape[1] - 2 * kv_heads
         turning = qkv[:, : heads + kv_heads]
@@ -69,17 +84,28 @@ class TorchKernels:
             stored[:kv_heads].sub_(pre_rope.offsets[:, None]).div_(pre_rope.gains)
             pre_rope.angles.index_copy_(0, slots, torch.cat(angles, 1).to(pre_rope.angles.dtype))
         rotate_in_place(turning, *(values[:, None] for values in angles))
-        if scales is not None:
-            scale = stored.abs().amax(-1).float().div_(127).add_(1e-30)
-            scales.flatten(0, 1).index_copy_(1, slots, scale)
-            stored = (stored / scale[..., None]).round_().to(codes.dtype)
-        codes.flatten(0, 1).index_copy_(1, slots, stored)
+        _store(stored, cache, slots)
         return qkv[:, :heads]
 
+    def store_kv(self, keys: Tensor, values: Tensor, cache: Cache, slots: Tensor) -> None:
+        _store(torch.cat((keys, values), 1).transpose(0, 1), cache, slots.long())
+
     def attention(
-        self, queries: Tensor, cache: Cache, batch: AttentionMetadata, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: AttentionMetadata,
+        window: int | None = None,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
-        # Every layer of a step shares one tiling.
-        if self._attention is None or self._attention.batch is not batch:
-            self._attention = PagedAttention(batch)
-        return self._attention(queries, cache, window)
+        return self._tiled(batch)(queries, cache, window, options)
+
+
+def _store(heads: Tensor, cache: Cache, slots: Tensor) -> None:
+    """`heads` is [2 * KV heads, tokens, head size]."""
+    codes, scales, _ = unpack_cache(cache)
+    if scales is not None:
+        scale = heads.abs().amax(-1).float().div_(127).add_(1e-30)
+        scales.flatten(0, 1).index_copy_(1, slots, scale)
+        heads = (heads / scale[..., None]).round_().to(codes.dtype)
+    codes.flatten(0, 1).index_copy_(1, slots, heads)

@@ -8,7 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import BLOCK_TOKENS, AttentionMetadata, Cache, unpack_cache
+from raysharded.kernels.interface import (
+    BLOCK_TOKENS,
+    AttentionMetadata,
+    Cache,
+    ScoreOptions,
+    unpack_cache,
+)
 
 _QUERY_TILE = 128
 _KEY_TILE = 1024
@@ -49,10 +55,12 @@ class PagedAttention:
         self.batch = batch
         self._tiles = list(self._cut())
 
-    def __call__(self, queries: Tensor, cache: Cache, window: int | None) -> Tensor:
+    def __call__(
+        self, queries: Tensor, cache: Cache, window: int | None, options: ScoreOptions
+    ) -> Tensor:
         out = queries.new_empty(queries.shape)
         for tile in self._tiles:
-            out[tile.tokens] = self._attend(queries[tile.tokens], cache, tile, window)
+            out[tile.tokens] = self._attend(queries[tile.tokens], cache, tile, window, options)
         return out
 
     def _cut(self) -> Iterator[_Tile]:
@@ -75,25 +83,32 @@ class PagedAttention:
                     slice(first, last), positions[None], tables, last + offset, first + offset + 1
                 )
 
-    def _attend(self, queries: Tensor, cache: Cache, tile: _Tile, window: int | None) -> Tensor:
+    def _attend(
+        self, queries: Tensor, cache: Cache, tile: _Tile, window: int | None, options: ScoreOptions
+    ) -> Tensor:
         _, kv_heads, _, size = unpack_cache(cache)[0].shape
         sequences, length = tile.positions.shape
         # [KV heads, sequences, queries * heads per KV head, size]
         q = queries.reshape(sequences, length, kv_heads, -1, size).permute(2, 0, 1, 3, 4)
-        q = q.flatten(2, 3).float() * size**-0.5
+        q = q.flatten(2, 3).float() * (options.scale or size**-0.5)
 
         step = _KEY_TILE // sequences
         keys = range(max(tile.unmasked - window, 0) if window else 0, tile.context)
-        out, peak, total = self._part(q, cache, tile, keys[:step], window, None)
+        out, peak, total = self._part(q, cache, tile, keys[:step], window, options.softcap, None)
         for start in range(step, len(keys), step):
             some = keys[start : start + step]
-            part, new_peak, part_total = self._part(q, cache, tile, some, window, peak)
+            part, new_peak, part_total = self._part(
+                q, cache, tile, some, window, options.softcap, peak
+            )
             decay = (peak - new_peak).exp_()
             out, total, peak = (
                 part.addcmul_(out, decay),
                 part_total.addcmul_(total, decay),
                 new_peak,
             )
+        if options.sinks is not None:
+            sinks = options.sinks.view(kv_heads, 1, -1, 1).repeat(1, 1, length, 1)
+            total += (sinks - peak).exp_()
         out = out.div_(total).view(kv_heads, sequences, length, -1, size)
         return out.permute(1, 2, 0, 3, 4).reshape(queries.shape)
 
@@ -104,12 +119,15 @@ class PagedAttention:
         tile: _Tile,
         some: range,
         window: int | None,
+        softcap: float | None,
         floor: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Over some keys: the weighted values, the peak score so far, and the sum of weights."""
         wanted = torch.arange(some.start, some.stop, device=q.device)
         # Past its end a sequence re-reads its own last key: other slots may hold anything.
         read = torch.minimum(wanted, tile.positions[:, -1:])
+        if window:  # The blocks before its window are gone.
+            read = torch.maximum(read, tile.positions[:, :1] + 1 - window)
         slots = self.batch.blocks[tile.table_starts + read // BLOCK_TOKENS] * BLOCK_TOKENS
         slots = slots + read % BLOCK_TOKENS
         codes, scales, pre_rope = unpack_cache(cache)
@@ -122,6 +140,8 @@ class PagedAttention:
             rotate_in_place(keys, *pre_rope.angles[slots].chunk(2, dim=-1))
 
         scores = q @ keys.mT
+        if softcap:
+            scores.div_(softcap).tanh_().mul_(softcap)
         positions = tile.positions[:, :, None, None]
         by_query = scores.unflatten(2, (positions.shape[1], -1))
         if some.stop > tile.unmasked:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from raysharded.kernels.interface import Norm, Packing
+from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, ScoreOptions
 
 WINDOW_TILE = 512
 """Queries that share one mask, past a sliding window's length."""
@@ -48,8 +50,18 @@ def rotate(qkv: Tensor, angles: tuple[Tensor, Tensor], heads: int) -> Tensor:
     return result
 
 
+def is_fusable(options: ScoreOptions) -> bool:
+    """Whether PyTorch's fused attention has these options. If not, all scores are held."""
+    return options.softcap is None and options.sinks is None
+
+
 def packed_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, packing: Packing, window: int | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    packing: Packing,
+    window: int | None,
+    options: ScoreOptions = PLAIN_SCORES,
 ) -> Tensor:
     if queries.is_cuda:  # With fewer KV heads, PyTorch would hold all scores on an older GPU.
         repeats = queries.shape[1] // keys.shape[1]
@@ -57,17 +69,21 @@ def packed_attention(
     by_example = (
         x[None].transpose(1, 2).split(packing.lengths, 2) for x in (queries, keys, values)
     )
+    attend = _attend if is_fusable(options) else _attend_unfused
     with sdpa_kernel(_BACKENDS):
-        outputs = [_attend(q, k, v, window) for q, k, v in zip(*by_example, strict=True)]
+        outputs = [attend(q, k, v, window, options) for q, k, v in zip(*by_example, strict=True)]
     return torch.cat([tile[0].transpose(0, 1) for tiles in outputs for tile in tiles])
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> list[Tensor]:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, window: int | None, options: ScoreOptions
+) -> list[Tensor]:
     """One example's [1, heads, tokens, head size], in consecutive tiles."""
     length, grouped = q.shape[2], q.shape[1] != k.shape[1]
+    fused = partial(scaled_dot_product_attention, scale=options.scale, enable_gqa=grouped)
     if window is None or length <= window:
-        return [scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)]
-    tiles = _attend(q[:, :, :window], k[:, :, :window], v[:, :, :window], None)
+        return [fused(q, k, v, is_causal=True)]
+    tiles = _attend(q[:, :, :window], k[:, :, :window], v[:, :, :window], None, options)
     rows = min(WINDOW_TILE, length - window)
     hidden = q.new_ones(rows, rows + window - 1, dtype=torch.bool).triu_().tril_(window - 1)
     mask = q.new_zeros(hidden.shape).masked_fill_(hidden.logical_not_(), -torch.inf)
@@ -77,9 +93,21 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> list[Tensor]
             slice(start - window + 1, stop),
             mask[: stop - start, : stop - start + window - 1],
         )
-        tiles.append(
-            scaled_dot_product_attention(
-                q[:, :, start:stop], k[:, :, seen], v[:, :, seen], own, enable_gqa=grouped
-            )
-        )
+        tiles.append(fused(q[:, :, start:stop], k[:, :, seen], v[:, :, seen], own))
     return tiles
+
+
+def _attend_unfused(
+    q: Tensor, k: Tensor, v: Tensor, window: int | None, options: ScoreOptions
+) -> list[Tensor]:
+    _, heads, length, size = q.shape
+    k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+    scores = (q @ k.mT).float() * (options.scale or size**-0.5)
+    if options.softcap:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    visible = q.new_ones(length, length, dtype=torch.bool).tril_().triu_(1 - (window or length))
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if options.sinks is not None:
+        total = total.logaddexp(options.sinks.float().view(heads, 1, 1))
+    return [(scores - total).exp().to(v.dtype) @ v]

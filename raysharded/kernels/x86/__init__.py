@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import AttentionMetadata, Cache, Norm
+from raysharded.kernels.interface import PLAIN_SCORES, AttentionMetadata, Cache, Norm, ScoreOptions
 from raysharded.kernels.quantized import STRIP, QuantizedWeight, codebook_on
 from raysharded.kernels.reference import TorchKernels, matmul
+from raysharded.kernels.reference.training import is_fusable
 from raysharded.kernels.x86.library import compiled, is_wide
 
 # As in the C files.
@@ -72,17 +73,23 @@ class Avx2Kernels(TorchKernels):
         return qkv[:, :heads]
 
     def attention(
-        self, queries: Tensor, cache: Cache, batch: AttentionMetadata, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: AttentionMetadata,
+        window: int | None = None,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
-        tokens, heads, _ = queries.shape
-        if not isinstance(cache, Tensor) or cache.dtype != torch.float32 or tokens > _MAX_ROWS:
-            return super().attention(queries, cache, batch, window)
+        tokens, heads, size = queries.shape
+        is_short = tokens <= _MAX_ROWS and is_fusable(options)
+        if not (isinstance(cache, Tensor) and cache.dtype == torch.float32 and is_short):
+            return super().attention(queries, cache, batch, window, options)
         out = queries.new_empty(queries.shape)
         layout = (batch.query_starts, batch.context_lengths, batch.table_starts, batch.blocks)
         self._c.attend(
             *_addresses([queries, cache, out, *layout]),
             *(tokens, heads, *cache.shape[1:], queries.stride(0)),
-            *(window or 0, torch.get_num_threads()),
+            *(window or 0, torch.get_num_threads(), options.scale or size**-0.5),
         )
         return out
 

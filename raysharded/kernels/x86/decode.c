@@ -53,7 +53,7 @@ void rotate_and_store(float *qkv, const float *cos, const float *sin, float *cac
 void attend(const float *queries, const float *cache, float *out, const int32_t *query_starts,
             const int32_t *context_lengths, const int32_t *table_starts, const int32_t *blocks,
             int tokens, int heads, int kv_heads, int pool_slots, int size, int query_stride,
-            int window, int threads) {
+            int window, int threads, float scale) {
 #pragma omp parallel for num_threads(threads)
     for (int row = 0; row < tokens * heads; row++) {
         const int token = row / heads, head = row % heads, kv_head = head / (heads / kv_heads);
@@ -69,7 +69,7 @@ void attend(const float *queries, const float *cache, float *out, const int32_t 
             const float *keys = cache + ((size_t)kv_head * pool_slots + slot) * size;
             const float *values = keys + (size_t)kv_heads * pool_slots * size, before = peak;
             for (int k = 0; k < count; k++) {
-                scores[k] = dot(query, keys + k * size, size) / sqrtf(size);
+                scores[k] = dot(query, keys + k * size, size) * scale;
                 peak = scores[k] > peak ? scores[k] : peak;
             }
             if (peak > before) {

@@ -22,7 +22,7 @@ _SIGNATURES = {
     "dequantize": (5, 6, 0),
     "add_norm": (5, 2, 1),
     "rotate_and_store": (6, 5, 1),
-    "attend": (7, 8, 0),
+    "attend": (7, 8, 1),
 }
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.models.spec import LinearSpec
+from raysharded.layers.weights import LinearSpec
 
 Kind = Literal["weights", "first_moment", "second_moment"]
 Matrices = dict[str, tuple[np.ndarray, np.ndarray]]
@@ -37,7 +37,7 @@ def count_values(linear: LinearSpec, targets: Mapping[str, Target]) -> int:
 
 
 class Update:
-    """The adapter's share of one linear. Its parts' `down` matrices run as one."""
+    """The adapter's share of one linear. Its parts' `lora_a` matrices run as one."""
 
     def __init__(
         self, linear: LinearSpec, targets: Mapping[str, Target], values: Tensor, gradients: Tensor
@@ -47,16 +47,16 @@ class Update:
         """Those that are adapted."""
         self.ranks = [targets[linear.names[part]].rank for part in self.parts]
         self._scales = [targets[linear.names[part]].scale for part in self.parts]
-        self._down, *self._ups = self.split(values)
-        self._down_gradient, *self._up_gradients = self.split(gradients)
+        self._lora_a, *self._lora_bs = self.split(values)
+        self._lora_a_gradient, *self._lora_b_gradients = self.split(gradients)
         # Launching takes as long as computing, so no view is made twice.
-        self._down_t, self._ups_t = self._down.T, [up.T for up in self._ups]
+        self._lora_a_t, self._lora_bs_t = self._lora_a.T, [lora_b.T for lora_b in self._lora_bs]
         chance = np.random.RandomState(zlib.crc32(linear.names[0].encode()))
         noise = chance.randint(-(2**31), 2**31, linear.inputs, np.int32) | 1
         self.input_noise = torch.from_numpy(noise).to(values.device)
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        """`down` [ranks, inputs], then each adapted part's `up` [outputs, rank]."""
+        """`lora_a` [ranks, inputs], then each adapted part's `lora_b` [outputs, rank]."""
         widths = (self.linear.parts[part] for part in self.parts)
         shapes = [(sum(self.ranks), self.linear.inputs), *zip(widths, self.ranks, strict=True)]
         pieces = flat.split([math.prod(shape) for shape in shapes])
@@ -64,13 +64,13 @@ class Update:
 
     def shrink(self, x: Tensor, dropout: Dropout | None) -> Tensor:
         if dropout is None:
-            return x.mm(self._down_t)
-        return x.masked_fill(dropout.dropped(self), 0).mm(self._down_t).mul_(dropout.gain)
+            return x.mm(self._lora_a_t)
+        return x.masked_fill(dropout.dropped(self), 0).mm(self._lora_a_t).mul_(dropout.gain)
 
     def expand_into(self, out: Tensor, shrunk: Tensor) -> None:
         outs, shrunks = _columns(out, self.linear.parts), _columns(shrunk, self.ranks)
         for own, part in enumerate(self.parts):
-            outs[part].addmm_(shrunks[own], self._ups_t[own], alpha=self._scales[own])
+            outs[part].addmm_(shrunks[own], self._lora_bs_t[own], alpha=self._scales[own])
 
     def backward_into(
         self, of_x: Tensor, gradient: Tensor, x: Tensor, shrunk: Tensor, dropout: Dropout | None
@@ -80,15 +80,15 @@ class Update:
         shrunks, of_shrunks = _columns(shrunk, self.ranks), _columns(of_shrunk, self.ranks)
         gradients = _columns(gradient, self.linear.parts)
         for own, (part, scale) in enumerate(zip(self.parts, self._scales, strict=True)):
-            self._up_gradients[own].add_(gradients[part].t().mm(shrunks[own]), alpha=scale)
-            of_shrunks[own].addmm_(gradients[part], self._ups[own], beta=0, alpha=scale * gain)
+            self._lora_b_gradients[own].add_(gradients[part].t().mm(shrunks[own]), alpha=scale)
+            of_shrunks[own].addmm_(gradients[part], self._lora_bs[own], beta=0, alpha=scale * gain)
         if dropout is None:
-            self._down_gradient.add_(of_shrunk.t().mm(x))
-            of_x.addmm_(of_shrunk, self._down)
+            self._lora_a_gradient.add_(of_shrunk.t().mm(x))
+            of_x.addmm_(of_shrunk, self._lora_a)
         else:
             dropped = dropout.dropped(self)
-            self._down_gradient.add_(of_shrunk.t().mm(x.masked_fill(dropped, 0)))
-            of_x.add_(of_shrunk.mm(self._down).masked_fill_(dropped, 0))
+            self._lora_a_gradient.add_(of_shrunk.t().mm(x.masked_fill(dropped, 0)))
+            of_x.add_(of_shrunk.mm(self._lora_a).masked_fill_(dropped, 0))
 
 
 def _columns(matrix: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
@@ -154,19 +154,21 @@ class TrainableAdapter:
         """Rearranged in host memory, so that saving takes none on the device."""
         copied = self._kinds[kind].to("cpu", copy=True)
         return {
-            name: (down.numpy(), up[places].numpy())
-            for name, down, up, places in self._views(copied)
+            name: (lora_a.numpy(), lora_b[places].numpy())
+            for name, lora_a, lora_b, places in self._views(copied)
         }
 
     def write(self, kind: Kind, matrices: Matrices) -> None:
         staged = torch.empty(sum(self._sizes))
-        for name, down, up, places in self._views(staged):
-            down.numpy()[:], up.numpy()[places.numpy()] = matrices[name]
+        for name, lora_a, lora_b, places in self._views(staged):
+            lora_a.numpy()[:], lora_b.numpy()[places.numpy()] = matrices[name]
         self._kinds[kind].copy_(staged)
         self._rounded.copy_(self._kinds["weights"])
 
     def _views(self, flat: Tensor) -> Iterable[tuple[str, Tensor, Tensor, Tensor]]:
         for update, piece in zip(self.updates.values(), flat.split(self._sizes), strict=True):
-            down, *ups = update.split(piece)
-            for part, own, up in zip(update.parts, down.split(update.ranks), ups, strict=True):
-                yield update.linear.names[part], own, up, update.linear.places(part)
+            lora_a, *lora_bs = update.split(piece)
+            for part, own, lora_b in zip(
+                update.parts, lora_a.split(update.ranks), lora_bs, strict=True
+            ):
+                yield update.linear.names[part], own, lora_b, update.linear.places(part)

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from raysharded.kernels.interface import Kernels, Norm
-from raysharded.models.linear import Linear
-from raysharded.models.trainable import Dropout, Update
+from raysharded.layers.linear import Linear
+from raysharded.layers.lora import Dropout, Update
 
 
 class AdaptedLinear(Function):
@@ -17,14 +17,19 @@ class AdaptedLinear(Function):
     def forward(
         saved: Any,
         x: Tensor,
+        anchor: Tensor,
         linear: Linear,
+        kernels: Kernels,
         update: Update | None,
         dropout: Dropout | None,
         wanted: bool,
     ) -> Tensor:
         """An output that is not `wanted` has only its shape."""
-        saved.operands = (linear, update, dropout)
-        out = linear(x, None) if wanted else x.new_empty(1).expand(len(x), linear.spec.outputs)
+        saved.operands = (linear, kernels, update, dropout)
+        if wanted:
+            out = linear.base_output(x, kernels)
+        else:
+            out = x.new_empty(1).expand(len(x), linear.spec.outputs)
         if update is not None:
             saved.save_for_backward(x, shrunk := update.shrink(x, dropout))
             if wanted:
@@ -33,11 +38,11 @@ class AdaptedLinear(Function):
 
     @staticmethod
     def backward(saved: Any, gradient: Tensor) -> Any:
-        linear, update, dropout = saved.operands
-        of_x = linear.backward(gradient)
+        linear, kernels, update, dropout = saved.operands
+        of_x = linear.backward(gradient, kernels)
         if update is not None:
             update.backward_into(of_x, gradient, *saved.saved_tensors, dropout)
-        return of_x, None, None, None, None
+        return of_x, *[None] * 6
 
 
 class AddNorm(Function):

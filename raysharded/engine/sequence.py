@@ -1,0 +1,84 @@
+"""What the scheduler knows of a request."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from raysharded.kernels.interface import BLOCK_TOKENS
+
+
+@dataclass
+class BlockTable:
+    blocks: list[int] = field(default_factory=list)
+    first: int = 0
+    """How many leading blocks have fallen behind the window and been freed."""
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.blocks)
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    cache_salt: bytes = b""
+    """Stands for whatever decides the sequence's KV besides its tokens."""
+    reads_prefix_cache: bool = True
+    """Whether it may skip tokens whose blocks another sequence has filled."""
+    prompt_length: int = field(init=False)
+    row: int | None = field(default=None, init=False)
+    """In the stages' request tables, while it runs."""
+    block_table: BlockTable = field(default_factory=BlockTable, init=False)
+    window_table: BlockTable = field(default_factory=BlockTable, init=False)
+    num_computed_tokens: int = field(default=0, init=False)
+    """Tokens in the steps sent so far, draft tokens and those still being sampled included."""
+    num_hashed_blocks: int = field(default=0, init=False)
+    """Leading blocks that the prefix cache has been told of."""
+    epoch: int = field(default=0, init=False)
+    """Rises when the sequence loses its blocks, which voids its steps in flight."""
+    has_prefix_hit: bool = field(default=False, init=False)
+    cached_tokens: int = field(default=0, init=False)
+    """Of its prompt, that it never had to compute."""
+    suspect: range = field(default=range(0), init=False)
+    """Its tokens that were in the pipeline when a stage was lost. They are next run alone."""
+    _hashes: list[bytes] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def is_running(self) -> bool:
+        return self.row is not None
+
+    @property
+    def pending(self) -> int:
+        """Tokens that may go into a step with others'."""
+        return (self.suspect.start if self.suspect else len(self.tokens)) - self.num_computed_tokens
+
+    @property
+    def supports_async(self) -> bool:
+        """Whether its next step can be scheduled before its last token is known."""
+        return False
+
+    @property
+    def tokens_left(self) -> int:
+        """The most that it may still generate."""
+        return 0
+
+    def propose(self, room: int) -> list[int]:
+        """Up to that many draft tokens."""
+        return []
+
+    def release(self) -> None:
+        """It no longer runs. Give up whatever a replay can make again."""
+
+    def block_hashes(self, start: int, stop: int) -> list[bytes]:
+        """Of those full blocks. The hash is a strong one, since users choose the tokens."""
+        hashes = self._hashes
+        for first in range(len(hashes) * BLOCK_TOKENS, stop * BLOCK_TOKENS, BLOCK_TOKENS):
+            tokens = array("i", self.tokens[first : first + BLOCK_TOKENS]).tobytes()
+            before = hashes[-1] if hashes else self.cache_salt
+            hashes.append(blake2b(tokens + before, digest_size=32).digest())
+        return hashes[start:stop]

@@ -1,0 +1,76 @@
+"""Self-attention, and the KV cache that a stage binds to it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from raysharded.kernels.interface import Cache, Norm
+from raysharded.layers.caches import Paged
+from raysharded.layers.context import Angles, ForwardContext
+from raysharded.layers.linear import Linear
+from raysharded.layers.weights import TensorSpec, WeightedModule, WeightLoader, WeightSpec
+
+
+class Attention(nn.Module):
+    """One layer's use of the paged KV cache."""
+
+    kv_cache: Cache
+
+    def __init__(self, spec: Paged) -> None:
+        super().__init__()
+        if spec.num_kv_heads < 1 or spec.num_heads % spec.num_kv_heads:
+            raise ValueError(
+                f"{spec.num_heads} attention heads cannot share {spec.num_kv_heads} key-value heads"
+            )
+        if spec.window is not None and spec.window < 1:
+            raise ValueError(f"sliding_window must be positive, not {spec.window}")
+        self.spec = spec
+
+    def key_channels(self) -> tuple[Tensor, Tensor]:
+        """With `uneven_keys`: the offsets and gains that even them out; see `PreRope`."""
+        raise NotImplementedError
+
+
+class QKNorm(WeightedModule):
+    """An RMS norm of each query head and each key head. The rotation's kernel applies it."""
+
+    def __init__(self, q_name: str, k_name: str, head_dim: int, eps: float) -> None:
+        super().__init__()
+        self._specs = [TensorSpec(f"{name}.weight", (head_dim,)) for name in (q_name, k_name)]
+        self._eps = eps
+
+    def weights(self) -> list[WeightSpec]:
+        return [*self._specs]
+
+    def load(self, loader: WeightLoader) -> None:
+        self.norm = Norm(torch.stack([*map(loader.tensor, self._specs)]), None, self._eps)
+
+
+class RotaryAttention(Attention):
+    """Grouped-query attention with rotary embeddings, from its input to its output projection."""
+
+    def __init__(
+        self, spec: Paged, qkv_proj: Linear, o_proj: Linear, qk_norm: QKNorm | None = None
+    ) -> None:
+        super().__init__(replace(spec, uneven_keys=qkv_proj.spec.bias or qk_norm is not None))
+        self.qkv_proj, self.o_proj, self.qk_norm = qkv_proj, o_proj, qk_norm
+
+    def forward(self, x: Tensor, angles: Angles, ctx: ForwardContext) -> Tensor:
+        x = self.qkv_proj(x, ctx).view(len(x), -1, self.spec.head_dim)
+        x = ctx.rotary_attention(self, x, angles, self.qk_norm.norm if self.qk_norm else None)
+        return self.o_proj(x.flatten(1), ctx)
+
+    def key_channels(self) -> tuple[Tensor, Tensor]:
+        spec = self.spec
+        if self.qk_norm:  # It bounds what a bias before it adds.
+            gains = self.qk_norm.norm.weight[1].float().abs()
+            # A channel may have a small weight because its values are large.
+            gains = gains.clamp(min=gains.median().clamp(min=1e-6))
+            return gains.new_zeros(spec.num_kv_heads, spec.head_dim), gains
+        assert self.qkv_proj.bias is not None
+        by_head = self.qkv_proj.bias.view(-1, spec.head_dim)
+        offsets = by_head[spec.num_heads : -spec.num_kv_heads].float()
+        return offsets, offsets.new_ones(spec.head_dim)

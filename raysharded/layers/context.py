@@ -1,0 +1,143 @@
+"""What a layer gets besides its input: the step's tokens, and the operations to run on them.
+
+Layers are written once, against `ForwardContext`. Serving gives them a `PagedContext`, and training
+a `TrainingContext`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from torch import Tensor
+
+from raysharded.kernels.interface import (
+    PLAIN_SCORES,
+    AttentionMetadata,
+    Kernels,
+    Norm,
+    ScoreOptions,
+)
+
+if TYPE_CHECKING:
+    from raysharded.layers.attention import Attention
+    from raysharded.layers.linear import Linear
+
+Angles = tuple[Tensor, Tensor]
+"""Cosines and sines."""
+
+
+@dataclass
+class RequestState:
+    """What recurrent layers keep for one request."""
+
+    num_tokens: int = 0
+    value: Any = None
+
+
+class SequenceSlice(NamedTuple):
+    """One sequence's tokens in the step."""
+
+    tokens: slice
+    state: RequestState | None
+    """None in training, where a sequence is whole."""
+    start: int = 0
+    """The position of the first."""
+
+
+@dataclass
+class ForwardContext(ABC):
+    """Its tensors are int32, with an entry per token."""
+
+    kernels: Kernels
+    token_ids: Tensor
+    positions: Tensor
+    rotary_lengths: Tensor
+    sequences: list[SequenceSlice]
+    """Only for models with recurrent layers."""
+
+    def select(self, rows: Tensor | slice) -> Self:
+        """For some of the tokens, in operations that take each token by itself."""
+        return replace(
+            self,
+            token_ids=self.token_ids[rows],
+            positions=self.positions[rows],
+            rotary_lengths=self.rotary_lengths[rows],
+        )
+
+    def can_group_experts(self, adapted: bool) -> bool:
+        """Whether all routed experts may run in one launch, which knows no adapters."""
+        return False
+
+    @abstractmethod
+    def linear(self, linear: Linear, x: Tensor, ends_layer: bool) -> Tensor: ...
+
+    @abstractmethod
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]: ...
+
+    @abstractmethod
+    def gated_silu(self, gate_up: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def rotary_attention(
+        self, layer: Attention, qkv: Tensor, angles: Angles, qk_norm: Norm | None
+    ) -> Tensor:
+        """Norm, rotation and attention. `qkv` is [tokens, heads + 2 * KV heads, head size]."""
+
+    @abstractmethod
+    def attention(
+        self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor, options: ScoreOptions
+    ) -> Tensor:
+        """Each is [tokens, its heads, head size]."""
+
+
+@dataclass
+class PagedContext(ForwardContext):
+    adapters: Tensor | None
+    """0 stands for the base model; None means that every token is for it."""
+    full: AttentionMetadata
+    window: AttentionMetadata
+
+    def select(self, rows: Tensor | slice) -> Self:
+        selected = super().select(rows)
+        selected.adapters = None if self.adapters is None else self.adapters[rows]
+        return selected
+
+    def can_group_experts(self, adapted: bool) -> bool:
+        routes = hasattr(self.kernels, "routed_linear")  # See `RoutingKernels`.
+        return routes and not (adapted and self.adapters is not None)
+
+    def linear(self, linear: Linear, x: Tensor, ends_layer: bool) -> Tensor:
+        out = linear.base_output(x, self.kernels)
+        if linear.lora is not None and self.adapters is not None:
+            self.kernels.add_low_rank(out, x, linear.lora, self.adapters)
+        return out
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        return self.kernels.add_norm(x, residual, norm)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        return self.kernels.gated_silu(gate_up)
+
+    def rotary_attention(
+        self, layer: Attention, qkv: Tensor, angles: Angles, qk_norm: Norm | None
+    ) -> Tensor:
+        slots = self._metadata(layer).slot_mapping
+        queries = self.kernels.rotate_and_store(qkv, angles, layer.kv_cache, slots, qk_norm)
+        return self._attend(layer, queries, PLAIN_SCORES)
+
+    def attention(
+        self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor, options: ScoreOptions
+    ) -> Tensor:
+        self.kernels.store_kv(keys, values, layer.kv_cache, self._metadata(layer).slot_mapping)
+        if queries.stride()[1:] != (queries.shape[2], 1):
+            queries = queries.contiguous()
+        return self._attend(layer, queries, options)
+
+    def _attend(self, layer: Attention, queries: Tensor, options: ScoreOptions) -> Tensor:
+        metadata, window = self._metadata(layer), layer.spec.window
+        return self.kernels.attention(queries, layer.kv_cache, metadata, window, options)
+
+    def _metadata(self, layer: Attention) -> AttentionMetadata:
+        return self.window if layer.spec.window else self.full

@@ -1,0 +1,115 @@
+"""A linear layer, dense or quantized, with the updates of any number of LoRA adapters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from raysharded.kernels.interface import Kernels, LowRank
+from raysharded.layers.context import ForwardContext
+from raysharded.layers.weights import LinearSpec, Weight, WeightedModule, WeightLoader, WeightSpec
+
+
+class Lora(NamedTuple):
+    """One adapter's update to one of the checkpoint's linears: `lora_b @ lora_a`."""
+
+    lora_a: Tensor
+    lora_b: Tensor
+
+
+def lora_rank(linear: LinearSpec, ranks: Mapping[str, int]) -> int:
+    """The parts of a linear are padded to their largest rank."""
+    return max(ranks.get(name, 0) for name in linear.names)
+
+
+def lora_width(linear: LinearSpec) -> int:
+    """Values per rank."""
+    return len(linear.parts) * linear.inputs + linear.outputs
+
+
+class Linear(WeightedModule):
+    def __init__(self, spec: LinearSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.matrices: list[Weight] = []
+        self.bias: Tensor | None = None
+        self.lora: LowRank | None = None
+
+    def weights(self) -> list[WeightSpec]:
+        return [self.spec]
+
+    def load(self, loader: WeightLoader, matrices: list[Weight] | None = None) -> None:
+        """`matrices` are given where they are views of a stack of experts."""
+        spec, self._device = self.spec, loader.device
+        self.matrices = matrices or loader.matrices(spec)
+        if biases := list(enumerate(spec.biases())):
+            self.bias = torch.cat([loader.tensor(b)[spec.places(i).argsort()] for i, b in biases])
+
+    def forward(self, x: Tensor, ctx: ForwardContext, ends_layer: bool = False) -> Tensor:
+        """With `ends_layer`, the result is only added to the layer's output, so that training
+        need not compute it again for the backward pass."""
+        return ctx.linear(self, x, ends_layer)
+
+    def base_output(self, x: Tensor, kernels: Kernels) -> Tensor:
+        """Without any adapter."""
+        outputs = [
+            kernels.dense_linear(x, matrix)
+            if isinstance(matrix, Tensor)
+            else kernels.linear(x, matrix)
+            for matrix in self.matrices
+        ]
+        out = concatenate(outputs, dim=1)
+        return out if self.bias is None else out.add_(self.bias)
+
+    def backward(self, gradient: Tensor, kernels: Kernels) -> Tensor:
+        """The input's gradient, without any adapter's share."""
+        widths = [len(m) if isinstance(m, Tensor) else m.outputs for m in self.matrices]
+        shares = (
+            part @ matrix if isinstance(matrix, Tensor) else kernels.linear_backward(part, matrix)
+            for part, matrix in zip(gradient.split(widths, 1), self.matrices, strict=True)
+        )
+        return reduce(Tensor.add_, shares)
+
+    def add_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
+        spec = self.spec
+        own = {name: loras[name] for name in spec.names if name in loras}
+        if not own:
+            return
+        rank = lora_rank(spec, {name: len(lora.lora_a) for name, lora in own.items()})
+        like = next(iter(own.values())).lora_a
+        a = like.new_zeros(rank, len(spec.parts), spec.inputs)
+        b = like.new_zeros(rank, spec.outputs)
+        for part, (name, columns) in enumerate(
+            zip(spec.names, b.split(spec.parts, 1), strict=True)
+        ):
+            if lora := own.get(name):
+                a[: len(lora.lora_a), part] = lora.lora_a
+                columns[: len(lora.lora_a), spec.places(part)] = lora.lora_b.T
+        owners = torch.full((rank,), adapter, dtype=torch.int32)
+        a, b, owners = (tensor.to(self._device) for tensor in (a, b, owners))
+        if old := self.lora:
+            a, b, owners = map(torch.cat, zip(old[:3], (a, b, owners), strict=True))
+        self.lora = LowRank(a, b, owners, spec.parts)
+
+    def remove_adapter(self, adapter: int) -> None:
+        if old := self.lora:
+            kept = old.owners != adapter
+            left = LowRank(old.lora_a[kept], old.lora_b[kept], old.owners[kept], old.parts)
+            self.lora = left if len(left.owners) else None
+
+
+def linear(name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
+    return Linear(LinearSpec((name,), (outputs,), inputs, bias))
+
+
+def linears_of(module: nn.Module) -> Iterator[Linear]:
+    return (child for child in module.modules() if isinstance(child, Linear))
+
+
+def concatenate(tensors: list[Tensor], dim: int) -> Tensor:
+    """Without a copy if there is only one."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)

@@ -1,0 +1,37 @@
+"""Norms, each fused with the residual addition before it."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from raysharded.kernels.interface import Norm
+from raysharded.layers.context import ForwardContext
+from raysharded.layers.weights import TensorSpec, WeightedModule, WeightLoader, WeightSpec
+
+
+class RMSNorm(WeightedModule):
+    _tensors: tuple[str, ...] = ("weight",)
+
+    def __init__(self, name: str, size: int, eps: float) -> None:
+        super().__init__()
+        if not 0 <= eps < 1:
+            raise ValueError(f"a norm epsilon of {eps} is out of range")
+        self._specs = [TensorSpec(f"{name}.{tensor}", (size,)) for tensor in self._tensors]
+        self.eps = eps
+
+    def weights(self) -> list[WeightSpec]:
+        return [*self._specs]
+
+    def load(self, loader: WeightLoader) -> None:
+        weight, *bias = map(loader.tensor, self._specs)
+        self._norm = Norm(weight, bias[0] if bias else None, self.eps)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, ctx: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum."""
+        return ctx.add_norm(x, residual, self._norm)
+
+
+class LayerNorm(RMSNorm):
+    _tensors = ("weight", "bias")

@@ -1,0 +1,54 @@
+"""Rotary angles, computed for each step's tokens so that no table grows with the context."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class RotarySpec:
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+    threshold: int = 0
+    """Sequences longer than this use `long_frequencies` or `dynamic_factor`, where set."""
+    long_frequencies: tuple[float, ...] | None = None
+    dynamic_factor: float | None = None
+
+    def variant(self, prompt_length: int) -> int:
+        """Prompts of one variant rotate their tokens alike, so they can share a prefix's keys."""
+        if prompt_length <= self.threshold:
+            return 0
+        return 1 if self.long_frequencies else prompt_length if self.dynamic_factor else 0
+
+
+class Rotary:
+    def __init__(self, spec: RotarySpec, device: torch.device) -> None:
+        self._spec = spec
+        self._short = torch.tensor(spec.frequencies, device=device)
+        self._long = torch.tensor(spec.long_frequencies or spec.frequencies, device=device)
+        pairs = len(spec.frequencies)
+        self._stretch_powers = torch.arange(pairs, device=device) / -max(pairs - 1, 1)
+
+    def frequencies(self, lengths: Tensor) -> Tensor:
+        """For all tokens alike, or with a row for each.
+
+        `lengths` is how long each token's sequence was when the token first entered the model.
+        Two scalings depend on it, and it stays the same under chunking and replay.
+        """
+        spec = self._spec
+        if spec.long_frequencies is not None:
+            return torch.where(lengths[:, None] > spec.threshold, self._long, self._short)
+        if spec.dynamic_factor is not None:
+            excess = (lengths[:, None] / spec.threshold - 1).clamp_(min=0)
+            return self._short * (1 + spec.dynamic_factor * excess) ** self._stretch_powers
+        return self._short
+
+    def __call__(self, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Float32 cosines and sines, [tokens, head size / 2]."""
+        angles, amplitude = positions[:, None] * self.frequencies(lengths), self._spec.amplitude
+        if amplitude == 1:
+            return angles.cos(), angles.sin()
+        return angles.cos() * amplitude, angles.sin() * amplitude

@@ -1,0 +1,68 @@
+"""The layers' operations over whole examples, without a KV cache and with a backward pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, ScoreOptions
+from raysharded.layers.attention import Attention
+from raysharded.layers.autograd import AdaptedLinear, AddNorm, GatedSilu, Rotate
+from raysharded.layers.context import Angles, ForwardContext
+from raysharded.layers.linear import Linear
+from raysharded.layers.lora import Dropout, Update
+from raysharded.layers.weights import LinearSpec
+
+
+@dataclass
+class TrainingContext(ForwardContext):
+    """For one micro-batch. Backward passes add to the gradients in `updates`."""
+
+    packing: Packing
+    updates: dict[LinearSpec, Update]
+    dropout: Dropout | None
+    anchor: Tensor
+    """An input of every linear. Asking for its gradient makes autograd visit them all, even those
+    that only read the embedding."""
+    recomputing: bool = False
+    """Whether one layer runs again for its backward pass, so that nothing reads its output."""
+
+    def select(self, rows: Tensor | slice) -> Self:
+        selected = super().select(rows)
+        if self.dropout:
+            selected.dropout = self.dropout._replace(token_noise=self.dropout.token_noise[rows])
+        return selected
+
+    def linear(self, linear: Linear, x: Tensor, ends_layer: bool) -> Tensor:
+        update, wanted = self.updates.get(linear.spec), not (ends_layer and self.recomputing)
+        return AdaptedLinear.apply(
+            x, self.anchor, linear, self.kernels, update, self.dropout, wanted
+        )
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        return AddNorm.apply(x, residual, norm, self.kernels)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        return GatedSilu.apply(gate_up, self.kernels)
+
+    def rotary_attention(
+        self, layer: Attention, qkv: Tensor, angles: Angles, qk_norm: Norm | None
+    ) -> Tensor:
+        heads = [layer.spec.num_heads, layer.spec.num_kv_heads, layer.spec.num_kv_heads]
+        if qk_norm:
+            *rotated, values = qkv.split(heads, 1)
+            pairs = zip(rotated, qk_norm.weight, strict=True)
+            qkv = torch.cat([*(rms_norm(x, w.shape, w, qk_norm.eps) for x, w in pairs), values], 1)
+        qkv = Rotate.apply(qkv, angles, sum(heads[:2]), self.kernels)
+        queries, keys, values = qkv.split(heads, 1)
+        return self.attention(layer, queries, keys, values, PLAIN_SCORES)
+
+    def attention(
+        self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor, options: ScoreOptions
+    ) -> Tensor:
+        window = layer.spec.window
+        return self.kernels.packed_attention(queries, keys, values, self.packing, window, options)

@@ -1,0 +1,120 @@
+"""How a module declares its weights, and what it asks of whoever supplies them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from raysharded.kernels.quantized import QuantizedWeight
+
+Weight = Tensor | QuantizedWeight
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor that is used as it is stored, such as a norm's weight or an embedding."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None = None
+    """None stands for the activations' dtype."""
+    optional: bool = False
+    is_table: bool = False
+    """Whether a token reads only a few of its rows."""
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    """Linears of the checkpoint that read the same input, with their outputs side by side."""
+
+    names: tuple[str, ...]
+    """For experts, `{}` stands for the expert's index."""
+    parts: tuple[int, ...]
+    inputs: int
+    bias: bool = False
+    quantizable: bool = True
+    """While loading. A checkpoint may have quantized it all the same."""
+    interleaved: tuple[int, int] | None = None
+    """KV heads and head size, if each KV head is stored with its queries, key and value."""
+    lora: Literal["train", "serve", "none"] = "train"
+    """Whether an adapter on it can be trained, only loaded, or neither."""
+    transposed: bool = False
+    """Whether its dense weight is stored as [inputs, outputs]."""
+    num_experts: int = 0
+    top_k: int = 0
+    stacked_name: str = ""
+    """Of the tensor that holds all experts, in checkpoints that do not store them one by one."""
+    stack: LinearSpec | None = None
+    """For one expert: the spec of all."""
+
+    @property
+    def outputs(self) -> int:
+        return sum(self.parts)
+
+    def expert(self, index: int) -> LinearSpec:
+        names = tuple(name.format(index) for name in self.names)
+        return replace(self, names=names, num_experts=0, top_k=0, stack=self)
+
+    def members(self) -> list[LinearSpec]:
+        """Each expert's own spec, or itself if it is an ordinary linear."""
+        return [self.expert(index) for index in range(self.num_experts)] or [self]
+
+    def biases(self) -> list[TensorSpec]:
+        parts = zip(self.names, self.parts, strict=True)
+        return [TensorSpec(f"{name}.bias", (outputs,)) for name, outputs in parts if self.bias]
+
+    def places(self, part: int) -> Tensor:
+        """For each stored row of a part, which of that part's outputs it is."""
+        rows = torch.arange(self.parts[part])
+        if self.interleaved is None:
+            return rows
+        kv_heads, size = self.interleaved
+        pieces = rows.split([len(rows) - 2 * kv_heads * size, kv_heads * size, kv_heads * size])
+        return torch.cat([piece.view(kv_heads, -1) for piece in pieces], dim=1).flatten()
+
+
+WeightSpec = TensorSpec | LinearSpec
+
+
+class WeightLoader(Protocol):
+    """Everything that it returns is on `device`."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def has(self, name: str) -> bool:
+        """For optional tensors."""
+
+    def tensor(self, spec: TensorSpec) -> Tensor: ...
+
+    def matrices(self, linear: LinearSpec) -> list[Weight]:
+        """One matrix or, where its parts are stored differently, one per run of like parts."""
+
+    def stacks(self, linear: LinearSpec) -> list[QuantizedWeight] | None:
+        """The same for all experts at once, if one launch can run them."""
+
+
+class WeightedModule(nn.Module):
+    """A module with weights of its own. It is built without them, so building costs nothing."""
+
+    def weights(self) -> list[WeightSpec]:
+        raise NotImplementedError
+
+    def load(self, loader: WeightLoader) -> None:
+        raise NotImplementedError
+
+
+def weights_of(module: nn.Module) -> Iterator[WeightSpec]:
+    for child in module.modules():
+        if isinstance(child, WeightedModule):
+            yield from child.weights()
+
+
+def load_weights(module: nn.Module, loader: WeightLoader) -> None:
+    for child in list(module.modules()):  # Loading experts adds modules.
+        if isinstance(child, WeightedModule):
+            child.load(loader)

@@ -1,0 +1,93 @@
+"""What each pool of the cache costs a stage, and how memory is divided among the pools."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from raysharded.kernels.interface import BLOCK_TOKENS, PreRope, blocks_for
+from raysharded.layers.caches import CacheSpec, Paged, window_blocks
+from raysharded.models.spec import ModelSpec
+from raysharded.planning.footprint import PerLayer
+from raysharded.stage.limits import Pools
+
+TYPICAL_REQUEST = 4096
+"""Tokens. The pools are sized to admit equally many requests of this length."""
+_SNAPSHOTS = 2
+
+
+class PoolCosts(NamedTuple):
+    """Bytes on one stage: of a block in each paged pool, and of one request's recurrent state."""
+
+    full: int
+    window: int
+    state: int
+
+    def of(self, pools: Pools) -> int:
+        return self.full * pools.full + self.window * pools.window + self.state * pools.states
+
+
+class CacheMemory:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, kv_int8: bool) -> None:
+        def costs(cache: CacheSpec) -> PoolCosts:
+            if not isinstance(cache, Paged):
+                return PoolCosts(BLOCK_TOKENS * cache.per_token, 0, cache.per_request)
+            head = cache.head_dim + 4 if kv_int8 else cache.head_dim * dtype.itemsize
+            block = BLOCK_TOKENS * 2 * cache.num_kv_heads * head
+            return PoolCosts(0, block, 0) if cache.window else PoolCosts(block, 0, 0)
+
+        by_layer = {i: [*map(costs, caches)] for i, caches in spec.caches_by_layer.items()}
+        self._sums = [
+            PerLayer(spec.num_layers, {i: sum(c[pool] for c in own) for i, own in by_layer.items()})
+            for pool in range(len(PoolCosts._fields))
+        ]
+        # In each pool, a stage's layers share one table of angles; see `PreRope`.
+        widths = [cache.head_dim for cache in spec.paged_caches if kv_int8 and cache.uneven_keys]
+        self._angles = BLOCK_TOKENS * max(widths, default=0) * PreRope.angle_dtype(dtype).itemsize
+
+    def __call__(self, layers: range) -> PoolCosts:
+        full, window, state = (total(layers) for total in self._sums)
+        return PoolCosts(full and full + self._angles, window and window + self._angles, state)
+
+
+@dataclass(frozen=True)
+class PoolSizer:
+    spec: ModelSpec
+    step_tokens: int
+    max_running: int
+
+    def for_one_request(self, tokens: int) -> Pools:
+        """With room for two snapshots, where a prefix can resume from one."""
+        spec, blocks = self.spec, blocks_for(tokens)
+        has_full = spec.has_growing_state or any(not cache.window for cache in spec.paged_caches)
+        window = min(blocks, window_blocks(spec.window, self.step_tokens)) if spec.window else 0
+        snapshots = 0 if spec.has_growing_state else _SNAPSHOTS
+        return Pools(has_full * blocks, window, bool(spec.recurrent_caches) * (1 + snapshots))
+
+    def largest(
+        self, context: int, least: Pools, most: Pools, fits: Callable[[Pools], bool]
+    ) -> Pools:
+        """Between two sizes, the largest that fits. If none does, `least`."""
+        typical, unit = self._typical(context), blocks_for(min(context, TYPICAL_REQUEST))
+
+        def scaled(blocks: int) -> Pools:
+            """For as many typical requests as have that many blocks of tokens."""
+            sizes = (each * blocks // unit for each in typical)
+            return Pools(*(max(a, min(b, c)) for a, b, c in zip(least, sizes, most, strict=True)))
+
+        sizes = range(max(most) * unit + 1)
+        return scaled(bisect_left(sizes, True, key=lambda blocks: not fits(scaled(blocks))) - 1)
+
+    def requests(self, context: int, pools: Pools) -> int:
+        """How many typical requests the pools admit at once."""
+        pairs = zip(pools, self._typical(context), strict=True)
+        return max(min(self.max_running, *(size // need for size, need in pairs if need)), 1)
+
+    def _typical(self, context: int) -> Pools:
+        """What a request holds while it decodes."""
+        own = PoolSizer(self.spec, 1, 1).for_one_request(min(context, TYPICAL_REQUEST))
+        return own._replace(states=min(own.states, 1))

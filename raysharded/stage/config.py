@@ -1,0 +1,44 @@
+"""What the plan tells one stage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from raysharded.checkpoint.storage import Storage
+from raysharded.kernels.interface import KernelSet
+from raysharded.models.spec import ModelSpec
+from raysharded.stage.limits import Limits
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    spec: ModelSpec
+    storage: Storage
+    dtype: torch.dtype
+    limits: Limits
+    layers: range
+    kernels: KernelSet
+    graphs: bool
+    slab_bytes: int
+    """The most of one matrix that the Triton kernels may hold dequantized."""
+    kv_int8: bool = False
+
+    @property
+    def is_first(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.layers.stop == self.spec.num_layers
+
+    @property
+    def input_width(self) -> int:
+        """Of the activations that it gets from the stage before it, if there is one."""
+        return self.spec.cuts.get(self.layers.start, 1)
+
+    @property
+    def load_parts(self) -> int:
+        """How often `ModelRunner.load` yields: after each layer, and once when it is ready."""
+        return len(self.layers) + 1

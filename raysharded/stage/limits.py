@@ -1,0 +1,37 @@
+"""What the plan made room for. Stages allocate it, and the scheduler keeps every step within it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+CHEAP_ROWS = 16
+"""A step of up to this many tokens costs little more than one of a single token."""
+
+
+class Pools(NamedTuple):
+    """The size of each cache group's pool, or 0 if the model has no such group."""
+
+    full: int = 0
+    """Blocks, for layers that attend to the whole context."""
+    window: int = 0
+    """Blocks, for layers with a sliding window."""
+    states: int = 0
+    """Recurrent states, of running requests and of snapshots."""
+
+    @property
+    def blocks(self) -> int:
+        return self.full + self.window
+
+
+@dataclass(frozen=True)
+class Limits:
+    context: int
+    pools: Pools
+    """All 0 for a model that only trains."""
+    step_tokens: int
+    step_sequences: int
+    window: int | None = None
+    """How many keys the window pool keeps for a request."""
+    shares_prefixes: bool = True
+    """Whether a request can resume from what another has computed."""
