@@ -1,7 +1,7 @@
 """Join a Ray cluster, or start a private one that ends with the program.
 
 A plain `ray.init()` listens on every interface, probes cloud metadata addresses and writes a token
-to the user's home. Preventing that takes private parts of Ray; tests/cluster checks the result.
+to the user's home. Preventing that takes `ray_internals`; tests/cluster checks the result.
 """
 
 from __future__ import annotations
@@ -13,20 +13,17 @@ import secrets
 import shutil
 import signal
 import socket
-import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Any
-from unittest.mock import patch
 
 import psutil
 import ray
 import torch
 
-from raysharded.cluster import signals
+from raysharded.cluster import ray_internals, signals
 from raysharded.errors import InputError, RayShardedError, summary
 
 EMBEDDED_RESOURCE = "raysharded_embedded"
@@ -45,14 +42,6 @@ _starting = threading.Lock()
 _started_here = threading.Event()
 
 
-class _OwnGroup(subprocess.Popen):
-    """A signal to the program's process group must not end Ray before the program has drained."""
-
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        settings["start_new_session"] = True
-        super().__init__(*arguments, **settings)
-
-
 def connect(address: str | None) -> None:
     """Does nothing if this process already uses Ray."""
     with _starting:
@@ -64,8 +53,8 @@ def connect(address: str | None) -> None:
                     "Give the address from the first load on."
                 )
             return
-        # That thread prints a worker's death to stdout, among the program's results.
-        with patch("ray._private.worker.listen_error_messages", lambda *_: None), _own_sigterm():
+        # Ray would print a worker's death to stdout, among the program's results.
+        with ray_internals.without_error_listener(), _own_sigterm():
             if address:
                 _join(address)
             elif threading.current_thread() is threading.main_thread():
@@ -86,7 +75,7 @@ def _own_sigterm() -> Iterator[None]:
         yield
         return
     try:
-        with patch("ray._private.utils.set_sigterm_handler"):
+        with ray_internals.without_sigterm_handler():
             yield
     finally:
         signal.signal(signal.SIGTERM, handler)  # Ray's native code may have set its own.
@@ -106,32 +95,19 @@ def _start_embedded() -> None:
     _started_here.set()
     os.environ.update(_ENVIRONMENT)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable at import.
     root = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="rs", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
     atexit.register(_stop_embedded, folder, os.getpid())
     os.environ[_MARKER] = folder
     try:
-        # The dashboard's process starts even when it is off, and it is what probes.
-        with (
-            patch("ray._private.services.start_api_server", return_value=("", None)),
-            patch("ray._private.services.ConsolePopen", _OwnGroup),
-        ):
-            ray.init(
-                "local",
-                num_gpus=torch.cuda.device_count(),
-                resources={EMBEDDED_RESOURCE: 1},
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-                runtime_env={"worker_process_setup_hook": "raysharded.cluster.loopback.set_up"},
-                _temp_dir=folder,
-                # Otherwise Ray starts a spare Python process for every core.
-                _system_config={
-                    "enable_worker_prestart": False,
-                    "prestart_worker_first_driver": False,
-                },
-            )
+        ray_internals.init_local(
+            folder,
+            num_gpus=torch.cuda.device_count(),
+            resources={EMBEDDED_RESOURCE: 1},
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            runtime_env={"worker_process_setup_hook": "raysharded.cluster.loopback.set_up"},
+        )
     except Exception as error:
         raise RayShardedError(f"Ray did not start: {summary(error)}") from error
     finally:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import ray
 
+from raysharded.cluster import ray_internals
 from raysharded.errors import StageError
 
 _ANSWER_SECONDS = 5
@@ -51,7 +52,7 @@ def live_nodes() -> list[Node]:
 
 
 def free_gpus(nodes: Sequence[Node]) -> dict[Node, int]:
-    available = ray._private.state.available_resources_per_node()
+    available = ray_internals.available_resources_per_node()
     return {node: int(available.get(node.id, {}).get("GPU", 0)) for node in nodes}
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import psutil
 import ray
 
+from raysharded.cluster import ray_internals
 from raysharded.cluster.actor import StageActor
 from raysharded.cluster.placement import Reservation
 from raysharded.engine.executor import WorkerInfo
@@ -29,7 +30,7 @@ class WorkerHandle:
         settings: dict[str, Any] = {"num_cpus": 0, "max_restarts": 0, "enable_task_events": False}
         actor: Any = ray.remote(**settings | reservation.actor_options(sharers))(StageActor)
         self.actor = actor.remote(pp_rank, reservation.on_gpu, reservation.forced_gpu, predecessors)
-        self.id: str = self.actor._actor_id.hex()
+        self.id = ray_internals.actor_id(self.actor)
         self.worker: WorkerInfo | None = None
         self.process: psutil.Process | None = None
         """If it is on this machine."""

@@ -17,10 +17,10 @@ from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 from starlette.applications import Starlette
 
 from raysharded.checkpoint.locate import Locator
+from raysharded.cluster import ray_internals
 from raysharded.config import KEY_VARIABLE, ServeOptions, existing_path, to_key
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.launch import Launcher
@@ -84,7 +84,8 @@ class Server(Inference):
         if not options.api_key:  # The application may have been built on a node without it.
             options = options.model_copy(update={"api_key": to_key(os.environ.get(KEY_VARIABLE))})
         # The host decides who may use gRPC, and under `build_app` only Serve knows it.
-        options = options.model_copy(update={"host": _serve_host() or options.host})
+        host = ray_internals.serve_http_host() or options.host
+        options = options.model_copy(update={"host": host})
         self._peers = ServePeers(application, options.copies)
         self.service, self._startup = Service(options, self._peers), Startup(self._peers.name)
         self._answering = ThreadPoolExecutor(64)
@@ -183,11 +184,6 @@ class Server(Inference):
         self.service.draining = True
         if self.service.runtime:
             self.service.runtime.close()
-
-
-def _serve_host() -> str | None:
-    client = _get_global_client()
-    return client.http_config.host if client else None
 
 
 def _has_loaded(service: Service) -> bool:

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from ray import serve
 from ray.exceptions import RayError, RaySystemError
-from ray.experimental import internal_kv
 from ray.serve.exceptions import RayServeException
 from ray.util.placement_group import placement_group
 
+from raysharded.cluster import ray_internals
 from raysharded.errors import RayShardedError
 
 T = TypeVar("T")
@@ -59,15 +59,13 @@ class Notes:
         self._prefix = f"{application}/"
 
     def read(self, key: str) -> bytes | None:
-        return internal_kv._internal_kv_get(self._prefix + key, namespace=_NAMESPACE)
+        return ray_internals.kv_get(self._prefix + key, _NAMESPACE)
 
     def write_once(self, key: str, note: bytes) -> bool:
-        return not internal_kv._internal_kv_put(
-            self._prefix + key, note, overwrite=False, namespace=_NAMESPACE
-        )
+        return not ray_internals.kv_put(self._prefix + key, note, _NAMESPACE, overwrite=False)
 
     def write(self, key: str, note: bytes) -> None:
-        internal_kv._internal_kv_put(self._prefix + key, note, namespace=_NAMESPACE)
+        ray_internals.kv_put(self._prefix + key, note, _NAMESPACE, overwrite=True)
 
     def agree(self, subject: str, proposal: str) -> str:
         """The first proposal that was made for the subject."""
@@ -75,7 +73,7 @@ class Notes:
         return (self.read(key) or b"").decode()
 
     def erase(self) -> None:
-        internal_kv._internal_kv_del(self._prefix, del_by_prefix=True, namespace=_NAMESPACE)
+        ray_internals.kv_delete_prefix(self._prefix, _NAMESPACE)
 
 
 class ServePeers(Notes, Peers):
@@ -122,7 +120,7 @@ class ServePeers(Notes, Peers):
 
     @cached_property
     def _handle(self) -> Any:
-        return serve.get_deployment_handle(*self._address, _check_exists=False)
+        return ray_internals.unchecked_deployment_handle(*self._address)
 
 
 def given(answers: list[Any]) -> list[Any]:

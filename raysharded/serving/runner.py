@@ -9,16 +9,14 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from raysharded.cluster import embedded, signals
+from raysharded.cluster import embedded, ray_internals, signals
 from raysharded.cluster.loopback import PUBLIC_GRPC, REUSE_PORT
 from raysharded.config import PATH_SETTINGS, ServeOptions, existing_path
 from raysharded.errors import RayShardedError, summary
@@ -70,7 +68,7 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]
         shared = not embedded.is_embedded()
         if shared:
             listeners.claim_cluster(claims)
-        if running := _serve_details():
+        if running := ray_internals.serve_details():
             grpc_port = listeners.check_running_serve(options, running)
         elif joins:
             grpc_port = listeners.claim_ports(options, claims, shared)
@@ -109,19 +107,13 @@ def _application(
         log.info("Serving %s at http://%s%s", options.name, where, grpc)
         yield application
     finally:
-        if tidy and _serve_details():
+        if tidy and ray_internals.serve_details():
             if application:  # Serve would wait for the requests under way.
                 application.drain(0)
             serve.delete(APP)
             Notes(identity).erase()
             if own_serve and not serve.status().applications:
                 serve.shutdown()
-
-
-def _serve_details() -> dict[str, Any] | None:
-    """None if Serve does not run. Its public status has neither routes nor the HTTP address."""
-    client = _get_global_client(raise_if_no_controller_running=False)
-    return client.get_serve_details() if client else None
 
 
 def _deploy(options: ServeOptions, grpc_port: int | None, application: str) -> DeploymentHandle:
