@@ -10,7 +10,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from raysharded.config.files import read_config
-from raysharded.config.schema import AdapterName, Count, Gibibytes, Location, Schema, to_adapters
+from raysharded.config.schema import (
+    AdapterName,
+    ContextLength,
+    Count,
+    Gibibytes,
+    Location,
+    Schema,
+    to_adapters,
+)
 from raysharded.config.training import FinetuneOptions
 
 KEY_VARIABLE = "RAYSHARDED_API_KEY"
@@ -103,8 +111,10 @@ class LoadOptions(Schema):
     gpu_memory: Annotated[tuple[Gibibytes, ...], BeforeValidator(_to_list)] | None = Field(
         None, min_length=1, description="one budget per stage, in GiB unless a unit is given"
     )
-    max_context: Annotated[int, Field(ge=2)] | None = Field(
-        None, description="tokens per request; default: the longest that fits"
+    max_context: ContextLength | None = Field(
+        None,
+        description="context length, prompt plus output, such as 4096 or 32k; default: the longest "
+        "that fits",
     )
     kv_memory: Gibibytes | None = Field(None, description="caps each stage's KV pool")
     kv_dtype: Literal["auto", "int8"] = Field(

@@ -46,6 +46,15 @@ def _to_gib(value: Any) -> Any:
         raise ValueError(f"{value!r} is not a size; write it like 10, 9.5GiB or 3500MiB") from None
 
 
+def _to_tokens(value: Any) -> Any:
+    """`k` is 1,024 tokens and `m` is 1,024 k, in either case."""
+    if not isinstance(value, str) or not re.search(r"[^\W\d_]", value):
+        return value
+    if not (match := re.fullmatch(r"([0-9]{1,9})([km])", value.strip().lower())):
+        raise ValueError(f"{value[:40]!r} is not a number of tokens; write it like 4096, 32k or 1m")
+    return int(match[1]) * (2**10 if match[2] == "k" else 2**20)
+
+
 def _to_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -76,6 +85,7 @@ AdapterName = Annotated[str, AfterValidator(_check_adapter_name)]
 Gibibytes = Annotated[float, Field(gt=0, le=2**20), BeforeValidator(_to_gib)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_to_text)]
 Count = Annotated[int, Field(ge=1)]
+ContextLength = Annotated[int, Field(ge=2), BeforeValidator(_to_tokens)]
 
 
 def existing_path(name: str | os.PathLike[str], beside: Path | None = None) -> Path | None:
