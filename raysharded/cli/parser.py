@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import logging
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
-from raysharded.cli import older_tools
+from raysharded.cli import foreign_flags, older_tools
 from raysharded.config import (
     KEY_VARIABLE,
     FinetuneOptions,
@@ -35,13 +36,24 @@ SIZING_SETTINGS = (
     "cutoff_len",
 )
 """Of training: those that decide its memory and its speed."""
+EXAMPLES = {
+    "plan": "raysharded plan Qwen/Qwen3-32B --gpu-memory 24 24 --max-context 32k",
+    "generate": 'raysharded generate Qwen/Qwen3-8B --chat "Name a fruit."',
+    "serve": "raysharded serve Qwen/Qwen3-32B --gpus 0 1 --max-context 32k --port 8000",
+    "finetune": "raysharded finetune Qwen/Qwen3-8B --dataset chats.jsonl --output my-lora",
+    "perplexity": "raysharded perplexity Qwen/Qwen3-8B --text wiki.txt --quantize nf4",
+    "bench": "raysharded bench Qwen/Qwen3-8B --quantize int4 --batches 1 32",
+}
 
+_NUMBER_LISTS = ("gpus", "gpu_memory")
+_NUMBERS = re.compile(r"(-?[\d.]+\s*[a-z]{0,3}[,\s]*)*+", re.IGNORECASE)
 _LISTS = ("gpus", "gpu_memory", "target_modules", "allowed_hosts")
 _METAVARS = {
     "gpu_memory": "SIZE",
     "kv_memory": "SIZE",
     "gpus": "INDEX",
     "hf_overrides": "JSON",
+    "max_context": "TOKENS",
     "chat_template": "FILE",
     "dataset": "FILE",
     "stop_token_ids": "ID,...",
@@ -50,6 +62,7 @@ _METAVARS = {
     "columns": "FIELD=COLUMN,...",
     "logit_bias": "ID=BIAS,...",
 }
+_MODEL_HELP = "MODEL is a folder, a Hugging Face hub id or a preset. It is the same as --model."
 _ENCODING_HELP = "of a text that is not in UTF-8, UTF-16 or UTF-32, such as gbk"
 _OWN_SAMPLING_FLAGS = ("max_tokens", "temperature", "stop")
 
@@ -59,24 +72,91 @@ Options = TypeVar("Options", bound=LoadOptions)
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
-        super().__init__(allow_abbrev=False, **settings)
+        super().__init__(
+            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings
+        )
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = older_tools.dashed(sys.argv[1:] if args is None else args)
+        self._reject_foreign_flags(words[:1])
         older_tools.translate(arguments := super().parse_args(words, namespace))
         return arguments
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See '{self.prog} --help'.")
 
+    def _reject_foreign_flags(self, words: Sequence[str]) -> None:
+        """Runs before argparse, which would read `-hf` as `-h` and `-c 4096` as a model."""
+        is_value = False
+        for word in words:
+            name = foreign_flags.flag_name(word)
+            own = self._option_string_actions.get(name)
+            if not (own or is_value) and name in foreign_flags.MESSAGES:
+                raise InputError(foreign_flags.MESSAGES[name])
+            is_value = own is not None and own.nargs is None and word == name
+
+
+class _CommandParser(_Parser):
+    """Takes the model from the words that no flag has used.
+
+    As an argparse positional it would take the value of a mistyped flag, and the error would then
+    name the real model.
+    """
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        end = args.index("--") if "--" in args else len(args)
+        self._reject_foreign_flags(args[:end])
+        arguments, unused = super().parse_known_args(args[:end], namespace)
+        if unknown := [word.partition("=")[0] for word in unused if word.startswith("-")]:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        by_flag = [] if arguments.model is None else [arguments.model]
+        models = list(dict.fromkeys([*by_flag, *unused, *args[end + 1 :]]))
+        if len(models) > 1:
+            self.error(f"got two different models, {models[0]!r} and {models[1]!r}; give one")
+        if models:
+            arguments.model = models[0]
+        elif not (getattr(arguments, "server", None) or "model" in read_config(arguments.config)):
+            arguments.model = self._model_after_numbers(arguments)
+        return arguments, []
+
+    def error(self, message: str) -> NoReturn:
+        bad_value = re.match(r"argument (\S+): (?!expected)", message)
+        action = bad_value and self._option_string_actions.get(bad_value[1])
+        if action and action.nargs in ("+", "*"):
+            message += f". If that is the model, put it first: {self.prog} MODEL [options]"
+        super().error(message)
+
+    def _model_after_numbers(self, arguments: argparse.Namespace) -> str:
+        """In `--gpu-memory 10 10 MODEL`, argparse gives the model to the flag."""
+        for name in _NUMBER_LISTS:
+            values = getattr(arguments, name) or []
+            if len(values) > 1 and not _NUMBERS.fullmatch(values[-1]):
+                return values.pop()
+        self.error(
+            f"the model is required. Put it first, since some flags take several values: "
+            f"{self.prog} MODEL [options]"
+        )
+
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="raysharded", description="Run a 4-bit model split over several GPUs.")
+    parser = _Parser(
+        prog="raysharded",
+        description="Run a 4-bit model split over several GPUs.",
+        epilog=f"example:\n  {EXAMPLES['serve']}",
+    )
     parser.add_argument("--version", action="version", version=_version())
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser
+    )
 
     def command(name: str, does: str, schema: type[Schema] = LoadOptions) -> Any:
-        sub = commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.")
+        sub = commands.add_parser(
+            name,
+            help=does,
+            usage="%(prog)s [MODEL] [options]",
+            description=f"{does[0].upper()}{does[1:]}.\n\n{_MODEL_HELP}",
+            epilog=f"example:\n  {EXAMPLES[name]}",
+        )
         loading = sub.add_argument_group("loading")
         loading.add_argument("--config", metavar="FILE", help="YAML with these names; flags win")
         _add_fields(loading, schema, schema.model_fields)
