@@ -88,21 +88,27 @@ def dashed(words: Sequence[str]) -> list[str]:
 
 
 def add_generate_flags(parser: ArgumentParser, count: Callable[[str], int]) -> None:
-    add = parser.add_argument_group("of llmtune and falcontune").add_argument
+    add = parser.add_argument_group("flags of llmtune and falcontune").add_argument
     add("--backend", choices=("triton", "cuda", "torch"), help="torch is --kernels torch")
     add("--num-beams", type=count, default=1, metavar="1", help="beam search is not supported")
     add("--use-cache", action="store_true", help="the KV cache is always used")
 
 
 def add_finetune_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("of llmtune and falcontune").add_argument
-    add("--resume-checkpoint", nargs="?", const="", metavar="DIR", help="--resume, or from DIR")
+    add = parser.add_argument_group("flags of llmtune and falcontune").add_argument
+    add(
+        "--resume-checkpoint",
+        nargs="?",
+        const="",
+        metavar="DIR",
+        help="--resume, or resume from DIR",
+    )
     add("--backend", choices=("triton", "cuda", "torch"), help="torch is --kernels torch")
     add("--skip", action="store_true", help="save the adapter without training it")
     for switch in ("--gradient-checkpointing", "--checkpoint", "--verbose"):
-        add(switch, action="store_true", help="changes nothing")
+        add(switch, action="store_true", help="accepted and ignored")
     for flag in ("--gradient-checkpointing-ratio", "--local-rank"):
-        add(flag, type=float, metavar="N", help="changes nothing")
+        add(flag, type=float, metavar="N", help="accepted and ignored")
 
 
 def translate(arguments: Namespace) -> None:

@@ -35,7 +35,7 @@ SIZING_SETTINGS = (
     "micro_batch_size",
     "cutoff_len",
 )
-"""Of training: those that decide its memory and its speed."""
+"""The training settings that decide its memory and its speed."""
 EXAMPLES = {
     "plan": "raysharded plan Qwen/Qwen3-32B --gpu-memory 24 24 --max-context 32k",
     "generate": 'raysharded generate Qwen/Qwen3-8B --chat "Name a fruit."',
@@ -63,7 +63,7 @@ _METAVARS = {
     "logit_bias": "ID=BIAS,...",
 }
 _MODEL_HELP = "MODEL is a folder, a Hugging Face hub id or a preset. It is the same as --model."
-_ENCODING_HELP = "of a text that is not in UTF-8, UTF-16 or UTF-32, such as gbk"
+_ENCODING_HELP = "the text's encoding, such as gbk, if not UTF-8, UTF-16 or UTF-32"
 _OWN_SAMPLING_FLAGS = ("max_tokens", "temperature", "stop")
 
 Options = TypeVar("Options", bound=LoadOptions)
@@ -116,7 +116,12 @@ class _CommandParser(_Parser):
         if models:
             arguments.model = models[0]
         elif not (getattr(arguments, "server", None) or "model" in read_config(arguments.config)):
-            arguments.model = self._model_after_numbers(arguments)
+            arguments.model = _pop_model_after_numbers(arguments)
+            if arguments.model is None:
+                self.error(
+                    "the model is required. Put it first, since some flags take several values: "
+                    f"{self.prog} MODEL [options]"
+                )
         return arguments, []
 
     def error(self, message: str) -> NoReturn:
@@ -126,16 +131,14 @@ class _CommandParser(_Parser):
             message += f". If that is the model, put it first: {self.prog} MODEL [options]"
         super().error(message)
 
-    def _model_after_numbers(self, arguments: argparse.Namespace) -> str:
-        """In `--gpu-memory 10 10 MODEL`, argparse gives the model to the flag."""
-        for name in _NUMBER_LISTS:
-            values = getattr(arguments, name) or []
-            if len(values) > 1 and not _NUMBERS.fullmatch(values[-1]):
-                return values.pop()
-        self.error(
-            f"the model is required. Put it first, since some flags take several values: "
-            f"{self.prog} MODEL [options]"
-        )
+
+def _pop_model_after_numbers(arguments: argparse.Namespace) -> str | None:
+    """In `--gpu-memory 10 10 MODEL`, argparse gives the model to the flag."""
+    for name in _NUMBER_LISTS:
+        values = getattr(arguments, name) or []
+        if len(values) > 1 and not _NUMBERS.fullmatch(values[-1]):
+            return values.pop()
+    return None
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -158,29 +161,35 @@ def build_parser() -> argparse.ArgumentParser:
             epilog=f"example:\n  {EXAMPLES[name]}",
         )
         loading = sub.add_argument_group("loading")
-        loading.add_argument("--config", metavar="FILE", help="YAML with these names; flags win")
+        loading.add_argument(
+            "--config",
+            metavar="FILE",
+            help="YAML file of these settings; the command line overrides it",
+        )
         _add_fields(loading, schema, schema.model_fields)
         if name not in ("serve", "plan"):
-            loading.add_argument("--use-adapter", metavar="NAME", help="default: the first one")
+            loading.add_argument(
+                "--use-adapter", metavar="NAME", help="which --adapter to use; default: the first"
+            )
         if name != "serve":
             sub.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
 
     plan = command("plan", "show the split, its memory and its speed without loading any weight")
     add = plan.add_argument_group("for the predicted speed").add_argument
-    add("--bandwidth", type=_figure, metavar="GB/S", help="of each device's memory")
+    add("--bandwidth", type=_figure, metavar="GB/S", help="memory bandwidth of each device")
     add(
         "--hop-ms",
         type=_figure,
         metavar="MS",
-        help="a step's way to a stage",
+        help="latency of sending a step to a stage",
     )
-    _add_train_switch(plan, "for finetune instead")
+    _add_train_switch(plan, "plan for fine-tuning instead of inference")
     _add_generate(command("generate", "answer a prompt, or each line of the input"))
     command("serve", "serve the model over HTTP and gRPC", ServeOptions)
     _add_finetune(command("finetune", "train a LoRA adapter, here or on a running server"))
     _add_perplexity(command("perplexity", "measure how well the model predicts a text"))
-    _add_bench(command("bench", "measure prefill and decode beside the installed peers"))
+    _add_bench(command("bench", "measure prefill and decode speed, and compare with other engines"))
     return parser
 
 
@@ -189,24 +198,30 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("--prompt", metavar="TEXT", help="raw text to continue")
     prompt.add_argument("--chat", metavar="TEXT", help="a user's message, put in the chat template")
     prompt.add_argument(
-        "--instruction", metavar="TEXT", help="a task, put as the adapter was trained"
+        "--instruction",
+        metavar="TEXT",
+        help="a task, put in the template that the adapter was trained with",
     )
-    parser.add_argument("--input", metavar="TEXT", help="what the instruction is about")
+    parser.add_argument("--input", metavar="TEXT", help="the input that goes with --instruction")
     parser.add_argument("--interactive", action="store_true", help="answer each line of stdin too")
     group = parser.add_argument_group("sampling")
     group.add_argument(
-        "--max-new-tokens", dest="max_tokens", type=_count, metavar="N", help="default: 256"
+        "--max-new-tokens",
+        dest="max_tokens",
+        type=_count,
+        metavar="N",
+        help="maximum new tokens; default: 256",
     )
-    group.add_argument("--do-sample", action="store_true", help="sample instead of taking the best")
+    group.add_argument("--do-sample", action="store_true", help="sample instead of greedy decoding")
     group.add_argument(
-        "--temperature", help="implies --do-sample; default with it: the model's, else 1"
+        "--temperature", help="implies --do-sample; default when sampling: the model's, else 1"
     )
-    group.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")
+    group.add_argument("--stop", action="append", metavar="TEXT", help="a stop string; repeatable")
     _add_fields(group, Sampling, (n for n in Sampling.model_fields if n not in _OWN_SAMPLING_FLAGS))
 
     add = group.add_argument
-    add("--min-length", type=_whole, metavar="N", help="fewest tokens, with the prompt's")
-    add("--max-length", type=_count, metavar="N", help="most tokens, with the prompt's")
+    add("--min-length", type=_whole, metavar="N", help="minimum tokens, prompt included")
+    add("--max-length", type=_count, metavar="N", help="maximum tokens, prompt included")
     older_tools.add_generate_flags(parser, _count)
 
 
@@ -214,12 +229,16 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
     names = (name for name in FinetuneOptions.model_fields if name != "use_eos_token")
     _add_fields(group := parser.add_argument_group("training"), FinetuneOptions, names)
     group.add_argument(
-        "--use-eos-token", metavar="1|0", help="end each answer with the end token; default: 1"
+        "--use-eos-token", metavar="1|0", help="end each answer with the EOS token; default: 1"
     )
     add = parser.add_argument_group("on a server").add_argument
-    add("--server", metavar="URL", help="of `raysharded serve`; --model may then name an adapter")
-    add("--name", help="to serve the result under; default: the name of --output")
-    add("--api-key", help=f"default: {KEY_VARIABLE}")
+    add(
+        "--server",
+        metavar="URL",
+        help="train on this running server; MODEL may then name an adapter to start from",
+    )
+    add("--name", help="name to serve the new adapter under; default: the name of --output")
+    add("--api-key", help=f"the server's API key; default: {KEY_VARIABLE}")
     older_tools.add_finetune_flags(parser)
 
 
@@ -230,39 +249,78 @@ def _add_train_switch(parser: argparse.ArgumentParser, does: str) -> None:
 
 
 def _add_perplexity(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--text", required=True, metavar="FILE", help="plain text")
+    parser.add_argument("--text", required=True, metavar="FILE", help="a plain text file to score")
     parser.add_argument("--encoding", help=_ENCODING_HELP)
-    parser.add_argument("--context", type=_count, metavar="N", help="of a window; default: 2048")
+    parser.add_argument(
+        "--context", type=_count, metavar="N", help="tokens per window; default: 2048"
+    )
 
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompt-tokens", type=_count, default=512, metavar="N", help="default: 512")
-    add("--new-tokens", type=_count, default=64, metavar="N", help="timed steps; default: 64")
     add(
-        "--batches", type=_count, nargs="+", default=[1, 8, 32], metavar="N", help="default: 1 8 32"
+        "--prompt-tokens", type=_count, default=512, metavar="N", help="prompt length; default: 512"
+    )
+    add(
+        "--new-tokens",
+        type=_count,
+        default=64,
+        metavar="N",
+        help="decode steps to time; default: 64",
+    )
+    add(
+        "--batches",
+        type=_count,
+        nargs="+",
+        default=[1, 8, 32],
+        metavar="N",
+        help="batch sizes; default: 1 8 32",
     )
     add("--repeats", type=_count, default=3, metavar="N", help="runs per median; default: 3")
     add("--in-process", action="store_true", help="run the stages in this process, without Ray")
-    add("--peers", nargs="+", choices=PEERS, default=PEERS, help="default: all that can run here")
+    add(
+        "--peers",
+        nargs="+",
+        choices=PEERS,
+        default=PEERS,
+        help="engines to compare with; default: all that can run here",
+    )
     add("--no-peers", dest="peers", action="store_const", const=[], help="measure raysharded alone")
     add = parser.add_argument_group("instead of prefill and decode").add_argument
     add(
         "--serving",
         nargs="*",
         choices=[*SERVING_CASES, "memory"],
-        help="what each costs or saves; default: all but memory",
+        help="measure what these serving features cost or save; default: all but memory",
     )
-    add("--matmul", action="store_true", help="one layer's matmuls on a GPU; --batches are rows")
-    add("--splitting", action="store_true", help="what each stage but the first adds to a token")
-    add("--speculation", action="store_true", help="what --speculate gains and costs")
-    add("--memory", action="store_true", help="fill the context and the batch; compare to the plan")
-    add("--tokens", type=_count, metavar="N", help="time a text of N tokens, one at a time")
-    add("--check", action="store_true", help="with that, its perplexity; N defaults to 2048")
-    add("--text", metavar="FILE", help="to take those tokens from; default: Python's manual")
+    add(
+        "--matmul",
+        action="store_true",
+        help="time one layer's matmuls on a GPU, with --batches as the row counts",
+    )
+    add(
+        "--splitting",
+        action="store_true",
+        help="measure the latency per token that each extra stage adds",
+    )
+    add("--speculation", action="store_true", help="measure speculative decoding (--speculate)")
+    add(
+        "--memory",
+        action="store_true",
+        help="measure memory at a full context and batch, and compare it with the plan",
+    )
+    add("--tokens", type=_count, metavar="N", help="time a text of N tokens, fed one at a time")
+    add(
+        "--check",
+        action="store_true",
+        help="also report that text's perplexity; --tokens then defaults to 2048",
+    )
+    add("--text", metavar="FILE", help="the text for --tokens; default: Python's manual")
     add("--encoding", help=_ENCODING_HELP)
-    add("--seed", type=int, default=0, help="chooses where in the text; default: 0")
-    _add_train_switch(parser, "time --repeats steps on examples of --cutoff-len tokens, and save")
+    add("--seed", type=int, default=0, help="chooses the offset in --text; default: 0")
+    _add_train_switch(
+        parser, "time --repeats training steps on examples of --cutoff-len tokens, and a save"
+    )
 
 
 def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:

@@ -65,7 +65,7 @@ class NamedAdapter(Schema):
 class LoadOptions(Schema):
     """Which model to load, and how to lay it over the devices."""
 
-    model: Location = Field(description="a folder, a hub id or a preset")
+    model: Location = Field(description="a folder, a Hugging Face hub id or a preset")
     revision: Location | None = Field(
         None, description="a branch, tag or commit of a model on the hub; default: main"
     )
@@ -89,73 +89,100 @@ class LoadOptions(Schema):
     )
     quantize: Literal["auto", Method] | None = Field(
         None,
-        description="for dense weights; default: auto, the most exact of none, int8 and nf4 that "
-        "fits, but none where perplexity is measured",
+        description="quantize dense weights while loading; default: auto, which takes the first "
+        "of none, int8 and nf4 that fits (none when measuring perplexity)",
     )
-    group_size: Count = Field(128, description="inputs that share a scale, for int4")
+    group_size: Count = Field(128, description="weights per scale, for --quantize int4")
     wbits: Annotated[int, AfterValidator(_check_bits)] | None = Field(
-        None, description="refuse weights of any other number of bits"
+        None, description="fail unless the checkpoint's weights have this many bits"
     )
     groupsize: Annotated[int, Field(ge=-1)] | None = Field(
-        None, description="refuse weights of any other group size; -1 for no groups"
+        None, description="fail unless the checkpoint has this group size; -1 means no groups"
     )
-    stages: Count | None = Field(None, description="default: one per budget, else per GPU, else 1")
+    stages: Count | None = Field(
+        None,
+        description="number of pipeline stages; default: one per --gpu-memory value, else one per "
+        "GPU, else 1",
+    )
     gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_list)] | None = (
-        Field(None, min_length=1, description="which visible GPUs, in pipeline order")
+        Field(
+            None, min_length=1, description="indices of the visible GPUs to use, in pipeline order"
+        )
     )
     num_gpus: Annotated[int, Field(ge=0, le=1024)] | None = Field(
         None,
-        description="GPUs to book for the model, waiting for them if need be; 0 runs it on CPUs; "
-        "default: one per stage, as far as there are any",
+        description="number of GPUs to reserve, waiting for them if needed; 0 runs on CPUs; "
+        "default: one per stage, up to the number that exist",
     )
     gpu_memory: Annotated[tuple[Gibibytes, ...], BeforeValidator(_to_list)] | None = Field(
-        None, min_length=1, description="one budget per stage, in GiB unless a unit is given"
+        None,
+        min_length=1,
+        description="memory budget of each stage, in GiB unless a unit is given; default: all "
+        "free memory",
     )
     max_context: ContextLength | None = Field(
         None,
         description="context length, prompt plus output, such as 4096 or 32k; default: the longest "
         "that fits",
     )
-    kv_memory: Gibibytes | None = Field(None, description="caps each stage's KV pool")
+    kv_memory: Gibibytes | None = Field(None, description="maximum size of each stage's KV cache")
     kv_dtype: Literal["auto", "int8"] = Field(
         "auto",
-        description="of keys and values; auto is --dtype, and int8 holds nearly twice as many",
+        description="data type of the KV cache; auto follows --dtype, and int8 holds nearly twice "
+        "as many tokens",
     )
     max_adapters: Annotated[int, Field(ge=0)] | None = Field(
         None,
-        description="adapters loaded later that the plan keeps room for; default: 3, if they fit",
+        description="reserve memory for this many adapters loaded at run time; default: 3, if "
+        "they fit",
     )
-    max_lora_rank: Count = Field(16, description="rank of those adapters")
+    max_lora_rank: Count = Field(
+        16, description="LoRA rank that --max-adapters reserves memory for"
+    )
     dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
-        None, description="of activations; default: the fastest that is safe on the device"
+        None,
+        description="data type of activations; default: the fastest that is safe on the device",
     )
-    random_weights: bool = Field(False, description="real shapes with random values")
+    random_weights: bool = Field(
+        False, description="use random weights of the model's shapes, for benchmarks"
+    )
     address: Location | None = Field(
-        None, description="a Ray cluster; default: RAY_ADDRESS, else an embedded one"
+        None,
+        description="address of a Ray cluster to join; default: RAY_ADDRESS, else start an "
+        "embedded cluster",
     )
     transport: Literal["auto", "object-store"] = Field(
-        "auto", description="how steps travel; auto sends the small ones over links between stages"
+        "auto",
+        description="how activations pass between stages; auto uses direct sockets for small "
+        "steps, and object-store always uses Ray",
     )
     max_batch: Annotated[int, Field(ge=1, le=1024)] | None = Field(
-        None, description="most requests in one step; default: 64, or 16 if memory is short"
+        None, description="maximum requests in one step; default: 64, or 16 if memory is short"
     )
     step_tokens: Annotated[int, Field(ge=1, le=16384)] | None = Field(
-        None, description="most tokens in one step, so the prefill chunk; default: by memory"
+        None,
+        description="maximum tokens in one step, which is the chunk size of chunked prefill; "
+        "default: chosen to fit the memory",
     )
     kernels: Literal["auto", "torch"] = Field(
         "auto", description="torch forces the plain PyTorch kernels that older GPUs use"
     )
     cuda_graphs: bool = Field(True, description="replay decode steps as CUDA graphs")
-    prefix_cache: bool = Field(True, description="share KV between prompts that begin alike")
+    prefix_cache: bool = Field(
+        True, description="prefix caching: reuse the KV cache of a shared prefix"
+    )
     speculate: Annotated[int, Field(ge=0, le=15)] = Field(
-        0, description="most tokens to guess from a request's context, and check in one step"
+        0,
+        description="speculative decoding: maximum draft tokens per step, found by n-gram lookup "
+        "in the request's context; default: 0, which is off",
     )
     step_timeout: Annotated[float, Field(gt=0, le=86400)] | None = Field(
         None,
-        description="seconds after which a silent stage is replaced; default: 120, on CPUs 600",
+        description="seconds before a stage that does not respond is replaced; default: 120, on "
+        "CPUs 600",
     )
     placement_timeout: float = Field(
-        60, ge=0, le=86400, description="seconds to wait for a cluster to have the GPUs"
+        60, ge=0, le=86400, description="seconds to wait for the cluster to provide the GPUs"
     )
 
     @model_validator(mode="after")
@@ -220,34 +247,42 @@ class ServeOptions(LoadOptions):
     host: Location = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="HTTP port")
     grpc_port: int = Field(9000, ge=1, le=65535, description="gRPC port")
-    served_name: Location | None = Field(None, description="name in requests; default: --model")
+    served_name: Location | None = Field(
+        None, description="the model's name in the API; default: --model"
+    )
     api_key: Annotated[str | None, BeforeValidator(to_key)] = Field(
         default_factory=lambda: os.environ.get(KEY_VARIABLE),
         validate_default=True,
         repr=False,
         description=f"clients must send it as a bearer token; default: {KEY_VARIABLE}, else none",
     )
-    max_queue: Count = Field(1024, description="with this many waiting, requests are refused")
+    max_queue: Count = Field(
+        1024, description="maximum waiting requests; further ones get HTTP 429"
+    )
     adapter_root: Location | None = Field(
-        None, description="lets clients load and train adapters in this folder, and unload any"
+        None,
+        description="folder in which clients may load and train adapters; also lets them unload "
+        "any adapter",
     )
     drain_timeout: float = Field(
-        60, ge=0, le=86400, description="seconds that requests under way get after SIGTERM"
+        60, ge=0, le=86400, description="seconds that running requests get to finish after SIGTERM"
     )
     allowed_hosts: Annotated[tuple[Location, ...], BeforeValidator(_to_list)] = Field(
-        (), description="names by which a reverse proxy's clients reach this server"
+        (), description="extra host names that clients may use, such as a reverse proxy's"
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="the least important lines that are logged"
+        "info", description="the lowest level that is logged"
     )
     replicas: Annotated[int, Field(ge=1, le=256)] = Field(
-        1, description="whole pipelines that serve side by side"
+        1, description="number of copies of the model (data parallelism)"
     )
     max_replicas: Annotated[int, Field(ge=1, le=256)] | None = Field(
-        None, description="lets their number grow to this under load; default: --replicas"
+        None, description="autoscale up to this many replicas; default: --replicas"
     )
     target_requests: Count = Field(
-        64, description="running and waiting requests per replica, above which one is added"
+        64,
+        description="autoscaling adds a replica above this many running and waiting requests per "
+        "replica",
     )
 
     @property

@@ -36,34 +36,60 @@ def _to_biases(value: Any) -> Any:
 class Sampling(Schema):
     """How one request chooses its tokens and when it ends."""
 
-    max_tokens: Count | None = Field(256, description="most new tokens; the context also ends it")
-    min_tokens: int = Field(0, ge=0, description="no end token is chosen before this many")
-    temperature: float = Field(1.0, ge=0, description="0 is greedy")
-    top_p: float = Field(1.0, gt=0, le=1, description="keep the likeliest tokens up to this mass")
-    top_k: int = Field(0, ge=-1, description="keep this many tokens; 0 or -1 keeps all")
-    min_p: float = Field(0.0, ge=0, le=1, description="drop tokens below this share of the best")
+    max_tokens: Count | None = Field(
+        256, description="maximum new tokens, within the context length"
+    )
+    min_tokens: int = Field(
+        0, ge=0, description="minimum new tokens before an EOS token is allowed"
+    )
+    temperature: float = Field(1.0, ge=0, description="sampling temperature; 0 is greedy")
+    top_p: float = Field(
+        1.0,
+        gt=0,
+        le=1,
+        description="nucleus sampling: keep the likeliest tokens up to this total probability",
+    )
+    top_k: int = Field(0, ge=-1, description="keep the k likeliest tokens; 0 or -1 keeps all")
+    min_p: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="drop tokens whose probability is below this fraction of the top token's",
+    )
     seed: Annotated[int | None, AfterValidator(_to_seed)] = Field(
-        None, description="makes sampling repeatable; -1 is a random one"
+        None, description="makes sampling repeatable; -1 picks a random seed"
     )
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...],
         BeforeValidator(_to_stops),
-    ] = Field((), max_length=64, description="end before any of these strings")
+    ] = Field((), max_length=64, description="stop strings, which are left out of the output")
     stop_token_ids: Annotated[
         tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_token_ids)
-    ] = Field((), max_length=_MOST_IDS, description="end at any of these tokens too")
-    ignore_eos: bool = Field(False, description="go on past the model's end tokens")
+    ] = Field((), max_length=_MOST_IDS, description="more token ids that end the output")
+    ignore_eos: bool = Field(False, description="keep generating after an EOS token")
     logprobs: int | None = Field(
-        None, ge=0, le=MAX_LOGPROBS, description="report log-probabilities, with N alternatives"
+        None,
+        ge=0,
+        le=MAX_LOGPROBS,
+        description="report log-probabilities, with this many top alternatives per token",
     )
     repetition_penalty: float = Field(
-        1.0, ge=1e-3, le=1e3, description="scales down tokens in the prompt or the output"
+        1.0,
+        ge=1e-3,
+        le=1e3,
+        description="above 1, penalizes tokens that occur in the prompt or the output",
     )
     presence_penalty: float = Field(
-        0.0, ge=-2, le=2, description="subtracted from tokens in the output"
+        0.0,
+        ge=-2,
+        le=2,
+        description="subtracted from the logit of each token that occurs in the output",
     )
     frequency_penalty: float = Field(
-        0.0, ge=-2, le=2, description="subtracted for each time a token is in the output"
+        0.0,
+        ge=-2,
+        le=2,
+        description="subtracted from a token's logit for each time it occurs in the output",
     )
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_to_biases)

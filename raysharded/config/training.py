@@ -30,55 +30,68 @@ def _to_columns(value: Any) -> Any:
 
 
 class TrainOptions(Schema):
-    """All that a server takes from a client too."""
+    """The training settings that a server also accepts from a client."""
 
     steps: _Count | None = Field(None, description="optimizer steps, instead of --epochs")
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = Field(
         None, description="passes over the data; default: 1"
     )
-    batch_size: _Count = Field(8, description="examples in one step")
+    batch_size: _Count = Field(8, description="examples per optimizer step")
     micro_batch_size: _Count | None = Field(
-        None, description="most examples on a stage at once; default: by their tokens"
+        None,
+        description="maximum examples per forward pass; default: chosen from their token counts",
     )
-    lr: float = Field(2e-4, ge=0, le=1e30, description="the highest learning rate")
+    lr: float = Field(2e-4, ge=0, le=1e30, description="peak learning rate")
     warmup_steps: Annotated[int, Field(ge=0, le=10**9)] | None = Field(
-        None, description="steps in which the rate rises; default: 3 in 100"
+        None, description="learning rate warm-up steps; default: 3 percent of all steps"
     )
     schedule: Literal["linear", "cosine", "constant"] = Field(
-        "linear", description="how the rate then falls to 0"
+        "linear", description="learning rate schedule after the warm-up"
     )
-    weight_decay: float = Field(0.0, ge=0, le=1e3, description="AdamW's")
-    max_grad_norm: float = Field(1.0, ge=0, description="clips the gradient; 0 does not")
-    lora_r: int = Field(16, ge=1, le=1024, description="the adapter's rank")
+    weight_decay: float = Field(0.0, ge=0, le=1e3, description="AdamW's weight decay")
+    max_grad_norm: float = Field(
+        1.0, ge=0, description="clip the gradient to this norm; 0 turns clipping off"
+    )
+    lora_r: int = Field(16, ge=1, le=1024, description="LoRA rank")
     lora_alpha: float = Field(32, gt=0, le=1e6, description="the update is scaled by alpha / rank")
-    lora_dropout: float = Field(0.0, ge=0, lt=1, description="of the adapter's inputs")
+    lora_dropout: float = Field(0.0, ge=0, lt=1, description="dropout on the adapter's inputs")
     target_modules: Annotated[tuple[str, ...], BeforeValidator(_to_names)] = Field(
-        ("all-linear",), min_length=1, max_length=4096, description="the linears to adapt"
+        ("all-linear",), min_length=1, max_length=4096, description="linear layers to apply LoRA to"
     )
-    seed: int = Field(42, ge=0, lt=2**32, description="of the start, the order and the dropout")
+    seed: int = Field(
+        42, ge=0, lt=2**32, description="seed for initialization, shuffling and dropout"
+    )
     cutoff_len: Annotated[int, Field(ge=2)] | None = Field(
-        None, description="most tokens in an example; default: --max-context, else up to 2048"
+        None, description="maximum tokens per example; default: --max-context, else up to 2048"
     )
-    truncate: Literal["right", "left"] = Field("right", description="where a long example is cut")
+    truncate: Literal["right", "left"] = Field(
+        "right", description="side from which a long example is truncated"
+    )
     template: Template | None = Field(
-        None, description="for instructions; default: chat if the model has one, else alpaca-lora"
+        None,
+        description="prompt template for instruction rows; default: chat if the model has a chat "
+        "template, else alpaca-lora",
     )
     train_on_prompt: bool = Field(False, description="count the prompt's tokens in the loss too")
-    use_eos_token: bool = Field(True, description="end each answer and text with the end token")
+    use_eos_token: bool = Field(True, description="end each answer and text with the EOS token")
     data_type: Literal["alpaca", "gpt4all"] | None = Field(
-        None, description="gpt4all joins prompt and response by a line break"
+        None, description="dataset format; gpt4all joins prompt and response with a line break"
     )
     val_set_size: float = Field(
-        0.0, ge=0, description="examples to hold out: a share, or from 1 a count"
+        0.0,
+        ge=0,
+        description="validation set size: a fraction if below 1, else a number of examples",
     )
     eval_steps: _Count | None = Field(
-        None, description="between validations; default: --save-steps"
+        None, description="steps between validations; default: --save-steps"
     )
-    save_steps: int = Field(50, ge=0, description="between checkpoints; 0 saves only at the end")
+    save_steps: int = Field(
+        50, ge=0, description="steps between checkpoints; 0 saves only at the end"
+    )
     save_total_limit: _Count = Field(3, description="checkpoints to keep")
-    logging_steps: _Count = Field(10, description="between lines of progress")
-    resume: bool = Field(False, description="go on from the output's last checkpoint")
-    overwrite: bool = Field(False, description="replace an earlier run in the output")
+    logging_steps: _Count = Field(10, description="steps between progress lines")
+    resume: bool = Field(False, description="resume from the last checkpoint in --output")
+    overwrite: bool = Field(False, description="replace an earlier run in --output")
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
@@ -88,7 +101,7 @@ class TrainOptions(Schema):
 
     @property
     def stated(self) -> dict[str, Any]:
-        """Without those of a subclass."""
+        """The settings that were given explicitly, without those that a subclass adds."""
         names = self.model_fields_set & TrainOptions.model_fields.keys()
         return self.model_dump(include=names, exclude_none=True)
 
@@ -109,15 +122,15 @@ class TrainOptions(Schema):
 
 
 class FinetuneOptions(TrainOptions):
-    """With what only the calling process acts on."""
+    """Adds the settings that only the calling process uses."""
 
     dataset: Location | None = Field(
         None, description="a JSON, JSON Lines, CSV or text file, or a hub dataset"
     )
     output: Location | None = Field(None, description="the folder for the adapter")
-    split: Location = Field("train", description="of a hub dataset")
+    split: Location = Field("train", description="split of a hub dataset")
     encoding: Location | None = Field(
-        None, description="of a dataset file that is not in UTF-8, UTF-16 or UTF-32, such as gbk"
+        None, description="the dataset file's encoding, such as gbk, if not UTF-8, UTF-16 or UTF-32"
     )
     columns: Annotated[dict[str, str], BeforeValidator(_to_columns)] = Field(
         default_factory=dict, description="which of the dataset's columns holds each field"
@@ -125,4 +138,4 @@ class FinetuneOptions(TrainOptions):
     sample_by: Literal["line", "paragraph", "document"] = Field(
         "line", description="what one example is in a text file"
     )
-    tensorboard: bool = Field(False, description="also log to the output's runs folder")
+    tensorboard: bool = Field(False, description="also write TensorBoard logs to runs/ in --output")
