@@ -157,3 +157,21 @@ def test_a_foreign_flag_exits_with_one_line(run):
     code, out, err = run("serve", "m", "--enforce-eager")
     assert (code, out) == (2, "")
     assert err == "error: --enforce-eager is a flag of vLLM. Use --no-cuda-graphs.\n"
+
+
+@pytest.mark.parametrize("page", ["migrating.md", "usage.md"])
+def test_documented_commands_parse(page, pytestconfig, monkeypatch):
+    monkeypatch.chdir(pytestconfig.rootpath)
+    text = (pytestconfig.rootpath / "docs" / page).read_text().replace("\\\n", "")
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    lines = re.findall(r"^raysharded (.*)", blocks, re.MULTILINE)
+    assert lines
+    for line in lines:
+        settings(line)
+
+
+def test_the_migration_tables_name_flags_that_exist(pytestconfig):
+    text = (pytestconfig.rootpath / "docs/migrating.md").read_text()
+    our_column = " ".join(re.findall(r"^\| `.* \| (.*) \|$", text, re.MULTILINE))
+    ours = {flag for parser in COMMANDS.values() for flag in parser._option_string_actions}
+    assert set() < set(re.findall(r"--[a-z-]+", our_column)) <= ours
