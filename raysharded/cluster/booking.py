@@ -85,7 +85,7 @@ def _usable_gpus(nodes: list[Node]) -> dict[Node, int]:
 
 
 def _book(nodes: list[Node], holder: PlacementGroup | None = None) -> list[Reservation]:
-    """A GPU on each. All or none, since two replicas that each hold a half would both wait.
+    """Book a GPU on each node, or none: two replicas that each held half would deadlock.
 
     A `holder` of those GPUs is removed only once the new groups wait for them, or others would
     be first.

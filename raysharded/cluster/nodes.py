@@ -38,7 +38,7 @@ def check_connected() -> None:
 
 
 def live_nodes() -> list[Node]:
-    """This process's comes first, and nodes of one host are neighbours."""
+    """This process's node comes first, and the nodes of one host are adjacent."""
     check_connected()
     entries = [entry for entry in ray.nodes() if entry["Alive"]]
     per_host, nodes = Counter(entry["NodeManagerHostname"] for entry in entries), []

@@ -26,7 +26,7 @@ class Reservation:
     group: PlacementGroup | None = None
     forced_gpu: int | None = None
     deaths: int = 0
-    """Of its stages, since a pipeline last worked."""
+    """How many of its workers have died since a pipeline last worked."""
 
     @property
     def on_gpu(self) -> bool:
@@ -45,7 +45,7 @@ class Reservation:
 
 class Placement(ABC):
     def __init__(self, reservations: list[Reservation], slots: list[int]) -> None:
-        """`slots` has, for each stage, the index of its berth."""
+        """`slots` has, for each stage, the index of its reservation."""
         self._reservations: list[Reservation | None] = list(reservations)
         self._slots = slots
         self._unwanted: set[int] = set()
@@ -72,7 +72,7 @@ class Placement(ABC):
                 self._let_go(reservation)
 
     def shun(self, reservations: Collection[Reservation]) -> None:
-        """For a while, which grows each time."""
+        """Stop using these devices for a time, which doubles with each call."""
         for reservation in reservations:
             self._reservations[self._reservations.index(reservation)] = None
             self._shunned[reservation] = time.monotonic() + self._shun_seconds
@@ -80,7 +80,7 @@ class Placement(ABC):
             self._shun_seconds = min(2 * self._shun_seconds, _LONGEST_SHUN_SECONDS)
 
     def refill(self, doubted: Collection[Node] = ()) -> list[Node]:
-        """Leave the nodes that are gone, and return them. Take what other devices there are."""
+        """Drop the reservations on lost nodes, look for replacements, and return those nodes."""
         live = live_nodes()
         silent = set(doubted) - set(answering([node for node in live if node in doubted]))
         live, gone = [node for node in live if node not in silent], []
@@ -105,10 +105,10 @@ class Placement(ABC):
 
     @abstractmethod
     def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Reservation]:
-        """For as many of those slots as it can."""
+        """New reservations for as many of the vacant slots as possible."""
 
     def _let_go(self, reservation: Reservation) -> None:  # noqa: B027
-        """Only booked devices need that."""
+        """Give the device back. Only GPUs booked through Ray need this."""
 
 
 class OnCpus(Placement):
@@ -130,7 +130,7 @@ class OnCpus(Placement):
         return [node for node in nodes if node.cpus or self._any_node]
 
     def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Reservation]:
-        """One more stage than it began with would only add a hop to a node, not speed."""
+        """A node gets no more stages than it began with: more would add hops, not speed."""
         held = Counter(
             reservation.node for reservation in filter(None, (*self._reservations, *self._shunned))
         )

@@ -33,9 +33,9 @@ class WorkerHandle:
         self.id = ray_internals.actor_id(self.actor)
         self.worker: WorkerInfo | None = None
         self.process: psutil.Process | None = None
-        """If it is on this machine."""
+        """Set only if the worker runs on this machine."""
         self.holds: tuple[StageConfig, int] | None = None
-        """What it has loaded, and under which limit."""
+        """The stage that it has loaded, and the memory limit that it was loaded under."""
         self.adapters: set[int] = set()
         self.fault: Literal["lost", "unfit"] | None = None
         """Lost: dead, silent or broken. Unfit: it answers that it cannot start or load."""
@@ -54,7 +54,7 @@ class WorkerHandle:
 
 
 class Deadlines:
-    """Nobody knows how long a start or a layer's load may take, until the first has shown it."""
+    """Timeouts for starting a worker and loading a layer, learned from the first success."""
 
     def __init__(self, step_seconds: float) -> None:
         self._step_seconds = step_seconds
@@ -71,7 +71,7 @@ class Deadlines:
             self._longest[task] = max(self._longest[task], seconds)
 
     def note_miss(self) -> None:
-        """It may only have been slow, so its replacement gets longer."""
+        """The worker may only have been slow, so its replacement gets a longer timeout."""
         self._misses += 1
 
     def note_success(self) -> None:

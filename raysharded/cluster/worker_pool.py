@@ -55,7 +55,7 @@ class RayWorkerPool:
         kind = "cpu" if isinstance(self._placement, OnCpus) else "cuda"
         self._deadlines = Deadlines(options.step_seconds(kind))
         self._handles: dict[int, WorkerHandle] = {}
-        """By post."""
+        """Keyed by `pp_rank`."""
         self._dismissed: list[psutil.Process] = []
         self._width = self._full_width = stages
         self._next_look = 0.0

@@ -87,7 +87,7 @@ def _is_same(origin: str, host: str) -> bool:
 
 
 def _hostname(where: str) -> str:
-    """Of `NAME`, `NAME:PORT` or a URL. Text that is none of them is returned as it is."""
+    """The host name in `NAME`, `NAME:PORT` or a URL. Any other text is returned as it is."""
     with suppress(ValueError):
         return (urlsplit(where if "://" in where else f"//{where}").hostname or where).rstrip(".")
     return where

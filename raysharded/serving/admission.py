@@ -30,7 +30,7 @@ class BodyBudget:
 
     @contextmanager
     def admit(self, size: int, most: int = MAX_BODY_BYTES) -> Iterator[Upload]:
-        """For a body that has not been read yet, and until it has been parsed."""
+        """Count a body in the budget from before it is read until it has been parsed."""
         upload = Upload(self, most)
         self._uploads.add(upload)
         try:
@@ -45,7 +45,7 @@ class BodyBudget:
         if (more := size - upload.charged) <= 0 or upload not in self._uploads:
             return
         room = BUDGET_BYTES - _KEPT_FOR_SMALL_BODIES * (size > _SMALL_BODY_BYTES)
-        # Those that stall give way, or they could keep everyone else out until their deadlines.
+        # Stalled uploads are dropped, or they could block all others until their deadlines.
         while self.used + more > room:
             others = (each for each in self._uploads if each is not upload)
             slowest = min(others, key=lambda each: each.on_time_until, default=None)
@@ -68,7 +68,7 @@ class Upload:
         self._budget, self.most, self.charged = budget, most, 0
         self._deadline = asyncio.timeout(None)
         self.on_time_until = float("inf")
-        """While it is read: how far into the past its pace has been fast enough."""
+        """During the read: the time up to which the upload has kept the minimum rate."""
 
     async def read(self, parts: AsyncIterable[bytes]) -> bytes:
         received, size = list[bytes](), 0

@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.1
 
 
 def agree_on_weights(notes: Notes, options: ServeOptions, replica: int, own: Method) -> Method:
-    """The least exact that any of the first replicas needs. Later ones take what was chosen."""
+    """The lowest precision that any of the first replicas needs. Later replicas adopt it."""
     notes.write(_PROPOSAL.format(replica), own.encode())
     deadline = time.monotonic() + options.placement_timeout
     while not (chosen := notes.read(_CHOICE)):

@@ -1,4 +1,4 @@
-"""How each error reads to a client. HTTP's status codes serve as the common tongue."""
+"""How each error is reported to a client. gRPC's codes are derived from the HTTP status."""
 
 from __future__ import annotations
 

@@ -117,7 +117,7 @@ class JobRecords:
         return RecordWriter(self._folder / f"{identity}.jsonl", record)
 
     def newest_first(self) -> list[str]:
-        """Identities, by their last change."""
+        """Job ids, the most recently changed first."""
         times = {}
         for path in self._folder.glob("*.jsonl"):
             with suppress(OSError):

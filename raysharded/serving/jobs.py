@@ -25,7 +25,7 @@ _LISTED_JOBS = 100
 
 
 class Job:
-    """As its record tells it."""
+    """A job's state, as stored in its record."""
 
     def __init__(self, identity: str, record: Record, root: Path) -> None:
         self.id, self._record, self.folder = identity, record, root / record.labels.name
@@ -40,7 +40,7 @@ class Job:
         return bool(self._record.log)
 
     def describe(self, after: int | None = None) -> dict[str, Any]:
-        """As OpenAI does and, with `after`, the steps that follow that one."""
+        """OpenAI's job object. With `after`, it also has the steps after that step."""
         status, record = self.status, self._record
         ending, log = record.ending, record.log[:]
         described: dict[str, Any] = record.labels.model_dump() | {
@@ -62,7 +62,7 @@ class Job:
 
 
 class LiveJob(Job):
-    """One that this replica has taken."""
+    """A job that this replica has accepted."""
 
     def __init__(
         self,
@@ -118,7 +118,7 @@ class LiveJob(Job):
             log.error("Job %s failed: %r", self.id, str(refusal))
         self._writer.close(ending)
         self._record.ending = ending
-        self._tuning = None  # With it go the examples.
+        self._tuning = None  # This also frees the examples.
         self.ended.set()
 
 
@@ -127,7 +127,7 @@ class Jobs:
         self._jobs: dict[str, LiveJob] = {}
         self._records = JobRecords(root) if root else None
         self._summaries: dict[str, dict[str, Any]] = {}
-        """Of ended jobs on disk, so that a listing does not read every step again."""
+        """Cached for ended jobs on disk, so that a listing does not read every step again."""
 
     @property
     def newest_first(self) -> list[LiveJob]:
@@ -153,12 +153,12 @@ class Jobs:
         return self._jobs.get(identity)
 
     def recorded(self, identity: str) -> Job | None:
-        """Whichever replica took it, in this run of the server or an earlier one."""
+        """A job from its record, whichever replica or earlier run of the server accepted it."""
         record = self._records and self._records.read(identity)
         return Job(identity, record, self._records.root) if self._records and record else None
 
     def describe_recorded(self, but: set[str]) -> list[dict[str, Any]]:
-        """The latest ones, less those in `but`."""
+        """The latest recorded jobs, except those in `but`."""
         latest = self._records.newest_first()[:_LISTED_JOBS] if self._records else []
         found = {each: self._summary(each) for each in latest if each not in but}
         self._summaries = {each: job for each, job in found.items() if job and job["finished_at"]}

@@ -45,7 +45,7 @@ class LoraRegistry:
         self.found: dict[str, str] = {}
         """The paths of the adapters from the root whose names no client has changed since."""
         self._pending: dict[str, _Change] = {}
-        """By name, the last change, until it is made here."""
+        """For each adapter name, the latest change that this replica has not applied yet."""
         self._refused: dict[_Change, str] = {}
         self._leaving: dict[str, Future[None]] = {}
         self._lock, self._threads = threading.RLock(), ThreadPoolExecutor(32)
@@ -84,7 +84,7 @@ class LoraRegistry:
                 log.info("Loaded the adapter %r from the --adapter-root.", name)
 
     def load(self, runtime: Runtime, name: str, path: str, reserved: bool = False) -> None:
-        """On every replica or, if one refuses it, on none."""
+        """Load the adapter on every replica or, if one refuses it, on none."""
         # A client that loads its adapters after each restart does not know of the restored ones.
         if name in self.found and name in runtime.adapters.names:
             runtime.unload_adapter(name)
@@ -152,7 +152,7 @@ class LoraRegistry:
             self.found.pop(name, None)
 
     def _write(self, name: str, path: str | None) -> None:
-        """Of a change that is already made here. Of two at once to one name, the later holds."""
+        """Publish a change that is already applied here. If two race for a name, the later wins."""
         note = json.dumps([name, path]).encode()
         while not self._peers.write_once(f"adapters/{self._notes_read}", note):
             self._read()

@@ -17,7 +17,7 @@ T = TypeVar("T")
 Parse = Callable[[Models, bytes], T]
 
 PARSE_SECONDS = 30.0
-# Whatever else waits, one is left for short prompts.
+# These limits always leave one worker free for short prompts.
 _WORKERS, _WORKERS_FOR_LARGE_BODIES, _WORKERS_FOR_COUNTING = 4, 2, 1
 _LARGE_BODY_BYTES = 2**16
 _WORKER_BYTES, _BYTES_PER_TOKEN = 768 * 2**20, 1024

@@ -24,7 +24,7 @@ _ANSWER_SECONDS = 5.0
 
 
 class Peers:
-    """As they are for a server that has none.
+    """The other replicas. This base class is for a server that has none.
 
     A question is a function that each of the others calls with its own `Service`. Those that do
     not answer in time, or answer None, are left out.
@@ -40,7 +40,7 @@ class Peers:
         return self._notes.get(key)
 
     def write_once(self, key: str, note: bytes) -> bool:
-        """False if another was first."""
+        """False if another replica wrote the key first."""
         return self._notes.setdefault(key, note) is note
 
     def ask(self, question: Callable[..., T | None], *arguments: Any, seconds: float) -> list[T]:
@@ -53,7 +53,7 @@ class Peers:
 
 
 class Notes:
-    """In the cluster's own store, where they outlive every replica."""
+    """Values shared through Ray's key-value store, where they outlive every replica."""
 
     def __init__(self, application: str) -> None:
         self._prefix = f"{application}/"

@@ -57,7 +57,7 @@ class RequestContext:
             raise _queue_full(most)
 
     def admit(self) -> None:
-        """Take a place in the queue."""
+        """Reserve a place in the request queue."""
         self.check_queue()
         self._admitted = self._preparing = True
         self.service.admitted += 1
@@ -72,7 +72,7 @@ class RequestContext:
         return self.start(await asyncio.to_thread(_starters, runtime, parsed, matcher))
 
     def start(self, starters: Sequence[Starter]) -> list[Request]:
-        """Only now is it known how many places the request needs."""
+        """Start the answers. Only now is it known how many queue places the request needs."""
         engine, most = self.service.loaded().engine, self.service.options.max_queue
         scheduler = engine.scheduler
         if len(starters) > most + scheduler.capacity:
@@ -116,7 +116,7 @@ def _starters(runtime: Runtime, parsed: Parsed, matcher: GrammarMatcher | None) 
     for tokens in parsed.prompts:
         prompt = _token_ids(runtime.prompts.vocabulary)[np.asarray(tokens)].tolist()
         for choice in range(parsed.n):
-            # With one seed, they would all be the same.
+            # With one seed, all `n` answers would be the same.
             seed = None if sampling.seed is None else sampling.seed + choice
             starter = runtime.starter(
                 prompt,

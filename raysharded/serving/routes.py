@@ -1,4 +1,4 @@
-"""The HTTP face of the service."""
+"""The service's HTTP routes."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ _REFUSAL_HEADERS = {
     429: _RETRY,
     503: _RETRY,
 }
-# The second keeps nginx from collecting a stream.
+# The second header keeps nginx from buffering a stream.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _GONE = 499
 _UNKNOWN_ROUTE = "unknown"
@@ -85,7 +85,7 @@ def build(service: Service) -> Starlette:
 
 
 class _Endpoint:
-    """The visit lasts until the response is sent, a stream's too."""
+    """Keeps the `RequestContext` open until the whole response is sent, streamed or not."""
 
     def __init__(self, service: Service, path: str, handler: Handler) -> None:
         self._service, self._path, self._handler = service, path, handler

@@ -1,4 +1,4 @@
-"""The gRPC face of the service. Serve calls the methods that are named after the RPCs."""
+"""The service's gRPC methods. Serve calls the methods that are named after the RPCs."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from ray.serve.autoscaling_policy import replica_queue_length_autoscaling_policy
 from ray.serve.config import AutoscalingContext
 
 TRAINING = "training"
-"""Each replica's figure for whether it has a job that has not ended."""
+"""The autoscaling metric that tells whether a replica has an unfinished job."""
 
 
 def autoscaling(least: int, most: int, target_requests: int) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def autoscaling(least: int, most: int, target_requests: int) -> dict[str, Any]:
 
 
 def by_queue_sparing_jobs(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
-    """Serve chooses which replica goes, so none may while one has a job."""
+    """Never scale down while a replica has a job, since Serve chooses which one to remove."""
     wanted, state = replica_queue_length_autoscaling_policy(context)
     if any((context.aggregated_metrics or {}).get(TRAINING, {}).values()):
         wanted = max(wanted, context.target_num_replicas)

@@ -98,8 +98,8 @@ class Service:
         return list(dict.fromkeys(names))
 
     def adapter(self, model: str | None) -> str | None:
-        """None stands for the base model, in and out. It may load the adapter, so call it on a
-        thread."""
+        """The adapter that a request names, or None for the base model. This may load the
+        adapter, so call it on a thread."""
         self.check_model(model)
         if model is None or model == self.options.name:
             return None

@@ -1,1 +1,1 @@
-"""Fine-tune a LoRA adapter on the stages of a `Executor`: data, schedule and what is saved."""
+"""Fine-tune a LoRA adapter on an `Executor`'s stages: the data, the schedule and the output."""

@@ -23,7 +23,7 @@ _SPLIT, _ORDER, _NOISE = range(3)
 def hold_out(
     examples: list[Example], size: float, seed: int
 ) -> tuple[list[Example], list[Example]]:
-    """Those for training, and those for validation."""
+    """Split the examples into a training set and a validation set."""
     count = int(size) if size >= 1 else math.ceil(round(size * len(examples), 9))
     if count >= len(examples):
         raise InputError(

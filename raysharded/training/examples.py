@@ -52,7 +52,7 @@ class Encoded:
     lengths: array[int] = field(default_factory=lambda: array("i"))
     cut: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    """Where those rows are."""
+    """The locations of the rows that were cut, and of those that were skipped."""
 
     @property
     def rows(self) -> int:
@@ -84,7 +84,7 @@ class _Whole(NamedTuple):
 
 @dataclass
 class _Work:
-    """A row on its way."""
+    """A row that is being tokenized."""
 
     where: str
     sample: Sample

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 MAX_DATASET_BYTES = 2**30
 MAX_JOB_BYTES = 128 * 2**20
-"""Of a request that brings its records to a server."""
+"""The size limit of a request that sends its records to a server."""
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab")
 _TEXTS = (".txt", ".text", ".md")

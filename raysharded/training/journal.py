@@ -23,7 +23,7 @@ def check_tensorboard() -> None:
 
 class Journal:
     def __init__(self, output: Output, earlier: list[LogEntry], tensorboard: bool) -> None:
-        """Steps after `earlier` are struck out: the run takes them again."""
+        """Entries after `earlier` are dropped, since the run repeats those steps."""
         self._output, self._path = output, output.path / LOG_FILE
         self._board: Any = None
         with output.writing():

@@ -74,7 +74,7 @@ class Output:
 
     @property
     def checkpoints(self) -> list[Path]:
-        """Ours, oldest first."""
+        """The checkpoints that raysharded wrote here, oldest first."""
         named = (
             p for p in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name)
         )
@@ -82,7 +82,7 @@ class Output:
 
     @property
     def advice(self) -> str:
-        """For the end of an error."""
+        """A hint to append to an error message."""
         if not (kept := self.checkpoints):
             return "No checkpoint had been saved yet."
         return f"{kept[-1]} is intact, and --resume goes on from it."
@@ -129,7 +129,7 @@ class Output:
             _sync(self.path)
 
     def _remove(self, checkpoints: list[Path]) -> None:
-        """Each loses its name first, so that no half of one is ever found."""
+        """Each is renamed first, so that a half-deleted checkpoint is never found."""
         with self.writing(), self._scratch() as scratch:
             for checkpoint in checkpoints:
                 checkpoint.rename(scratch / checkpoint.name)

@@ -1,4 +1,4 @@
-"""Drive the stages through a batch: one forward, one backward."""
+"""Drive the stages through a batch, on the 1F1B (one forward, one backward) schedule."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Pass(NamedTuple):
 
 
 def one_forward_one_backward(stage: int, stages: int, count: int) -> list[Pass]:
-    """A stage's passes over `count` micro-batches. The last one's forward passes go back too."""
+    """A stage's passes over `count` micro-batches. On the last stage, forward includes backward."""
     forwards = [Pass(False, index) for index in range(count)]
     ahead = stages - 1 - stage
     if not ahead:
@@ -105,7 +105,7 @@ class PipelineSchedule:
         self._ask([train_commands.Write(kind, share) for share in shares])
 
     def tell(self, command: train_commands.TrainCommand) -> list[Any]:
-        """Every stage's answer."""
+        """Send the command to every stage, and return their answers."""
         return self._ask([command] * self._stages)
 
     def _ask(self, each: list[train_commands.TrainCommand]) -> list[Any]:
@@ -131,7 +131,7 @@ class PipelineSchedule:
         return self._executor.train(stage, command, carried)
 
     def _wait(self, answers: Iterable[Future[Any]]) -> None:
-        """For any of them. It is the engine that notices a silent stage, or a closed model."""
+        """Wait for the first answer. The engine detects a silent stage or a closed model."""
         pending = list(answers)
         while not wait(pending, _TURN_SECONDS, FIRST_COMPLETED).done:
             self._executor.check()

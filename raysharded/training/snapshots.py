@@ -40,7 +40,7 @@ class State:
     state too."""
 
     model: str
-    """With how its weights are held."""
+    """The model's name, with its quantization."""
     began: str
     settings: dict[str, Any]
     data: str
@@ -54,7 +54,7 @@ class State:
 
     @property
     def quantization(self) -> Quantization | None:
-        """Of dense weights. Version 1 tells it only here."""
+        """How dense weights were quantized. Version 1 records that only here."""
         found = re.search(
             r"\((unquantized|nf4|fp4|int8|int4)(?: in groups of (\d+))?\)$", self.model
         )

@@ -69,11 +69,11 @@ class Trainer:
 
     @property
     def step(self) -> int:
-        """The one under way."""
+        """The step that is running."""
         return min(len(self._log) + 1, self._recipe.steps)
 
     def run(self, plan: Plan, pipeline_schedule: PipelineSchedule, on_step: OnStep) -> Trained:
-        """From the last checkpoint. Asked to stop, it saves one and raises `StoppedError`."""
+        """Train from the last checkpoint. On a stop, save one and raise `StoppedError`."""
         recipe, output, self._pipeline_schedule = self._recipe, self._output, pipeline_schedule
         self._packer = Packer(
             len(plan.stages),

@@ -40,7 +40,7 @@ def need_root(service: Service) -> Path:
 
 
 def _inside(root: Path, given: str) -> Path:
-    """One message for all, so that it tells nothing of files elsewhere."""
+    """Every failure gets the same message, so that it reveals nothing outside the root."""
     with suppress(OSError, RuntimeError, ValueError):
         if (
             len(given) <= _LONGEST_PATH

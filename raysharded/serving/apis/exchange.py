@@ -20,7 +20,7 @@ from raysharded.tokenization.tokenizer import Tokenizer
 P = TypeVar("P", bound=Parsed)
 
 _ENTRIES_AT_ONCE = 2048
-# One, since every busy thread takes the GIL from the engine for a turn.
+# A single thread, since every busy thread competes with the engine for the GIL.
 _large_tables = ThreadPoolExecutor(1, "raysharded-logprobs")
 
 

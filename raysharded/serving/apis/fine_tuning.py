@@ -65,7 +65,8 @@ def _reservations(service: Service) -> int | None:
     return service.runtime.adapters.reservations if service.runtime else None
 
 
-# A job lives on the replica that took it, and the others ask it these. Then they read its record.
+# A job runs on the replica that accepted it. Other replicas call these functions there, and
+# otherwise read the job's record.
 
 
 def list_jobs(service: Service) -> list[Json]:

@@ -30,7 +30,7 @@ class ChatRequest(GeneratingRequest, Conversation):
     parallel_tool_calls: bool = True
 
     def chosen_tools(self) -> tuple[list[Tool], bool]:
-        """Those that the model may call, and whether it must."""
+        """The tools that the model may call, and whether it must call one."""
         by_name = {tool.function.name: tool for tool in self.tools}
         if len(by_name) < len(self.tools):
             raise setting_error("tools", "Two tools have the same name.")
@@ -71,7 +71,7 @@ class ChatRequest(GeneratingRequest, Conversation):
 class _CallsOrAnswer:
     style: ToolStyle
     arguments: dict[str, list[str]]
-    """For each tool, the rules of which the first that compiles is used."""
+    """For each tool, candidate grammar rules. The first that compiles is used."""
     required: bool
     several: bool
     answer: str | None
@@ -90,8 +90,8 @@ class _CallsOrAnswer:
 
 
 def _argument_rules(function: Function) -> list[str]:
-    """Models make arguments up if they may, so at first only a schema that says so allows others
-    than it lists."""
+    """Models invent arguments if they can, so the first rule allows unlisted ones only where the
+    schema says so."""
     schema = {"type": "object"} | function.parameters
     plain = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
     candidates = [{"additionalProperties": False} | schema] * plain + [schema]
@@ -103,7 +103,7 @@ def _argument_rules(function: Function) -> list[str]:
 class ParsedChat(Parsed):
     style: ToolStyle | None
     tools: frozenset[str]
-    """The names of those that the model may call."""
+    """The names of the tools that the model may call."""
     parallel_tool_calls: bool
 
 

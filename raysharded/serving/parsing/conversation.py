@@ -108,7 +108,7 @@ class Conversation(Body):
     @field_validator("messages", mode="before")
     @classmethod
     def _count_calls(cls, messages: Any) -> Any:
-        """Before each is checked, which takes long."""
+        """Limit the number of tool calls before validating them, which is slow."""
         listed = messages if isinstance(messages, list) else []
         calls = (message.get("tool_calls") for message in listed if isinstance(message, dict))
         if sum(len(some) for some in calls if isinstance(some, list)) > MAX_MESSAGES:

@@ -14,7 +14,7 @@ from raysharded.serving.parsing.bodies import Body, Json
 
 MAX_CHOICES = 128
 MAX_PROMPT_TOKENS = 2**24
-"""Over all of a request's answers, each of which holds its prompt."""
+"""Summed over a request's answers, since each holds its prompt."""
 
 WITHOUT_EFFECT = frozenset(
     (
@@ -65,7 +65,7 @@ class ResponseFormat(Body):
 
 
 class GeneratingRequest(Body):
-    """Less the sampling settings."""
+    """The request's fields, except the sampling settings."""
 
     model: StrictStr | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)

@@ -37,7 +37,7 @@ class _Hyperparameters(Body):
 
 
 class JobRequest(Body):
-    """Less the examples and the training settings."""
+    """The request's fields, except the examples and the training settings."""
 
     model: StrictStr | None = Field(None, max_length=4096)
     name: _FolderName | None = None

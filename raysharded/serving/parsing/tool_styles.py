@@ -26,7 +26,7 @@ class Call(NamedTuple):
 
 
 class CallReader(ABC):
-    """Parts an answer into content and calls as it grows, alike however it is cut into pieces.
+    """Splits a streamed answer into content and tool calls, the same however it is chunked.
 
     Whatever is not a whole call to one of the tools stays content.
     """
@@ -157,7 +157,7 @@ LLAMA = ToolStyle(_BareReader, "parameters", ())
 
 @lru_cache(maxsize=64)
 def find_style(reader: PromptReader) -> ToolStyle | None:
-    """Told from how the template writes a call, since others share the tags but not the JSON."""
+    """Detected by rendering a call, since other styles share the tags but not the JSON."""
     function: dict[str, Any] = {"name": "probe", "description": "A probe."}
     tool = {**function, "parameters": {"type": "object", "properties": {}}}
     call = {"id": "0" * 9, "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
