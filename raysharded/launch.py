@@ -64,6 +64,7 @@ class Launcher:
         self.address = options.address or os.environ.get("RAY_ADDRESS")
         self.checkpoint = Checkpoint(options, default_quantize, locate)
         check_against_model(self.checkpoint.spec, options, options.stage_count(0))
+        self._type_is_checked = False
         self.adapters: dict[str, Adapter] = {}
         self.training: Needs | None = None
         """Set for a model that only trains."""
@@ -98,11 +99,13 @@ class Launcher:
         self._open(self.checkpoint.weights_are_local)
 
     def open_weights(self) -> None:
+        self.check_type()
         self._open(weights=True)
 
     def preflight(self) -> PromptReader:
         """Refuse what cannot fit even on idle devices. The real context may be shorter still."""
         checkpoint, ray = self.checkpoint, sys.modules.get("ray")
+        self.check_type()
         self.open_local_weights()
         context = self.options.max_context or checkpoint.spec.context
         local = not self.address and not (ray and ray.is_initialized())
@@ -138,7 +141,24 @@ class Launcher:
                 on_hop(hops.time_hop(self.checkpoint.spec.hidden_size * plan.dtype.itemsize))
             return plan
 
-    def start(self, in_process: bool = False, on_progress: OnProgress | None = None) -> Runtime:
+    def check_type(self) -> None:
+        """Once, and before any weight is downloaded."""
+        if self.checkpoint.runs_on_transformers and not self._type_is_checked:
+            from raysharded.self_check import check_type
+
+            def start(options: LoadOptions) -> Runtime:
+                return Launcher(options).start(True, lambda *_: None, self_check=False)
+
+            check_type(self.checkpoint.config, start)
+        self._type_is_checked = True
+
+    def start(
+        self,
+        in_process: bool = False,
+        on_progress: OnProgress | None = None,
+        self_check: bool = True,
+    ) -> Runtime:
+        self._type_is_checked |= not self_check
         self.preflight()
         self.open_weights()
         began, options = time.monotonic(), self.options

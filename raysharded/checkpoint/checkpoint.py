@@ -30,7 +30,8 @@ from raysharded.config import LoadOptions, Method, existing_path
 from raysharded.errors import InputError
 from raysharded.layers.norm import RMSNorm
 from raysharded.models.config import modernize, override, transformers_config
-from raysharded.models.registry import FAMILIES, describe
+from raysharded.models.decoder import Decoder
+from raysharded.models.registry import describe
 from raysharded.models.spec import ModelSpec
 from raysharded.text_files import read_text
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
@@ -57,6 +58,9 @@ class Checkpoint:
         if self.preset and options.revision:
             raise InputError(f"--revision is for a model on the hub, and {self.name} is a preset.")
         stated = self.preset.config if self.preset else _read_config(self.source)
+        self._own_settings = (
+            read_settings(self.source.folder, stated) if self.source else Settings()
+        )
         where = str(self.source.folder / "config.json" if self.source else options.model)
         where += " with --hf-overrides" if options.hf_overrides else ""
         try:
@@ -64,15 +68,20 @@ class Checkpoint:
         except (ValueError, TypeError) as error:
             raise InputError(f"{where} is not a usable model config: {error}.") from None
         self.spec = describe(self.config, where, options.model_impl)
+        if self.runs_on_transformers:
+            from raysharded.checkpoint.conversions import refuse_other_conversions
+
+            refuse_other_conversions(self.spec, where)
         _refuse_unknown_overrides(options.hf_overrides, stated, self.config)
         self.files: TensorFiles | None = None
-        self._own_settings = (
-            read_settings(self.source.folder, stated) if self.source else Settings()
-        )
         remote = self.source and options.weights and not self.weights_are_local
         self._settings = self._settings_for(self._weights_source if remote else None)
         self.storages = self._declared_storages()
         """The ways in which the weights may be held, the most exact first."""
+
+    @property
+    def runs_on_transformers(self) -> bool:
+        return not isinstance(self.spec.model, Decoder)
 
     @property
     def storage(self) -> Storage:
@@ -267,9 +276,8 @@ class Checkpoint:
 
     def _compare_configs(self, weights: Source) -> None:
         """Tensors show a model's sizes, but not these."""
-        if weights == self.source or not (stated := _config_beside(weights)):
-            return
-        if str(self.config.get("model_type")) not in FAMILIES:
+        stated = _config_beside(weights)
+        if weights == self.source or self.runs_on_transformers or not stated:
             return
         with suppress(InputError, ValueError):
             ours, theirs = _arithmetic(self.spec), _arithmetic(describe(modernize(stated), ""))

@@ -26,7 +26,13 @@ class Recurrent:
 
     per_request: int
     per_token: int = 0
-    """If the state grows, each request also reserves blocks of the full pool for it."""
+    kv_per_token: int = 0
+    """Not bytes, but values in the activations' dtype."""
+
+    @property
+    def grows(self) -> bool:
+        """If so, each request also reserves blocks of the full pool for it."""
+        return bool(self.per_token or self.kv_per_token)
 
 
 CacheSpec = Paged | Recurrent

@@ -110,9 +110,10 @@ def _scaling_kind(parameters: dict[str, Any]) -> Any:
 
 
 def transformers_config(raw: dict[str, Any]) -> Any:
-    from transformers import AutoConfig
+    from transformers import AutoConfig, PreTrainedConfig
 
-    config = AutoConfig.for_model(**copy.deepcopy(raw))
+    # JSON has no infinity, so transformers saves one as an object.
+    config = AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(copy.deepcopy(raw)))
     # transformers fills in an original length where none is stated, so it is noted first.
     text = raw.get("text_config") or raw
     sources = (text, text.get("rope_parameters") or {}, text.get("rope_scaling") or {})

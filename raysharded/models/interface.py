@@ -54,6 +54,7 @@ class Scratch(NamedTuple):
     per_score: int = 0
     """For each pair of a token and a key, where attention holds all its scores."""
     per_trained_score: int = 0
+    per_stage: int = 0
 
 
 @dataclass(frozen=True)

@@ -101,4 +101,4 @@ class ModelSpec(ModelInfo):
     @cached_property
     def has_growing_state(self) -> bool:
         """Such state is a request's alone, so the model has no prefix cache."""
-        return any(cache.per_token for cache in self.recurrent_caches)
+        return any(cache.grows for cache in self.recurrent_caches)

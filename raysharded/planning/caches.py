@@ -35,7 +35,8 @@ class CacheMemory:
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, kv_int8: bool) -> None:
         def costs(cache: CacheSpec) -> PoolCosts:
             if not isinstance(cache, Paged):
-                return PoolCosts(BLOCK_TOKENS * cache.per_token, 0, cache.per_request)
+                per_token = cache.per_token + cache.kv_per_token * dtype.itemsize
+                return PoolCosts(BLOCK_TOKENS * per_token, 0, cache.per_request)
             head = cache.head_dim + 4 if kv_int8 else cache.head_dim * dtype.itemsize
             block = BLOCK_TOKENS * 2 * cache.num_kv_heads * head
             return PoolCosts(0, block, 0) if cache.window else PoolCosts(block, 0, 0)

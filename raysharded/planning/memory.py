@@ -73,7 +73,7 @@ class MemoryModel:
         last = layers.stop == self.footprint.spec.num_layers
         own = self._last_workspace if last else self._inner_workspace
         scratch, tokens = self.footprint.spec.scratch, self.plan_budget.step_tokens
-        own += scratch.per_key * context
+        own += scratch.per_stage + scratch.per_key * context
         own += scratch.per_score * min(min(tokens, MAX_SLICE) * context, max(MAX_SCORES, context))
         return own + (self.device_kind == "cuda") * _CUDA_LIBRARY_BYTES
 

@@ -51,11 +51,11 @@ def test_an_index_stays_in_its_folder(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"model_type": "t5", "architectures": ["T5EncoderModel"]}, "T5EncoderModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
         ({"quantization_config": {"quant_method": "exl2"}}, "quant_method 'exl2'"),
-        ({"model_type": "falcon", "alibi": True}, "turns on alibi"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "turns on dual_chunk_attention"),
+        ({"hidden_act": "wobble"}, "'wobble'"),
         ({"max_position_embeddings": 0}, "out of range"),
         ({"hidden_size": None}, "needs hidden_size"),
         ({"num_key_value_heads": 3}, "cannot share 3"),

@@ -10,7 +10,6 @@ from raysharded.kernels.interface import (
     Norm,
     Packing,
     PreRope,
-    RoutingKernels,
     ScoreOptions,
 )
 from raysharded.kernels.reference import TorchKernels, matmul, training
@@ -148,7 +147,7 @@ def test_linear_in_several_tiles(setup, monkeypatch):
 )
 def test_routed_linear(setup, method, counts, outputs, inputs):
     kernels, dtype = setup
-    if not isinstance(kernels, RoutingKernels):
+    if not hasattr(kernels, "routed_linear"):
         pytest.skip("these kernels take experts one by one")
     experts = [random_weight(method, 64, outputs, inputs, DEVICE) for _ in counts]
     x = torch.randn(sum(counts), inputs).to(DEVICE, dtype)

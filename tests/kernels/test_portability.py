@@ -33,6 +33,7 @@ def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
         "_attend",
         "_merge",
         "_reorder",
+        "_store_kv",
         "_expand",
     }
     assert [entry for entry in used if int(entry[1]) > CONSUMER_SHARED_MEMORY] == []

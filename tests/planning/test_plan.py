@@ -13,8 +13,10 @@ from raysharded.checkpoint.storage import Storage
 from raysharded.config import GIB, LoadOptions, ServeOptions
 from raysharded.engine.executor import assign_gpus
 from raysharded.launch import Launcher
+from raysharded.models.registry import FAMILIES
 from raysharded.planning.plan import make_plan
 from raysharded.stage.device import DeviceInfo
+from tests import support
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SHAPES = {
@@ -64,8 +66,8 @@ def test_a_plan_fits_and_a_refusal_says_what_would(seed):
             except InputError as error:
                 assert "short" in str(error)
     assert all(stage.peak_bytes <= stage.budget_bytes for stage in made.stages)
-    assert sum(counts(made)) == SHAPES[shape].layers
-    assert made.limits.pools.blocks * 16 >= made.limits.context
+    assert sum(counts(made)) == SHAPES[shape].num_layers
+    assert made.limits.pools.blocks * 16 >= min(made.limits.context, SHAPES[shape].window or own)
 
 
 def test_more_memory_never_shortens_the_context():
@@ -204,3 +206,32 @@ def test_shipped_configs_plan(path):
     options = LoadOptions.resolve(path)
     options = options.model_copy(update={"gpu_memory": options.gpu_memory or (24,)})
     assert Launcher(options).plan().limits.context == 8192
+
+
+def test_a_window_needs_a_quarter_of_the_kv_memory_or_less():
+    window = {"hf_overrides": '{"sliding_window": 4096}', "max_context": "32k"}
+    options = LoadOptions(model=CONFIGS / "shapes/mistral-7b", **window)
+    checkpoint = Checkpoint(options, "nf4")
+    made = make_plan(checkpoint.spec, checkpoint.storage, options, gpus(80))
+    [stage], one = made.stages, made.sizer.for_one_request(32768)
+    without_window = 32768 * 32 * 2 * 8 * 128 * 2
+    assert 4096 / 32768 < stage.pool_costs.of(one) / without_window <= 1 / 4
+
+
+def test_the_pools_admit_equally_many_typical_requests(tmp_path):
+    windows = {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 2}
+    config = support.llama_config(model_type="qwen2", max_position_embeddings=8192, **windows)
+    config.save_pretrained(tmp_path)
+    checkpoint = Checkpoint(options := LoadOptions(model=tmp_path, kv_memory="20MiB"), "none")
+    made = make_plan(checkpoint.spec, checkpoint.storage, options, gpus(8))
+    full, window, _ = made.limits.pools
+    assert full / 256 == pytest.approx(window / 34, rel=0.01)
+    assert made.typical_requests == full // 256 > 10
+    assert 0.99 < made.stages[0].kv_bytes / (20 * 2**20) <= 1
+
+
+def test_the_planner_the_engine_and_the_stage_name_no_family():
+    names = {*FAMILIES, "gemma", "qwen", "gpt", "deepseek", "mamba", "model_type"}
+    for package in ("planning", "engine", "stage"):
+        for path in CONFIGS.parent.glob(f"raysharded/{package}/*.py"):
+            assert not [name for name in names if name in path.read_text().lower()], path

@@ -157,7 +157,7 @@ def test_a_failed_run_leaves_a_model_that_works_and_a_closed_model_ends_a_run(
         )
 
         def spoil(_):
-            last._trainer._decoder = None
+            last._trainer._model = None
 
         with pytest.raises(StageError, match=r"Stage 1 failed.*checkpoint-1 is intact"):
             model.finetune(ROWS, tmp_path / "b", on_step=spoil, save_steps=1, **RUN)

@@ -188,6 +188,8 @@ def _store_kv(
     await_predecessor()
     token, head, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     slot = tl.load(slots + token)
+    if slot < 0:  # Padding.
+        return
     if head < KV_HEADS:
         x = tl.load(keys + token * key_token + head * key_head + lane, lane < SIZE, 0.0)
     else:
@@ -196,9 +198,9 @@ def _store_kv(
     wide, place = x.to(tl.float32), head.to(tl.int64) * pool_slots + slot
     if scales is not None:
         scale = tl.max(tl.abs(wide)) / 127 + 1e-30
-        tl.store(scales + place, scale, slot >= 0)
+        tl.store(scales + place, scale)
         wide = tl.floor(wide / scale + 0.5)
-    tl.store(cache + place * SIZE + lane, wide, (lane < SIZE) & (slot >= 0))
+    tl.store(cache + place * SIZE + lane, wide, lane < SIZE)
 
 
 def store_kv(keys: Tensor, values: Tensor, cache: Cache, slots: Tensor) -> None:

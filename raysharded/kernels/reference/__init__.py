@@ -56,7 +56,8 @@ class TorchKernels:
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
         if norm.bias is None:
-            return rms_norm(total, norm.weight.shape, norm.weight, norm.eps), total
+            wide = total.to(norm.weight.dtype)  # The weight may be float32.
+            return rms_norm(wide, norm.weight.shape, norm.weight, norm.eps).to(x.dtype), total
         return layer_norm(total, norm.weight.shape, *norm), total
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:

@@ -1,0 +1,180 @@
+"""transformers' conversions from a checkpoint's tensors to its model's, as views of the files.
+
+transformers would read whole tensors and convert them in memory. Here a conversion only renames,
+slices or joins table entries, so that stages still load a few rows at a time.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from transformers.core_model_loading import (
+    WeightConverter,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from raysharded.checkpoint.containers import Entry
+from raysharded.checkpoint.tensors import FLOATS, TensorFiles
+from raysharded.errors import InputError
+from raysharded.layers.weights import LinearSpec
+from raysharded.models.spec import ModelSpec
+from raysharded.models.transformers.model import TransformersModel
+
+# What a packed linear stores beside or in place of `weight`.
+_PACKED = re.compile(r"\.(qweight|qzeros|scales|zeros|g_idx|SCB|weight_\w+|weight\..+)$")
+_VIEWS = {"Chunk", "Split", "Transpose", "Concatenate", "MergeModulelist"}
+
+
+def _operations(converter: Any) -> list[str]:
+    return [type(operation).__name__ for operation in converter.operations]
+
+
+def _declared_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """By transformers' names, and as its model holds them."""
+    shapes = {tensor.name: tensor.shape for tensor in spec.tensors()}
+    for linear in spec.linears():
+        step = -1 if linear.transposed else 1
+        if linear.num_experts:
+            shapes[linear.stacked_name] = (
+                linear.num_experts,
+                *(linear.outputs, linear.inputs)[::step],
+            )
+        else:
+            for name, outputs in zip(linear.names, linear.parts, strict=True):
+                shapes[f"{name}.weight"] = (outputs, linear.inputs)[::step]
+    return shapes
+
+
+def refuse_other_conversions(spec: ModelSpec, path: str) -> None:
+    """From the config alone, so before any download."""
+    assert isinstance(spec.model, TransformersModel)
+    structure, names = spec.model.structure, _declared_shapes(spec)
+    for converter in structure.stored_names.conversions:
+        if isinstance(converter, WeightConverter) and (
+            others := {*_operations(converter)} - _VIEWS
+        ):
+            reverse = converter.reverse_transform()
+            if name := next((name for name in names if reverse.rename_source_key(name)[1]), None):
+                raise InputError(
+                    f"{path} has the unsupported architecture (model_type "
+                    f"{structure.config['model_type']!r}): its checkpoints store {name} in a "
+                    f"layout that needs transformers' {min(others)} conversion."
+                )
+
+
+def convert_entries(files: TensorFiles, spec: ModelSpec) -> TensorFiles:
+    """With the model's names. Tensors of parts that text does not use are left out."""
+    return _Conversion(files, spec).result
+
+
+class _Conversion:
+    def __init__(self, files: TensorFiles, spec: ModelSpec) -> None:
+        assert isinstance(spec.model, TransformersModel)
+        self._files, self._names = files, spec.model.structure.stored_names
+        self._shapes, self._known = _declared_shapes(spec), dict.fromkeys(self._names.tensors, True)
+        conversions = self._names.conversions
+        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        self._renamings = [each for each in conversions if not isinstance(each, WeightConverter)]
+        self._rename = cache(self._renamed)
+        self.result = replace(files, entries={}, joined={})
+
+        stacks = {linear.stacked_name: linear for linear in spec.linears() if linear.num_experts}
+        wanted = {*self._shapes, *spec.model.aliases().values()}
+        ignored = re.compile(self._names.ignored)
+        pending: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        for key in sorted(files.entries, key=dot_natural_key):
+            (name, pattern), suffix = self._rename(key), ""
+            if name not in self._known and (packed := _PACKED.search(key)):
+                as_weight = self._rename(f"{key[: packed.start()]}.weight")
+                if as_weight[0] in self._known:
+                    (name, pattern), suffix = as_weight, packed[0]
+            if name not in wanted:
+                if name not in self._known and not (ignored.search(name) or ignored.search(key)):
+                    self.result.entries[name] = files.entries[key]  # The survey judges it.
+            elif pattern is None:
+                own = name.removesuffix(".weight") + suffix if suffix else name
+                self.result.entries[own] = files.entries[key]
+            elif name in stacks and "*" in pattern:
+                self._add_expert(stacks[name], key, pattern, suffix)
+            elif suffix:
+                raise self._refusal(key)
+            else:
+                pending[name].append((pattern, key))
+        for name, sources in pending.items():
+            self._convert(name, sources)
+
+    def _renamed(self, key: str) -> tuple[str, str | None]:
+        """With the pattern of the converter that takes it, if one does."""
+        prefix = self._names.base_prefix
+        name, pattern = rename_source_key(
+            key, self._renamings, self._converters, prefix, self._known
+        )
+        return (key, None) if name not in self._known and key in self._known else (name, pattern)
+
+    def _converter(self, pattern: str) -> Any:
+        return next(each for each in reversed(self._converters) if pattern in each.source_patterns)
+
+    def _add_expert(self, stack: LinearSpec, key: str, pattern: str, suffix: str) -> None:
+        converter, entry = self._converter(pattern), self._files.entries[key]
+        is_plain = _operations(converter) in (
+            ["MergeModulelist"],
+            ["MergeModulelist", "Concatenate"],
+        )
+        if not is_plain or len(converter.source_patterns) != len(stack.names):
+            raise self._refusal(key)
+        expert = int(re.findall(r"\.(\d+)\.", key)[-1])
+        name = stack.names[converter.source_patterns.index(pattern)].format(expert)
+        if stack.transposed and not suffix and entry.dtype in FLOATS:
+            entry = entry.transposed(0, -1)
+        self.result.entries[name + (suffix or ".weight")] = entry
+
+    def _convert(self, name: str, sources: list[tuple[str, str]]) -> None:
+        converter, key = self._converter(sources[0][0]), sources[0][1]
+        sources.sort(key=lambda source: converter.source_patterns.index(source[0]))
+        entries = [self._files.entries[each] for _, each in sources]
+        match _operations(converter), converter.operations[0]:
+            case ["Transpose"], step:
+                is_done = step.check_dims and entries[0].shape == self._shapes[name]
+                own = entries[0] if is_done else entries[0].transposed(step.dim0, step.dim1)
+                self.result.entries[name] = own
+            case ["Chunk" | "Split"], step:
+                self._split(name, converter.target_patterns, entries[0], step.dim, key)
+            case ["Concatenate"], step:
+                self._join(name, entries, step.dim % len(entries[0].shape), key)
+            case ["MergeModulelist"], step if step.dim == 0:
+                rows = [replace(e, shape=(1, *e.shape), strides=(0, *e.strides)) for e in entries]
+                self._join(name, rows, 0, key)
+            case _:
+                raise self._refusal(key)
+
+    def _split(self, first: str, targets: list[str], entry: Entry, dim: int, key: str) -> None:
+        names = [first.replace(targets[0], target) for target in targets]
+        if not all(name in self._shapes for name in names):
+            raise self._refusal(key)
+        sizes, whole = [self._shapes[name][dim] for name in names], entry.transposed(0, dim)
+        if sum(sizes) != whole.shape[0]:
+            raise self._files.misfit(key, f"{sum(sizes)} along dimension {dim}")
+        start = 0
+        for name, size in zip(names, sizes, strict=True):
+            self.result.entries[name] = whole.slice(start, start := start + size).transposed(0, dim)
+
+    def _join(self, name: str, pieces: list[Entry], dim: int, key: str) -> None:
+        first = pieces[0].shape
+        if any(
+            (*p.shape[:dim], *p.shape[dim + 1 :]) != (*first[:dim], *first[dim + 1 :])
+            for p in pieces
+        ):
+            raise self._files.misfit(key, "pieces of one shape")
+        shape = (*first[:dim], sum(piece.shape[dim] for piece in pieces), *first[dim + 1 :])
+        self.result.entries[name] = replace(pieces[0], shape=shape)
+        self.result.joined[name] = (dim, tuple(pieces))
+
+    def _refusal(self, key: str) -> InputError:
+        return InputError(
+            f"{self._files.path(key)} stores {key} in a layout that is not supported."
+        )
