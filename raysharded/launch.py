@@ -211,7 +211,7 @@ class Launcher:
         return executor, plan
 
     def _working_stages(self, workers: WorkerPool) -> Executor:
-        """A GPU that nobody asked for may be too full to start on. The fleet then does without."""
+        """A GPU that nobody asked for may be too full to start on. It is then left out."""
         failures: list[StageError] = []
         while True:
             try:

@@ -1,4 +1,4 @@
-"""What guessing tokens gains where the answer copies the prompt, and costs where it cannot."""
+"""What speculative decoding gains where the answer copies the prompt, and costs elsewhere."""
 
 from __future__ import annotations
 

@@ -314,7 +314,7 @@ class RayExecutor(Executor):
             result.set_exception(self.down)  # Whatever fails now is no request's fault.
         elif error:
             result.set_exception(self._loss(getattr(error, "cause", None) or error, stage))
-        elif isinstance(answer, PipelineDownError):  # It names its post.
+        elif isinstance(answer, PipelineDownError):  # It names its pp_rank.
             stage = [handle.pp_rank for handle in self._handles].index(answer.stage or 0)
             result.set_exception(PipelineDownError(str(answer), stage))
         elif isinstance(answer, RayShardedError):

@@ -309,14 +309,14 @@ class Engine:
     ) -> None:
         for stage, stats in enumerate(result.stats):
             self.loads[stage].record(stats)
-        for index, (draw, token) in enumerate(zip(step.sampling, result.tokens, strict=True)):
-            span = spans[draw.sequence]
-            premise = span.draft_tokens[: len(span.draft_tokens) - draw.back]
+        for index, (metadata, token) in enumerate(zip(step.sampling, result.tokens, strict=True)):
+            span = spans[metadata.sequence]
+            premise = span.draft_tokens[: len(span.draft_tokens) - metadata.back]
             if not premise or span.sequence.tokens[span.start + 1 :] == list(premise):
                 self.generated_tokens += span.current
                 self.accepted_draft_tokens += bool(premise)
                 self._take_token(span, token, result.logprobs.get(index))
-            if span.draft_tokens and not draw.back:
+            if span.draft_tokens and not metadata.back:
                 self.draft_tokens += len(span.draft_tokens)
                 self.scheduler.settle_drafts(span)
         for sequence, logits in zip(step.logits_for, result.logits, strict=True):

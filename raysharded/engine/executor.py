@@ -54,7 +54,7 @@ class Executor(ABC):
     """Every stage runs steps in the order in which they were submitted. That lets a prompt's
     chunks follow each other closely, and a KV block be reused while a step still reads it.
 
-    A pipeline never changes its stages. Once it is down, its fleet makes another.
+    An executor never changes its stages. Once it is down, its worker pool makes another.
     """
 
     worker_infos: list[WorkerInfo]
@@ -66,7 +66,7 @@ class Executor(ABC):
         self.down = self.down or cause
 
     def reject(self, stages: list[int], reason: str) -> None:
-        """The fleet should do without their devices for a while."""
+        """The worker pool should do without their devices for a while."""
         self.abandon(PipelineDownError(reason))
 
     def check(self) -> None:

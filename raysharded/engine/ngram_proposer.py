@@ -1,4 +1,4 @@
-"""Guess a request's next tokens from what followed its last few earlier in its context."""
+"""Propose draft tokens: those that followed a request's last n-gram earlier in its context."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _LONGEST_REST = 48
 
 
 class NgramProposer:
-    """Guesses grow longer while they are right, and rarer while they are wrong."""
+    """Drafts grow longer while they are accepted, and rarer while they are rejected."""
 
     def __init__(self, most: int) -> None:
         self._most, self._length = most, _FIRST_LENGTH

@@ -46,7 +46,7 @@ class Supervisor:
         self._thread.start()
 
     def join(self) -> None:
-        """Once the engine and the fleet are closed."""
+        """Once the engine and the worker pool are closed."""
         self._engine.paused.set()
         self._thread.join()
 
@@ -99,7 +99,7 @@ class Supervisor:
                 self._hand_over(executor := self._workers.assemble())
                 return None
             except RayShardedError as error:
-                # The fleet avoids a stage that failed, so only then can another attempt differ.
+                # Failed stages are avoided, so only after one can another attempt differ.
                 if not (isinstance(error, PipelineDownError) or (executor and executor.down)):
                     return error
                 if not self._engine.failure:

@@ -101,12 +101,12 @@ class _EngineCollector(Collector):
             yield GaugeMetricFamily(f"raysharded_{name}", meaning, value)
         for name, meaning, value in (
             ("prompt_tokens", "Of answers that have begun", scheduler.prompt_tokens),
-            ("generated_tokens", "Drawn, whether read or not", engine.generated_tokens),
+            ("generated_tokens", "Sampled, whether read or not", engine.generated_tokens),
             ("prefix_cache_hit_tokens", "Prompt tokens not computed", scheduler.cached_tokens),
             ("guessed_tokens", "With --speculate", engine.draft_tokens),
             (
                 "guessed_tokens_accepted",
-                "Guesses that the model drew too",
+                "Draft tokens that were accepted",
                 engine.accepted_draft_tokens,
             ),
             ("preemptions", "Answers that gave up their blocks", scheduler.preemptions),

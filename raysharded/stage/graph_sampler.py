@@ -1,4 +1,4 @@
-"""Sampling as the last node of a CUDA graph, for draws that need only their own settings."""
+"""Sampling as the last node of a CUDA graph, for requests that need only their own settings."""
 
 from __future__ import annotations
 
@@ -30,17 +30,17 @@ class GraphSampler:
             self._rows = rows
 
     def launch(self, logits: Tensor, positions: Tensor) -> None:
-        kernel.draw(logits, self._settings, positions, self._tokens, NOT_FINITE)
+        kernel.sample(logits, self._settings, positions, self._tokens, NOT_FINITE)
 
     def collect(self, logits: Tensor, sampling: list[SamplingMetadata]) -> ModelOutput:
-        """The draws that ask for more are made again by the ordinary sampler."""
+        """Requests that ask for more are sampled again by the ordinary sampler."""
         by_row = self._tokens.tolist()
-        result = ModelOutput([by_row[draw.sequence] for draw in sampling], {})
-        if again := [index for index, draw in enumerate(sampling) if _asks_for_more(draw)]:
+        result = ModelOutput([by_row[metadata.sequence] for metadata in sampling], {})
+        if again := [index for index, metadata in enumerate(sampling) if _asks_for_more(metadata)]:
             own = [sampling[index] for index in again]
             whole = len(own) == len(logits)
             tokens, logprobs = sampler.sample(
-                logits if whole else logits[[draw.sequence for draw in own]], own
+                logits if whole else logits[[metadata.sequence for metadata in own]], own
             )
             result.logprobs = {again[row]: entry for row, entry in logprobs.items()}
             for index, token in zip(again, tokens, strict=True):
@@ -48,8 +48,8 @@ class GraphSampler:
         return result
 
 
-def _asks_for_more(draw: SamplingMetadata) -> bool:
-    return sampler.is_reshaped(draw) or draw.logprobs is not None or draw.forced is not None
+def _asks_for_more(metadata: SamplingMetadata) -> bool:
+    return sampler.is_reshaped(metadata) or metadata.logprobs is not None or metadata.forced is not None
 
 
 def _as_tensor(rows: list[tuple[int, float, int, float, float]]) -> Tensor:

@@ -23,17 +23,17 @@ GREEDY_BELOW = 1e-5
 def sample(
     logits: Tensor, sampling: list[SamplingMetadata]
 ) -> tuple[list[int], dict[int, Logprob]]:
-    """One row of `logits` per draw."""
+    """One row of `logits` per entry of `sampling`."""
     best, tokens = logits.max(dim=-1)
-    for rows in _batches([row for row, draw in enumerate(sampling) if _is_shaped(draw)]):
+    for rows in _batches([row for row, metadata in enumerate(sampling) if _is_shaped(metadata)]):
         index = torch.tensor(rows, device=logits.device)
         tokens[index] = _choose(logits[index].float(), [sampling[row] for row in rows])
     chosen: list[int] = torch.where(best.isfinite(), tokens, NOT_FINITE).tolist()
-    for row, draw in enumerate(sampling):
-        if draw.forced is not None and chosen[row] != NOT_FINITE:
-            chosen[row] = draw.forced
+    for row, metadata in enumerate(sampling):
+        if metadata.forced is not None and chosen[row] != NOT_FINITE:
+            chosen[row] = metadata.forced
     logprobs: dict[int, Logprob] = {}
-    asking = [row for row, draw in enumerate(sampling) if draw.logprobs is not None]
+    asking = [row for row, metadata in enumerate(sampling) if metadata.logprobs is not None]
     for rows in _batches([row for row in asking if chosen[row] != NOT_FINITE]):
         counts = [sampling[row].logprobs or 0 for row in rows]
         scores = score(logits[rows], [chosen[row] for row in rows], counts)
@@ -56,27 +56,27 @@ def _batches(rows: list[int]) -> list[list[int]]:
     return [rows[start : start + ROWS_AT_ONCE] for start in range(0, len(rows), ROWS_AT_ONCE)]
 
 
-def is_reshaped(draw: SamplingMetadata) -> bool:
-    return bool(draw.penalties or draw.bias or draw.banned or draw.allowed)
+def is_reshaped(metadata: SamplingMetadata) -> bool:
+    return bool(metadata.penalties or metadata.bias or metadata.banned or metadata.allowed)
 
 
-def _is_shaped(draw: SamplingMetadata) -> bool:
-    return is_reshaped(draw) or draw.temperature >= GREEDY_BELOW
+def _is_shaped(metadata: SamplingMetadata) -> bool:
+    return is_reshaped(metadata) or metadata.temperature >= GREEDY_BELOW
 
 
 def _choose(logits: Tensor, sampling: list[SamplingMetadata]) -> Tensor:
-    for row, draw in zip(logits, sampling, strict=True):
-        if draw.penalties:
-            _penalize(row, draw.penalties)
-        if draw.bias:
-            row[list(draw.bias)] += row.new_tensor(list(draw.bias.values()))
-        if draw.banned:
-            row[list(draw.banned)] = -torch.inf
-        if draw.allowed:
-            bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), bitorder="little")
+    for row, metadata in zip(logits, sampling, strict=True):
+        if metadata.penalties:
+            _penalize(row, metadata.penalties)
+        if metadata.bias:
+            row[list(metadata.bias)] += row.new_tensor(list(metadata.bias.values()))
+        if metadata.banned:
+            row[list(metadata.banned)] = -torch.inf
+        if metadata.allowed:
+            bits = np.unpackbits(np.frombuffer(metadata.allowed, np.uint8), bitorder="little")
             row.masked_fill_(torch.from_numpy(bits[: len(row)] == 0).to(row.device), -torch.inf)
     greedy = logits.argmax(dim=-1)
-    if all(draw.temperature < GREEDY_BELOW for draw in sampling):
+    if all(metadata.temperature < GREEDY_BELOW for metadata in sampling):
         return greedy
 
     size = logits.shape[1]

@@ -1,4 +1,4 @@
-"""Draw a token from each row of 16-bit logits, as `stage/sampler.py` does, in one launch."""
+"""Sample a token from each row of 16-bit logits, as `stage/sampler.py` does, in one launch."""
 
 import numpy as np
 import triton
@@ -118,7 +118,7 @@ def _draw(
     tl.store(tokens + row, tl.where(finite, winner, NOT_FINITE))
 
 
-def draw(
+def sample(
     logits: Tensor, settings: Tensor, positions: Tensor, tokens: Tensor, not_finite: int
 ) -> None:
     """Into `tokens`. `settings` has the bytes of `SETTINGS`, and `positions` are those of the
