@@ -26,7 +26,7 @@ class Transformers:
         self.kv_token_bytes = sum(
             2 * cache.num_kv_heads * cache.head_dim * dtype.itemsize for cache in spec.paged_caches
         )
-        read = [*_layers(self._model).parameters(), self._model.get_output_embeddings().weight]
+        read = [*_layers(self._model).parameters(), self._model.get_submodule(spec.lm_head).weight]
         states = [state for weight in read if (state := getattr(weight, "quant_state", None))]
         routed = min(map(routed_share, spec.linears()))
         tensors = (*read, *(state.absmax for state in states))

@@ -63,6 +63,15 @@ class Entry:
         shape, strides = (tuple(each[i] for i in order) for each in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
+    def row(self, index: int) -> Entry:
+        """Without the first dimension."""
+        one = self.slice(index, index + 1)
+        return replace(one, shape=one.shape[1:], strides=one.strides[1:])
+
+    def stored(self) -> list[Entry]:
+        """Where its values lie."""
+        return [self]
+
     @property
     def span(self) -> int:
         """Elements from its first to its last."""
@@ -73,6 +82,45 @@ class Entry:
     def extent(self) -> range:
         """Its bytes in the file."""
         return range(self.offset, self.offset + self.span * self.dtype.itemsize)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joined(Entry):
+    """A tensor that is stored in pieces, which may be in several files."""
+
+    dim: int
+    pieces: tuple[Entry, ...]
+
+    @classmethod
+    def of(cls, pieces: list[Entry], dim: int) -> Entry:
+        first = pieces[0]
+        if len(pieces) == 1:
+            return first
+        shape = (*first.shape[:dim], sum(p.shape[dim] for p in pieces), *first.shape[dim + 1 :])
+        return cls(first.file, first.dtype, shape, (), 0, dim=dim, pieces=tuple(pieces))
+
+    def slice(self, start: int, stop: int) -> Entry:
+        if self.dim:
+            return Joined.of([piece.slice(start, stop) for piece in self.pieces], self.dim)
+        parts, first = [], 0
+        for piece in self.pieces:
+            if start < first + piece.shape[0] and first < stop:
+                parts.append(piece.slice(max(start - first, 0), stop - first))
+            first += piece.shape[0]
+        return Joined.of(parts, 0)
+
+    def transposed(self, first: int, second: int) -> Entry:
+        first, second = first % len(self.shape), second % len(self.shape)
+        dim = {first: second, second: first}.get(self.dim, self.dim)
+        return Joined.of([piece.transposed(first, second) for piece in self.pieces], dim)
+
+    def row(self, index: int) -> Entry:
+        if self.dim:
+            return Joined.of([piece.row(index) for piece in self.pieces], self.dim - 1)
+        return self.slice(index, index + 1).row(0)
+
+    def stored(self) -> list[Entry]:
+        return list(self.pieces)
 
 
 def read_entries(path: Path) -> dict[str, Entry]:

@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from raysharded.checkpoint.containers import Entry
+from raysharded.checkpoint.containers import Entry, Joined
 from raysharded.checkpoint.tensors import FLOATS, TensorFiles
 from raysharded.errors import InputError
 from raysharded.layers.weights import LinearSpec
@@ -81,7 +81,7 @@ class _Conversion:
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
         self._renamings = [each for each in conversions if not isinstance(each, WeightConverter)]
         self._rename = cache(self._renamed)
-        self.result = replace(files, entries={}, joined={})
+        self.result = replace(files, entries={})
 
         stacks = {linear.stacked_name: linear for linear in spec.linears() if linear.num_experts}
         wanted = {*self._shapes, *spec.model.aliases().values()}
@@ -170,9 +170,7 @@ class _Conversion:
             for p in pieces
         ):
             raise self._files.misfit(key, "pieces of one shape")
-        shape = (*first[:dim], sum(piece.shape[dim] for piece in pieces), *first[dim + 1 :])
-        self.result.entries[name] = replace(pieces[0], shape=shape)
-        self.result.joined[name] = (dim, tuple(pieces))
+        self.result.entries[name] = Joined.of(pieces, dim)
 
     def _refusal(self, key: str) -> InputError:
         return InputError(

@@ -31,8 +31,9 @@ class Survey(NamedTuple):
 
 
 def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
+    files = _as_declared(spec, files)
     refuse_foreign_tensors(files)
-    spec, files = _as_declared(spec, files)
+    spec = _tie(spec, files) if spec.tied else spec
     known = set()
     for tensor in spec.tensors():
         if tensor.name in files or not tensor.optional:
@@ -62,7 +63,7 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
     return Survey(spec, replace(files, prefetched={}), formats)
 
 
-def _as_declared(spec: ModelSpec, files: TensorFiles) -> tuple[ModelSpec, TensorFiles]:
+def _as_declared(spec: ModelSpec, files: TensorFiles) -> TensorFiles:
     """Rename and slice the stored tensors. No value is moved."""
     if isinstance(spec.model, Decoder):
         files = replace(files, entries=dict(files.entries))
@@ -84,7 +85,7 @@ def _as_declared(spec: ModelSpec, files: TensorFiles) -> tuple[ModelSpec, Tensor
                 # A packed weight may have this name too, but never as floats.
                 if name in entries and entries[name].dtype in FLOATS:
                     entries[name] = entries[name].transposed(0, -1)
-    return _tie(spec, files) if spec.tied else spec, files
+    return files
 
 
 def _split_experts(linear: LinearSpec, entries: dict[str, Entry]) -> None:
@@ -96,8 +97,7 @@ def _split_experts(linear: LinearSpec, entries: dict[str, Entry]) -> None:
         return
     del entries[linear.stacked_name]
     for expert in range(linear.num_experts):
-        one, start = stacked.slice(expert, expert + 1), 0
-        one = replace(one, shape=one.shape[1:], strides=one.strides[1:])
+        one, start = stacked.row(expert), 0
         for name, rows in zip(linear.names, linear.parts, strict=True):
             entries[f"{name.format(expert)}.weight"] = one.slice(start, start := start + rows)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from raysharded.checkpoint.containers import (
     Entry,
+    Joined,
     entries_from_header,
     header_size,
     read_entries,
@@ -36,9 +37,6 @@ class TensorFiles:
     """Of each file, in bytes."""
     in_parts: bool = False
     """Whether files that are not in the cache are read where they are, on the hub."""
-    joined: dict[str, tuple[int, tuple[Entry, ...]]] = field(default_factory=dict, repr=False)
-    """For a tensor that is stored in pieces: the dimension along which they join, and the pieces.
-    Its own entry has only the right shape and dtype."""
     prefetched: dict[tuple[str, range], bytes] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -69,8 +67,7 @@ class TensorFiles:
             for name in self.entries
             if name in tensors or (_linear_of(name) in linears and not name.endswith(".bias"))
         )
-        pieces = (self.joined.get(name, (0, [self.entries[name]]))[1] for name in names)
-        return self._fetch({piece.file for own in pieces for piece in own})
+        return self._fetch({piece.file for name in names for piece in self.entries[name].stored()})
 
     def fetch_all(self) -> TensorFiles:
         return self._fetch(self.sizes) if self.in_parts else self
@@ -82,7 +79,8 @@ class TensorFiles:
     def prefetch(self, names: Iterable[str]) -> TensorFiles:
         """A copy that holds those of the tensors that are on the hub, asked for side by side."""
         remote = set(filter(self._is_remote, self.sizes))
-        spans = [(e.file, e.extent) for name in names if (e := self.entries[name]).file in remote]
+        stored = (piece for name in names for piece in self.entries[name].stored())
+        spans = [(entry.file, entry.extent) for entry in stored if entry.file in remote]
         return replace(self, prefetched=read_spans(self.source, spans))
 
     def _is_remote(self, file: str) -> bool:
@@ -95,25 +93,15 @@ class TensorFiles:
         return self.source.folder / self.entries[name].file
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
-        if name not in self.joined:
-            return self._read(self.entries[name], rows)
-        dim, pieces = self.joined[name]
-        if dim or rows is None:
-            return torch.cat([self._read(piece, rows) for piece in pieces], dim)
-        parts, first = [], 0
-        for piece in pieces:
-            if rows.start < first + piece.shape[0] and first < rows.stop:
-                parts.append(
-                    self._read(piece, slice(max(rows.start - first, 0), rows.stop - first))
-                )
-            first += piece.shape[0]
-        return torch.cat(parts)
+        entry = self.entries[name]
+        return self._read(entry if rows is None else entry.slice(rows.start, rows.stop))
 
-    def _read(self, entry: Entry, rows: slice | None) -> Tensor:
-        part = entry if rows is None else entry.slice(rows.start, rows.stop)
-        if self._is_remote(entry.file) and (content := self._remote_bytes(part)) is not None:
-            return tensor_from_bytes(part, content)
-        return read_tensor(self.source.fetch(entry.file), part)
+    def _read(self, entry: Entry) -> Tensor:
+        if isinstance(entry, Joined):
+            return torch.cat([*map(self._read, entry.pieces)], entry.dim)
+        if self._is_remote(entry.file) and (content := self._remote_bytes(entry)) is not None:
+            return tensor_from_bytes(entry, content)
+        return read_tensor(self.source.fetch(entry.file), entry)
 
     def _remote_bytes(self, entry: Entry) -> bytes | None:
         if not entry.extent:

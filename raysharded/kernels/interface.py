@@ -166,6 +166,10 @@ class Kernels(Protocol):
         and keys.
         """
 
+    def rotate_heads(self, queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Both, rotated and side by side, as [tokens, heads + KV heads, head size]. The angles
+        are [tokens, head size], as transformers has them."""
+
     def store_kv(self, keys: Tensor, values: Tensor, cache: Cache, slots: Tensor) -> None:
         """Write [tokens, KV heads, head size] to a cache without `PreRope`."""
 

@@ -49,7 +49,11 @@ class GraphSampler:
 
 
 def _asks_for_more(metadata: SamplingMetadata) -> bool:
-    return sampler.is_reshaped(metadata) or metadata.logprobs is not None or metadata.forced is not None
+    return (
+        sampler.is_reshaped(metadata)
+        or metadata.logprobs is not None
+        or metadata.forced is not None
+    )
 
 
 def _as_tensor(rows: list[tuple[int, float, int, float, float]]) -> Tensor:

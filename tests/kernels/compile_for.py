@@ -52,6 +52,7 @@ for size in (128, 256, 512):
 options = ScoreOptions(1.0, 30.0, torch.zeros(8, dtype=dtype))
 queries, dense, batch, _ = paged_case([(9, 1), (0, 9)], 8, 2, 64, dtype, cpu)
 kernels.attention(queries, dense, batch, 128, options)
+kernels.rotate_heads(queries, queries, queries[:, 0], queries[:, 1])
 kernels.store_kv(queries[:, :2], queries[:, 2:4], dense, batch.slot_mapping)
 queries, dense, batch, _ = paged_case([(0, 9)], 8, 2, 128, dtype, cpu)
 pre_rope = PreRope(torch.zeros(2, 128), torch.ones(128), dense[0, 0].half())

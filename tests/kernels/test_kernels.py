@@ -191,6 +191,16 @@ def test_score_options(setup, kind):
         assert relative_error(actual, expected) < TOLERANCE[dtype]
 
 
+def test_rotate_heads(setup):
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    kernels, dtype = setup
+    q, k, angles = (torch.randn(5, heads, 24).to(DEVICE, dtype) for heads in (6, 2, 2))
+    expected = apply_rotary_pos_emb(q.double(), k.double(), *angles.double().unbind(1))
+    actual = kernels.rotate_heads(q, k, *angles.unbind(1))
+    assert relative_error(actual, torch.cat(expected, 1)) < TOLERANCE[dtype]
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_store_kv(setup, int8):
     kernels, dtype = setup

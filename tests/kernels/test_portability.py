@@ -33,6 +33,7 @@ def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
         "_attend",
         "_merge",
         "_reorder",
+        "_rotate_heads",
         "_store_kv",
         "_expand",
     }

@@ -1,6 +1,7 @@
 """What works on top of transformers' layers: packed weights, adapters, training, recovery."""
 
 import copy
+from collections import Counter
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 
 from raysharded import Sampling
 from raysharded.config import LoadOptions, TrainOptions
+from raysharded.kernels.reference import TorchKernels
 from raysharded.launch import Launcher
 from raysharded.planning.plan import make_plan
 from raysharded.planning.training import Needs, plan_training
@@ -151,6 +153,19 @@ def test_the_log_says_what_is_off_and_why(saved, logged):
         [line] = [line for line in logged.messages if "transformers' layers" in line]
     assert "other state than keys and values" in line
     assert "off: prefix caching, CUDA graphs, speculative decoding" in line
+
+
+def test_norms_rotations_and_matmuls_are_fused(tiny, monkeypatch):
+    calls = Counter()
+    for name in ("add_norm", "rotate_heads", "dense_linear"):
+        kernel = getattr(TorchKernels, name)
+        monkeypatch.setattr(
+            TorchKernels, name, lambda *args, n=name, f=kernel: calls.update([n]) or f(*args)
+        )
+    with load_in_process(tiny, model_impl="transformers", kernels="torch") as model:
+        calls.clear()
+        model.logits([5, 6, 7])
+    assert calls == {"add_norm": 2 * 5 + 1, "rotate_heads": 5, "dense_linear": 4 * 5 + 1}
 
 
 def test_no_cut_parts_layers_that_share_keys(saved):

@@ -27,6 +27,7 @@ class TritonKernels:
     add_norm = staticmethod(elementwise.add_norm)
     gated_silu = staticmethod(elementwise.gated_silu)
     rotate_and_store = staticmethod(elementwise.rotate_and_store)
+    rotate_heads = staticmethod(elementwise.rotate_heads)
     store_kv = staticmethod(elementwise.store_kv)
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)

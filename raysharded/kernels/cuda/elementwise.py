@@ -168,6 +168,44 @@ def rotate_and_store(
     return qkv[:, :heads]
 
 
+@triton.jit
+def _rotate_heads(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_predecessor()
+    token, head, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    if head < HEADS:
+        source = queries + (token * HEADS + head) * SIZE
+    else:
+        source = keys + (token * KV_HEADS + head - HEADS) * SIZE
+    inside = lane < SIZE
+    x = tl.load(source + lane, inside).to(tl.float32)
+    partner = tl.load(source + (lane + SIZE // 2) % SIZE, inside).to(tl.float32)
+    x *= tl.load(cos + token * SIZE + lane, inside)
+    x += tl.where(lane < SIZE // 2, -partner, partner) * tl.load(sin + token * SIZE + lane, inside)
+    tl.store(out + (token * (HEADS + KV_HEADS) + head) * SIZE + lane, x, inside)
+
+
+def rotate_heads(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    (tokens, heads, size), kv_heads = queries.shape, keys.shape[1]
+    out = queries.new_empty(tokens, heads + kv_heads, size)
+    _rotate_heads[(tokens, heads + kv_heads)](
+        *(each.contiguous() for each in (queries, keys, cos, sin)),
+        *(out, heads, kv_heads, size, triton.next_power_of_2(size)),
+        num_warps=1,
+        launch_pdl=OVERLAP,
+    )
+    return out
+
+
 @triton.jit(do_not_specialize=["pool_slots", "key_token", "key_head", "value_token", "value_head"])
 def _store_kv(
     keys: tl.tensor,

@@ -88,6 +88,11 @@ class TorchKernels:
         _store(stored, cache, slots)
         return qkv[:, :heads]
 
+    def rotate_heads(self, queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x = torch.cat((queries, keys), 1)
+        first, second = x.chunk(2, dim=-1)
+        return (x * cos[:, None]).addcmul_(torch.cat((-second, first), -1), sin[:, None])
+
     def store_kv(self, keys: Tensor, values: Tensor, cache: Cache, slots: Tensor) -> None:
         _store(torch.cat((keys, values), 1).transpose(0, 1), cache, slots.long())
 

@@ -56,6 +56,9 @@ def build(raw: dict[str, Any], attention: str, dtype: torch.dtype) -> Any:
             experts_implementation="eager",
             trust_remote_code=False,
         )
+    for module in model.modules():
+        # It would look for padding among the token ids, which makes the host wait for the GPU.
+        vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
     for parameter in model.parameters():
         parameter._is_hf_initialized = True
     for name, buffer in model.named_buffers(remove_duplicate=False):

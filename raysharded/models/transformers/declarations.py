@@ -54,6 +54,8 @@ def find_structure(raw: dict[str, Any], why_not_paged: str | None) -> Structure:
         runs = [tracer.run(tokens) for tokens in _TRACED_TOKENS]
         if runs[0].cache is None:
             raise UnsupportedError("it keeps its state outside transformers' Cache")
+        if any(hasattr(layer, "set_prefill_length") for layer in runs[0].cache.layers):
+            raise UnsupportedError("its cache takes the first chunk for the whole prompt")
         tracer.run(1, runs[0].cache, runs[0].tokens)  # Decoding may read other weights.
         unaided = tracer.run(runs[0].tokens, start=None)
     else:
@@ -76,9 +78,10 @@ def find_structure(raw: dict[str, Any], why_not_paged: str | None) -> Structure:
         raise UnsupportedError("its layers do not return a hidden state for each token")
 
     names = {id(module): name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), names.get(id(model.get_output_embeddings()), "")
+    embedding, head = model.get_input_embeddings(), runs[0].linears[-1].name
     declarer = _Declarer(model, tracer, runs, dtypes, head)
-    if not any(spec.names == (head,) for _, spec in declarer.linears):
+    heads = [(place, spec.outputs) for place, spec in declarer.linears if spec.names == (head,)]
+    if heads != [(Outside.LAST, runs[0].logits.shape[-1])]:
         raise UnsupportedError("its head is not a plain linear layer")
     if runs[0].logits.shape[-1] > len(embedding.weight):
         raise UnsupportedError("its head has more tokens than its embedding")
@@ -116,6 +119,8 @@ def find_structure(raw: dict[str, Any], why_not_paged: str | None) -> Structure:
 def _layer_list(model: Any) -> str:
     """The decoder's list with the most weights."""
     decoder = {id(module) for module in model.get_decoder().modules()}
+    if len(decoder) == 1:  # In some models, `decoder` is the head.
+        decoder = {id(module) for module in model.modules()}
     lists = {
         n: m for n, m in model.named_modules() if isinstance(m, nn.ModuleList) and id(m) in decoder
     }

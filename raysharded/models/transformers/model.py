@@ -25,7 +25,7 @@ from raysharded.models.interface import (
     StageModel,
     holds,
 )
-from raysharded.models.transformers import modules
+from raysharded.models.transformers import fusions, modules
 from raysharded.models.transformers.attention import (
     PAGED,
     AttentionCall,
@@ -86,6 +86,8 @@ class TransformersModel(StageModel):
             self._attention = {i: [*map(Attention, structure.attention[i])] for i in layers}
             self.replacements.extend(each for own in self._attention.values() for each in own)
             handle_attention(model, self._attend)
+            for module in (module for index in layers for module in stack[index].modules()):
+                fusions.fuse_rotation(self.runner, module)
 
         for place in Outside:
             if holds(layers, self.info.num_layers, place):
@@ -107,7 +109,7 @@ class TransformersModel(StageModel):
                 torch.float32 if in_float32.search(tensor.name) else getattr(owner, attribute).dtype
             )
             put(model, tensor.name, loader.tensor(replace(tensor, dtype=dtype)))
-            modules.fuse_rms_norm(runner, owner)
+            fusions.fuse_rms_norm(runner, owner)
         for spec in (spec for its, spec in structure.linears if its == place):
             self.replacements.append(linear := Linear(spec))
             linear.load(loader)

@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm
 
-from raysharded.kernels.interface import Norm
 from raysharded.layers.linear import Linear
 from raysharded.layers.moe import Dispatch
 from raysharded.layers.rotary import Rotary, RotarySpec
@@ -113,42 +111,3 @@ def replace_rotary(runner: LayerRunner, module: Any, spec: RotarySpec) -> None:
         return static(module, x, position_ids)
 
     module.forward = forward
-
-
-def fuse_rms_norm(runner: LayerRunner, module: Any) -> None:
-    """If the module computes an RMS norm, run it as one kernel instead of about eight."""
-    eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-    if (
-        not isinstance(eps, float)
-        or [*module.state_dict()] != ["weight"]
-        or module.weight.dim() != 1
-    ):
-        return
-    if (offset := _weight_offset(module, eps)) is None:
-        return
-    weight, original = module.weight.data, module.forward
-    norm = Norm(weight.float() + offset if offset else weight, None, eps)
-
-    def forward(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or x.dtype != weight.dtype or x.shape[-1] != len(weight):
-            return original(x, *args, **kwargs)
-        return runner.ctx.add_norm(x.reshape(-1, len(weight)).contiguous(), None, norm)[0].view(
-            x.shape
-        )
-
-    module.forward = forward
-
-
-def _weight_offset(module: Any, eps: float) -> int | None:
-    """0, or 1 for Gemma's kind. The test's values are small enough for the epsilon to matter."""
-    size, generator = len(module.weight), torch.Generator().manual_seed(0)
-    weight, x = torch.randn(size, generator=generator), torch.randn(1, 2, size, generator=generator)
-    x = (x + 1) * torch.tensor([[eps**0.5], [1]])
-    try:
-        actual = torch.func.functional_call(module, {"weight": weight}, (x,))
-        matches = (
-            actual.allclose(rms_norm(x, (size,), weight + n, eps), atol=1e-5) for n in (0, 1)
-        )
-        return next((offset for offset, same in enumerate(matches) if same), None)
-    except (TypeError, RuntimeError, AttributeError, ValueError):  # It takes other inputs.
-        return None
