@@ -96,11 +96,11 @@ def test_checkpoints_as_they_are_published(name):
         assert model.generate([prompt], greedy(16))[0].token_ids == expected["greedy"].tolist()
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "qwen3_5"])
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "qwen3_5", "deepseek_v3"])
 def test_training_gives_pefts_losses_and_peft_loads_the_result(saved, model_type, tmp_path):
     folder, oracle = saved(model_type)
     rows, run = random_rows(6), {"steps": 3, "batch_size": 3, "lr": 3e-3}
-    with load_in_process(folder, stages=2) as model:
+    with load_in_process(folder, stages=2, step_tokens=16) as model:
         model.finetune(rows, tmp_path / "start", steps=1, lr=0)
         result = model.finetune(rows, tmp_path / "end", name="new", **run)
         trained = with_adapter(copy.deepcopy(oracle), tmp_path / "start", trainable=True).eval()

@@ -47,9 +47,12 @@ class SharedMatmul:
         if index and self._kept and self._kept[0] is x:
             out = self._kept[1]
         else:
-            out = self._linear(
-                x.reshape(-1, spec.inputs).to(self._dtype).contiguous(), self._runner.ctx
-            )
+            rows, ctx = x.reshape(-1, spec.inputs).to(self._dtype).contiguous(), self._runner.ctx
+            if spec.lora != "none" and len(rows) != len(ctx.token_ids):
+                # Latent attention projects a request's whole cache. All rows have its adapter.
+                assert ctx.sequences
+                ctx = ctx.select(ctx.token_ids.new_zeros(len(rows)))
+            out = self._linear(rows, ctx)
         self._kept = (x, out) if index < len(spec.parts) - 1 else None
         if len(spec.parts) > 1:
             out = out.narrow(1, self._starts[index], spec.parts[index]).contiguous()
