@@ -12,7 +12,7 @@ import torch
 from raysharded.checkpoint.storage import Storage
 from raysharded.config import GIB, LoadOptions
 from raysharded.errors import InputError
-from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet, blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.budget import budget_levels, default_context, flags_for, useful_context
 from raysharded.planning.caches import PoolCosts, PoolSizer
@@ -244,8 +244,8 @@ class Planner:
         if self._devices[0].kind == "cpu" and self._kv_cap is None:
             # The rest of the machine needs its memory too.
             contexts, rooms = _CPU_POOL_CONTEXTS, [min(room, GIB) for room in rooms]
-        blocks = contexts * blocks_for(context)
-        most = Pools(blocks, blocks, sizer.max_running + least.states - 1)
+        states = sizer.max_running + least.states - 1
+        most = Pools(contexts * least.full, contexts * least.window, states)
         pairs = list(zip(costs, rooms, strict=True))
         return sizer.largest(
             context, least, most, lambda pools: all(c.of(pools) <= r for c, r in pairs)

@@ -210,12 +210,11 @@ def test_shipped_configs_plan(path):
 
 def test_a_window_needs_a_quarter_of_the_kv_memory_or_less():
     window = {"hf_overrides": '{"sliding_window": 4096}', "max_context": "32k"}
-    options = LoadOptions(model=CONFIGS / "shapes/mistral-7b", **window)
+    options = LoadOptions(model=CONFIGS / "shapes/mistral-7b", max_batch=1, **window)
     checkpoint = Checkpoint(options, "nf4")
     made = make_plan(checkpoint.spec, checkpoint.storage, options, gpus(80))
-    [stage], one = made.stages, made.sizer.for_one_request(32768)
     without_window = 32768 * 32 * 2 * 8 * 128 * 2
-    assert 4096 / 32768 < stage.pool_costs.of(one) / without_window <= 1 / 4
+    assert 4096 / 32768 < made.stages[0].kv_bytes / without_window <= 1 / 4
 
 
 def test_the_pools_admit_equally_many_typical_requests(tmp_path):
