@@ -126,6 +126,9 @@ class _Checker:
             if linear.num_experts:
                 self._stacks.setdefault(linear.stacked_name.rpartition(".")[0], []).append(linear)
         self._frozen = {name for x in spec.linears() if x.lora == "none" for name in x.names}
+        self._tensors = {_bare(tensor.name) for tensor in spec.tensors()}
+        in_use = {*map(_top_module, (*self._tensors, *self._shapes))}
+        self._towers = {*map(_top_module, spec.model.unused_tensors())} - in_use
         aliases = spec.model.aliases().items()
         self._names = {_bare(name): name for name in (*self._shapes, *self._stacks)} | {
             _bare(other.removesuffix(".weight")): name.removesuffix(".weight")
@@ -137,7 +140,14 @@ class _Checker:
         self._check_vocabulary()
         self._config.refuse_unsupported()
         pairs: dict[str, dict[str, str]] = {}
-        for key in self._files.entries:
+        # Targets such as q_proj match in a vision tower too, which text never passes through.
+        keys = [key for key in self._files.entries if _top_module(key) not in self._towers]
+        if self._files.entries and not keys:
+            raise InputError(
+                f"{self._files.source.name} changes only {_top_module(min(self._files.entries))}, "
+                "which has no effect on text."
+            )
+        for key in keys:
             if match := _KEY.fullmatch(key.removeprefix(_PREFIX)):
                 pairs.setdefault(match[1], {})[match[2]] = key
             else:
@@ -171,6 +181,11 @@ class _Checker:
                 module.removesuffix(".base_layer"), self._stacks[name], lora_a, lora_b
             )
             return
+        if name not in self._shapes and f"{_bare(name)}.weight" in self._tensors:
+            raise InputError(
+                f"{self._files.path(lora_a)} changes {name}, which is not supported: the model "
+                "does not use its weight as a plain linear layer."
+            )
         if name not in self._shapes:
             raise _other_model(f"{self._files.path(lora_a)} changes {name}, which this model lacks")
         if name in self._frozen:
@@ -241,6 +256,10 @@ class _Checker:
 def _bare(name: str) -> str:
     """A multimodal model's text layers have other names in its text-only class."""
     return re.sub(r"^((model|language_model)\.)+", "", name)
+
+
+def _top_module(name: str) -> str:
+    return _bare(name.removeprefix(_PREFIX)).partition(".")[0]
 
 
 def _other_model(problem: str) -> InputError:

@@ -337,7 +337,7 @@ def _refuse_unknown_overrides(
         known.update(dir(each.__class__), each.attribute_map, (f.name for f in fields(each)))
     if "quantization_config" in overrides:
         raise InputError("--hf-overrides cannot change quantization_config.")
-    if unknown := overrides.keys() - known:
+    if unknown := {*overrides, *(overrides.get("text_config") or ())} - known:
         raise InputError(
             f"--hf-overrides names {min(unknown)!r:.80}, which the model's config does not have."
         )

@@ -13,6 +13,7 @@ from raysharded.tokenization.prompts import PromptFormat
 from raysharded.tokenization.tokenizer import Tokenizer
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 _SENTENCEPIECE_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
@@ -52,6 +53,12 @@ def read_prompt_format(folder: Path) -> PromptFormat:
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (default := folder / "chat_template.jinja").is_file():
         files["default"] = default
+    # Multimodal models of transformers 4 keep theirs in a file for the processor.
+    path = folder / "chat_template.json"
+    if not stated.get("chat_template") and path.is_file():
+        stated["chat_template"] = read_json(path).get("chat_template")
+    else:
+        path = folder / "tokenizer_config.json"
     match stated.get("chat_template") or {}:
         case str(source):
             sources = {"default": source}
@@ -60,7 +67,7 @@ def read_prompt_format(folder: Path) -> PromptFormat:
         case other:
             sources = other
     if not isinstance(sources, dict) or {type(x) for x in (*sources, *sources.values())} - {str}:
-        raise InputError(f"The chat_template in {folder / 'tokenizer_config.json'} is malformed.")
+        raise InputError(f"The chat_template in {path} is malformed.")
     sources = {} if default.is_file() else sources
     sources |= {name: read_text(str(path)) for name, path in files.items()}
     older = folder / "special_tokens_map.json"
@@ -86,7 +93,7 @@ def _load(folder: Path, config: dict[str, Any], stated: dict[str, Any]) -> Any:
     if (path := folder / "tokenizer.json").is_file():
         # A named class would rebuild the tokenizer by its own idea, whatever the file says.
         # transformers applies the fix only to Mistral's large vocabularies from before version 5.
-        tekken = config.get("model_type") == "mistral" and b'"ByteLevel"' in path.read_bytes()
+        tekken = config.get("model_type") in _MISTRAL_TYPES and b'"ByteLevel"' in path.read_bytes()
         return TokenizersBackend.from_pretrained(folder, fix_mistral_regex=tekken)
     if (folder / "tokenizer.model").is_file():
         # The first LLaMA folders leave their special tokens empty, and say nothing of a start.

@@ -24,7 +24,9 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 _UNSTATED_CONTEXTS = (2048, 2**17)
 # The rotary parameters that hold under any scaling.
-_ROTARY_BASE = ("rope_theta", "partial_rotary_factor")
+_ROTARY_BASE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_ROTARY_KEYS = ("rope_parameters", "rope_scaling")
+_WRAPPER_KEYS = ("text_config", "model_type", "architectures")
 
 
 def modernize(raw: dict[str, Any]) -> dict[str, Any]:
@@ -71,22 +73,44 @@ def _without_code(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def override(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Lay `--hf-overrides` over a config. Nested objects are merged, so that turning on a rotary
-    scaling keeps the base, and a multimodal model's text settings may be given at the top."""
+    """Lay `--hf-overrides` over a modernized config. Nested objects are merged, and a multimodal
+    model's text settings may be given at the top."""
     merged = dict(raw)
     for name, value in overrides.items():
-        text = merged.get("text_config")
-        if isinstance(text, dict) and name not in merged and name != "text_config":
-            merged["text_config"] = override(text, {name: value})
-        elif name == "rope_parameters" and isinstance(value, dict) and not _by_layer(value):
-            merged["rope_scaling"] = _merge_rotary(merged.get("rope_scaling") or {}, value)
-        elif name == "rope_theta" and "rope_theta" in (merged.get("rope_parameters") or {}):
-            merged["rope_parameters"] = merged["rope_parameters"] | {name: value}
+        if isinstance(text := merged.get("text_config"), dict) and name not in _WRAPPER_KEYS:
+            # Some configs state a text setting in both places.
+            if name in text or name not in merged or name in _ROTARY_KEYS:
+                merged["text_config"] = override(text, {name: value})
+            if name not in merged or name in _ROTARY_KEYS:
+                continue
+        if name in _ROTARY_KEYS and isinstance(value, dict | None):
+            key = "rope_parameters" if merged.get("rope_parameters") else "rope_scaling"
+            merged[key] = _override_rotary(merged.get(key) or {}, value)
+        elif name == "rope_theta" and merged.get("rope_parameters"):
+            merged["rope_parameters"] = _override_rotary(merged["rope_parameters"], {name: value})
         elif isinstance(value, dict) and isinstance(merged.get(name), dict):
             merged[name] = override(merged[name], value)
         else:
             merged[name] = value
     return merged
+
+
+def _override_rotary(parameters: dict[str, Any], new: dict[str, Any] | None) -> dict[str, Any]:
+    """Turning a scaling on or off keeps the base."""
+    if new and _by_layer(new):
+        if not _by_layer(parameters) or new.keys() - parameters.keys():
+            raise ValueError(f"the config has no rotary parameters for each of {', '.join(new)}")
+        return parameters | {kind: _override_rotary(parameters[kind], new[kind]) for kind in new}
+    if _by_layer(parameters):
+        kinds = ", ".join(parameters)
+        raise ValueError(f"rope_parameters must be given by kind of layer: {kinds}")
+    if new is None or (not _scaling_kind(new) and "default" in new.values()):
+        parameters = _rotary_base(parameters)
+    return _merge_rotary(parameters, new or {})
+
+
+def _rotary_base(parameters: dict[str, Any]) -> dict[str, Any]:
+    return {name: parameters[name] for name in _ROTARY_BASE if name in parameters}
 
 
 def _by_layer(parameters: dict[str, Any]) -> bool:
@@ -97,7 +121,7 @@ def _merge_rotary(parameters: dict[str, Any], scaling: dict[str, Any]) -> dict[s
     """transformers lets `rope_scaling` replace all of `rope_parameters`, the base included."""
     kind, added = _scaling_kind(parameters), _scaling_kind(scaling)
     if kind and added and kind != added:
-        parameters = {name: parameters[name] for name in _ROTARY_BASE if name in parameters}
+        parameters = _rotary_base(parameters)
     pairs = (*parameters.items(), *scaling.items())
     merged = {name: value for name, value in pairs if value is not None and name != "type"}
     return merged | ({"rope_type": added or kind} if added or kind else {})

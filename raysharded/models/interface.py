@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -104,6 +104,10 @@ class StageModel(nn.Module, ABC):
     def aliases(self) -> Mapping[str, str]:
         """For a declared tensor, another name under which checkpoints may store it."""
         return {}
+
+    def unused_tensors(self) -> Set[str]:
+        """Those of the checkpoint's model that text never meets, such as a vision tower's."""
+        return set()
 
     def scratch(self) -> Scratch:
         return Scratch()

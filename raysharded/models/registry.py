@@ -35,6 +35,8 @@ def describe(raw: dict[str, Any], path: str, impl: ModelImpl = "auto") -> ModelS
     kind, classes = str(raw.get("model_type")), str(raw.get("architectures") or "")
     if raw.get("dual_chunk_attention_config"):  # transformers would ignore it.
         raise InputError(f"{path} turns on dual_chunk_attention_config, which is not supported.")
+    if raw.get("is_causal") is False:
+        raise InputError(f"{path} turns off is_causal, so it is not a causal language model.")
     family = FAMILIES.get(kind)
     for name in family.required_sizes if family else ():
         if not isinstance(raw.get(name), int) or raw[name] < 1:

@@ -69,6 +69,15 @@ class PoolSizer:
         snapshots = 0 if spec.has_growing_state else _SNAPSHOTS
         return Pools(has_full * blocks, window, bool(spec.recurrent_caches) * (1 + snapshots))
 
+    def for_requests(self, context: int, count: int) -> Pools:
+        """For one of the full context. Shorter ones share its full blocks, but each needs its own
+        window and state."""
+        one, typical = self.for_one_request(context), self._typical(context)
+        others = min(count, self.max_running) - 1 if one.full else 0
+        return Pools(
+            one.full, one.window + others * typical.window, one.states + others * typical.states
+        )
+
     def largest(
         self, context: int, least: Pools, most: Pools, fits: Callable[[Pools], bool]
     ) -> Pools:

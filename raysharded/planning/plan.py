@@ -24,6 +24,7 @@ from raysharded.stage.device import DeviceInfo
 from raysharded.stage.limits import Limits, Pools
 from raysharded.terminal import format_bytes
 
+_USEFUL_REQUESTS = 8
 _CPU_POOL_CONTEXTS = 8
 _LEAST_DEFAULT_CONTEXT = 4 * BLOCK_TOKENS
 # Two readings of an idle GPU differ a little, which the workspace's margin covers.
@@ -161,8 +162,10 @@ def make_plan(
     context = options.max_context or roomy.longest_context()
     if context < (useful := useful_context(spec, options)):
         context = default_context(context, frugal.longest_context(), useful)
+    elif context > useful:
+        context = max(roomy.longest_context(_USEFUL_REQUESTS), useful)
     for planner in planners if context else ():
-        if split := planner.split(context):
+        if split := planner.split(context, _USEFUL_REQUESTS) or planner.split(context):
             return replace(planner.plan(split, context, levels[0]), given_adapters=len(adapters))
     raise frugal.shortfall(context or min(_LEAST_DEFAULT_CONTEXT, spec.context))
 
@@ -216,8 +219,8 @@ class Planner:
         room = self._budgets[stage] - self.memory[stage].without_kv(layers, context)
         return min(room, self._kv_cap or room)
 
-    def split(self, context: int) -> list[range] | None:
-        least = self._sizer.for_one_request(context)
+    def split(self, context: int, requests: int = 1) -> list[range] | None:
+        least = self._sizer.for_requests(context, requests)
 
         def step_time(stage: int, layers: range) -> float | None:
             memory = self.memory[stage]
@@ -227,13 +230,13 @@ class Planner:
 
         return partition_at(self._spec.cuts, len(self._devices), step_time)
 
-    def longest_context(self) -> int:
+    def longest_context(self, requests: int = 1) -> int:
         """0 if not even a short one fits."""
         own = self._spec.context
-        if self.split(own):
+        if self.split(own, requests):
             return own
         lengths = range(_LEAST_DEFAULT_CONTEXT, own, BLOCK_TOKENS)
-        fitting = bisect_left(lengths, True, key=lambda length: self.split(length) is None)
+        fitting = bisect_left(lengths, True, key=lambda length: not self.split(length, requests))
         return lengths[fitting - 1] if fitting else 0
 
     def _pools(self, split: list[range], context: int) -> Pools:

@@ -32,6 +32,8 @@ from raysharded.models.transformers.trace import Moment, Run, Tracer
 _TRACED_TOKENS = (7, 11)
 _ROUTER = re.compile(r"\.(gate|wg)$|router")
 _LEAST_PACKED_OUTPUTS = 16
+# PEFT would refuse an adapter that changes their `out_proj`.
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 # Old checkpoints store attention masks and position tables.
 _STALE_BUFFERS = r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|position_ids$"
 
@@ -108,6 +110,7 @@ def find_structure(raw: dict[str, Any], why_not_paged: str | None) -> Structure:
         linears=declarer.linears,
         experts=declarer.experts,
         aliases=aliases,
+        unused_tensors=frozenset(stored.keys() - declarer.used() - {*aliases, *aliases.values()}),
         stored_names=_stored_names(model, layer_list, [*buffers]),
         buffer_bytes=sum(4 * buffer.numel() for buffer in buffers.values()),
         attention=[] if why_not_paged else [runs[0].attention[i] for i in range(len(layers))],
@@ -173,6 +176,9 @@ class _Declarer:
         self.experts = [(self._own_place(name), self._experts(name)) for name in tracer.top_k]
         self.tensors = list(self._tensors())
 
+    def used(self) -> set[str]:
+        return self._replaced | {spec.name for _, spec in self.tensors}
+
     def _place(self, name: str, moments: set[Moment]) -> Place | None:
         places: set[Place] = set()
         if (match := self._layer_name.match(name)) and match[0] in self._layers:
@@ -207,6 +213,8 @@ class _Declarer:
                 count[name] == 1 and own[name] for count, own in zip(counts, rows, strict=True)
             )
             trainable = not is_router and (isinstance(place, int) or name == self._head)
+            if self._model.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj"):
+                trainable = False
             specs[name] = LinearSpec(
                 names=(name,),
                 parts=(outputs,),

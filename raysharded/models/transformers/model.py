@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -64,6 +64,9 @@ class TransformersModel(StageModel):
     def aliases(self) -> Mapping[str, str]:
         return self.structure.aliases
 
+    def unused_tensors(self) -> Set[str]:
+        return self.structure.unused_tensors
+
     def scratch(self) -> Scratch:
         return self.structure.scratch
 
@@ -110,6 +113,8 @@ class TransformersModel(StageModel):
             )
             put(model, tensor.name, loader.tensor(replace(tensor, dtype=dtype)))
             fusions.fuse_rms_norm(runner, owner)
+            if modules.is_linear(owner) and attribute == "weight" and dtype != loader.dtype:
+                modules.cast_around(owner)
         for spec in (spec for its, spec in structure.linears if its == place):
             self.replacements.append(linear := Linear(spec))
             linear.load(loader)

@@ -65,6 +65,12 @@ def replace_linear(runner: LayerRunner, linear: Linear, dtype: torch.dtype) -> N
         runner.model.get_submodule(name).forward = partial(matmul.part, index)
 
 
+def cast_around(linear: Any) -> None:
+    """For one that stays in float32. Not every model converts its input."""
+    forward = linear.forward
+    linear.forward = lambda x: forward(x.to(linear.weight.dtype)).to(x.dtype)
+
+
 def skip_linear(runner: LayerRunner, spec: LinearSpec, nan: Tensor) -> None:
     """For one that another stage holds, but that the forward pass calls on every stage."""
     for name, outputs in zip(spec.names, spec.parts, strict=True):

@@ -43,6 +43,7 @@ class Structure:
     linears: list[tuple[Place, LinearSpec]]
     experts: list[tuple[Place, ExpertsSpec]]
     aliases: dict[str, str]
+    unused_tensors: frozenset[str]
     stored_names: StoredNames
     buffer_bytes: int
     attention: list[list[Paged]]
