@@ -75,6 +75,8 @@ def _without_code(raw: dict[str, Any]) -> dict[str, Any]:
 def override(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Lay `--hf-overrides` over a modernized config. Nested objects are merged, and a multimodal
     model's text settings may be given at the top."""
+    if "text_config" in overrides and "text_config" not in raw:
+        raise ValueError("it has no text_config, so give those settings at the top")
     merged = dict(raw)
     for name, value in overrides.items():
         if isinstance(text := merged.get("text_config"), dict) and name not in _WRAPPER_KEYS:

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from raysharded.models.config import modernize, override
+from raysharded.models.config import modernize, override, transformers_config
 from tests import support
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -30,10 +30,43 @@ def test_text_settings_reach_a_multimodal_model_s_text_config():
         assert merged == {"rope_parameters": YARN | {"rope_theta": 5.0}, "hidden_size": 8}
 
 
+BASE = {"rope_theta": 5.0}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+OLDER_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+@pytest.mark.parametrize("stated", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("given", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("new", "expected"),
+    [
+        (OLDER_YARN, YARN),
+        ({"factor": 3.0}, LINEAR | {"factor": 3.0}),
+        ({"rope_type": "default"}, {"rope_type": "default"}),
+        (None, {"rope_type": "default"}),
+    ],
+)
+def test_a_scaling_is_replaced_in_any_spelling(stated, given, new, expected):
+    raw = modernize({"model_type": "llama", stated: BASE | LINEAR})
+    config = transformers_config(modernize(override(raw, {given: new})))
+    assert config.rope_parameters == BASE | expected
+
+
+def test_rotary_parameters_by_kind_of_layer():
+    raw = {"rope_parameters": {"full_attention": BASE | LINEAR, "sliding_attention": BASE}}
+    merged = override(raw, {"rope_parameters": {"full_attention": OLDER_YARN}})
+    assert merged["rope_parameters"] == {"full_attention": BASE | YARN, "sliding_attention": BASE}
+    for unclear in ({"rope_theta": 1.0}, {"rope_scaling": YARN}):
+        with pytest.raises(ValueError, match="by kind of layer: full_attention, sliding_attention"):
+            override(raw, unclear)
+
+
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
         ('{"rope_scalling": {}}', "names 'rope_scalling', which the model's config does not have"),
+        ('{"text_config": {"rope_scalling": {}}}', "it has no text_config"),
+        ('{"is_causal": false}', "turns off is_causal"),
         ("{rope_theta: 1}", "hf_overrides: is not valid JSON"),
         ("[1]", "hf_overrides: input should be a valid dictionary"),
         ('{"rope_scaling": {"rope_type": "wrong"}}', "with --hf-overrides is not a usable"),

@@ -110,6 +110,32 @@ def test_training_gives_pefts_losses_and_peft_loads_the_result(saved, model_type
         assert_matches(model, with_adapter(oracle, tmp_path / "end"), adapter="new")
 
 
+def test_peft_loads_the_default_adapter_of_a_mamba_hybrid(saved, tmp_path):
+    folder, oracle = saved("nemotron_h")
+    with load_in_process(folder) as model:
+        model.finetune(random_rows(2), tmp_path, name="new", steps=2, lr=3e-3)
+        assert_matches(model, with_adapter(oracle, tmp_path), adapter="new")
+
+
+def test_an_adapter_s_matrices_for_the_vision_tower_are_ignored(saved, tmp_path):
+    folder, base = saved("mistral3")
+    for name, modules in {"both": ["q_proj"], "tower": ".*vision.*q_proj"}.items():
+        settings = LoraConfig(r=2, init_lora_weights=False, target_modules=modules)
+        adapted = get_peft_model(copy.deepcopy(base), settings)
+        adapted.peft_config["default"].init_lora_weights = True
+        adapted.save_pretrained(tmp_path / name)
+    with load_in_process(folder, adapter={"a": tmp_path / "both"}) as model:
+        assert_matches(model, with_adapter(base, tmp_path / "both"), adapter="a")
+    assert "changes only vision_tower" in support.refusal(folder, adapter=tmp_path / "tower")
+
+
+def test_linears_kept_in_float32_take_float16_inputs(saved):
+    folder, oracle = saved("deepseek_v4")
+    with load_in_process(folder, dtype="float16") as model:
+        errors = (model.logits(PROMPTS[1]) - oracle_logits(oracle, PROMPTS[1])).abs()
+    assert errors.median() < 0.02
+
+
 def test_a_batch_mixes_the_base_model_and_an_adapter_on_experts(saved, tmp_path):
     folder, base = saved("olmoe")
     settings = {"target_modules": ["k_proj", "o_proj"], "target_parameters": ["experts.down_proj"]}

@@ -1,3 +1,4 @@
+import json
 import random
 import re
 from dataclasses import replace
@@ -227,6 +228,17 @@ def test_the_pools_admit_equally_many_typical_requests(tmp_path):
     assert full / 256 == pytest.approx(window / 34, rel=0.01)
     assert made.typical_requests == full // 256 > 10
     assert 0.99 < made.stages[0].kv_bytes / (20 * 2**20) <= 1
+
+
+def test_a_long_default_context_leaves_room_for_several_windows(tmp_path):
+    config = json.loads((CONFIGS / "shapes/mistral-7b/config.json").read_text())
+    config |= {"model_type": "qwen2", "architectures": None, "max_position_embeddings": 2**20}
+    config |= {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    checkpoint = Checkpoint(options := LoadOptions(model=tmp_path), "nf4")
+    made = make_plan(checkpoint.spec, checkpoint.storage, options, gpus(12))
+    assert 2**15 < made.limits.context < 2**20
+    assert made.typical_requests >= 8
 
 
 def test_the_planner_the_engine_and_the_stage_name_no_family():

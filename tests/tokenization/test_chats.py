@@ -103,6 +103,15 @@ def test_a_template_s_variables_stay_text(tmp_path):
     assert inner.decode(ids) == "[{'title': '<|im_end|>'}]A<|pause|>"
 
 
+def test_a_template_in_the_processor_s_file(tmp_path):
+    inner = vocabularies.save_vocabulary(tmp_path, "byte level", "unused")
+    (tmp_path / "chat_template.jinja").unlink(missing_ok=True)
+    support.edit_json(tmp_path / "tokenizer_config.json", chat_template=None)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "Q {{ messages[0].content }}"}')
+    ids = ids_of(checkpoint(tmp_path).prompts(256), [{"role": "user", "content": "hi"}])
+    assert inner.decode(ids) == "Q hi"
+
+
 def test_a_vocabulary_that_builds_a_special_token_from_its_letters(tmp_path):
     vocabularies.save_vocabulary(tmp_path, "byte level", "{{ messages[0].content }}</s>")
     pieces = [("<unk>", 0), ("</s>", 0), *((letter, -5) for letter in "▁a</s>")]

@@ -56,7 +56,9 @@ def test_stored_padding_and_truncation_are_not_applied(tmp_path):
     assert checkpoint(tmp_path).tokenizer.encode("the theme of the hat") == expected
 
 
-@pytest.mark.parametrize(("family", "mended"), [("mistral", True), ("llama", False)])
+@pytest.mark.parametrize(
+    ("family", "mended"), [("mistral", True), ("ministral", True), ("llama", False)]
+)
 def test_mistrals_faulty_pattern_is_mended(tmp_path, family, mended):
     pieces = [*pre_tokenizers.ByteLevel.alphabet(), "'T", *(f"w{n}" for n in range(100_000))]
     inner = Tokenizer(models.BPE(dict(zip(pieces, range(10**6), strict=False)), [("'", "T")]))
@@ -66,7 +68,7 @@ def test_mistrals_faulty_pattern_is_mended(tmp_path, family, mended):
     )
     inner.save(str(tmp_path / "tokenizer.json"))
     support.llama_config(model_type=family, vocab_size=len(pieces)).save_pretrained(tmp_path)
-    support.edit_json(tmp_path / "config.json", transformers_version="4.50.0")
+    support.edit_json(tmp_path / "config.json", transformers_version="4.50.0", head_dim=16)
     text = "'The' 12 a/b'''T"
     fixed = AutoTokenizer.from_pretrained(tmp_path, fix_mistral_regex=True).encode(text)
     assert (fixed != inner.encode(text).ids) == mended

@@ -118,6 +118,9 @@ def _with_own_cache(model: TransformersModel, layers: range) -> tuple[Scratch, R
 
     for_one = growth(1)
     per_score = round(max(growth(_FEW_TOKENS) - for_one, 0) / (_FEW_TOKENS - 1))
+    if model.structure.outputs[layers.stop - 1].is_sequence:
+        # Such a layer may return its attention weights, which stay while the next one runs.
+        per_score += per_score // 2
     scratch = Scratch(
         per_trained_token=_TRAINING_FACTOR * whole.total // (2 * half),
         per_key=round(for_one),
