@@ -123,7 +123,7 @@ def test_help_ends_in_an_example_that_parses(command):
         ("serve -m 4096.gguf", "-m", "GGUF"),
         ("serve -hf org/4096", "-hf", "hub id"),
         ("serve m --speculative-config.method ngram", "--speculative-config", "--speculate"),
-        ("""serve '--rope-scaling={"factor": 4096}' m""", "--rope-scaling", "config.json"),
+        ("""serve '--rope-scaling={"factor": 4096}' m""", "--rope-scaling", "--hf-overrides"),
         ("serve m --top-k 4096", "--top-k", "each request"),
         ("serve m --batch-size 4096", "--batch-size", "--step-tokens"),
         ("generate m --json -p 4096", "-p", "--prompt"),
