@@ -276,8 +276,9 @@ class Checkpoint:
 
     def _compare_configs(self, weights: Source) -> None:
         """Tensors show a model's sizes, but not these."""
-        stated = _config_beside(weights)
-        if weights == self.source or self.runs_on_transformers or not stated:
+        if weights == self.source or self.runs_on_transformers:
+            return
+        if not (stated := _config_beside(weights)):
             return
         with suppress(InputError, ValueError):
             ours, theirs = _arithmetic(self.spec), _arithmetic(describe(modernize(stated), ""))

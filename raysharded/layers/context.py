@@ -73,11 +73,11 @@ class ForwardContext(ABC):
     @abstractmethod
     def linear(self, linear: Linear, x: Tensor, ends_layer: bool) -> Tensor: ...
 
-    @abstractmethod
-    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]: ...
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        return self.kernels.add_norm(x, residual, norm)
 
-    @abstractmethod
-    def gated_silu(self, gate_up: Tensor) -> Tensor: ...
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        return self.kernels.gated_silu(gate_up)
 
     @abstractmethod
     def rotary_attention(
@@ -113,12 +113,6 @@ class PagedContext(ForwardContext):
         if linear.lora is not None and self.adapters is not None:
             self.kernels.add_low_rank(out, x, linear.lora, self.adapters)
         return out
-
-    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        return self.kernels.add_norm(x, residual, norm)
-
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        return self.kernels.gated_silu(gate_up)
 
     def rotary_attention(
         self, layer: Attention, qkv: Tensor, angles: Angles, qk_norm: Norm | None

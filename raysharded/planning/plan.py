@@ -162,7 +162,7 @@ def make_plan(
     context = options.max_context or roomy.longest_context()
     if context < (useful := useful_context(spec, options)):
         context = default_context(context, frugal.longest_context(), useful)
-    elif context > useful:
+    elif context > useful and (spec.window or spec.recurrent_caches):
         context = max(roomy.longest_context(_USEFUL_REQUESTS), useful)
     for planner in planners if context else ():
         if split := planner.split(context, _USEFUL_REQUESTS) or planner.split(context):

@@ -183,11 +183,8 @@ class TransformersModel(StageModel):
         self, layers: range, hidden: Tensor | None, ctx: ForwardContext, state: RequestState
     ) -> Tensor:
         """The model makes the cache at the first call, since some have a class of their own."""
-        is_first, state.num_tokens, total = (
-            not state.num_tokens,
-            -1,
-            state.num_tokens + len(ctx.token_ids),
-        )
+        is_first, total = not state.num_tokens, state.num_tokens + len(ctx.token_ids)
+        state.num_tokens = -1  # If the call fails, no later step can use the half-written cache.
         output = self.runner.run(layers, hidden, ctx, cache=state.value, use_cache=True)
         if is_first:
             state.value = self.runner.cache

@@ -105,12 +105,6 @@ class PlaceholderContext(ForwardContext):
     def linear(self, linear: Linear, x: Tensor, ends_layer: bool) -> Tensor:
         return sparse_linear(x, linear.spec.outputs)
 
-    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        return self.kernels.add_norm(x, residual, norm)
-
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        return self.kernels.gated_silu(gate_up)
-
     def rotary_attention(
         self, layer: Attention, qkv: Tensor, angles: Angles, qk_norm: Norm | None
     ) -> Tensor:
