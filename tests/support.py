@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -158,6 +159,10 @@ def oracle_greedy(model, prompt, count, **settings):
 def load_in_process(folder, **options):
     options = LoadOptions(model=folder, **{"dtype": "float32", "stages": 1} | options)
     return ShardedModel(Launcher(options, default_quantize="none").start(in_process=True))
+
+
+def with_pools(plan, pools):
+    return replace(plan, limits=replace(plan.limits, pools=pools))
 
 
 def refusal(folder, **options):

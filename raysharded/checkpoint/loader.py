@@ -73,7 +73,7 @@ class _Allocator(ABC):
         start = 0
         for part in run.parts:
             name, stop = linear.names[part], start + linear.parts[part]
-            places = linear.places(part).to(self.device) if linear.interleaved else None
+            places = linear.places(part).to(self.device) if linear.row_orders else None
             if isinstance(target, Tensor):
                 self._fill_dense(f"{name}.weight", target[start:stop], places)
             else:

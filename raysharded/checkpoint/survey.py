@@ -66,7 +66,8 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
 def _as_declared(spec: ModelSpec, files: TensorFiles) -> TensorFiles:
     """Rename and slice the stored tensors. No value is moved."""
     if isinstance(spec.model, Decoder):
-        files = replace(files, entries=dict(files.entries))
+        renamed = ((spec.model.declared_name(name), x) for name, x in files.entries.items())
+        files = replace(files, entries={name: entry for name, entry in renamed if name})
     else:
         from raysharded.checkpoint.conversions import convert_entries
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
 
 BLOCK_TOKENS = 16
@@ -139,6 +140,10 @@ def unpack_cache(cache: Cache) -> tuple[Tensor, Tensor | None, PreRope | None]:
 
 
 class Kernels(Protocol):
+    @property
+    def moe(self) -> MoeKernels | None:
+        """Without them, experts run one by one."""
+
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor: ...
 
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor: ...
@@ -209,20 +214,3 @@ class Kernels(Protocol):
         options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         """Causal attention within each example, which autograd can differentiate."""
-
-
-class Routing(NamedTuple):
-    """Rows sorted by expert."""
-
-    experts: Tensor
-    """Per row."""
-    starts: Tensor
-    """Per expert, and one more: its first row."""
-    most: int
-    """A bound on the rows of any one expert."""
-
-
-class RoutingKernels(Protocol):
-    """Kernels that run all routed experts in one launch, without asking the device which."""
-
-    def routed_linear(self, x: Tensor, stack: QuantizedWeight, routing: Routing) -> Tensor: ...

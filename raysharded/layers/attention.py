@@ -11,6 +11,7 @@ from raysharded.kernels.interface import Cache, Norm
 from raysharded.layers.caches import Paged
 from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.linear import Linear
+from raysharded.layers.row_orders import RowOrder
 from raysharded.layers.weights import TensorSpec, WeightedModule, WeightLoader, WeightSpec
 
 
@@ -37,16 +38,29 @@ class Attention(nn.Module):
 class QKNorm(WeightedModule):
     """An RMS norm of each query head and each key head. The rotation's kernel applies it."""
 
-    def __init__(self, q_name: str, k_name: str, head_dim: int, eps: float) -> None:
+    def __init__(
+        self,
+        q_name: str,
+        k_name: str,
+        head_dim: int,
+        eps: float,
+        order: RowOrder | None = None,
+        zero_centered: bool = False,
+    ) -> None:
+        """`order` is that of a head's channels. A `zero_centered` norm multiplies by 1 + weight."""
         super().__init__()
-        self._specs = [TensorSpec(f"{name}.weight", (head_dim,)) for name in (q_name, k_name)]
-        self._eps = eps
+        dtype = torch.float32 if zero_centered else None
+        self._specs = [TensorSpec(f"{x}.weight", (head_dim,), dtype) for x in (q_name, k_name)]
+        self._eps, self._order, self._zero_centered = eps, order, zero_centered
 
     def weights(self) -> list[WeightSpec]:
         return [*self._specs]
 
     def load(self, loader: WeightLoader) -> None:
-        self.norm = Norm(torch.stack([*map(loader.tensor, self._specs)]), None, self._eps)
+        gains = torch.stack([*map(loader.tensor, self._specs)]) + int(self._zero_centered)
+        if self._order:
+            gains = gains[:, self._order.places(gains.shape[1]).argsort()]
+        self.norm = Norm(gains, None, self._eps)
 
 
 class RotaryAttention(Attention):

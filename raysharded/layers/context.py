@@ -105,8 +105,7 @@ class PagedContext(ForwardContext):
         return selected
 
     def can_group_experts(self, adapted: bool) -> bool:
-        routes = hasattr(self.kernels, "routed_linear")  # See `RoutingKernels`.
-        return routes and not (adapted and self.adapters is not None)
+        return self.kernels.moe is not None and not (adapted and self.adapters is not None)
 
     def linear(self, linear: Linear, x: Tensor, ends_layer: bool) -> Tensor:
         out = linear.base_output(x, self.kernels)

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import cast
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from raysharded.kernels.interface import Routing, RoutingKernels
+from raysharded.kernels.moe import Routing
 from raysharded.layers.context import ForwardContext
 from raysharded.layers.linear import Linear, concatenate, linears_of
+from raysharded.layers.mlp import GatedMLP
+from raysharded.layers.router import Router
 from raysharded.layers.weights import LinearSpec, WeightedModule, WeightLoader, WeightSpec
 
 MAX_EXPERTS = 2**12
@@ -66,8 +68,8 @@ class ExpertLinear(WeightedModule):
         self.adapted = any(member.lora for member in linears_of(self.members))
 
     def forward(self, rows: Tensor, dispatch: Dispatch, ctx: ForwardContext) -> Tensor:
-        if self._stacks and ctx.can_group_experts(self.adapted):
-            multiply = cast(RoutingKernels, ctx.kernels).routed_linear
+        if self._stacks and ctx.kernels.moe and ctx.can_group_experts(self.adapted):
+            multiply = ctx.kernels.moe.routed_linear
             return concatenate([multiply(rows, x, dispatch.routing) for x in self._stacks], dim=1)
         counts, outputs = dispatch.counts, []
         for member, own, tokens in zip(
@@ -111,33 +113,32 @@ class Experts(WeightedModule):
 
 
 class FusedMoE(nn.Module):
-    """SwiGLU experts under a softmax router."""
+    """Gated experts under a router, and maybe a shared expert that every token takes."""
 
     def __init__(
         self,
         prefix: str,
-        hidden_size: int,
+        router: Router,
         width: int,
         *,
-        num_experts: int,
-        top_k: int,
-        renormalize: bool,
+        activation: Literal["silu", "gelu_tanh"] = "silu",
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         stacked_prefix: str | None = None,
+        shared_expert: GatedMLP | None = None,
+        shared_expert_gate: str | None = None,
     ) -> None:
-        """`stacked_prefix` is the block's name in transformers, if checkpoints have another."""
+        """`stacked_prefix` is the block's name in transformers, if checkpoints have another.
+        `shared_expert_gate` names a linear whose sigmoid weights the shared expert."""
         super().__init__()
-        self._top_k, self._renormalize = top_k, renormalize
-        router = LinearSpec((f"{prefix}.gate",), (num_experts,), hidden_size)
-        self.gate = Linear(replace(router, quantizable=False, lora="serve"))
+        self.router, self._activation, hidden_size = router, activation, router.gate.spec.inputs
 
         def stack(own: tuple[str, ...], outputs: int, inputs: int, stacked: str) -> LinearSpec:
             return LinearSpec(
                 names=tuple(f"{prefix}.experts.{{}}.{name}" for name in own),
                 parts=(outputs,) * len(own),
                 inputs=inputs,
-                num_experts=num_experts,
-                top_k=top_k,
+                num_experts=router.rule.num_experts,
+                top_k=router.rule.top_k,
                 stacked_name=f"{stacked_prefix or prefix}.experts.{stacked}",
             )
 
@@ -145,9 +146,25 @@ class FusedMoE(nn.Module):
             stack(names[:2], width, hidden_size, "gate_up_proj"),
             stack(names[2:], hidden_size, width, "down_proj"),
         )
+        self.shared_expert, self.shared_expert_gate = shared_expert, None
+        if shared_expert_gate:
+            spec = LinearSpec((shared_expert_gate,), (1,), hidden_size, quantizable=False)
+            self.shared_expert_gate = Linear(spec)
 
-    def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        topk_weights, topk_ids = self.gate(x, ctx).softmax(-1, torch.float32).topk(self._top_k)
-        if self._renormalize:
-            topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
-        return self.experts(x, topk_ids, topk_weights, ctx, lambda rows, _: ctx.gated_silu(rows))
+    def forward(self, x: Tensor, ctx: ForwardContext, routed_by: Tensor | None = None) -> Tensor:
+        """The router reads `routed_by`, if it is given."""
+
+        def activation(rows: Tensor, _: Dispatch) -> Tensor:
+            if self._activation == "silu":
+                return ctx.gated_silu(rows)
+            gate, up = rows.chunk(2, dim=1)
+            return nn.functional.gelu(gate, approximate="tanh") * up
+
+        topk_ids, topk_weights = self.router(x if routed_by is None else routed_by, ctx)
+        out = self.experts(x, topk_ids, topk_weights, ctx, activation)
+        if (shared := self.shared_expert) is None:
+            return out
+        own = shared.down_proj(ctx.gated_silu(shared.gate_up_proj(x, ctx)), ctx)
+        if self.shared_expert_gate:
+            own = own * self.shared_expert_gate(x, ctx).sigmoid()
+        return out + own

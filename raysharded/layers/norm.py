@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from raysharded.kernels.interface import Norm
@@ -31,6 +34,18 @@ class RMSNorm(WeightedModule):
     ) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
         return ctx.add_norm(x, residual, self._norm)
+
+
+class ZeroCenteredRMSNorm(RMSNorm):
+    """It multiplies by 1 + weight. That sum is kept in float32, where it loses no digits."""
+
+    def __init__(self, name: str, size: int, eps: float) -> None:
+        super().__init__(name, size, eps)
+        self._specs = [replace(spec, dtype=torch.float32) for spec in self._specs]
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        self._norm.weight.add_(1)
 
 
 class LayerNorm(RMSNorm):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class RotarySpec:
     """Sequences longer than this use `long_frequencies` or `dynamic_factor`, where set."""
     long_frequencies: tuple[float, ...] | None = None
     dynamic_factor: float | None = None
+    still_pairs: int = 0
+    """That follow the rotating ones in each half of a head; see `PartialRotary`."""
 
     def variant(self, prompt_length: int) -> int:
         """Prompts of one variant rotate their tokens alike, so they can share a prefix's keys."""
@@ -49,6 +52,9 @@ class Rotary:
     def __call__(self, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Float32 cosines and sines, [tokens, head size / 2]."""
         angles, amplitude = positions[:, None] * self.frequencies(lengths), self._spec.amplitude
-        if amplitude == 1:
-            return angles.cos(), angles.sin()
-        return angles.cos() * amplitude, angles.sin() * amplitude
+        cos, sin = angles.cos(), angles.sin()
+        if amplitude != 1:
+            cos, sin = cos * amplitude, sin * amplitude
+        if still := (0, self._spec.still_pairs) if self._spec.still_pairs else None:
+            return pad(cos, still, value=1), pad(sin, still)
+        return cos, sin

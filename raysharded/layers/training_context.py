@@ -56,7 +56,8 @@ class TrainingContext(ForwardContext):
         if qk_norm:
             *rotated, values = qkv.split(heads, 1)
             pairs = zip(rotated, qk_norm.weight, strict=True)
-            qkv = torch.cat([*(rms_norm(x, w.shape, w, qk_norm.eps) for x, w in pairs), values], 1)
+            normed = (rms_norm(x.to(w.dtype), w.shape, w, qk_norm.eps) for x, w in pairs)
+            qkv = torch.cat([*(x.to(qkv.dtype) for x in normed), values], 1)
         qkv = Rotate.apply(qkv, angles, sum(heads[:2]), self.kernels)
         queries, keys, values = qkv.split(heads, 1)
         return self.attention(layer, queries, keys, values, PLAIN_SCORES)

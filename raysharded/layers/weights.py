@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from raysharded.kernels.quantized import QuantizedWeight
+from raysharded.layers.row_orders import RowOrder
 
 Weight = Tensor | QuantizedWeight
 
@@ -38,8 +39,8 @@ class LinearSpec:
     bias: bool = False
     quantizable: bool = True
     """While loading. A checkpoint may have quantized it all the same."""
-    interleaved: tuple[int, int] | None = None
-    """KV heads and head size, if each KV head is stored with its queries, key and value."""
+    row_orders: tuple[RowOrder | None, ...] = ()
+    """For each part, if any part's rows are rearranged."""
     lora: Literal["train", "serve", "none"] = "train"
     """Whether an adapter on it can be trained, only loaded, or neither."""
     transposed: bool = False
@@ -69,12 +70,8 @@ class LinearSpec:
 
     def places(self, part: int) -> Tensor:
         """For each stored row of a part, which of that part's outputs it is."""
-        rows = torch.arange(self.parts[part])
-        if self.interleaved is None:
-            return rows
-        kv_heads, size = self.interleaved
-        pieces = rows.split([len(rows) - 2 * kv_heads * size, kv_heads * size, kv_heads * size])
-        return torch.cat([piece.view(kv_heads, -1) for piece in pieces], dim=1).flatten()
+        order = self.row_orders[part] if self.row_orders else None
+        return order.places(self.parts[part]) if order else torch.arange(self.parts[part])
 
 
 WeightSpec = TensorSpec | LinearSpec

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import re
+from dataclasses import replace
 from typing import Any
 
 from raysharded.layers.rotary import RotarySpec
+from raysharded.layers.row_orders import PartialRotary
 
 _REFINED_WEB_NAMES = {
     "n_layer": "num_hidden_layers",
@@ -178,6 +180,16 @@ def rotary_spec(config: Any, size: int) -> RotarySpec:
         long = tuple(compute(config, seq_len=original + 1)[0].tolist())
         return RotarySpec(frequencies, amplitude, original, long_frequencies=long)
     return RotarySpec(frequencies, amplitude)
+
+
+def partial_rotary(config: Any) -> tuple[RotarySpec, PartialRotary]:
+    """For heads of which `partial_rotary_factor` rotates."""
+    head_dim = head_dim_of(config)
+    rotary_dim = int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
+    if rotary_dim % 2 or head_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise ValueError(f"{rotary_dim} of a head's {head_dim} channels cannot rotate")
+    spec = replace(rotary_spec(config, rotary_dim), still_pairs=(head_dim - rotary_dim) // 2)
+    return spec, PartialRotary(head_dim, rotary_dim)
 
 
 def context_limits(config: Any) -> tuple[int, int]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Set
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -13,16 +14,32 @@ from raysharded.layers.context import ForwardContext
 from raysharded.layers.embedding import Embedding
 from raysharded.layers.linear import Linear
 from raysharded.layers.norm import RMSNorm
-from raysharded.layers.rotary import Rotary
+from raysharded.layers.recurrent import RecurrentLayer
+from raysharded.layers.rotary import Rotary, RotarySpec
 from raysharded.layers.weights import LinearSpec, WeightLoader, WeightSpec, load_weights, weights_of
 from raysharded.models.config import context_limits, head_dim_of, rotary_spec
 from raysharded.models.interface import ModelInfo, Outside, Place, Scratch, StageModel
+
+_TEXT_PREFIX = re.compile(r"^model(\.language_model)?(?=\.)")
+_OTHER_MODULES = frozenset(
+    (
+        *("mtp.", "model.visual.", "model.vision_tower.", "model.embed_vision."),
+        *("model.audio_tower.", "model.embed_audio."),
+    )
+)
+
+
+def text_prefix(config: Any) -> str:
+    """The module that holds the embedding and the layers."""
+    return "model.language_model" if hasattr(config, "text_config") else "model"
 
 
 class Decoder(StageModel):
     """A layer takes `x, residual, angles, ctx` and returns `x, residual`. The hidden state is the
     sum of those two, and the next norm does the adding."""
 
+    model_types: ClassVar[tuple[str, ...]] = ()
+    """Under which the registry lists the family."""
     required_sizes: ClassVar[tuple[str, ...]] = (
         *("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
     )
@@ -30,17 +47,25 @@ class Decoder(StageModel):
 
     @classmethod
     def supports(cls, raw: dict[str, Any]) -> bool:
-        """Whether it has the config's options. If not, transformers' own layers run the model."""
+        """Whether it has the text config's options. If not, transformers' layers run it."""
         return True
 
     def __init__(
-        self, config: Any, embedding: str, make_layer: Callable[[int], nn.Module], norm: RMSNorm
+        self,
+        config: Any,
+        embedding: str,
+        make_layer: Callable[[int], nn.Module],
+        norm: RMSNorm,
+        rotary: RotarySpec | None = None,
     ) -> None:
+        """`config` may be a multimodal model's. By default, `rotary` covers the whole head."""
         super().__init__()
+        tied, config = bool(config.tie_word_embeddings), config.get_text_config(decoder=True)
         hidden_size, vocab_size = config.hidden_size, config.vocab_size
-        rotary = rotary_spec(config, head_dim_of(config))
-        if 2 * len(rotary.frequencies) != head_dim_of(config):
-            raise ValueError("rotary embeddings that cover only part of a head are not supported")
+        if rotary is None:
+            rotary = rotary_spec(config, head_dim_of(config))
+            if 2 * len(rotary.frequencies) != head_dim_of(config):
+                raise ValueError("rotary embeddings over only part of a head are not supported")
         self.embed_tokens = Embedding(embedding, vocab_size, hidden_size)
         self.layers = nn.ModuleDict(
             {str(i): make_layer(i) for i in range(config.num_hidden_layers)}
@@ -59,7 +84,7 @@ class Decoder(StageModel):
             rotary=rotary,
             embedding=self.embed_tokens.spec.name,
             lm_head="lm_head",
-            tied=bool(config.tie_word_embeddings),
+            tied=tied,
         )
 
     def weights(self) -> Iterator[tuple[Place, WeightSpec]]:
@@ -70,7 +95,19 @@ class Decoder(StageModel):
 
     def caches(self) -> Iterator[tuple[int, CacheSpec]]:
         for index, layer in self.layers.items():
-            yield from ((int(index), m.spec) for m in layer.modules() if isinstance(m, Attention))
+            stateful = (m for m in layer.modules() if isinstance(m, Attention | RecurrentLayer))
+            yield from ((int(index), module.spec) for module in stateful)
+
+    def unused_tensors(self) -> Set[str]:
+        return _OTHER_MODULES
+
+    def declared_name(self, stored: str) -> str | None:
+        """None for a tensor that text never meets. A multimodal model and its text-only class
+        open each other's checkpoints."""
+        if stored.startswith(tuple(self.unused_tensors())):
+            return None
+        own = self.info.embedding.rpartition(".embed_tokens")[0]
+        return _TEXT_PREFIX.sub(own, stored) if own else stored
 
     def scratch(self) -> Scratch:
         if not any(isinstance(module, QKNorm) for module in self.modules()):

@@ -14,6 +14,7 @@ from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.linear import Linear, linear
 from raysharded.layers.mlp import GeluMLP
 from raysharded.layers.norm import LayerNorm
+from raysharded.layers.row_orders import InterleavedQKV
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.config import head_dim_of
 from raysharded.models.decoder import Decoder
@@ -34,7 +35,7 @@ def _attention(config: Any, prefix: str) -> RotaryAttention:
         parts=((heads + 2 * kv_heads) * head_dim,),
         inputs=hidden_size,
         bias=bool(config.bias),
-        interleaved=(kv_heads, head_dim),
+        row_orders=(InterleavedQKV(kv_heads, head_dim),),
     )
     dense = linear(f"{prefix}.dense", hidden_size, heads * head_dim, qkv.bias)
     return RotaryAttention(Paged(heads, kv_heads, head_dim), Linear(qkv), dense)
@@ -78,6 +79,8 @@ class FalconLayer(nn.Module):
 
 
 class FalconModel(Decoder):
+    model_types = ("falcon",)
+
     @classmethod
     def supports(cls, raw: dict[str, Any]) -> bool:
         return raw.get("activation", "gelu") == "gelu" and not raw.get("alibi")

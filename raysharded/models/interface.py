@@ -106,7 +106,7 @@ class StageModel(nn.Module, ABC):
         return {}
 
     def unused_tensors(self) -> Set[str]:
-        """Those of the checkpoint's model that text never meets, such as a vision tower's."""
+        """The names, or how they begin, of those that text never meets, as in a vision tower."""
         return set()
 
     def scratch(self) -> Scratch:

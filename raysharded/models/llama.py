@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.linear import Linear, linear
 from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.norm import RMSNorm
+from raysharded.layers.row_orders import PartialRotary
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.config import head_dim_of
 from raysharded.models.decoder import Decoder
@@ -26,13 +28,15 @@ def llama_attention(
     output_bias: bool = False,
     window: int | None = None,
     qk_norm: QKNorm | None = None,
+    order: PartialRotary | None = None,
 ) -> RotaryAttention:
     spec = Paged(
         config.num_attention_heads, config.num_key_value_heads, head_dim_of(config), window
     )
     queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
     names = (f"{prefix}.q_proj", f"{prefix}.k_proj", f"{prefix}.v_proj")
-    qkv_proj = Linear(LinearSpec(names, (queries, keys, keys), config.hidden_size, qkv_bias))
+    qkv = LinearSpec(names, (queries, keys, keys), config.hidden_size, qkv_bias)
+    qkv_proj = Linear(replace(qkv, row_orders=(order, order, None)) if order else qkv)
     o_proj = linear(f"{prefix}.o_proj", config.hidden_size, queries, output_bias)
     return RotaryAttention(spec, qkv_proj, o_proj, qk_norm)
 
@@ -56,6 +60,7 @@ class LlamaLayer(nn.Module):
 
 
 class LlamaModel(Decoder):
+    model_types: ClassVar[tuple[str, ...]] = ("llama",)
     required_sizes = (*Decoder.required_sizes, "intermediate_size")
 
     @classmethod

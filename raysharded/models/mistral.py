@@ -11,5 +11,7 @@ from raysharded.models.llama import LlamaModel, llama_attention
 
 
 class MistralModel(LlamaModel):
+    model_types = ("mistral",)
+
     def make_attention(self, config: Any, prefix: str, index: int) -> nn.Module:
         return llama_attention(config, prefix, window=window_of(config, index))

@@ -8,18 +8,20 @@ from typing import Any
 from torch import nn
 
 from raysharded.layers.moe import FusedMoE
+from raysharded.layers.router import Router, RoutingRule
 from raysharded.models.mistral import MistralModel
 
 
 class MixtralModel(MistralModel):
+    model_types = ("mixtral",)
+
     def make_mlp(self, config: Any, layer: str, index: int) -> nn.Module:
+        prefix = f"{layer}.block_sparse_moe"
+        rule = RoutingRule(config.num_local_experts, config.num_experts_per_tok)
         return FusedMoE(
-            f"{layer}.block_sparse_moe",
-            config.hidden_size,
+            prefix,
+            Router(f"{prefix}.gate", config.hidden_size, rule),
             config.intermediate_size,
-            num_experts=config.num_local_experts,
-            top_k=config.num_experts_per_tok,
-            renormalize=True,
             names=("w1", "w3", "w2"),
             stacked_prefix=f"{layer}.mlp",
         )

@@ -11,5 +11,7 @@ from raysharded.models.llama import LlamaModel, llama_attention
 
 
 class Qwen2Model(LlamaModel):
+    model_types = ("qwen2",)
+
     def make_attention(self, config: Any, prefix: str, index: int) -> nn.Module:
         return llama_attention(config, prefix, qkv_bias=True, window=window_of(config, index))

@@ -12,6 +12,8 @@ from raysharded.models.llama import LlamaModel, llama_attention
 
 
 class Qwen3Model(LlamaModel):
+    model_types = ("qwen3",)
+
     def make_attention(self, config: Any, prefix: str, index: int) -> nn.Module:
         head_dim, eps = head_dim_of(config), config.rms_norm_eps
         return llama_attention(

@@ -7,19 +7,19 @@ from typing import Any
 from torch import nn
 
 from raysharded.layers.moe import FusedMoE
+from raysharded.layers.router import Router, RoutingRule
 from raysharded.models.qwen3 import Qwen3Model
 
 
 class Qwen3MoeModel(Qwen3Model):
+    model_types = ("qwen3_moe",)
+
     def make_mlp(self, config: Any, layer: str, index: int) -> nn.Module:
         is_sparse = config.num_experts > 0 and (index + 1) % config.decoder_sparse_step == 0
         if not is_sparse or index in config.mlp_only_layers:
             return super().make_mlp(config, layer, index)
-        return FusedMoE(
-            f"{layer}.mlp",
-            config.hidden_size,
-            config.moe_intermediate_size,
-            num_experts=config.num_experts,
-            top_k=config.num_experts_per_tok,
-            renormalize=config.norm_topk_prob,
+        rule = RoutingRule(
+            config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob
         )
+        router = Router(f"{layer}.mlp.gate", config.hidden_size, rule)
+        return FusedMoE(f"{layer}.mlp", router, config.moe_intermediate_size)

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
+import pkgutil
+import re
+from importlib import import_module
 from typing import Any
 
+from raysharded import models
 from raysharded.config import ModelImpl
 from raysharded.errors import InputError, summary
 from raysharded.models.config import transformers_config
-from raysharded.models.falcon import FalconModel
-from raysharded.models.llama import LlamaModel
-from raysharded.models.mistral import MistralModel
-from raysharded.models.mixtral import MixtralModel
-from raysharded.models.qwen2 import Qwen2Model
-from raysharded.models.qwen3 import Qwen3Model
-from raysharded.models.qwen3_moe import Qwen3MoeModel
+from raysharded.models.decoder import Decoder
 from raysharded.models.spec import ModelSpec
 
-FAMILIES: dict[str, type[LlamaModel | FalconModel]] = {
-    "falcon": FalconModel,
-    "llama": LlamaModel,
-    "mistral": MistralModel,
-    "mixtral": MixtralModel,
-    "qwen2": Qwen2Model,
-    "qwen3": Qwen3Model,
-    "qwen3_moe": Qwen3MoeModel,
-}
-"""By `model_type`."""
+
+def _find_families() -> dict[str, Any]:
+    """Each file of this package may have some."""
+    files = (each.name for each in pkgutil.iter_modules(models.__path__) if not each.ispkg)
+    modules = (import_module(f"{models.__name__}.{name}") for name in files if name != "registry")
+    found = (value for module in modules for value in vars(module).values())
+    families = (each for each in found if isinstance(each, type) and issubclass(each, Decoder))
+    return {kind: family for family in families for kind in vars(family).get("model_types", ())}
+
+
+FAMILIES = _find_families()
+"""Subclasses of `Decoder`, by `model_type`."""
 
 MAX_LAYERS = 4096
 
@@ -38,14 +38,15 @@ def describe(raw: dict[str, Any], path: str, impl: ModelImpl = "auto") -> ModelS
     if raw.get("is_causal") is False:
         raise InputError(f"{path} turns off is_causal, so it is not a causal language model.")
     family = FAMILIES.get(kind)
+    text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else raw
     for name in family.required_sizes if family else ():
-        if not isinstance(raw.get(name), int) or raw[name] < 1:
-            raise InputError(f"{path} needs {name} as a positive integer, not {raw.get(name)!r}.")
+        if not isinstance(text.get(name), int) or text[name] < 1:
+            raise InputError(f"{path} needs {name} as a positive integer, not {text.get(name)!r}.")
     if _most_layers(raw) > MAX_LAYERS:
         raise InputError(f"{path} has more than {MAX_LAYERS} layers.")
-    is_causal = not classes or "forcausallm" in classes.lower()
+    is_causal = not classes or re.search("forcausallm|conditionalgeneration", classes.lower())
     try:
-        if impl == "auto" and family and is_causal and family.supports(raw):
+        if impl == "auto" and family and is_causal and family.supports(text):
             return ModelSpec.of(family(transformers_config(raw)))
         # Imported late, since it imports much of transformers.
         from raysharded.models.transformers.support import transformers_model

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from raysharded.checkpoint.quantize import Quantization
-from raysharded.kernels.interface import BLOCK_TOKENS, PLAIN_SCORES, LowRank, Routing, blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS, PLAIN_SCORES, LowRank, blocks_for
+from raysharded.kernels.moe import Routing
 from raysharded.kernels.quantized import Encoding, QuantizedWeight, whole_row
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage.inputs import upload

@@ -147,7 +147,7 @@ def test_linear_in_several_tiles(setup, monkeypatch):
 )
 def test_routed_linear(setup, method, counts, outputs, inputs):
     kernels, dtype = setup
-    if not hasattr(kernels, "routed_linear"):
+    if not kernels.moe:
         pytest.skip("these kernels take experts one by one")
     experts = [random_weight(method, 64, outputs, inputs, DEVICE) for _ in counts]
     x = torch.randn(sum(counts), inputs).to(DEVICE, dtype)
@@ -155,7 +155,10 @@ def test_routed_linear(setup, method, counts, outputs, inputs):
     expected = torch.cat([rows @ expert.dequantize().double().T for rows, expert in pairs])
     stack, routing = stack_of(experts), routing_for(counts, DEVICE)
     for _ in range(2):
-        assert relative_error(kernels.routed_linear(x, stack, routing), expected) < TOLERANCE[dtype]
+        assert (
+            relative_error(kernels.moe.routed_linear(x, stack, routing), expected)
+            < TOLERANCE[dtype]
+        )
 
 
 @pytest.mark.parametrize(("rows", "parts"), [(1, (70,)), (35, (130, 24, 24)), (4, (200, 200))])

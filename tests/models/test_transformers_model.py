@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -22,14 +22,14 @@ from raysharded.stage.device import describe_cpu
 from raysharded.stage.model_runner import ModelRunner
 from raysharded.training.lora import choose_targets
 from tests import flaky, support
+from tests.models.conformance import MODERN, PROMPTS, assert_matches, logprob_errors, quantize_like
 from tests.models.tiny_models import save_tiny
 from tests.planning.test_memory import step_of, traced
-from tests.support import greedy, load_in_process, oracle_logits
+from tests.support import greedy, oracle_logits
 from tests.training import reference
 from tests.training.reference import random_rows, read_log, with_adapter
 
-MODERN = support.CHECKPOINTS.with_name("modern-checkpoints")
-PROMPTS = [support.random_prompt(length, length, 150) for length in (40, 21, 3)]
+load_in_process = partial(support.load_in_process, model_impl="transformers")
 
 
 @pytest.fixture(scope="module")
@@ -42,37 +42,6 @@ def saved(tmp_path_factory):
         return folder, save_tiny(model_type, folder)
 
     return lambda model_type: (save(model_type)[0], copy.deepcopy(save(model_type)[1]))
-
-
-def logprob_errors(model, oracle, adapter=None, count=8):
-    outputs = model.generate(PROMPTS, greedy(count, logprobs=0), adapter=adapter)
-    errors = []
-    for prompt, output in zip(PROMPTS, outputs, strict=True):
-        table = oracle_logits(oracle, prompt + output.token_ids)[len(prompt) - 1 : -1].log_softmax(
-            -1
-        )
-        ours = torch.tensor([entry.logprob for entry in output.logprobs])
-        errors.append((ours - table[range(count), output.token_ids]).abs())
-    return torch.cat(errors)
-
-
-def assert_matches(model, oracle, adapter=None):
-    expected = oracle_logits(oracle, PROMPTS[0])
-    assert (model.logits(PROMPTS[0], adapter=adapter) - expected).abs().max() < 1e-3
-    assert logprob_errors(model, oracle, adapter).max() < 1e-3
-
-
-def quantize_like(oracle, spec):
-    """Round the matrices that `--quantize int4 --group-size 32` packs."""
-    transform = support.through_quantizing("int4", 32)
-    for linear in (each for each in spec.linears() if each.quantizable):
-        for name in (
-            [linear.stacked_name] if linear.num_experts else [f"{n}.weight" for n in linear.names]
-        ):
-            weight = oracle.get_parameter(name)
-            for matrix in (weight.mT if linear.transposed else weight).unsqueeze(0).flatten(0, -3):
-                matrix.copy_(transform(matrix))
-    return oracle
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss", "qwen3_5_moe"])
@@ -155,7 +124,8 @@ def test_a_batch_mixes_the_base_model_and_an_adapter_on_experts(saved, tmp_path)
 @pytest.mark.parametrize("model_type", ["gemma2", "qwen3_5"])
 def test_a_lost_stage_changes_no_answer_and_leaves_no_state(saved, model_type, monkeypatch):
     flaky.hurry(monkeypatch)
-    with flaky.load_flaky(saved(model_type)[0], step_timeout=60, step_tokens=16) as model:
+    options = {"step_timeout": 60, "step_tokens": 16, "model_impl": "transformers"}
+    with flaky.load_flaky(saved(model_type)[0], **options) as model:
         expected = model.generate(PROMPTS, greedy(8))
         workers, engine = flaky.parts(model)
         workers.hazard = flaky.nth(9, "step")
@@ -188,7 +158,7 @@ def test_norms_rotations_and_matmuls_are_fused(tiny, monkeypatch):
         monkeypatch.setattr(
             TorchKernels, name, lambda *args, n=name, f=kernel: calls.update([n]) or f(*args)
         )
-    with load_in_process(tiny, model_impl="transformers", kernels="torch") as model:
+    with load_in_process(tiny, kernels="torch") as model:
         calls.clear()
         model.logits([5, 6, 7])
     assert calls == {"add_norm": 2 * 5 + 1, "rotate_heads": 5, "dense_linear": 4 * 5 + 1}
@@ -204,16 +174,18 @@ def test_no_cut_parts_layers_that_share_keys(saved):
 def test_a_family_of_ours_can_be_forced_onto_it_and_other_options_fall_to_it(
     tiny, oracle, tmp_path
 ):
-    with load_in_process(tiny, model_impl="transformers", stages=2) as model:
+    with load_in_process(tiny, stages=2) as model:
         assert model._runtime.checkpoint.runs_on_transformers
         support.assert_matches(model, oracle)
-    with load_in_process(support.save_llama(tmp_path, model_type="falcon", alibi=True)) as model:
+    folder = support.save_llama(tmp_path, model_type="falcon", alibi=True)
+    with support.load_in_process(folder) as model:
         support.assert_matches(model, support.load_oracle(tmp_path))
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "qwen3_5"])
 def test_stages_stay_within_their_plan(saved, model_type):
-    options = LoadOptions(model=saved(model_type)[0], max_batch=4, step_tokens=100, quantize="none")
+    settings = {"max_batch": 4, "step_tokens": 100, "model_impl": "transformers"}
+    options = LoadOptions(model=saved(model_type)[0], quantize="none", **settings)
     launcher, cpus = Launcher(options), [describe_cpu(1)] * 2
     launcher.preflight()
     checkpoint, tokens = launcher.checkpoint, np.arange(200, dtype=np.int32) % 100

@@ -10,13 +10,13 @@ from raysharded.kernels.cuda import elementwise, gemv, low_rank, training
 from raysharded.kernels.cuda.attention import paged_attention
 from raysharded.kernels.cuda.dequantize import dequantized_linear, dequantized_linear_backward
 from raysharded.kernels.cuda.matmul import FusedMatmul
+from raysharded.kernels.cuda.moe import TritonMoe
 from raysharded.kernels.interface import (
     FUSED_ROWS,
     PLAIN_SCORES,
     AttentionMetadata,
     Cache,
     GpuTraits,
-    Routing,
     ScoreOptions,
 )
 from raysharded.kernels.quantized import QuantizedWeight
@@ -38,6 +38,7 @@ class TritonKernels:
         """`slab_bytes` is the most of one matrix to hold dequantized."""
         self._processors, self._slab_bytes = gpu.processors, slab_bytes
         self._fused = FusedMatmul(device, gpu)
+        self.moe = TritonMoe(device, gpu)
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         x = elementwise.reorder(x, weight.order)
@@ -53,10 +54,6 @@ class TritonKernels:
 
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
         return dequantized_linear_backward(gradient, weight, self._slab_bytes)
-
-    def routed_linear(self, x: Tensor, stack: QuantizedWeight, routing: Routing) -> Tensor:
-        """For stacks that tile evenly."""
-        return self._fused(elementwise.reorder(x, stack.order, routing.experts), stack, routing)
 
     def attention(
         self,

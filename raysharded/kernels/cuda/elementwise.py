@@ -96,6 +96,7 @@ def _rotate_and_store(
     gains: tl.tensor,
     eps: float,
     pool_slots: int,
+    TOKEN_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -107,7 +108,7 @@ def _rotate_and_store(
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     lane = tl.arange(0, BLOCK_HALF)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (lane < HALF)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + lane
+    source = qkv + token * TOKEN_STRIDE + head * 2 * HALF + lane
     first = tl.load(source, inside, 0.0).to(tl.float32)
     second = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     slot = tl.load(slots + token)
@@ -161,7 +162,7 @@ def rotate_and_store(
     _rotate_and_store[(tokens, -(-all_heads // block_heads))](
         *(qkv, *angles, codes, scales, *(pre_rope or (None, None, None)), slots),
         *((norm.weight, norm.eps) if norm else (None, 0.0)),
-        pool_slots,
+        *(pool_slots, qkv.stride(0)),
         *(heads, kv_heads, half, block_heads, triton.next_power_of_2(half)),
         launch_pdl=OVERLAP,
     )

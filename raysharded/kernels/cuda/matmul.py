@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from raysharded.kernels.cuda.unpack import load_nibble_words, nibble_program, unscaled_tile
-from raysharded.kernels.interface import GpuTraits, Routing
+from raysharded.kernels.interface import GpuTraits
+from raysharded.kernels.moe import Routing
 from raysharded.kernels.quantized import Encoding, QuantizedWeight, codebook_on
 
 _ARRIVALS = 2**14

@@ -17,6 +17,7 @@ from raysharded.kernels.interface import (
     ScoreOptions,
     unpack_cache,
 )
+from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference import training
 from raysharded.kernels.reference.attention import PagedAttention, rotate_in_place
@@ -28,6 +29,8 @@ class TorchKernels:
     gated_silu_backward = staticmethod(training.gated_silu_backward)
     rotate = staticmethod(training.rotate)
     packed_attention = staticmethod(training.packed_attention)
+
+    moe: MoeKernels | None = None
 
     def __init__(self) -> None:
         # Every layer of a step shares one tiling for each of the two pools.
@@ -78,7 +81,7 @@ class TorchKernels:
         turning = qkv[:, : heads + kv_heads]
         if norm is not None:
             for part, gain in zip(turning.split([heads, kv_heads], 1), norm.weight, strict=True):
-                part.copy_(rms_norm(part, gain.shape, gain, norm.eps))
+                part.copy_(rms_norm(part.to(gain.dtype), gain.shape, gain, norm.eps))
         stored, slots = qkv[:, heads:].transpose(0, 1), slots.long()
         if pre_rope is not None:
             turning, stored = qkv[:, :heads], stored.float()

@@ -1,0 +1,207 @@
+"""What every family with a file of its own must do. A family's tests subclass `Conformance`."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from raysharded.config import LoadOptions, TrainOptions
+from raysharded.launch import Launcher
+from raysharded.models.transformers.tiny import randomize
+from raysharded.planning.plan import make_plan
+from raysharded.planning.training import Needs, plan_training
+from raysharded.stage import train_commands
+from raysharded.stage.device import describe_cpu
+from raysharded.stage.model_runner import ModelRunner
+from raysharded.training.lora import choose_targets
+from tests import flaky, support
+from tests.planning.test_memory import step_of, traced
+from tests.support import greedy, load_in_process, oracle_logits
+from tests.training import reference
+
+MODERN = support.CHECKPOINTS.with_name("modern-checkpoints")
+PROMPTS = [support.random_prompt(length, length, 150) for length in (40, 21, 3)]
+TOLERANCE = 1e-3
+
+
+def save_random(folder, settings):
+    """Returns transformers' model."""
+    config = AutoConfig.for_model(**json.loads(json.dumps(settings)))
+    auto = AutoModelForImageTextToText if "text_config" in settings else AutoModelForCausalLM
+    model = auto.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    randomize(model.eval())
+    model.requires_grad_(False).save_pretrained(folder)
+    return model
+
+
+def logprobs_of(oracle, prompt, tokens):
+    return oracle_logits(oracle, prompt + tokens)[len(prompt) - 1 : -1].log_softmax(-1)
+
+
+def logprob_errors(model, oracle, adapter=None, count=8, prompts=PROMPTS):
+    """Of greedy tokens in a batch. A token that transformers would not choose is an error too."""
+    outputs = model.generate(prompts, greedy(count, logprobs=0), adapter=adapter)
+    errors = []
+    for prompt, output in zip(prompts, outputs, strict=True):
+        table = logprobs_of(oracle, prompt, output.token_ids)
+        ours = torch.tensor([entry.logprob for entry in output.logprobs])
+        theirs = table[range(count), output.token_ids]
+        errors.append(torch.maximum((ours - theirs).abs(), table.amax(-1) - theirs))
+    return torch.cat(errors)
+
+
+def assert_matches(model, oracle, adapter=None):
+    expected = oracle_logits(oracle, PROMPTS[0])
+    assert (model.logits(PROMPTS[0], adapter=adapter) - expected).abs().max() < TOLERANCE
+    assert logprob_errors(model, oracle, adapter).max() < TOLERANCE
+
+
+def assert_matches_published(name):
+    if not (MODERN / name).is_dir():
+        pytest.skip(f"{MODERN} is absent")
+    expected = load_file(MODERN / name / "expected.safetensors")
+    prompt = expected["input_ids"][0].tolist()
+    with load_in_process(MODERN / name, stages=2, step_tokens=32, max_context=128) as model:
+        assert (model.logits(prompt) - expected["logits"][0]).abs().max() < TOLERANCE
+        assert model.generate([prompt], greedy(16))[0].token_ids == expected["greedy"].tolist()
+        return model._runtime.checkpoint
+
+
+def quantize_like(oracle, spec):
+    """Round the matrices that `--quantize int4 --group-size 32` packs."""
+    transform = support.through_quantizing("int4", 32)
+    for linear in (each for each in spec.linears() if each.quantizable):
+        names = [linear.stacked_name] if linear.num_experts else linear.names
+        for name in names:
+            weight = oracle.get_parameter(name if linear.num_experts else f"{name}.weight")
+            for matrix in (weight.mT if linear.transposed else weight).unsqueeze(0).flatten(0, -3):
+                matrix.copy_(transform(matrix))
+    return oracle
+
+
+class Conformance:
+    settings: dict
+    """A config with a vocabulary and a context of at least 300. Windows and budgets are shorter
+    than 30 tokens, and it can be cut into 3 stages."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def saved(cls, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("model")
+        return folder, save_random(folder, cls.settings)
+
+    @pytest.mark.parametrize(("stages", "step_tokens"), [(1, 256), (3, 13)])
+    def test_it_matches_transformers_also_from_the_prefix_cache(self, saved, stages, step_tokens):
+        with load_in_process(saved[0], stages=stages, step_tokens=step_tokens) as model:
+            assert not model._runtime.checkpoint.runs_on_transformers
+            assert logprob_errors(model, saved[1], count=3).max() < TOLERANCE
+            assert_matches(model, saved[1])
+            assert model._runtime.engine.scheduler.cached_tokens >= 48
+
+    def test_preemption(self, saved):
+        with load_in_process(saved[0], stages=2, max_context=64) as model:
+            engine = model._runtime.engine
+            plan, pools = engine.active.plan, engine.active.plan.limits.pools
+            smaller = pools._replace(full=min(pools.full, 6), window=min(pools.window, 6))
+            engine.adopt(engine.active.executor, support.with_pools(plan, smaller))
+            prompts = [support.random_prompt(14, seed, 150) for seed in range(3)]
+            assert logprob_errors(model, saved[1], count=22, prompts=prompts).max() < TOLERANCE
+            assert engine.scheduler.preemptions
+
+    def test_accepted_and_rejected_drafts(self, saved, monkeypatch):
+        with load_in_process(saved[0], stages=2, speculate=4) as model:
+            outputs = model.generate(PROMPTS, greedy(12))
+            known = {p[0]: p + o.token_ids for p, o in zip(PROMPTS, outputs, strict=True)}
+
+            def propose(_, tokens, room):
+                """None, some or all of them are right."""
+                right = known[tokens[0]][len(tokens) :][: len(tokens) % 4]
+                return [*right, 7, 7, 7][: min(room, 3)]
+
+            monkeypatch.setattr("raysharded.engine.ngram_proposer.NgramProposer.propose", propose)
+            assert logprob_errors(model, saved[1], count=12).max() < TOLERANCE
+            engine = model._runtime.engine
+            assert 5 < engine.accepted_draft_tokens < engine.draft_tokens - 5
+
+    def test_a_lost_stage(self, saved, monkeypatch):
+        flaky.hurry(monkeypatch)
+        with flaky.load_flaky(saved[0], step_timeout=60, step_tokens=16) as model:
+            workers, engine = flaky.parts(model)
+            workers.hazard = flaky.nth(9, "step")
+            assert logprob_errors(model, saved[1]).max() < TOLERANCE
+            assert engine.losses == 1
+
+    def test_packed_weights_and_an_int8_cache(self, saved):
+        options = {"quantize": "int4", "group_size": 32, "kv_dtype": "int8"}
+        with load_in_process(saved[0], **options) as model:
+            oracle = quantize_like(copy.deepcopy(saved[1]), model._runtime.checkpoint.spec)
+            assert logprob_errors(model, oracle).median() < 0.03
+
+    def test_training_gives_pefts_losses_and_peft_loads_the_result(self, saved, tmp_path):
+        rows, run = reference.random_rows(4), {"steps": 2, "batch_size": 2, "lr": 3e-3}
+        with load_in_process(saved[0], stages=2) as model:
+            model.finetune(rows, tmp_path / "start", steps=1, batch_size=1, lr=0)
+            result = model.finetune(rows, tmp_path / "end", name="new", **run)
+            peft = reference.with_adapter(copy.deepcopy(saved[1]), tmp_path / "start", True)
+            losses, norms = reference.train(peft.eval(), rows, **run)
+            assert result.losses == pytest.approx(losses, abs=1e-4)
+            ours = [entry["grad_norm"] for entry in reference.read_log(tmp_path / "end")]
+            assert ours == pytest.approx(norms, 1e-3)
+            adapted = reference.with_adapter(copy.deepcopy(saved[1]), tmp_path / "end")
+            assert logprob_errors(model, adapted, "new", count=3).max() < TOLERANCE
+
+    def test_a_stage_stays_within_its_plan(self, saved):
+        options = LoadOptions(model=saved[0], max_batch=4, step_tokens=100, quantize="none")
+        launcher, cpus, cpu = Launcher(options), [describe_cpu(1)], torch.device("cpu")
+        launcher.preflight()
+        spec, storage = launcher.checkpoint.spec, launcher.checkpoint.storage
+        [planned] = make_plan(spec, storage, options, cpus).stages
+        stage = ModelRunner(planned.config, cpu)
+        _, held, _ = traced(lambda: list(stage.load(launcher.checkpoint.files)))
+        assert abs(held - planned.weight_bytes - planned.kv_bytes) < 2**13
+        steps = [step_of(s, planned.config) for s in ([(0, 100)], [(100, 1), (0, 99)])]
+        assert traced(lambda: [stage.run(s).tokens for s in steps])[2] <= planned.workspace_bytes
+
+        targets, tokens = choose_targets(spec, TrainOptions()), np.arange(200, dtype=np.int32)
+        needs = Needs(targets, False, 200, 200)
+        [planned] = plan_training(spec, storage, options, cpus, needs).stages
+        stage = ModelRunner(planned.config, cpu)
+        list(stage.load(launcher.checkpoint.files))
+        forward = train_commands.Forward(
+            0, train_commands.MicroBatch(tokens, tokens, [200], None), 1
+        )
+        commands = [train_commands.Begin(targets, 0.0), train_commands.Work(forward, 1e9)]
+        peak = traced(lambda: [stage.train(command, None)[0] for command in commands])[2]
+        assert 0.1 * planned.training_bytes < peak <= planned.training_bytes
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize(("method", "dtype"), [("int4", "bfloat16"), ("none", "float16")])
+    def test_the_fast_path_errs_at_most_twice_as_much_as_transformers(self, saved, method, dtype):
+        options = {"quantize": method, "group_size": 32, "dtype": dtype, "max_batch": 8}
+        prompts = [support.random_prompt(150, 0, 150), *PROMPTS]
+        with load_in_process(saved[0], stages=2, speculate=3, **options) as model:
+            assert all(stage._graphs for stage in model._runtime.executor.stages)
+            spec, exact = model._runtime.checkpoint.spec, copy.deepcopy(saved[1])
+            outputs = model.generate(prompts, greedy(40, logprobs=0))
+        exact = quantize_like(exact, spec) if method == "int4" else exact
+        rounded = type(exact).from_pretrained(
+            saved[0], dtype=getattr(torch, dtype), attn_implementation="eager"
+        )
+        rounded.load_state_dict(exact.state_dict())
+        rounded.requires_grad_(False).to(support.DEVICE)
+        ours, theirs = [], []
+        for prompt, output in zip(prompts, outputs, strict=True):
+            tokens = output.token_ids
+            truth, other = (
+                logprobs_of(m, prompt, tokens)[range(40), tokens] for m in (exact, rounded)
+            )
+            ours.append(torch.tensor([entry.logprob for entry in output.logprobs]) - truth)
+            theirs.append(other - truth)
+        # Medians, since a near tie in a router may go either way.
+        ratio = torch.cat(ours).abs().median() / torch.cat(theirs).abs().median()
+        print(f"error over transformers' error: {ratio:.2f}")
+        assert ratio <= 2
