@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raysharded.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights, StateMetadata
 from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
 
@@ -190,6 +191,11 @@ class Kernels(Protocol):
 
         With a `window`, a token sees that many keys, its own included.
         """
+
+    def gated_delta(
+        self, inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: StateMetadata
+    ) -> Tensor:
+        """From the convolution to the gated norm. It advances each sequence's state."""
 
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
         """Like the other backward kernels, it gives the input's gradient: weights are frozen."""

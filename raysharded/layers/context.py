@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from torch import Tensor
 
+from raysharded.kernels.gated_delta import StateMetadata
 from raysharded.kernels.interface import (
     PLAIN_SCORES,
     AttentionMetadata,
@@ -98,6 +99,8 @@ class PagedContext(ForwardContext):
     """0 stands for the base model; None means that every token is for it."""
     full: AttentionMetadata
     window: AttentionMetadata
+    states: StateMetadata | None = None
+    """For a model with `RecurrentLayer`s."""
 
     def select(self, rows: Tensor | slice) -> Self:
         selected = super().select(rows)

@@ -7,7 +7,6 @@ import torch
 
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.kernels.interface import BLOCK_TOKENS, PLAIN_SCORES, LowRank, blocks_for
-from raysharded.kernels.moe import Routing
 from raysharded.kernels.quantized import Encoding, QuantizedWeight, whole_row
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage.inputs import upload
@@ -32,21 +31,6 @@ def random_weight(method, group_size, outputs, inputs, device):
     weight = QuantizedWeight.pack(encoding, codes.to(device), scales.to(device), zeros)
     order = torch.randperm(inputs, dtype=torch.int32).to(device) if ordered else None
     return replace(weight, order=order)
-
-
-def stack_of(weights):
-    fields = {
-        name: torch.stack([getattr(weight, name) for weight in weights])
-        for name in ("codes", "scales", "zeros", "order")
-        if getattr(weights[0], name) is not None
-    }
-    return replace(weights[0], **fields)
-
-
-def routing_for(counts, device):
-    counts = torch.tensor(counts, device=device)
-    starts = torch.cat((counts.new_zeros(1), counts.cumsum(0))).int()
-    return Routing(torch.repeat_interleave(counts), starts, int(counts.max()))
 
 
 def random_update(owners, parts, inputs, dtype, device):

@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from raysharded.kernels.cuda import TritonKernels
 from raysharded.kernels.interface import GpuTraits, Int8Cache, PreRope, ScoreOptions
-from tests.kernels.cases import paged_case, random_update, random_weight, routing_for, stack_of
+from tests.kernels.cases import paged_case, random_update, random_weight
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
@@ -57,6 +57,5 @@ kernels.store_kv(queries[:, :2], queries[:, 2:4], dense, batch.slot_mapping)
 queries, dense, batch, _ = paged_case([(0, 9)], 8, 2, 128, dtype, cpu)
 pre_rope = PreRope(torch.zeros(2, 128), torch.ones(128), dense[0, 0].half())
 kernels.attention(queries, Int8Cache(dense.char(), dense[..., 0].float(), pre_rope), batch)
-x, stack = torch.zeros(200, 512, dtype=dtype), stack_of([random_weight("4bit", 128, 512, 512, cpu)])
-kernels.moe.routed_linear(x, stack, routing_for([200], cpu))
+x = torch.zeros(200, 512, dtype=dtype)
 kernels.add_low_rank(x, x, random_update([1], (512,), 512, dtype, cpu), torch.ones(200).int())

@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from raysharded.kernels import x86
 from raysharded.kernels.interface import (
-    GpuTraits,
     Int8Cache,
     Norm,
     Packing,
@@ -18,41 +16,10 @@ from tests.kernels.cases import (
     paged_case,
     random_update,
     random_weight,
-    routing_for,
-    stack_of,
 )
 from tests.support import DEVICE, relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
-
-
-@pytest.fixture(
-    params=[
-        ("torch", torch.float32),
-        ("torch", torch.float16),
-        ("avx2", torch.float32),
-        ("triton", torch.float16),
-        pytest.param(("triton", torch.bfloat16), marks=pytest.mark.gpu),
-    ],
-    ids=lambda param: f"{param[0]}-{param[1]}",
-)
-def setup(request):
-    kind, dtype = request.param
-    torch.manual_seed(0)
-    if kind == "torch":
-        return TorchKernels(), dtype
-    if kind == "avx2":
-        if reason := x86.library.obstacle() or (
-            DEVICE.type != "cpu" and "the inputs are on the GPU"
-        ):
-            pytest.skip(reason)
-        return x86.Avx2Kernels(), dtype
-    # Older interpreters do not work with current NumPy.
-    pytest.importorskip("triton", minversion="3.6" if DEVICE.type == "cuda" else "3.8")
-    from raysharded.kernels.cuda import TritonKernels
-
-    gpu = GpuTraits(132 if DEVICE.type == "cuda" else 8, 99 * 1024)
-    return TritonKernels(DEVICE, gpu, slab_bytes=2**27), dtype
 
 
 @pytest.mark.parametrize(
@@ -132,33 +99,6 @@ def test_linear_in_several_tiles(setup, monkeypatch):
     assert relative_error(kernels.linear(x, weight), expected) < TOLERANCE[dtype]
     back = kernels.linear_backward(expected.to(dtype), weight)
     assert relative_error(back, expected @ weight.dequantize().double()) < TOLERANCE[dtype]
-
-
-@pytest.mark.parametrize(
-    ("method", "counts", "outputs", "inputs"),
-    [
-        ("4bit", [1, 0, 0, 1], 132, 1088),
-        ("4bit+order", [0, 70, 3], 36, 192),
-        ("nf4", [2, 19, 0, 1, 1], 68, 128),
-        ("early", [3, 0, 20], 8, 1024),
-        ("3bit", [0, 2], 8, 64),
-        pytest.param("4bit", [500, 0, 1, 47] * 2, 4096, 14336, marks=pytest.mark.gpu),
-    ],
-)
-def test_routed_linear(setup, method, counts, outputs, inputs):
-    kernels, dtype = setup
-    if not kernels.moe:
-        pytest.skip("these kernels take experts one by one")
-    experts = [random_weight(method, 64, outputs, inputs, DEVICE) for _ in counts]
-    x = torch.randn(sum(counts), inputs).to(DEVICE, dtype)
-    pairs = zip(x.double().split(counts), experts, strict=True)
-    expected = torch.cat([rows @ expert.dequantize().double().T for rows, expert in pairs])
-    stack, routing = stack_of(experts), routing_for(counts, DEVICE)
-    for _ in range(2):
-        assert (
-            relative_error(kernels.moe.routed_linear(x, stack, routing), expected)
-            < TOLERANCE[dtype]
-        )
 
 
 @pytest.mark.parametrize(("rows", "parts"), [(1, (70,)), (35, (130, 24, 24)), (4, (200, 200))])

@@ -6,7 +6,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.cuda import elementwise, gemv, low_rank, training
+from raysharded.kernels.cuda import elementwise, gated_delta, gemv, low_rank, training
 from raysharded.kernels.cuda.attention import paged_attention
 from raysharded.kernels.cuda.dequantize import dequantized_linear, dequantized_linear_backward
 from raysharded.kernels.cuda.matmul import FusedMatmul
@@ -31,6 +31,7 @@ class TritonKernels:
     store_kv = staticmethod(elementwise.store_kv)
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)
+    gated_delta = staticmethod(gated_delta.gated_delta)
     rotate = staticmethod(training.rotate)
     packed_attention = staticmethod(training.packed_attention)
 

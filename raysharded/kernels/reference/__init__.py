@@ -19,7 +19,7 @@ from raysharded.kernels.interface import (
 )
 from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.kernels.reference import training
+from raysharded.kernels.reference import gated_delta, training
 from raysharded.kernels.reference.attention import PagedAttention, rotate_in_place
 from raysharded.kernels.reference.matmul import quantized_linear, quantized_linear_backward
 
@@ -27,6 +27,7 @@ from raysharded.kernels.reference.matmul import quantized_linear, quantized_line
 class TorchKernels:
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)
+    gated_delta = staticmethod(gated_delta.gated_delta)
     rotate = staticmethod(training.rotate)
     packed_attention = staticmethod(training.packed_attention)
 

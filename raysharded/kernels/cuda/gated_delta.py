@@ -1,0 +1,289 @@
+"""The gated delta rule: token by token for decoding, and on the tensor cores for prompts."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from raysharded.kernels.cuda.causal_conv import causal_conv
+from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
+from raysharded.kernels.gated_delta import (
+    CHUNK,
+    L2_EPSILON,
+    DeltaInputs,
+    DeltaState,
+    DeltaWeights,
+    StateMetadata,
+)
+
+_L2_EPSILON = tl.constexpr(L2_EPSILON)
+_SCAN_VALUES, _NORM_ROWS = 32, 16
+
+
+@triton.jit
+def _log_decay(time_step: tl.tensor, bias: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    x = time_step.to(tl.float32) + bias
+    small = tl.exp(-tl.abs(x))
+    # log(1 + small) would round to 0 where the rate, which may be large, still counts.
+    rest = tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    return rate * (tl.maximum(x, 0.0) + rest)
+
+
+@triton.jit
+def _unit_length(x: tl.tensor) -> tl.tensor:
+    x = x.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x, len(x.shape) - 1, keep_dims=True) + _L2_EPSILON)
+
+
+@triton.jit
+def _norm_and_gate(
+    x: tl.tensor,
+    gate: tl.tensor,
+    gain: tl.tensor,
+    eps: float,
+    SIZE: tl.constexpr,
+    SILU: tl.constexpr,
+) -> tl.tensor:
+    x, gate = x.to(tl.float32), gate.to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, len(x.shape) - 1, keep_dims=True) / SIZE + eps)
+    return x * gain.to(tl.float32) * tl.sigmoid(gate) * (gate if SILU else 1.0)
+
+
+@triton.jit
+def _delta_steps(
+    qkv: tl.tensor,
+    gates: tl.tensor,
+    betas: tl.tensor,
+    time_steps: tl.tensor,
+    rates: tl.tensor,
+    biases: tl.tensor,
+    gains: tl.tensor,
+    matrices: tl.tensor,
+    draft_keys: tl.tensor,
+    draft_deltas: tl.tensor,
+    draft_log_decays: tl.tensor,
+    out: tl.tensor,
+    query_starts: tl.tensor,
+    rows: tl.tensor,
+    first_positions: tl.tensor,
+    num_drafts: tl.tensor,
+    eps: float,
+    GATE_STRIDE: tl.constexpr,
+    BETA_STRIDE: tl.constexpr,
+    MATRIX_STRIDE: tl.constexpr,
+    ROW_DRAFTS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    SILU: tl.constexpr,
+) -> None:
+    """A program holds one head's whole state in registers, so it can norm the output too."""
+    head, sequence = tl.program_id(0), tl.program_id(1)
+    key_head = head // (HEADS // KEY_HEADS)
+    i, j = tl.arange(0, KEY_SIZE), tl.arange(0, VALUE_SIZE)
+    rate, bias, gain = tl.load(rates + head), tl.load(biases + head), tl.load(gains + j)
+    await_predecessor()
+    first, stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
+    if first >= stop:
+        return
+    row, settled = tl.load(rows + sequence).to(tl.int64), stop - tl.load(num_drafts + sequence)
+    matrix = matrices + row * MATRIX_STRIDE + (head * KEY_SIZE + i[:, None]) * VALUE_SIZE + j
+    state = tl.load(matrix, tl.load(first_positions + sequence) > 0, 0.0)
+
+    for token in range(first, stop):
+        own = qkv + token * (2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE)
+        q = _unit_length(tl.load(own + key_head * KEY_SIZE + i)) * KEY_SIZE**-0.5
+        k = _unit_length(tl.load(own + (KEY_HEADS + key_head) * KEY_SIZE + i))
+        v = tl.load(own + 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + j).to(tl.float32)
+        gate = tl.load(gates + token * GATE_STRIDE + head * VALUE_SIZE + j)
+        beta = tl.sigmoid(tl.load(betas + token * BETA_STRIDE + head).to(tl.float32))
+        log_decay = _log_decay(tl.load(time_steps + token * BETA_STRIDE + head), bias, rate)
+
+        state *= tl.exp(log_decay)
+        delta = beta * (v - tl.sum(state * k[:, None], 0))
+        state += k[:, None] * delta[None, :]
+        if token == settled - 1:
+            tl.store(matrix, state)
+        if token >= settled:
+            draft = row * ROW_DRAFTS + token - settled
+            tl.store(draft_keys + (draft * KEY_HEADS + key_head) * KEY_SIZE + i, k)
+            tl.store(draft_deltas + (draft * HEADS + head) * VALUE_SIZE + j, delta)
+            tl.store(draft_log_decays + draft * HEADS + head, log_decay)
+        read = _norm_and_gate(tl.sum(state * q[:, None], 0), gate, gain, eps, VALUE_SIZE, SILU)
+        tl.store(out + (token * HEADS + head) * VALUE_SIZE + j, read)
+
+
+@triton.jit
+def _unit_lower_inverse(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Of the identity plus a strictly lower triangle. Each round joins pairs of inverted blocks
+    on the diagonal. Summing the triangle's powers would overflow where keys repeat."""
+    i, j = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
+    width = 2
+    while width < SIZE:
+        joining = tl.where((i // width) ^ (j // width) == 1, lower, 0.0)
+        inverse -= tl.dot(tl.dot(inverse, joining), inverse)
+        width *= 2
+    return inverse
+
+
+@triton.jit(do_not_specialize=["first_sequence"])
+def _solve_chunks(
+    qkv: tl.tensor,
+    betas: tl.tensor,
+    time_steps: tl.tensor,
+    rates: tl.tensor,
+    biases: tl.tensor,
+    factors: tl.tensor,
+    scores: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    query_starts: tl.tensor,
+    first_sequence: int,
+    BETA_STRIDE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Whatever does not depend on the state, for all chunks at once. `factors` get what erases
+    from the state, what reads it and what writes to it; `out` gets the deltas of an empty state."""
+    head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
+    first = tl.load(query_starts + sequence) + tl.program_id(1) * CHUNK
+    stop = tl.load(query_starts + sequence + 1)
+    if first >= stop:
+        return
+    dtype: tl.constexpr = qkv.dtype.element_ty
+    lane, i, j = tl.arange(0, CHUNK), tl.arange(0, KEY_SIZE), tl.arange(0, VALUE_SIZE)
+    token = (first + lane).to(tl.int64)
+    live, place = token < stop, (token * HEADS + head)[:, None]
+    beta = tl.sigmoid(tl.load(betas + token * BETA_STRIDE + head, live, 0.0).to(tl.float32))
+    time_step = tl.load(time_steps + token * BETA_STRIDE + head, live, 0.0)
+    log_decay = _log_decay(time_step, tl.load(biases + head), tl.load(rates + head))
+    log_decay = tl.where(live, log_decay, 0.0)
+    total, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay)
+    between = tl.exp(tl.minimum(total[:, None] - total[None, :], 0.0))
+    tl.store(log_totals + first * HEADS + head, whole)
+
+    own = qkv + token[:, None] * (2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE)
+    of_head, inside = own + head // (HEADS // KEY_HEADS) * KEY_SIZE + i, live[:, None]
+    k = _unit_length(tl.load(of_head + KEY_HEADS * KEY_SIZE, inside, 0.0)).to(dtype)
+    q = _unit_length(tl.load(of_head, inside, 0.0)).to(dtype)
+    attention = tl.where(lane[:, None] >= lane, tl.dot(q, tl.trans(k)) * between, 0.0)
+    tl.store(scores + place * CHUNK + lane, attention, inside)
+    factor = factors + place * 3 * KEY_SIZE + i
+    tl.store(factor + KEY_SIZE, q * tl.exp(total)[:, None], inside)
+    tl.store(factor + 2 * KEY_SIZE, k * tl.exp(tl.minimum(whole - total, 0.0))[:, None], inside)
+
+    lower = tl.where(lane[:, None] > lane, tl.dot(k, tl.trans(k)) * between * beta[:, None], 0.0)
+    solver = _unit_lower_inverse(lower, CHUNK) * beta[None, :]
+    tl.store(factor, tl.dot((solver * tl.exp(total)[None, :]).to(dtype), k), inside)
+    v = tl.load(own + 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + j, inside, 0.0)
+    tl.store(out + place * VALUE_SIZE + j, tl.dot(solver.to(dtype), v), inside)
+
+
+@triton.jit(do_not_specialize=["first_sequence"])
+def _scan_chunks(
+    factors: tl.tensor,
+    scores: tl.tensor,
+    log_totals: tl.tensor,
+    matrices: tl.tensor,
+    out: tl.tensor,
+    query_starts: tl.tensor,
+    rows: tl.tensor,
+    first_positions: tl.tensor,
+    first_sequence: int,
+    MATRIX_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_VALUES: tl.constexpr,
+) -> None:
+    """Carries some columns of one head's state through the chunks, and overwrites `out`."""
+    head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
+    dtype: tl.constexpr = factors.dtype.element_ty
+    lane, i = tl.arange(0, CHUNK), tl.arange(0, KEY_SIZE)
+    j = tl.program_id(0) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)
+    row, stop = tl.load(rows + sequence).to(tl.int64), tl.load(query_starts + sequence + 1)
+    matrix = matrices + row * MATRIX_STRIDE + (head * KEY_SIZE + i[:, None]) * VALUE_SIZE + j
+    state = tl.load(matrix, tl.load(first_positions + sequence) > 0, 0.0)
+    for first in range(tl.load(query_starts + sequence), stop, CHUNK):
+        token = (first + lane).to(tl.int64)[:, None]
+        live, place = token < stop, token * HEADS + head
+        factor, own = factors + place * 3 * KEY_SIZE + i, out + place * VALUE_SIZE + j
+        rounded = state.to(dtype)
+        erased = tl.dot(tl.load(factor, live, 0.0), rounded)
+        deltas = (tl.load(own, live, 0.0) - erased).to(dtype)
+        read = tl.dot(tl.load(factor + KEY_SIZE, live, 0.0), rounded)
+        read = tl.dot(tl.load(scores + place * CHUNK + lane, live, 0.0), deltas, read)
+        tl.store(own, read, live)
+        state *= tl.exp(tl.load(log_totals + first * HEADS + head))
+        state = tl.dot(tl.trans(tl.load(factor + 2 * KEY_SIZE, live, 0.0)), deltas, state)
+    tl.store(matrix, state)
+
+
+@triton.jit(do_not_specialize=["first_token"])
+def _gated_norm(
+    out: tl.tensor,
+    gates: tl.tensor,
+    gains: tl.tensor,
+    first_token: int,
+    eps: float,
+    scale: float,
+    GATE_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SILU: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+) -> None:
+    token, j = (first_token + tl.program_id(0)).to(tl.int64), tl.arange(0, SIZE)[None, :]
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    own, live = out + (token * HEADS + head) * SIZE + j, head < HEADS
+    gate = tl.load(gates + token * GATE_STRIDE + head * SIZE + j, live, 0.0)
+    x = tl.load(own, live, 0.0).to(tl.float32) * scale
+    tl.store(own, _norm_and_gate(x, gate, tl.load(gains + j), eps, SIZE, SILU), live)
+
+
+def gated_delta(
+    inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: StateMetadata
+) -> Tensor:
+    _, heads, key_size, value_size = state.matrix.shape
+    qkv = causal_conv(inputs.qkv, weights.conv, state.history, batch)
+    out, tokens, stepwise = qkv.new_empty(inputs.gate.shape), len(qkv), batch.num_stepwise
+    decay = (inputs.beta, inputs.time_step, weights.decay_rates, weights.time_step_bias)
+    sizes, matrix_stride = (heads, key_size, value_size), state.matrix.stride(0)
+    gate_stride, beta_stride = inputs.gate.stride(0), inputs.beta.stride(0)
+    if stepwise:
+        _delta_steps[(heads, stepwise)](
+            *(qkv, inputs.gate, *decay, weights.norm, *state[1:], out),
+            *(batch.query_starts, batch.rows, batch.first_positions, batch.num_drafts),
+            *(weights.eps, gate_stride, beta_stride, matrix_stride),
+            *(state.draft_log_decays.stride(0) // heads, weights.num_key_heads, *sizes),
+            weights.gate_is_silu,
+            num_warps=8,
+            num_stages=1,
+            launch_pdl=OVERLAP,
+        )
+    if prompts := len(batch.rows) - stepwise:
+        factors = qkv.new_empty(tokens, heads, 3, key_size)
+        scores = qkv.new_empty(tokens, heads, CHUNK)
+        log_totals = qkv.new_empty(tokens, heads, dtype=torch.float32)
+        _solve_chunks[(heads, -(-batch.longest_query // CHUNK), prompts)](
+            *(qkv, *decay, factors, scores, log_totals, out, batch.query_starts, stepwise),
+            *(beta_stride, weights.num_key_heads, *sizes, CHUNK),
+        )
+        block = min(_SCAN_VALUES, value_size)
+        _scan_chunks[(value_size // block, heads, prompts)](
+            *(factors, scores, log_totals, state.matrix, out),
+            *(batch.query_starts, batch.rows, batch.first_positions, stepwise),
+            *(matrix_stride, *sizes, CHUNK, block),
+            num_stages=2,
+        )
+        _gated_norm[(tokens - stepwise, -(-heads // _NORM_ROWS))](
+            *(out, inputs.gate, weights.norm, stepwise, weights.eps, key_size**-0.5),
+            *(gate_stride, heads, value_size, weights.gate_is_silu, _NORM_ROWS),
+        )
+    return out

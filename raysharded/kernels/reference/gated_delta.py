@@ -1,0 +1,135 @@
+"""The gated delta rule in plain PyTorch, which autograd can differentiate."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, rms_norm, silu, softplus
+
+from raysharded.kernels.gated_delta import (
+    CHUNK,
+    L2_EPSILON,
+    MAX_DRAFT_TOKENS,
+    DeltaInputs,
+    DeltaState,
+    DeltaWeights,
+    StateMetadata,
+)
+
+
+def gated_delta(
+    inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: StateMetadata
+) -> Tensor:
+    out, kept = inputs.gate.new_empty(inputs.gate.shape), len(weights.conv) - 1
+    extents = pairwise(batch.query_starts.tolist())
+    others = (each.tolist() for each in (batch.rows, batch.first_positions, batch.num_drafts))
+    for (first, stop), row, position, drafts in zip(extents, *others, strict=True):
+        history, matrix = state.history[row], state.matrix[row]
+        if position == 0:
+            history.zero_()
+            matrix.zero_()
+        # A chunk at a time, so that the temporary tensors stay small.
+        for start in range(first, stop - drafts, CHUNK):
+            tokens = slice(start, min(start + CHUNK, stop - drafts))
+            own = DeltaInputs(*(each[tokens] for each in inputs))
+            out[tokens], updated, _ = advance(own, weights, history[:kept], matrix)
+            history[:kept] = torch.cat((history[:kept], own.qkv))[len(own.qkv) :]
+            matrix.copy_(updated)
+        if drafts:
+            own = DeltaInputs(*(each[stop - drafts : stop] for each in inputs))
+            out[stop - drafts : stop], _, updates = advance(own, weights, history[:kept], matrix)
+            history[kept : kept + drafts] = own.qkv
+            for target, update in zip(state[2:], updates, strict=True):
+                target[row, :drafts] = update
+    return out
+
+
+def advance(
+    inputs: DeltaInputs, weights: DeltaWeights, history: Tensor, matrix: Tensor
+) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
+    """Some tokens of one sequence. Gives their output, the state after them, and each token's
+    key, delta and log of the decay."""
+    tokens, (heads, key_size, value_size) = len(inputs.qkv), matrix.shape
+    window = torch.cat((history, inputs.qkv)).float()
+    mixed = window[:tokens] * weights.conv[0]
+    for tap in range(1, len(weights.conv)):
+        mixed = mixed.addcmul(window[tap : tap + tokens], weights.conv[tap])
+    qk, values = silu(mixed).split([2 * weights.num_key_heads * key_size, heads * value_size], 1)
+    qk = qk.view(tokens, 2, -1, key_size)
+    qk = qk * (qk.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt()
+    queries, keys = qk.repeat_interleave(heads // weights.num_key_heads, 2).unbind(1)
+    log_decays = weights.decay_rates * softplus(inputs.time_step.float() + weights.time_step_bias)
+    betas = inputs.beta.float().sigmoid()
+    solve = _one_token if tokens == 1 else _in_chunks
+    operands = (
+        queries,
+        keys,
+        values.view(tokens, heads, -1),
+        betas[..., None],
+        log_decays[..., None],
+    )
+    out, deltas, matrix = solve(*(x.transpose(0, 1) for x in operands), matrix)
+
+    out = rms_norm(out.transpose(0, 1) * key_size**-0.5, (value_size,), eps=weights.eps)
+    gate = inputs.gate.float()
+    out = (out * weights.norm).flatten(1) * (silu(gate) if weights.gate_is_silu else gate.sigmoid())
+    return out.to(inputs.gate.dtype), matrix, (qk[:, 1], deltas.transpose(0, 1), log_decays)
+
+
+def _one_token(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    state = state * log_decay.exp()
+    delta = beta * (v - k @ state)
+    state = state.addcmul(k.mT, delta)
+    return q @ state, delta, state
+
+
+def _in_chunks(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Operands are [heads, tokens, size]. A delta depends linearly on the earlier ones of its
+    chunk, so a triangular solve gives them all, apart from the share of the state before it."""
+    tokens = q.shape[1]
+    size = min(CHUNK, tokens)
+    q, k, v, beta, log_decay = (
+        pad(x, (0, 0, 0, -tokens % size)).unflatten(1, (-1, size)).transpose(0, 1)
+        for x in (q, k, v, beta, log_decay)
+    )
+    totals = log_decay.cumsum(2)
+    later = q.new_ones(size, size, dtype=torch.bool).triu(1)
+    between = (totals - totals.mT).masked_fill(later, -torch.inf).exp()
+    solved = torch.linalg.solve_triangular(
+        k @ k.mT * between * beta,
+        torch.cat((v, k * totals.exp()), -1) * beta,
+        upper=False,
+        unitriangular=True,
+    )
+    chunks = zip(
+        *solved.split([v.shape[-1], k.shape[-1]], -1),
+        q * totals.exp(),
+        k * between[:, :, -1:].mT,
+        totals[:, :, -1:].exp(),
+        strict=True,
+    )
+    read, deltas = [], []
+    for own, erasing, reading, writing, decay in chunks:
+        read.append(reading @ state)
+        deltas.append(own.baddbmm(erasing, state, alpha=-1))
+        state = (state * decay).baddbmm(writing.mT, deltas[-1])
+    out = torch.stack(read) + q @ k.mT * between @ (stacked := torch.stack(deltas))
+    out, stacked = (x.transpose(0, 1).flatten(1, 2)[:, :tokens] for x in (out, stacked))
+    return out, stacked, state
+
+
+def accept_drafts(state: DeltaState, count: int) -> None:
+    """For one row of several layers, which are the leading dimension."""
+    kept, heads = state.history.shape[1] - MAX_DRAFT_TOKENS, state.matrix.shape[1]
+    state.history[:, :kept] = state.history[:, count : count + kept].clone()
+    totals = state.draft_log_decays[:, :count].cumsum(1)
+    keys = state.draft_keys[:, :count].repeat_interleave(heads // state.draft_keys.shape[2], 2)
+    deltas = state.draft_deltas[:, :count] * (totals[:, -1:] - totals).exp()[..., None]
+    matrices = state.matrix.flatten(0, 1).mul_(totals[:, -1].exp().view(-1, 1, 1))
+    matrices.baddbmm_(keys.permute(0, 2, 3, 1).flatten(0, 1), deltas.transpose(1, 2).flatten(0, 1))
