@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from raysharded.kernels.interface import Cache, Norm
+from raysharded.kernels.interface import PLAIN_SCORES, Cache, Norm, ScoreOptions
 from raysharded.layers.caches import Paged
 from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.linear import Linear
@@ -67,14 +67,22 @@ class RotaryAttention(Attention):
     """Grouped-query attention with rotary embeddings, from its input to its output projection."""
 
     def __init__(
-        self, spec: Paged, qkv_proj: Linear, o_proj: Linear, qk_norm: QKNorm | None = None
+        self,
+        spec: Paged,
+        qkv_proj: Linear,
+        o_proj: Linear,
+        qk_norm: QKNorm | None = None,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> None:
+        """Sinks are weights, so their owner sets `options` anew once it has loaded them."""
         super().__init__(replace(spec, uneven_keys=qkv_proj.spec.bias or qk_norm is not None))
         self.qkv_proj, self.o_proj, self.qk_norm = qkv_proj, o_proj, qk_norm
+        self.options = options
 
     def forward(self, x: Tensor, angles: Angles, ctx: ForwardContext) -> Tensor:
         x = self.qkv_proj(x, ctx).view(len(x), -1, self.spec.head_dim)
-        x = ctx.rotary_attention(self, x, angles, self.qk_norm.norm if self.qk_norm else None)
+        qk_norm = self.qk_norm.norm if self.qk_norm else None
+        x = ctx.rotary_attention(self, x, angles, qk_norm, self.options)
         return self.o_proj(x.flatten(1), ctx)
 
     def key_channels(self) -> tuple[Tensor, Tensor]:

@@ -82,7 +82,12 @@ class ForwardContext(ABC):
 
     @abstractmethod
     def rotary_attention(
-        self, layer: Attention, qkv: Tensor, angles: Angles, qk_norm: Norm | None
+        self,
+        layer: Attention,
+        qkv: Tensor,
+        angles: Angles,
+        qk_norm: Norm | None,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         """Norm, rotation and attention. `qkv` is [tokens, heads + 2 * KV heads, head size]."""
 
@@ -117,11 +122,16 @@ class PagedContext(ForwardContext):
         return out
 
     def rotary_attention(
-        self, layer: Attention, qkv: Tensor, angles: Angles, qk_norm: Norm | None
+        self,
+        layer: Attention,
+        qkv: Tensor,
+        angles: Angles,
+        qk_norm: Norm | None,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         slots = self._metadata(layer).slot_mapping
         queries = self.kernels.rotate_and_store(qkv, angles, layer.kv_cache, slots, qk_norm)
-        return self._attend(layer, queries, PLAIN_SCORES)
+        return self._attend(layer, queries, options)
 
     def attention(
         self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor, options: ScoreOptions

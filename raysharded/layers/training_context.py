@@ -50,7 +50,12 @@ class TrainingContext(ForwardContext):
         return GatedSilu.apply(gate_up, self.kernels)
 
     def rotary_attention(
-        self, layer: Attention, qkv: Tensor, angles: Angles, qk_norm: Norm | None
+        self,
+        layer: Attention,
+        qkv: Tensor,
+        angles: Angles,
+        qk_norm: Norm | None,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         heads = [layer.spec.num_heads, layer.spec.num_kv_heads, layer.spec.num_kv_heads]
         if qk_norm:
@@ -60,7 +65,7 @@ class TrainingContext(ForwardContext):
             qkv = torch.cat([*(x.to(qkv.dtype) for x in normed), values], 1)
         qkv = Rotate.apply(qkv, angles, sum(heads[:2]), self.kernels)
         queries, keys, values = qkv.split(heads, 1)
-        return self.attention(layer, queries, keys, values, PLAIN_SCORES)
+        return self.attention(layer, queries, keys, values, options)
 
     def attention(
         self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor, options: ScoreOptions
