@@ -116,6 +116,13 @@ class SchedulerOutput(_Message):
         token_ids = np.array([max(sampled[i], 0) for i in self.token_ids.tolist()], np.int32)
         return replace(self, token_ids=token_ids, follows=0)
 
+    def num_drafts(self) -> list[int]:
+        """Per sequence: how many of its last tokens are draft tokens."""
+        counts = [0] * self.spans.shape[1]
+        for each in self.sampling:
+            counts[each.sequence] = max(counts[each.sequence], each.back)
+        return counts
+
     def sampled_rows(self) -> list[int]:
         """Per entry of `sampling`: the token whose logits it takes."""
         ends = self.spans[1].cumsum().tolist()

@@ -50,7 +50,9 @@ class Engine:
     def __init__(self, active: ActivePlan, step_timeout: float, prefix_cache: bool) -> None:
         self.active, self._step_timeout = active, step_timeout
         plan = active.plan
-        self.scheduler: Scheduler[Request] = Scheduler(plan.limits, len(plan.stages), prefix_cache)
+        self.scheduler: Scheduler[Request] = Scheduler(
+            plan.limits, len(plan.stages), prefix_cache, plan.footprint.spec.max_draft_tokens
+        )
         self.loads: defaultdict[int, StageLoad] = defaultdict(StageLoad)
         """By the stage's number."""
         self.generated_tokens = self.losses = self.draft_tokens = self.accepted_draft_tokens = 0

@@ -11,8 +11,9 @@ within one, every key is stored before any is read.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from raysharded.engine import snapshots
 from raysharded.engine.block_pool import BlockPool
 from raysharded.engine.sequence import BlockTable, Sequence
 from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
@@ -72,6 +73,8 @@ class KVCacheManager:
         """A row that no request holds may hold a snapshot, as a free block holds a prefix."""
         self._state_copies: list[tuple[int, int]] = []
         self._freed: set[int] = set()
+        self._last_blocks: dict[int, bytes] = {}
+        """The hashes of the blocks in which sequences have ended."""
 
     @property
     def size(self) -> int:
@@ -118,19 +121,32 @@ class KVCacheManager:
             hit = gap
         return 0
 
-    def admit(self, sequence: Sequence, spare_blocks: int) -> int | None:
-        """Give it a row and its blocks, if that leaves some to spare. Returns its cached tokens."""
-        hit = self.match(sequence)
+    def admit(self, sequence: Sequence, running: Collection[Sequence]) -> int | None:
+        """Give it a row and its blocks, unless it has to wait. Returns its cached tokens."""
+        hit, saves_state = self.match(sequence), self.is_recurrent and self._prefix_cache
+        resumes = saves_state and sequence.reads_prefix_cache
+        if resumes and any(snapshots.awaits(sequence, hit, each) for each in running):
+            return None
         for group in self.groups:
             needed = len(group.needed(hit * BLOCK_TOKENS, len(sequence.tokens)))
             shared = group.pool.count_held(group.cached_blocks(sequence, hit))
-            if needed - shared + spare_blocks > group.pool.free:
+            # A spare block for each one running, or the newcomer would soon be preempted.
+            if needed - shared + len(running) > group.pool.free:
                 return None
         if not self.rows.free:
             return None
+        if saves_state:
+            snapshots.plan(sequence, hit, self._branch(sequence))
         skipped = self._take_hit(sequence, hit)
         self.allocate(sequence, len(sequence.tokens))
         return skipped
+
+    def _branch(self, sequence: Sequence) -> int:
+        """After how many blocks it parts from a cached sequence; 0 if it only continues one."""
+        hashes = sequence.block_hashes(0, (sequence.prompt_length - 1) // BLOCK_TOKENS)
+        found = self.full.pool.find(hashes) if self.full else []
+        continues = found and self._last_blocks.get(found[-1]) == hashes[len(found) - 1]
+        return 0 if continues else len(found)
 
     def take_cached_prefix(self, sequence: Sequence) -> int:
         """For a running sequence. Returns the number of tokens that it skips."""
@@ -138,16 +154,19 @@ class KVCacheManager:
 
     def _take_hit(self, sequence: Sequence, hit: int) -> int:
         # Looked up first, since taking a row may evict the snapshot. Its state is still there.
-        snapshots = self.rows.find(sequence.block_hashes(hit - 1, hit)) if hit else []
+        saved = self.rows.find(sequence.block_hashes(hit - 1, hit)) if hit else []
         if sequence.row is None:
             [sequence.row] = self.rows.allocate(1)
         if not hit:
             return 0
         for group in self.groups:
             group.take_hit(sequence, hit)
-        for snapshot in snapshots:
+        for snapshot in saved:
             self._copy_state(snapshot, sequence.row)
-            self.rows.touch(snapshot)
+            # Other conversations start from the system prompt, so it outlasts this one's turns.
+            first = min(snapshots.first_turn(sequence), hit) or hit
+            for used in (snapshot, *self.rows.find(sequence.block_hashes(first - 1, first))):
+                self.rows.touch(used)
         skipped = hit * BLOCK_TOKENS - sequence.num_computed_tokens
         sequence.num_computed_tokens += skipped
         sequence.num_hashed_blocks, sequence.has_prefix_hit = hit, True
@@ -175,15 +194,9 @@ class KVCacheManager:
             len(sequence.tokens),
             *(g.table(sequence).stop * BLOCK_TOKENS for g in self.groups),
         ]
-        if sequence.num_computed_tokens < (snapshot := self._snapshot_position(sequence)):
+        if snapshot := snapshots.next_stop(sequence):
             stops.append(snapshot)
         return min(stops) - sequence.num_computed_tokens
-
-    def _snapshot_position(self, sequence: Sequence) -> int:
-        """The last place from which the same prompt, or a longer one, could resume."""
-        if not (self.is_recurrent and self._prefix_cache):
-            return 0
-        return (sequence.prompt_length - 1) // BLOCK_TOKENS * BLOCK_TOKENS
 
     def cache_blocks(self, sequence: Sequence, start: int, stop: int) -> None:
         """For a step that is about to compute these tokens."""
@@ -197,7 +210,7 @@ class KVCacheManager:
                 table = group.table(sequence)
                 for index in range(max(first, table.first), last):
                     group.pool.cache(hashes[index], table.blocks[index - table.first])
-        if start and start == self._snapshot_position(sequence):
+        if start and not start % BLOCK_TOKENS and start // BLOCK_TOKENS in sequence.snapshots:
             [key] = sequence.block_hashes(start // BLOCK_TOKENS - 1, start // BLOCK_TOKENS)
             if key not in self.rows and self.rows.free and sequence.row is not None:
                 [snapshot] = self.rows.allocate(1)
@@ -206,6 +219,9 @@ class KVCacheManager:
                 self.rows.release([snapshot])
 
     def free(self, sequence: Sequence) -> None:
+        if self.is_recurrent and self.full and (hashed := sequence.num_hashed_blocks):
+            [key] = sequence.block_hashes(hashed - 1, hashed)
+            self._last_blocks.update(dict.fromkeys(self.full.pool.find([key]), key))
         for group in self.groups:
             group.pool.release(group.table(sequence).blocks)
         if sequence.row is not None:

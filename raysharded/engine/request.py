@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -132,7 +133,7 @@ class Generation(Request):
             NgramProposer(max_draft_tokens) if max_draft_tokens and self.supports_async else None
         )
         own_ends = frozenset() if sampling.ignore_eos and not matcher else end_tokens
-        self._own_ends = own_ends
+        self._own_ends, self._turn_ends = own_ends, end_tokens
         self._end_tokens = own_ends.union(sampling.stop_token_ids)
         self._wanted = self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
         self._detokenizer = Detokenizer(decode or (lambda _: ""), prompt if continues_text else [])
@@ -142,11 +143,16 @@ class Generation(Request):
         self._longest = min(self._wanted, context)
         return len(self.tokens) < context
 
+    @cached_property
+    def first_turn_length(self) -> int:
+        # Some models start a text with their end token.
+        prompt = self.tokens[1 : self.prompt_length]
+        return min((prompt.index(end) + 2 for end in self._turn_ends if end in prompt), default=0)
+
     @property
     def supports_async(self) -> bool:
-        return not (
-            self._strengths or self._matcher
-        )  # With those, sampling depends on the last token.
+        # With those, sampling depends on the last token.
+        return not (self._strengths or self._matcher)
 
     @property
     def tokens_left(self) -> int:

@@ -39,8 +39,11 @@ class Scheduler(Generic[S]):
     The pools hold a whole context, so the oldest always ends.
     """
 
-    def __init__(self, limits: Limits, depth: int, prefix_cache: bool = True) -> None:
-        """`depth` is the number of steps in flight."""
+    def __init__(
+        self, limits: Limits, depth: int, prefix_cache: bool = True, max_drafts: int | None = None
+    ) -> None:
+        """`depth` is the number of steps in flight. `max_drafts` is for each sequence."""
+        self._max_drafts = CHEAP_ROWS if max_drafts is None else max_drafts
         self.limits, self._depth, self._prefix_cache = limits, depth, prefix_cache
         self.cache = KVCacheManager(limits, self.capacity, prefix_cache)
         self.waiting: deque[S] = deque()
@@ -155,11 +158,9 @@ class Scheduler(Generic[S]):
         return min(-(-decodes // self._depth), self.limits.step_sequences)
 
     def _room_for_drafts(self, decodes: int) -> int:
-        """For each of a step's decodes. Recurrent state cannot take back a rejected token."""
-        if self.cache.is_recurrent:
-            return 0
+        """For each of a step's decodes."""
         rows = min(CHEAP_ROWS, self.limits.step_sequences, self.limits.step_tokens)
-        return max(rows // max(decodes, 1) - 1, 0)
+        return min(max(rows // max(decodes, 1) - 1, 0), self._max_drafts)
 
     def _drafts(self, sequence: S, room: int) -> tuple[int, ...]:
         if not room or sequence.suspect:
@@ -181,8 +182,7 @@ class Scheduler(Generic[S]):
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.capacity:
             sequence = self.waiting[0]
-            # A spare block for each one running, or the newcomer would soon be preempted.
-            if (skipped := self.cache.admit(sequence, spare_blocks=len(self.running))) is None:
+            if (skipped := self.cache.admit(sequence, self.running)) is None:
                 return
             self._count_cached(sequence, skipped)
             self.running.append(self.waiting.popleft())

@@ -38,6 +38,8 @@ class Sequence:
     """Leading blocks that the prefix cache has been told of."""
     epoch: int = field(default=0, init=False)
     """Rises when the sequence loses its blocks, which voids its steps in flight."""
+    snapshots: set[int] = field(default_factory=set, init=False)
+    """After how many blocks its recurrent state is to be saved."""
     has_prefix_hit: bool = field(default=False, init=False)
     cached_tokens: int = field(default=0, init=False)
     """Of its prompt, that it never had to compute."""
@@ -56,6 +58,11 @@ class Sequence:
     def pending(self) -> int:
         """Tokens that may go into a step with others'."""
         return (self.suspect.start if self.suspect else len(self.tokens)) - self.num_computed_tokens
+
+    @property
+    def first_turn_length(self) -> int:
+        """If the prompt is a chat: the tokens of its first message, usually the system prompt."""
+        return 0
 
     @property
     def supports_async(self) -> bool:

@@ -6,21 +6,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from raysharded.layers.attention import Attention
-from raysharded.layers.caches import CacheSpec
+from raysharded.layers.caches import CacheSpec, Recurrent
 from raysharded.layers.context import ForwardContext
 from raysharded.layers.linear import Lora, linears_of
 from raysharded.layers.moe import ExpertLinear
+from raysharded.layers.recurrent import RecurrentLayer
 from raysharded.layers.rotary import RotarySpec
 from raysharded.layers.weights import WeightLoader, WeightSpec
 
 MAX_SLICE = 256
 MAX_SCORES = 2**21
-"""A model with recurrent state takes a request's tokens in slices of at most `MAX_SLICE`, and
+"""A model that runs requests apart takes a request's tokens in slices of at most `MAX_SLICE`, and
 fewer in a long context, so that tokens times keys stay within this."""
 
 
@@ -126,6 +128,15 @@ class StageModel(nn.Module, ABC):
 
     def attention_layers(self) -> list[Attention]:
         return [module for module in self.modules() if isinstance(module, Attention)]
+
+    @cached_property
+    def runs_requests_apart(self) -> bool:
+        """Whether each request has a cache that only the model reads, and a call of its own."""
+        has_state = any(isinstance(cache, Recurrent) for _, cache in self.caches())
+        return has_state and not self.recurrent_layers()
+
+    def recurrent_layers(self) -> list[RecurrentLayer]:
+        return [module for module in self.modules() if isinstance(module, RecurrentLayer)]
 
     def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
         """Without any `loras` the adapter is removed."""

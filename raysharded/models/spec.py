@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
+from raysharded.kernels.gated_delta import MAX_DRAFT_TOKENS
 from raysharded.layers.caches import CacheSpec, Paged, Recurrent
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
 from raysharded.models.interface import ModelInfo, Outside, Place, Scratch, StageModel, holds
@@ -97,6 +98,13 @@ class ModelSpec(ModelInfo):
     def window(self) -> int | None:
         """Layers with a window share one pool, which keeps what the widest of them sees."""
         return max((cache.window for cache in self.paged_caches if cache.window), default=None)
+
+    @property
+    def max_draft_tokens(self) -> int | None:
+        """How many of a request's draft tokens its state can take back, if there is a limit."""
+        if not self.recurrent_caches:
+            return None
+        return 0 if self.model.runs_requests_apart else MAX_DRAFT_TOKENS
 
     @cached_property
     def has_growing_state(self) -> bool:

@@ -60,7 +60,8 @@ class DecodeGraphs:
         self._hidden, self._output = hidden, output
         largest = len(output)
         self._sizes = batch_sizes(largest)
-        self._layouts = {size: Layout(size, size, limits.window) for size in self._sizes}
+        recurrent = limits.pools.states > 0
+        self._layouts = {size: Layout(size, size, limits.window, recurrent) for size in self._sizes}
         tables = bool(limits.pools.full) + bool(limits.pools.window)
         room = self._layouts[largest].header_size + tables * largest * blocks_for(limits.context)
         self._indices = hidden.new_zeros(room, dtype=torch.int32)

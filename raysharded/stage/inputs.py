@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raysharded.kernels.gated_delta import StateMetadata
 from raysharded.kernels.interface import BLOCK_TOKENS, AttentionMetadata, Kernels, blocks_for
 from raysharded.layers.context import PagedContext
 from raysharded.protocol import SchedulerOutput
+from raysharded.stage.limits import CHEAP_ROWS
 
 _PER_TOKEN, _PER_SEQUENCE = 6, 4
 
@@ -23,6 +25,8 @@ class Layout:
     sequences: int
     window: int | None
     """Of the window pool."""
+    recurrent: bool = False
+    """Whether it also has what `StateMetadata` needs."""
 
     @property
     def _widths(self) -> tuple[int, int]:
@@ -32,7 +36,7 @@ class Layout:
     @property
     def header_size(self) -> int:
         per_token, per_sequence = self._widths
-        return _PER_TOKEN * per_token + _PER_SEQUENCE * per_sequence
+        return _PER_TOKEN * per_token + _PER_SEQUENCE * (1 + self.recurrent) * per_sequence
 
     def pack(self, step: SchedulerOutput, as_decodes: bool = False) -> np.ndarray:
         """With `as_decodes`, each token becomes a sequence of its own, as a CUDA graph needs."""
@@ -42,9 +46,8 @@ class Layout:
         buffer = np.concatenate((np.zeros(self.header_size, np.int32), *tables), dtype=np.int32)
         end, blocks = _PER_TOKEN * per_token, buffer[self.header_size :]
         token_ids, positions, rotary_lengths, adapters, *slots = buffer[:end].reshape(-1, per_token)
-        query_starts, contexts, *table_starts = buffer[end : self.header_size].reshape(
-            -1, per_sequence
-        )
+        by_sequence = buffer[end : self.header_size].reshape(-1, per_sequence)
+        query_starts, contexts, *table_starts = by_sequence[:_PER_SEQUENCE]
 
         owner, stops = np.arange(len(lengths)).repeat(lengths), starts + lengths
         position = np.arange(tokens) + (stops - lengths.cumsum())[owner]
@@ -52,6 +55,11 @@ class Layout:
         rotary_lengths[:tokens] = np.maximum(position + 1, prompt_lengths[owner])
         if step.adapters is not None:
             adapters[:tokens] = step.adapters[owner]
+
+        if self.recurrent:  # A state takes its sequence's tokens in order, in a CUDA graph too.
+            own, count = by_sequence[_PER_SEQUENCE:], len(lengths)
+            own[0, 1 : count + 1], own[0, count + 1 :] = lengths.cumsum(), tokens
+            own[1:, :count] = step.rows, starts, step.num_drafts()
 
         count = tokens if as_decodes else len(lengths)
         query_starts[1 : count + 1] = np.arange(1, count + 1) if as_decodes else lengths.cumsum()
@@ -78,9 +86,19 @@ class Layout:
         end = _PER_TOKEN * self._widths[0]
         by_token = buffer[:end].view(_PER_TOKEN, -1)[:, : self.tokens]
         token_ids, positions, lengths, adapters, *slots = by_token
-        query_starts, *by_sequence = buffer[end : self.header_size].view(_PER_SEQUENCE, -1)
-        contexts, *table_starts = (each[: self.sequences] for each in by_sequence)
-        query_starts, blocks = query_starts[: self.sequences + 1], buffer[self.header_size :]
+        by_sequence = buffer[end : self.header_size].view(-1, _PER_SEQUENCE, self._widths[1])
+        bounds, columns = (
+            by_sequence[:, 0, : self.sequences + 1],
+            by_sequence[:, 1:, : self.sequences],
+        )
+        query_starts, (contexts, *table_starts) = bounds[0], columns[0]
+        blocks, states = buffer[self.header_size :], None
+        if self.recurrent:
+            stepwise = self.sequences if longest_query <= CHEAP_ROWS else decodes
+            rows, first_positions, num_drafts = columns[1]
+            states = StateMetadata(
+                bounds[1], rows, first_positions, num_drafts, stepwise, longest_query
+            )
         full, window = (
             AttentionMetadata(
                 slot_mapping=slot_mapping,
@@ -102,6 +120,7 @@ class Layout:
             adapters=adapters if adapted else None,
             full=full,
             window=window,
+            states=states,
         )
 
 
@@ -111,9 +130,10 @@ def upload(
     kernels: Kernels,
     device: torch.device,
     as_decodes: bool = False,
+    recurrent: bool = False,
 ) -> PagedContext:
     lengths = np.ones_like(step.token_ids) if as_decodes else step.spans[1]
-    layout = Layout(len(step.token_ids), len(lengths), window)
+    layout = Layout(len(step.token_ids), len(lengths), window, recurrent)
     return layout.view(
         torch.from_numpy(layout.pack(step, as_decodes)).to(device),
         kernels,

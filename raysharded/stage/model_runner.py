@@ -32,6 +32,7 @@ from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import CHEAP_ROWS, Pools
 from raysharded.stage.request_table import RequestTable
 from raysharded.stage.sampler import ROWS_AT_ONCE, sample, score
+from raysharded.stage.state_pool import StatePool
 from raysharded.stage.trainer import StageTrainer
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class ModelRunner:
         self._config, self._device, self._kernels = config, device, _kernels(config, device)
         self.model = copy.deepcopy(config.spec.model)
         self.requests = RequestTable()
+        self._states = StatePool([], 0, device, config.dtype)
         self._pools: Pools | None = None
         self._graphs: DecodeGraphs | None = None
         self._sampler: GraphSampler | None = None
@@ -75,8 +77,11 @@ class ModelRunner:
         """What the pools held is lost."""
         config, self._graphs, self._pools = self._config, None, None
         self.requests = RequestTable()
-        layers = self.model.attention_layers()
+        layers, recurrent = self.model.attention_layers(), self.model.recurrent_layers()
+        # The old states go first, since both may not fit.
+        self._states = StatePool(recurrent, 0, self._device, config.dtype)
         bind_kv_caches(layers, pools, self._device, config.dtype, config.kv_int8)
+        self._states = StatePool(recurrent, pools.states, self._device, config.dtype)
         self._capture()
         self._pools = pools
 
@@ -115,6 +120,7 @@ class ModelRunner:
         """The step for the next stage or, from the last, its result."""
         began = time.perf_counter()
         self.requests.update(step)
+        self._states.update(step)
         output = self._compute(step)
         output.stats = (*step.stats, StepStats(time.perf_counter() - began, self._memory.read()))
         return output
@@ -135,8 +141,9 @@ class ModelRunner:
             hidden = None
             if step.hidden is not None and not config.is_first:
                 hidden = from_bytes(step.hidden, config.dtype).to(self._device)
-            ctx = upload(step, config.limits.window, self._kernels, self._device)
-            if config.spec.recurrent_caches:
+            window, recurrent = config.limits.window, config.limits.pools.states > 0
+            ctx = upload(step, window, self._kernels, self._device, recurrent=recurrent)
+            if self.model.runs_requests_apart:
                 ctx.sequences = self.requests.sequences(step)
             output = self.model(config.layers, hidden, ctx)
             if config.is_last:
@@ -224,7 +231,7 @@ class ModelRunner:
     def _warm_up(self, tokens: int) -> None:
         limits, config = self._config.limits, self._config
         sequences = min(limits.step_sequences, max(tokens // 2, 1))
-        if config.spec.recurrent_caches:  # Each has a state of its own, and runs by itself.
+        if limits.pools.states:  # Each needs a row of its own.
             sequences = 1
         lengths = np.full(sequences, min(tokens // sequences, limits.context), np.int32)
         tokens, blocks = int(lengths.sum()), np.zeros(blocks_for(lengths).sum(), np.int32)

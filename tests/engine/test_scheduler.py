@@ -55,7 +55,7 @@ def value(sequence, count):
 def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
     """Steps run against a model of the pools, amid sharing, cancelling, preemption and losses."""
     rng, groups = random.Random(seed), GROUPS[seed % len(GROUPS)]
-    context, losses, window = rng.randint(8, 140), seed // len(GROUPS) % 4, rng.randint(1, 50)
+    context, losses, window = rng.randint(8, 170), seed // len(GROUPS) % 4, rng.randint(1, 50)
 
     def any_pipeline():
         tokens, whole = rng.randint(1, 40), blocks_for(context)
@@ -173,11 +173,28 @@ def test_a_prefix_hit_needs_only_the_blocks_in_its_window():
     assert [run_alone(scheduler, p) for p in (prompt, [*prompt, 1, 2], prompt[:500])] == [0, 992, 0]
 
 
+def hybrid(states):
+    return Scheduler(Limits(1024, Pools(full=256, states=states), 256, 8), depth=1)
+
+
 def test_recurrent_state_resumes_only_from_a_snapshot():
-    scheduler = Scheduler(Limits(256, Pools(full=64, states=3), 256, 8), depth=1)
-    prompt = list(range(100))
-    asked = (prompt, prompt, prompt[:90], [*prompt, *prompt])
-    assert [run_alone(scheduler, tokens) for tokens in asked] == [0, 96, 0, 96]
+    scheduler, prompt = hybrid(states=4), list(range(100))
+    asked = (prompt, prompt, prompt[:70], [*prompt, *prompt])
+    assert [run_alone(scheduler, tokens) for tokens in asked] == [0, 80, 0, 80]
+
+
+def test_state_is_saved_where_two_prompts_parted():
+    scheduler = hybrid(states=3)
+    asked = ([7] * 100 + [question] * 90 for question in range(4))
+    assert [run_alone(scheduler, tokens) for tokens in asked] == [0, 0, 96, 96]
+
+
+def test_prompts_that_arrive_together_wait_for_their_prefix_s_state():
+    scheduler = hybrid(states=6)
+    for question in range(4):
+        scheduler.add(Sequence([7] * 100 + [question] * 90))
+    steps = iter(scheduler.schedule, [])
+    assert sum(span.stop - span.start for spans in steps for span in spans) == 96 + 4 * 94
 
 
 def test_a_finished_request_s_row_is_reported_once():

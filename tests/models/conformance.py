@@ -100,7 +100,7 @@ class Conformance:
             assert not model._runtime.checkpoint.runs_on_transformers
             assert logprob_errors(model, saved[1], count=3).max() < TOLERANCE
             assert_matches(model, saved[1])
-            assert model._runtime.engine.scheduler.cached_tokens >= 48
+            assert model._runtime.engine.scheduler.cached_tokens >= 16
 
     def test_preemption(self, saved):
         with load_in_process(saved[0], stages=2, max_context=64) as model:

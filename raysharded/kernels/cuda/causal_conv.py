@@ -16,13 +16,15 @@ def _inputs_at(
     history: tl.tensor,
     token: tl.tensor,
     wanted: tl.tensor,
-    resumes: tl.tensor,
+    position: tl.tensor,
     TOKEN_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """Negative tokens lie before `history`."""
+    """Token 0 is at `position` in its sequence, and earlier ones lie before `history`."""
     new = tl.load(x + token * TOKEN_STRIDE, wanted & (token >= 0), 0.0)
-    return new + tl.load(history + token * CHANNELS, wanted & (token < 0) & resumes, 0.0)
+    return new + tl.load(
+        history + token * CHANNELS, wanted & (token < 0) & (token >= -position), 0.0
+    )
 
 
 @triton.jit(do_not_specialize=["first_sequence", "row_stride"])
@@ -53,7 +55,7 @@ def _causal_conv(
         return
     channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
     inside, lane = channel < CHANNELS, tl.arange(0, BLOCK_TOKENS)[:, None]
-    resumes = tl.load(first_positions + sequence) > 0
+    position = tl.load(first_positions + sequence)
     own = x + first * TOKEN_STRIDE + channel
     past = history + (tl.load(rows + sequence).to(tl.int64) * row_stride + TAPS - 1) * CHANNELS
     past += channel
@@ -64,7 +66,7 @@ def _causal_conv(
         total = tl.zeros((BLOCK_TOKENS, BLOCK_CHANNELS), tl.float32)
         for tap in tl.static_range(TAPS):
             at = token + tap + 1 - TAPS
-            values = _inputs_at(own, past, at, live, resumes, TOKEN_STRIDE, CHANNELS)
+            values = _inputs_at(own, past, at, live, position, TOKEN_STRIDE, CHANNELS)
             gain = tl.load(weight + tap * CHANNELS + channel, inside, 0.0)
             total += values.to(tl.float32) * gain.to(tl.float32)
         tl.store(out + (first + token) * CHANNELS + channel, total * tl.sigmoid(total), live)
@@ -73,7 +75,7 @@ def _causal_conv(
         drafts = tl.load(num_drafts + sequence)
         kept = inside & (lane < TAPS - 1 + drafts)
         last = length - drafts + 1 - TAPS + lane
-        latest = _inputs_at(own, past, last, kept, resumes, TOKEN_STRIDE, CHANNELS)
+        latest = _inputs_at(own, past, last, kept, position, TOKEN_STRIDE, CHANNELS)
         tl.debug_barrier()
         tl.store(past + (lane + 1 - TAPS) * CHANNELS, latest, kept)
 

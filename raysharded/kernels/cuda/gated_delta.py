@@ -89,7 +89,7 @@ def _delta_steps(
         return
     row, settled = tl.load(rows + sequence).to(tl.int64), stop - tl.load(num_drafts + sequence)
     matrix = matrices + row * MATRIX_STRIDE + (head * KEY_SIZE + i[:, None]) * VALUE_SIZE + j
-    state = tl.load(matrix, tl.load(first_positions + sequence) > 0, 0.0)
+    state = tl.where(tl.load(first_positions + sequence) > 0, tl.load(matrix), 0.0)
 
     for token in range(first, stop):
         own = qkv + token * (2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE)
@@ -209,7 +209,7 @@ def _scan_chunks(
     j = tl.program_id(0) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)
     row, stop = tl.load(rows + sequence).to(tl.int64), tl.load(query_starts + sequence + 1)
     matrix = matrices + row * MATRIX_STRIDE + (head * KEY_SIZE + i[:, None]) * VALUE_SIZE + j
-    state = tl.load(matrix, tl.load(first_positions + sequence) > 0, 0.0)
+    state = tl.where(tl.load(first_positions + sequence) > 0, tl.load(matrix), 0.0)
     for first in range(tl.load(query_starts + sequence), stop, CHUNK):
         token = (first + lane).to(tl.int64)[:, None]
         live, place = token < stop, token * HEADS + head
@@ -274,6 +274,7 @@ def gated_delta(
         _solve_chunks[(heads, -(-batch.longest_query // CHUNK), prompts)](
             *(qkv, *decay, factors, scores, log_totals, out, batch.query_starts, stepwise),
             *(beta_stride, weights.num_key_heads, *sizes, CHUNK),
+            num_warps=8,
         )
         block = min(_SCAN_VALUES, value_size)
         _scan_chunks[(value_size // block, heads, prompts)](

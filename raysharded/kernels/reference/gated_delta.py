@@ -27,7 +27,7 @@ def gated_delta(
     others = (each.tolist() for each in (batch.rows, batch.first_positions, batch.num_drafts))
     for (first, stop), row, position, drafts in zip(extents, *others, strict=True):
         history, matrix = state.history[row], state.matrix[row]
-        if position == 0:
+        if position == 0 and first < stop:
             history.zero_()
             matrix.zero_()
         # A chunk at a time, so that the temporary tensors stay small.

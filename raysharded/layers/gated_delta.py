@@ -1,0 +1,107 @@
+"""Gated DeltaNet: linear attention whose state is a matrix for each head."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from raysharded.kernels.gated_delta import (
+    CHUNK,
+    MAX_DRAFT_TOKENS,
+    DeltaInputs,
+    DeltaState,
+    DeltaWeights,
+)
+from raysharded.kernels.reference import gated_delta as reference
+from raysharded.layers.context import ForwardContext, PagedContext
+from raysharded.layers.linear import Linear, concatenate, linear
+from raysharded.layers.recurrent import RecurrentLayer, StateTensor
+from raysharded.layers.weights import LinearSpec, TensorSpec, WeightLoader, WeightSpec
+
+HEAD_SIZES = (16, 32, 64, 128)
+"""Those that the GPU kernels take."""
+MAX_TAPS = 8
+
+
+class GatedDeltaNet(RecurrentLayer):
+    def __init__(
+        self,
+        prefix: str,
+        hidden_size: int,
+        *,
+        num_key_heads: int,
+        num_value_heads: int,
+        key_size: int,
+        value_size: int,
+        taps: int,
+        eps: float,
+        gate_is_silu: bool = True,
+    ) -> None:
+        if num_key_heads < 1 or num_value_heads < 1 or num_value_heads % num_key_heads:
+            raise ValueError(
+                f"{num_value_heads} value heads cannot share {num_key_heads} key heads"
+            )
+        heads, values = num_value_heads, num_value_heads * value_size
+        channels = 2 * num_key_heads * key_size + values
+        super().__init__(  # As in `DeltaState`.
+            StateTensor((taps - 1 + MAX_DRAFT_TOKENS, channels)),
+            StateTensor((heads, key_size, value_size), torch.float32),
+            StateTensor((MAX_DRAFT_TOKENS, num_key_heads, key_size), torch.float32),
+            StateTensor((MAX_DRAFT_TOKENS, heads, value_size), torch.float32),
+            StateTensor((MAX_DRAFT_TOKENS, heads), torch.float32),
+        )
+        self._settings, self._taps = (eps, num_key_heads, gate_is_silu), taps
+        self._specs = [
+            TensorSpec(f"{prefix}.conv1d.weight", (channels, 1, taps)),
+            TensorSpec(f"{prefix}.A_log", (heads,), torch.float32),
+            TensorSpec(f"{prefix}.dt_bias", (heads,), torch.float32),
+            TensorSpec(f"{prefix}.norm.weight", (value_size,)),
+        ]
+        qkv, z, b, a = (f"{prefix}.in_proj_{name}" for name in ("qkv", "z", "b", "a"))
+        self.in_proj_qkvz = Linear(LinearSpec((qkv, z), (channels, values), hidden_size))
+        # They are tiny, and their errors would build up in the state.
+        self.in_proj_ba = Linear(LinearSpec((b, a), (heads, heads), hidden_size, quantizable=False))
+        self.out_proj = linear(f"{prefix}.out_proj", hidden_size, values)
+
+    def weights(self) -> list[WeightSpec]:
+        return [*self._specs]
+
+    def load(self, loader: WeightLoader) -> None:
+        conv, a_log, dt_bias, norm = map(loader.tensor, self._specs)
+        by_tap = conv[:, 0].T.contiguous()
+        self._weights = DeltaWeights(by_tap, -a_log.exp(), dt_bias, norm, *self._settings)
+
+    def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        inputs = DeltaInputs(
+            *self.in_proj_qkvz(x, ctx).split_with_sizes(self.in_proj_qkvz.spec.parts, 1),
+            *self.in_proj_ba(x, ctx).chunk(2, 1),
+        )
+        if isinstance(ctx, PagedContext):
+            assert ctx.states is not None
+            x = ctx.kernels.gated_delta(inputs, self._weights, DeltaState(*self.state), ctx.states)
+        else:
+            lengths = [each.tokens.stop - each.tokens.start for each in ctx.sequences]
+            examples = zip(*(each.split(lengths) for each in inputs), strict=True)
+            x = concatenate([self._whole(DeltaInputs(*each)) for each in examples], dim=0)
+        return self.out_proj(x, ctx)
+
+    def _whole(self, inputs: DeltaInputs) -> Tensor:
+        history = inputs.qkv.new_zeros(self._taps - 1, inputs.qkv.shape[1])
+        matrix = history.new_zeros(self.state_tensors[1].shape, dtype=torch.float32)
+        return reference.advance(inputs, self._weights, history, matrix)[0]
+
+    @staticmethod
+    def accept_drafts(state: Sequence[Tensor], count: int) -> None:
+        reference.accept_drafts(DeltaState(*state), count)
+
+    def scratch_bytes(self) -> tuple[int, int, int]:
+        """Per served token, per trained token and per stage."""
+        heads, key_size, value_size = self.state_tensors[1].shape
+        channels, matrix = self.in_proj_qkvz.spec.parts[0], 4 * heads * key_size * value_size
+        # The GPU kernels keep 16-bit tensors for the whole step, and PyTorch's float32 ones for
+        # a chunk.
+        served = 2 * heads * (3 * key_size + CHUNK + 2)
+        plain = 4 * (6 * channels + heads * (9 * key_size + 10 * value_size + 7 * CHUNK))
+        return served, 2 * plain + 2 * matrix // CHUNK, CHUNK * plain + 3 * matrix
