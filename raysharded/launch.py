@@ -32,6 +32,7 @@ from raysharded.engine.executor import (
 )
 from raysharded.engine.local import LocalWorkerPool
 from raysharded.errors import InputError, StageError
+from raysharded.planning.advice import Advisor, Remedy
 from raysharded.planning.budget import useful_context
 from raysharded.planning.choice import choose_plan, helpful_gpus
 from raysharded.planning.plan import Plan, check_against_model, make_plan
@@ -65,6 +66,8 @@ class Launcher:
         self.checkpoint = Checkpoint(options, default_quantize, locate)
         check_against_model(self.checkpoint.spec, options, options.stage_count(0))
         self._type_is_checked = False
+        self._devices: list[DeviceInfo] = []
+        """Those that the last plan could choose from."""
         self.adapters: dict[str, Adapter] = {}
         self.training: Needs | None = None
         """Set for a model that only trains."""
@@ -122,8 +125,10 @@ class Launcher:
         """
         self._open(self.checkpoint.weights_are_local, optional=True)
         if (budgets := self.options.gpu_memory) and self.options.num_gpus != 0:
-            sizes = enumerate(round(budget * GIB) for budget in budgets)
-            devices = [DeviceInfo("cuda", "GPU", str(i), size) for i, size in sizes]
+            devices = [
+                self._as_stated(i, DeviceInfo("cuda", "GPU", str(i), round(budgets[i] * GIB)))
+                for i in range(self._stage_count(0))
+            ]
         elif not self.address:
             devices = self._local_devices(ask_free=True)
         else:
@@ -132,6 +137,17 @@ class Launcher:
         _log_left_out([f"GPU {i} ({d.name})" for i, d in enumerate(devices) if i not in kept])
         self._log_choice(plan)
         return plan
+
+    def remedies(self, context: int) -> list[Remedy]:
+        """Options under which the devices of the last plan hold more than that context."""
+
+        def plan_with(
+            storages: list[Storage], options: LoadOptions, devices: list[DeviceInfo]
+        ) -> Plan:
+            return self._plan_among(storages, options, devices)[1]
+
+        spec, storages = self.checkpoint.spec, self.checkpoint.storages
+        return Advisor(spec, storages, self.options, self._devices, plan_with).remedies(context)
 
     def _plan_on_cluster(self, on_hop: Callable[[float], None] | None) -> Plan:
         with closing(self._ray_workers()) as workers:
@@ -188,19 +204,19 @@ class Launcher:
         """The first pipeline. It settles which GPUs are used, and how the weights are held."""
         executor = self._working_stages(workers)
         worker_infos, checkpoint = executor.worker_infos, self.checkpoint
+        devices = [self._device_of(worker) for worker in worker_infos]
         try:
-            kept, plan = self._choose([worker.info for worker in worker_infos], checkpoint.storages)
+            kept, plan = self._choose(devices, checkpoint.storages)
             if len(checkpoint.storages) > 1 and (own := plan.storage.quantization):
                 self._log_choice(plan, agreed := self.agree_on_weights(own.method))
                 checkpoint.choose(replace(own, method=agreed))
                 if agreed != own.method:
-                    kept, plan = self._choose(
-                        [worker.info for worker in worker_infos], checkpoint.storages
-                    )
+                    kept, plan = self._choose(devices, checkpoint.storages)
         except InputError as error:
             if len({worker.node for worker in worker_infos}) == 1 and not self.address:
                 raise
-            raise InputError(f"{error} The stages are on {_places(worker_infos)}.") from None
+            error.args = (f"{error} The stages are on {_places(worker_infos)}.",)
+            raise
         if self.options.chooses_gpus and worker_infos[0].info.kind == "cuda":
             workers.keep([worker_infos[stage].pp_rank for stage in kept])
         if len(kept) < len(worker_infos):
@@ -228,11 +244,25 @@ class Launcher:
 
     def _choose(self, devices: list[DeviceInfo], storages: list[Storage]) -> tuple[list[int], Plan]:
         """The indices of the devices to use, and their plan."""
+        self._devices = devices
+        return self._plan_among(storages, self.options, devices)
+
+    def _plan_among(
+        self, storages: list[Storage], options: LoadOptions, devices: list[DeviceInfo]
+    ) -> tuple[list[int], Plan]:
         ranks = [adapter.ranks for adapter in self.adapters.values()]
-        plan_on = partial(self._make_plan, storages, ranks, self.options)
-        if self.options.chooses_gpus:
+        plan_on = partial(self._make_plan, storages, ranks, options)
+        if options.chooses_gpus:
             return helpful_gpus(devices, plan_on)
         return list(range(len(devices))), plan_on(devices)
+
+    def _device_of(self, worker: WorkerInfo) -> DeviceInfo:
+        return self._as_stated(worker.pp_rank, worker.info)
+
+    def _as_stated(self, pp_rank: int, device: DeviceInfo) -> DeviceInfo:
+        if not (rates := self.options.bandwidth):
+            return device
+        return replace(device, bandwidth=1e9 * rates[pp_rank if len(rates) > 1 else 0])
 
     def _log_choice(self, plan: Plan, agreed: Method | None = None) -> None:
         if len(self.checkpoint.storages) == 1:
@@ -261,7 +291,7 @@ class Launcher:
             options = options.model_copy(update={"max_adapters": left})
         anew = partial(self._make_plan, [first.storage], ranks)
         plan_on = partial(plan_successor, first, last, options, adapters.fit, anew)
-        devices = {worker.pp_rank: worker.info for worker in worker_infos}
+        devices = {worker.pp_rank: self._device_of(worker) for worker in worker_infos}
         try:
             plan = plan_on(devices)
         except InputError as error:
@@ -315,7 +345,13 @@ class Launcher:
 
     def _stage_count(self, gpus: int) -> int:
         options = self.options
-        return options.stage_count(min(gpus, self.checkpoint.spec.max_stages * options.copies))
+        stages = options.stage_count(min(gpus, self.checkpoint.spec.max_stages * options.copies))
+        if options.bandwidth and len(options.bandwidth) not in (1, stages):
+            raise InputError(
+                "--bandwidth takes one value, or one per stage: "
+                f"got {len(options.bandwidth)} for {stages} stage(s)."
+            )
+        return stages
 
     def _local_placement(self) -> tuple[int, list[int]]:
         visible = torch.cuda.device_count()
@@ -325,7 +361,8 @@ class Launcher:
     def _local_devices(self, ask_free: bool) -> list[DeviceInfo]:
         stages, gpus = self._local_placement()
         cores = len(share_out(usable_cores(), 0, stages * self.options.copies))
-        return [describe_gpu(gpu, ask_free) for gpu in gpus] or [describe_cpu(cores)] * stages
+        devices = [describe_gpu(gpu, ask_free) for gpu in gpus] or [describe_cpu(cores)] * stages
+        return [self._as_stated(pp_rank, device) for pp_rank, device in enumerate(devices)]
 
     def _ray_workers(self) -> RayWorkerPool:
         from raysharded.cluster import embedded, worker_pool

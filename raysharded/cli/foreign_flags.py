@@ -91,7 +91,9 @@ _LLAMA_CPP = {
     ),
     "-ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -nkvo --no-kv-offload": _NO_OFFLOAD,
     "-sm --split-mode": "Leave it out: the model is always split by layers, into --stages",
-    "-ts --tensor-split": _MEMORY,
+    "-ts --tensor-split": (
+        "Use --layers with a number of layers per GPU, or --gpu-memory with a size in GiB per GPU"
+    ),
     "-dev --device -mg --main-gpu": "Use --gpus, such as --gpus 0 2, or --num-gpus 0 for CPUs",
     "-fit --fit": "Leave it out: the context and the split are always fitted to the memory",
     "--rpc": "Use --address to join a Ray cluster",

@@ -45,13 +45,15 @@ EXAMPLES = {
     "bench": "raysharded bench Qwen/Qwen3-8B --quantize int4 --batches 1 32",
 }
 
-_NUMBER_LISTS = ("gpus", "gpu_memory")
+_NUMBER_LISTS = ("gpus", "gpu_memory", "layers", "bandwidth")
 _NUMBERS = re.compile(r"(-?[\d.]+\s*[a-z]{0,3}[,\s]*)*+", re.IGNORECASE)
-_LISTS = ("gpus", "gpu_memory", "target_modules", "allowed_hosts")
+_LISTS = (*_NUMBER_LISTS, "target_modules", "allowed_hosts")
 _METAVARS = {
     "gpu_memory": "SIZE",
     "kv_memory": "SIZE",
     "gpus": "INDEX",
+    "layers": "N",
+    "bandwidth": "GB/S",
     "hf_overrides": "JSON",
     "max_context": "TOKENS",
     "chat_template": "FILE",
@@ -176,9 +178,7 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     plan = command("plan", "show the split, its memory and its speed without loading any weight")
-    add = plan.add_argument_group("for the predicted speed").add_argument
-    add("--bandwidth", type=_figure, metavar="GB/S", help="memory bandwidth of each device")
-    add(
+    plan.add_argument_group("for the predicted speed").add_argument(
         "--hop-ms",
         type=_figure,
         metavar="MS",

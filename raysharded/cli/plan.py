@@ -17,14 +17,12 @@ from raysharded.cli.parser import options_from, training_options_from
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError
 from raysharded.launch import Launcher
+from raysharded.planning.advice import Remedy
+from raysharded.planning.budget import useful_context
 from raysharded.planning.caches import TYPICAL_REQUEST
-from raysharded.planning.forecast import (
-    UNKNOWN_GPU_BANDWIDTH,
-    USUAL_HOP_SECONDS,
-    Forecast,
-    forecast,
-)
-from raysharded.planning.plan import Plan, StagePlan
+from raysharded.planning.forecast import Forecast, forecast
+from raysharded.planning.plan import DoesNotFitError, Plan, StagePlan
+from raysharded.planning.timing import HANDOVER_SECONDS, USUAL_HOP_SECONDS, bandwidths
 from raysharded.planning.training import Needs
 from raysharded.stage.device import copy_bandwidth
 from raysharded.terminal import format_bytes
@@ -40,19 +38,35 @@ def run(arguments: Namespace) -> None:
     launcher = Launcher(options)
     if arguments.train:
         launcher.training = _needs(launcher, arguments, training)
-        if arguments.bandwidth or arguments.hop_ms:
-            raise InputError("--bandwidth and --hop-ms predict generation, so not with --train.")
+        if arguments.hop_ms:
+            raise InputError("--hop-ms predicts generation, so it does not go with --train.")
     hops: list[float] = []
-    plan = launcher.plan(None if arguments.train or arguments.hop_ms else hops.append)
+    try:
+        plan = launcher.plan(None if arguments.train or arguments.hop_ms else hops.append)
+    except DoesNotFitError as error:
+        if remedies := launcher.remedies(error.longest_context):
+            raise InputError(f"{error} {_describe(remedies)}") from None
+        raise
     speed, basis = (None, "") if arguments.train else _predict(plan, options, arguments, hops)
+    context, useful = plan.limits.context, useful_context(plan.footprint.spec, options)
+    remedies = launcher.remedies(context) if context < useful and not arguments.train else []
     if arguments.json:
-        print(json.dumps(_as_json(plan) | {"prediction": speed and _speed_as_json(speed)}))
+        prediction = speed and _speed_as_json(plan, speed)
+        advice = [{"options": each.changes, "max_context": each.context} for each in remedies]
+        print(json.dumps(_as_json(plan) | {"prediction": prediction, "remedies": advice}))
         return
     _print_table(plan)
+    if remedies:
+        print(f"The context is short. {_describe(remedies)}")
     if speed:
         print(
             f"Predicted for one stream: {_rounded(speed.tokens_per_second)} tokens/s, with {basis}."
         )
+
+
+def _describe(remedies: list[Remedy]) -> str:
+    listed = "; or ".join(f"{each.context} tokens {each.flags}" for each in remedies)
+    return f"These devices hold {listed}."
 
 
 def _predict(
@@ -60,15 +74,14 @@ def _predict(
 ) -> tuple[Forecast, str]:
     """With what it rests on."""
     devices = [stage.device for stage in plan.stages]
-    if arguments.bandwidth:
-        rates, source = [arguments.bandwidth * 1e9] * len(devices), "given"
+    rates = bandwidths(devices)
+    if options.bandwidth:
+        source = "given"
     elif devices[0].kind == "cpu":
         per_core = copy_bandwidth(torch.device("cpu")) / torch.get_num_threads()
-        rates, source = [per_core * device.speed for device in devices], "measured here"
-    elif all(device.speed > 1 for device in devices):
-        rates, source = [device.speed for device in devices], "rated"
+        rates, source = [per_core * device.cores for device in devices], "measured here"
     else:
-        rates, source = [UNKNOWN_GPU_BANDWIDTH] * len(devices), "assumed; see --bandwidth"
+        source = "rated" if all(d.bandwidth for d in devices) else "assumed; see --bandwidth"
     if arguments.hop_ms:
         hop, origin = arguments.hop_ms / 1e3, "given"
     else:
@@ -83,11 +96,13 @@ def _rounded(figure: float) -> str:
     return f"{figure:,.0f}" if figure >= 10 else f"{figure:.2g}"
 
 
-def _speed_as_json(speed: Forecast) -> dict[str, Any]:
+def _speed_as_json(plan: Plan, speed: Forecast) -> dict[str, Any]:
     return {
         "tokens_per_second": speed.tokens_per_second,
         "stage_ms": [seconds * 1e3 for seconds in speed.stage_seconds],
+        "busy_stage_ms": [stage.busy_step_seconds * 1e3 for stage in plan.stages],
         "hop_ms": speed.hop_seconds * 1e3,
+        "handover_ms": HANDOVER_SECONDS * 1e3,
         "bandwidth": [rate / 1e9 for rate in speed.bandwidths],
     }
 

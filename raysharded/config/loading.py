@@ -25,6 +25,7 @@ KEY_VARIABLE = "RAYSHARDED_API_KEY"
 
 Method = Literal["nf4", "fp4", "int4", "int8", "none"]
 ModelImpl = Literal["auto", "transformers"]
+_Bandwidth = Annotated[float, Field(ge=1e-3, le=1e6)]
 
 
 def _to_list(value: Any) -> Any:
@@ -101,8 +102,13 @@ class LoadOptions(Schema):
     )
     stages: Count | None = Field(
         None,
-        description="number of pipeline stages; default: one per --gpu-memory value, else one per "
-        "GPU, else 1",
+        description="number of pipeline stages; default: one per --gpu-memory or --layers value, "
+        "else one per GPU, else 1",
+    )
+    layers: Annotated[tuple[Count, ...], BeforeValidator(_to_list)] | None = Field(
+        None,
+        min_length=1,
+        description="number of layers on each stage; default: the planner's split",
     )
     gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_list)] | None = (
         Field(
@@ -119,6 +125,12 @@ class LoadOptions(Schema):
         min_length=1,
         description="memory budget of each stage, in GiB unless a unit is given; default: all "
         "free memory",
+    )
+    bandwidth: Annotated[tuple[_Bandwidth, ...], BeforeValidator(_to_list)] | None = Field(
+        None,
+        min_length=1,
+        description="memory bandwidth in GB/s, of all devices or of each stage's, for the split "
+        "and the predicted speed; default: as rated",
     )
     max_context: ContextLength | None = Field(
         None,
@@ -199,6 +211,10 @@ class LoadOptions(Schema):
         if self.gpus and self.num_gpus is not None:
             raise ValueError("--gpus and --num-gpus exclude each other")
         named, stages = len(self.gpus or ()), self.stage_count(0)
+        if self.layers and len(self.layers) != stages:
+            raise ValueError(
+                f"--layers takes one count per stage: got {len(self.layers)} for {stages} stage(s)"
+            )
         if named > stages * self.copies:
             raise ValueError(f"--gpus names {named} GPUs for only {stages * self.copies} stage(s)")
         if (self.num_gpus or 0) > stages:
@@ -218,7 +234,8 @@ class LoadOptions(Schema):
     @property
     def chooses_gpus(self) -> bool:
         """Whether it is left open which GPUs are used, and how many."""
-        return not (self.gpus or self.stages or self.gpu_memory) and self.num_gpus is None
+        stated = self.gpus or self.stages or self.gpu_memory or self.layers
+        return not stated and self.num_gpus is None
 
     def step_seconds(self, device_kind: str) -> float:
         return self.step_timeout or (600 if device_kind == "cpu" else 120)
@@ -229,7 +246,7 @@ class LoadOptions(Schema):
             own = (len(self.gpus or ()) or gpus) // self.copies
         else:
             own = self.num_gpus
-        return self.stages or len(self.gpu_memory or ()) or own or 1
+        return self.stages or len(self.gpu_memory or self.layers or ()) or own or 1
 
     @classmethod
     def resolve(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 
 from raysharded.checkpoint.storage import AUTO_METHODS, Storage
 from raysharded.config import LoadOptions
@@ -12,9 +13,12 @@ from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.budget import ESSENTIAL_CONTEXT, SPARE_ADAPTERS, useful_context
 from raysharded.planning.plan import Plan
+from raysharded.planning.timing import HANDOVER_SECONDS
 from raysharded.stage.device import DeviceInfo
 
 _CPU_SHARE = 0.8
+# Each choice of GPUs takes a plan, so only this many of the weakest are tried in all combinations.
+_MOST_COMBINED = 4
 
 MakePlan = Callable[[Storage, LoadOptions, list[DeviceInfo]], Plan]
 
@@ -55,45 +59,49 @@ def _modest(device: DeviceInfo, options: LoadOptions) -> DeviceInfo:
 def helpful_gpus(
     gpus: list[DeviceInfo], plan_on: Callable[[list[DeviceInfo]], Plan]
 ) -> tuple[list[int], Plan]:
-    """The indices of those to use, and their plan. The weakest are left out if that gains.
+    """The indices of those to use, and their plan. Some are left out if that gains.
 
-    All stages have the same number of KV blocks, so a small GPU limits the others. One without
-    bfloat16 or the fast kernels slows them.
+    All stages have the same number of KV blocks, so a small GPU limits the others, and a slow one
+    holds them up. Plans are ranked by one measure, and the choices without a GPU are among the
+    choices with it, so adding a GPU never lowers the rank.
     """
-
-    def strength(index: int) -> tuple[bool, bool, int]:
-        return gpus[index].has_bfloat16, not gpus[index].obstacle, gpus[index].available_bytes
-
-    order = sorted(range(len(gpus)), key=strength)
-    best: tuple[list[int], Plan] | None = None
-    refusals = []
-    for count in range(len(gpus)):
-        kept = sorted(order[count:])
+    plans, refusals = [], []
+    for kept in _choices(gpus):
         try:
-            plan = plan_on([gpus[index] for index in kept])
+            plans.append((kept, plan_on([gpus[index] for index in kept])))
         except InputError as error:
             refusals.append(error)
-            continue
-        if best is None or _gains(plan, best[1]):
-            best = kept, plan
-    if best is None:
+    if not plans:
         raise refusals[0]
-    return best
+    return max(plans, key=lambda own: _merit(own[1]))
 
 
-def _gains(fewer: Plan, more: Plan) -> bool:
-    def merit(plan: Plan) -> tuple[int, int, bool]:
-        method = plan.storage.method
-        loss = AUTO_METHODS.index(method) if method in AUTO_METHODS else 0
-        modern = all(s.device.has_bfloat16 and not s.device.obstacle for s in plan.stages)
-        return -loss, plan.limits.context, modern
+def _choices(gpus: list[DeviceInfo]) -> Iterator[list[int]]:
+    """The indices to keep, beginning with all. Of choices that are alike, only the first."""
 
-    if merit(fewer) != merit(more):
-        return merit(fewer) > merit(more)
-    return _capacity(fewer) > _capacity(more)
+    def strength(index: int) -> tuple[bool, bool, float]:
+        gpu = gpus[index]
+        return gpu.has_bfloat16, not gpu.obstacle, gpu.available_bytes * (gpu.bandwidth or 1)
+
+    order = sorted(range(len(gpus)), key=strength)
+    seen = set()
+    for count in range(len(gpus)):
+        for left_out in combinations(order[: max(count, _MOST_COMBINED)], count):
+            kept = [index for index in range(len(gpus)) if index not in left_out]
+            traits = tuple(replace(gpus[index], identity="") for index in kept)
+            if traits not in seen:
+                seen.add(traits)
+                yield kept
 
 
-def _capacity(plan: Plan) -> float:
-    """The KV pool times the speed, so that a larger pool must make up for a slower step."""
-    slowest = max(stage.step_cost_bytes / stage.device.speed for stage in plan.stages)
-    return (plan.limits.pools.blocks or plan.limits.pools.states) / slowest
+def _merit(plan: Plan) -> tuple[int, int, bool, float]:
+    method = plan.storage.method
+    loss = AUTO_METHODS.index(method) if method in AUTO_METHODS else 0
+    modern = all(s.device.has_bfloat16 and not s.device.obstacle for s in plan.stages)
+    return -loss, plan.limits.context, modern, plan.kv_bytes / token_seconds_under_load(plan)
+
+
+def token_seconds_under_load(plan: Plan) -> float:
+    """Between two tokens of a request. A step is in flight for each stage, and all of them queue
+    at the slowest, so a stage that takes over little work only adds to the wait."""
+    return len(plan.stages) * (plan.slowest_step_seconds + HANDOVER_SECONDS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 
 Cost = Callable[[int, range], float | None]
@@ -39,3 +40,17 @@ def partition_at(cuts: Iterable[int], stages: int, cost: Cost) -> list[range] | 
 
     split = partition(len(bounds) - 1, stages, lambda stage, own: cost(stage, layers(own)))
     return None if split is None else [*map(layers, split)]
+
+
+def can_partition_at(cuts: Iterable[int], stages: int, fits: Callable[[int, range], bool]) -> bool:
+    """Whether `partition_at` would find a split. It asks about each cut only once or twice."""
+    *inner, end = cuts
+    starts = [0]
+    for stage in range(stages - 1):
+        stops, untried = [], deque(inner)
+        for start in starts:
+            while untried and (untried[0] <= start or fits(stage, range(start, untried[0]))):
+                if (stop := untried.popleft()) > start:
+                    stops.append(stop)
+        starts = stops
+    return any(fits(stages - 1, range(start, end)) for start in reversed(starts))

@@ -6,6 +6,8 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate
 
 import torch
 
@@ -18,17 +20,26 @@ from raysharded.planning.budget import budget_levels, default_context, flags_for
 from raysharded.planning.caches import PoolCosts, PoolSizer
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.planning.memory import MemoryModel, PlanBudget
-from raysharded.planning.partition import partition_at
+from raysharded.planning.partition import can_partition_at, partition_at
+from raysharded.planning.timing import TimeModel, bandwidths, busy_batch
 from raysharded.stage.config import StageConfig
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.limits import Limits, Pools
 from raysharded.terminal import format_bytes
 
 _USEFUL_REQUESTS = 8
+_AMPLE_REQUESTS = 64
+"""A split gives up no speed for a KV cache that admits more typical requests than this."""
+_POOL_GROWTH = 1.02
 _CPU_POOL_CONTEXTS = 8
 _LEAST_DEFAULT_CONTEXT = 4 * BLOCK_TOKENS
 # Two readings of an idle GPU differ a little, which the workspace's margin covers.
 _FREE_MEMORY_JITTER = 64 * 2**20
+
+
+class DoesNotFitError(InputError):
+    longest_context: int = 0
+    """That would fit, or 0."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,8 @@ class StagePlan:
     workspace_bytes: int
     runtime_bytes: int
     step_read_bytes: int
-    step_cost_bytes: int
+    busy_step_seconds: float
+    """Of the step that the split balances; see `busy_batch`."""
     training_bytes: int = 0
 
     @property
@@ -87,6 +99,15 @@ class Plan:
     def typical_requests(self) -> int:
         """How many the pools admit at once; see `TYPICAL_REQUEST`."""
         return self.sizer.requests(self.limits.context, self.limits.pools)
+
+    @property
+    def kv_bytes(self) -> int:
+        return sum(stage.kv_bytes for stage in self.stages)
+
+    @property
+    def slowest_step_seconds(self) -> float:
+        """Under load, the pipeline finishes one step in this time."""
+        return max(stage.busy_step_seconds for stage in self.stages)
 
     @property
     def headline(self) -> str:
@@ -141,6 +162,37 @@ def check_against_model(spec: ModelSpec, options: LoadOptions, stages: int) -> N
             f"--max-context {options.max_context} is longer than the model's own, "
             f"{spec.longest_context}."
         )
+    if options.layers:
+        _check_stated_split(spec, options.layers, stages)
+
+
+def _check_stated_split(spec: ModelSpec, counts: tuple[int, ...], stages: int) -> None:
+    flag = _layers_flag(counts)
+    if len(counts) != stages:
+        raise InputError(f"{flag} has {len(counts)} count(s) for {stages} stage(s).")
+    if sum(counts) != spec.num_layers:
+        raise InputError(f"{flag} adds up to {sum(counts)}, but the model has {spec.num_layers}.")
+    for cut in accumulate(counts):
+        if cut not in spec.cuts:
+            [joined] = (own for own in spec.segments(range(spec.num_layers)) if cut in own)
+            raise InputError(
+                f"{flag} begins a stage at layer {cut}, but layers {joined[0]}-{joined[-1]} share "
+                "state, and must be on one stage."
+            )
+
+
+def _layers_flag(counts: Sequence[int]) -> str:
+    return f"--layers {' '.join(map(str, counts))}"
+
+
+def allowed_cuts(spec: ModelSpec, options: LoadOptions) -> list[int]:
+    """Where a stage may end. A stated split leaves no choice."""
+    return [*(accumulate(options.layers) if options.layers else spec.cuts)]
+
+
+def describe_budgets(budgets: list[int], options: LoadOptions) -> str:
+    stated = f" as {_layers_flag(options.layers)}" if options.layers else ""
+    return " + ".join(map(format_bytes, budgets)) + stated
 
 
 def make_plan(
@@ -185,6 +237,8 @@ class Planner:
         self._kv_cap = None if options.kv_memory is None else round(options.kv_memory * GIB)
         running = plan_budget.step_sequences * len(devices)
         self._sizer = PoolSizer(self._spec, plan_budget.step_tokens, running)
+        self._cuts, self.bandwidths = allowed_cuts(self._spec, options), bandwidths(devices)
+        self._time_model = cache(TimeModel)
         self.memory = []
         for device in devices:
             kernels = self._kernels(device)
@@ -219,24 +273,79 @@ class Planner:
         room = self._budgets[stage] - self.memory[stage].without_kv(layers, context)
         return min(room, self._kv_cap or room)
 
+    def _seconds(self, stage: int, layers: range, context: int) -> float:
+        memory = self.memory[stage]
+        batch = busy_batch(memory.device_kind, self._plan_budget.step_sequences, context)
+        how = (memory.device_kind, memory.kernels, memory.graphs)
+        model = self._time_model(self._footprint, batch, *how)
+        return model.seconds(layers, self.bandwidths[stage])
+
     def split(self, context: int, requests: int = 1) -> list[range] | None:
+        """Of the splits that hold the context, the one with the most KV cache times throughput.
+
+        The slowest stage sets the throughput and the fullest sets the cache. So this starts at the
+        fastest split, and goes on to the fastest with a larger cache, until no other can win.
+        """
+        if not self._fits(context, requests):
+            return None
+        sizer, least = self._sizer, self._sizer.for_requests(context, requests)
+        size = self.memory[0].pool_costs(range(self._spec.num_layers)).of
+        ample = self._ample_pools(context, least)
+
+        @cache
+        def assess(stage: int, layers: range) -> tuple[PoolCosts, int, float]:
+            costs, room = self.memory[stage].pool_costs(layers), self._room(stage, layers, context)
+            return costs, room, self._seconds(stage, layers, context)
+
+        def fastest_with(kv_bytes: float) -> list[range] | None:
+            pools = sizer.largest(context, least, ample, lambda own: size(own) <= kv_bytes)
+
+            def seconds(stage: int, layers: range) -> float | None:
+                costs, room, time = assess(stage, layers)
+                return time if costs.of(pools) <= room else None
+
+            return partition_at(self._cuts, len(self._devices), seconds)
+
+        best, best_score, wanted = None, -1.0, 0.0
+        while split := fastest_with(wanted):
+            slowest = max(self._seconds(*own, context) for own in enumerate(split))
+            kv_bytes = min(size(self._pools(split, context)), size(ample))
+            if kv_bytes / slowest > best_score:
+                best, best_score = split, kv_bytes / slowest
+            # Later splits are no faster, so only one with a larger cache can win.
+            beaten = max(wanted, best_score * slowest)
+            if max(beaten, kv_bytes) >= size(ample):
+                break
+            wanted = beaten * _POOL_GROWTH
+        return best
+
+    def _ample_pools(self, context: int, least: Pools) -> Pools:
+        """The largest for which a split gives up speed."""
+        if self._devices[0].kind == "cpu":  # Its pool is kept small whatever the split.
+            return least
+        return self._sizer.largest(
+            context,
+            least,
+            self._most_pools(context, self._sizer.max_running),
+            lambda pools: self._sizer.requests(context, pools) <= _AMPLE_REQUESTS,
+        )
+
+    def _fits(self, context: int, requests: int) -> bool:
         least = self._sizer.for_requests(context, requests)
 
-        def step_time(stage: int, layers: range) -> float | None:
-            memory = self.memory[stage]
-            if self._room(stage, layers, context) < memory.pool_costs(layers).of(least):
-                return None
-            return memory.step_cost(layers) / self._devices[stage].speed
+        def fits(stage: int, layers: range) -> bool:
+            kv_bytes = self.memory[stage].pool_costs(layers).of(least)
+            return kv_bytes <= self._room(stage, layers, context)
 
-        return partition_at(self._spec.cuts, len(self._devices), step_time)
+        return can_partition_at(self._cuts, len(self._devices), fits)
 
     def longest_context(self, requests: int = 1) -> int:
         """0 if not even a short one fits."""
         own = self._spec.context
-        if self.split(own, requests):
+        if self._fits(own, requests):
             return own
         lengths = range(_LEAST_DEFAULT_CONTEXT, own, BLOCK_TOKENS)
-        fitting = bisect_left(lengths, True, key=lambda length: not self.split(length, requests))
+        fitting = bisect_left(lengths, True, key=lambda length: not self._fits(length, requests))
         return lengths[fitting - 1] if fitting else 0
 
     def _pools(self, split: list[range], context: int) -> Pools:
@@ -247,12 +356,15 @@ class Planner:
         if self._devices[0].kind == "cpu" and self._kv_cap is None:
             # The rest of the machine needs its memory too.
             contexts, rooms = _CPU_POOL_CONTEXTS, [min(room, GIB) for room in rooms]
-        states = sizer.max_running + least.states - 1
-        most = Pools(contexts * least.full, contexts * least.window, states)
-        pairs = list(zip(costs, rooms, strict=True))
+        most, pairs = self._most_pools(context, contexts), list(zip(costs, rooms, strict=True))
         return sizer.largest(
             context, least, most, lambda pools: all(c.of(pools) <= r for c, r in pairs)
         )
+
+    def _most_pools(self, context: int, contexts: int) -> Pools:
+        one = self._sizer.for_one_request(context)
+        states = self._sizer.max_running + one.states - 1
+        return Pools(contexts * one.full, contexts * one.window, states)
 
     def stage(self, stage: int, layers: range, limits: Limits) -> StagePlan:
         memory, footprint = self.memory[stage], self._footprint
@@ -277,11 +389,17 @@ class Planner:
             workspace_bytes=memory.workspace(layers, limits.context),
             runtime_bytes=memory.runtime(layers),
             step_read_bytes=footprint.read_per_step(layers),
-            step_cost_bytes=memory.step_cost(layers),
+            busy_step_seconds=self._seconds(stage, layers, limits.context),
         )
 
-    def shortfall(self, context: int) -> InputError:
-        stages, longest = len(self._devices), self.longest_context()
+    def shortfall(self, context: int) -> DoesNotFitError:
+        longest = self.longest_context()
+        error = DoesNotFitError(self._describe_shortfall(context, longest))
+        error.longest_context = longest
+        return error
+
+    def _describe_shortfall(self, context: int, longest: int) -> str:
+        stages = len(self._devices)
         shorter = f"--max-context {longest} would fit. " if longest else ""
 
         def kv(stage: int, layers: range) -> int:
@@ -295,11 +413,11 @@ class Planner:
                 return None
             return max(need(stage, layers) - self._budgets[stage], 0)
 
-        split = partition_at(self._spec.cuts, stages, lack)
+        split = partition_at(self._cuts, stages, lack)
         if split is None:
-            even = partition_at(self._spec.cuts, stages, kv) or []
+            even = partition_at(self._cuts, stages, kv) or []
             least = max(kv(stage, layers) for stage, layers in enumerate(even))
-            return InputError(
+            return (
                 f"--kv-memory {format_bytes(self._kv_cap or 0)} is too small: a context of "
                 f"{context} tokens needs {format_bytes(least)} per stage. {shorter}".strip()
             )
@@ -307,9 +425,9 @@ class Planner:
         pairs = list(zip(needs, self._budgets, strict=True))
         short = sum(max(needed - budget, 0) for needed, budget in pairs)
         enough = " ".join(f"{-(-max(pair) // 2**20)}MiB" for pair in pairs)
-        return InputError(
+        return (
             f"The model ({self._footprint.storage.label}) does not fit in "
-            f"{' + '.join(map(format_bytes, self._budgets))} with a context of {context} tokens: "
+            f"{describe_budgets(self._budgets, self._options)} with a context of {context} tokens: "
             f"it is {format_bytes(short)} short. {shorter}Budgets that would fit: --gpu-memory "
             f"{enough}."
         )

@@ -22,7 +22,7 @@ def plan_successor(
     """`devices` is by the stage's place in the `first` plan, whose budget goes with it.
 
     An earlier plan is best, since the stages that survive then keep their weights. A new one keeps
-    the dtype, so that answers go on as they began, and the context if it can.
+    the dtype, so that answers go on as they began, and if it can the context, then a stated split.
     """
     budgets = options.gpu_memory and tuple(options.gpu_memory[pp_rank] for pp_rank in devices)
     dtype, listed = str(first.dtype).removeprefix("torch."), list(devices.values())
@@ -30,12 +30,17 @@ def plan_successor(
     for earlier in (first, last):
         if (moved := earlier.moved_to(listed, options)) and holds_adapters(moved):
             return moved
+    unsplit = options.model_copy(update={"layers": None})
+    same_context = {"max_context": first.limits.context}
+    if options.layers and len(options.layers) == len(listed):
+        with suppress(InputError):
+            return plan_anew(options.model_copy(update=same_context), listed)
     try:
-        return plan_anew(options.model_copy(update={"max_context": first.limits.context}), listed)
+        return plan_anew(unsplit.model_copy(update=same_context), listed)
     except InputError:
         if options.max_context:
             raise
-    return plan_anew(options, listed)
+    return plan_anew(unsplit, listed)
 
 
 def hindering(

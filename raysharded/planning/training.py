@@ -23,8 +23,10 @@ from raysharded.planning.partition import partition_at
 from raysharded.planning.plan import (
     Plan,
     Planner,
+    allowed_cuts,
     check_against_model,
     choose_dtype,
+    describe_budgets,
     stage_budgets,
 )
 from raysharded.stage.device import DeviceInfo
@@ -164,7 +166,7 @@ def plan_training(
     check_against_model(spec, options, len(devices))
     footprint = Footprint(spec, storage, choose_dtype(options, devices))
     budgets, kind = stage_budgets(options, devices), devices[0].kind
-    options = options.model_copy(update={"cuda_graphs": False})
+    options, cuts = options.model_copy(update={"cuda_graphs": False}), allowed_cuts(spec, options)
     memory, work = TrainingMemory(footprint, needs, len(devices), kind), _work(footprint, needs)
     roomy, frugal = (
         Planner(footprint, [], options, devices, budgets, PlanBudget(1, 1, slab_mib * 2**20, 0, 0))
@@ -180,9 +182,9 @@ def plan_training(
     def split(planner: Planner, tokens: int) -> list[range] | None:
         def time(stage: int, layers: range) -> float | None:
             fits = need(planner, tokens, stage, layers) <= budgets[stage]
-            return work(layers) / devices[stage].speed if fits else None
+            return work(layers) / planner.bandwidths[stage] if fits else None
 
-        return partition_at(spec.cuts, len(devices), time)
+        return partition_at(cuts, len(devices), time)
 
     choices = [(roomy, tokens) for tokens in needs.micro_batch_sizes(kind)]
     for planner, tokens in (*choices, (frugal, needs.longest)):
@@ -194,12 +196,12 @@ def plan_training(
     def excess(stage: int, layers: range) -> int:
         return max(need(frugal, needs.longest, stage, layers) - budgets[stage], 0)
 
-    ranges = partition_at(spec.cuts, len(devices), excess) or []
+    ranges = partition_at(cuts, len(devices), excess) or []
     excesses = [excess(stage, layers) for stage, layers in enumerate(ranges)]
     enough = (-(-(budget + more) // 2**20) for budget, more in zip(budgets, excesses, strict=True))
     raise InputError(
         f"Training the model ({storage.label}) on examples of {needs.longest} tokens does not fit "
-        f"in {' + '.join(map(format_bytes, budgets))}: it is {format_bytes(sum(excesses))} short. "
+        f"in {describe_budgets(budgets, options)}: it is {format_bytes(sum(excesses))} short. "
         f"{_shorter(needs, lambda tokens: bool(split(frugal, tokens)))}Budgets that would fit: "
         f"--gpu-memory {' '.join(f'{mib}MiB' for mib in enough)}."
     )

@@ -31,8 +31,10 @@ class DeviceInfo:
     identity: str
     """Equal for stages that share the device's memory."""
     available_bytes: int
-    speed: float = 1.0
-    """Comparable within a kind: memory bandwidth of a GPU, cores of a CPU."""
+    bandwidth: float = 0
+    """Of its memory, in bytes per second: rated, or stated by the user. 0 if unknown."""
+    cores: int = 1
+    """Of a CPU stage."""
     capability: tuple[int, int] = (9, 0)
     obstacle: str | None = None
     """Why the fast kernels for this kind of device cannot run on it."""
@@ -45,7 +47,7 @@ class DeviceInfo:
 def describe_cpu(cores: int, node: str = "") -> DeviceInfo:
     available, allowed = psutil.virtual_memory().available, container.free_memory()
     available = available if allowed is None else min(available, allowed)
-    return DeviceInfo("cpu", "CPU", node, available, cores, obstacle=library.obstacle())
+    return DeviceInfo("cpu", "CPU", node, available, cores=cores, obstacle=library.obstacle())
 
 
 def choose_gpu(index: int) -> None:
@@ -91,7 +93,7 @@ def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
         name=properties.name,
         identity=str(properties.uuid),
         available_bytes=available,
-        speed=bandwidth or 1.0,
+        bandwidth=bandwidth,
         capability=capability,
         obstacle=_triton_obstacle(capability),
     )

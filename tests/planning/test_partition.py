@@ -3,7 +3,7 @@ from itertools import combinations, pairwise
 
 import pytest
 
-from raysharded.planning.partition import partition
+from raysharded.planning.partition import can_partition_at, partition
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -26,6 +26,9 @@ def test_equals_the_best_of_all_splits(seed):
 
     split = partition(layers, stages, cost)
 
+    assert can_partition_at(range(1, layers + 1), stages, lambda *own: cost(*own) is not None) == (
+        best is not None
+    )
     if best is None:
         assert split is None
     else:
