@@ -171,7 +171,9 @@ def _check_stated_split(spec: ModelSpec, counts: tuple[int, ...], stages: int) -
     if len(counts) != stages:
         raise InputError(f"{flag} has {len(counts)} count(s) for {stages} stage(s).")
     if sum(counts) != spec.num_layers:
-        raise InputError(f"{flag} adds up to {sum(counts)}, but the model has {spec.num_layers}.")
+        raise InputError(
+            f"{flag} adds up to {sum(counts)} layers, not the model's {spec.num_layers}."
+        )
     for cut in accumulate(counts):
         if cut not in spec.cuts:
             [joined] = (own for own in spec.segments(range(spec.num_layers)) if cut in own)

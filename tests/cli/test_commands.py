@@ -120,7 +120,7 @@ def test_plan_predicts_the_speed(run, tiny, pytestconfig):
     assert "Predicted for one stream" in run("plan", "--model", tiny)[1]
     for wrong in (["--hop-ms", "nan"], ["--bandwidth", 0], ["--train", "--hop-ms", 1]):
         code, _, err = run("plan", "--model", tiny, *wrong)
-        assert code == 2 and wrong[-2] in err
+        assert code == 2 and wrong[-2].lstrip("-") in err
 
 
 def test_plan_checks_the_headers(run, tiny, tmp_path):

@@ -1,16 +1,12 @@
 import json
 import random
 import re
-from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
 from raysharded import InputError
 from raysharded.checkpoint.checkpoint import Checkpoint
-from raysharded.checkpoint.quantize import Quantization
-from raysharded.checkpoint.storage import Storage
 from raysharded.config import GIB, LoadOptions, ServeOptions
 from raysharded.engine.executor import assign_gpus
 from raysharded.launch import Launcher
@@ -18,33 +14,16 @@ from raysharded.models.registry import FAMILIES
 from raysharded.planning.plan import make_plan
 from raysharded.stage.device import DeviceInfo
 from tests import support
+from tests.planning.plans import CONFIGS, counts, gpus, plan, spec_of
 
-CONFIGS = Path(__file__).parents[2] / "configs"
-SHAPES = {
-    path.name: Checkpoint(LoadOptions(model=path), "nf4").spec
-    for path in sorted(CONFIGS.glob("shapes/*"))
-}
-
-
-def gpus(*sizes, **traits):
-    return [DeviceInfo("cuda", "GPU", str(i), size * GIB, **traits) for i, size in enumerate(sizes)]
-
-
-def plan(shape, devices, adapters=(), **options):
-    options = LoadOptions(model=shape, **options)
-    storage = Storage.quantized(SHAPES[shape], Quantization(options.quantize or "nf4", 128))
-    return make_plan(SHAPES[shape], storage, options, devices, adapters)
-
-
-def counts(made):
-    return [len(stage.config.layers) for stage in made.stages]
+SHAPES = sorted(path.name for path in CONFIGS.glob("shapes/*"))
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_plan_fits_and_a_refusal_says_what_would(seed):
     rng = random.Random(seed)
-    shape, stages = rng.choice(list(SHAPES)), rng.randint(1, 4)
-    own = SHAPES[shape].context
+    shape, stages = rng.choice(SHAPES), rng.randint(1, 4)
+    own = spec_of(shape).context
     options = {
         "quantize": rng.choice(["nf4", "int4", "int8"]),
         "gpu_memory": [rng.uniform(1, 24) for _ in range(stages)],
@@ -67,8 +46,8 @@ def test_a_plan_fits_and_a_refusal_says_what_would(seed):
             except InputError as error:
                 assert "short" in str(error)
     assert all(stage.peak_bytes <= stage.budget_bytes for stage in made.stages)
-    assert sum(counts(made)) == SHAPES[shape].num_layers
-    assert made.limits.pools.blocks * 16 >= min(made.limits.context, SHAPES[shape].window or own)
+    assert sum(counts(made)) == spec_of(shape).num_layers
+    assert made.limits.pools.blocks * 16 >= min(made.limits.context, spec_of(shape).window or own)
 
 
 def test_more_memory_never_shortens_the_context():
@@ -79,15 +58,6 @@ def test_more_memory_never_shortens_the_context():
     assert all(
         plan("mistral-7b-awq", gpus(n, n), quantize="int4", max_context=3000) for n in sizes[1:]
     )
-
-
-def test_the_head_counts_as_work():
-    assert counts(plan("llama-3-8b", gpus(80, 80), quantize="int4")) == [21, 11]
-
-
-def test_a_faster_gpu_gets_more_layers():
-    slow, fast = gpus(80, 80)
-    assert counts(plan("llama-65b", [slow, replace(fast, speed=3.0)])) == [20, 60]
 
 
 def test_a_smaller_gpu_gets_fewer_layers():

@@ -24,6 +24,8 @@ LOADING = {
     "group_size": 32,
     "stages": 2,
     "gpu_memory": ["1GiB", "1500MiB"],
+    "layers": [3, 2],
+    "bandwidth": [936, 360],
     "max_context": 128,
     "kv_memory": "64MiB",
     "kv_dtype": "int8",

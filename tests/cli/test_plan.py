@@ -1,0 +1,104 @@
+"""Stating a split or the bandwidths, and the advice for a model that barely fits."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from raysharded import ShardedModel
+from raysharded.config import LoadOptions
+from raysharded.launch import Launcher
+from tests import flaky
+
+SHAPES = Path(__file__).parents[2] / "configs/shapes"
+
+
+def planned(run, model, flags):
+    code, out, err = run("plan", model, *flags.split(), "--json")
+    assert code == 0, err
+    return json.loads(out)
+
+
+def counts(ranges):
+    return [stop - start for start, stop in ranges]
+
+
+def split(run, model, flags):
+    return counts(stage["layers"] for stage in planned(run, model, flags)["stages"])
+
+
+@pytest.mark.parametrize("train", ["", "--train"])
+def test_bandwidths_and_layers_set_the_split(run, train):
+    flags = f"--quantize int4 --gpu-memory 24 24 {train}"
+    equal, unequal, stated = (
+        split(run, SHAPES / "llama-3-8b", f"{flags} {more}")
+        for more in ("--bandwidth 936", "--bandwidth 936 360", "--layers 5 27")
+    )
+    assert unequal[0] > equal[0] + 4 and stated == [5, 27]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [("layers: [2, 3]\nbandwidth: 10", [2, 3]), ("stages: 2\nbandwidth: [0.001, 10]", [1, 4])],
+)
+def test_loading_gives_the_split_that_plan_shows(run, tiny, tmp_path, settings, expected):
+    (config := tmp_path / "own.yaml").write_text(f"version: 1\n{settings}")
+    with ShardedModel.load(tiny, config=config) as model:
+        loaded = counts(stage.layers for stage in model.stages)
+    assert loaded == split(run, tiny, f"--config {config}") == expected
+
+
+def test_a_stated_split_gives_way_while_a_device_is_lost(tiny, monkeypatch):
+    flaky.hurry(monkeypatch)
+    options = LoadOptions(model=tiny, layers=[1, 1, 3], bandwidth=[0.001, 10, 10], step_timeout=1)
+    with ShardedModel(runtime := Launcher(options).start(in_process=True)) as model:
+        before = model.logits([1, 5, 9])
+        runtime._workers.remove(1)
+        assert model.logits([1, 5, 9]).equal(before)
+        assert counts(stage.layers for stage in model.stages) == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--stages 2 --bandwidth 1 2 3", "one value, or one per stage: got 3 for 2"),
+        ("--gpu-memory 8 8 --bandwidth 1 2 3", "one value, or one per stage: got 3 for 2"),
+        ("--layers 1 1", "adds up to 2 layers, not the model's 5"),
+    ],
+)
+def test_mistakes_get_one_line(run, tiny, flags, message):
+    code, out, err = run("plan", *flags.split(), tiny)
+    assert (code, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "advice", "context"),
+    [
+        ("llama-3-70b", "--gpu-memory 24 12 8", "--quantize int4", 8192),
+        ("llama-13b", "--gpu-memory 5 5 --quantize int4", "--kv-dtype int8", 2048),
+        ("llama-3-8b", "--gpu-memory 16 --quantize none", "--quantize int8", 8192),
+        ("llama-3-8b", "--gpu-memory 6 6 --quantize int4 --layers 31 1", "--layers", 8192),
+        ("llama-3-8b", "--gpu-memory 24 2 --quantize int4", "--gpu-memory 24", 8192),
+        ("mistral-7b", "--gpu-memory 6 --quantize int4", "--kv-dtype int8 --max-context", None),
+    ],
+)
+def test_the_options_that_plan_names_give_that_context(run, shape, flags, advice, context):
+    _, out, err = run("plan", SHAPES / shape, *flags.split())
+    tokens, named = re.search(
+        r"These devices hold (\d+) tokens with (.*?)[.;]\s", out + err
+    ).groups()
+    assert named.startswith(advice) and int(tokens) == (context or int(named.split()[-1]))
+    assert planned(run, SHAPES / shape, f"{flags} {named}")["max_context"] == int(tokens)
+
+
+def test_advice_may_be_to_leave_an_option_out(run):
+    model, flags = SHAPES / "llama-3-8b", "--gpu-memory 24 --quantize int4"
+    assert planned(run, model, flags)["remedies"] == []
+    assert planned(run, model, f"{flags} --kv-memory 0.1")["remedies"] == [
+        {"options": {"kv_memory": None}, "max_context": 8192}
+    ]
+    assert (
+        "8192 tokens without --kv-memory."
+        in run("plan", model, *flags.split(), "--kv-memory", 0.1)[1]
+    )
