@@ -41,7 +41,7 @@ USUAL_HOP_SECONDS = {"auto": 0.2e-3, "object-store": 4.3e-3}
 """By transport, between stages on one machine."""
 
 # Fitted to the EPYC. AVX2 decodes a weight about as fast as a core reads a float32.
-_AVX2_LAYER_SECONDS, _AVX2_COST = 130e-6, 4
+_AVX2_LAYER_SECONDS, _AVX2_COST = 130e-6, 3.78
 
 # Assumed where a device's bandwidth is unknown: about an RTX 3090's or 4090's, and a CPU core's.
 _GPU_BANDWIDTH, _CORE_BANDWIDTH = 1e12, 12e9
