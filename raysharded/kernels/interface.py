@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
@@ -77,6 +78,18 @@ class Norm(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     eps: float
+
+
+class Sandwich(NamedTuple):
+    """Between two blocks: `(residual + rms_norm(output)) * scale`, and the norms of that."""
+
+    after: Tensor
+    """[1, width]. A block of two branches has two more rows, which norm each before their sum."""
+    eps: float
+    scale: Tensor | None = None
+    """One value."""
+    before: Tensor | None = None
+    """[inputs, width]: a weight for each input of the next block."""
 
 
 class ScoreOptions(NamedTuple):
@@ -155,7 +168,18 @@ class Kernels(Protocol):
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
 
+    def sandwich_norm(
+        self, branches: Sequence[Tensor], residual: Tensor, sandwich: Sandwich
+    ) -> tuple[Sequence[Tensor], Tensor]:
+        """The next block's inputs, and the new residual."""
+
+    def norm_across_heads(self, qkv: Tensor, q_norm: Norm, k_norm: Norm) -> Tensor:
+        """One RMS norm of all queries in a row and one of all keys. It may overwrite `qkv`."""
+
     def gated_silu(self, gate_up: Tensor) -> Tensor: ...
+
+    def gated_gelu(self, gate_up: Tensor) -> Tensor:
+        """With GELU's tanh approximation."""
 
     def rotate_and_store(
         self,
@@ -170,6 +194,20 @@ class Kernels(Protocol):
         `qkv` is [tokens, heads + 2 * KV heads, head size] and may be overwritten. `angles` are
         cosines and sines. `norm` comes first, per head; its weight has a row each for queries
         and keys.
+        """
+
+    def norm_rotate_and_store(
+        self,
+        x: Tensor,
+        heads: int,
+        angles: tuple[Tensor, Tensor],
+        cache: Cache,
+        slots: Tensor,
+        norm: Norm,
+    ) -> Tensor:
+        """As `rotate_and_store`, but values are normed too, without a weight.
+
+        `x` may end after the keys, which then serve as values too, or after its `heads` queries.
         """
 
     def rotate_heads(self, queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -206,6 +244,8 @@ class Kernels(Protocol):
         """`bypassing` is the gradient that reaches `total` by way of the residual."""
 
     def gated_silu_backward(self, gradient: Tensor, gate_up: Tensor) -> Tensor: ...
+
+    def gated_gelu_backward(self, gradient: Tensor, gate_up: Tensor) -> Tensor: ...
 
     def rotate(self, qkv: Tensor, angles: tuple[Tensor, Tensor], heads: int) -> Tensor:
         """A copy with that many leading heads rotated. With negated sines it is its backward."""

@@ -35,6 +35,14 @@ class Attention(nn.Module):
         raise NotImplementedError
 
 
+def even_out(k_norm_weight: Tensor, spec: Paged) -> tuple[Tensor, Tensor]:
+    """The `key_channels` of normed keys."""
+    gains = k_norm_weight.float().abs().view(-1, spec.head_dim).amax(0)
+    # A channel may have a small weight because its values are large.
+    gains = gains.clamp(min=gains.median().clamp(min=1e-6))
+    return gains.new_zeros(spec.num_kv_heads, spec.head_dim), gains
+
+
 class QKNorm(WeightedModule):
     """An RMS norm of each query head and each key head. The rotation's kernel applies it."""
 
@@ -88,10 +96,7 @@ class RotaryAttention(Attention):
     def key_channels(self) -> tuple[Tensor, Tensor]:
         spec = self.spec
         if self.qk_norm:  # It bounds what a bias before it adds.
-            gains = self.qk_norm.norm.weight[1].float().abs()
-            # A channel may have a small weight because its values are large.
-            gains = gains.clamp(min=gains.median().clamp(min=1e-6))
-            return gains.new_zeros(spec.num_kv_heads, spec.head_dim), gains
+            return even_out(self.qk_norm.norm.weight[1], spec)
         assert self.qkv_proj.bias is not None
         by_head = self.qkv_proj.bias.view(-1, spec.head_dim)
         offsets = by_head[spec.num_heads : -spec.num_kv_heads].float()

@@ -75,6 +75,31 @@ class GatedSilu(Function):
         return saved.kernels.gated_silu_backward(gradient, *saved.saved_tensors), None
 
 
+class GatedGelu(Function):
+    @staticmethod
+    def forward(saved: Any, gate_up: Tensor, kernels: Kernels) -> Tensor:
+        saved.kernels = kernels
+        saved.save_for_backward(gate_up)
+        return kernels.gated_gelu(gate_up)
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor) -> Any:
+        return saved.kernels.gated_gelu_backward(gradient, *saved.saved_tensors), None
+
+
+class SoftCap(Function):
+    @staticmethod
+    def forward(saved: Any, x: Tensor, cap: float) -> Tensor:
+        saved.cap = cap
+        saved.save_for_backward(capped := (x / cap).tanh_().mul_(cap))
+        return capped
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor) -> Any:
+        [capped] = saved.saved_tensors
+        return (capped / saved.cap).square_().neg_().add_(1).mul_(gradient), None
+
+
 class Rotate(Function):
     @staticmethod
     def forward(

@@ -7,6 +7,7 @@ a `TrainingContext`.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -18,6 +19,7 @@ from raysharded.kernels.interface import (
     AttentionMetadata,
     Kernels,
     Norm,
+    Sandwich,
     ScoreOptions,
 )
 
@@ -77,6 +79,21 @@ class ForwardContext(ABC):
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return self.kernels.add_norm(x, residual, norm)
 
+    def sandwich_norm(
+        self, branches: Sequence[Tensor], residual: Tensor, sandwich: Sandwich
+    ) -> tuple[Sequence[Tensor], Tensor]:
+        return self.kernels.sandwich_norm(branches, residual, sandwich)
+
+    def norm_across_heads(self, qkv: Tensor, q_norm: Norm, k_norm: Norm) -> Tensor:
+        return self.kernels.norm_across_heads(qkv, q_norm, k_norm)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """It may overwrite `x`."""
+        return x.div_(cap).tanh_().mul_(cap)
+
+    def gated_gelu(self, gate_up: Tensor) -> Tensor:
+        return self.kernels.gated_gelu(gate_up)
+
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         return self.kernels.gated_silu(gate_up)
 
@@ -96,6 +113,19 @@ class ForwardContext(ABC):
         self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor, options: ScoreOptions
     ) -> Tensor:
         """Each is [tokens, its heads, head size]."""
+
+    def norm_and_rotate(
+        self, layer: Attention, x: Tensor, angles: Angles, norm: Norm
+    ) -> tuple[Tensor, Tensor | None]:
+        """See `Kernels.norm_rotate_and_store`. It returns the queries and, unless they went to
+        the layer's cache, the keys and values side by side."""
+        raise NotImplementedError
+
+    def attend(
+        self, layer: Attention, queries: Tensor, kv: Tensor | None, options: ScoreOptions
+    ) -> Tensor:
+        """Over the keys and values of `norm_and_rotate`, which several layers may share."""
+        raise NotImplementedError
 
 
 @dataclass
@@ -131,7 +161,7 @@ class PagedContext(ForwardContext):
     ) -> Tensor:
         slots = self._metadata(layer).slot_mapping
         queries = self.kernels.rotate_and_store(qkv, angles, layer.kv_cache, slots, qk_norm)
-        return self._attend(layer, queries, options)
+        return self.attend(layer, queries, None, options)
 
     def attention(
         self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor, options: ScoreOptions
@@ -139,9 +169,19 @@ class PagedContext(ForwardContext):
         self.kernels.store_kv(keys, values, layer.kv_cache, self._metadata(layer).slot_mapping)
         if queries.stride()[1:] != (queries.shape[2], 1):
             queries = queries.contiguous()
-        return self._attend(layer, queries, options)
+        return self.attend(layer, queries, None, options)
 
-    def _attend(self, layer: Attention, queries: Tensor, options: ScoreOptions) -> Tensor:
+    def norm_and_rotate(
+        self, layer: Attention, x: Tensor, angles: Angles, norm: Norm
+    ) -> tuple[Tensor, Tensor | None]:
+        heads, slots = layer.spec.num_heads, self._metadata(layer).slot_mapping
+        return self.kernels.norm_rotate_and_store(
+            x, heads, angles, layer.kv_cache, slots, norm
+        ), None
+
+    def attend(
+        self, layer: Attention, queries: Tensor, kv: Tensor | None, options: ScoreOptions
+    ) -> Tensor:
         metadata, window = self._metadata(layer), layer.spec.window
         return self.kernels.attention(queries, layer.kv_cache, metadata, window, options)
 

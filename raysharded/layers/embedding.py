@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from raysharded.layers.weights import TensorSpec, WeightedModule, WeightLoader, WeightSpec
@@ -20,3 +21,17 @@ class Embedding(WeightedModule):
 
     def forward(self, token_ids: Tensor) -> Tensor:
         return self._table.index_select(0, token_ids)
+
+
+class ScaledEmbedding(Embedding):
+    def __init__(self, name: str, vocab_size: int, hidden_size: int, scale: float) -> None:
+        super().__init__(name, vocab_size, hidden_size)
+        self._scale = scale
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        # Gemma was trained with the scale rounded to the activations' dtype.
+        self._scale = torch.tensor(self._scale, dtype=loader.dtype).item()
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return super().forward(token_ids).mul_(self._scale)

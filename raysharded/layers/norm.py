@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -50,3 +51,20 @@ class ZeroCenteredRMSNorm(RMSNorm):
 
 class LayerNorm(RMSNorm):
     _tensors = ("weight", "bias")
+
+
+class Gains(WeightedModule):
+    """The weights of norms that one fused kernel applies, a row for each."""
+
+    def __init__(self, names: Sequence[str], size: int, factors: Sequence[float] = ()) -> None:
+        """`factors` are constants that are folded into the rows."""
+        super().__init__()
+        self._specs, self._factors = [TensorSpec(name, (size,)) for name in names], factors
+
+    def weights(self) -> list[WeightSpec]:
+        return [*self._specs]
+
+    def load(self, loader: WeightLoader) -> None:
+        self.weight = torch.stack([*map(loader.tensor, self._specs)])
+        for row, factor in enumerate(self._factors):
+            self.weight[row] *= factor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, ScoreOptions
+from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, Sandwich, ScoreOptions
+from raysharded.kernels.reference import norms
 from raysharded.layers.attention import Attention
-from raysharded.layers.autograd import AdaptedLinear, AddNorm, GatedSilu, Rotate
+from raysharded.layers.autograd import AdaptedLinear, AddNorm, GatedGelu, GatedSilu, Rotate, SoftCap
 from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.linear import Linear
 from raysharded.layers.lora import Dropout, Update
@@ -46,6 +48,20 @@ class TrainingContext(ForwardContext):
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return AddNorm.apply(x, residual, norm, self.kernels)
 
+    def sandwich_norm(
+        self, branches: Sequence[Tensor], residual: Tensor, sandwich: Sandwich
+    ) -> tuple[Sequence[Tensor], Tensor]:
+        return norms.sandwich_norm(self.add_norm, branches, residual, sandwich)
+
+    def norm_across_heads(self, qkv: Tensor, q_norm: Norm, k_norm: Norm) -> Tensor:
+        return norms.norm_across_heads(self.add_norm, qkv, q_norm, k_norm)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return SoftCap.apply(x, cap)
+
+    def gated_gelu(self, gate_up: Tensor) -> Tensor:
+        return GatedGelu.apply(gate_up, self.kernels)
+
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         return GatedSilu.apply(gate_up, self.kernels)
 
@@ -72,3 +88,18 @@ class TrainingContext(ForwardContext):
     ) -> Tensor:
         window = layer.spec.window
         return self.kernels.packed_attention(queries, keys, values, self.packing, window, options)
+
+    def norm_and_rotate(
+        self, layer: Attention, x: Tensor, angles: Angles, norm: Norm
+    ) -> tuple[Tensor, Tensor | None]:
+        heads, kv_heads = layer.spec.num_heads, layer.spec.num_kv_heads
+        x = norms.norm_heads(x, heads, kv_heads, norm)
+        x = Rotate.apply(x, angles, min(heads + kv_heads, x.shape[1]), self.kernels)
+        return x[:, :heads], x[:, heads:]
+
+    def attend(
+        self, layer: Attention, queries: Tensor, kv: Tensor | None, options: ScoreOptions
+    ) -> Tensor:
+        assert kv is not None
+        keys, values = kv.chunk(2, dim=1)
+        return self.attention(layer, queries, keys, values, options)

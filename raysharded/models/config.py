@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from raysharded.layers.rotary import RotarySpec
@@ -159,10 +160,12 @@ def window_of(config: Any, layer: int) -> int | None:
     return config.sliding_window if not kinds or kinds[layer].startswith("sliding") else None
 
 
-def rotary_spec(config: Any, size: int) -> RotarySpec:
+def rotary_spec(config: Any, size: int, layer_type: str | None = None) -> RotarySpec:
+    """`layer_type` is for configs with parameters for each."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters, context = config.rope_parameters, config.max_position_embeddings
+    parameters = parameters[layer_type] if layer_type else parameters
     kind, factor = parameters["rope_type"], parameters.get("factor") or 1
     if kind == "default":
         base = parameters["rope_theta"]
@@ -170,7 +173,7 @@ def rotary_spec(config: Any, size: int) -> RotarySpec:
     if kind not in ROPE_INIT_FUNCTIONS:
         raise ValueError(f"rope_type {kind!r} is not one of {', '.join(ROPE_INIT_FUNCTIONS)}")
 
-    compute = ROPE_INIT_FUNCTIONS[kind]
+    compute = partial(ROPE_INIT_FUNCTIONS[kind], layer_type=layer_type)
     tensor, amplitude = compute(config)
     frequencies = tuple(tensor.tolist())
     if kind == "dynamic":

@@ -8,6 +8,7 @@ from raysharded.kernels.interface import (
     Norm,
     Packing,
     PreRope,
+    Sandwich,
     ScoreOptions,
 )
 from raysharded.kernels.reference import TorchKernels, matmul, training
@@ -233,6 +234,56 @@ def test_rotate_and_store(setup, heads, kv_heads, size, normed):
     assert relative_error(cache, expected) < TOLERANCE[dtype]
 
 
+def rms_norm(x, weight=1):
+    return x.double() / (x.double().square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
+
+
+@pytest.mark.parametrize("given", [5, 7, 9], ids=["queries", "keys as values", "all"])
+@pytest.mark.parametrize("size", [24, 512])
+def test_norm_rotate_and_store(setup, given, size):
+    kernels, dtype = setup
+    x, gains = torch.randn(3, given, size).to(DEVICE, dtype), torch.randn(2, size).to(DEVICE, dtype)
+    turns, slots = torch.randn(3, size // 2).to(DEVICE), torch.tensor([17, 2, 30]).to(DEVICE).int()
+    turned = rms_norm(x[:, :7], gains[[0] * 5 + [1] * 2][:given])
+    turned = torch.complex(*turned.chunk(2, dim=-1)) * (1j * turns[:, None]).exp()
+    turned = torch.cat((turned.real, turned.imag), dim=-1)
+    expected = torch.ones(2, 2, 32, size, dtype=torch.float64, device=DEVICE)
+    cache = expected.to(dtype)
+    if given > 5:
+        expected[:, :, slots] = torch.stack((turned[:, 5:], rms_norm(x[:, -2:]))).transpose(1, 2)
+    angles, norm = (turns.cos(), turns.sin()), Norm(gains, None, 0.1)
+    queries = kernels.norm_rotate_and_store(x, 5, angles, cache, slots, norm)
+    assert relative_error(queries, turned[:, :5]) < TOLERANCE[dtype]
+    assert relative_error(cache[:, :, slots], expected[:, :, slots]) < TOLERANCE[dtype]
+    assert cache[:, :, 3:17].eq(1).all()
+
+
+@pytest.mark.parametrize(("branches", "inputs", "scaled"), [(1, 3, False), (2, 0, True)])
+def test_sandwich_norm(setup, branches, inputs, scaled):
+    kernels, dtype = setup
+    residual, first, second = torch.randn(3, 4, 2816).to(DEVICE, dtype)
+    after, before = torch.randn(2, 3, 2816).to(DEVICE, dtype)
+    x = rms_norm(first, after[1]) + rms_norm(second, after[2]) if branches == 2 else first
+    expected = (residual + rms_norm(x, after[0])) * (0.75 if scaled else 1)
+    scale = after.new_full((1, 1), 0.75) if scaled else None
+    sandwich = Sandwich(after, 0.1, scale, before if inputs else None)
+    normed, total = kernels.sandwich_norm([first, second][:branches], residual, sandwich)
+    assert relative_error(total, expected) < TOLERANCE[dtype]
+    for actual, gain in zip(normed, before[:inputs], strict=True):
+        assert relative_error(actual, rms_norm(expected, gain)) < TOLERANCE[dtype]
+
+
+def test_norm_across_heads_and_of_a_slice(setup):
+    kernels, dtype = setup
+    qkv, gains = (torch.randn(shape).to(DEVICE, dtype) for shape in ((3, 136), 116))
+    (q, k, v), (q_gain, k_gain) = qkv.split([96, 20, 20], 1), gains.split([96, 20])
+    expected = torch.cat((rms_norm(q, q_gain), rms_norm(k, k_gain), v), 1)
+    q_norm, k_norm = Norm(q_gain, None, 0.1), Norm(k_gain, None, 0.1)
+    assert relative_error(kernels.add_norm(q, None, q_norm)[0], expected[:, :96]) < TOLERANCE[dtype]
+    actual = kernels.norm_across_heads(qkv, q_norm, k_norm)
+    assert relative_error(actual, expected) < TOLERANCE[dtype]
+
+
 def test_an_int8_cache_is_written_and_read(setup):
     kernels, dtype = setup
     queries, dense, batch, expected = paged_case([(70, 1), (3, 20)], 4, 2, 48, dtype, DEVICE)
@@ -313,6 +364,18 @@ def test_gated_silu_backward(setup):
     )
     actual = kernels.gated_silu_backward(gradient, gate_up)
     assert relative_error(actual, expected) < TOLERANCE[dtype]
+
+
+def test_gated_gelu_and_its_backward(setup):
+    kernels, dtype = setup
+    gate_up, gradient = (3 * torch.randn(5, width).to(DEVICE, dtype) for width in (2200, 1100))
+
+    def plain(x):
+        return torch.nn.functional.gelu(x[:, :1100], approximate="tanh") * x[:, 1100:]
+
+    assert relative_error(kernels.gated_gelu(gate_up), plain(gate_up.double())) < TOLERANCE[dtype]
+    actual = kernels.gated_gelu_backward(gradient, gate_up)
+    assert relative_error(actual, gradient_of(plain, gate_up, gradient)) < TOLERANCE[dtype]
 
 
 def test_rotate(setup):

@@ -6,7 +6,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.cuda import elementwise, gated_delta, gemv, low_rank, training
+from raysharded.kernels.cuda import elementwise, gated_delta, gemv, low_rank, norms, training
 from raysharded.kernels.cuda.attention import paged_attention
 from raysharded.kernels.cuda.dequantize import dequantized_linear, dequantized_linear_backward
 from raysharded.kernels.cuda.matmul import FusedMatmul
@@ -25,12 +25,17 @@ from raysharded.kernels.quantized import QuantizedWeight
 class TritonKernels:
     add_low_rank = staticmethod(low_rank.add_low_rank)
     add_norm = staticmethod(elementwise.add_norm)
+    sandwich_norm = staticmethod(norms.sandwich_norm)
+    norm_across_heads = staticmethod(norms.norm_across_heads)
+    gated_gelu = staticmethod(elementwise.gated_gelu)
     gated_silu = staticmethod(elementwise.gated_silu)
     rotate_and_store = staticmethod(elementwise.rotate_and_store)
+    norm_rotate_and_store = staticmethod(elementwise.norm_rotate_and_store)
     rotate_heads = staticmethod(elementwise.rotate_heads)
     store_kv = staticmethod(elementwise.store_kv)
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)
+    gated_gelu_backward = staticmethod(training.gated_gelu_backward)
     gated_delta = staticmethod(gated_delta.gated_delta)
     rotate = staticmethod(training.rotate)
     packed_attention = staticmethod(training.packed_attention)

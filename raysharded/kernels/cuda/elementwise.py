@@ -1,5 +1,7 @@
 """The small operations between matmuls, each fused into one launch."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -7,6 +9,10 @@ from torch import Tensor
 
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
 from raysharded.kernels.interface import Cache, Norm, unpack_cache
+
+# GELU's tanh approximation is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3).
+GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
+GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
 
 
 @triton.jit
@@ -18,6 +24,7 @@ def _add_norm(
     normed: tl.tensor,
     total: tl.tensor,
     eps: float,
+    X_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -26,7 +33,7 @@ def _add_norm(
     at = tl.program_id(0) * WIDTH + column
     gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
     await_predecessor()
-    values = tl.load(x + at, inside, 0.0)
+    values = tl.load(x + tl.program_id(0) * X_STRIDE + column, inside, 0.0)
     if residual is not None:
         # Rounded before the norm, as it would be at a cut between stages.
         values += tl.load(residual + at, inside, 0.0)
@@ -42,8 +49,8 @@ def _add_norm(
 
 def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
-    normed = torch.empty_like(x)
-    total = x if residual is None else torch.empty_like(x)
+    normed = x.new_empty(rows, width)
+    total = x if residual is None else torch.empty_like(normed)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
     _add_norm[(rows,)](
@@ -54,6 +61,7 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Te
         normed,
         total,
         norm.eps,
+        x.stride(0),
         width,
         block,
         num_warps=warps,
@@ -63,8 +71,16 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Te
 
 
 @triton.jit
-def _gated_silu(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def gate_opening(gate: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """The activation over its input."""
+    if GELU:
+        gate *= GELU_LINEAR + GELU_CUBIC * gate * gate
+    return tl.sigmoid(gate)
+
+
+@triton.jit
+def _gated(
+    gate_up: tl.tensor, out: tl.tensor, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -72,13 +88,21 @@ def _gated_silu(
     await_predecessor()
     gate = tl.load(gate_up + row * 2 * WIDTH + column, inside).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + column, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(out + row * WIDTH + column, gate * gate_opening(gate, GELU) * up, inside)
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:
+    return _activate(gate_up, gelu=False)
+
+
+def gated_gelu(gate_up: Tensor) -> Tensor:
+    return _activate(gate_up, gelu=True)
+
+
+def _activate(gate_up: Tensor, gelu: bool) -> Tensor:
     rows, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
     out = gate_up.new_empty(rows, width)
-    _gated_silu[(rows, -(-width // block))](gate_up, out, width, block, launch_pdl=OVERLAP)
+    _gated[(rows, -(-width // block))](gate_up, out, gelu, width, block, launch_pdl=OVERLAP)
     return out
 
 
@@ -100,6 +124,8 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    NORM_VALUES: tl.constexpr,
+    KEYS_AS_VALUES: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
@@ -108,17 +134,19 @@ def _rotate_and_store(
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     lane = tl.arange(0, BLOCK_HALF)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (lane < HALF)
-    source = qkv + token * TOKEN_STRIDE + head * 2 * HALF + lane
+    is_value = head >= HEADS + KV_HEADS
+    source_head = tl.where(is_value, head - KV_HEADS, head) if KEYS_AS_VALUES else head
+    source = qkv + token * TOKEN_STRIDE + source_head * 2 * HALF + lane
     first = tl.load(source, inside, 0.0).to(tl.float32)
     second = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     slot = tl.load(slots + token)
 
-    is_value = head >= HEADS + KV_HEADS
     if gains is not None:
         gain = gains + tl.where(head < HEADS, 0, 2 * HALF) + lane
         shrink = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
-        first *= tl.where(is_value, 1.0, shrink * tl.load(gain, inside, 0.0))
-        second *= tl.where(is_value, 1.0, shrink * tl.load(gain + HALF, inside, 0.0))
+        of_values = shrink if NORM_VALUES else 1.0
+        first *= tl.where(is_value, of_values, shrink * tl.load(gain, inside, 0.0))
+        second *= tl.where(is_value, of_values, shrink * tl.load(gain + HALF, inside, 0.0))
     c = tl.load(cos + token * HALF + lane, lane < HALF, 0.0)
     s = tl.load(sin + token * HALF + lane, lane < HALF, 0.0)
     unrotated = is_value
@@ -155,18 +183,40 @@ def rotate_and_store(
     slots: Tensor,
     norm: Norm | None = None,
 ) -> Tensor:
-    tokens, all_heads, size = qkv.shape
+    heads = qkv.shape[1] - 2 * unpack_cache(cache)[0].shape[1]
+    return _launch_rotation(qkv, heads, angles, cache, slots, norm, norm_values=False)
+
+
+def norm_rotate_and_store(
+    x: Tensor, heads: int, angles: tuple[Tensor, Tensor], cache: Cache, slots: Tensor, norm: Norm
+) -> Tensor:
+    return _launch_rotation(x, heads, angles, cache, slots, norm, norm_values=True)
+
+
+def _launch_rotation(
+    x: Tensor,
+    heads: int,
+    angles: tuple[Tensor, Tensor],
+    cache: Cache,
+    slots: Tensor,
+    norm: Norm | None,
+    norm_values: bool,
+) -> Tensor:
+    tokens, given_heads, size = x.shape
     codes, scales, pre_rope = unpack_cache(cache)
     _, kv_heads, pool_slots, _ = codes.shape
-    heads, half, block_heads = all_heads - 2 * kv_heads, size // 2, 16
+    if given_heads == heads:
+        kv_heads, scales, pre_rope = 0, None, None
+    all_heads, block_half = heads + 2 * kv_heads, triton.next_power_of_2(size // 2)
+    block_heads = min(16, max(1024 // block_half, 1))
     _rotate_and_store[(tokens, -(-all_heads // block_heads))](
-        *(qkv, *angles, codes, scales, *(pre_rope or (None, None, None)), slots),
+        *(x, *angles, codes, scales, *(pre_rope or (None, None, None)), slots),
         *((norm.weight, norm.eps) if norm else (None, 0.0)),
-        *(pool_slots, qkv.stride(0)),
-        *(heads, kv_heads, half, block_heads, triton.next_power_of_2(half)),
+        *(pool_slots, x.stride(0), heads, kv_heads, size // 2),
+        *(norm_values, given_heads < all_heads, block_heads, block_half),
         launch_pdl=OVERLAP,
     )
-    return qkv[:, :heads]
+    return x[:, :heads]
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from raysharded.kernels.cuda.elementwise import GELU_CUBIC, GELU_LINEAR, gate_opening
 from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, ScoreOptions
 from raysharded.kernels.reference import training as reference
 
@@ -41,21 +42,22 @@ def _add_norm_backward(
 def add_norm_backward(
     gradient: Tensor, bypassing: Tensor | None, total: Tensor, norm: Norm
 ) -> Tensor:
-    (rows, width), result = total.shape, torch.empty_like(total)
+    (rows, width), result = total.shape, total.new_empty(total.shape)
     block = triton.next_power_of_2(width)
     _add_norm_backward[(rows,)](
         *(gradient.contiguous(), None if bypassing is None else bypassing.contiguous()),
-        *(total, norm.weight, result, norm.eps, norm.bias is not None, width, block),
+        *(total.contiguous(), norm.weight, result, norm.eps, norm.bias is not None, width, block),
         num_warps=min(max(block // 512, 1), 16),
     )
     return result
 
 
 @triton.jit
-def _gated_silu_backward(
+def _gated_backward(
     gradient: tl.tensor,
     gate_up: tl.tensor,
     result: tl.tensor,
+    GELU: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -64,16 +66,25 @@ def _gated_silu_backward(
     inside, at = column < WIDTH, row * 2 * WIDTH + column
     gate = tl.load(gate_up + at, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + at + WIDTH, inside, 0.0).to(tl.float32)
-    opening = tl.sigmoid(gate)
+    opening = gate_opening(gate, GELU)
+    steepness = GELU_LINEAR + 3 * GELU_CUBIC * gate * gate if GELU else 1.0
     passed = tl.load(gradient + row * WIDTH + column, inside, 0.0).to(tl.float32) * opening
-    tl.store(result + at, passed * up * (1 + gate * (1 - opening)), inside)
+    tl.store(result + at, passed * up * (1 + gate * (1 - opening) * steepness), inside)
     tl.store(result + at + WIDTH, passed * gate, inside)
 
 
 def gated_silu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
+    return _activate_backward(gradient, gate_up, gelu=False)
+
+
+def gated_gelu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
+    return _activate_backward(gradient, gate_up, gelu=True)
+
+
+def _activate_backward(gradient: Tensor, gate_up: Tensor, gelu: bool) -> Tensor:
     (rows, width), result, block = gradient.shape, torch.empty_like(gate_up), 1024
     grid = (rows, -(-width // block))
-    _gated_silu_backward[grid](gradient.contiguous(), gate_up, result, width, block)
+    _gated_backward[grid](gradient.contiguous(), gate_up, result, gelu, width, block)
     return result
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, linear, rms_norm, silu
+from torch.nn.functional import gelu, layer_norm, linear, rms_norm, silu
 
 from raysharded.kernels.interface import (
     PLAIN_SCORES,
@@ -14,12 +15,13 @@ from raysharded.kernels.interface import (
     Cache,
     LowRank,
     Norm,
+    Sandwich,
     ScoreOptions,
     unpack_cache,
 )
 from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.kernels.reference import gated_delta, training
+from raysharded.kernels.reference import gated_delta, norms, training
 from raysharded.kernels.reference.attention import PagedAttention, rotate_in_place
 from raysharded.kernels.reference.matmul import quantized_linear, quantized_linear_backward
 
@@ -27,6 +29,7 @@ from raysharded.kernels.reference.matmul import quantized_linear, quantized_line
 class TorchKernels:
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)
+    gated_gelu_backward = staticmethod(training.gated_gelu_backward)
     gated_delta = staticmethod(gated_delta.gated_delta)
     rotate = staticmethod(training.rotate)
     packed_attention = staticmethod(training.packed_attention)
@@ -64,6 +67,18 @@ class TorchKernels:
             return rms_norm(wide, norm.weight.shape, norm.weight, norm.eps).to(x.dtype), total
         return layer_norm(total, norm.weight.shape, *norm), total
 
+    def sandwich_norm(
+        self, branches: Sequence[Tensor], residual: Tensor, sandwich: Sandwich
+    ) -> tuple[Sequence[Tensor], Tensor]:
+        return norms.sandwich_norm(self.add_norm, branches, residual, sandwich)
+
+    def norm_across_heads(self, qkv: Tensor, q_norm: Norm, k_norm: Norm) -> Tensor:
+        return norms.norm_across_heads(self.add_norm, qkv, q_norm, k_norm)
+
+    def gated_gelu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return gelu(gate, approximate="tanh").mul_(up)
+
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return silu(gate).mul_(up)
@@ -91,6 +106,20 @@ class TorchKernels:
         rotate_in_place(turning, *(values[:, None] for values in angles))
         _store(stored, cache, slots)
         return qkv[:, :heads]
+
+    def norm_rotate_and_store(
+        self,
+        x: Tensor,
+        heads: int,
+        angles: tuple[Tensor, Tensor],
+        cache: Cache,
+        slots: Tensor,
+        norm: Norm,
+    ) -> Tensor:
+        x = norms.norm_heads(x, heads, unpack_cache(cache)[0].shape[1], norm)
+        if x.shape[1] == heads:
+            return self.rotate(x, angles, heads)
+        return self.rotate_and_store(x, angles, cache, slots)
 
     def rotate_heads(self, queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x = torch.cat((queries, keys), 1)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
 from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, ScoreOptions
 
@@ -37,6 +37,14 @@ def gated_silu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
     torch.mul(gradient, up, out=of_gate)
     torch.ops.aten.silu_backward(of_gate, gate, grad_input=of_gate)
     silu(of_up.copy_(gate), inplace=True).mul_(gradient)
+    return result
+
+
+def gated_gelu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
+    result = torch.empty_like(gate_up)
+    (gate, up), (of_gate, of_up) = gate_up.chunk(2, dim=1), result.chunk(2, dim=1)
+    of_gate.copy_(torch.ops.aten.gelu_backward(gradient * up, gate, approximate="tanh"))
+    torch.mul(gelu(gate, approximate="tanh"), gradient, out=of_up)
     return result
 
 
