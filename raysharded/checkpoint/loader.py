@@ -52,16 +52,14 @@ class _Allocator(ABC):
             self._fill(matrices[-1], linear, run)
         return matrices
 
-    def stacks(self, linear: LinearSpec) -> list[QuantizedWeight] | None:
+    def stacks(self, linear: LinearSpec) -> list[Weight] | None:
         if not self._storage.stackable(linear):
             return None
         stacks = []
         for run in self._storage.runs(linear):
-            stack = self._allocate(run, (linear.num_experts, run.outputs, linear.inputs))
-            assert isinstance(stack, QuantizedWeight)
+            stacks.append(self._allocate(run, (linear.num_experts, run.outputs, linear.inputs)))
             for index, expert in enumerate(linear.members()):
-                self._fill(stack[index], expert, run)
-            stacks.append(stack)
+                self._fill(stacks[-1][index], expert, run)
         return stacks
 
     def _allocate(self, run: Run, shape: tuple[int, ...]) -> Weight:

@@ -106,7 +106,9 @@ class Storage:
         """Whether the experts are alike and aligned, so that one launch can run them all."""
         for part, outputs in enumerate(experts.parts):
             encoding, *others = {self.format(x, part).encoding for x, _ in self.kinds(experts)}
-            if others or not encoding or not encoding.tiles_evenly(outputs, experts.inputs):
+            if others or (encoding and not encoding.tiles_evenly(outputs, experts.inputs)):
+                return False
+            if encoding and encoding.zero_dtype == torch.float32:
                 return False
         return True
 

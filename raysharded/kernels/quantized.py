@@ -11,6 +11,10 @@ from torch import Tensor
 STRIP = 32
 """Inputs of one output row that are stored together."""
 
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1 = (*_E2M1_MAGNITUDES, *(-value for value in _E2M1_MAGNITUDES))
+"""The codebook of 4-bit floats."""
+
 
 @dataclass(frozen=True)
 class Encoding:
@@ -19,6 +23,7 @@ class Encoding:
     bits: int
     group_size: int
     scale_dtype: torch.dtype
+    """uint8 holds exponents: `s` stands for 2^(s - 127), and 0 for 0."""
     zero_dtype: torch.dtype | None = None
     """uint8; or float32, only where a row is one group. None means that every zero is 0."""
     codebook: tuple[float, ...] | None = None
@@ -37,6 +42,9 @@ class Encoding:
     def tiles_evenly(self, outputs: int, inputs: int) -> bool:
         """Whether a matrix has the alignment that the fused matmul needs."""
         return inputs % STRIP == 0 and self.group_size % STRIP == 0 and outputs % 4 == 0
+
+
+MXFP4 = Encoding(4, 32, torch.uint8, codebook=E2M1)
 
 
 def whole_row(inputs: int) -> int:
@@ -115,6 +123,11 @@ class QuantizedWeight:
             self, codes=self.codes[index], scales=self.scales[index], zeros=zeros, order=order
         )
 
+    def float_scales(self) -> Tensor:
+        if self.scales.dtype == torch.uint8:
+            return (self.scales.int() << 23).view(torch.float32)
+        return self.scales.float()
+
     def rows(self, start: int, stop: int) -> QuantizedWeight:
         """A view of some outputs."""
         if start == 0 and stop >= self.outputs:
@@ -155,7 +168,7 @@ class QuantizedWeight:
         group = torch.arange(self.inputs, device=values.device) // self.encoding.group_size
         if self.zeros is not None:
             values -= self.zeros[group].T
-        values *= self.scales[group].T
+        values *= self.float_scales()[group].T
         return values if self.order is None else values[:, self.order.argsort()]
 
     def in_stored_order(self, x: Tensor) -> Tensor:

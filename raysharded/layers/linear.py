@@ -49,6 +49,12 @@ class Linear(WeightedModule):
         if biases := list(enumerate(spec.biases())):
             self.bias = torch.cat([loader.tensor(b)[spec.places(i).argsort()] for i, b in biases])
 
+    @property
+    def plain_weight(self) -> Tensor | None:
+        """Its matrix, if that is dense and has no adapter, so that another kernel may apply it."""
+        matrix, *others = self.matrices
+        return matrix if isinstance(matrix, Tensor) and not (others or self.lora) else None
+
     def forward(self, x: Tensor, ctx: ForwardContext, ends_layer: bool = False) -> Tensor:
         """With `ends_layer`, the result is only added to the layer's output, so that training
         need not compute it again for the backward pass."""

@@ -1,100 +1,121 @@
-"""A mixture of experts. Rows are sorted by expert, so that each routed expert is read once."""
+"""A mixture of experts.
+
+With grouped kernels, a block is five launches that never wait for the host: the router's logits,
+routing, gate and up with the activation, down, and the sum. Otherwise the routed experts run one by
+one as ordinary linears, which is the definition, and gives them adapters and a backward pass.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from raysharded.kernels.moe import Routing
+from raysharded.kernels.moe import Activation, MoeKernels, Tiles
+from raysharded.kernels.reference import moe as reference
 from raysharded.layers.context import ForwardContext
 from raysharded.layers.linear import Linear, concatenate, linears_of
 from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.router import Router
-from raysharded.layers.weights import LinearSpec, WeightedModule, WeightLoader, WeightSpec
+from raysharded.layers.weights import (
+    LinearSpec,
+    TensorSpec,
+    WeightedModule,
+    WeightLoader,
+    WeightSpec,
+)
 
 MAX_EXPERTS = 2**12
 
+RowwiseFunction = Callable[[Tensor, Tensor], Tensor]
+"""Takes rows, and each row's expert."""
 
-class Dispatch:
-    """The step's (token, expert) pairs, sorted by expert."""
 
-    def __init__(self, topk_ids: Tensor, bounds: Tensor) -> None:
-        """`bounds` counts from 0 to the number of experts."""
-        self.experts, self._order = topk_ids.flatten().sort(stable=True)
-        starts = torch.searchsorted(self.experts, bounds, out_int32=True)
-        self.routing = Routing(self.experts, starts, most=len(topk_ids))
-        self.tokens = self._order // topk_ids.shape[1]
+class ExpertReads(NamedTuple):
+    """Since loading, summed over the layers."""
 
-    @cached_property
-    def counts(self) -> list[int]:
-        """Rows per expert. Asking waits for the device."""
-        return self.routing.starts.diff().tolist()
-
-    def combine(self, rows: Tensor, topk_weights: Tensor) -> Tensor:
-        # Put back in place and summed, since atomic adds would round differently from run to run.
-        by_token = torch.empty_like(rows).index_copy_(0, self._order, rows)
-        return by_token.view(*topk_weights.shape, -1).mul_(topk_weights[:, :, None]).sum(1)
+    passes: int
+    experts: int
+    """The distinct ones of each pass."""
 
 
 class ExpertLinear(WeightedModule):
     """The same linear of every expert."""
 
-    def __init__(self, spec: LinearSpec) -> None:
+    def __init__(self, spec: LinearSpec, bias: bool = False) -> None:
+        """The biases are one tensor, named after the stack."""
         super().__init__()
         if not 1 <= spec.top_k <= spec.num_experts <= MAX_EXPERTS:
             raise ValueError(
                 f"choosing {spec.top_k} of {spec.num_experts} experts is not supported"
             )
         self.spec = replace(spec, lora="serve")
+        shape = (spec.num_experts, spec.outputs)
+        self._bias_spec = TensorSpec(f"{spec.stacked_name}_bias", shape) if bias else None
+        self.bias: Tensor | None = None
         self.members = nn.ModuleList()
         self.adapted = False
         """Whether an adapter changes an expert. Steps with adapters then take them one by one."""
 
     def weights(self) -> list[WeightSpec]:
-        return [self.spec]
+        return [self.spec, self._bias_spec] if self._bias_spec else [self.spec]
 
     def load(self, loader: WeightLoader) -> None:
-        self._stacks = loader.stacks(self.spec)
-        for index, spec in enumerate(self.spec.members()):
-            self.members.append(member := Linear(spec))
-            member.load(loader, [stack[index] for stack in self._stacks or ()])
+        spec = self.spec
+        self.stacks = loader.stacks(spec) or []
+        if self._bias_spec:
+            parts = enumerate(loader.tensor(self._bias_spec).split(spec.parts, 1))
+            self.bias = torch.cat([part[:, spec.places(i).argsort()] for i, part in parts], 1)
+        for index, own in enumerate(spec.members()):
+            self.members.append(member := Linear(own))
+            member.load(loader, [stack[index] for stack in self.stacks])
+            member.bias = None if self.bias is None else self.bias[index]
 
     def note_adapters(self) -> None:
         self.adapted = any(member.lora for member in linears_of(self.members))
 
-    def forward(self, rows: Tensor, dispatch: Dispatch, ctx: ForwardContext) -> Tensor:
-        if self._stacks and ctx.kernels.moe and ctx.can_group_experts(self.adapted):
-            multiply = ctx.kernels.moe.routed_linear
-            return concatenate([multiply(rows, x, dispatch.routing) for x in self._stacks], dim=1)
-        counts, outputs = dispatch.counts, []
-        for member, own, tokens in zip(
-            self.members, rows.split(counts), dispatch.tokens.split(counts), strict=True
-        ):
-            if len(own):
-                outputs.append(member(own, ctx.select(tokens) if self.adapted else ctx))
+    def forward(
+        self, rows: Tensor, tokens: Tensor, counts: list[int], ctx: ForwardContext
+    ) -> Tensor:
+        """One by one. `rows` are sorted by expert, and `tokens` says whose they are."""
+        shares = zip(self.members, rows.split(counts), tokens.split(counts), strict=True)
+        outputs = [
+            member(own, ctx.select(own_tokens) if self.adapted else ctx)
+            for member, own, own_tokens in shares
+            if len(own)
+        ]
         return concatenate(outputs, dim=0)
-
-
-RowwiseFunction = Callable[[Tensor, Dispatch], Tensor]
 
 
 class Experts(WeightedModule):
     """Routed experts: two linears each, with an activation between them."""
 
-    def __init__(self, up_proj: LinearSpec, down_proj: LinearSpec) -> None:
+    def __init__(self, up_proj: LinearSpec, down_proj: LinearSpec, bias: bool = False) -> None:
         super().__init__()
-        self.up_proj, self.down_proj = ExpertLinear(up_proj), ExpertLinear(down_proj)
+        self.up_proj, self.down_proj = ExpertLinear(up_proj, bias), ExpertLinear(down_proj, bias)
+        self._looped = ExpertReads(0, 0)
 
     def weights(self) -> list[WeightSpec]:
         return []
 
     def load(self, loader: WeightLoader) -> None:
-        self._bounds = torch.arange(self.up_proj.spec.num_experts + 1, device=loader.device)
+        size = self.up_proj.spec.num_experts + 1
+        self.grouped_reads = torch.zeros(size, dtype=torch.int64, device=loader.device)
+        """See `MoeKernels`."""
+
+    def reads(self) -> ExpertReads:
+        """It waits for the device."""
+        *experts, passes = self.grouped_reads.tolist()
+        return ExpertReads(self._looped.passes + passes, self._looped.experts + sum(experts))
+
+    def grouped_kernels(self, ctx: ForwardContext) -> MoeKernels | None:
+        """None if the experts must run one by one in this step."""
+        up, down = self.up_proj, self.down_proj
+        can_group = up.stacks and down.stacks and ctx.can_group_experts(up.adapted or down.adapted)
+        return ctx.kernels.moe if can_group else None
 
     def forward(
         self,
@@ -102,14 +123,55 @@ class Experts(WeightedModule):
         topk_ids: Tensor,
         topk_weights: Tensor,
         ctx: ForwardContext,
-        activation: RowwiseFunction,
+        activation: Activation | RowwiseFunction,
         finish: RowwiseFunction | None = None,
     ) -> Tensor:
-        dispatch = Dispatch(topk_ids, self._bounds)
-        rows = self.up_proj(x.index_select(0, dispatch.tokens), dispatch, ctx)
-        rows = activation(rows, dispatch)
-        rows = self.down_proj(rows, dispatch, ctx)
-        return dispatch.combine(finish(rows, dispatch) if finish else rows, topk_weights)
+        """`finish` follows the second linear."""
+        if kernels := self.grouped_kernels(ctx):
+            tiles = kernels.sort(topk_ids, self.grouped_reads)
+            rows = self.grouped(x, tiles, kernels, activation)
+            rows = finish(rows, topk_ids.flatten()) if finish else rows
+            return kernels.combine(rows, topk_weights)
+
+        experts, pairs = topk_ids.flatten().sort(stable=True)
+        counts = experts.bincount(minlength=len(self.up_proj.members)).tolist()
+        passes, used = self._looped
+        self._looped = ExpertReads(passes + 1, used + len(counts) - counts.count(0))
+        tokens = pairs // topk_ids.shape[1]
+        rows = self.up_proj(x.index_select(0, tokens), tokens, counts, ctx)
+        if not isinstance(activation, Activation):
+            rows = activation(rows, experts)
+        elif activation.kind == "silu":
+            rows = ctx.gated_silu(rows)
+        else:
+            rows = reference.activate(rows, activation)
+        rows = self.down_proj(rows, tokens, counts, ctx)
+        rows = finish(rows, experts) if finish else rows
+        # Put back in place and summed, since atomic adds would round differently from run to run.
+        return reference.combine(torch.empty_like(rows).index_copy_(0, pairs, rows), topk_weights)
+
+    def grouped(
+        self, x: Tensor, tiles: Tiles, kernels: MoeKernels, activation: Activation | RowwiseFunction
+    ) -> Tensor:
+        """Each pair's output."""
+        up, [down] = self.up_proj, self.down_proj.stacks
+        if isinstance(activation, Activation) and len(up.stacks) == 1:
+            rows = kernels.up(x, up.stacks[0], tiles, up.bias, activation)
+        else:  # Gate and up are stored differently, or the activation is a model's own.
+            experts = tiles.topk_ids.flatten()
+            rows = concatenate([kernels.up(x, stack, tiles) for stack in up.stacks], dim=1)
+            rows = rows if up.bias is None else rows.add_(up.bias[experts])
+            if isinstance(activation, Activation):
+                rows = reference.activate(rows, activation)
+            else:
+                rows = activation(rows, experts)
+        return kernels.down(rows, down, tiles, self.down_proj.bias)
+
+
+def expert_reads(model: nn.Module) -> ExpertReads:
+    """Of a loaded model."""
+    layers = [module.reads() for module in model.modules() if isinstance(module, Experts)]
+    return ExpertReads(sum(x.passes for x in layers), sum(x.experts for x in layers))
 
 
 class FusedMoE(nn.Module):
@@ -121,7 +183,7 @@ class FusedMoE(nn.Module):
         router: Router,
         width: int,
         *,
-        activation: Literal["silu", "gelu_tanh"] = "silu",
+        activation: Literal["silu", "gelu_tanh"] | Activation = "silu",
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         stacked_prefix: str | None = None,
         shared_expert: GatedMLP | None = None,
@@ -130,7 +192,8 @@ class FusedMoE(nn.Module):
         """`stacked_prefix` is the block's name in transformers, if checkpoints have another.
         `shared_expert_gate` names a linear whose sigmoid weights the shared expert."""
         super().__init__()
-        self.router, self._activation, hidden_size = router, activation, router.gate.spec.inputs
+        self.router, hidden_size = router, router.gate.spec.inputs
+        self._activation = Activation(activation) if isinstance(activation, str) else activation
 
         def stack(own: tuple[str, ...], outputs: int, inputs: int, stacked: str) -> LinearSpec:
             return LinearSpec(
@@ -142,7 +205,7 @@ class FusedMoE(nn.Module):
                 stacked_name=f"{stacked_prefix or prefix}.experts.{stacked}",
             )
 
-        self.experts = Experts(
+        self.experts = self.make_experts(
             stack(names[:2], width, hidden_size, "gate_up_proj"),
             stack(names[2:], hidden_size, width, "down_proj"),
         )
@@ -151,20 +214,27 @@ class FusedMoE(nn.Module):
             spec = LinearSpec((shared_expert_gate,), (1,), hidden_size, quantizable=False)
             self.shared_expert_gate = Linear(spec)
 
+    def make_experts(self, gate_up_proj: LinearSpec, down_proj: LinearSpec) -> Experts:
+        """A family that stores its experts in another way overrides this."""
+        return Experts(gate_up_proj, down_proj)
+
     def forward(self, x: Tensor, ctx: ForwardContext, routed_by: Tensor | None = None) -> Tensor:
         """The router reads `routed_by`, if it is given."""
+        experts, gate = self.experts, self.shared_expert_gate
+        routed_by = x if routed_by is None else routed_by
+        if not (kernels := experts.grouped_kernels(ctx)):
+            out = experts(x, *self.router(routed_by, ctx), ctx, self._activation)
+            shared = self._shared_output(x, ctx, gate)
+            return out if shared is None else out + shared
 
-        def activation(rows: Tensor, _: Dispatch) -> Tensor:
-            if self._activation == "silu":
-                return ctx.gated_silu(rows)
-            gate, up = rows.chunk(2, dim=1)
-            return nn.functional.gelu(gate, approximate="tanh") * up
+        weight = gate.plain_weight if gate else None
+        shared = self._shared_output(x, ctx, gate if weight is None else None)
+        tiles, topk_weights = self.router.tiles(routed_by, ctx, kernels, experts.grouped_reads)
+        rows = experts.grouped(x, tiles, kernels, self._activation)
+        return kernels.combine(rows, topk_weights, shared, None if weight is None else (x, weight))
 
-        topk_ids, topk_weights = self.router(x if routed_by is None else routed_by, ctx)
-        out = self.experts(x, topk_ids, topk_weights, ctx, activation)
+    def _shared_output(self, x: Tensor, ctx: ForwardContext, gate: Linear | None) -> Tensor | None:
         if (shared := self.shared_expert) is None:
-            return out
-        own = shared.down_proj(ctx.gated_silu(shared.gate_up_proj(x, ctx)), ctx)
-        if self.shared_expert_gate:
-            own = own * self.shared_expert_gate(x, ctx).sigmoid()
-        return out + own
+            return None
+        out = shared.down_proj(ctx.gated_silu(shared.gate_up_proj(x, ctx)), ctx)
+        return out * gate(x, ctx).sigmoid() if gate else out

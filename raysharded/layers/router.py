@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
-
 import torch
 from torch import Tensor
 
+from raysharded.kernels.moe import MoeKernels, RoutingRule, Tiles
+from raysharded.kernels.reference import moe as reference
 from raysharded.layers.context import ForwardContext
 from raysharded.layers.linear import Linear
 from raysharded.layers.weights import (
@@ -18,18 +17,7 @@ from raysharded.layers.weights import (
     WeightSpec,
 )
 
-
-@dataclass(frozen=True)
-class RoutingRule:
-    num_experts: int
-    top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
-    renormalize: bool = True
-    """Whether a token's weights are made to sum to 1."""
-    scale: float = 1.0
-    num_groups: int = 1
-    top_groups: int = 1
-    """Experts are chosen within this many groups, which are ranked by their best two."""
+__all__ = ["Router", "RoutingRule"]
 
 
 class Router(WeightedModule):
@@ -63,18 +51,20 @@ class Router(WeightedModule):
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
         """The experts and their weights, each [tokens, top_k]."""
-        rule, logits = self.rule, self.gate(x, ctx).float()
-        scores = logits.softmax(-1) if rule.scoring == "softmax" else logits.sigmoid()
-        merits = scores if self._correction is None else scores + self._correction
-        if rule.top_groups < rule.num_groups:
-            groups = merits.view(len(x), rule.num_groups, -1)
-            ranked = groups.topk(2).values.sum(-1).argsort(descending=True)
-            dropped = ranked[:, rule.top_groups :, None].expand(-1, -1, groups.shape[2])
-            merits = groups.scatter(1, dropped, -torch.inf).flatten(1)
-        topk_ids = merits.topk(rule.top_k).indices
-        weights = scores.gather(1, topk_ids)
-        if rule.renormalize:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        if self._scales is not None:
-            weights = weights * self._scales[topk_ids]
-        return topk_ids, weights * rule.scale
+        weight = self.gate.plain_weight
+        # Models with sigmoid scores were trained with float32 logits.
+        if self.rule.scoring == "sigmoid" and weight is not None:
+            logits = reference.router_logits(x, weight, self.gate.bias)
+        else:
+            logits = self.gate(x, ctx)
+        return reference.route(logits, self.rule, self._correction, self._scales)
+
+    def tiles(
+        self, x: Tensor, ctx: ForwardContext, kernels: MoeKernels, reads: Tensor
+    ) -> tuple[Tiles, Tensor]:
+        """The same for the grouped kernels."""
+        if (weight := self.gate.plain_weight) is None:
+            logits = self.gate(x, ctx)
+        else:
+            logits = kernels.router_logits(x, weight, self.gate.bias)
+        return kernels.route(logits, self.rule, self._correction, self._scales, reads)

@@ -91,7 +91,7 @@ class WeightLoader(Protocol):
     def matrices(self, linear: LinearSpec) -> list[Weight]:
         """One matrix or, where its parts are stored differently, one per run of like parts."""
 
-    def stacks(self, linear: LinearSpec) -> list[QuantizedWeight] | None:
+    def stacks(self, linear: LinearSpec) -> list[Weight] | None:
         """The same for all experts at once, if one launch can run them."""
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.cuda.unpack import load_nibble_words
+from raysharded.kernels.cuda.unpack import float_scales, load_nibble_words
 from raysharded.kernels.quantized import STRIP, QuantizedWeight, codebook_on
 
 _BLOCK_OUTPUTS = 32
@@ -50,7 +50,7 @@ def _dequantize(
     group = first_in_group // GROUP * outputs + output
     if zeros is not None:
         values -= tl.load(zeros + group, inside, 0).to(tl.float32)
-    values *= tl.load(scales + group, inside, 0.0).to(tl.float32)
+    values *= float_scales(tl.load(scales + group, inside, 0))
 
     # Stored as plain rows, which has neighbouring threads write neighbouring addresses.
     WIDTH: tl.constexpr = 32 * BLOCK_STRIPS

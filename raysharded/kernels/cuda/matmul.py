@@ -8,28 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.cuda.unpack import load_nibble_words, nibble_program, unscaled_tile
+from raysharded.kernels.cuda.unpack import (
+    load_group,
+    load_nibble_words,
+    load_scales,
+    program_for,
+    unscaled_tile,
+)
 from raysharded.kernels.interface import GpuTraits
-from raysharded.kernels.moe import Routing
 from raysharded.kernels.quantized import Encoding, QuantizedWeight, codebook_on
 
 _ARRIVALS = 2**14
-
-
-@triton.jit
-def _load_group(
-    table: tl.tensor, group: int, output: tl.tensor, OUTPUTS: tl.constexpr
-) -> tl.tensor:
-    """Read from [groups, OUTPUTS] through 32-bit words: Triton prefetches nothing narrower."""
-    bits: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
-    per_word: tl.constexpr = 32 // bits
-    words = table.to(tl.pointer_type(tl.int32)) + group * (OUTPUTS // per_word)
-    field = tl.load(words + output // per_word) >> (output % per_word * bits)
-    if bits == 16:
-        field = field.to(tl.int16)
-    elif bits == 8:
-        field = field.to(tl.int8)
-    return field.to(table.dtype.element_ty, bitcast=True).to(tl.float32)
 
 
 @triton.jit
@@ -45,7 +34,7 @@ def _row_sums(
     return tl.sum(sums, 1)
 
 
-@triton.jit(do_not_specialize=["rows", "steps_per_split", "row_tiles"])
+@triton.jit(do_not_specialize=["rows", "steps_per_split"])
 def _matmul(
     x: tl.tensor,
     codes: tl.tensor,
@@ -55,10 +44,8 @@ def _matmul(
     out: tl.tensor,
     parts: tl.tensor,
     arrivals: tl.tensor,
-    starts: tl.tensor,
     rows: int,
     steps_per_split: int,
-    row_tiles: int,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -74,25 +61,12 @@ def _matmul(
 ) -> None:
     """Computes the transposed product, which makes the weights the operand held in registers.
 
-    A step stays within one group, so its scale is applied once, to the float32 result. With
-    `starts`, the weights are a stack, and each of its matrices has `row_tiles` programs.
+    A step stays within one group, so its scale is applied once, to the float32 result.
     """
     STRIPS: tl.constexpr = BLOCK_INPUTS // 32
     output = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     split = tl.program_id(1)
-    first_row, end = tl.program_id(2) * BLOCK_ROWS, rows
-    if starts is not None:
-        expert = tl.program_id(2) // row_tiles
-        first_row = tl.load(starts + expert) + tl.program_id(2) % row_tiles * BLOCK_ROWS
-        end = tl.load(starts + expert + 1)
-        if first_row >= end:
-            return
-        groups = expert.to(tl.int64) * ((INPUTS + GROUP - 1) // GROUP * OUTPUTS)
-        codes += expert.to(tl.int64) * (INPUTS // 32 * OUTPUTS * 2 * BITS)
-        scales += groups
-        if zeros is not None:
-            zeros += groups
-    row = first_row + tl.arange(0, BLOCK_ROWS)
+    row = tl.program_id(2) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     read = output if OUTPUTS % BLOCK_OUTPUTS == 0 else tl.minimum(output, OUTPUTS - 1)
     strip = tl.arange(0, STRIPS)[:, None, None] * OUTPUTS + read[None, :, None]
     lane = tl.arange(0, 16 if BITS == 8 else 8)[None, None, :]
@@ -107,25 +81,25 @@ def _matmul(
             words = tl.load(packed + (strip * (2 * BITS) + lane))
         else:
             words = load_nibble_words(packed + strip * (2 * BITS), lane, None, BITS)
-        inputs = tl.load(x + step * BLOCK_INPUTS + element, row[:, None] < end, 0.0)
+        inputs = tl.load(x + step * BLOCK_INPUTS + element, row[:, None] < rows, 0.0)
         group = step // (GROUP // BLOCK_INPUTS)
         if zeros is None:
             zero = tl.zeros((1, 1, 1), tl.float32)
         elif FLOAT_ZEROS:
             zero = tl.full((1, 1, 1), 2 ** (BITS - 1), tl.float32)
         else:
-            zero = _load_group(zeros, group, read, OUTPUTS)[None, :, None]
-        scale = _load_group(scales, group, read, OUTPUTS)[:, None]
+            zero = load_group(zeros, group, read, OUTPUTS).to(tl.float32)[None, :, None]
+        scale = load_scales(scales, group, read, OUTPUTS)[:, None]
         tile = unscaled_tile(words, zero, codebook, inputs.dtype, BITS, PTX, OFFSET)
         total += tl.dot(tile, tl.trans(inputs)) * scale
     if FLOAT_ZEROS:
         # A tile is exact only with a whole zero point. The rest of it is the same all along a row.
         rest = (tl.load(zeros + read) - 2 ** (BITS - 1)) * tl.load(scales + read).to(tl.float32)
-        sums = _row_sums(x, row, end, first * BLOCK_INPUTS, last * BLOCK_INPUTS, INPUTS)
+        sums = _row_sums(x, row, rows, first * BLOCK_INPUTS, last * BLOCK_INPUTS, INPUTS)
         total -= rest[:, None] * sums[None, :]
 
     at = row[None, :] * OUTPUTS + output[:, None]
-    inside = (row[None, :] < end) & (output[:, None] < OUTPUTS)
+    inside = (row[None, :] < rows) & (output[:, None] < OUTPUTS)
     if SPLITS == 1:
         tl.store(out + at, total, inside)
     else:
@@ -154,41 +128,33 @@ class FusedMatmul:
         self._gpu = gpu
         self._arrivals = torch.zeros(_ARRIVALS, dtype=torch.int32, device=device)
 
-    def __call__(
-        self, x: Tensor, weight: QuantizedWeight, routing: Routing | None = None
-    ) -> Tensor:
+    def __call__(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         """`x` is in the weight's stored order."""
         rows, outputs, inputs, encoding = len(x), weight.outputs, weight.inputs, weight.encoding
         block_inputs = math.gcd(128, inputs, encoding.group_size)
         steps = inputs // block_inputs
-        matrices, most = (len(weight.codes), routing.most) if routing else (1, rows)
-        busy = min(matrices, rows)
-        tiling = self._choose(-(-rows // busy), busy, outputs, inputs, encoding)
-        tiles, row_tiles = -(-outputs // tiling.outputs), -(-most // tiling.rows)
-        splits = tiling.splits if tiles * matrices * row_tiles <= _ARRIVALS else 1
+        tiling = self._choose(rows, outputs, inputs, encoding)
+        tiles, row_tiles = -(-outputs // tiling.outputs), -(-rows // tiling.rows)
+        splits = tiling.splits if tiles * row_tiles <= _ARRIVALS else 1
         out = x.new_empty(rows, outputs)
         parts = x.new_empty(splits, rows, outputs, dtype=torch.float32) if splits > 1 else None
-        # Triton's interpreter, which the tests use on a CPU, cannot run PTX.
-        interpreted = triton.knobs.runtime.interpret
-        ptx, offset = (None, 0) if interpreted else nibble_program(encoding.codebook, x.dtype)
-        _matmul[(tiles, splits, matrices * row_tiles)](
+        ptx, offset = program_for(encoding.codebook, x.dtype)
+        _matmul[(tiles, splits, row_tiles)](
             *(x, weight.codes, weight.scales, weight.zeros),
             *(codebook_on(encoding.codebook, x.device), out, parts, self._arrivals),
-            *(routing.starts if routing else None, rows, -(-steps // splits), row_tiles),
+            *(rows, -(-steps // splits)),
             *(outputs, inputs, encoding.group_size, encoding.bits),
             *(encoding.zero_dtype == torch.float32, ptx, offset),
             *(tiling.rows, tiling.outputs, block_inputs, splits, tiling.stages),
         )
         return out
 
-    def _choose(
-        self, rows: int, matrices: int, outputs: int, inputs: int, encoding: Encoding
-    ) -> _Tiling:
+    def _choose(self, rows: int, outputs: int, inputs: int, encoding: Encoding) -> _Tiling:
         """Fitted to a sweep over Llama-3-8B's matrices on an H100."""
         block_rows = 16 if rows <= 16 else 32 if rows <= 32 else 64
         # Looking codes up is bound by arithmetic, and gains from more, narrower programs.
         block_outputs, per_processor, most_splits = (64, 7, 4) if encoding.codebook else (128, 3, 8)
-        tiles = matrices * -(-outputs // block_outputs) * -(-rows // block_rows)
+        tiles = -(-outputs // block_outputs) * -(-rows // block_rows)
         # Adding up the splits costs more with more rows, so each must then do more.
         worthwhile = inputs // (512 if rows <= 16 else 1024)
         splits = max(1, min(per_processor * self._gpu.processors // tiles, worthwhile, most_splits))

@@ -1,21 +1,105 @@
-"""The mixture of experts in Triton."""
-
-from __future__ import annotations
+"""The mixture of experts on a GPU. kernels/moe.py says what each launch does."""
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.cuda import elementwise
-from raysharded.kernels.cuda.matmul import FusedMatmul
+from raysharded.kernels.cuda import elementwise, moe_routing
+from raysharded.kernels.cuda.moe_matmul import grouped_matmul
+from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
 from raysharded.kernels.interface import GpuTraits
-from raysharded.kernels.moe import Routing
-from raysharded.kernels.quantized import QuantizedWeight
+from raysharded.kernels.moe import Activation, Stack, Tiles
+
+_COMBINED_COLUMNS = 1024
+
+
+@triton.jit
+def _combine(
+    rows: tl.tensor,
+    topk_weights: tl.tensor,
+    shared: tl.tensor,
+    gate_input: tl.tensor,
+    gate_weight: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WHOLE_ROW: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    if gate_weight is not None:
+        every = tl.arange(0, WHOLE_ROW)
+        gate = tl.load(gate_weight + every, every < WIDTH, 0.0).to(tl.float32)
+    await_predecessor()
+    total = tl.zeros((BLOCK,), tl.float32)
+    for rank in tl.static_range(TOP_K):
+        pair = token * TOP_K + rank
+        row = tl.load(rows + pair * WIDTH + column, inside, 0.0).to(tl.float32)
+        total += row * tl.load(topk_weights + pair).to(tl.float32)
+    if shared is not None:
+        own = tl.load(shared + token * WIDTH + column, inside, 0.0).to(tl.float32)
+        if gate_weight is not None:
+            inputs = tl.load(gate_input + token * WIDTH + every, every < WIDTH, 0.0)
+            own *= tl.sigmoid(tl.sum(gate * inputs.to(tl.float32), 0, keep_dims=True))
+        total += own
+    tl.store(out + token * WIDTH + column, total, inside)
 
 
 class TritonMoe:
-    def __init__(self, device: torch.device, gpu: GpuTraits) -> None:
-        self._fused = FusedMatmul(device, gpu)
+    router_logits = staticmethod(moe_routing.router_logits)
+    route = staticmethod(moe_routing.route)
+    sort = staticmethod(moe_routing.sort)
 
-    def routed_linear(self, x: Tensor, stack: QuantizedWeight, routing: Routing) -> Tensor:
-        """For stacks that tile evenly."""
-        return self._fused(elementwise.reorder(x, stack.order, routing.experts), stack, routing)
+    def __init__(self, device: torch.device, gpu: GpuTraits) -> None:
+        self._processors = gpu.processors
+
+    def up(
+        self,
+        x: Tensor,
+        stack: Stack,
+        tiles: Tiles,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        if not isinstance(stack, Tensor) and stack.order is not None:
+            # Each expert has an order of its own, so pairs cannot share their token's row.
+            x = x[:, None].expand(-1, tiles.topk_ids.shape[1], -1).flatten(0, 1)
+        return grouped_matmul(_in_stored_order(x, stack, tiles), stack, tiles, bias, activation)
+
+    def down(self, rows: Tensor, stack: Stack, tiles: Tiles, bias: Tensor | None = None) -> Tensor:
+        return grouped_matmul(_in_stored_order(rows, stack, tiles), stack, tiles, bias, None)
+
+    def combine(
+        self,
+        rows: Tensor,
+        topk_weights: Tensor,
+        shared: Tensor | None = None,
+        shared_gate: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        (tokens, top_k), width = topk_weights.shape, rows.shape[1]
+        gate_input, gate_weight = (
+            (t.contiguous() for t in shared_gate) if shared_gate else [None] * 2
+        )
+        out = rows.new_empty(tokens, width)
+        _combine[(tokens, -(-width // _COMBINED_COLUMNS))](
+            rows.contiguous(),
+            topk_weights.contiguous(),
+            shared,
+            gate_input,
+            gate_weight,
+            out,
+            top_k,
+            width,
+            triton.next_power_of_2(width),
+            _COMBINED_COLUMNS,
+            launch_pdl=OVERLAP,
+        )
+        return out
+
+
+def _in_stored_order(x: Tensor, stack: Stack, tiles: Tiles) -> Tensor:
+    order = None if isinstance(stack, Tensor) else stack.order
+    return elementwise.reorder(x.contiguous(), order, tiles.topk_ids)

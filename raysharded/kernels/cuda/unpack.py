@@ -13,6 +13,11 @@ _MAGIC = {
 }
 
 
+def program_for(codebook: tuple[float, ...] | None, dtype: torch.dtype) -> tuple[str | None, int]:
+    """Triton's interpreter, which the tests use on a CPU, cannot run PTX."""
+    return (None, 0) if triton.knobs.runtime.interpret else nibble_program(codebook, dtype)
+
+
 @cache
 def nibble_program(codebook: tuple[float, ...] | None, dtype: torch.dtype) -> tuple[str, int]:
     """PTX that maps two words ($4) to four pairs of values ($0-$3), and the offset it adds.
@@ -68,6 +73,39 @@ def load_nibble_words(
             top = tl.load(strips + 4 + lane % 2, mask) >> (lane // 2).to(tl.int16)
             words |= (top & 0x1111) << 2
     return words
+
+
+@triton.jit
+def load_group(
+    table: tl.tensor, group: tl.tensor, output: tl.tensor, OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    """Read from [groups, OUTPUTS] through 32-bit words: Triton prefetches nothing narrower."""
+    bits: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
+    per_word: tl.constexpr = 32 // bits
+    words = table.to(tl.pointer_type(tl.int32)) + group * (OUTPUTS // per_word)
+    field = tl.load(words + output // per_word) >> (output % per_word * bits)
+    if bits == 16:
+        field = field.to(tl.int16)
+    elif bits == 8:
+        field = field.to(tl.int8)
+    return field.to(table.dtype.element_ty, bitcast=True)
+
+
+@triton.jit
+def float_scales(stored: tl.tensor) -> tl.tensor:
+    """As `QuantizedWeight.float_scales`."""
+    if stored.dtype == tl.uint8:
+        scales = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        scales = stored.to(tl.float32)
+    return scales
+
+
+@triton.jit
+def load_scales(
+    scales: tl.tensor, group: tl.tensor, output: tl.tensor, OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    return float_scales(load_group(scales, group, output, OUTPUTS))
 
 
 @triton.jit

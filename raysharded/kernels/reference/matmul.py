@@ -110,7 +110,7 @@ def _dequantize_as_stored(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor
 
     if weight.zeros is not None:
         values.sub_(per_run(weight.zeros.to(dtype)))
-    return values.mul_(per_run(weight.scales.float())).flatten(1)
+    return values.mul_(per_run(weight.float_scales())).flatten(1)
 
 
 @cache

@@ -13,7 +13,7 @@ from raysharded.kernels.x86.library import compiled, is_wide
 
 # As in the C files.
 _MAX_ROWS, _WIDE_TILE = 32, 16
-_SCALE_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_SCALE_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
 
 
 class Avx2Kernels(TorchKernels):
@@ -132,7 +132,7 @@ def _is_short(x: Tensor, *others: Tensor | None) -> bool:
 
 def _tables(weight: QuantizedWeight) -> list[Tensor | None]:
     codebook = codebook_on(weight.encoding.codebook, weight.codes.device)
-    tables = (weight.codes, weight.scales.float(), weight.zeros, codebook)
+    tables = (weight.codes, weight.float_scales(), weight.zeros, codebook)
     return [None if table is None else table.contiguous() for table in tables]
 
 

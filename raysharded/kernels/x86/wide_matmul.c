@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 enum { STRIP = 32, TILE = 16, MIDDLE = 8 };
-enum { FLOAT32, BFLOAT16, FLOAT16 };
+enum { FLOAT32, BFLOAT16, FLOAT16, EXPONENT };
 
 typedef struct {
     const float *x, *group_sums;
@@ -19,6 +19,10 @@ typedef struct {
 
 static inline __m512 load_scales(const Problem *p, size_t at) {
     if (p->scale_kind == FLOAT32) return _mm512_loadu_ps((const float *)p->scales + at);
+    if (p->scale_kind == EXPONENT) {
+        const __m128i bytes = _mm_loadu_si128((const __m128i *)((const uint8_t *)p->scales + at));
+        return (__m512)_mm512_slli_epi32(_mm512_cvtepu8_epi32(bytes), 23);
+    }
     const __m256i halves = _mm256_loadu_si256((const __m256i *)((const uint16_t *)p->scales + at));
     if (p->scale_kind == FLOAT16) return _mm512_cvtph_ps(halves);
     return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16);
@@ -28,11 +32,12 @@ static inline __m512 load_scales(const Problem *p, size_t at) {
 static inline __attribute__((always_inline)) void multiply_tile(const Problem *p, __m512 table,
                                                                 int first, int first_row, int rows) {
     const __m512i halves = _mm512_setr_epi32(0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1);
+    const int scale_bytes = p->scale_kind == FLOAT32 ? 4 : p->scale_kind == EXPONENT ? 1 : 2;
     __m512 sums[3][TILE / 2] = {}, offsets[3] = {};
     for (int group = 0, strip = 0; group < p->groups; group++) {
         const size_t at = (size_t)group * p->outputs + first;
         const __m512 scales = load_scales(p, at);
-        __builtin_prefetch((const char *)p->scales + (at + 2 * TILE) * (p->scale_kind ? 2 : 4));
+        __builtin_prefetch((const char *)p->scales + (at + 2 * TILE) * scale_bytes);
         if (p->zeros) {  // They are the same all along a group, and so are taken off its sum.
             const __m128i bytes = _mm_loadu_si128((const __m128i *)(p->zeros + at));
             const __m512 zeros = (_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bytes)) - (float)MIDDLE) * scales;

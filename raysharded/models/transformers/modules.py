@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raysharded.kernels.moe import Activation
+from raysharded.kernels.reference.moe import activate
 from raysharded.layers.linear import Linear
-from raysharded.layers.moe import Dispatch
 from raysharded.layers.rotary import Rotary, RotarySpec
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.transformers.layer_runner import LayerRunner
@@ -80,32 +81,49 @@ def skip_linear(runner: LayerRunner, spec: LinearSpec, nan: Tensor) -> None:
 def replace_experts(runner: LayerRunner, module: Any, experts: Callable[..., Tensor]) -> None:
     """The module keeps its activation, its biases and its norm."""
 
-    def activation(rows: Tensor, dispatch: Dispatch) -> Tensor:
+    def activation(rows: Tensor, ids: Tensor) -> Tensor:
         if module.has_bias:
             bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
-            rows = rows + bias[dispatch.experts].to(rows.dtype)
+            rows = rows + bias[ids].to(rows.dtype)
         return (
             (module._apply_gate if module.has_gate else module.act_fn)(rows)
             .to(rows.dtype)
             .contiguous()
         )
 
-    def finish(rows: Tensor, dispatch: Dispatch) -> Tensor:
+    def finish(rows: Tensor, ids: Tensor) -> Tensor:
         if module.has_bias:
-            rows = rows + module.down_proj_bias[dispatch.experts].to(rows.dtype)
+            rows = rows + module.down_proj_bias[ids].to(rows.dtype)
         if module.has_post_expert_norm:
-            rows = module._apply_post_expert_norm(rows, dispatch.experts)
+            rows = module._apply_post_expert_norm(rows, ids)
         return rows
 
     def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
         x, topk_ids, topk_weights = signature.bind(*args, **kwargs).arguments.values()
         rows = x.reshape(-1, x.shape[-1]).to(module.down_proj.dtype)
         topk_ids, topk_weights = (each.reshape(len(rows), -1) for each in (topk_ids, topk_weights))
-        out = experts(rows, topk_ids.long(), topk_weights, runner.ctx, activation, finish)
+        out = experts(rows, topk_ids.long(), topk_weights, runner.ctx, known or activation, finish)
         return out.view(x.shape).to(x.dtype)
 
-    signature = inspect.signature(module.forward)
+    signature, known = inspect.signature(module.forward), _known_activation(module)
     module.forward = forward
+
+
+def _known_activation(module: Any) -> Activation | None:
+    """One that the matmul can apply. The test's values are large enough to meet any clamp."""
+    if not (module.has_gate and module.is_concatenated) or module.has_bias:
+        return None
+    if any(True for child in module.children() for _ in child.state_dict()):
+        return None
+    outputs = module.gate_up_proj.shape[2 if module.is_transposed else 1]
+    x = torch.randn(6, outputs, generator=torch.Generator().manual_seed(0))
+    x *= torch.logspace(-1, 4, len(x))[:, None]
+    try:
+        actual = module._apply_gate(x.clone())
+    except RuntimeError:  # It uses tensors that are on the stage's device.
+        return None
+    candidates = (Activation("silu"), Activation("gelu_tanh"))
+    return next((c for c in candidates if actual.allclose(activate(x, c), atol=1e-5)), None)
 
 
 def replace_rotary(runner: LayerRunner, module: Any, spec: RotarySpec) -> None:

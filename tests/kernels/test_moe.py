@@ -1,0 +1,193 @@
+"""The grouped kernels against their PyTorch definitions."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from raysharded.kernels.moe import Activation, RoutingRule
+from raysharded.kernels.quantized import MXFP4, QuantizedWeight
+from raysharded.kernels.reference import moe as reference
+from tests.kernels.cases import random_weight
+from tests.support import DEVICE, relative_error
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+SILU, GELU = Activation("silu"), Activation("gelu_tanh")
+CLAMPED = Activation("clamped_swiglu", 1.702, 1.5)
+grouped = pytest.mark.parametrize(
+    "setup",
+    [("triton", torch.float16), pytest.param(("triton", torch.bfloat16), marks=pytest.mark.gpu)],
+    ids=["float16", "bfloat16"],
+    indirect=True,
+)
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def random_matrix(method, group, outputs, inputs):
+    if method != "mxfp4":
+        weight = random_weight(method, group, outputs, inputs, DEVICE)
+        return replace(weight, scales=weight.scales * 3 * inputs**-0.5)
+    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8, device=DEVICE)
+    exponents = torch.randint(119, 124, (outputs, inputs // 32), device=DEVICE)
+    return QuantizedWeight.pack(MXFP4, codes, exponents)
+
+
+def random_stack(method, group, experts, outputs, inputs, dtype):
+    """With its float32 matrices."""
+    if method == "dense":
+        stack = (torch.randn(experts, outputs, inputs) * inputs**-0.5).to(DEVICE, dtype)
+        return stack, stack.float()
+    members = [random_matrix(method, group, outputs, inputs) for _ in range(experts)]
+    fields = {
+        name: torch.stack([getattr(member, name) for member in members])
+        for name in ("codes", "scales", "zeros", "order")
+        if getattr(members[0], name) is not None
+    }
+    return replace(members[0], **fields), torch.stack([each.dequantize() for each in members])
+
+
+def no_reads(experts):
+    return torch.zeros(experts + 1, dtype=torch.int64, device=DEVICE)
+
+
+def assert_sorted(tiles, reads):
+    """Every pair is in one tile of its expert, and no expert has more tiles than it needs."""
+    ids, height = tiles.topk_ids.flatten().tolist(), tiles.pairs.shape[1]
+    slots = zip(tiles.slots.tolist(), tiles.pairs.tolist(), strict=True)
+    placed = [(pair, expert) for (expert, count), pairs in slots for pair in pairs[:count]]
+    assert sorted(placed) == list(enumerate(ids))
+    assert (tiles.slots[:, 1] > 0).sum() == sum(-(-ids.count(e) // height) for e in set(ids))
+    assert reads.tolist() == [*(int(e in ids) for e in range(len(reads) - 1)), 1]
+
+
+@grouped
+@pytest.mark.parametrize(
+    ("rule", "tokens"),
+    [
+        (RoutingRule(6, 2), 1),
+        (RoutingRule(5, 3, renormalize=False), 20),
+        (RoutingRule(12, 3, "sigmoid", scale=2.5, num_groups=4, top_groups=2), 3),
+        (RoutingRule(33, 2, "sigmoid", renormalize=False), 33),
+        *(
+            on_gpu(rule, tokens)
+            for rule in (RoutingRule(128, 8), RoutingRule(256, 8, "sigmoid", True, 2.5, 8, 4))
+            for tokens in (1, 8, 16, 100, 2048)
+        ),
+    ],
+)
+def test_routing(setup, rule, tokens):
+    moe, reads = setup[0].moe, no_reads(rule.num_experts)
+    logits = torch.randn(tokens, rule.num_experts).to(DEVICE)
+    correction, scales = (torch.rand(rule.num_experts).to(DEVICE) - 0.5 for _ in range(2))
+    extras = (correction, None) if rule.scoring == "sigmoid" else (None, scales)
+    tiles, weights = moe.route(logits, rule, *extras, reads)
+    expected_ids, expected_weights = reference.route(logits, rule, *extras)
+    assert tiles.topk_ids.tolist() == expected_ids.tolist()
+    assert relative_error(weights, expected_weights) < 1e-5
+    assert_sorted(tiles, reads)
+
+
+@grouped
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_tokens_that_are_not_finite_get_distinct_experts_and_stay_so(setup):
+    logits = torch.tensor([torch.nan, -torch.nan, torch.inf, 0.0])[:, None].repeat(1, 6)
+    rule, reads = RoutingRule(6, 3, num_groups=3, top_groups=2), no_reads(6)
+    tiles, weights = setup[0].moe.route(logits.to(DEVICE), rule, None, None, reads)
+    assert all(len(set(ids) & set(range(6))) == 3 for ids in tiles.topk_ids.tolist())
+    assert weights.isnan().any(1).tolist() == [True, True, True, False]
+    assert_sorted(tiles, reads)
+
+
+@pytest.mark.parametrize("groups", [(5, 2), (12, 6), (6, 1), (3, 0)])
+def test_groups_that_cannot_supply_the_experts_are_refused(groups):
+    with pytest.raises(ValueError, match="3 of 12 experts cannot be chosen from"):
+        RoutingRule(12, 3, num_groups=groups[0], top_groups=groups[1])
+
+
+@grouped
+@pytest.mark.parametrize("tokens", [2, 19, 130])
+def test_router_logits(setup, tokens):
+    kernels, dtype = setup
+    x, weight = (torch.randn(rows, 300).to(DEVICE, dtype) for rows in (tokens, 20))
+    for bias in (None, weight[:, 0].clone()):
+        expected = reference.router_logits(x, weight, bias)
+        assert relative_error(kernels.moe.router_logits(x, weight, bias), expected) < 1e-5
+
+
+@grouped
+@pytest.mark.parametrize(
+    ("method", "group", "activation", "tokens", "experts", "hidden", "width"),
+    [
+        ("int4", 128, SILU, 1, 4, 256, 128),
+        ("int4", 32, GELU, 20, 4, 96, 32),
+        ("int4", 64, SILU, 170, 3, 64, 96),
+        ("mxfp4", 32, CLAMPED, 3, 3, 128, 96),
+        ("mxfp4", 32, CLAMPED, 40, 3, 64, 64),
+        ("dense", 0, SILU, 7, 4, 70, 19),
+        ("dense", 0, None, 50, 3, 136, 24),
+        ("nf4", 0, None, 2, 3, 64, 64),
+        ("int8", 0, SILU, 40, 3, 32, 32),
+        ("3bit+order", 32, SILU, 2, 3, 64, 64),
+        *(
+            on_gpu(*kind, tokens, 16, 1344, 704)
+            for kind in (("int4", 64, SILU), ("mxfp4", 32, CLAMPED))
+            for tokens in (1, 8, 64, 700)
+        ),
+        on_gpu("nf4", 0, GELU, 5, 16, 1024, 256),
+        on_gpu("4bit+order", 128, None, 30, 16, 1024, 256),
+        on_gpu("dense", 0, SILU, 700, 16, 1024, 256),
+    ],
+)
+def test_experts(setup, method, group, activation, tokens, experts, hidden, width):
+    (kernels, dtype), top_k = setup, 2
+    moe, reads = kernels.moe, no_reads(experts)
+    # Uneven, so that tiles have every height.
+    ids = (torch.randn(tokens, experts) + torch.linspace(2, 0, experts)).topk(top_k).indices
+    tiles = moe.sort(ids := ids.to(DEVICE), reads)
+    assert_sorted(tiles, reads)
+
+    def expected(rows, matrices, bias):
+        every = torch.einsum("pi,eoi->peo", rows.float(), matrices)
+        every = every if bias is None else every + bias
+        return every[range(len(rows)), ids.flatten()]
+
+    def layer(outputs, inputs):
+        bias = torch.randn(experts, outputs).to(DEVICE, dtype) if activation != SILU else None
+        return *random_stack(method, group, experts, outputs, inputs, dtype), bias
+
+    x = torch.randn(tokens, hidden).to(DEVICE, dtype)
+    stack, matrices, bias = layer(2 * width if activation else width, hidden)
+    rows, wanted = moe.up(x, stack, tiles, bias, activation), x.repeat_interleave(top_k, 0)
+    wanted = expected(wanted, matrices, bias)
+    wanted = reference.activate(wanted, activation) if activation else wanted
+    assert relative_error(rows, wanted) < TOLERANCE[dtype]
+
+    stack, matrices, bias = layer(hidden, width)
+    out = moe.down(rows, stack, tiles, bias)
+    assert relative_error(out, expected(rows, matrices, bias)) < TOLERANCE[dtype]
+
+
+@grouped
+def test_combine(setup):
+    kernels, dtype = setup
+    rows, x, shared, gate = (torch.randn(n, 1100).to(DEVICE, dtype) for n in (6, 2, 2, 1))
+    weights, gate = torch.rand(2, 3).to(DEVICE), gate / 30
+    routed = reference.combine(rows.float(), weights)
+    gated = shared * (x.float() @ gate.float().T).sigmoid()
+    for extras, added in (((), 0), ((shared,), shared), ((shared, (x, gate)), gated)):
+        out = kernels.moe.combine(rows, weights, *extras)
+        assert relative_error(out, routed + added) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("rows", [2, 130])
+def test_one_mxfp4_expert_and_its_backward_pass(setup, rows):
+    kernels, dtype = setup
+    weight = random_matrix("mxfp4", 32, 48, 96)
+    x, gradient = (torch.randn(rows, width).to(DEVICE, dtype) for width in (96, 48))
+    matrix = weight.dequantize()
+    assert relative_error(kernels.linear(x, weight), x.float() @ matrix.T) < TOLERANCE[dtype]
+    back = kernels.linear_backward(gradient, weight)
+    assert relative_error(back, gradient.float() @ matrix) < TOLERANCE[dtype]
