@@ -81,7 +81,7 @@ class MoeKernels(Protocol):
         expert_scales: Tensor | None,
         reads: Tensor,
     ) -> tuple[Tiles, Tensor]:
-        """With the float32 weights, [tokens, top_k]."""
+        """With the weights, [tokens, top_k]. They and the logits are float32."""
 
     def sort(self, topk_ids: Tensor, reads: Tensor) -> Tiles:
         """For experts that are already chosen."""

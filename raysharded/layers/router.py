@@ -64,7 +64,7 @@ class Router(WeightedModule):
     ) -> tuple[Tiles, Tensor]:
         """The same for the grouped kernels."""
         if (weight := self.gate.plain_weight) is None:
-            logits = self.gate(x, ctx)
+            logits = self.gate(x, ctx).float()
         else:
             logits = kernels.router_logits(x, weight, self.gate.bias)
         return kernels.route(logits, self.rule, self._correction, self._scales, reads)

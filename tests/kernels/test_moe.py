@@ -122,7 +122,7 @@ def test_router_logits(setup, tokens):
     ("method", "group", "activation", "tokens", "experts", "hidden", "width"),
     [
         ("int4", 128, SILU, 1, 4, 256, 128),
-        ("int4", 32, GELU, 20, 4, 96, 32),
+        ("4bit", 32, GELU, 20, 4, 96, 32),
         ("int4", 64, SILU, 170, 3, 64, 96),
         ("mxfp4", 32, CLAMPED, 3, 3, 128, 96),
         ("mxfp4", 32, CLAMPED, 40, 3, 64, 64),

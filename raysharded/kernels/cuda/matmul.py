@@ -13,7 +13,7 @@ from raysharded.kernels.cuda.unpack import (
     load_nibble_words,
     load_scales,
     program_for,
-    unscaled_tile,
+    unpack_tile,
 )
 from raysharded.kernels.interface import GpuTraits
 from raysharded.kernels.quantized import Encoding, QuantizedWeight, codebook_on
@@ -90,7 +90,7 @@ def _matmul(
         else:
             zero = load_group(zeros, group, read, OUTPUTS).to(tl.float32)[None, :, None]
         scale = load_scales(scales, group, read, OUTPUTS)[:, None]
-        tile = unscaled_tile(words, zero, codebook, inputs.dtype, BITS, PTX, OFFSET)
+        tile = unpack_tile(words, zero, None, codebook, inputs.dtype, BITS, PTX, OFFSET)
         total += tl.dot(tile, tl.trans(inputs)) * scale
     if FLOAT_ZEROS:
         # A tile is exact only with a whole zero point. The rest of it is the same all along a row.

@@ -12,7 +12,7 @@ from raysharded.kernels.cuda.unpack import (
     load_nibble_words,
     load_scales,
     program_for,
-    unscaled_tile,
+    unpack_tile,
 )
 from raysharded.kernels.moe import Activation, Stack, Tiles
 from raysharded.kernels.quantized import codebook_on
@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-SHORT, TALL = Tiling(64, 128, 4, 4), Tiling(128, 64, 4, 3)
+SHORT, TALL = Tiling(64, 128, 4, 4), Tiling(128, 64, 8, 3)
 """For tiles of up to 16 pairs, which are bound by memory, and for larger ones."""
 
 
@@ -83,10 +83,13 @@ def _packed_product(
     STAGES: tl.constexpr,
 ) -> tl.tensor:
     STRIPS: tl.constexpr = BLOCK_INPUTS // 32
-    GROUPS: tl.constexpr = max(BLOCK_INPUTS // GROUP, 1)
     strip, column = tl.arange(0, STRIPS)[:, None, None], tl.arange(0, BLOCK_INPUTS)[None, :]
     at = (strip * OUTPUTS + output[None, :, None]) * (2 * BITS)
     lane = tl.arange(0, 16 if BITS == 8 else 8)[None, None, :]
+    # Triton unpacks in the tensor cores' layout only if all that goes into a tile comes from loads.
+    # Otherwise the tile passes through shared memory. This load is masked off, and reads nothing.
+    loaded_output = tl.load(codes.to(tl.pointer_type(tl.int32)) + output, output < 0, output)
+    loaded_output = loaded_output[None, :, None]
     total = tl.zeros((output.shape[0], rows.shape[0]), tl.float32)
     for step in tl.range(INPUTS // BLOCK_INPUTS, num_stages=STAGES):
         packed = codes + step * (STRIPS * OUTPUTS * 2 * BITS)
@@ -95,29 +98,23 @@ def _packed_product(
         else:
             words = load_nibble_words(packed + at, lane, None, BITS)
         inputs = tl.load(rows + step * BLOCK_INPUTS + column, exists, 0.0)
-        group = step * BLOCK_INPUTS // GROUP
-
-        # Group by group, since Triton would send the tile through shared memory to match the
-        # layout of a load with more dimensions. The choices among them fold away.
-        zero = tl.zeros((1, 1, 1), tl.float32)
-        if zeros is not None:
-            for index in tl.static_range(GROUPS):
-                own = load_group(zeros, group + index, output, OUTPUTS).to(tl.float32)
-                zero = tl.where(strip * 32 >= index * GROUP, own[None, :, None], zero)
-        tile = unscaled_tile(words, zero, codebook, inputs.dtype, BITS, PTX, OFFSET)
-        if GROUPS == 1 and rows.shape[0] <= 16:
+        if GROUP % BLOCK_INPUTS == 0:
+            group = step // (GROUP // BLOCK_INPUTS)
+        else:
+            group = (step * STRIPS + strip) // (GROUP // 32)
+        if zeros is None:
+            zero = tl.zeros((1, 1, 1), tl.float32)
+        else:
+            zero = load_group(zeros, group, loaded_output, OUTPUTS).to(tl.float32)
+        if GROUP % BLOCK_INPUTS == 0 and rows.shape[0] <= 16:
             # With few rows, the product has fewer values to scale than the weights.
             scale = load_scales(scales, group, output, OUTPUTS)
+            tile = unpack_tile(words, zero, None, codebook, inputs.dtype, BITS, PTX, OFFSET)
             total += tl.dot(tile, tl.trans(inputs)) * scale[:, None]
         else:
-            scaled = tile
-            for index in tl.static_range(GROUPS):
-                scale = load_scales(scales, group + index, output, OUTPUTS)
-                if scales.dtype.element_ty == tile.dtype or scales.dtype.element_ty == tl.uint8:
-                    scale = scale.to(tile.dtype)  # Exact, and two values take one instruction.
-                own = (tile * scale[:, None]).to(tile.dtype)
-                scaled = tl.where(column >= index * GROUP, own, scaled)
-            total = tl.dot(scaled, tl.trans(inputs), total)
+            scale = load_group(scales, group, loaded_output, OUTPUTS)
+            tile = unpack_tile(words, zero, scale, codebook, inputs.dtype, BITS, PTX, OFFSET)
+            total = tl.dot(tile, tl.trans(inputs), total)
     return total
 
 
@@ -224,8 +221,6 @@ def grouped_matmul(
     else:
         outputs, inputs, encoding = stack.outputs, stack.inputs, stack.encoding
         block_inputs = math.gcd(tiling.inputs, inputs)
-        if block_inputs % encoding.group_size:  # A step has whole groups, or lies within one.
-            block_inputs = math.gcd(block_inputs, encoding.group_size)
         tensors = (stack.codes, stack.scales, stack.zeros, codebook_on(encoding.codebook, x.device))
         packing = (encoding.group_size, encoding.bits, *program_for(encoding.codebook, x.dtype))
     out = x.new_empty(num_pairs, outputs // 2 if activation else outputs)

@@ -90,7 +90,7 @@ def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             x, weight, bias, logits, width, block, launch_pdl=OVERLAP
         )
     else:
-        tile = (16, 16, 256) if size <= 128 else (64, 32, 128)
+        tile = (16, 16, 256) if size <= 128 else (64, 32, 64)
         _logits_by_tile[(-(-experts // tile[1]), -(-len(x) // tile[0]))](
             x, weight, bias, logits, len(x), experts, width, *tile, num_stages=4, launch_pdl=OVERLAP
         )
@@ -182,7 +182,7 @@ def _route(
         correction = tl.load(correction_bias + expert, exists, 0.0)
     await_predecessor()
     scores = tl.load(logits + token * EXPERTS + expert, exists & (token < tokens), 0.0)
-    scores = tl.where(exists, scores.to(tl.float32), -float("inf"))
+    scores = tl.where(exists, scores, -float("inf"))
     if SOFTMAX:
         scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
@@ -263,8 +263,8 @@ def route(
     expert_scales: Tensor | None,
     reads: Tensor,
 ) -> tuple[Tiles, Tensor]:
-    tokens, size, block = len(logits), size_class(len(logits)), rule.num_experts
-    block = max(triton.next_power_of_2(block), 32)
+    tokens, size = len(logits), size_class(len(logits))
+    block = max(triton.next_power_of_2(rule.num_experts), 32)
     sorts = size * block <= _MOST_REPEATED_SCORES
     block_tokens = size if sorts else 1
     tiles = _empty_tiles(logits.new_empty(tokens, rule.top_k, dtype=torch.int32), rule.num_experts)

@@ -114,9 +114,35 @@ def _look_up(codes: tl.tensor, codebook: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def unscaled_tile(
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Two values an instruction. Triton's own arithmetic would take the pairs apart."""
+    if PTX is None:
+        result = (a.to(tl.float32) * b + c).to(a.dtype)
+    else:
+        KIND: tl.constexpr = "bf16x2" if a.dtype == tl.bfloat16 else "f16x2"
+        result = tl.inline_asm_elementwise(
+            "fma.rn." + KIND + " $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], a.dtype, True, pack=2
+        )
+    return result
+
+
+@triton.jit
+def _scaled(values: tl.tensor, stored: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """A scale with more digits than the values is applied in two parts, so as to keep them."""
+    if stored is not None:
+        scales, rest = float_scales(stored), tl.zeros_like(values)
+        rounded = scales.to(values.dtype)
+        if stored.dtype != values.dtype and stored.dtype != tl.uint8:
+            rest = _fma(values, (scales - rounded).to(values.dtype), rest, PTX)
+        values = _fma(values, rounded, rest, PTX)
+    return values
+
+
+@triton.jit
+def unpack_tile(
     words: tl.tensor,
     zeros: tl.tensor,
+    scales: tl.tensor,
     codebook: tl.tensor,
     dtype: tl.constexpr,
     BITS: tl.constexpr,
@@ -125,13 +151,15 @@ def unscaled_tile(
 ) -> tl.tensor:
     """`codebook[code] - zero` as [outputs, 32 * strips], from `words` [strips, outputs, 8 or 16].
 
-    `zeros` is float32 and broadcasts against `words`. Without `PTX` it uses portable operations.
+    It is multiplied by the stored `scales`, unless that is None. They and the float32 `zeros`
+    broadcast against `words`. Without `PTX` it uses portable operations.
     """
     strips: tl.constexpr = words.shape[0]
     outputs: tl.constexpr = words.shape[1]
     if BITS == 8:
         first = ((words & 255).to(tl.float32) - zeros).to(dtype)
         second = (((words >> 8) & 255).to(tl.float32) - zeros).to(dtype)
+        first, second = _scaled(first, scales, PTX), _scaled(second, scales, PTX)
         tile = tl.permute(tl.join(first, second), (1, 0, 2, 3))
     else:
         if PTX is None:
@@ -149,5 +177,7 @@ def unscaled_tile(
                 is_pure=True,
                 pack=2,
             )
+        a, b = _scaled(a, scales, PTX), _scaled(b, scales, PTX)
+        c, d = _scaled(c, scales, PTX), _scaled(d, scales, PTX)
         tile = tl.permute(tl.join(tl.join(a, b), tl.join(c, d)), (1, 0, 4, 3, 2))
     return tl.reshape(tile, (outputs, 32 * strips))
