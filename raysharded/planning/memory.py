@@ -121,8 +121,10 @@ class MemoryModel:
             attention.scratch_bytes(c.num_heads, c.num_kv_heads, c.head_dim, tokens, keys)
             for c in spec.paged_caches
         )
+        # A router may compute its logits from a float32 copy of its weight.
+        router = max(x.num_experts for x in footprint.linears) * spec.hidden_size * 4
         return total + max(
-            matmul.scratch_bytes(footprint.largest_packed, self.device_kind), 0, *tiles
+            matmul.scratch_bytes(footprint.largest_packed, self.device_kind), router, *tiles
         )
 
     @cached_property

@@ -301,7 +301,7 @@ def sort(topk_ids: Tensor, reads: Tensor) -> Tiles:
 
 
 def _empty_tiles(topk_ids: Tensor, num_experts: int) -> Tiles:
-    height = tile_height(*topk_ids.shape, num_experts)
+    height = tile_height(len(topk_ids), topk_ids.shape[1], num_experts)
     count = first_slot(topk_ids.numel(), num_experts, height)
     return Tiles(topk_ids, topk_ids.new_empty(count, 2), topk_ids.new_empty(count, height))
 
