@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ BLOCK_TOKENS = 16
 FUSED_ROWS = 128
 """Up to this many rows, the Triton matmul reads packed weights directly."""
 
+EXPANDED_KEYS = 2048
+"""How many latents the Triton kernels turn into keys and values at a time."""
 
 KernelSet = Literal["Triton", "AVX2", "PyTorch"]
 
@@ -28,6 +31,11 @@ class GpuTraits(NamedTuple):
     processors: int
     shared_memory: int
     """Bytes on each processor."""
+
+    @property
+    def is_roomy(self) -> bool:
+        """Whether tiles may take 227 KB, as on an H100. All others must fit in 99 KB."""
+        return self.shared_memory >= 227 * 1024
 
     @classmethod
     def of(cls, device: torch.device) -> GpuTraits:
@@ -40,6 +48,12 @@ _Counts = TypeVar("_Counts", int, np.ndarray)
 
 def blocks_for(tokens: _Counts) -> _Counts:
     return -(-tokens // BLOCK_TOKENS)
+
+
+class Prefill(NamedTuple):
+    tokens: int
+    context: int
+    table_start: int
 
 
 @dataclass(eq=False)
@@ -62,6 +76,12 @@ class AttentionMetadata:
     decodes: int
     """How many leading sequences have a single token."""
     longest_query: int
+
+    @cached_property
+    def prefills(self) -> list[Prefill]:
+        """The sequences after the decodes. Asking waits for the device."""
+        columns = torch.stack((self.query_starts.diff(), self.context_lengths, self.table_starts))
+        return [Prefill(*row) for row in columns.T[self.decodes :].tolist()]
 
 
 class Packing(NamedTuple):
@@ -153,6 +173,36 @@ def unpack_cache(cache: Cache) -> tuple[Tensor, Tensor | None, PreRope | None]:
     return cache if isinstance(cache, Int8Cache) else (cache, None, None)
 
 
+class LatentCache(NamedTuple):
+    """What latent attention keeps of a token for all its heads."""
+
+    latents: Tensor
+    """[slots, rank]"""
+    rotary_keys: Tensor
+    """[slots, rotating channels]. They are a ninth of the cache, and never int8."""
+    scales: Tensor | None = None
+    """float32 [slots], for int8 latents."""
+
+    @property
+    def rank(self) -> int:
+        return self.latents.shape[1]
+
+    @property
+    def rope_dim(self) -> int:
+        return self.rotary_keys.shape[1]
+
+
+class UpProjection(NamedTuple):
+    """`kv_b_proj`. Head by head, it makes a key's `nope_dim` channels and then a value."""
+
+    weight: Tensor | QuantizedWeight
+    nope_dim: int
+    value_dim: int
+    lora: LowRank | None = None
+    adapters: Tensor | None = None
+    """Per token."""
+
+
 class Kernels(Protocol):
     @property
     def moe(self) -> MoeKernels | None:
@@ -229,6 +279,28 @@ class Kernels(Protocol):
 
         With a `window`, a token sees that many keys, its own included.
         """
+
+    def rotate_and_store_latent(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        angles: tuple[Tensor, Tensor],
+        cache: LatentCache,
+        slots: Tensor,
+        norm: Norm,
+    ) -> None:
+        """Rotate the last channels of each query in place. A row of `compressed`, which may be
+        overwritten, has a latent and a rotary key: norm one, rotate the other, and cache both."""
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        cache: LatentCache,
+        batch: AttentionMetadata,
+        up: UpProjection,
+        scale: float,
+    ) -> Tensor:
+        """As `attention`. A head's key is its projection of the latent, then the rotary key."""
 
     def gated_delta(
         self, inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: StateMetadata

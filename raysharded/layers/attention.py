@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from raysharded.kernels.interface import PLAIN_SCORES, Cache, Norm, ScoreOptions
+from raysharded.kernels.interface import PLAIN_SCORES, Cache, LatentCache, Norm, ScoreOptions
 from raysharded.layers.caches import Paged
 from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.linear import Linear
@@ -19,6 +19,8 @@ class Attention(nn.Module):
     """One layer's use of the paged KV cache."""
 
     kv_cache: Cache
+    latent_cache: LatentCache
+    """In its place, where the spec has a `latent_dim`."""
 
     def __init__(self, spec: Paged) -> None:
         super().__init__()

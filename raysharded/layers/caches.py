@@ -18,6 +18,16 @@ class Paged:
     """How many keys a token sees, its own included."""
     uneven_keys: bool = False
     """Whether a bias or a norm's weight sets the size of each channel of a key; see `PreRope`."""
+    latent_dim: int = 0
+    """In latent attention: how many channels of the one key are the latent, and so the value."""
+
+    def token_bytes(self, itemsize: int, int8: bool) -> int:
+        """An int8 vector comes with a float32 scale."""
+        vector = self.latent_dim or self.head_dim
+        stored = vector + 4 if int8 else vector * itemsize
+        if self.latent_dim:
+            return stored + (self.head_dim - self.latent_dim) * itemsize
+        return 2 * self.num_kv_heads * stored
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,13 @@ from raysharded.kernels.interface import (
     Norm,
     Sandwich,
     ScoreOptions,
+    UpProjection,
 )
 
 if TYPE_CHECKING:
     from raysharded.layers.attention import Attention
     from raysharded.layers.linear import Linear
+    from raysharded.layers.mla import LatentAttention
 
 Angles = tuple[Tensor, Tensor]
 """Cosines and sines."""
@@ -97,7 +99,6 @@ class ForwardContext(ABC):
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         return self.kernels.gated_silu(gate_up)
 
-    @abstractmethod
     def rotary_attention(
         self,
         layer: Attention,
@@ -107,6 +108,7 @@ class ForwardContext(ABC):
         options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         """Norm, rotation and attention. `qkv` is [tokens, heads + 2 * KV heads, head size]."""
+        raise NotImplementedError
 
     @abstractmethod
     def attention(
@@ -125,6 +127,12 @@ class ForwardContext(ABC):
         self, layer: Attention, queries: Tensor, kv: Tensor | None, options: ScoreOptions
     ) -> Tensor:
         """Over the keys and values of `norm_and_rotate`, which several layers may share."""
+        raise NotImplementedError
+
+    def latent_attention(
+        self, layer: LatentAttention, queries: Tensor, compressed: Tensor, angles: Angles
+    ) -> Tensor:
+        """From each token's latent and rotary key, before their norm and rotation."""
         raise NotImplementedError
 
 
@@ -184,6 +192,15 @@ class PagedContext(ForwardContext):
     ) -> Tensor:
         metadata, window = self._metadata(layer), layer.spec.window
         return self.kernels.attention(queries, layer.kv_cache, metadata, window, options)
+
+    def latent_attention(
+        self, layer: LatentAttention, queries: Tensor, compressed: Tensor, angles: Angles
+    ) -> Tensor:
+        cache, slots, norm = layer.latent_cache, self.full.slot_mapping, layer.kv_a_layernorm.norm
+        self.kernels.rotate_and_store_latent(queries, compressed, angles, cache, slots, norm)
+        [weight], lora, shape = layer.kv_b_proj.matrices, layer.kv_b_proj.lora, layer.shape
+        up = UpProjection(weight, shape.nope_dim, shape.value_dim, lora, self.adapters)
+        return self.kernels.latent_attention(queries, cache, self.full, up, layer.scale)
 
     def _metadata(self, layer: Attention) -> AttentionMetadata:
         return self.window if layer.spec.window else self.full

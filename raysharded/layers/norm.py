@@ -28,13 +28,13 @@ class RMSNorm(WeightedModule):
 
     def load(self, loader: WeightLoader) -> None:
         weight, *bias = map(loader.tensor, self._specs)
-        self._norm = Norm(weight, bias[0] if bias else None, self.eps)
+        self.norm = Norm(weight, bias[0] if bias else None, self.eps)
 
     def forward(
         self, x: Tensor, residual: Tensor | None, ctx: ForwardContext
     ) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
-        return ctx.add_norm(x, residual, self._norm)
+        return ctx.add_norm(x, residual, self.norm)
 
 
 class ZeroCenteredRMSNorm(RMSNorm):
@@ -46,7 +46,7 @@ class ZeroCenteredRMSNorm(RMSNorm):
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
-        self._norm.weight.add_(1)
+        self.norm.weight.add_(1)
 
 
 class LayerNorm(RMSNorm):

@@ -49,3 +49,17 @@ class PartialRotary:
             return torch.arange(rows).view(-1, self.head_dim)[:, channels].flatten()
         gates, heads = torch.arange(rows).view(2, -1, self.head_dim)
         return torch.cat((heads[:, channels], gates), dim=1).flatten()
+
+
+@dataclass(frozen=True)
+class InterleavedRotary:
+    """Heads whose last `rotary_dim` channels rotate in neighbouring pairs. Each pair's first
+    channel moves to the first half of those, and its second to the second half."""
+
+    head_dim: int
+    rotary_dim: int
+
+    def places(self, rows: int) -> Tensor:
+        heads = torch.arange(rows).view(-1, self.head_dim)
+        still, rotating = heads.split([self.head_dim - self.rotary_dim, self.rotary_dim], 1)
+        return torch.cat((still, torch.stack(rotating.chunk(2, 1), 2).flatten(1)), 1).flatten()

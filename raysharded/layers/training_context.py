@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
+from torch.nn.functional import pad, rms_norm
 
 from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, Sandwich, ScoreOptions
 from raysharded.kernels.reference import norms
@@ -17,6 +17,7 @@ from raysharded.layers.autograd import AdaptedLinear, AddNorm, GatedGelu, GatedS
 from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.linear import Linear
 from raysharded.layers.lora import Dropout, Update
+from raysharded.layers.mla import LatentAttention
 from raysharded.layers.weights import LinearSpec
 
 
@@ -103,3 +104,29 @@ class TrainingContext(ForwardContext):
         assert kv is not None
         keys, values = kv.chunk(2, dim=1)
         return self.attention(layer, queries, keys, values, options)
+
+    def latent_attention(
+        self, layer: LatentAttention, queries: Tensor, compressed: Tensor, angles: Angles
+    ) -> Tensor:
+        """Expanded, so that `kv_b_proj` trains like any linear."""
+        heads, _, kv_rank, nope_dim, rope_dim, value_dim = layer.shape
+        latents, k_rope = compressed.split([kv_rank, rope_dim], 1)
+        q_nope, q_rope = queries.split([nope_dim, rope_dim], 2)
+        expanded = layer.kv_b_proj(layer.kv_a_layernorm(latents, None, self)[0], self)
+        k_nope, values = expanded.view(len(latents), heads, -1).split([nope_dim, value_dim], 2)
+        rotating = torch.cat((q_rope, k_rope[:, None]), 1)
+        q_rope, k_rope = Rotate.apply(rotating, angles, heads + 1, self.kernels).split(
+            [heads, 1], 1
+        )
+        # FlashAttention needs one head size for all three.
+        size = max(nope_dim + rope_dim, value_dim)
+        queries, keys, values = (
+            x if x.shape[2] == size else pad(x, (0, size - x.shape[2]))
+            for x in (
+                torch.cat((q_nope, q_rope), 2),
+                torch.cat((k_nope, k_rope.expand(-1, heads, -1)), 2),
+                values.contiguous(),
+            )
+        )
+        out = self.attention(layer, queries, keys, values, ScoreOptions(layer.scale))
+        return out[..., :value_dim].contiguous()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Set
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -44,6 +45,8 @@ class Decoder(StageModel):
         *("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
     )
     """Keys that config.json must have, since transformers would fill in another model's."""
+    num_mtp_layers: int = 0
+    """For multi-token prediction, which checkpoints may store as further layers."""
 
     @classmethod
     def supports(cls, raw: dict[str, Any]) -> bool:
@@ -99,12 +102,17 @@ class Decoder(StageModel):
             yield from ((int(index), module.spec) for module in stateful)
 
     def unused_tensors(self) -> Set[str]:
-        return _OTHER_MODULES
+        mtp = range(self.info.num_layers, self.info.num_layers + self.num_mtp_layers)
+        return _OTHER_MODULES | {f"model.layers.{index}." for index in mtp}
+
+    @cached_property
+    def _unused_prefixes(self) -> tuple[str, ...]:
+        return tuple(self.unused_tensors())
 
     def declared_name(self, stored: str) -> str | None:
         """None for a tensor that text never meets. A multimodal model and its text-only class
         open each other's checkpoints."""
-        if stored.startswith(tuple(self.unused_tensors())):
+        if stored.startswith(self._unused_prefixes):
             return None
         own = self.info.embedding.rpartition(".embed_tokens")[0]
         return _TEXT_PREFIX.sub(own, stored) if own else stored

@@ -14,6 +14,7 @@ from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.linear import Linear, linear
 from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.norm import RMSNorm
+from raysharded.layers.rotary import RotarySpec
 from raysharded.layers.row_orders import PartialRotary
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.config import head_dim_of
@@ -74,7 +75,11 @@ class LlamaModel(Decoder):
             return LlamaLayer(config, prefix, self_attn, self.make_mlp(config, prefix, index))
 
         norm = RMSNorm("model.norm", config.hidden_size, config.rms_norm_eps)
-        super().__init__(config, "model.embed_tokens", make_layer, norm)
+        super().__init__(config, "model.embed_tokens", make_layer, norm, self.make_rotary(config))
+
+    def make_rotary(self, config: Any) -> RotarySpec | None:
+        """None for one that covers the whole head."""
+        return None
 
     def make_attention(self, config: Any, prefix: str, index: int) -> nn.Module:
         bias = config.attention_bias

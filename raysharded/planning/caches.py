@@ -37,8 +37,7 @@ class CacheMemory:
             if not isinstance(cache, Paged):
                 per_token = cache.per_token + cache.kv_per_token * dtype.itemsize
                 return PoolCosts(BLOCK_TOKENS * per_token, 0, cache.per_request)
-            head = cache.head_dim + 4 if kv_int8 else cache.head_dim * dtype.itemsize
-            block = BLOCK_TOKENS * 2 * cache.num_kv_heads * head
+            block = BLOCK_TOKENS * cache.token_bytes(dtype.itemsize, kv_int8)
             return PoolCosts(0, block, 0) if cache.window else PoolCosts(block, 0, 0)
 
         by_layer = {i: [*map(costs, caches)] for i, caches in spec.caches_by_layer.items()}
@@ -47,12 +46,18 @@ class CacheMemory:
             for pool in range(len(PoolCosts._fields))
         ]
         # In each pool, a stage's layers share one table of angles; see `PreRope`.
-        widths = [cache.head_dim for cache in spec.paged_caches if kv_int8 and cache.uneven_keys]
-        self._angles = BLOCK_TOKENS * max(widths, default=0) * PreRope.angle_dtype(dtype).itemsize
+        uneven = [cache for cache in spec.paged_caches if kv_int8 and cache.uneven_keys]
+        per_channel = BLOCK_TOKENS * PreRope.angle_dtype(dtype).itemsize
+        self._full_angles, self._window_angles = (
+            per_channel * max((c.head_dim for c in uneven if bool(c.window) == windowed), default=0)
+            for windowed in (False, True)
+        )
 
     def __call__(self, layers: range) -> PoolCosts:
         full, window, state = (total(layers) for total in self._sums)
-        return PoolCosts(full and full + self._angles, window and window + self._angles, state)
+        return PoolCosts(
+            full and full + self._full_angles, window and window + self._window_angles, state
+        )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import BLOCK_TOKENS, Int8Cache, PreRope
+from raysharded.kernels.interface import BLOCK_TOKENS, Int8Cache, LatentCache, PreRope
 from raysharded.layers.attention import Attention
 from raysharded.stage.limits import Pools
 
@@ -15,13 +15,20 @@ def bind_kv_caches(
 ) -> None:
     """Give each layer an empty cache. The old ones go first, since both may not fit."""
     for layer in layers:
-        vars(layer).pop("kv_cache", None)
+        vars(layer).pop("latent_cache" if layer.spec.latent_dim else "kv_cache", None)
     if device.type == "cuda":
         torch.cuda.empty_cache()
     angles: dict[bool, Tensor] = {}
     for layer in layers:
         spec, windowed = layer.spec, layer.spec.window is not None
         slots = (pools.window if windowed else pools.full) * BLOCK_TOKENS
+        if rank := spec.latent_dim:
+            layer.latent_cache = LatentCache(
+                torch.empty(slots, rank, dtype=torch.int8 if int8 else dtype, device=device),
+                torch.empty(slots, spec.head_dim - rank, dtype=dtype, device=device),
+                torch.empty(slots, dtype=torch.float32, device=device) if int8 else None,
+            )
+            continue
         shape = (2, spec.num_kv_heads, slots, spec.head_dim)
         codes = torch.empty(shape, dtype=torch.int8 if int8 else dtype, device=device)
         if not int8:

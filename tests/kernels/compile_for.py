@@ -1,10 +1,12 @@
 """Compile every launch of a large model's step for a GPU that need not be here.
 
-Prints each kernel's name and shared memory. It is a program because the interpreter, which the
-other tests use, replaces the compiler for a whole process.
+Its arguments are an architecture and the names of the functions below. It prints each kernel's name
+and shared memory. It is a program because the interpreter, which the other tests use, replaces the
+compiler for a whole process.
 """
 
 import sys
+from functools import partial
 
 import torch
 import triton
@@ -13,7 +15,16 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from raysharded.kernels.cuda import TritonKernels
-from raysharded.kernels.interface import GpuTraits, Int8Cache, PreRope, ScoreOptions
+from raysharded.kernels.interface import (
+    GpuTraits,
+    Int8Cache,
+    LatentCache,
+    Norm,
+    PreRope,
+    Sandwich,
+    ScoreOptions,
+    UpProjection,
+)
 from tests.kernels.cases import paged_case, random_update, random_weight
 
 
@@ -31,31 +42,75 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
     print(compiled.name, compiled.metadata.shared)
 
 
+def llama():
+    for method, rows in (
+        ("int4", 1),
+        ("int4", 32),
+        ("int4", 64),
+        ("nf4", 64),
+        ("int8", 64),
+        ("nf4", 200),
+        ("early", 64),
+        ("3bit+order", 64),
+    ):
+        kernels.linear(
+            torch.zeros(rows, 4096, dtype=dtype), random_weight(method, 128, 4096, 4096, cpu)
+        )
+    for size in (128, 256, 512):
+        kernels.attention(*paged_case([(9, 1), (0, 9)], 8, 2, size, dtype, cpu)[:3], 4096)
+    options = ScoreOptions(1.0, 30.0, torch.zeros(8, dtype=dtype))
+    queries, dense, batch, _ = paged_case([(9, 1), (0, 9)], 8, 2, 64, dtype, cpu)
+    kernels.attention(queries, dense, batch, 128, options)
+    kernels.rotate_heads(queries, queries, queries[:, 0], queries[:, 1])
+    kernels.store_kv(queries[:, :2], queries[:, 2:4], dense, batch.slot_mapping)
+    queries, dense, batch, _ = paged_case([(0, 9)], 8, 2, 128, dtype, cpu)
+    pre_rope = PreRope(torch.zeros(2, 128), torch.ones(128), dense[0, 0].half())
+    kernels.attention(queries, Int8Cache(dense.char(), dense[..., 0].float(), pre_rope), batch)
+    x = torch.zeros(200, 512, dtype=dtype)
+    kernels.add_low_rank(x, x, random_update([1], (512,), 512, dtype, cpu), torch.ones(200).int())
+
+
+def gemma4():
+    for size, heads, kv_heads, given in ((256, 32, 16, 64), (512, 32, 4, 36), (256, 8, 2, 8)):
+        queries, dense, batch, _ = paged_case([(9, 1), (0, 9)], heads, kv_heads, size, dtype, cpu)
+        pre_rope = PreRope(torch.zeros(kv_heads, size), torch.ones(size), dense[0, 0].half())
+        x, angles = zeros(10, given, size), (torch.zeros(10, size // 2),) * 2
+        for cache in (dense, Int8Cache(dense.char(), dense[..., 0].float(), pre_rope)):
+            norm = Norm(zeros(2, size), None, 1e-6)
+            kernels.norm_rotate_and_store(x, heads, angles, cache, batch.slot_mapping, norm)
+            if given > heads:
+                kernels.attention(queries, cache, batch, 1024 if size == 256 else None)
+    x = zeros(3, 5376)
+    kernels.sandwich_norm([x], x, Sandwich(x, 1e-6, before=x))
+    kernels.sandwich_norm([x, x], x, Sandwich(x, 1e-6, scale=x))
+    kernels.gated_gelu_backward(kernels.gated_gelu(x), x)
+
+
+def minimax_m2():
+    kernels.norm_across_heads(zeros(3, 8192), *(Norm(zeros(n), None, 1e-6) for n in (6144, 1024)))
+
+
+def mla():
+    for heads, nope, value, method, int8, spans in (
+        (20, 192, 256, "int4", False, [(9, 1), (0, 9)]),
+        (20, 192, 256, "3bit+order", True, [(900, 40)]),
+        (128, 128, 128, None, False, [(9, 1), (0, 9)]),
+        (128, 128, 128, "int8", False, [(9, 1)] * 70),
+    ):
+        batch, latents = paged_case(spans, 1, 1, 2, dtype, cpu)[2], zeros(2048, 512)
+        scales = torch.zeros(2048) if int8 else None
+        cache = LatentCache(latents.char() if int8 else latents, zeros(2048, 64), scales)
+        weight = random_weight(method, 128, 64, 512, cpu) if method else zeros(64, 512)
+        queries = zeros(len(batch.slot_mapping), heads, nope + 64)
+        angles, norm = (torch.zeros(1, 32),) * 2, Norm(zeros(512), None, 1e-6)
+        slots = batch.slot_mapping
+        kernels.rotate_and_store_latent(queries, zeros(1, 576), angles, cache, slots, norm)
+        kernels.latent_attention(queries, cache, batch, UpProjection(weight, nope, value), 0.1)
+
+
 JITFunction.run = compile_instead
 cpu, dtype = torch.device("cpu"), torch.bfloat16
-kernels = TritonKernels(cpu, GpuTraits(processors=128, shared_memory=99 * 1024), 2**27)
-for method, rows in (
-    ("int4", 1),
-    ("int4", 32),
-    ("int4", 64),
-    ("nf4", 64),
-    ("int8", 64),
-    ("nf4", 200),
-    ("early", 64),
-    ("3bit+order", 64),
-):
-    kernels.linear(
-        torch.zeros(rows, 4096, dtype=dtype), random_weight(method, 128, 4096, 4096, cpu)
-    )
-for size in (128, 256, 512):
-    kernels.attention(*paged_case([(9, 1), (0, 9)], 8, 2, size, dtype, cpu)[:3], 4096)
-options = ScoreOptions(1.0, 30.0, torch.zeros(8, dtype=dtype))
-queries, dense, batch, _ = paged_case([(9, 1), (0, 9)], 8, 2, 64, dtype, cpu)
-kernels.attention(queries, dense, batch, 128, options)
-kernels.rotate_heads(queries, queries, queries[:, 0], queries[:, 1])
-kernels.store_kv(queries[:, :2], queries[:, 2:4], dense, batch.slot_mapping)
-queries, dense, batch, _ = paged_case([(0, 9)], 8, 2, 128, dtype, cpu)
-pre_rope = PreRope(torch.zeros(2, 128), torch.ones(128), dense[0, 0].half())
-kernels.attention(queries, Int8Cache(dense.char(), dense[..., 0].float(), pre_rope), batch)
-x = torch.zeros(200, 512, dtype=dtype)
-kernels.add_low_rank(x, x, random_update([1], (512,), 512, dtype, cpu), torch.ones(200).int())
+zeros = partial(torch.zeros, dtype=dtype)
+kernels = TritonKernels(cpu, GpuTraits(128, (227 if sys.argv[1] == "90" else 99) * 1024), 2**27)
+for name in sys.argv[2:] or ["llama"]:
+    {each.__name__: each for each in (llama, gemma4, minimax_m2, mla)}[name]()

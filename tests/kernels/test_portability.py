@@ -14,19 +14,32 @@ from tests.support import DEVICE, relative_error, run_command
 CONSUMER_SHARED_MEMORY = 99 * 1024
 
 
-@pytest.mark.parametrize("architecture", [86, pytest.param(89, marks=pytest.mark.gpu)])
-def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
-    """Neither needs a GPU, but each takes half a minute, and they differ in little."""
+def compile_for(root, architecture, *steps):
     pytest.importorskip("triton")
     result = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_for", str(architecture)],
+        [sys.executable, "-m", "tests.kernels.compile_for", str(architecture), *steps],
         env=os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
-        cwd=pytestconfig.rootpath,
+        cwd=root,
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    used = [line.split() for line in result.stdout.splitlines()]
+    return [line.split() for line in result.stdout.splitlines()]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("architecture", "kib"), [(86, 99), (89, 99), (90, 227)])
+def test_large_heads_and_latents_fit_in_shared_memory(architecture, kib, pytestconfig):
+    """It needs no GPU, but takes too long for every run."""
+    used = compile_for(pytestconfig.rootpath, architecture, "gemma4", "minimax_m2", "mla")
+    assert {"_attend", "_attend_absorbed", "_attend_expanded"} < {name for name, _ in used}
+    assert [entry for entry in used if int(entry[1]) > kib * 1024] == []
+
+
+@pytest.mark.parametrize("architecture", [86, pytest.param(89, marks=pytest.mark.gpu)])
+def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
+    """Neither needs a GPU, but each takes half a minute, and they differ in little."""
+    used = compile_for(pytestconfig.rootpath, architecture)
     assert {name for name, _ in used} == {
         "_matmul",
         "_dequantize",

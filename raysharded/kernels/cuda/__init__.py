@@ -6,7 +6,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.cuda import elementwise, gated_delta, gemv, low_rank, norms, training
+from raysharded.kernels.cuda import elementwise, gated_delta, gemv, low_rank, mla, norms, training
 from raysharded.kernels.cuda.attention import paged_attention
 from raysharded.kernels.cuda.dequantize import dequantized_linear, dequantized_linear_backward
 from raysharded.kernels.cuda.matmul import FusedMatmul
@@ -17,7 +17,9 @@ from raysharded.kernels.interface import (
     AttentionMetadata,
     Cache,
     GpuTraits,
+    LatentCache,
     ScoreOptions,
+    UpProjection,
 )
 from raysharded.kernels.quantized import QuantizedWeight
 
@@ -31,6 +33,7 @@ class TritonKernels:
     gated_silu = staticmethod(elementwise.gated_silu)
     rotate_and_store = staticmethod(elementwise.rotate_and_store)
     norm_rotate_and_store = staticmethod(elementwise.norm_rotate_and_store)
+    rotate_and_store_latent = staticmethod(mla.rotate_and_store_latent)
     rotate_heads = staticmethod(elementwise.rotate_heads)
     store_kv = staticmethod(elementwise.store_kv)
     add_norm_backward = staticmethod(training.add_norm_backward)
@@ -42,13 +45,13 @@ class TritonKernels:
 
     def __init__(self, device: torch.device, gpu: GpuTraits, slab_bytes: int) -> None:
         """`slab_bytes` is the most of one matrix to hold dequantized."""
-        self._processors, self._slab_bytes = gpu.processors, slab_bytes
+        self._gpu, self._slab_bytes = gpu, slab_bytes
         self._fused = FusedMatmul(device, gpu)
         self.moe = TritonMoe(device, gpu)
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         x = elementwise.reorder(x, weight.order)
-        tiling = x.is_cuda and gemv.choose(len(x), weight, self._processors)
+        tiling = x.is_cuda and gemv.choose(len(x), weight, self._gpu.processors)
         if tiling and (out := gemv.multiply(x, weight, tiling)) is not None:
             return out
         if len(x) <= FUSED_ROWS and weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
@@ -69,4 +72,14 @@ class TritonKernels:
         window: int | None = None,
         options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
-        return paged_attention(queries, cache, batch, window, options, self._processors)
+        return paged_attention(queries, cache, batch, window, options, self._gpu)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        cache: LatentCache,
+        batch: AttentionMetadata,
+        up: UpProjection,
+        scale: float,
+    ) -> Tensor:
+        return mla.latent_attention(queries, cache, batch, up, scale, self._gpu, self.linear)

@@ -1,6 +1,7 @@
 """Paged attention with a running softmax: scores live in registers, one tile at a time."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,14 +13,34 @@ from raysharded.kernels.interface import (
     BLOCK_TOKENS,
     AttentionMetadata,
     Cache,
+    GpuTraits,
     ScoreOptions,
     unpack_cache,
 )
 
 _MAX_SPLITS = 32
-_DECODE_ROWS = 16
 # Scores are in base 2, for exp2.
 _LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    warps: int = 4
+    stages: int = 3
+
+
+def _tilings(head_dim: int, int8: bool, gpu: GpuTraits) -> tuple[Tiling, Tiling]:
+    """For decodes and for prefills. Queries, keys and values must fit in shared memory, and an
+    int8 cache needs room to convert them too."""
+    if head_dim <= 128:
+        return Tiling(16, 64), Tiling(64, 64)
+    if head_dim <= 256:
+        is_wide = gpu.is_roomy and not int8
+        return Tiling(16, 32), Tiling(128, 64, warps=8, stages=2) if is_wide else Tiling(64, 32)
+    if int8 or head_dim > 512:
+        return Tiling(16, 16), Tiling(16, 16)
+    return Tiling(16, 32), Tiling(64 if gpu.is_roomy else 32, 32, warps=8, stages=2)
 
 
 @triton.jit
@@ -157,7 +178,8 @@ def _merge(
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     await_predecessor()
-    split, lane = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_SIZE)
+    split = tl.arange(0, BLOCK_SPLITS)
+    lane = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     part = tl.program_id(0) * splits + split
     logs = tl.load(log_totals + part, split < splits, -float("inf"))
     inside = (split < splits)[:, None] & (lane < SIZE)[None, :]
@@ -167,27 +189,33 @@ def _merge(
     tl.store(out + tl.program_id(0) * SIZE + lane, merged, lane < SIZE)
 
 
+def merge_splits(parts: Tensor, log_totals: Tensor, out: Tensor, most_splits: int) -> None:
+    """`parts` is [rows, splits, size]: each row's attention over a part of its context."""
+    rows, splits, size = parts.shape
+    block = min(max(16, triton.next_power_of_2(size)), 128)
+    _merge[(rows, triton.cdiv(size, block))](
+        parts, log_totals, out, splits, size, most_splits, block, launch_pdl=OVERLAP
+    )
+
+
 def paged_attention(
     queries: Tensor,
     cache: Cache,
     batch: AttentionMetadata,
     window: int | None,
     options: ScoreOptions,
-    processors: int,
+    gpu: GpuTraits,
 ) -> Tensor:
     _, heads, size = queries.shape
     codes, scales, pre_rope = unpack_cache(cache)
     _, kv_heads, pool_slots, _ = codes.shape
     group, block_size = heads // kv_heads, max(16, triton.next_power_of_2(size))
-    # Two stages of key and value tiles must fit the 99 KB of shared memory in consumer GPUs.
-    block_keys, prefill_rows = (64, 64) if block_size <= 128 else (32, 64)
-    if block_size > 256:
-        block_keys, prefill_rows = 16, 16
+    decode, prefill = _tilings(size, scales is not None, gpu)
     scale = (options.scale or size**-0.5) * math.log2(math.e)
     out = queries.new_empty(queries.shape)
 
     def launch(
-        grid: tuple[int, int, int], first: int, rows: int, into: Tensor, logs: Tensor | None
+        grid: tuple[int, int, int], first: int, tiling: Tiling, into: Tensor, logs: Tensor | None
     ) -> None:
         _attend[grid](
             *(queries, codes, scales, *(pre_rope or (None, None, None)), options.sinks),
@@ -195,25 +223,24 @@ def paged_attention(
             *(batch.query_starts, batch.context_lengths, batch.table_starts, batch.blocks),
             *(first, pool_slots, grid[1] // kv_heads, scale),
             *(queries.stride(0), kv_heads, group, size, BLOCK_TOKENS, window, options.softcap),
-            *(rows, block_keys, block_size, max(16, block_size // 2)),
-            num_stages=3,
+            *(tiling.rows, tiling.keys, block_size, max(16, block_size // 2)),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
             launch_pdl=OVERLAP,
         )
 
     if batch.decodes:
         # Few sequences would leave most of the GPU idle, so their contexts are split.
-        tiles = -(-group // _DECODE_ROWS)
-        splits = min(_MAX_SPLITS, 2 * processors // (batch.decodes * kv_heads * tiles))
+        tiles = -(-group // decode.rows)
+        splits = min(_MAX_SPLITS, 2 * gpu.processors // (batch.decodes * kv_heads * tiles))
         if splits <= 1:
-            launch((tiles, kv_heads, batch.decodes), 0, _DECODE_ROWS, out, None)
+            launch((tiles, kv_heads, batch.decodes), 0, decode, out, None)
         else:
             logs = queries.new_empty(batch.decodes * heads, splits, dtype=torch.float32)
             parts = logs.new_empty(*logs.shape, size)
-            launch((tiles, kv_heads * splits, batch.decodes), 0, _DECODE_ROWS, parts, logs)
-            _merge[(len(logs),)](
-                parts, logs, out, splits, size, _MAX_SPLITS, block_size, launch_pdl=OVERLAP
-            )
+            launch((tiles, kv_heads * splits, batch.decodes), 0, decode, parts, logs)
+            merge_splits(parts, logs, out, _MAX_SPLITS)
     if prefills := len(batch.context_lengths) - batch.decodes:
-        tiles = -(-batch.longest_query * group // prefill_rows)
-        launch((tiles, kv_heads, prefills), batch.decodes, prefill_rows, out, None)
+        tiles = -(-batch.longest_query * group // prefill.rows)
+        launch((tiles, kv_heads, prefills), batch.decodes, prefill, out, None)
     return out

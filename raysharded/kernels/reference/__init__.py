@@ -13,15 +13,17 @@ from raysharded.kernels.interface import (
     PLAIN_SCORES,
     AttentionMetadata,
     Cache,
+    LatentCache,
     LowRank,
     Norm,
     Sandwich,
     ScoreOptions,
+    UpProjection,
     unpack_cache,
 )
 from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.kernels.reference import gated_delta, norms, training
+from raysharded.kernels.reference import gated_delta, mla, norms, training
 from raysharded.kernels.reference.attention import PagedAttention, rotate_in_place
 from raysharded.kernels.reference.matmul import quantized_linear, quantized_linear_backward
 
@@ -31,6 +33,7 @@ class TorchKernels:
     gated_silu_backward = staticmethod(training.gated_silu_backward)
     gated_gelu_backward = staticmethod(training.gated_gelu_backward)
     gated_delta = staticmethod(gated_delta.gated_delta)
+    rotate_and_store_latent = staticmethod(mla.rotate_and_store_latent)
     rotate = staticmethod(training.rotate)
     packed_attention = staticmethod(training.packed_attention)
 
@@ -138,6 +141,21 @@ class TorchKernels:
         options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         return self._tiled(batch)(queries, cache, window, options)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        cache: LatentCache,
+        batch: AttentionMetadata,
+        up: UpProjection,
+        scale: float,
+    ) -> Tensor:
+        whole = queries.new_empty(*queries.shape[:2], cache.rank + cache.rope_dim)
+        absorbed, rotating = whole.split([cache.rank, cache.rope_dim], 2)
+        mla.absorb(self, queries, up, absorbed)
+        rotating.copy_(queries[..., up.nope_dim :])
+        self._tiled(batch)(whole, cache, None, ScoreOptions(scale), out=absorbed)
+        return mla.project_values(self, absorbed, up)
 
 
 def _store(heads: Tensor, cache: Cache, slots: Tensor) -> None:

@@ -12,6 +12,7 @@ from raysharded.kernels.interface import (
     BLOCK_TOKENS,
     AttentionMetadata,
     Cache,
+    LatentCache,
     ScoreOptions,
     unpack_cache,
 )
@@ -56,9 +57,15 @@ class PagedAttention:
         self._tiles = list(self._cut())
 
     def __call__(
-        self, queries: Tensor, cache: Cache, window: int | None, options: ScoreOptions
+        self,
+        queries: Tensor,
+        cache: Cache | LatentCache,
+        window: int | None,
+        options: ScoreOptions,
+        out: Tensor | None = None,
     ) -> Tensor:
-        out = queries.new_empty(queries.shape)
+        """`out` may be a view of the queries."""
+        out = queries.new_empty(queries.shape) if out is None else out
         for tile in self._tiles:
             out[tile.tokens] = self._attend(queries[tile.tokens], cache, tile, window, options)
         return out
@@ -84,9 +91,15 @@ class PagedAttention:
                 )
 
     def _attend(
-        self, queries: Tensor, cache: Cache, tile: _Tile, window: int | None, options: ScoreOptions
+        self,
+        queries: Tensor,
+        cache: Cache | LatentCache,
+        tile: _Tile,
+        window: int | None,
+        options: ScoreOptions,
     ) -> Tensor:
-        _, kv_heads, _, size = unpack_cache(cache)[0].shape
+        _, heads, size = queries.shape
+        kv_heads = 1 if isinstance(cache, LatentCache) else unpack_cache(cache)[0].shape[1]
         sequences, length = tile.positions.shape
         # [KV heads, sequences, queries * heads per KV head, size]
         q = queries.reshape(sequences, length, kv_heads, -1, size).permute(2, 0, 1, 3, 4)
@@ -109,13 +122,13 @@ class PagedAttention:
         if options.sinks is not None:
             sinks = options.sinks.view(kv_heads, 1, -1, 1).repeat(1, 1, length, 1)
             total += (sinks - peak).exp_()
-        out = out.div_(total).view(kv_heads, sequences, length, -1, size)
-        return out.permute(1, 2, 0, 3, 4).reshape(queries.shape)
+        out = out.div_(total).view(kv_heads, sequences, length, heads // kv_heads, -1)
+        return out.permute(1, 2, 0, 3, 4).reshape(len(queries), heads, -1)
 
     def _part(
         self,
         q: Tensor,
-        cache: Cache,
+        cache: Cache | LatentCache,
         tile: _Tile,
         some: range,
         window: int | None,
@@ -129,15 +142,7 @@ class PagedAttention:
         if window:  # The blocks before its window are gone.
             read = torch.maximum(read, tile.positions[:, :1] + 1 - window)
         slots = self.batch.blocks[tile.table_starts + read // BLOCK_TOKENS] * BLOCK_TOKENS
-        slots = slots + read % BLOCK_TOKENS
-        codes, scales, pre_rope = unpack_cache(cache)
-        gathered = codes.flatten(0, 1).index_select(1, slots.flatten()).float()
-        if scales is not None:
-            gathered.mul_(scales.flatten(0, 1).index_select(1, slots.flatten())[..., None])
-        keys, values = gathered.view(2, -1, *slots.shape, q.shape[-1])
-        if pre_rope is not None:
-            keys.mul_(pre_rope.gains).add_(pre_rope.offsets[:, None, None])
-            rotate_in_place(keys, *pre_rope.angles[slots].chunk(2, dim=-1))
+        keys, values = _gather(cache, slots + read % BLOCK_TOKENS)
 
         scores = q @ keys.mT
         if softcap:
@@ -153,3 +158,21 @@ class PagedAttention:
         peak = peak.clamp_(min=-1e30) if floor is None else torch.maximum(peak, floor)
         weights = scores.sub_(peak).exp_()
         return weights @ values, peak, weights.sum(dim=-1, keepdim=True)
+
+
+def _gather(cache: Cache | LatentCache, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values in float32, each [KV heads, sequences, keys, size]."""
+    if isinstance(cache, LatentCache):
+        latents = cache.latents[slots].float()
+        if cache.scales is not None:
+            latents.mul_(cache.scales[slots, None])
+        return torch.cat((latents, cache.rotary_keys[slots]), -1)[None], latents[None]
+    codes, scales, pre_rope = unpack_cache(cache)
+    gathered = codes.flatten(0, 1).index_select(1, slots.flatten()).float()
+    if scales is not None:
+        gathered.mul_(scales.flatten(0, 1).index_select(1, slots.flatten())[..., None])
+    keys, values = gathered.view(2, -1, *slots.shape, codes.shape[-1])
+    if pre_rope is not None:
+        keys.mul_(pre_rope.gains).add_(pre_rope.offsets[:, None, None])
+        rotate_in_place(keys, *pre_rope.angles[slots].chunk(2, dim=-1))
+    return keys, values
