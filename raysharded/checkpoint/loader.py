@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -181,10 +182,15 @@ class RandomWeights(_Allocator):
         self, name: str, stored: Format, target: QuantizedWeight, places: Tensor | None
     ) -> None:
         generator, encoding = self._generator(name), target.encoding
-        spread = 0.5 if encoding.codebook else 2**encoding.bits / 12**0.5
+        codebook = encoding.codebook
+        spread = math.hypot(*codebook) / 4 if codebook else 2**encoding.bits / 12**0.5
         scale = target.inputs**-0.5 / spread
         target.codes.random_(-(2**15), 2**15, generator=generator)
-        target.scales.uniform_(0.5 * scale, 1.5 * scale, generator=generator)
+        if target.scales.is_floating_point():
+            target.scales.uniform_(0.5 * scale, 1.5 * scale, generator=generator)
+        else:
+            exponent = 127 + math.floor(math.log2(scale))
+            target.scales.random_(exponent, exponent + 2, generator=generator)
         if target.zeros is not None:
             middle = 2 ** (encoding.bits - 1)
             target.zeros.random_(middle - 1, middle + 1, generator=generator)

@@ -16,7 +16,7 @@ from raysharded.checkpoint.formats.base import Format
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import Method
-from raysharded.kernels.quantized import Encoding, whole_row
+from raysharded.kernels.quantized import MXFP4, Encoding, whole_row
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.spec import ModelSpec
 
@@ -55,6 +55,13 @@ class Storage:
         method, size = settings.method or "", settings.group_size or -1
         if method in ("nf4", "fp4", "int8"):
             return cls.quantized(spec, Quantization(method, 0))  # type: ignore[arg-type]
+        if method == "mxfp4":  # It is for experts alone.
+            formats = {
+                name: Format(MXFP4) if linear.num_experts else DENSE
+                for linear in spec.linears()
+                for name in linear.names
+            }
+            return cls(formats, method, _describe("MXFP4", spec, formats))
         early = method == "early gptq"
         scale_dtype = torch.float32 if early else torch.float16
 

@@ -6,8 +6,10 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from raysharded.checkpoint.containers import Entry
-from raysharded.checkpoint.formats import INSPECTED, gptq, identify, refuse_foreign_tensors
+from raysharded.checkpoint.formats import INSPECTED, gptq, identify, mxfp4, refuse_foreign_tensors
 from raysharded.checkpoint.formats.base import Format, Matrix
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.tensors import FLOATS, INTEGERS, TensorFiles
@@ -81,6 +83,7 @@ def _as_declared(spec: ModelSpec, files: TensorFiles) -> TensorFiles:
     for linear in spec.linears():
         if linear.num_experts:
             _split_experts(linear, entries)
+            _split_mxfp4_experts(linear, files)
         elif linear.transposed:
             for name in (f"{name}.weight" for name in linear.names):
                 # A packed weight may have this name too, but never as floats.
@@ -97,10 +100,26 @@ def _split_experts(linear: LinearSpec, entries: dict[str, Entry]) -> None:
     if stacked.shape != (linear.num_experts, linear.outputs, linear.inputs):
         return
     del entries[linear.stacked_name]
+    _add_experts(linear, stacked, "weight", entries)
+
+
+def _split_mxfp4_experts(linear: LinearSpec, files: TensorFiles) -> None:
+    """Unlike dense ones, these are never stored transposed."""
+    if f"{linear.stacked_name}_blocks" not in files:
+        return
+    for suffix, shape in mxfp4.stored_shapes(linear.outputs, linear.inputs).items():
+        name = f"{linear.stacked_name}_{suffix}"
+        files.expect(name, (linear.num_experts, *shape), (torch.uint8,))
+        _add_experts(linear, files.entries.pop(name), suffix, files.entries)
+
+
+def _add_experts(
+    linear: LinearSpec, stacked: Entry, suffix: str, entries: dict[str, Entry]
+) -> None:
     for expert in range(linear.num_experts):
         one, start = stacked.row(expert), 0
         for name, rows in zip(linear.names, linear.parts, strict=True):
-            entries[f"{name.format(expert)}.weight"] = one.slice(start, start := start + rows)
+            entries[f"{name.format(expert)}.{suffix}"] = one.slice(start, start := start + rows)
 
 
 def _merge_like_experts(linear: LinearSpec, formats: dict[str, Format]) -> None:

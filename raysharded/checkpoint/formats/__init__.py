@@ -7,6 +7,7 @@ from raysharded.checkpoint.formats.awq import Awq
 from raysharded.checkpoint.formats.base import Format, Matrix
 from raysharded.checkpoint.formats.compressed_tensors import CompressedTensors
 from raysharded.checkpoint.formats.gptq import Gptq, OldestGptq
+from raysharded.checkpoint.formats.mxfp4 import Mxfp4
 from raysharded.checkpoint.formats.settings import SUPPORTED, Settings
 from raysharded.checkpoint.tensors import FLOATS, TensorFiles
 from raysharded.errors import InputError
@@ -42,6 +43,8 @@ def identify(matrix: Matrix, settings: Settings) -> Format:
     """Tell a linear's format from its tensors, and check them against its shape."""
     if matrix.has("weight_packed"):
         return CompressedTensors.inspect(matrix, settings)
+    if matrix.has("blocks"):
+        return Mxfp4.inspect(matrix, settings)
     if matrix.has("SCB"):
         return bitsandbytes.Int8.inspect(matrix, settings)
     if any(map(matrix.has, bitsandbytes.STATES)):

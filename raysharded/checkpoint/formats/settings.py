@@ -10,7 +10,7 @@ from raysharded.checkpoint.locate import read_json
 from raysharded.errors import InputError
 
 _FILES = ("quantize_config.json", "quant_config.json")
-SUPPORTED = "GPTQ, AWQ, bitsandbytes, compressed-tensors or dense weights"
+SUPPORTED = "GPTQ, AWQ, bitsandbytes, compressed-tensors, MXFP4 or dense weights"
 
 _GPTQ_VERSIONS = {"gptq": 1, "gptq_v2": 2}
 # The last two name kernels that convert the GEMM layout as it loads.
@@ -19,7 +19,7 @@ _AWQ_VERSIONS = ("gemm", "exllama", "ipex")
 
 class Settings(NamedTuple):
     method: str | None = None
-    """`gptq`, `early gptq`, `awq`, `compressed-tensors`, `nf4`, `fp4` or `int8`."""
+    """`gptq`, `early gptq`, `awq`, `compressed-tensors`, `mxfp4`, `nf4`, `fp4` or `int8`."""
     bits: int = 4
     group_size: int | None = None
     """-1 means one group per row."""
@@ -72,6 +72,8 @@ def _parse(stated: dict[str, Any]) -> Settings:
     method = str(stated.get("quant_method", implied)).lower()
     if method == "compressed-tensors":
         return _compressed_tensors(stated)
+    if method == "mxfp4":
+        return Settings("mxfp4", group_size=32)
     if method.startswith("bitsandbytes"):
         if stated.get("load_in_8bit"):
             return Settings("int8", bits=8)
