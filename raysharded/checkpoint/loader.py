@@ -21,6 +21,9 @@ from raysharded.models.spec import ModelSpec
 
 _CHUNK_WEIGHTS = 2**22
 _BYTES_PER_CHUNK_WEIGHT = 32
+# Random attention averages a prompt's tokens. Within a few layers their hidden states would be
+# alike, and all would take the same experts, unless the embedding outweighs what the layers add.
+_ROUTED_EMBEDDING_STD = 8.0
 
 
 def scratch_bytes(largest_matrix: int) -> int:
@@ -161,6 +164,7 @@ class RandomWeights(_Allocator):
     ) -> None:
         super().__init__(spec, storage, device, dtype)
         self._aliases = {spec.head_weight: spec.embedding} if spec.tied else {}
+        self._routes = any(linear.num_experts for linear in spec.linears())
 
     def has(self, name: str) -> bool:
         return False
@@ -173,6 +177,8 @@ class RandomWeights(_Allocator):
         generator = self._generator(name)
         if not target.is_floating_point():
             target.fill_(1)
+        elif name == self._spec.embedding and self._routes and not self._spec.tied:
+            target.normal_(std=_ROUTED_EMBEDDING_STD, generator=generator)
         elif target.dim() > 1:
             target.normal_(std=target.shape[-1] ** -0.5, generator=generator)
         else:

@@ -21,6 +21,7 @@ from raysharded.layers.weights import (
     WeightSpec,
 )
 from raysharded.models.config import window_of
+from raysharded.models.interface import Scratch
 from raysharded.models.llama import LlamaModel, llama_attention
 
 
@@ -70,6 +71,10 @@ class GptOssModel(LlamaModel):
         return all(
             x in ("sliding_attention", "full_attention") for x in raw.get("layer_types") or ()
         )
+
+    def scratch(self) -> Scratch:
+        """PyTorch's fused attention has no sinks, so training holds all scores, several times."""
+        return Scratch(per_trained_score=8 * 4 * self.attention_layers()[0].spec.num_heads)
 
     def make_attention(self, config: Any, prefix: str, index: int) -> nn.Module:
         return GptOssAttention(config, prefix, index)

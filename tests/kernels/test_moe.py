@@ -1,13 +1,26 @@
 """The grouped kernels against their PyTorch definitions."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+from raysharded.checkpoint.formats import DENSE
+from raysharded.checkpoint.loader import RandomWeights
+from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.storage import Storage
 from raysharded.kernels.moe import Activation, RoutingRule
 from raysharded.kernels.quantized import MXFP4, QuantizedWeight
+from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.reference import moe as reference
+from raysharded.layers.mlp import GatedMLP
+from raysharded.layers.moe import FusedMoE, expert_reads
+from raysharded.layers.router import Router
+from raysharded.layers.weights import LinearSpec, load_weights, weights_of
+from raysharded.protocol import SchedulerOutput
+from raysharded.stage.inputs import upload
 from tests.kernels.cases import random_weight
 from tests.support import DEVICE, relative_error
 
@@ -191,3 +204,36 @@ def test_one_mxfp4_expert_and_its_backward_pass(setup, rows):
     assert relative_error(kernels.linear(x, weight), x.float() @ matrix.T) < TOLERANCE[dtype]
     back = kernels.linear_backward(gradient, weight)
     assert relative_error(back, gradient.float() @ matrix) < TOLERANCE[dtype]
+
+
+@grouped
+@pytest.mark.parametrize("method", ["none", "int4"])
+def test_the_grouped_kernels_agree_with_experts_that_run_one_by_one(setup, method):
+    """With a gated shared expert, and with gate and up held apart."""
+    kernels, dtype = setup
+    rule = RoutingRule(4, 2, "sigmoid", scale=2.0)
+    block = FusedMoE(
+        "mlp",
+        Router("mlp.gate", 64, rule, bias=True, correction_bias="mlp.gate.bias"),
+        32,
+        shared_expert=GatedMLP("mlp.shared", 64, 32),
+        shared_expert_gate="mlp.shared_gate",
+    )
+    spec = SimpleNamespace(
+        tied=False,
+        embedding="",
+        linears=lambda: [x for x in weights_of(block) if isinstance(x, LinearSpec)],
+    )
+    storage = Storage.quantized(spec, Quantization(method, 32))
+    storage.formats["mlp.experts.{}.up_proj"] = DENSE
+    load_weights(block, RandomWeights(spec, storage, DEVICE, dtype))
+    assert len(block.experts.up_proj.stacks) == (2 if method == "int4" else 1)
+
+    x, routed_by = torch.randn(2, 3, 64).to(DEVICE, dtype)
+    step = SchedulerOutput(np.zeros(3, np.int32), np.array([[0], [3], [3]], np.int32))
+    looped = block(x, upload(step, None, TorchKernels(), DEVICE), routed_by)
+    once = expert_reads(block)
+    out = block(x, upload(step, None, kernels, DEVICE), routed_by)
+    assert relative_error(out, looped) < 2 * TOLERANCE[dtype]
+    assert block.experts.grouped_reads[-1] == 1
+    assert expert_reads(block) == (2, 2 * once.experts)

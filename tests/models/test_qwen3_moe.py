@@ -1,4 +1,8 @@
+import json
+
+from raysharded.layers.moe import expert_reads
 from tests.models.conformance import Conformance
+from tests.support import greedy, load_in_process, random_prompt
 
 
 class TestQwen3Moe(Conformance):
@@ -15,3 +19,16 @@ class TestQwen3Moe(Conformance):
         "num_experts": 6,
         "num_experts_per_tok": 2,
     }
+
+
+def test_random_weights_spread_a_prompt_over_the_experts(tmp_path):
+    layers, experts, top_k, tokens = 16, 32, 2, 24
+    sizes = {"num_hidden_layers": layers, "num_experts": experts, "num_experts_per_tok": top_k}
+    (tmp_path / "config.json").write_text(json.dumps(TestQwen3Moe.settings | sizes))
+    options = {"random_weights": True, "step_tokens": tokens, "quantize": "none"}
+    with load_in_process(tmp_path, **options) as model:
+        model.generate([random_prompt(4 * tokens, 0, 300)], greedy(1))
+        reads = expert_reads(model._runtime.executor.stages[0].model)
+    by_chance = experts * (1 - (1 - top_k / experts) ** tokens)
+    assert reads.passes == 4 * layers
+    assert reads.experts / reads.passes > 0.85 * by_chance
