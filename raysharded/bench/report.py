@@ -43,6 +43,8 @@ class Row:
     """The time that reading weights and KV once per step takes, over the time measured."""
     allocator_peak_bytes: int | None = None
     """In training on a GPU: the most that PyTorch held, over all stages."""
+    distinct_experts: float | None = None
+    """Of a mixture: how many of a layer's experts a decode step read, on average."""
 
 
 @dataclass

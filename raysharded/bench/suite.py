@@ -91,7 +91,8 @@ class Suite:
         if stages < 2 or self._in_process:
             raise InputError("--splitting needs --stages 2 or more, and no --in-process.")
         first_gpu = self._options.gpus and self._options.gpus[:1]
-        alone = {"stages": 1, "gpus": first_gpu, "gpu_memory": None}
+        alone = {"stages": 1, "gpus": first_gpu}
+        alone |= dict.fromkeys(("gpu_memory", "layers", "bandwidth"))
         alone["num_gpus"] = self._options.num_gpus and 1
         rows, form = [], None
         for options in (self._options.model_copy(update=alone), self._options):
@@ -248,14 +249,20 @@ def _measure(system: System, vocabulary: int, report: Report) -> None:
         prompts = work.prompts(batch, vocabulary)
         try:
             runs = [system.time_decode(prompts, work.new_tokens) for _ in range(work.repeats)]
+            used = (
+                system.count_experts(prompts, work.new_tokens) if isinstance(system, Ours) else None
+            )
         except InputError as error:
             report.skipped[f"{system.name}, batch {batch}"] = str(error)
             continue
         step = median(runs) / work.new_tokens
         context = work.prompt_tokens + work.new_tokens / 2
-        read = system.weight_bytes + batch * context * system.kv_token_bytes
+        distinct, weight_bytes = used or (None, system.weight_bytes)
+        read = weight_bytes + batch * context * system.kv_token_bytes
         floor = read / report.bandwidth_bytes_per_second
-        report.rows.append(Row(system.name, "decode", batch, batch / step, floor / step))
+        report.rows.append(
+            Row(system.name, "decode", batch, batch / step, floor / step, distinct_experts=distinct)
+        )
 
 
 def _free_memory() -> None:

@@ -91,10 +91,15 @@ def _table(report: Report) -> Table:
     peaks = any(row.allocator_peak_bytes for row in report.rows)
     for title in ("batch", "tokens/s", "PyTorch's peak" if peaks else "of floor"):
         table.add_column(title, justify="right")
+    if routed := any(row.distinct_experts for row in report.rows):
+        table.add_column("experts read", justify="right")
     for row in report.rows:
         share = "" if row.floor_share is None else f"{row.floor_share:.0%}"
         share = format_bytes(row.allocator_peak_bytes) if row.allocator_peak_bytes else share
-        table.add_row(row.system, row.case, str(row.batch), f"{row.tokens_per_second:,.1f}", share)
+        cells = [row.system, row.case, str(row.batch), f"{row.tokens_per_second:,.1f}", share]
+        if routed and row.distinct_experts:
+            cells.append(f"{row.distinct_experts:.1f}")
+        table.add_row(*cells)
     return table
 
 

@@ -27,6 +27,7 @@ from raysharded.cluster.worker import Neighbours, Passing, Worker
 from raysharded.engine.executor import PipelineDownError, share_out, stage_failure
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.layers.linear import Lora
+from raysharded.layers.moe import ExpertReads, expert_reads
 from raysharded.planning.plan import StagePlan
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage import container, device, device_memory
@@ -155,6 +156,9 @@ class StageActor:
     def train(self, command: TrainCommand, carried: np.ndarray | None) -> tuple[object, object]:
         result = self._call(lambda stage: stage.train(command, carried))
         return (result, None) if isinstance(result, RayShardedError) else result
+
+    def expert_reads(self) -> ExpertReads | RayShardedError:
+        return self._call(lambda stage: expert_reads(stage.model))
 
     def memory_use(self) -> device_memory.MemoryUse:
         return self._worker.call(self._meter.read)

@@ -25,6 +25,7 @@ from raysharded.cluster.worker_handle import Deadlines, Task, WorkerHandle
 from raysharded.engine.executor import Executor, PipelineDownError, WorkerInfo
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.layers.linear import Lora
+from raysharded.layers.moe import ExpertReads
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
 from raysharded.stage.device_memory import MemoryUse
@@ -195,6 +196,9 @@ class RayExecutor(Executor):
         self._check_usable()
         answer, passed_on = self._handles[stage].actor.train.remote(command, carried)
         return self._outcome(answer), passed_on
+
+    def expert_reads(self, stage: int) -> ExpertReads:
+        return self._gather({stage: self._call(stage, "expert_reads")})[0]
 
     def memory_use(self) -> list[MemoryUse | None]:
         # One after another: a stage may have to find itself among a GPU's processes by growing.

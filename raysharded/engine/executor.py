@@ -15,6 +15,7 @@ from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError, RayShardedError, StageError, summary
 from raysharded.layers.linear import Lora
+from raysharded.layers.moe import ExpertReads
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
 from raysharded.stage.device import DeviceInfo
@@ -107,6 +108,10 @@ class Executor(ABC):
     ) -> tuple[Future[Any], Any]:
         """The stage's answer, and a handle on the tensor that it makes for a neighbour. Given as
         `carried`, that tensor goes there without passing through this process."""
+
+    @abstractmethod
+    def expert_reads(self, stage: int) -> ExpertReads:
+        """Between two steps."""
 
     @abstractmethod
     def memory_use(self) -> list[MemoryUse | None]:

@@ -16,6 +16,7 @@ from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.engine.executor import Executor, WorkerInfo, stage_failure
 from raysharded.errors import RayShardedError
 from raysharded.layers.linear import Lora
+from raysharded.layers.moe import ExpertReads, expert_reads
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
 from raysharded.stage import device_memory
@@ -130,6 +131,10 @@ class LocalExecutor(Executor):
             raise stage_failure(index, error) from None
         finally:
             self._busy.release()
+
+    def expert_reads(self, stage: int) -> ExpertReads:
+        with self._turn(stage) as own:
+            return expert_reads(own.model)
 
     def memory_use(self) -> list[device_memory.MemoryUse | None]:
         alone = len(self._devices) == len(set(self._devices))

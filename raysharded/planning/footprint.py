@@ -57,7 +57,10 @@ class Footprint:
         self._stored = PerLayer.of_weights(spec, self._bytes)
         self.read_per_step = PerLayer.of_linears(spec, lambda x: self._bytes(x) * routed_share(x))
         """Weights that one token's decode step reads."""
-        self.unpacked_per_step = PerLayer.of_linears(spec, self._packed_values_read)
+        self.one_expert = PerLayer.of_linears(
+            spec, lambda x: self._bytes(x) / x.num_experts if x.num_experts else 0
+        )
+        """Of each mixture."""
         self.adapter_per_rank = PerLayer.of_linears(spec, self._adapter_width)
         """Of an adapter on every linear of the layers but the experts'."""
 
@@ -97,10 +100,6 @@ class Footprint:
             own = run.encoding.nbytes(run.outputs, weight.inputs) if run.encoding else dense
             total += count * (own + run.ordered * 4 * weight.inputs)
         return total
-
-    def _packed_values_read(self, linear: LinearSpec) -> float:
-        outputs = sum(run.outputs * count for run, count in self.matrices[linear] if run.encoding)
-        return outputs * linear.inputs * routed_share(linear)
 
     def _adapter_width(self, linear: LinearSpec) -> int:
         is_usual = linear.lora != "none" and not linear.num_experts

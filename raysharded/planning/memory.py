@@ -50,14 +50,6 @@ class MemoryModel:
     plan_budget: PlanBudget
     kv_int8: bool = False
 
-    def step_cost(self, layers: range) -> int:
-        """A decode step's time, as the bytes that could be read in it."""
-        # AVX2 decodes a weight about as fast as a core reads a float32. The fallback writes each
-        # weight out, scales it in place and reads it again.
-        per_weight = {"Triton": 0, "AVX2": 4, "PyTorch": 4 * self._size}[self.kernels]
-        footprint = self.footprint
-        return footprint.read_per_step(layers) + per_weight * footprint.unpacked_per_step(layers)
-
     @cached_property
     def pool_costs(self) -> CacheMemory:
         return CacheMemory(self.footprint.spec, self.footprint.dtype, self.kv_int8)
@@ -103,7 +95,7 @@ class MemoryModel:
         footprint, spec = self.footprint, self.footprint.spec
         tokens, sequences = self.plan_budget.step_tokens, self.plan_budget.step_sequences
         per_token = activations_per_token(footprint)
-        if spec.recurrent_caches:  # Its layers take one slice of one request at a time.
+        if spec.model.runs_requests_apart:  # One slice of one request at a time.
             kept = 4 * tokens * max(spec.cuts.values()) * self._size
             total = min(tokens, MAX_SLICE) * per_token + kept
         else:

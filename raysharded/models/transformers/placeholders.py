@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import Norm, ScoreOptions
+from raysharded.kernels.interface import ScoreOptions
 from raysharded.kernels.reference import TorchKernels
 from raysharded.layers.attention import Attention
-from raysharded.layers.context import Angles, ForwardContext, RequestState, SequenceSlice
+from raysharded.layers.context import ForwardContext, RequestState, SequenceSlice
 from raysharded.layers.linear import Linear
 from raysharded.layers.weights import LinearSpec, TensorSpec
 
@@ -104,11 +104,6 @@ class PlaceholderContext(ForwardContext):
 
     def linear(self, linear: Linear, x: Tensor, ends_layer: bool) -> Tensor:
         return sparse_linear(x, linear.spec.outputs)
-
-    def rotary_attention(
-        self, layer: Attention, qkv: Tensor, angles: Angles, qk_norm: Norm | None
-    ) -> Tensor:
-        raise TypeError("transformers' layers rotate their own queries and keys.")
 
     def attention(
         self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor, options: ScoreOptions
