@@ -98,6 +98,8 @@ class SchedulerOutput(_Message):
     scores: list[Score] = []
     adapters: np.ndarray | None = None
     """Per sequence: its adapter, or 0. None if no sequence has one."""
+    preceding: np.ndarray | None = None
+    """Per sequence: the last few tokens before these, or -1, if the model reads them."""
     hidden: np.ndarray | None = None
     """The previous stage's output, as bytes."""
     stats: tuple[StepStats, ...] = ()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, cast
 
 from raysharded.layers.mlp import GatedMLP
+from raysharded.layers.norm import RMSNorm
 from raysharded.models.llama import LlamaLayer, LlamaModel
 from raysharded.models.spec import ModelSpec
 
@@ -36,5 +37,5 @@ def llama_shape(spec: ModelSpec) -> LlamaShape | None:
         head_dim=attention.head_dim,
         vocab_size=spec.vocab_size,
         longest_context=spec.longest_context,
-        norm_eps=model.norm.eps,
+        norm_eps=cast(RMSNorm, model.norm).eps,
     )

@@ -40,7 +40,8 @@ class _Allocator(ABC):
         self._tied_embedding: Tensor | None = None
 
     def tensor(self, spec: TensorSpec) -> Tensor:
-        target = torch.empty(spec.shape, dtype=spec.dtype or self.dtype, device=self.device)
+        device = "cpu" if spec.on_host else self.device
+        target = torch.empty(spec.shape, dtype=spec.dtype or self.dtype, device=device)
         if target.numel():
             self._fill_dense(spec.name, target, None)
         if self._spec.tied and spec.name == self._spec.embedding:
@@ -113,7 +114,7 @@ class FileWeights(_Allocator):
             target.copy_(self._files.read(name))
             return
         for rows in _chunks(len(target), target[0].numel()):
-            values = self._files.read(name, rows).to(self.device).to(target.dtype)
+            values = self._files.read(name, rows).to(target.device).to(target.dtype)
             target[rows if places is None else places[rows]] = self._finite(name, values)
 
     def _fill_quantized(
@@ -164,21 +165,27 @@ class RandomWeights(_Allocator):
     ) -> None:
         super().__init__(spec, storage, device, dtype)
         self._aliases = {spec.head_weight: spec.embedding} if spec.tied else {}
+        self._host_tables = {each.name for each in spec.tensors() if each.on_host}
         self._routes = any(linear.num_experts for linear in spec.linears())
 
     def has(self, name: str) -> bool:
         return False
 
-    def _generator(self, name: str) -> torch.Generator:
+    def _generator(self, name: str, device: torch.device) -> torch.Generator:
         seed = zlib.crc32(self._aliases.get(name, name).encode())
-        return torch.Generator(self.device).manual_seed(seed)
+        return torch.Generator(device).manual_seed(seed)
 
     def _fill_dense(self, name: str, target: Tensor, places: Tensor | None) -> None:
-        generator = self._generator(name)
+        generator = self._generator(name, target.device)
         if not target.is_floating_point():
             target.fill_(1)
         elif name == self._spec.embedding and self._routes and not self._spec.tied:
             target.normal_(std=_ROUTED_EMBEDDING_STD, generator=generator)
+        elif name in self._host_tables:  # A CPU would take minutes to draw every value.
+            first, *others = (target[rows] for rows in _chunks(*target.shape))
+            first.normal_(generator=generator)
+            for chunk in others:
+                chunk.copy_(first[: len(chunk)])
         elif target.dim() > 1:
             target.normal_(std=target.shape[-1] ** -0.5, generator=generator)
         else:
@@ -187,7 +194,7 @@ class RandomWeights(_Allocator):
     def _fill_quantized(
         self, name: str, stored: Format, target: QuantizedWeight, places: Tensor | None
     ) -> None:
-        generator, encoding = self._generator(name), target.encoding
+        generator, encoding = self._generator(name, self.device), target.encoding
         codebook = encoding.codebook
         spread = math.hypot(*codebook) / 4 if codebook else 2**encoding.bits / 12**0.5
         scale = target.inputs**-0.5 / spread

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from itertools import count, takewhile
 from typing import NamedTuple
 
 import torch
 
-from raysharded.checkpoint.containers import Entry
+from raysharded.checkpoint.containers import Entry, Joined
 from raysharded.checkpoint.formats import INSPECTED, gptq, identify, mxfp4, refuse_foreign_tensors
 from raysharded.checkpoint.formats.base import Format, Matrix
 from raysharded.checkpoint.formats.settings import Settings
@@ -80,6 +81,9 @@ def _as_declared(spec: ModelSpec, files: TensorFiles) -> TensorFiles:
     for name, other in aliases.items():
         if name not in entries and other in entries:
             entries[name] = entries[other] if other in declared else entries.pop(other)
+    for tensor in spec.tensors():
+        if tensor.is_table and tensor.name not in entries:
+            _join_shards(tensor.name, entries)
     for linear in spec.linears():
         if linear.num_experts:
             _split_experts(linear, entries)
@@ -90,6 +94,14 @@ def _as_declared(spec: ModelSpec, files: TensorFiles) -> TensorFiles:
                 if name in entries and entries[name].dtype in FLOATS:
                     entries[name] = entries[name].transposed(0, -1)
     return files
+
+
+def _join_shards(name: str, entries: dict[str, Entry]) -> None:
+    """A huge table is stored as runs of rows."""
+    names = (f"{name.removesuffix('.weight')}.shard_{index}.weight" for index in count())
+    shards = [entries.pop(each) for each in takewhile(entries.__contains__, names)]
+    if len({(shard.dtype, shard.shape[1:]) for shard in shards}) == 1 and shards[0].shape:
+        entries[name] = Joined.of(shards, 0)
 
 
 def _split_experts(linear: LinearSpec, entries: dict[str, Entry]) -> None:

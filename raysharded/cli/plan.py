@@ -120,7 +120,17 @@ def _needs(launcher: Launcher, arguments: Namespace, stated: TrainOptions) -> Ne
 
 
 def _as_json(plan: Plan) -> dict[str, Any]:
-    sizes = ("weight", "kv", "adapter", "workspace", "runtime", "training", "peak", "budget")
+    sizes = (
+        "weight",
+        "kv",
+        "adapter",
+        "workspace",
+        "runtime",
+        "training",
+        "peak",
+        "budget",
+        "host",
+    )
     return {
         "max_context": plan.limits.context,
         "kv_blocks": plan.limits.pools.blocks,
@@ -160,6 +170,9 @@ def _print_table(plan: Plan) -> None:
     console.print(table)
     weights, kv, other = symbols
     console.print(f"{weights} weights  {kv} {main}  {other} workspace, adapters and CUDA runtime")
+    for index, stage in enumerate(plan.stages):
+        if stage.host_bytes:
+            console.print(f"Stage {index} keeps {format_bytes(stage.host_bytes)} in host memory.")
     if not plan.training_tokens:
         tokens = min(TYPICAL_REQUEST, plan.limits.context)
         console.print(f"Room for {plan.typical_requests} request(s) of {tokens} tokens at once.")

@@ -22,7 +22,7 @@ from raysharded.engine.load import StageLoad
 from raysharded.engine.matchers import Mask
 from raysharded.engine.request import Generation, Request
 from raysharded.engine.scheduler import ScheduledRequest, Scheduler
-from raysharded.engine.steps import build_async_step, build_step
+from raysharded.engine.steps import build_async_step, build_step, preceding_tokens
 from raysharded.errors import RayShardedError, StageError, UnknownModelError, summary
 from raysharded.planning.plan import Plan
 from raysharded.protocol import NOT_FINITE, Logprob, ModelOutput, SchedulerOutput, StepStats
@@ -302,6 +302,8 @@ class Engine:
     ) -> None:
         if not self._in_flight:
             self._silence = 0.0
+        if lookbehind := self.scheduler.limits.lookbehind:
+            step.preceding = preceding_tokens(spans, lookbehind)
         result = self.active.executor.submit(step)
         self._in_flight.append(_InFlight(spans, step, result, trial))
         result.add_done_callback(lambda _: self._inbox.put(None))

@@ -56,6 +56,12 @@ def _describe(spans: Spans, cache: KVCacheManager, tokens: Iterable[int]) -> Sch
     return step
 
 
+def preceding_tokens(spans: Spans, count: int) -> np.ndarray:
+    """They are always known, since a sequence has at most one token that is yet to be sampled."""
+    rows = (([-1] * count + s.sequence.tokens[max(s.start - count, 0) : s.start]) for s in spans)
+    return np.array([row[-count:] for row in rows], np.int32).reshape(-1, count)
+
+
 def _block_tables(spans: Spans, group: PagedGroup | None) -> np.ndarray | None:
     if group is None:
         return None

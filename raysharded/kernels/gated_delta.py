@@ -13,32 +13,15 @@ RMS norm with a gate.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from raysharded.kernels.recurrent import Conv
+
 CHUNK = 64
 """Tokens of a prompt that are solved together."""
-MAX_DRAFT_TOKENS = 7
-"""Of one request in one step. Each takes about 1% of a state's size."""
 L2_EPSILON = 1e-6
-
-
-@dataclass(eq=False)
-class StateMetadata:
-    """Where a step's sequences keep their recurrent state. Tensors are int32, per sequence."""
-
-    query_starts: Tensor
-    """And one more: its first token in this step. Padding has no tokens."""
-    rows: Tensor
-    first_positions: Tensor
-    """A sequence that starts at 0 ignores what its row holds."""
-    num_drafts: Tensor
-    """Its last tokens, which do not change the state yet."""
-    num_stepwise: int
-    """How many leading sequences go token by token. Unless all do, each has just one."""
-    longest_query: int
 
 
 class DeltaInputs(NamedTuple):
@@ -51,10 +34,12 @@ class DeltaInputs(NamedTuple):
     time_step: Tensor
     """Before its bias and softplus."""
 
+    def select(self, tokens: slice) -> DeltaInputs:
+        return DeltaInputs(*(each[tokens] for each in self))
+
 
 class DeltaWeights(NamedTuple):
-    conv: Tensor
-    """[taps, channels]"""
+    conv: Conv
     decay_rates: Tensor
     """float32 and negative, per value head. Times the time step, it is the log of the decay."""
     time_step_bias: Tensor
@@ -72,7 +57,7 @@ class DeltaState(NamedTuple):
     """
 
     history: Tensor
-    """[taps - 1 + drafts, channels]: the convolution's last inputs, then the draft tokens'."""
+    """Of the convolution."""
     matrix: Tensor
     """[value heads, key size, value size]"""
     draft_keys: Tensor

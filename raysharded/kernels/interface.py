@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights, StateMetadata
+from raysharded.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights
 from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
+from raysharded.kernels.recurrent import Conv, StateMetadata
 
 BLOCK_TOKENS = 16
 """Tokens in one block of the KV pool."""
@@ -23,6 +24,9 @@ FUSED_ROWS = 128
 
 EXPANDED_KEYS = 2048
 """How many latents the Triton kernels turn into keys and values at a time."""
+
+SCORED_AT_ONCE = 256
+"""Tokens. In an indexer, each has a float32 score for every group of keys in its context."""
 
 KernelSet = Literal["Triton", "AVX2", "PyTorch"]
 
@@ -76,6 +80,10 @@ class AttentionMetadata:
     decodes: int
     """How many leading sequences have a single token."""
     longest_query: int
+    longest_context: int
+    """An upper bound."""
+    page_tokens: int = BLOCK_TOKENS
+    """Of each entry in `blocks`. An indexer's tables have smaller pages."""
 
     @cached_property
     def prefills(self) -> list[Prefill]:
@@ -90,6 +98,8 @@ class Packing(NamedTuple):
     lengths: list[int]
     starts: Tensor
     """int32, per example and one more."""
+    masks: list[Tensor] | None = None
+    """Per example: which keys each token sees, if an indexer chose them."""
 
 
 class Norm(NamedTuple):
@@ -301,6 +311,41 @@ class Kernels(Protocol):
         scale: float,
     ) -> Tensor:
         """As `attention`. A head's key is its projection of the latent, then the rotary key."""
+
+    def store_index_keys(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        angles: tuple[Tensor, Tensor],
+        norm: Norm,
+        cache: Tensor,
+        slots: Tensor,
+        size: int,
+    ) -> Tensor:
+        """Norm and rotate both, cache the key of each token that ends a group of that `size`, and
+        return the queries. `angles` has the queries' rows, and then the keys'."""
+
+    def select_groups(
+        self, queries: Tensor, cache: Tensor, batch: AttentionMetadata, size: int, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """For each token: a table of up to `count` whole groups and its own incomplete one, as
+        pages of the KV pool, and the number of keys in them."""
+
+    def inject_and_norm(
+        self,
+        streams: Tensor,
+        update: Tensor | None,
+        gates: Tensor | None,
+        gains: Tensor,
+        eps: float,
+    ) -> tuple[Tensor, Tensor]:
+        """`add_norm` for several residual streams, each of which takes a gated share."""
+
+    def mix_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
+        """Their mean, with each value weighted by the sigmoid of its gate."""
+
+    def causal_conv(self, x: Tensor, conv: Conv, history: Tensor, batch: StateMetadata) -> Tensor:
+        """It advances each sequence's history."""
 
     def gated_delta(
         self, inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: StateMetadata

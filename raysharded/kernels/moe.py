@@ -86,6 +86,10 @@ class MoeKernels(Protocol):
     def sort(self, topk_ids: Tensor, reads: Tensor) -> Tiles:
         """For experts that are already chosen."""
 
+    def can_fold(self, x: Tensor, stack: Stack, shared: Stack, tiles: Tiles) -> bool:
+        """Whether `up` or `down` can take that matrix of a shared expert, with activations like
+        `x`. Its rows, one per token, then follow the pairs'."""
+
     def up(
         self,
         x: Tensor,
@@ -93,10 +97,18 @@ class MoeKernels(Protocol):
         tiles: Tiles,
         bias: Tensor | None = None,
         activation: Activation | None = None,
+        shared: Stack | None = None,
     ) -> Tensor:
         """From a row per token to a row per pair. `bias` is [experts, outputs]."""
 
-    def down(self, rows: Tensor, stack: Stack, tiles: Tiles, bias: Tensor | None = None) -> Tensor:
+    def down(
+        self,
+        rows: Tensor,
+        stack: Stack,
+        tiles: Tiles,
+        bias: Tensor | None = None,
+        shared: Stack | None = None,
+    ) -> Tensor:
         """From a row per pair to a row per pair. It must follow an `up` with the same tiles."""
 
     def combine(

@@ -45,7 +45,15 @@ class Recurrent:
         return bool(self.per_token or self.kv_per_token)
 
 
-CacheSpec = Paged | Recurrent
+@dataclass(frozen=True)
+class PooledKeys:
+    """An indexer's key for each group of tokens, in blocks of the full pool."""
+
+    head_dim: int
+    group_size: int
+
+
+CacheSpec = Paged | PooledKeys | Recurrent
 
 
 def first_block(position: int, window: int | None) -> int:

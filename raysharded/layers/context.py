@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from torch import Tensor
 
-from raysharded.kernels.gated_delta import StateMetadata
 from raysharded.kernels.interface import (
     PLAIN_SCORES,
     AttentionMetadata,
@@ -23,6 +22,7 @@ from raysharded.kernels.interface import (
     ScoreOptions,
     UpProjection,
 )
+from raysharded.kernels.recurrent import StateMetadata
 
 if TYPE_CHECKING:
     from raysharded.layers.attention import Attention
@@ -61,6 +61,15 @@ class ForwardContext(ABC):
     rotary_lengths: Tensor
     sequences: list[SequenceSlice]
     """Only for models with recurrent layers."""
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of the `sequences`."""
+        return [each.tokens.stop - each.tokens.start for each in self.sequences]
+
+    def needing_outputs(self) -> Self:
+        """For a layer whose backward pass reads its last linear's output; see `Linear.forward`."""
+        return self
 
     def select(self, rows: Tensor | slice) -> Self:
         """For some of the tokens, in operations that take each token by itself."""

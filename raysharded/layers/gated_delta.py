@@ -9,11 +9,11 @@ from torch import Tensor
 
 from raysharded.kernels.gated_delta import (
     CHUNK,
-    MAX_DRAFT_TOKENS,
     DeltaInputs,
     DeltaState,
     DeltaWeights,
 )
+from raysharded.kernels.recurrent import MAX_DRAFT_TOKENS, Conv
 from raysharded.kernels.reference import gated_delta as reference
 from raysharded.layers.context import ForwardContext, PagedContext
 from raysharded.layers.linear import Linear, concatenate, linear
@@ -70,7 +70,7 @@ class GatedDeltaNet(RecurrentLayer):
 
     def load(self, loader: WeightLoader) -> None:
         conv, a_log, dt_bias, norm = map(loader.tensor, self._specs)
-        by_tap = conv[:, 0].T.contiguous()
+        by_tap = Conv(conv[:, 0].T.contiguous())
         self._weights = DeltaWeights(by_tap, -a_log.exp(), dt_bias, norm, *self._settings)
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
@@ -82,8 +82,7 @@ class GatedDeltaNet(RecurrentLayer):
             assert ctx.states is not None
             x = ctx.kernels.gated_delta(inputs, self._weights, DeltaState(*self.state), ctx.states)
         else:
-            lengths = [each.tokens.stop - each.tokens.start for each in ctx.sequences]
-            examples = zip(*(each.split(lengths) for each in inputs), strict=True)
+            examples = zip(*(each.split(ctx.lengths) for each in inputs), strict=True)
             x = concatenate([self._whole(DeltaInputs(*each)) for each in examples], dim=0)
         return self.out_proj(x, ctx)
 

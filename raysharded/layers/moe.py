@@ -7,7 +7,7 @@ one as ordinary linears, which is the definition, and gives them adapters and a 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -23,6 +23,7 @@ from raysharded.layers.router import Router
 from raysharded.layers.weights import (
     LinearSpec,
     TensorSpec,
+    Weight,
     WeightedModule,
     WeightLoader,
     WeightSpec,
@@ -150,13 +151,28 @@ class Experts(WeightedModule):
         # Put back in place and summed, since atomic adds would round differently from run to run.
         return reference.combine(torch.empty_like(rows).index_copy_(0, pairs, rows), topk_weights)
 
+    def can_fold(
+        self, x: Tensor, shared: Sequence[Weight], tiles: Tiles, kernels: MoeKernels
+    ) -> bool:
+        """Whether a shared expert's two matrices can run in the routed experts' launches."""
+        stacks = (*self.up_proj.stacks, *self.down_proj.stacks)
+        return len(shared) == len(stacks) == 2 and all(
+            kernels.can_fold(x, stack, own, tiles)
+            for stack, own in zip(stacks, shared, strict=True)
+        )
+
     def grouped(
-        self, x: Tensor, tiles: Tiles, kernels: MoeKernels, activation: Activation | RowwiseFunction
+        self,
+        x: Tensor,
+        tiles: Tiles,
+        kernels: MoeKernels,
+        activation: Activation | RowwiseFunction,
+        shared: Sequence[Weight | None] = (None, None),
     ) -> Tensor:
-        """Each pair's output."""
+        """Each pair's output, and then each token's of a `shared` expert."""
         up, [down] = self.up_proj, self.down_proj.stacks
         if isinstance(activation, Activation) and len(up.stacks) == 1:
-            rows = kernels.up(x, up.stacks[0], tiles, up.bias, activation)
+            rows = kernels.up(x, up.stacks[0], tiles, up.bias, activation, shared[0])
         else:  # Gate and up are stored differently, or the activation is a model's own.
             experts = tiles.topk_ids.flatten()
             rows = concatenate([kernels.up(x, stack, tiles) for stack in up.stacks], dim=1)
@@ -165,7 +181,7 @@ class Experts(WeightedModule):
                 rows = reference.activate(rows, activation)
             else:
                 rows = activation(rows, experts)
-        return kernels.down(rows, down, tiles, self.down_proj.bias)
+        return kernels.down(rows, down, tiles, self.down_proj.bias, shared[1])
 
 
 def expert_reads(model: nn.Module) -> ExpertReads:
@@ -227,11 +243,23 @@ class FusedMoE(nn.Module):
             shared = self._shared_output(x, ctx, gate)
             return out if shared is None else out + shared
 
-        weight = gate.plain_weight if gate else None
-        shared = self._shared_output(x, ctx, gate if weight is None else None)
         tiles, topk_weights = self.router.tiles(routed_by, ctx, kernels, experts.grouped_reads)
-        rows = experts.grouped(x, tiles, kernels, self._activation)
+        weight, matrices = gate.plain_weight if gate else None, self._plain_shared_matrices()
+        if (weight is not None or not gate) and experts.can_fold(x, matrices, tiles, kernels):
+            both = experts.grouped(x, tiles, kernels, self._activation, matrices)
+            rows, shared = both.split([topk_weights.numel(), len(x)])
+        else:
+            rows = experts.grouped(x, tiles, kernels, self._activation)
+            shared = self._shared_output(x, ctx, gate if weight is None else None)
         return kernels.combine(rows, topk_weights, shared, None if weight is None else (x, weight))
+
+    def _plain_shared_matrices(self) -> list[Weight]:
+        """Empty unless the shared expert computes just what a routed one does."""
+        if (shared := self.shared_expert) is None or self._activation.kind != "silu":
+            return []
+        linears = (shared.gate_up_proj, shared.down_proj)
+        is_plain = all(each.lora is None and each.bias is None for each in linears)
+        return [matrix for each in linears for matrix in each.matrices] if is_plain else []
 
     def _shared_output(self, x: Tensor, ctx: ForwardContext, gate: Linear | None) -> Tensor | None:
         if (shared := self.shared_expert) is None:

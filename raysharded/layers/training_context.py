@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -33,6 +33,9 @@ class TrainingContext(ForwardContext):
     that only read the embedding."""
     recomputing: bool = False
     """Whether one layer runs again for its backward pass, so that nothing reads its output."""
+
+    def needing_outputs(self) -> Self:
+        return replace(self, recomputing=False)
 
     def select(self, rows: Tensor | slice) -> Self:
         selected = super().select(rows)

@@ -26,6 +26,8 @@ class TensorSpec:
     optional: bool = False
     is_table: bool = False
     """Whether a token reads only a few of its rows."""
+    on_host: bool = False
+    """Whether it stays in the host's memory when the stage runs on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ WeightSpec = TensorSpec | LinearSpec
 
 
 class WeightLoader(Protocol):
-    """Everything that it returns is on `device`."""
+    """Everything that it returns is on `device`, unless its spec says `on_host`."""
 
     device: torch.device
     dtype: torch.dtype

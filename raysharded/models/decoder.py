@@ -13,8 +13,8 @@ from raysharded.layers.attention import Attention, QKNorm
 from raysharded.layers.caches import CacheSpec
 from raysharded.layers.context import ForwardContext
 from raysharded.layers.embedding import Embedding
+from raysharded.layers.indexer import Indexer
 from raysharded.layers.linear import Linear
-from raysharded.layers.norm import RMSNorm
 from raysharded.layers.recurrent import RecurrentLayer
 from raysharded.layers.rotary import Rotary, RotarySpec
 from raysharded.layers.weights import LinearSpec, WeightLoader, WeightSpec, load_weights, weights_of
@@ -58,7 +58,7 @@ class Decoder(StageModel):
         config: Any,
         embedding: str,
         make_layer: Callable[[int], nn.Module],
-        norm: RMSNorm,
+        norm: nn.Module,
         rotary: RotarySpec | None = None,
     ) -> None:
         """`config` may be a multimodal model's. By default, `rotary` covers the whole head."""
@@ -98,7 +98,9 @@ class Decoder(StageModel):
 
     def caches(self) -> Iterator[tuple[int, CacheSpec]]:
         for index, layer in self.layers.items():
-            stateful = (m for m in layer.modules() if isinstance(m, Attention | RecurrentLayer))
+            stateful = (
+                m for m in layer.modules() if isinstance(m, Attention | Indexer | RecurrentLayer)
+            )
             yield from ((int(index), module.spec) for module in stateful)
 
     def unused_tensors(self) -> Set[str]:
@@ -132,7 +134,7 @@ class Decoder(StageModel):
         if layers.start == 0:
             self.embed_tokens.load(loader)
         if layers.stop == self.info.num_layers:
-            self.norm.load(loader)
+            load_weights(self.norm, loader)
             self.lm_head.load(loader)
         else:
             del self.lm_head

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from raysharded.layers.attention import Attention
 from raysharded.layers.caches import CacheSpec, Recurrent
 from raysharded.layers.context import ForwardContext
+from raysharded.layers.indexer import Indexer
 from raysharded.layers.linear import Lora, linears_of
 from raysharded.layers.moe import ExpertLinear
+from raysharded.layers.ngram_embedding import NgramEmbedding
 from raysharded.layers.recurrent import RecurrentLayer
 from raysharded.layers.rotary import RotarySpec
 from raysharded.layers.weights import WeightLoader, WeightSpec
@@ -134,6 +136,12 @@ class StageModel(nn.Module, ABC):
         """Whether each request has a cache that only the model reads, and a call of its own."""
         has_state = any(isinstance(cache, Recurrent) for _, cache in self.caches())
         return has_state and not self.recurrent_layers()
+
+    def indexers(self) -> list[Indexer]:
+        return [module for module in self.modules() if isinstance(module, Indexer)]
+
+    def ngram_embeddings(self) -> list[NgramEmbedding]:
+        return [module for module in self.modules() if isinstance(module, NgramEmbedding)]
 
     def recurrent_layers(self) -> list[RecurrentLayer]:
         return [module for module in self.modules() if isinstance(module, RecurrentLayer)]

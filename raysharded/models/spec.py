@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
-from raysharded.kernels.gated_delta import MAX_DRAFT_TOKENS
+from raysharded.kernels.recurrent import MAX_DRAFT_TOKENS
 from raysharded.layers.caches import CacheSpec, Paged, Recurrent
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
 from raysharded.models.interface import ModelInfo, Outside, Place, Scratch, StageModel, holds
@@ -98,6 +98,11 @@ class ModelSpec(ModelInfo):
     def window(self) -> int | None:
         """Layers with a window share one pool, which keeps what the widest of them sees."""
         return max((cache.window for cache in self.paged_caches if cache.window), default=None)
+
+    @cached_property
+    def lookbehind(self) -> int:
+        """How many of the tokens before a step's own the model reads by their ids."""
+        return max((each.lookbehind for each in self.model.ngram_embeddings()), default=0)
 
     @property
     def max_draft_tokens(self) -> int | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from raysharded.kernels.interface import BLOCK_TOKENS, PreRope, blocks_for
-from raysharded.layers.caches import CacheSpec, Paged, window_blocks
+from raysharded.layers.caches import CacheSpec, Paged, PooledKeys, window_blocks
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.footprint import PerLayer
 from raysharded.stage.limits import Pools
@@ -34,6 +34,9 @@ class PoolCosts(NamedTuple):
 class CacheMemory:
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, kv_int8: bool) -> None:
         def costs(cache: CacheSpec) -> PoolCosts:
+            if isinstance(cache, PooledKeys):
+                groups = BLOCK_TOKENS // cache.group_size
+                return PoolCosts(groups * cache.head_dim * dtype.itemsize, 0, 0)
             if not isinstance(cache, Paged):
                 per_token = cache.per_token + cache.kv_per_token * dtype.itemsize
                 return PoolCosts(BLOCK_TOKENS * per_token, 0, cache.per_request)

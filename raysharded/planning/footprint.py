@@ -55,6 +55,10 @@ class Footprint:
         [head] = (linear for linear in self.linears if spec.lm_head in linear.names)
         self._head_bytes = head.outputs * head.inputs * self._size
         self._stored = PerLayer.of_weights(spec, self._bytes)
+        self.on_host = PerLayer.of_weights(
+            spec, lambda x: self._bytes(x) * (isinstance(x, TensorSpec) and x.on_host)
+        )
+        """What a stage on a GPU leaves in the host's memory."""
         self.read_per_step = PerLayer.of_linears(spec, lambda x: self._bytes(x) * routed_share(x))
         """Weights that one token's decode step reads."""
         self.one_expert = PerLayer.of_linears(

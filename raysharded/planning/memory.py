@@ -54,6 +54,13 @@ class MemoryModel:
     def pool_costs(self) -> CacheMemory:
         return CacheMemory(self.footprint.spec, self.footprint.dtype, self.kv_int8)
 
+    def on_host(self, layers: range) -> int:
+        """Weights outside the device's budget."""
+        return self.footprint.on_host(layers) * (self.device_kind == "cuda")
+
+    def weights(self, layers: range) -> int:
+        return self.footprint.weights(layers) - self.on_host(layers)
+
     def adapters(self, layers: range) -> int:
         ranks = self.plan_budget.spare_adapters * self.plan_budget.spare_rank
         given = sum(adapter(layers) for adapter in self.given_adapters)
@@ -76,7 +83,7 @@ class MemoryModel:
 
     def without_kv(self, layers: range, context: int) -> int:
         return (
-            self.footprint.weights(layers)
+            self.weights(layers)
             + self.adapters(layers)
             + self.workspace(layers, context)
             + self.runtime(layers)

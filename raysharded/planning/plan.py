@@ -56,6 +56,8 @@ class StagePlan:
     step_read_bytes: int
     busy_step_seconds: float
     """Of the step that the split balances; see `busy_batch`."""
+    host_bytes: int
+    """Weights of a GPU stage that stay in its host's memory."""
     training_bytes: int = 0
 
     @property
@@ -257,9 +259,11 @@ class Planner:
             step_tokens=plan_budget.step_tokens,
             step_sequences=plan_budget.step_sequences,
             window=spec.window,
+            lookbehind=spec.lookbehind,
             shares_prefixes=not spec.has_growing_state,
         )
         stages = [self.stage(stage, layers, limits) for stage, layers in enumerate(split)]
+        check_host_memory(stages)
         economies = flags_for(plan_budget, defaults)
         return Plan(stages, limits, self._footprint, plan_budget.spare_adapters, economies)
 
@@ -384,7 +388,8 @@ class Planner:
             ),
             self._devices[stage],
             budget_bytes=self._budgets[stage],
-            weight_bytes=footprint.weights(layers),
+            weight_bytes=memory.weights(layers),
+            host_bytes=memory.on_host(layers),
             pool_costs=memory.pool_costs(layers),
             kv_bytes=memory.pool_costs(layers).of(limits.pools),
             adapter_bytes=memory.adapters(layers),
@@ -433,6 +438,18 @@ class Planner:
             f"it is {format_bytes(short)} short. {shorter}Budgets that would fit: --gpu-memory "
             f"{enough}."
         )
+
+
+def check_host_memory(stages: list[StagePlan]) -> None:
+    needs: Counter[str] = Counter()
+    for stage in stages:
+        if host := stage.device.host:
+            needs[host.name] += stage.host_bytes
+            if stage.host_bytes and needs[host.name] > host.available_bytes:
+                raise InputError(
+                    f"The model keeps {format_bytes(needs[host.name])} of lookup tables in host "
+                    f"memory, and {host.name} has {format_bytes(host.available_bytes)} available."
+                )
 
 
 def stage_budgets(options: LoadOptions, devices: list[DeviceInfo]) -> list[int]:

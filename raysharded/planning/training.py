@@ -25,6 +25,7 @@ from raysharded.planning.plan import (
     Planner,
     allowed_cuts,
     check_against_model,
+    check_host_memory,
     choose_dtype,
     describe_budgets,
     stage_budgets,
@@ -191,6 +192,7 @@ def plan_training(
         if ranges := split(planner, tokens):
             limits = Limits(needs.longest, Pools(), 1, 1)
             stages = [planner.stage(stage, layers, limits) for stage, layers in enumerate(ranges)]
+            check_host_memory(stages)
             return make_room(Plan(stages, limits, footprint, 0, []), needs)
 
     def excess(stage: int, layers: range) -> int:

@@ -77,7 +77,12 @@ class DecodeGraphs:
         # Largest first, so that the others fit in the memory that it leaves in the pool.
         for size in reversed(self._sizes):
             ctx = self._layouts[size].view(
-                self._indices, kernels, decodes=size, longest_query=1, adapted=adapted
+                self._indices,
+                kernels,
+                decodes=size,
+                longest_query=1,
+                longest_context=limits.context,
+                adapted=adapted,
             )
             graph = self._graphs[size] = torch.cuda.CUDAGraph()
             with torch.cuda.stream(stream):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import shutil
+import socket
 import sysconfig
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -21,6 +22,11 @@ from raysharded.kernels.x86 import library
 from raysharded.stage import container
 
 _SMALLEST_CONTEXT_BYTES = 256 * 2**20
+
+
+class Host(NamedTuple):
+    name: str
+    available_bytes: int
 
 
 @dataclass(frozen=True)
@@ -38,15 +44,21 @@ class DeviceInfo:
     capability: tuple[int, int] = (9, 0)
     obstacle: str | None = None
     """Why the fast kernels for this kind of device cannot run on it."""
+    host: Host | None = field(default=None, compare=False)
+    """Of a GPU that exists."""
 
     @property
     def has_bfloat16(self) -> bool:
         return self.kind == "cpu" or self.capability >= (8, 0)
 
 
-def describe_cpu(cores: int, node: str = "") -> DeviceInfo:
+def _available_host_memory() -> int:
     available, allowed = psutil.virtual_memory().available, container.free_memory()
-    available = available if allowed is None else min(available, allowed)
+    return available if allowed is None else min(available, allowed)
+
+
+def describe_cpu(cores: int, node: str = "") -> DeviceInfo:
+    available = _available_host_memory()
     return DeviceInfo("cpu", "CPU", node, available, cores=cores, obstacle=library.obstacle())
 
 
@@ -96,6 +108,7 @@ def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
         bandwidth=bandwidth,
         capability=capability,
         obstacle=_triton_obstacle(capability),
+        host=Host(socket.gethostname(), _available_host_memory()),
     )
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.kernels.gated_delta import StateMetadata
 from raysharded.kernels.interface import BLOCK_TOKENS, AttentionMetadata, Kernels, blocks_for
+from raysharded.kernels.recurrent import StateMetadata
 from raysharded.layers.context import PagedContext
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage.limits import CHEAP_ROWS
@@ -81,7 +81,14 @@ class Layout:
         return buffer
 
     def view(
-        self, buffer: Tensor, kernels: Kernels, *, decodes: int, longest_query: int, adapted: bool
+        self,
+        buffer: Tensor,
+        kernels: Kernels,
+        *,
+        decodes: int,
+        longest_query: int,
+        longest_context: int,
+        adapted: bool,
     ) -> PagedContext:
         end = _PER_TOKEN * self._widths[0]
         by_token = buffer[:end].view(_PER_TOKEN, -1)[:, : self.tokens]
@@ -108,6 +115,7 @@ class Layout:
                 blocks=blocks,
                 decodes=decodes,
                 longest_query=longest_query,
+                longest_context=longest_context,
             )
             for slot_mapping, own_starts in zip(slots, table_starts, strict=True)
         )
@@ -139,6 +147,7 @@ def upload(
         kernels,
         decodes=int((lengths == 1).cumprod().sum()),
         longest_query=int(lengths.max()),
+        longest_context=int(step.spans[:2].sum(0).max()),
         adapted=step.adapters is not None,
     )
 

@@ -6,18 +6,24 @@ import torch
 from torch import Tensor
 
 from raysharded.kernels.interface import BLOCK_TOKENS, Int8Cache, LatentCache, PreRope
-from raysharded.layers.attention import Attention
+from raysharded.models.interface import StageModel
 from raysharded.stage.limits import Pools
 
 
 def bind_kv_caches(
-    layers: list[Attention], pools: Pools, device: torch.device, dtype: torch.dtype, int8: bool
+    model: StageModel, pools: Pools, device: torch.device, dtype: torch.dtype, int8: bool
 ) -> None:
     """Give each layer an empty cache. The old ones go first, since both may not fit."""
+    layers, indexers = model.attention_layers(), model.indexers()
+    for indexer in indexers:
+        vars(indexer).pop("cache", None)
     for layer in layers:
         vars(layer).pop("latent_cache" if layer.spec.latent_dim else "kv_cache", None)
     if device.type == "cuda":
         torch.cuda.empty_cache()
+    for indexer in indexers:
+        groups = pools.full * BLOCK_TOKENS // indexer.spec.group_size
+        indexer.cache = torch.empty(groups, indexer.spec.head_dim, dtype=dtype, device=device)
     angles: dict[bool, Tensor] = {}
     for layer in layers:
         spec, windowed = layer.spec, layer.spec.window is not None

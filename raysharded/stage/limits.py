@@ -35,3 +35,5 @@ class Limits:
     """How many keys the window pool keeps for a request."""
     shares_prefixes: bool = True
     """Whether a request can resume from what another has computed."""
+    lookbehind: int = 0
+    """How many tokens before its own each sequence of a step must come with."""

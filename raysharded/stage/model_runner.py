@@ -64,6 +64,9 @@ class ModelRunner:
         loader = RandomWeights(*where) if files is None else FileWeights(files, *where)
         yield from self.model.load(config.layers, loader)
         forget_whole_files()
+        self._ngram_embeddings = self.model.ngram_embeddings()
+        for embedding in self._ngram_embeddings:
+            embedding.reserve(config.limits.step_tokens)
         self.resize_pool(config.limits.pools)
         if self._device.type == "cuda" and any(config.limits.pools):
             # Compiling, and any lack of memory, should come before traffic. The matmul has a
@@ -77,10 +80,10 @@ class ModelRunner:
         """What the pools held is lost."""
         config, self._graphs, self._pools = self._config, None, None
         self.requests = RequestTable()
-        layers, recurrent = self.model.attention_layers(), self.model.recurrent_layers()
+        recurrent = self.model.recurrent_layers()
         # The old states go first, since both may not fit.
         self._states = StatePool(recurrent, 0, self._device, config.dtype)
-        bind_kv_caches(layers, pools, self._device, config.dtype, config.kv_int8)
+        bind_kv_caches(self.model, pools, self._device, config.dtype, config.kv_int8)
         self._states = StatePool(recurrent, pools.states, self._device, config.dtype)
         self._capture()
         self._pools = pools
@@ -132,6 +135,9 @@ class ModelRunner:
                 torch.cuda.synchronize(self._device)  # Raises if the device has failed.
             return ModelOutput([], {}) if config.is_last else replace(step)
 
+        for embedding in self._ngram_embeddings:
+            token_ids, preceding = torch.tensor(step.token_ids), torch.tensor(step.preceding)
+            embedding.prefetch(token_ids, step.spans[1].tolist(), preceding)
         if self._graphs and self._fits_a_graph(step):
             if self._sampler:
                 self._sampler.prepare(sampling := _by_token(step))
@@ -241,6 +247,7 @@ class ModelRunner:
             blocks=blocks if limits.pools.full else None,
             window_blocks=blocks if limits.pools.window else None,
             rows=list(range(sequences)),
+            preceding=np.zeros((sequences, limits.lookbehind), np.int32),
             sampling=[SamplingMetadata(i, 0, temperature=1.0, top_p=0.5) for i in range(sequences)],
             hidden=np.zeros((tokens, config.input_width * config.dtype.itemsize), np.uint8),
         )

@@ -25,7 +25,10 @@ from raysharded.kernels.interface import (
     ScoreOptions,
     UpProjection,
 )
-from tests.kernels.cases import paged_case, random_update, random_weight
+from raysharded.kernels.moe import Activation, RoutingRule
+from raysharded.kernels.quantized import MXFP4, QuantizedWeight
+from tests.kernels.cases import encoding_for, paged_case, random_update, random_weight
+from tests.kernels.test_gated_delta import Case
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
@@ -108,9 +111,43 @@ def mla():
         kernels.latent_attention(queries, cache, batch, UpProjection(weight, nope, value), 0.1)
 
 
+def moe():
+    moe, reads, shape = kernels.moe, torch.zeros(129, dtype=torch.int64), (1, 1024, 2048)
+    int4 = QuantizedWeight.empty(encoding_for("int4", 128, 2048), shape, cpu)
+    grouped = RoutingRule(128, 8, "sigmoid", num_groups=8, top_groups=4)
+    for tokens, rule in ((1, RoutingRule(128, 8)), (128, grouped), (200, grouped)):
+        x = zeros(tokens, 2048)
+        logits = moe.router_logits(x, zeros(128, 2048), None)
+        tiles, weights = moe.route(logits, rule, torch.zeros(128), None, reads)
+        moe.up(x, zeros(shape), tiles, None, Activation("gelu_tanh"))
+        moe.up(x, int4, tiles, None, Activation("silu"))
+    clamped = Activation("clamped_swiglu", 1.702, 7.0)
+    moe.up(x, QuantizedWeight.empty(MXFP4, shape, cpu), tiles, zeros(1, 1024), clamped)
+    moe.combine(x.repeat(8, 1), weights, x, (x, x[:1]))
+
+
+def gated_delta():
+    case = Case(16, 48, 128, 128, dtype, cpu)
+    case.run(kernels, [(0, 0, case.tokens(1), 0), (1, 0, case.tokens(70), 0)], 1)
+
+
+def qwen4():
+    for spans in ([(9, 1)], [(0, 9)]):
+        batch, cache = paged_case(spans, 1, 1, 2, dtype, cpu)[2], zeros(8, 256)
+        queries, norm = (
+            zeros(len(batch.slot_mapping), 16, 256),
+            Norm(torch.zeros(2, 256), None, 1e-6),
+        )
+        angles = (torch.zeros(2, 128),) * 2
+        kernels.store_index_keys(queries, cache, angles, norm, cache, batch.slot_mapping, 4)
+        kernels.select_groups(queries, cache, batch, 4, 512)
+    x = zeros(3, 8192)
+    kernels.mix_streams(*kernels.inject_and_norm(x, x, x, torch.zeros(4, 2048), 1e-6), 4)
+
+
 JITFunction.run = compile_instead
 cpu, dtype = torch.device("cpu"), torch.bfloat16
 zeros = partial(torch.zeros, dtype=dtype)
 kernels = TritonKernels(cpu, GpuTraits(128, (227 if sys.argv[1] == "90" else 99) * 1024), 2**27)
 for name in sys.argv[2:] or ["llama"]:
-    {each.__name__: each for each in (llama, gemma4, minimax_m2, mla)}[name]()
+    globals()[name]()

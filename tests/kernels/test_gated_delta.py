@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn.functional import conv1d, normalize, pad, rms_norm, silu, softplus
 
-from raysharded.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights, StateMetadata
+from raysharded.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights
+from raysharded.kernels.recurrent import Conv, StateMetadata
 from raysharded.kernels.reference.gated_delta import accept_drafts
 from raysharded.layers.gated_delta import GatedDeltaNet
 from tests.support import DEVICE, relative_error
@@ -30,7 +31,7 @@ class Case:
         conv, norm = torch.randn(4, self.widths[0]), torch.rand(value_size) + 0.5
         rates, biases = -torch.logspace(-3, 1, heads), torch.linspace(0, -3, heads)
         self.weights = DeltaWeights(
-            *(conv.to(*self.like), rates.to(device), biases.to(device), norm.to(*self.like)),
+            *(Conv(conv.to(*self.like)), rates.to(device), biases.to(device), norm.to(*self.like)),
             *(1e-6, key_heads, silu),
         )
         self.stacks = [
@@ -57,7 +58,9 @@ class Case:
 
     def expected(self, tokens):
         qkv, gate, beta, time_step = tokens.double().cpu().split(self.widths, 1)
-        conv, rates, biases, norm = (each.double().cpu() for each in self.weights[:4])
+        conv, rates, biases, norm = (
+            each.double().cpu() for each in (self.weights.conv.weight, *self.weights[1:4])
+        )
         state, outputs = torch.zeros(self.stacks[1].shape[2:]).double(), []
         heads, key_size, value_size = state.shape
         qkv = silu(conv1d(pad(qkv.T, (3, 0)), conv.T[:, None], groups=qkv.shape[1])).T

@@ -417,3 +417,15 @@ def test_packed_attention(setup, window, kind, heads, kv_heads, size, monkeypatc
     [actual] = torch.autograd.grad(out, qkv, upstream)
     assert relative_error(out, plain(qkv.double())) < TOLERANCE[dtype]
     assert relative_error(actual, gradient_of(plain, qkv.detach(), upstream)) < TOLERANCE[dtype]
+
+
+def test_residual_streams(setup):
+    kernels, dtype = setup
+    streams, update, gates = (torch.randn(2, n).to(DEVICE, dtype) for n in (3 * 40, 40, 3))
+    gains = torch.rand(3, 40).to(DEVICE)
+    total = streams.view(2, 3, 40) + 2 * (gates.double()[..., None] / 3).sigmoid() * update[:, None]
+    normed = total * total.square().mean(-1, keepdim=True).rsqrt() * gains
+    ours = kernels.inject_and_norm(streams, update, gates, gains, 1e-6)
+    assert max(map(relative_error, ours, (normed.flatten(1), total.flatten(1)))) < TOLERANCE[dtype]
+    mixed = (normed * total.sigmoid()).mean(1)
+    assert relative_error(kernels.mix_streams(*ours, 3), mixed) < 2 * TOLERANCE[dtype]

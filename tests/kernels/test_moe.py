@@ -149,6 +149,8 @@ def test_router_logits(setup, tokens):
             for kind in (("int4", 64, SILU), ("mxfp4", 32, CLAMPED))
             for tokens in (1, 8, 64, 700)
         ),
+        on_gpu("int4", 128, GELU, 30, 16, 1024, 192),
+        on_gpu("int4", 128, SILU, 2048, 16, 2048, 768),
         on_gpu("nf4", 0, GELU, 5, 16, 1024, 256),
         on_gpu("4bit+order", 128, None, 30, 16, 1024, 256),
         on_gpu("dense", 0, SILU, 700, 16, 1024, 256),
@@ -206,34 +208,57 @@ def test_one_mxfp4_expert_and_its_backward_pass(setup, rows):
     assert relative_error(back, gradient.float() @ matrix) < TOLERANCE[dtype]
 
 
-@grouped
-@pytest.mark.parametrize("method", ["none", "int4"])
-def test_the_grouped_kernels_agree_with_experts_that_run_one_by_one(setup, method):
-    """With a gated shared expert, and with gate and up held apart."""
-    kernels, dtype = setup
+def random_block(method, group, hidden, width, dtype, dense=()):
     rule = RoutingRule(4, 2, "sigmoid", scale=2.0)
     block = FusedMoE(
         "mlp",
-        Router("mlp.gate", 64, rule, bias=True, correction_bias="mlp.gate.bias"),
-        32,
-        shared_expert=GatedMLP("mlp.shared", 64, 32),
+        Router("mlp.gate", hidden, rule, bias=True, correction_bias="mlp.gate.bias"),
+        width,
+        shared_expert=GatedMLP("mlp.shared", hidden, width),
         shared_expert_gate="mlp.shared_gate",
     )
     spec = SimpleNamespace(
         tied=False,
         embedding="",
+        tensors=list,
         linears=lambda: [x for x in weights_of(block) if isinstance(x, LinearSpec)],
     )
-    storage = Storage.quantized(spec, Quantization(method, 32))
-    storage.formats["mlp.experts.{}.up_proj"] = DENSE
+    storage = Storage.quantized(spec, Quantization(method, group))
+    storage.formats.update(dict.fromkeys(dense, DENSE))
     load_weights(block, RandomWeights(spec, storage, DEVICE, dtype))
+    return block
+
+
+def context(tokens, kernels):
+    spans = np.array([[0], [tokens], [tokens]], np.int32)
+    return upload(SchedulerOutput(np.zeros(tokens, np.int32), spans), None, kernels, DEVICE)
+
+
+@grouped
+@pytest.mark.parametrize("method", ["none", "int4"])
+def test_the_grouped_kernels_agree_with_experts_that_run_one_by_one(setup, method):
+    """With a gated shared expert, and with gate and up held apart."""
+    kernels, dtype = setup
+    block = random_block(method, 32, 64, 32, dtype, ["mlp.experts.{}.up_proj"])
     assert len(block.experts.up_proj.stacks) == (2 if method == "int4" else 1)
 
     x, routed_by = torch.randn(2, 3, 64).to(DEVICE, dtype)
-    step = SchedulerOutput(np.zeros(3, np.int32), np.array([[0], [3], [3]], np.int32))
-    looped = block(x, upload(step, None, TorchKernels(), DEVICE), routed_by)
+    looped = block(x, context(3, TorchKernels()), routed_by)
     once = expert_reads(block)
-    out = block(x, upload(step, None, kernels, DEVICE), routed_by)
-    assert relative_error(out, looped) < 2 * TOLERANCE[dtype]
+    assert relative_error(block(x, context(3, kernels), routed_by), looped) < 2 * TOLERANCE[dtype]
     assert block.experts.grouped_reads[-1] == 1
     assert expert_reads(block) == (2, 2 * once.experts)
+
+
+@pytest.mark.gpu
+@grouped
+@pytest.mark.parametrize("tokens", [1, 8, 27])
+def test_a_shared_expert_runs_in_the_routed_experts_launches(setup, tokens):
+    kernels, dtype = setup
+    block, x = (
+        random_block("int4", 128, 1024, 320, dtype),
+        torch.randn(tokens, 1024).cuda().to(dtype),
+    )
+    looped = block(x, context(tokens, TorchKernels()))
+    block.shared_expert.gate_up_proj.forward = None
+    assert relative_error(block(x, context(tokens, kernels)), looped) < 2 * TOLERANCE[dtype]

@@ -7,6 +7,8 @@ import torch
 
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.kernels.interface import GpuTraits
+from raysharded.kernels.moe import Activation
+from raysharded.kernels.quantized import MXFP4
 from raysharded.kernels.x86 import library
 from tests.kernels.cases import random_weight
 from tests.support import DEVICE, relative_error, run_command
@@ -29,10 +31,14 @@ def compile_for(root, architecture, *steps):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("architecture", "kib"), [(86, 99), (89, 99), (90, 227)])
-def test_large_heads_and_latents_fit_in_shared_memory(architecture, kib, pytestconfig):
+def test_the_newer_families_kernels_fit_in_shared_memory(architecture, kib, pytestconfig):
     """It needs no GPU, but takes too long for every run."""
-    used = compile_for(pytestconfig.rootpath, architecture, "gemma4", "minimax_m2", "mla")
-    assert {"_attend", "_attend_absorbed", "_attend_expanded"} < {name for name, _ in used}
+    steps = ("gemma4", "minimax_m2", "mla", "moe", "gated_delta", "qwen4")
+    used = compile_for(pytestconfig.rootpath, architecture, *steps)
+    assert {name for name, _ in used} > {
+        *("_attend", "_attend_absorbed", "_attend_expanded", "_grouped_matmul"),
+        *("_delta_steps", "_solve_chunks", "_score_groups"),
+    }
     assert [entry for entry in used if int(entry[1]) > kib * 1024] == []
 
 
@@ -55,13 +61,14 @@ def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("capability", [(8, 6), (8, 9)])
-@pytest.mark.parametrize("method", ["int4", "nf4"])
-def test_the_cuda_matmul_compiles_for_consumer_gpus(capability, method):
-    from raysharded.kernels.cuda import gemv
+def test_the_cuda_matmuls_compile_for_consumer_gpus(capability):
+    from raysharded.kernels.cuda import gemv, gemv_experts
 
-    encoding = Quantization(method, 128).encoding_for(4096)
-    binary = gemv.binary_for(gemv.Tiling(2, 4, 16, 1), encoding, torch.float16, capability)
-    assert binary.startswith(b"\x7fELF")
+    int4, nf4 = (Quantization(method, 128).encoding_for(4096) for method in ("int4", "nf4"))
+    tiling, silu = gemv.Tiling(2, 4, 16, 1), Activation("silu")
+    variants = [gemv.Variant("gemv", tiling, each, torch.float16) for each in (int4, nf4)]
+    variants += [gemv_experts.variant(tiling, x, torch.bfloat16, silu, True) for x in (int4, MXFP4)]
+    assert all(each.binary(capability).startswith(b"\x7fELF") for each in variants)
 
 
 @pytest.mark.gpu

@@ -68,7 +68,11 @@ def assert_matches_published(name):
     with load_in_process(MODERN / name, stages=2, step_tokens=32, max_context=128) as model:
         assert (model.logits(prompt) - expected["logits"][0]).abs().max() < TOLERANCE
         assert model.generate([prompt], greedy(16))[0].token_ids == expected["greedy"].tolist()
-        return model._runtime.checkpoint
+    if support.DEVICE.type == "cuda":
+        with load_in_process(MODERN / name, dtype="float16", max_context=128) as fast:
+            errors = (fast.logits(prompt) - expected["logits"][0]).abs().amax(-1)
+            assert errors.median() < 0.05  # A near tie in a router may go either way.
+    return model._runtime.checkpoint
 
 
 def quantize_like(oracle, spec):
@@ -162,9 +166,10 @@ class Conformance:
         [planned] = make_plan(spec, storage, options, cpus).stages
         stage = ModelRunner(planned.config, cpu)
         _, held, _ = traced(lambda: list(stage.load(launcher.checkpoint.files)))
-        assert abs(held - planned.weight_bytes - planned.kv_bytes) < 2**13
+        assert abs(buffers := held - planned.weight_bytes - planned.kv_bytes) < 2**14
         steps = [step_of(s, planned.config) for s in ([(0, 100)], [(100, 1), (0, 99)])]
-        assert traced(lambda: [stage.run(s).tokens for s in steps])[2] <= planned.workspace_bytes
+        peak = traced(lambda: [stage.run(s).tokens for s in steps])[2]
+        assert buffers + peak <= planned.workspace_bytes
 
         targets, tokens = choose_targets(spec, TrainOptions()), np.arange(200, dtype=np.int32)
         needs = Needs(targets, False, 200, 200)

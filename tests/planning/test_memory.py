@@ -41,6 +41,7 @@ def step_of(spans, config):
     step = SchedulerOutput(np.zeros(tokens, np.int32), spans, sampling=sampling)
     step.blocks = blocks if config.limits.pools.full else None
     step.window_blocks = blocks if config.limits.pools.window else None
+    step.preceding = np.zeros((spans.shape[1], config.limits.lookbehind), np.int32)
     step.rows = list(range(spans.shape[1]))
     step.hidden = np.zeros((tokens, config.input_width), np.float32).view(np.uint8)
     return step

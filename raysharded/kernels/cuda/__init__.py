@@ -6,11 +6,23 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.cuda import elementwise, gated_delta, gemv, low_rank, mla, norms, training
+from raysharded.kernels.cuda import (
+    causal_conv,
+    elementwise,
+    gated_delta,
+    gemv,
+    hyper_connection,
+    indexer,
+    low_rank,
+    mla,
+    norms,
+    training,
+)
 from raysharded.kernels.cuda.attention import paged_attention
 from raysharded.kernels.cuda.dequantize import dequantized_linear, dequantized_linear_backward
 from raysharded.kernels.cuda.matmul import FusedMatmul
 from raysharded.kernels.cuda.moe import TritonMoe
+from raysharded.kernels.cuda.narrow_matmul import is_narrow, narrow_linear
 from raysharded.kernels.interface import (
     FUSED_ROWS,
     PLAIN_SCORES,
@@ -39,6 +51,11 @@ class TritonKernels:
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)
     gated_gelu_backward = staticmethod(training.gated_gelu_backward)
+    causal_conv = staticmethod(causal_conv.causal_conv)
+    store_index_keys = staticmethod(indexer.store_index_keys)
+    select_groups = staticmethod(indexer.select_groups)
+    inject_and_norm = staticmethod(hyper_connection.inject_and_norm)
+    mix_streams = staticmethod(hyper_connection.mix_streams)
     gated_delta = staticmethod(gated_delta.gated_delta)
     rotate = staticmethod(training.rotate)
     packed_attention = staticmethod(training.packed_attention)
@@ -59,6 +76,8 @@ class TritonKernels:
         return dequantized_linear(x, weight, self._slab_bytes)
 
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        if is_narrow(x, weight):
+            return narrow_linear(x, weight, None, x.dtype)
         return torch.nn.functional.linear(x, weight)
 
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:

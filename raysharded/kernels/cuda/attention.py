@@ -10,7 +10,6 @@ from torch import Tensor
 
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
 from raysharded.kernels.interface import (
-    BLOCK_TOKENS,
     AttentionMetadata,
     Cache,
     GpuTraits,
@@ -18,7 +17,7 @@ from raysharded.kernels.interface import (
     unpack_cache,
 )
 
-_MAX_SPLITS = 32
+_MAX_SPLITS, _MERGE_COLUMNS = 32, 32
 # Scores are in base 2, for exp2.
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -192,9 +191,9 @@ def _merge(
 def merge_splits(parts: Tensor, log_totals: Tensor, out: Tensor, most_splits: int) -> None:
     """`parts` is [rows, splits, size]: each row's attention over a part of its context."""
     rows, splits, size = parts.shape
-    block = min(max(16, triton.next_power_of_2(size)), 128)
+    block_splits, block = (4, 128) if splits <= 4 else (most_splits, _MERGE_COLUMNS)
     _merge[(rows, triton.cdiv(size, block))](
-        parts, log_totals, out, splits, size, most_splits, block, launch_pdl=OVERLAP
+        parts, log_totals, out, splits, size, block_splits, block, num_warps=1, launch_pdl=OVERLAP
     )
 
 
@@ -222,7 +221,7 @@ def paged_attention(
             *(into, logs),
             *(batch.query_starts, batch.context_lengths, batch.table_starts, batch.blocks),
             *(first, pool_slots, grid[1] // kv_heads, scale),
-            *(queries.stride(0), kv_heads, group, size, BLOCK_TOKENS, window, options.softcap),
+            *(queries.stride(0), kv_heads, group, size, batch.page_tokens, window, options.softcap),
             *(tiling.rows, tiling.keys, block_size, max(16, block_size // 2)),
             num_warps=tiling.warps,
             num_stages=tiling.stages,

@@ -13,11 +13,11 @@ from raysharded.kernels.gated_delta import (
     DeltaInputs,
     DeltaState,
     DeltaWeights,
-    StateMetadata,
 )
+from raysharded.kernels.recurrent import StateMetadata
 
 _L2_EPSILON = tl.constexpr(L2_EPSILON)
-_SCAN_VALUES, _NORM_ROWS = 32, 16
+_STEP_VALUES, _STEP_WARPS, _SCAN_VALUES, _NORM_ROWS = 32, 2, 32, 4
 
 
 @triton.jit
@@ -36,28 +36,12 @@ def _unit_length(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _norm_and_gate(
-    x: tl.tensor,
-    gate: tl.tensor,
-    gain: tl.tensor,
-    eps: float,
-    SIZE: tl.constexpr,
-    SILU: tl.constexpr,
-) -> tl.tensor:
-    x, gate = x.to(tl.float32), gate.to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, len(x.shape) - 1, keep_dims=True) / SIZE + eps)
-    return x * gain.to(tl.float32) * tl.sigmoid(gate) * (gate if SILU else 1.0)
-
-
-@triton.jit
 def _delta_steps(
     qkv: tl.tensor,
-    gates: tl.tensor,
     betas: tl.tensor,
     time_steps: tl.tensor,
     rates: tl.tensor,
     biases: tl.tensor,
-    gains: tl.tensor,
     matrices: tl.tensor,
     draft_keys: tl.tensor,
     draft_deltas: tl.tensor,
@@ -67,8 +51,6 @@ def _delta_steps(
     rows: tl.tensor,
     first_positions: tl.tensor,
     num_drafts: tl.tensor,
-    eps: float,
-    GATE_STRIDE: tl.constexpr,
     BETA_STRIDE: tl.constexpr,
     MATRIX_STRIDE: tl.constexpr,
     ROW_DRAFTS: tl.constexpr,
@@ -76,27 +58,27 @@ def _delta_steps(
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    SILU: tl.constexpr,
+    BLOCK_VALUES: tl.constexpr,
 ) -> None:
-    """A program holds one head's whole state in registers, so it can norm the output too."""
-    head, sequence = tl.program_id(0), tl.program_id(1)
+    """A program holds some columns of one head's state in registers."""
+    head, sequence = tl.program_id(1), tl.program_id(2)
     key_head = head // (HEADS // KEY_HEADS)
-    i, j = tl.arange(0, KEY_SIZE), tl.arange(0, VALUE_SIZE)
-    rate, bias, gain = tl.load(rates + head), tl.load(biases + head), tl.load(gains + j)
-    await_predecessor()
+    i, j = tl.arange(0, KEY_SIZE), tl.program_id(0) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)
+    rate, bias = tl.load(rates + head), tl.load(biases + head)
     first, stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
-    if first >= stop:
-        return
     row, settled = tl.load(rows + sequence).to(tl.int64), stop - tl.load(num_drafts + sequence)
-    matrix = matrices + row * MATRIX_STRIDE + (head * KEY_SIZE + i[:, None]) * VALUE_SIZE + j
-    state = tl.where(tl.load(first_positions + sequence) > 0, tl.load(matrix), 0.0)
+    matrix = matrices + row * MATRIX_STRIDE + head * KEY_SIZE * VALUE_SIZE
+    at = i[:, None] * VALUE_SIZE + j
+    state = tl.load(matrix + at, tl.load(first_positions + sequence) > 0, 0.0)
+    await_predecessor()
+    if first >= stop and sequence >= first:  # Padding has as many sequences as tokens, or more.
+        tl.store(out + (sequence * HEADS + head) * VALUE_SIZE + j, 0.0)
 
     for token in range(first, stop):
         own = qkv + token * (2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE)
-        q = _unit_length(tl.load(own + key_head * KEY_SIZE + i)) * KEY_SIZE**-0.5
+        q = _unit_length(tl.load(own + key_head * KEY_SIZE + i))
         k = _unit_length(tl.load(own + (KEY_HEADS + key_head) * KEY_SIZE + i))
         v = tl.load(own + 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + j).to(tl.float32)
-        gate = tl.load(gates + token * GATE_STRIDE + head * VALUE_SIZE + j)
         beta = tl.sigmoid(tl.load(betas + token * BETA_STRIDE + head).to(tl.float32))
         log_decay = _log_decay(tl.load(time_steps + token * BETA_STRIDE + head), bias, rate)
 
@@ -104,14 +86,13 @@ def _delta_steps(
         delta = beta * (v - tl.sum(state * k[:, None], 0))
         state += k[:, None] * delta[None, :]
         if token == settled - 1:
-            tl.store(matrix, state)
+            tl.store(matrix + at, state)
         if token >= settled:
             draft = row * ROW_DRAFTS + token - settled
             tl.store(draft_keys + (draft * KEY_HEADS + key_head) * KEY_SIZE + i, k)
             tl.store(draft_deltas + (draft * HEADS + head) * VALUE_SIZE + j, delta)
             tl.store(draft_log_decays + draft * HEADS + head, log_decay)
-        read = _norm_and_gate(tl.sum(state * q[:, None], 0), gate, gain, eps, VALUE_SIZE, SILU)
-        tl.store(out + (token * HEADS + head) * VALUE_SIZE + j, read)
+        tl.store(out + (token * HEADS + head) * VALUE_SIZE + j, tl.sum(state * q[:, None], 0))
 
 
 @triton.jit
@@ -225,12 +206,11 @@ def _scan_chunks(
     tl.store(matrix, state)
 
 
-@triton.jit(do_not_specialize=["first_token"])
+@triton.jit
 def _gated_norm(
     out: tl.tensor,
     gates: tl.tensor,
     gains: tl.tensor,
-    first_token: int,
     eps: float,
     scale: float,
     GATE_STRIDE: tl.constexpr,
@@ -239,12 +219,15 @@ def _gated_norm(
     SILU: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    token, j = (first_token + tl.program_id(0)).to(tl.int64), tl.arange(0, SIZE)[None, :]
+    token, j = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)[None, :]
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     own, live = out + (token * HEADS + head) * SIZE + j, head < HEADS
-    gate = tl.load(gates + token * GATE_STRIDE + head * SIZE + j, live, 0.0)
+    gain = tl.load(gains + j).to(tl.float32)
+    await_predecessor()
+    gate = tl.load(gates + token * GATE_STRIDE + head * SIZE + j, live, 0.0).to(tl.float32)
     x = tl.load(own, live, 0.0).to(tl.float32) * scale
-    tl.store(own, _norm_and_gate(x, gate, tl.load(gains + j), eps, SIZE, SILU), live)
+    x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
+    tl.store(own, x * gain * tl.sigmoid(gate) * (gate if SILU else 1.0), live)
 
 
 def gated_delta(
@@ -257,13 +240,13 @@ def gated_delta(
     sizes, matrix_stride = (heads, key_size, value_size), state.matrix.stride(0)
     gate_stride, beta_stride = inputs.gate.stride(0), inputs.beta.stride(0)
     if stepwise:
-        _delta_steps[(heads, stepwise)](
-            *(qkv, inputs.gate, *decay, weights.norm, *state[1:], out),
+        block = min(_STEP_VALUES, value_size)
+        _delta_steps[(value_size // block, heads, stepwise)](
+            *(qkv, *decay, *state[1:], out),
             *(batch.query_starts, batch.rows, batch.first_positions, batch.num_drafts),
-            *(weights.eps, gate_stride, beta_stride, matrix_stride),
-            *(state.draft_log_decays.stride(0) // heads, weights.num_key_heads, *sizes),
-            weights.gate_is_silu,
-            num_warps=8,
+            *(beta_stride, matrix_stride, state.draft_log_decays.stride(0) // heads),
+            *(weights.num_key_heads, *sizes, block),
+            num_warps=_STEP_WARPS,
             num_stages=1,
             launch_pdl=OVERLAP,
         )
@@ -283,8 +266,10 @@ def gated_delta(
             *(matrix_stride, *sizes, CHUNK, block),
             num_stages=2,
         )
-        _gated_norm[(tokens - stepwise, -(-heads // _NORM_ROWS))](
-            *(out, inputs.gate, weights.norm, stepwise, weights.eps, key_size**-0.5),
-            *(gate_stride, heads, value_size, weights.gate_is_silu, _NORM_ROWS),
-        )
+    _gated_norm[(tokens, -(-heads // _NORM_ROWS))](
+        *(out, inputs.gate, weights.norm, weights.eps, key_size**-0.5),
+        *(gate_stride, heads, value_size, weights.gate_is_silu, _NORM_ROWS),
+        num_warps=1,
+        launch_pdl=OVERLAP,
+    )
     return out

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.cuda import elementwise, moe_routing
+from raysharded.kernels.cuda import elementwise, gemv_experts, moe_routing
 from raysharded.kernels.cuda.moe_matmul import grouped_matmul
+from raysharded.kernels.cuda.narrow_matmul import narrow_linear
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
 from raysharded.kernels.interface import GpuTraits
 from raysharded.kernels.moe import Activation, Stack, Tiles
@@ -49,12 +50,17 @@ def _combine(
 
 
 class TritonMoe:
-    router_logits = staticmethod(moe_routing.router_logits)
     route = staticmethod(moe_routing.route)
     sort = staticmethod(moe_routing.sort)
 
     def __init__(self, device: torch.device, gpu: GpuTraits) -> None:
         self._processors = gpu.processors
+
+    def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return narrow_linear(x, weight, bias, torch.float32)
+
+    def can_fold(self, x: Tensor, stack: Stack, shared: Stack, tiles: Tiles) -> bool:
+        return gemv_experts.can_fold(x, stack, shared, tiles)
 
     def up(
         self,
@@ -63,14 +69,42 @@ class TritonMoe:
         tiles: Tiles,
         bias: Tensor | None = None,
         activation: Activation | None = None,
+        shared: Stack | None = None,
     ) -> Tensor:
+        top_k = tiles.topk_ids.shape[1]
         if not isinstance(stack, Tensor) and stack.order is not None:
             # Each expert has an order of its own, so pairs cannot share their token's row.
-            x = x[:, None].expand(-1, tiles.topk_ids.shape[1], -1).flatten(0, 1)
-        return grouped_matmul(_in_stored_order(x, stack, tiles), stack, tiles, bias, activation)
+            x, top_k = x[:, None].expand(-1, top_k, -1).flatten(0, 1), 1
+        return self._multiply(x, stack, tiles, bias, activation, shared, top_k)
 
-    def down(self, rows: Tensor, stack: Stack, tiles: Tiles, bias: Tensor | None = None) -> Tensor:
-        return grouped_matmul(_in_stored_order(rows, stack, tiles), stack, tiles, bias, None)
+    def down(
+        self,
+        rows: Tensor,
+        stack: Stack,
+        tiles: Tiles,
+        bias: Tensor | None = None,
+        shared: Stack | None = None,
+    ) -> Tensor:
+        return self._multiply(rows, stack, tiles, bias, None, shared, None)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        stack: Stack,
+        tiles: Tiles,
+        bias: Tensor | None,
+        activation: Activation | None,
+        shared: Stack | None,
+        pairs_per_row: int | None,
+    ) -> Tensor:
+        """`pairs_per_row` is None for the second linear."""
+        order = None if isinstance(stack, Tensor) else stack.order
+        operands = (elementwise.reorder(x.contiguous(), order, tiles.topk_ids), stack, tiles, bias)
+        if gemv_experts.takes(x, stack, tiles):
+            return gemv_experts.multiply(
+                *operands, activation, shared, pairs_per_row, self._processors
+            )
+        return grouped_matmul(*operands, activation)
 
     def combine(
         self,
@@ -98,8 +132,3 @@ class TritonMoe:
             launch_pdl=OVERLAP,
         )
         return out
-
-
-def _in_stored_order(x: Tensor, stack: Stack, tiles: Tiles) -> Tensor:
-    order = None if isinstance(stack, Tensor) else stack.order
-    return elementwise.reorder(x.contiguous(), order, tiles.topk_ids)

@@ -115,6 +115,10 @@ def _packed_product(
             scale = load_group(scales, group, loaded_output, OUTPUTS)
             tile = unpack_tile(words, zero, scale, codebook, inputs.dtype, BITS, PTX, OFFSET)
             total = tl.dot(tile, tl.trans(inputs), total)
+            if PTX is not None:
+                # Reading the sum waits for the product. Otherwise Triton lets it run into the next
+                # step on Hopper, which unpacks into the registers that it is still reading.
+                total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
     return total
 
 

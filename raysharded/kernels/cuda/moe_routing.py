@@ -1,4 +1,4 @@
-"""From a router's input to the list of tiles: logits, top-k and the sort by expert.
+"""From a router's logits to the list of tiles: top-k and the sort by expert.
 
 The sort has a program per expert, and no program waits for another. Each counts the pairs of the
 experts before it, which tells it where its own tiles go: see `first_slot`.
@@ -14,7 +14,7 @@ from raysharded.kernels.moe import RoutingRule, Tiles
 
 _SIZE_CLASSES = (1, 8, 16, 32, 64, 128, 2048)
 # Up to this many scores, each expert's program finds every token's top-k, and a launch is saved.
-_MOST_REPEATED_SCORES = 2048
+_MOST_REPEATED_SCORES = 256
 _TAKEN = tl.constexpr(-(2**31))
 _DROPPED = tl.constexpr(-(2**31) + 1)
 
@@ -34,67 +34,6 @@ def tile_height(tokens: int, top_k: int, num_experts: int) -> int:
 def first_slot(pairs_before: int, expert: int, height: int) -> int:
     """Each term grows by at least an expert's tiles from it to the next, so none overlap."""
     return min(pairs_before, pairs_before // height + expert)
-
-
-@triton.jit
-def _logits_by_element(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    logits: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    expert, token, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    own = tl.load(weight + expert * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    offset = 0.0 if bias is None else tl.load(bias + expert).to(tl.float32)
-    await_predecessor()
-    inputs = tl.load(x + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(logits + token * tl.num_programs(0) + expert, tl.sum(own * inputs) + offset)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _logits_by_tile(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    logits: tl.tensor,
-    tokens: int,
-    EXPERTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
-) -> None:
-    expert = (tl.program_id(0) * BLOCK_EXPERTS + tl.arange(0, BLOCK_EXPERTS))[None, :]
-    token = (tl.program_id(1) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
-    total = tl.zeros((BLOCK_TOKENS, BLOCK_EXPERTS), tl.float32)
-    await_predecessor()
-    for start in range(0, WIDTH, BLOCK_WIDTH):
-        column = start + tl.arange(0, BLOCK_WIDTH)
-        across, down = column[None, :], column[:, None]
-        inputs = tl.load(x + token * WIDTH + across, (token < tokens) & (across < WIDTH), 0.0)
-        own = tl.load(weight + expert * WIDTH + down, (expert < EXPERTS) & (down < WIDTH), 0.0)
-        total = tl.dot(inputs, own, total)
-    if bias is not None:
-        total += tl.load(bias + expert, expert < EXPERTS, 0.0).to(tl.float32)
-    tl.store(logits + token * EXPERTS + expert, total, (token < tokens) & (expert < EXPERTS))
-
-
-def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    x, (experts, width), size = x.contiguous(), weight.shape, size_class(len(x))
-    logits = x.new_empty(len(x), experts, dtype=torch.float32)
-    if size <= 8:
-        block = triton.next_power_of_2(width)
-        _logits_by_element[(experts, len(x))](
-            x, weight, bias, logits, width, block, launch_pdl=OVERLAP
-        )
-    else:
-        tile = (16, 16, 256) if size <= 128 else (64, 32, 64)
-        _logits_by_tile[(-(-experts // tile[1]), -(-len(x) // tile[0]))](
-            x, weight, bias, logits, len(x), experts, width, *tile, num_stages=4, launch_pdl=OVERLAP
-        )
-    return logits
 
 
 @triton.jit

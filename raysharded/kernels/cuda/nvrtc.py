@@ -43,7 +43,7 @@ class Kernel:
         [self._function] = _checked(driver.cuModuleGetFunction(module, name.encode()))
         self._config = config = driver.CUlaunchConfig()
         config.blockDimX = threads
-        config.blockDimY = config.blockDimZ = config.gridDimY = config.gridDimZ = 1
+        config.blockDimY = config.blockDimZ = config.gridDimZ = 1
         if OVERLAP:
             early = driver.CUlaunchAttribute()
             early.id = (
@@ -52,9 +52,10 @@ class Kernel:
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
 
-    def __call__(self, blocks: int, *arguments: int) -> None:
+    def __call__(self, grid: tuple[int, int], *arguments: int) -> None:
         config = self._config
-        config.gridDimX, config.hStream = blocks, torch.cuda.current_stream().cuda_stream
+        config.gridDimX, config.gridDimY = grid
+        config.hStream = torch.cuda.current_stream().cuda_stream
         _checked(self._driver.cuLaunchKernelEx(config, self._function, (arguments, self._types), 0))
 
 

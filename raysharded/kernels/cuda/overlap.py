@@ -1,7 +1,8 @@
 """From compute capability 9.0 on, a kernel may start while the one before it still runs.
 
 That hides the gaps between a decode step's many short kernels. One that is launched with
-`launch_pdl=OVERLAP` must call `await_predecessor` before it touches anything but weights.
+`launch_pdl=OVERLAP` must call `await_predecessor` before it touches anything but weights, the
+step's metadata, or recurrent state, which no earlier kernel of the step's layers writes.
 The Triton matmul is not, because it ran slower that way.
 """
 

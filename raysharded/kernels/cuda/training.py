@@ -132,7 +132,8 @@ def packed_attention(
 ) -> Tensor:
     """PyTorch's own FlashAttention. Its public wrapper for packed examples is still changing."""
     size, longest = queries.shape[2], max(packing.lengths)
-    if not queries.is_cuda or size % 8 or size > 256 or not reference.is_fusable(options):
+    is_plain = reference.is_fusable(options) and packing.masks is None
+    if not queries.is_cuda or size % 8 or size > 256 or not is_plain:
         return reference.packed_attention(queries, keys, values, packing, window, options)
     extent = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     return torch.ops.aten._flash_attention_forward(

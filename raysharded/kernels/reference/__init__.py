@@ -23,7 +23,15 @@ from raysharded.kernels.interface import (
 )
 from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.kernels.reference import gated_delta, mla, norms, training
+from raysharded.kernels.reference import (
+    causal_conv,
+    gated_delta,
+    hyper_connection,
+    indexer,
+    mla,
+    norms,
+    training,
+)
 from raysharded.kernels.reference.attention import PagedAttention, rotate_in_place
 from raysharded.kernels.reference.matmul import quantized_linear, quantized_linear_backward
 
@@ -32,6 +40,11 @@ class TorchKernels:
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)
     gated_gelu_backward = staticmethod(training.gated_gelu_backward)
+    causal_conv = staticmethod(causal_conv.causal_conv)
+    store_index_keys = staticmethod(indexer.store_index_keys)
+    select_groups = staticmethod(indexer.select_groups)
+    inject_and_norm = staticmethod(hyper_connection.inject_and_norm)
+    mix_streams = staticmethod(hyper_connection.mix_streams)
     gated_delta = staticmethod(gated_delta.gated_delta)
     rotate_and_store_latent = staticmethod(mla.rotate_and_store_latent)
     rotate = staticmethod(training.rotate)

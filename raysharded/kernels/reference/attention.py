@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from raysharded.kernels.interface import (
-    BLOCK_TOKENS,
     AttentionMetadata,
     Cache,
     LatentCache,
@@ -141,8 +140,9 @@ class PagedAttention:
         read = torch.minimum(wanted, tile.positions[:, -1:])
         if window:  # The blocks before its window are gone.
             read = torch.maximum(read, tile.positions[:, :1] + 1 - window)
-        slots = self.batch.blocks[tile.table_starts + read // BLOCK_TOKENS] * BLOCK_TOKENS
-        keys, values = _gather(cache, slots + read % BLOCK_TOKENS)
+        page = self.batch.page_tokens
+        slots = self.batch.blocks[tile.table_starts + read // page] * page + read % page
+        keys, values = _gather(cache, slots)
 
         scores = q @ keys.mT
         if softcap:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, rms_norm, silu, softplus
@@ -11,36 +9,33 @@ from torch.nn.functional import pad, rms_norm, silu, softplus
 from raysharded.kernels.gated_delta import (
     CHUNK,
     L2_EPSILON,
-    MAX_DRAFT_TOKENS,
     DeltaInputs,
     DeltaState,
     DeltaWeights,
-    StateMetadata,
 )
+from raysharded.kernels.recurrent import StateMetadata
+from raysharded.kernels.reference import causal_conv
 
 
 def gated_delta(
     inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: StateMetadata
 ) -> Tensor:
-    out, kept = inputs.gate.new_empty(inputs.gate.shape), len(weights.conv) - 1
-    extents = pairwise(batch.query_starts.tolist())
-    others = (each.tolist() for each in (batch.rows, batch.first_positions, batch.num_drafts))
-    for (first, stop), row, position, drafts in zip(extents, *others, strict=True):
-        history, matrix = state.history[row], state.matrix[row]
-        if position == 0 and first < stop:
+    out = inputs.gate.new_empty(inputs.gate.shape)
+    for tokens, row, position, drafts in batch.sequences():
+        history, matrix, settled = state.history[row], state.matrix[row], tokens.stop - drafts
+        if position == 0:
             history.zero_()
             matrix.zero_()
         # A chunk at a time, so that the temporary tensors stay small.
-        for start in range(first, stop - drafts, CHUNK):
-            tokens = slice(start, min(start + CHUNK, stop - drafts))
-            own = DeltaInputs(*(each[tokens] for each in inputs))
-            out[tokens], updated, _ = advance(own, weights, history[:kept], matrix)
-            history[:kept] = torch.cat((history[:kept], own.qkv))[len(own.qkv) :]
+        for start in range(tokens.start, settled, CHUNK):
+            chunk = slice(start, min(start + CHUNK, settled))
+            out[chunk], updated, _ = advance(inputs.select(chunk), weights, history, matrix)
+            causal_conv.remember(inputs.qkv[chunk], weights.conv, history, drafts=0)
             matrix.copy_(updated)
         if drafts:
-            own = DeltaInputs(*(each[stop - drafts : stop] for each in inputs))
-            out[stop - drafts : stop], _, updates = advance(own, weights, history[:kept], matrix)
-            history[kept : kept + drafts] = own.qkv
+            chunk = slice(settled, tokens.stop)
+            out[chunk], _, updates = advance(inputs.select(chunk), weights, history, matrix)
+            causal_conv.remember(inputs.qkv[chunk], weights.conv, history, drafts)
             for target, update in zip(state[2:], updates, strict=True):
                 target[row, :drafts] = update
     return out
@@ -52,25 +47,16 @@ def advance(
     """Some tokens of one sequence. Gives their output, the state after them, and each token's
     key, delta and log of the decay."""
     tokens, (heads, key_size, value_size) = len(inputs.qkv), matrix.shape
-    window = torch.cat((history, inputs.qkv)).float()
-    mixed = window[:tokens] * weights.conv[0]
-    for tap in range(1, len(weights.conv)):
-        mixed = mixed.addcmul(window[tap : tap + tokens], weights.conv[tap])
-    qk, values = silu(mixed).split([2 * weights.num_key_heads * key_size, heads * value_size], 1)
+    mixed = causal_conv.convolve(inputs.qkv, weights.conv, history)
+    qk, values = mixed.split([2 * weights.num_key_heads * key_size, heads * value_size], 1)
     qk = qk.view(tokens, 2, -1, key_size)
     qk = qk * (qk.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt()
     queries, keys = qk.repeat_interleave(heads // weights.num_key_heads, 2).unbind(1)
     log_decays = weights.decay_rates * softplus(inputs.time_step.float() + weights.time_step_bias)
     betas = inputs.beta.float().sigmoid()
     solve = _one_token if tokens == 1 else _in_chunks
-    operands = (
-        queries,
-        keys,
-        values.view(tokens, heads, -1),
-        betas[..., None],
-        log_decays[..., None],
-    )
-    out, deltas, matrix = solve(*(x.transpose(0, 1) for x in operands), matrix)
+    q, k, v = (x.transpose(0, 1) for x in (queries, keys, values.view(tokens, heads, -1)))
+    out, deltas, matrix = solve(q, k, v, betas.T[..., None], log_decays.T[..., None], matrix)
 
     out = rms_norm(out.transpose(0, 1) * key_size**-0.5, (value_size,), eps=weights.eps)
     gate = inputs.gate.float()
@@ -126,8 +112,8 @@ def _in_chunks(
 
 def accept_drafts(state: DeltaState, count: int) -> None:
     """For one row of several layers, which are the leading dimension."""
-    kept, heads = state.history.shape[1] - MAX_DRAFT_TOKENS, state.matrix.shape[1]
-    state.history[:, :kept] = state.history[:, count : count + kept].clone()
+    causal_conv.accept_drafts(state.history, count)
+    heads = state.matrix.shape[1]
     totals = state.draft_log_decays[:, :count].cumsum(1)
     keys = state.draft_keys[:, :count].repeat_interleave(heads // state.draft_keys.shape[2], 2)
     deltas = state.draft_deltas[:, :count] * (totals[:, -1:] - totals).exp()[..., None]

@@ -79,7 +79,18 @@ def packed_attention(
     )
     attend = _attend if is_fusable(options) else _attend_unfused
     with sdpa_kernel(_BACKENDS):
-        outputs = [attend(q, k, v, window, options) for q, k, v in zip(*by_example, strict=True)]
+        if packing.masks is None:
+            outputs = [
+                attend(q, k, v, window, options) for q, k, v in zip(*by_example, strict=True)
+            ]
+        else:
+            assert window is None and is_fusable(options)
+            masked = partial(
+                scaled_dot_product_attention,
+                scale=options.scale,
+                enable_gqa=keys.shape[1] < queries.shape[1],
+            )
+            outputs = [[masked(*each)] for each in zip(*by_example, packing.masks, strict=True)]
     return torch.cat([tile[0].transpose(0, 1) for tiles in outputs for tile in tiles])
 
 

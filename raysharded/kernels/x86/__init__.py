@@ -5,7 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import PLAIN_SCORES, AttentionMetadata, Cache, Norm, ScoreOptions
+from raysharded.kernels.interface import (
+    BLOCK_TOKENS,
+    PLAIN_SCORES,
+    AttentionMetadata,
+    Cache,
+    Norm,
+    ScoreOptions,
+)
 from raysharded.kernels.quantized import STRIP, QuantizedWeight, codebook_on
 from raysharded.kernels.reference import TorchKernels, matmul
 from raysharded.kernels.reference.training import is_fusable
@@ -81,7 +88,7 @@ class Avx2Kernels(TorchKernels):
         options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         tokens, heads, size = queries.shape
-        is_short = tokens <= _MAX_ROWS and is_fusable(options)
+        is_short = tokens <= _MAX_ROWS and is_fusable(options) and batch.page_tokens == BLOCK_TOKENS
         if not (isinstance(cache, Tensor) and cache.dtype == torch.float32 and is_short):
             return super().attention(queries, cache, batch, window, options)
         out = queries.new_empty(queries.shape)
