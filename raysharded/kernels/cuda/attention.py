@@ -17,7 +17,7 @@ from raysharded.kernels.interface import (
     unpack_cache,
 )
 
-_MAX_SPLITS, _MERGE_COLUMNS = 32, 32
+_MAX_SPLITS = 32
 # Scores are in base 2, for exp2.
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -191,7 +191,7 @@ def _merge(
 def merge_splits(parts: Tensor, log_totals: Tensor, out: Tensor, most_splits: int) -> None:
     """`parts` is [rows, splits, size]: each row's attention over a part of its context."""
     rows, splits, size = parts.shape
-    block_splits, block = (4, 128) if splits <= 4 else (most_splits, _MERGE_COLUMNS)
+    block_splits, block = (4, 128) if splits <= 4 else (most_splits, 32)
     _merge[(rows, triton.cdiv(size, block))](
         parts, log_totals, out, splits, size, block_splits, block, num_warps=1, launch_pdl=OVERLAP
     )

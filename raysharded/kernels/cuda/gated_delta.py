@@ -17,7 +17,7 @@ from raysharded.kernels.gated_delta import (
 from raysharded.kernels.recurrent import StateMetadata
 
 _L2_EPSILON = tl.constexpr(L2_EPSILON)
-_STEP_VALUES, _STEP_WARPS, _SCAN_VALUES, _NORM_ROWS = 32, 2, 32, 4
+_BLOCK_VALUES, _NORM_ROWS = 32, 4
 
 
 @triton.jit
@@ -69,7 +69,8 @@ def _delta_steps(
     row, settled = tl.load(rows + sequence).to(tl.int64), stop - tl.load(num_drafts + sequence)
     matrix = matrices + row * MATRIX_STRIDE + head * KEY_SIZE * VALUE_SIZE
     at = i[:, None] * VALUE_SIZE + j
-    state = tl.load(matrix + at, tl.load(first_positions + sequence) > 0, 0.0)
+    stored_rows = tl.where(tl.load(first_positions + sequence) > 0, KEY_SIZE, 0)
+    state = tl.load(matrix + at, i[:, None] < stored_rows, 0.0)
     await_predecessor()
     if first >= stop and sequence >= first:  # Padding has as many sequences as tokens, or more.
         tl.store(out + (sequence * HEADS + head) * VALUE_SIZE + j, 0.0)
@@ -239,15 +240,15 @@ def gated_delta(
     decay = (inputs.beta, inputs.time_step, weights.decay_rates, weights.time_step_bias)
     sizes, matrix_stride = (heads, key_size, value_size), state.matrix.stride(0)
     gate_stride, beta_stride = inputs.gate.stride(0), inputs.beta.stride(0)
+    block = min(_BLOCK_VALUES, value_size)
     if stepwise:
-        block = min(_STEP_VALUES, value_size)
         _delta_steps[(value_size // block, heads, stepwise)](
             *(qkv, *decay, *state[1:], out),
             *(batch.query_starts, batch.rows, batch.first_positions, batch.num_drafts),
             *(beta_stride, matrix_stride, state.draft_log_decays.stride(0) // heads),
             *(weights.num_key_heads, *sizes, block),
-            num_warps=_STEP_WARPS,
             num_stages=1,
+            maxnreg=80,  # Six programs to a processor hide each other's waits for memory.
             launch_pdl=OVERLAP,
         )
     if prompts := len(batch.rows) - stepwise:
@@ -259,7 +260,6 @@ def gated_delta(
             *(beta_stride, weights.num_key_heads, *sizes, CHUNK),
             num_warps=8,
         )
-        block = min(_SCAN_VALUES, value_size)
         _scan_chunks[(value_size // block, heads, prompts)](
             *(factors, scores, log_totals, state.matrix, out),
             *(batch.query_starts, batch.rows, batch.first_positions, stepwise),

@@ -222,9 +222,8 @@ __device__ inline void multiply_block(Matrix w, const uint2 *const (&x)[OCTETS],
 #endif
     };
 
-    Weights weights = {}, next = {};
+    Weights weights = {};
     if (warp < w.steps) load_weights(weights, warp);
-    if (AHEAD && warp + WARPS < w.steps) load_weights(next, warp + WARPS);
 #ifdef CODEBOOK
     for (u32 i = threadIdx.x; i < TABLE_WORDS / 4; i += THREADS) {
         const u32 pair = value_of(i / 8 % 16) | value_of(i / 128) << 16;
@@ -233,32 +232,22 @@ __device__ inline void multiply_block(Matrix w, const uint2 *const (&x)[OCTETS],
     __syncthreads();
 #endif
     await_predecessor();
-    if (EARLY) launch_successor();
 
     // Other warps hide the wait for memory: loading further ahead was no faster.
     float totals[OCTETS][TILES][4] = {};
     uint2 inputs[OCTETS][4] = {};
-    auto load_inputs = [&](int step) {
+#pragma unroll 1
+    for (int step = warp; step < w.steps; step += WARPS) {
+        if (step > warp) load_weights(weights, step);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++)
             if (8 * octet + quad < rows)
 #pragma unroll
                 for (int k = 0; k < 4; k++)
                     inputs[octet][k] = load_fresh(x[octet] + (step * 16 + 8 * strip + half) + 2 * k);
-    };
-#pragma unroll 1
-    for (int step = warp; step < w.steps; step += (1 + AHEAD) * WARPS) {
-        if (!AHEAD && step > warp) load_weights(weights, step);
-        load_inputs(step);
         add_step(totals, weights, inputs, shared, lane);
-        if (AHEAD && step + WARPS < w.steps) {
-            load_inputs(step + WARPS);
-            if (step + 2 * WARPS < w.steps) load_weights(weights, step + 2 * WARPS);
-            add_step(totals, next, inputs, shared, lane);
-            if (step + 3 * WARPS < w.steps) load_weights(next, step + 3 * WARPS);
-        }
     }
-    if (!EARLY) launch_successor();
+    launch_successor();
 
     // The warps' sums are added in a fixed order, so that results repeat.
     float *sums = (float *)shared;

@@ -34,8 +34,6 @@ class Tiling(NamedTuple):
     warps: int
     resident: int
     """Blocks that must fit a processor together."""
-    ahead: int = 0
-    early: int = 0
 
 
 def choose(rows: int, weight: QuantizedWeight, processors: int) -> Tiling | None:

@@ -42,11 +42,16 @@ def can_fold(x: Tensor, stack: Stack, shared: Stack, tiles: Tiles) -> bool:
     return form(stack) is not None and form(stack) == form(shared) and takes(x, stack, tiles)
 
 
-def choose(stack: QuantizedWeight, tiles: Tiles, first_linear: bool, processors: int) -> Tiling:
-    (tokens, top_k), octets = tiles.topk_ids.shape, tiles.pairs.shape[1] // 8
-    blocks = min(size_class(tokens) * top_k, len(stack.codes)) * stack.outputs // 64
-    warps = 8 if blocks < 4 * processors else 4
-    return Tiling(octets, 4, warps, (24 if octets == 1 else 16) // warps)
+def choose(stack: QuantizedWeight, tiles: Tiles, processors: int) -> Tiling:
+    """Fitted to a sweep on an H100. With few experts in use, each is cut into more pieces."""
+    (tokens, top_k), steps = tiles.topk_ids.shape, stack.inputs // STEP
+    if tiles.pairs.shape[1] > 8:
+        return Tiling(octets=2, tiles=4, warps=4, resident=4)
+    wide_blocks = min(size_class(tokens) * top_k, len(stack.codes)) * stack.outputs // 64
+    if wide_blocks > 16 * processors:
+        return Tiling(octets=1, tiles=4, warps=4, resident=6)
+    warps = 4 if wide_blocks > 2 * processors or steps < 24 else 8 if steps < 128 else 16
+    return Tiling(octets=1, tiles=2, warps=warps, resident=32 // warps)
 
 
 def variant(
@@ -81,7 +86,7 @@ def multiply(
     """Only for what it `takes`. `pairs_per_row` is None for the second linear."""
     assert isinstance(stack, QuantizedWeight) and not isinstance(shared, Tensor)
     (tokens, top_k), (num_slots, height) = tiles.topk_ids.shape, tiles.pairs.shape
-    tiling = choose(stack, tiles, pairs_per_row is not None, processors)
+    tiling = choose(stack, tiles, processors)
     own = variant(tiling, stack.encoding, x.dtype, activation, pairs_per_row is not None)
     kernel = kernel_for(own, x.device, _POINTERS, _INTS)
     assert kernel is not None

@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-SHORT, TALL = Tiling(64, 128, 4, 4), Tiling(128, 64, 8, 3)
+SHORT, TALL = Tiling(64, 128, 4, 4), Tiling(128, 64, 4, 3)
 """For tiles of up to 16 pairs, which are bound by memory, and for larger ones."""
 
 

@@ -13,8 +13,6 @@ from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
 from raysharded.kernels.moe import RoutingRule, Tiles
 
 _SIZE_CLASSES = (1, 8, 16, 32, 64, 128, 2048)
-# Up to this many scores, each expert's program finds every token's top-k, and a launch is saved.
-_MOST_REPEATED_SCORES = 256
 _TAKEN = tl.constexpr(-(2**31))
 _DROPPED = tl.constexpr(-(2**31) + 1)
 
@@ -90,7 +88,7 @@ def _claim_slots(
     return first
 
 
-@triton.jit(do_not_specialize=["tokens", "height"])
+@triton.jit(do_not_specialize=["height"])
 def _route(
     logits: tl.tensor,
     correction_bias: tl.tensor,
@@ -100,7 +98,6 @@ def _route(
     slots: tl.tensor,
     pairs: tl.tensor,
     reads: tl.tensor,
-    tokens: int,
     height: int,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -109,18 +106,17 @@ def _route(
     SCALE: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
-    SORT: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    ONLY_TOKEN: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
 ) -> None:
-    """A program takes one token or, with `SORT`, all tokens for the sake of one expert."""
-    token = tl.arange(0, BLOCK_TOKENS)[:, None] + (0 if SORT else tl.program_id(0))
+    """A program takes one token. The `ONLY_TOKEN` needs no sort, since each pair is a tile."""
+    token = tl.program_id(0)
     expert = tl.arange(0, BLOCK_EXPERTS)[None, :]
     exists = expert < EXPERTS
     if correction_bias is not None:
         correction = tl.load(correction_bias + expert, exists, 0.0)
     await_predecessor()
-    scores = tl.load(logits + token * EXPERTS + expert, exists & (token < tokens), 0.0)
+    scores = tl.load(logits + token * EXPERTS + expert, exists, 0.0)
     scores = tl.where(exists, scores, -float("inf"))
     if SOFTMAX:
         scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
@@ -140,25 +136,20 @@ def _route(
     for index in range(TOP_K):
         is_next = expert == _best(keys, expert)
         rank, keys = tl.where(is_next, index, rank), tl.where(is_next, _TAKEN, keys)
-    chosen = (rank >= 0) & (token < tokens)
+    chosen = rank >= 0
 
-    if SORT:
-        is_own = chosen & (expert == tl.program_id(0))
-        own_rank = tl.max(tl.where(is_own, rank, -1), 1)
-        takes = (own_rank >= 0).to(tl.int32)
-        before = tl.sum((chosen & (expert < tl.program_id(0))).to(tl.int32))
-        first = _claim_slots(slots, reads, before, tl.sum(takes), height)
-        place = first * height + tl.cumsum(takes, 0) - 1
-        tl.store(pairs + place, tl.arange(0, BLOCK_TOKENS) * TOP_K + own_rank, own_rank >= 0)
-        stored = is_own
-    else:
-        stored = chosen
+    if ONLY_TOKEN:
+        tl.store(slots + 2 * rank, expert, chosen)
+        tl.store(slots + 2 * rank + 1, 1, chosen)
+        tl.store(pairs + rank * height, rank, chosen)
+        tl.atomic_add(reads + expert, 1, chosen, sem="relaxed")
+        tl.atomic_add(reads + EXPERTS, 1, sem="relaxed")
     if RENORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0), 1, keep_dims=True) + 1e-20
     if expert_scales is not None:
         scores *= tl.load(expert_scales + expert, exists, 0.0)
-    tl.store(topk_ids + token * TOP_K + rank, expert, stored)
-    tl.store(topk_weights + token * TOP_K + rank, scores * SCALE, stored)
+    tl.store(topk_ids + token * TOP_K + rank, expert, chosen)
+    tl.store(topk_weights + token * TOP_K + rank, scores * SCALE, chosen)
 
 
 @triton.jit
@@ -202,13 +193,10 @@ def route(
     expert_scales: Tensor | None,
     reads: Tensor,
 ) -> tuple[Tiles, Tensor]:
-    tokens, size = len(logits), size_class(len(logits))
-    block = max(triton.next_power_of_2(rule.num_experts), 32)
-    sorts = size * block <= _MOST_REPEATED_SCORES
-    block_tokens = size if sorts else 1
+    tokens = len(logits)
     tiles = _empty_tiles(logits.new_empty(tokens, rule.top_k, dtype=torch.int32), rule.num_experts)
     topk_weights = logits.new_empty(tokens, rule.top_k, dtype=torch.float32)
-    _route[(rule.num_experts if sorts else tokens,)](
+    _route[(tokens,)](
         logits,
         correction_bias,
         expert_scales,
@@ -217,7 +205,6 @@ def route(
         tiles.slots,
         tiles.pairs,
         reads,
-        tokens,
         tiles.pairs.shape[1],
         rule.num_experts,
         rule.top_k,
@@ -226,13 +213,12 @@ def route(
         float(rule.scale),
         rule.num_groups,
         rule.top_groups,
-        sorts,
-        block_tokens,
-        block,
-        num_warps=min(block_tokens, 8),
+        tokens == 1,
+        max(triton.next_power_of_2(rule.num_experts), 32),
+        num_warps=1,
         launch_pdl=OVERLAP,
     )
-    return tiles if sorts else _sorted(tiles, reads), topk_weights
+    return tiles if tokens == 1 else _sorted(tiles, reads), topk_weights
 
 
 def sort(topk_ids: Tensor, reads: Tensor) -> Tiles:

@@ -8,9 +8,7 @@ from torch import Tensor
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
 from raysharded.kernels.interface import FUSED_ROWS
 
-_MOST_OUTPUTS, _MOST_INPUTS = 128, 2**14
-# Tokens, outputs and inputs of a tile, and how many warps share out its inputs.
-_SHORT, _TALL = (16, 16, 128, 8), (64, 32, 64, 1)
+_MOST_ELEMENTS, _MOST_INPUTS = 1024, 2**14
 
 
 @triton.jit
@@ -42,47 +40,37 @@ def _by_tile(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
-    SHARES: tl.constexpr,
 ) -> None:
     output = (tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS))[None, :]
     token = (tl.program_id(1) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
-    across, down = tl.arange(0, BLOCK_INPUTS)[None, :], tl.arange(0, BLOCK_INPUTS)[:, None]
     total = tl.zeros((BLOCK_TOKENS, BLOCK_OUTPUTS), tl.float32)
-    if SHARES > 1:
-        share = tl.arange(0, SHARES)[:, None, None] * BLOCK_INPUTS
-        across, down = across + share, down + share
-        total = tl.zeros((SHARES, BLOCK_TOKENS, BLOCK_OUTPUTS), tl.float32)
     await_predecessor()
-    for start in range(0, INPUTS, SHARES * BLOCK_INPUTS):
-        of_x, of_weight = start + across, start + down
-        inputs = tl.load(x + token * INPUTS + of_x, (token < tokens) & (of_x < INPUTS), 0.0)
-        inside = (output < OUTPUTS) & (of_weight < INPUTS)
-        total = tl.dot(inputs, tl.load(weight + output * INPUTS + of_weight, inside, 0.0), total)
-    if SHARES > 1:
-        total = tl.sum(total, 0)
+    for start in range(0, INPUTS, BLOCK_INPUTS):
+        column = start + tl.arange(0, BLOCK_INPUTS)
+        across, down = column[None, :], column[:, None]
+        inputs = tl.load(x + token * INPUTS + across, (token < tokens) & (across < INPUTS), 0.0)
+        own = tl.load(weight + output * INPUTS + down, (output < OUTPUTS) & (down < INPUTS), 0.0)
+        total = tl.dot(inputs, own, total)
     if bias is not None:
         total += tl.load(bias + output, output < OUTPUTS, 0.0).to(tl.float32)
     tl.store(out + token * OUTPUTS + output, total, (token < tokens) & (output < OUTPUTS))
 
 
 def is_narrow(x: Tensor, weight: Tensor) -> bool:
+    """Whether a program for each element of the product beats cuBLAS."""
     outputs, inputs = weight.shape
-    is_small = outputs <= _MOST_OUTPUTS and inputs <= _MOST_INPUTS and 0 < len(x) <= FUSED_ROWS
-    return is_small and weight.is_contiguous()
+    return len(x) * outputs <= _MOST_ELEMENTS and inputs <= _MOST_INPUTS and weight.is_contiguous()
 
 
 def narrow_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     x, (outputs, inputs) = x.contiguous(), weight.shape
     out = x.new_empty(len(x), outputs, dtype=dtype)
-    if len(x) <= 8:
+    if len(x) <= 8 or is_narrow(x, weight):
         block = triton.next_power_of_2(inputs)
         _by_element[(outputs, len(x))](x, weight, bias, out, inputs, block, launch_pdl=OVERLAP)
         return out
-    tile = _SHORT if len(x) <= FUSED_ROWS else _TALL
+    tile = (16, 16, 256) if len(x) <= FUSED_ROWS else (64, 32, 64)
     _by_tile[(-(-outputs // tile[1]), -(-len(x) // tile[0]))](
-        *(x, weight, bias, out, len(x), outputs, inputs, *tile),
-        num_warps=max(tile[3], 4),
-        num_stages=2 if tile is _SHORT else 4,
-        launch_pdl=OVERLAP,
+        x, weight, bias, out, len(x), outputs, inputs, *tile, num_stages=4, launch_pdl=OVERLAP
     )
     return out
