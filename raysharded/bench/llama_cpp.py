@@ -31,7 +31,10 @@ class LlamaCpp:
             raise InputError("it is given only Llama's layers, with widths in multiples of 32")
         self._file = Path(folder, "random.gguf")
         self.weight_bytes = _write_random_model(spec, self._file)
-        self.kv_token_bytes = 2 * spec.num_layers * spec.kv_heads * spec.head_dim * 2
+        self._kv_token_bytes = 2 * spec.num_layers * spec.kv_heads * spec.head_dim * 2
+
+    def cache_bytes(self, context: float) -> float:
+        return context * self._kv_token_bytes
 
     def time_prefill(self, prompt: list[int]) -> float:
         return self._run(1, len(prompt), 1)["t_pp"]

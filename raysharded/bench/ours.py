@@ -36,8 +36,10 @@ class Ours:
         where = "in-process" if in_process else "Ray"
         self.name = f"raysharded {plan.storage.method}, {len(plan.stages)} {where} stage(s)"
         self.weight_bytes = sum(stage.step_read_bytes for stage in plan.stages)
-        costs = [stage.pool_costs for stage in plan.stages]
-        self.kv_token_bytes = sum(each.full + each.window for each in costs) // BLOCK_TOKENS
+
+    def cache_bytes(self, context: float) -> float:
+        plan = self._runtime.plan
+        return sum(stage.pool_costs.traffic(context, plan.limits.window) for stage in plan.stages)
 
     def time_prefill(self, prompt: list[int]) -> float:
         starter = self._runtime.starter(
@@ -98,8 +100,7 @@ class Ours:
         length = len(prompts[0]) + head_start + new_tokens
         if length > plan.limits.context:
             raise InputError(f"it needs a context of {length} tokens")
-        one = plan.sizer.for_one_request(length + BLOCK_TOKENS)
-        one = one._replace(states=min(one.states, 1))
+        one = plan.sizer.while_decoding(length + BLOCK_TOKENS)
         if any(batch * need > size for need, size in zip(one, plan.limits.pools, strict=True)):
             raise InputError(f"it needs a KV pool of {batch * length} tokens; see --kv-memory")
         if batch > plan.limits.step_sequences * len(plan.stages):

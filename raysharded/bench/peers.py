@@ -23,7 +23,7 @@ class Transformers:
         self.name, self._device = name, device
         self._model = load(checkpoint, device, dtype, nf4).eval()
         spec = checkpoint.spec
-        self.kv_token_bytes = sum(
+        self._kv_token_bytes = sum(
             2 * cache.num_kv_heads * cache.head_dim * dtype.itemsize for cache in spec.paged_caches
         )
         read = [*_layers(self._model).parameters(), self._model.get_submodule(spec.lm_head).weight]
@@ -31,6 +31,9 @@ class Transformers:
         routed = min(map(routed_share, spec.linears()))
         tensors = (*read, *(state.absmax for state in states))
         self.weight_bytes = round(sum(t.nbytes * (routed if t.dim() == 3 else 1) for t in tensors))
+
+    def cache_bytes(self, context: float) -> float:
+        return context * self._kv_token_bytes
 
     def time_prefill(self, prompt: list[int]) -> float:
         began = time.perf_counter()

@@ -24,7 +24,9 @@ class System(Protocol):
     name: str
     weight_bytes: int
     """That each decode step reads."""
-    kv_token_bytes: int
+
+    def cache_bytes(self, context: float) -> float:
+        """That a decode step moves for one request."""
 
     def time_prefill(self, prompt: list[int]) -> float:
         """Seconds from the prompt to its first token."""

@@ -91,7 +91,10 @@ class StaticDecoder:
         self.weight_bytes = self._head.nbytes + spec.num_layers * sum(
             w.nbytes for w in self._layers[0]
         )
-        self.kv_token_bytes = 2 * spec.num_layers * spec.kv_heads * spec.head_dim * _DTYPE.itemsize
+        self._kv_token_bytes = 2 * spec.num_layers * spec.kv_heads * spec.head_dim * _DTYPE.itemsize
+
+    def cache_bytes(self, context: float) -> float:
+        return context * self._kv_token_bytes
 
     @torch.no_grad()
     def time_prefill(self, prompt: list[int]) -> float:

@@ -258,7 +258,7 @@ def _measure(system: System, vocabulary: int, report: Report) -> None:
         step = median(runs) / work.new_tokens
         context = work.prompt_tokens + work.new_tokens / 2
         distinct, weight_bytes = used or (None, system.weight_bytes)
-        read = weight_bytes + batch * context * system.kv_token_bytes
+        read = weight_bytes + batch * system.cache_bytes(context)
         floor = read / report.bandwidth_bytes_per_second
         report.rows.append(
             Row(system.name, "decode", batch, batch / step, floor / step, distinct_experts=distinct)

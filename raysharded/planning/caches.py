@@ -30,6 +30,11 @@ class PoolCosts(NamedTuple):
     def of(self, pools: Pools) -> int:
         return self.full * pools.full + self.window * pools.window + self.state * pools.states
 
+    def traffic(self, context: float, window: int | None) -> float:
+        """Of one request's decode step. A state is read, and written back."""
+        paged = self.full * context + self.window * min(context, window or 0)
+        return paged / BLOCK_TOKENS + 2 * self.state
+
 
 class CacheMemory:
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, kv_int8: bool) -> None:
@@ -105,7 +110,10 @@ class PoolSizer:
         pairs = zip(pools, self._typical(context), strict=True)
         return max(min(self.max_running, *(size // need for size, need in pairs if need)), 1)
 
-    def _typical(self, context: int) -> Pools:
-        """What a request holds while it decodes."""
-        own = PoolSizer(self.spec, 1, 1).for_one_request(min(context, TYPICAL_REQUEST))
+    def while_decoding(self, tokens: int) -> Pools:
+        """What one request holds."""
+        own = PoolSizer(self.spec, 1, 1).for_one_request(tokens)
         return own._replace(states=min(own.states, 1))
+
+    def _typical(self, context: int) -> Pools:
+        return self.while_decoding(min(context, TYPICAL_REQUEST))

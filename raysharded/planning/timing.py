@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet
+from raysharded.kernels.interface import KernelSet
 from raysharded.kernels.quantized import Encoding
 from raysharded.layers.caches import Paged
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
@@ -112,8 +112,7 @@ class TimeModel:
         def traffic(layer: int) -> float:
             costs, caches = memory(range(layer, layer + 1)), spec.caches_by_layer[layer]
             window = max((c.window or 0 for c in caches if isinstance(c, Paged)), default=0)
-            paged = (costs.full * context + costs.window * min(context, window)) / BLOCK_TOKENS
-            return rows * (paged + 2 * costs.state)  # A state is read, and written back.
+            return rows * costs.traffic(context, window)
 
         return PerLayer(spec.num_layers, {layer: traffic(layer) for layer in spec.caches_by_layer})
 

@@ -16,13 +16,12 @@ _POINTERS, _INTS = 11, 7
 
 
 def takes(x: Tensor, stack: Stack, tiles: Tiles) -> bool:
-    """Not a codebook, whose table each of the many small blocks would have to build."""
     if isinstance(stack, Tensor) or not x.is_cuda or tiles.pairs.shape[1] > 16:
         return False
     encoding = stack.encoding
-    is_int4 = encoding.is_plain_4_bit and not encoding.codebook and encoding.group_size % STEP == 0
+    is_plain = encoding.is_plain_4_bit and encoding.group_size % STEP == 0
     return (
-        (is_int4 or (encoding == MXFP4 and x.dtype == torch.bfloat16))
+        (is_plain or (encoding == MXFP4 and x.dtype == torch.bfloat16))
         and stack.outputs % STEP == stack.inputs % STEP == 0
         and _compiles(encoding, x.dtype, x.device)
     )
