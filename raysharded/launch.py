@@ -138,6 +138,11 @@ class Launcher:
         self._log_choice(plan)
         return plan
 
+    def plan_for(self, context: int) -> Plan:
+        """On the devices of the last plan."""
+        options = self.options.model_copy(update={"max_context": context})
+        return self._plan_among(self.checkpoint.storages, options, self._devices)[1]
+
     def remedies(self, context: int) -> list[Remedy]:
         """Options under which the devices of the last plan hold more than that context."""
 

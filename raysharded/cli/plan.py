@@ -30,6 +30,7 @@ from raysharded.training import lora
 from raysharded.training.recipe import cutoff_for
 
 _BAR_WIDTH = 20
+_WORTHWHILE_GAIN = 1.15
 _PARTS = (("█", "cyan"), ("▓", "green"), ("▒", "yellow"))
 
 
@@ -62,6 +63,12 @@ def run(arguments: Namespace) -> None:
         print(
             f"Predicted for one stream: {_rounded(speed.tokens_per_second)} tokens/s, with {basis}."
         )
+    if speed and context > useful and len(plan.stages) > 1:
+        shorter = launcher.plan_for(useful)
+        is_alike = shorter.storage is plan.storage and len(shorter.stages) == len(plan.stages)
+        rate = is_alike and forecast(shorter, speed.bandwidths, speed.hop_seconds).tokens_per_second
+        if rate > _WORTHWHILE_GAIN * speed.tokens_per_second:
+            print(f"--max-context {useful} allows a faster split: {_rounded(rate)} tokens/s.")
 
 
 def _describe(remedies: list[Remedy]) -> str:

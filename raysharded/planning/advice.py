@@ -17,6 +17,7 @@ from raysharded.planning.plan import DoesNotFitError, Plan
 from raysharded.stage.device import DeviceInfo
 
 _MOST_REMEDIES = 3
+_WORTHWHILE_GAIN = 1.25
 _SMALLER_METHODS: dict[str, tuple[Method, ...]] = {
     "none": ("int8", "nf4", "int4"),
     "int8": ("nf4", "int4"),
@@ -65,10 +66,13 @@ class Advisor:
     def remedies(self, context: int) -> list[Remedy]:
         """The smallest sets of changes that give a useful context, those that keep the weights'
         precision first. If none does, the one that comes nearest, provided that it beats `context`.
+        After them comes a longer context that only needs to be asked for.
         """
         useful = useful_context(self.spec, self.options)
         enough: list[Changes] = []
-        nearest = None
+        nearest, longest = None, self._reach({}, useful)
+        is_shorter = context * _WORTHWHILE_GAIN < longest < useful and context > 0
+        as_it_is = [self._checked({}, longest)] if is_shorter else []
         for changes in self._candidates():
             if any(known.keys() <= changes.keys() for known in enough):
                 continue
@@ -80,7 +84,7 @@ class Advisor:
             if len(enough) == _MOST_REMEDIES:
                 break
         if enough:
-            return [self._checked(changes, useful) for changes in enough]
+            return [*(self._checked(changes, useful) for changes in enough), *as_it_is]
         return [self._checked(nearest, context)] if nearest is not None else []
 
     def _candidates(self) -> Iterator[Changes]:

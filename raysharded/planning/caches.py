@@ -73,13 +73,14 @@ class PoolSizer:
     spec: ModelSpec
     step_tokens: int
     max_running: int
+    shares_prefixes: bool
 
     def for_one_request(self, tokens: int) -> Pools:
         """With room for two snapshots, where a prefix can resume from one."""
         spec, blocks = self.spec, blocks_for(tokens)
         has_full = spec.has_growing_state or any(not cache.window for cache in spec.paged_caches)
         window = min(blocks, window_blocks(spec.window, self.step_tokens)) if spec.window else 0
-        snapshots = 0 if spec.has_growing_state else _SNAPSHOTS
+        snapshots = _SNAPSHOTS * self.shares_prefixes
         return Pools(has_full * blocks, window, bool(spec.recurrent_caches) * (1 + snapshots))
 
     def for_requests(self, context: int, count: int) -> Pools:
@@ -112,8 +113,7 @@ class PoolSizer:
 
     def while_decoding(self, tokens: int) -> Pools:
         """What one request holds."""
-        own = PoolSizer(self.spec, 1, 1).for_one_request(tokens)
-        return own._replace(states=min(own.states, 1))
+        return PoolSizer(self.spec, 1, 1, shares_prefixes=False).for_one_request(tokens)
 
     def _typical(self, context: int) -> Pools:
         return self.while_decoding(min(context, TYPICAL_REQUEST))

@@ -30,6 +30,8 @@ from raysharded.terminal import format_bytes
 _USEFUL_REQUESTS = 8
 _AMPLE_REQUESTS = 64
 """A split gives up no speed for a KV cache that admits more typical requests than this."""
+_SPEED_WEIGHT = 1.25
+"""At 1, filling a slow card would gain as much KV cache as it loses speed, however slow it is."""
 _POOL_GROWTH = 1.02
 _CPU_POOL_CONTEXTS = 8
 _LEAST_DEFAULT_CONTEXT = 4 * BLOCK_TOKENS
@@ -95,7 +97,9 @@ class Plan:
     @property
     def sizer(self) -> PoolSizer:
         running = self.limits.step_sequences * len(self.stages)
-        return PoolSizer(self.footprint.spec, self.limits.step_tokens, running)
+        return PoolSizer(
+            self.footprint.spec, self.limits.step_tokens, running, self.limits.shares_prefixes
+        )
 
     @property
     def typical_requests(self) -> int:
@@ -118,6 +122,8 @@ class Plan:
         if not any(limits.pools):
             room = f"examples of up to {limits.context} tokens, {self.training_tokens} at once"
         short = f" Memory is short, so: {' '.join(self.economies)}." if self.economies else ""
+        if not self.footprint.routable and any(s.config.kernels == "Triton" for s in self.stages):
+            short += " Its experts' formats or sizes make them run one by one, without CUDA graphs."
         return f"Weights {self.storage.label}, activations {dtype}, {room}.{short}"
 
     def moved_to(self, devices: list[DeviceInfo], options: LoadOptions) -> Plan | None:
@@ -240,7 +246,8 @@ class Planner:
         self._devices, self._budgets, self._plan_budget = devices, budgets, plan_budget
         self._kv_cap = None if options.kv_memory is None else round(options.kv_memory * GIB)
         running = plan_budget.step_sequences * len(devices)
-        self._sizer = PoolSizer(self._spec, plan_budget.step_tokens, running)
+        shares_prefixes = options.prefix_cache and not self._spec.has_growing_state
+        self._sizer = PoolSizer(self._spec, plan_budget.step_tokens, running, shares_prefixes)
         self._cuts, self.bandwidths = allowed_cuts(self._spec, options), bandwidths(devices)
         self._time_model = cache(TimeModel)
         self.memory = []
@@ -260,7 +267,7 @@ class Planner:
             step_sequences=plan_budget.step_sequences,
             window=spec.window,
             lookbehind=spec.lookbehind,
-            shares_prefixes=not spec.has_growing_state,
+            shares_prefixes=self._sizer.shares_prefixes,
         )
         stages = [self.stage(stage, layers, limits) for stage, layers in enumerate(split)]
         check_host_memory(stages)
@@ -287,7 +294,7 @@ class Planner:
         return model.seconds(layers, self.bandwidths[stage])
 
     def split(self, context: int, requests: int = 1) -> list[range] | None:
-        """Of the splits that hold the context, the one with the most KV cache times throughput.
+        """Of the splits that hold the context, the one with the best KV cache and throughput.
 
         The slowest stage sets the throughput and the fullest sets the cache. So this starts at the
         fastest split, and goes on to the fastest with a larger cache, until no other can win.
@@ -316,10 +323,10 @@ class Planner:
         while split := fastest_with(wanted):
             slowest = max(self._seconds(*own, context) for own in enumerate(split))
             kv_bytes = min(size(self._pools(split, context)), size(ample))
-            if kv_bytes / slowest > best_score:
-                best, best_score = split, kv_bytes / slowest
+            if kv_bytes / slowest**_SPEED_WEIGHT > best_score:
+                best, best_score = split, kv_bytes / slowest**_SPEED_WEIGHT
             # Later splits are no faster, so only one with a larger cache can win.
-            beaten = max(wanted, best_score * slowest)
+            beaten = max(wanted, best_score * slowest**_SPEED_WEIGHT)
             if max(beaten, kv_bytes) >= size(ample):
                 break
             wanted = beaten * _POOL_GROWTH

@@ -86,16 +86,17 @@ class TrainingMemory:
         # One forward, one backward: a stage holds a micro-batch for each stage from it to the end.
         per_pass = len(layers) * self._hidden * self._size + 4 * self._head_dim + 64
         kept = (self._stages - stage) * tokens * per_pass
-        passing = tokens * self._layer_per_token(kernels) * self._longest_segment
+        per_token = self._layer_per_token(kernels, min(self._needs.longest, tokens))
+        passing = tokens * per_token * self._longest_segment
         if layers.stop == spec.num_layers:
             rows = min(loss_rows(spec.vocab_size, self._kind), tokens)
             logits = rows * (spec.vocab_size * (8 + self._size) + 32 * spec.hidden_size)
             passing = max(passing, logits + 3 * tokens * spec.hidden_size * self._size)
         return self._state(layers) + kept + passing + _ALLOCATOR_SLACK[self._kind]
 
-    def _count_per_token(self, kernels: KernelSet) -> int:
+    def _count_per_token(self, kernels: KernelSet, longest: int) -> int:
         """The peak of a layer's second forward pass and its backward pass."""
-        spec, size, hidden, longest = self._spec, self._size, self._hidden, self._needs.longest
+        spec, size, hidden = self._spec, self._size, self._hidden
         caches = spec.paged_caches
         queries = max((c.num_heads * c.head_dim for c in caches), default=0)
         qkv = max(((c.num_heads + 2 * c.num_kv_heads) * c.head_dim for c in caches), default=0)

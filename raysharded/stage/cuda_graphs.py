@@ -101,6 +101,8 @@ class DecodeGraphs:
         if step.hidden is not None:
             self._hidden_room[:rows] = step.hidden
             self._hidden[:rows].copy_(self._staged_hidden[:rows], non_blocking=True)
+            if rows < size:  # Rows left from earlier steps would each read experts of their own.
+                self._hidden[rows:size].zero_()
         self._graphs[size].replay()
         return self._output[:rows]
 

@@ -92,6 +92,25 @@ def test_the_options_that_plan_names_give_that_context(run, shape, flags, advice
     assert planned(run, SHAPES / shape, f"{flags} {named}")["max_context"] == int(tokens)
 
 
+def test_advice_may_be_just_to_ask_for_more_or_for_less(run):
+    model = SHAPES / "qwen3.5-27b"
+    *_, remedy = planned(run, model, "--gpu-memory 20.5")["remedies"]
+    assert remedy["options"] == {"max_context": remedy["max_context"]}
+    _, out, _ = run(
+        "plan",
+        model,
+        *["--gpu-memory", "24", "24", "--quantize", "int4", "--bandwidth", "1000", "50"],
+    )
+    assert "--max-context 32768 allows a faster split" in out
+
+
+def test_the_advised_cutoff_does_not_depend_on_the_refused_one(run):
+    command = ("plan", SHAPES / "gpt-oss-20b", "--gpu-memory", 24, "--train", "--cutoff-len")
+    errors = (run(*command, asked)[2] for asked in (4096, 32768))
+    [advised] = {re.search(r"--cutoff-len (\d+) would fit", error)[1] for error in errors}
+    assert run(*command, advised)[0] == 0
+
+
 def test_advice_may_be_to_leave_an_option_out(run):
     model, flags = SHAPES / "llama-3-8b", "--gpu-memory 24 --quantize int4"
     assert planned(run, model, flags)["remedies"] == []

@@ -27,6 +27,18 @@ def test_a_faster_gpu_gets_more_layers():
     assert many / few == pytest.approx(3, rel=0.1)
 
 
+def test_a_slow_card_is_not_filled_for_the_sake_of_the_kv_pool():
+    fast, slow = gpus(24, 24, bandwidth=936e9)
+    devices = [fast, replace(slow, bandwidth=360e9)]
+    many, few = counts(plan("qwen3.5-27b", devices, quantize="int4", max_context=32768))
+    assert many > 2 * few
+
+
+def test_snapshots_take_no_room_without_a_prefix_cache():
+    plans = (plan("qwen3.5-27b", gpus(24), max_batch=1, prefix_cache=on) for on in (True, False))
+    assert [each.limits.pools.states for each in plans] == [3, 1]
+
+
 def test_a_third_card_adds_to_the_kv_pool():
     two, three = (plan("qwen3-30b-a3b", gpus(*sizes)) for sizes in ((24, 12), (24, 12, 8)))
     assert three.limits.pools.full > 1.2 * two.limits.pools.full
@@ -35,12 +47,12 @@ def test_a_third_card_adds_to_the_kv_pool():
 
 
 @pytest.mark.parametrize("rates", [(9e11, 9e11), (9e11, 3e11), (3e11, 9e11)], ids=str)
-def test_no_stated_split_has_more_kv_cache_times_throughput(rates):
+def test_no_stated_split_scores_higher(rates):
     devices = [replace(gpu, bandwidth=rate) for gpu, rate in zip(gpus(16, 10), rates, strict=True)]
 
     def score(**layers):
         made = plan("llama-3-8b", devices, max_context=1024, kv_memory=4, **layers)
-        return made.kv_bytes / made.slowest_step_seconds
+        return made.kv_bytes / made.slowest_step_seconds**1.25
 
     assert score() > 0.98 * max(score(layers=[n, 32 - n]) for n in range(1, 32, 2))
 

@@ -34,11 +34,10 @@ def _compiles(encoding: Encoding, dtype: torch.dtype, device: torch.device) -> b
 
 
 def can_fold(x: Tensor, stack: Stack, shared: Stack, tiles: Tiles) -> bool:
-    def form(w: Stack) -> tuple[object, ...] | None:
-        is_plain = isinstance(w, QuantizedWeight) and w.order is None
-        return (w.encoding, w.outputs, w.inputs) if is_plain else None
-
-    return form(stack) is not None and form(stack) == form(shared) and takes(x, stack, tiles)
+    if isinstance(stack, Tensor) or isinstance(shared, Tensor):
+        return False
+    forms = {(each.encoding, each.outputs, each.inputs) for each in (stack, shared)}
+    return len(forms) == 1 and stack.order is shared.order is None and takes(x, stack, tiles)
 
 
 def choose(stack: QuantizedWeight, tiles: Tiles, processors: int) -> Tiling:
