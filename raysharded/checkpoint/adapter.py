@@ -129,6 +129,7 @@ class _Checker:
         self._tensors = {_bare(tensor.name) for tensor in spec.tensors()}
         in_use = {*map(_top_module, (*self._tensors, *self._shapes))}
         self._towers = {*map(_top_module, spec.model.unused_tensors())} - in_use
+        self._unused = tuple(map(_bare, spec.model.unused_tensors()))
         aliases = spec.model.aliases().items()
         self._names = {_bare(name): name for name in (*self._shapes, *self._stacks)} | {
             _bare(other.removesuffix(".weight")): name.removesuffix(".weight")
@@ -142,6 +143,7 @@ class _Checker:
         pairs: dict[str, dict[str, str]] = {}
         # Targets such as q_proj match in a vision tower too, which text never passes through.
         keys = [key for key in self._files.entries if _top_module(key) not in self._towers]
+        keys = [x for x in keys if not _bare(x.removeprefix(_PREFIX)).startswith(self._unused)]
         if self._files.entries and not keys:
             raise InputError(
                 f"{self._files.source.name} changes only {_top_module(min(self._files.entries))}, "
@@ -165,8 +167,11 @@ class _Checker:
                     f"{file} lacks weights for {module}: it has only one matrix of two."
                 )
             targets.update(self._resolve(module, pair["A"], pair["B"]))
+        # The config spells names as the class does that the adapter was trained on.
+        root = max((module.removesuffix(_bare(module)) for module in pairs), key=len)
         for name in self._shapes:
-            if (targeted := self._config.targets(name)) and name not in targets:
+            theirs = root + _bare(name) if root and name != _bare(name) else name
+            if (targeted := self._config.targets(theirs)) and name not in targets:
                 raise _other_model(f"{file} lacks weights for {name}, which its config targets")
             if targeted is False and name in targets:
                 raise InputError(
@@ -204,10 +209,14 @@ class _Checker:
         """The keys do not say which of the two stacks a pair is for, but its shapes do."""
         found = (self._files.entries[lora_b].shape[:1], self._files.entries[lora_a].shape[1:])
         stack = stacks[0 if found == ((stacks[0].outputs,), (stacks[0].inputs,)) else 1]
-        if stack.transposed or stacks[0].outputs == stacks[0].inputs == stacks[1].inputs:
+        # PEFT's releases differ in which way they lay the matrices of a transposed stack.
+        is_square = stack.transposed and stack.outputs == stack.inputs
+        if (is_square and not self._has_first_stack(module, stacks[0])) or (
+            stacks[0].outputs == stacks[0].inputs == stacks[1].inputs
+        ):
             raise InputError(
                 f"{self._files.path(lora_a)} changes {module}, whose layout leaves open which way "
-                "its matrices lie. Adapters on this model's experts are not supported."
+                "its matrices lie."
             )
         parameter = stack.stacked_name.rpartition(".")[2]
         rank, scale = self._config.rank_and_scale(f"{module}.{parameter}")
@@ -219,6 +228,12 @@ class _Checker:
                     name.format(expert),
                     _Target(lora_a, lora_b, rank, scale, outputs, expert, stack.num_experts),
                 )
+
+    def _has_first_stack(self, module: str, first: LinearSpec) -> bool:
+        """With matrices whose shapes show that they lie as expected."""
+        keys = (matrix_key(name, "B") for name in (module, f"{module}.base_layer"))
+        shapes = (self._files.entries[key].shape[:1] for key in keys if key in self._files)
+        return first.outputs != first.inputs and (first.outputs,) in shapes
 
     def _expect(self, lora_a: str, lora_b: str, outputs: int, inputs: int, rank: int) -> None:
         files = self._files

@@ -45,6 +45,8 @@ class AdapterConfig:
         in_mixture = ".experts" in name or name.endswith(".gate")
         if in_mixture or stated.get("target_modules") in (None, "all-linear"):
             return None
+        if _matches(f"{name}.weight", stated.get("target_parameters")):
+            return None
         if _matches(name, stated.get("exclude_modules")):
             return False
         layers, modules = stated.get("layers_to_transform"), stated["target_modules"]

@@ -191,8 +191,9 @@ def partial_rotary(config: Any) -> tuple[RotarySpec, PartialRotary]:
     rotary_dim = int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
     if rotary_dim % 2 or head_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise ValueError(f"{rotary_dim} of a head's {head_dim} channels cannot rotate")
-    spec = replace(rotary_spec(config, rotary_dim), still_pairs=(head_dim - rotary_dim) // 2)
-    return spec, PartialRotary(head_dim, rotary_dim)
+    spec = rotary_spec(config, rotary_dim)
+    pairs = len(spec.frequencies)  # `proportional` has one for every pair, and some of them are 0.
+    return replace(spec, still_pairs=head_dim // 2 - pairs), PartialRotary(head_dim, 2 * pairs)
 
 
 def context_limits(config: Any) -> tuple[int, int]:

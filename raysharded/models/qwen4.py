@@ -137,7 +137,7 @@ class Qwen4Model(Decoder):
             and raw.get("indexer_head_dim", 256) in (16, 32, 64, 128, 256)
             and (raw.get("indexer_n_heads") or 1) <= 64
             and 0 < reach <= BLOCK_TOKENS
-            and rotary.get("rope_type") not in ("dynamic", "longrope")
+            and rotary.get("rope_type") not in ("dynamic", "longrope", "proportional")
         )
 
     def __init__(self, config: Any) -> None:

@@ -64,6 +64,8 @@ def peft_config(
     others = {name: target for name, target in targets.items() if target != usual}
     short = sorted(set(map(_short, targets)))
     short_is_exact = set(_matching(spec.matrix_shapes(), short)) == targets.keys()
+    # In a multimodal model they would match a tower too, or a text-only class with other names.
+    short_is_exact &= not any("language_model." in name for name in targets)
     transposed = any(x.transposed and x.names[0] in targets for x in spec.linears())
     return {
         "peft_type": "LORA",

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -73,6 +74,16 @@ def assert_matches_published(name):
             errors = (fast.logits(prompt) - expected["logits"][0]).abs().amax(-1)
             assert errors.median() < 0.05  # A near tie in a router may go either way.
     return model._runtime.checkpoint
+
+
+def peft_adapter(base, folder, **settings):
+    """Returns a copy of transformers' model with a random adapter."""
+    model = get_peft_model(copy.deepcopy(base), LoraConfig(r=4, lora_alpha=12, **settings))
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        if "lora_B" in name:
+            parameter.normal_(std=0.05)
+    model.save_pretrained(folder)
+    return model.eval()
 
 
 def quantize_like(oracle, spec):

@@ -8,6 +8,7 @@ from raysharded.models.gemma4 import Gemma4Model
 from tests import support
 from tests.models.conformance import Conformance, assert_matches, save_random
 from tests.support import load_in_process
+from tests.training import reference
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 TEXT = {
@@ -88,3 +89,22 @@ def test_layers_that_share_keys_stay_together_and_ignore_their_own(tmp_path):
 )
 def test_other_options_are_left_to_transformers(option):
     assert Gemma4Model.supports(MIXTURE) and not Gemma4Model.supports(MIXTURE | option)
+
+
+def test_peft_loads_our_adapter_beside_a_vision_tower(tmp_path):
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "position_embedding_size"), 16)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+    vision, out = sizes | heads | {"num_hidden_layers": 1}, tmp_path / "out"
+    settings = {"model_type": "gemma4", "text_config": SMALL, "vision_config": vision}
+    oracle = save_random(tmp_path, settings)
+    with load_in_process(tmp_path) as model:
+        model.finetune(reference.random_rows(2), out, steps=2, batch_size=1, lr=1e-2)
+        adapted = reference.with_adapter(oracle, out)
+        # peft passes over matrices for a layer that shares another's values.
+        tensors = load_file(out / "adapter_model.safetensors")
+        unread = {
+            k.replace(".1.", ".3."): x.clone() for k, x in tensors.items() if "1.self_attn.v" in k
+        }
+        save_file(tensors | unread, out / "adapter_model.safetensors")
+        model.load_adapter("a", out)
+        assert_matches(model, adapted, "a")

@@ -11,7 +11,13 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
 from raysharded.planning.footprint import Footprint
-from tests.models.conformance import MODERN, Conformance, assert_matches_published
+from tests.models.conformance import (
+    MODERN,
+    Conformance,
+    assert_matches,
+    assert_matches_published,
+    peft_adapter,
+)
 from tests.support import load_in_process
 from tests.training import reference
 
@@ -44,6 +50,16 @@ class TestGptOss(Conformance):
             "truncate": False,
         },
     }
+
+    def test_adapters_on_the_router_and_the_experts(self, saved, tmp_path):
+        down, others = "experts.down_proj", ["experts.gate_up_proj", "router.weight"]
+        settings = {"target_modules": ["q_proj"]}
+        adapted = peft_adapter(saved[1], tmp_path, target_parameters=[down, *others], **settings)
+        peft_adapter(saved[1], tmp_path / "square", target_parameters=[down], **settings)
+        with load_in_process(saved[0], stages=2, adapter={"a": tmp_path}) as model:
+            assert_matches(model, adapted, "a")
+            with pytest.raises(InputError, match="leaves open which way"):
+                model.load_adapter("square", tmp_path / "square")
 
 
 def test_the_published_layout_matches_and_stays_packed():

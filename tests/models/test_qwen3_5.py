@@ -1,6 +1,6 @@
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.models.conformance import (
     MODERN,
@@ -8,6 +8,7 @@ from tests.models.conformance import (
     assert_matches,
     assert_matches_published,
     logprobs_of,
+    peft_adapter,
     save_random,
 )
 from tests.support import greedy, load_in_process, save_tokenizer
@@ -43,6 +44,21 @@ class TestQwen3_5(Conformance):
         "text_config": TEXT | EXPERTS,
         "vision_config": VISION | {"out_hidden_size": 64},
     }
+
+    def test_an_adapter_for_the_text_only_class(self, saved, tmp_path):
+        text_only = AutoModelForCausalLM.from_pretrained(saved[0])
+        adapted = peft_adapter(
+            text_only, tmp_path, target_modules=r"model\.layers\..*\.(q|out)_proj"
+        )
+        with load_in_process(saved[0], adapter={"a": tmp_path}) as model:
+            assert_matches(model, adapted, "a")
+
+
+def test_proportional_rope(tmp_path):
+    rotary = TEXT["rope_parameters"] | {"rope_type": "proportional"}
+    oracle = save_random(tmp_path, DENSE | {"rope_parameters": rotary})
+    with load_in_process(tmp_path) as model:
+        assert_matches(model, oracle)
 
 
 def test_a_dense_text_model_with_yarn_biases_and_a_tied_head(tmp_path):
