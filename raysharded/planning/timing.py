@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from raysharded.kernels.interface import KernelSet
-from raysharded.kernels.quantized import Encoding
+from raysharded.kernels.quantized import MXFP4, Encoding
 from raysharded.layers.caches import Paged
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
 from raysharded.planning.caches import TYPICAL_REQUEST, CacheMemory
@@ -27,8 +27,8 @@ _STAGE_SECONDS = 150e-6
 _CUDA_MATMUL_SECONDS, _OTHER_MATMUL_SECONDS = 3.8e-6, 6e-6
 # For attention, with the layer's norms. Recurrent layers are assumed to take the same.
 _MIXER_SECONDS = 11e-6
-# For each linear of experts, of which a mixture has two: routing, sorting and summing rows.
-_ROUTING_SECONDS = 24e-6
+# A router, or another dense linear with at most this many outputs.
+_NARROW_SECONDS, _NARROW_OUTPUTS = 1.2e-6, 512
 # What the host takes to launch a layer without CUDA graphs.
 _PYTHON_LAYER_SECONDS = 470e-6
 # The time for a packed weight, as the bytes that could be read meanwhile.
@@ -120,7 +120,7 @@ class TimeModel:
     def _launch_nanoseconds(self) -> PerLayer:
         spec = self.footprint.spec
         seconds = {
-            place: sum(self._launch_seconds(x) for x in weights if isinstance(x, LinearSpec))
+            place: sum(map(self._launch_seconds, _launched(weights)))
             for place, weights in spec.weights_by_place.items()
         }
         for layer, caches in spec.caches_by_layer.items():
@@ -128,10 +128,11 @@ class TimeModel:
         return PerLayer(spec.num_layers, {place: own * 1e9 for place, own in seconds.items()})
 
     def _launch_seconds(self, linear: LinearSpec) -> float:
-        encodings = (run.encoding for run, _ in self.footprint.matrices[linear])
+        encodings = [run.encoding for run, _ in self.footprint.matrices[linear]]
+        if linear.outputs <= _NARROW_OUTPUTS and not (any(encodings) or linear.num_experts):
+            return _NARROW_SECONDS
         in_cuda = all(encoding and _in_cuda(linear, encoding) for encoding in encodings)
-        matmul = _CUDA_MATMUL_SECONDS if in_cuda else _OTHER_MATMUL_SECONDS
-        return matmul + _ROUTING_SECONDS * bool(linear.num_experts)
+        return _CUDA_MATMUL_SECONDS if in_cuda else _OTHER_MATMUL_SECONDS
 
     def _traffic(self, weight: WeightSpec) -> float:
         if isinstance(weight, TensorSpec):
@@ -161,6 +162,13 @@ class TimeModel:
         return _TRITON_CODEBOOK_COST if encoding.codebook else _TRITON_COST[encoding.bits]
 
 
+def _launched(weights: list[WeightSpec]) -> list[LinearSpec]:
+    """A layer's linears, but for a shared expert that runs in the routed experts' launches."""
+    linears = [each for each in weights if isinstance(each, LinearSpec)]
+    routed = {(each.parts, each.inputs) for each in linears if each.num_experts}
+    return [x for x in linears if x.num_experts or (x.parts, x.inputs) not in routed]
+
+
 def _in_cuda(linear: LinearSpec, encoding: Encoding) -> bool:
     """Whether the CUDA kernel for few rows takes it, and not Triton's."""
-    return encoding.is_plain_4_bit and not linear.num_experts
+    return encoding.is_plain_4_bit and (encoding != MXFP4 or linear.num_experts > 0)

@@ -207,7 +207,7 @@ def _project(x: Tensor, out: Tensor, up: UpProjection, absorb: bool) -> None:
         codebook = codebook_on(encoding.codebook, x.device)
         tensors = [weight.codes, weight.scales, weight.zeros, codebook, weight.order]
         packing = (encoding.group_size, encoding.bits)
-    block_tokens, (block_rows, block_rank) = 16, (64, 32) if absorb else (16, 128)
+    block_tokens, (block_rows, block_rank) = 16, (64, 64) if absorb else (32, 128)
     tiles = triton.cdiv(out.shape[2], block_rank if absorb else block_rows)
     _project_heads[(tiles, heads, triton.cdiv(tokens, block_tokens))](
         *(x, out, *tensors, tokens, absorb, size, heads, up.nope_dim, up.value_dim, rank, *packing),
