@@ -27,6 +27,8 @@ _STAGE_SECONDS = 150e-6
 _CUDA_MATMUL_SECONDS, _OTHER_MATMUL_SECONDS = 3.8e-6, 6e-6
 # For attention, with the layer's norms. Recurrent layers are assumed to take the same.
 _MIXER_SECONDS = 11e-6
+# For the two projections of absorbed latent attention.
+_LATENT_SECONDS = 15e-6
 # A router, or another dense linear with at most this many outputs.
 _NARROW_SECONDS, _NARROW_OUTPUTS = 1.2e-6, 512
 # What the host takes to launch a layer without CUDA graphs.
@@ -125,6 +127,8 @@ class TimeModel:
         }
         for layer, caches in spec.caches_by_layer.items():
             seconds[layer] += _MIXER_SECONDS * len(caches)
+            if any(isinstance(cache, Paged) and cache.latent_dim for cache in caches):
+                seconds[layer] += _LATENT_SECONDS
         return PerLayer(spec.num_layers, {place: own * 1e9 for place, own in seconds.items()})
 
     def _launch_seconds(self, linear: LinearSpec) -> float:
