@@ -34,9 +34,9 @@ def pytest_xdist_auto_num_workers():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # One worker takes all that share a Ray cluster, in order.
-        uses_ray = item.path.parent.name in ("cluster", "serving")
-        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else "rest"))
+        # One worker takes all that share a Ray cluster, in order. Two more folders even the load.
+        first = item.path.parent.name in ("cluster", "serving", "kubernetes", "planning")
+        item.add_marker(pytest.mark.xdist_group("ray" if first else "rest"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
 

@@ -201,6 +201,8 @@ class RandomWeights(_Allocator):
         target.codes.random_(-(2**15), 2**15, generator=generator)
         if target.scales.is_floating_point():
             target.scales.uniform_(0.5 * scale, 1.5 * scale, generator=generator)
+            if codebook:  # NF4's mean is not 0, and would turn all tokens in one direction.
+                target.scales[:, ::2].neg_()
         else:
             exponent = 127 + math.floor(math.log2(scale))
             target.scales.random_(exponent, exponent + 2, generator=generator)

@@ -45,22 +45,19 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
     print(compiled.name, compiled.metadata.shared)
 
 
-def llama():
-    for method, rows in (
-        ("int4", 1),
-        ("int4", 32),
-        ("int4", 64),
-        ("nf4", 64),
-        ("int8", 64),
-        ("nf4", 200),
-        ("early", 64),
-        ("3bit+order", 64),
-    ):
-        kernels.linear(
-            torch.zeros(rows, 4096, dtype=dtype), random_weight(method, 128, 4096, 4096, cpu)
-        )
-    for size in (128, 256, 512):
+def linears(cases=(("int4", 1), ("int4", 32), ("int4", 64), ("nf4", 64), ("early", 64))):
+    for method, rows in cases:
+        kernels.linear(zeros(rows, 4096), random_weight(method, 128, 4096, 4096, cpu))
+
+
+def large_heads():
+    for size in (256, 512):
         kernels.attention(*paged_case([(9, 1), (0, 9)], 8, 2, size, dtype, cpu)[:3], 4096)
+
+
+def llama():
+    linears([("int8", 64), ("nf4", 200), ("3bit+order", 64)])
+    kernels.attention(*paged_case([(9, 1), (0, 9)], 8, 2, 128, dtype, cpu)[:3], 4096)
     options = ScoreOptions(1.0, 30.0, torch.zeros(8, dtype=dtype))
     queries, dense, batch, _ = paged_case([(9, 1), (0, 9)], 8, 2, 64, dtype, cpu)
     kernels.attention(queries, dense, batch, 128, options)

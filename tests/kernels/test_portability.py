@@ -31,9 +31,9 @@ def compile_for(root, architecture, *steps):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("architecture", "kib"), [(86, 99), (89, 99), (90, 227)])
-def test_the_newer_families_kernels_fit_in_shared_memory(architecture, kib, pytestconfig):
+def test_all_other_kernels_fit_in_shared_memory(architecture, kib, pytestconfig):
     """It needs no GPU, but takes too long for every run."""
-    steps = ("gemma4", "minimax_m2", "mla", "moe", "gated_delta", "qwen4")
+    steps = ("linears", "large_heads", "gemma4", "minimax_m2", "mla", "moe", "gated_delta", "qwen4")
     used = compile_for(pytestconfig.rootpath, architecture, *steps)
     assert {name for name, _ in used} > {
         *("_attend", "_attend_absorbed", "_attend_expanded", "_grouped_matmul"),

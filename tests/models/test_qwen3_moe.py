@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from raysharded.layers.moe import expert_reads
 from tests.models.conformance import Conformance
 from tests.support import greedy, load_in_process, random_prompt
@@ -21,11 +23,21 @@ class TestQwen3Moe(Conformance):
     }
 
 
-def test_random_weights_spread_a_prompt_over_the_experts(tmp_path):
+# A codebook's mean shows only in wide matrices.
+WIDE = {
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+    "moe_intermediate_size": 128,
+}
+
+
+@pytest.mark.parametrize(("quantize", "widths"), [("none", {}), ("nf4", WIDE)])
+def test_random_weights_spread_a_prompt_over_the_experts(tmp_path, quantize, widths):
     layers, experts, top_k, tokens = 16, 32, 2, 24
     sizes = {"num_hidden_layers": layers, "num_experts": experts, "num_experts_per_tok": top_k}
-    (tmp_path / "config.json").write_text(json.dumps(TestQwen3Moe.settings | sizes))
-    options = {"random_weights": True, "step_tokens": tokens, "quantize": "none"}
+    (tmp_path / "config.json").write_text(json.dumps(TestQwen3Moe.settings | sizes | widths))
+    options = {"random_weights": True, "step_tokens": tokens, "quantize": quantize}
     with load_in_process(tmp_path, **options) as model:
         model.generate([random_prompt(4 * tokens, 0, 300)], greedy(1))
         reads = expert_reads(model._runtime.executor.stages[0].model)

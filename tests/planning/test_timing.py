@@ -40,9 +40,9 @@ def with_caches(change):
         ("llama-3-8b", {"quantize": "int4"}, 1, 0.2, 367, 0.04),
         ("llama-65b", {"quantize": "int4"}, 2, 0.2, 63.0, 0.02),
         ("llama-30b", {"quantize": "none"}, 4, 0.2, 38.9, 0.08),
-        ("qwen3-30b-a3b", {"quantize": "int4"}, 1, 0.2, 444, 0.15),
-        ("qwen3.5-35b-a3b", {"quantize": "int4"}, 1, 0.2, 435, 0.15),
-        ("qwen3.5-27b", {"quantize": "int4"}, 1, 0.2, 119, 0.15),
+        ("qwen3-30b-a3b", {"quantize": "int4"}, 1, 0.2, 454, 0.09),
+        ("qwen3.5-35b-a3b", {"quantize": "int4"}, 1, 0.2, 452, 0.09),
+        ("qwen3.5-27b", {"quantize": "int4"}, 1, 0.2, 123, 0.09),
     ],
     ids=str,
 )

@@ -137,3 +137,11 @@ def in_process(model, **options):
             server.should_exit = server.force_exit = True
             thread.join()
             service.parse_pool.close()
+
+
+def descendants(client, title):
+    found = []
+    for child in client.process.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] if title in "".join(child.cmdline()[:1]) else []
+    return support.alive(found)

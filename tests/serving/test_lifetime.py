@@ -1,24 +1,15 @@
 """`raysharded serve` while it starts, beside a rival, and when its replica dies."""
 
 import signal
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from tests import support
 from tests.serving import servers
+from tests.serving.servers import descendants
 from tests.training.reference import random_rows
 
 JOBS = "/v1/fine_tuning/jobs"
-
-
-def descendants(client, title):
-    found = []
-    for child in client.process.children(recursive=True):
-        with suppress(psutil.Error):
-            found += [child] if title in "".join(child.cmdline()[:1]) else []
-    return support.alive(found)
 
 
 @pytest.mark.parametrize("moment", ["imports", "raylet"])

@@ -40,20 +40,26 @@ def test_a_replica_that_comes_later_has_the_adapters(server):
     named = {"lora_name": "early", "lora_path": "one"}
     assert server.call("/v1/load_lora_adapter", named).status == 200
     assert adapters(server) == [["early"]]
-    expected, enough = text(server, "early"), threading.Event()
+    expected = text(server, "early")
     assert expected != text(server, "tiny")
 
-    def client():
-        while not enough.is_set():
-            assert text(server, "early") == expected
+    def load_until(condition, clients, pause=0):
+        def client():
+            while not enough.wait(pause):
+                assert text(server, "early") == expected
 
-    with ThreadPoolExecutor(8) as threads:
-        clients = [threads.submit(client) for _ in range(8)]
-        try:
-            support.wait_until(lambda: enough.wait(0.5) or busy_replicas(server) == 2, 200)
-        finally:
-            enough.set()
-    assert not any(each.result() for each in clients)
+        enough = threading.Event()
+        with ThreadPoolExecutor(clients) as threads:
+            running = [threads.submit(client) for _ in range(clients)]
+            try:
+                support.wait_until(lambda: enough.wait(0.5) or condition(), 200)
+            finally:
+                enough.set()
+        assert not any(each.result() for each in running)
+
+    load_until(lambda: len(servers.descendants(server, "ServeReplica")) == 2, clients=8)
+    # A light load leaves the cores to the replica that is starting.
+    load_until(lambda: busy_replicas(server) == 2, clients=1, pause=1)
     assert adapters(server) == [["early"]] * 2
     assert server.call("/v1/unload_lora_adapter", named).status == 200
     assert adapters(server) == [[]] * 2

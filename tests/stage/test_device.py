@@ -105,7 +105,7 @@ def test_expandable_segments_are_used_where_they_work(mixed_cards, allocator, su
 ON_A_REAL_GPU = """
 import torch
 from raysharded.cluster.actor import StageActor
-_, _, info = StageActor(0, True, 0, []).take_seat(0, 0, 1)
+_, _, info = StageActor(0, True, 0, []).set_rank(0, 0, 1)
 held = torch.empty(2**24, device="cuda")
 print(info.identity, {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()})
 """
