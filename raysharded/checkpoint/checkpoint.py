@@ -22,7 +22,8 @@ from raysharded.checkpoint.generation_config import listed_end_tokens, read_samp
 from raysharded.checkpoint.locate import Locator, Source, read_json, refuse_foreign_files
 from raysharded.checkpoint.presets import find_preset
 from raysharded.checkpoint.quantize import Quantization
-from raysharded.checkpoint.storage import AUTO_METHODS, Storage, usual_packing
+from raysharded.checkpoint.storage import Storage
+from raysharded.checkpoint.storage_choice import StorageChoice
 from raysharded.checkpoint.survey import survey
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.checkpoint.tokenizer import has_tokenizer, read_prompt_format, read_tokenizer
@@ -50,9 +51,8 @@ class Checkpoint:
         locate: Locator | None = None,
     ) -> None:
         """Without `default_quantize`, the default is `auto`."""
-        self._options, self._default_quantize = options, default_quantize
+        self._options = options
         self.locate = locate or Locator()
-        self._chosen: Quantization | None = None
         self.name, self.preset = options.model, find_preset(options.model)
         self.source = None if self.preset else self.locate(options.model, options.revision)
         if self.preset and options.revision:
@@ -76,12 +76,18 @@ class Checkpoint:
         self.files: TensorFiles | None = None
         remote = self.source and options.weights and not self.weights_are_local
         self._settings = self._settings_for(self._weights_source if remote else None)
-        self.storages = self._declared_storages()
-        """The ways in which the weights may be held, the most exact first."""
+        self._choice = StorageChoice(
+            options, self.spec, self._settings, self.preset, default_quantize
+        )
 
     @property
     def runs_on_transformers(self) -> bool:
         return not isinstance(self.spec.model, Decoder)
+
+    @property
+    def storages(self) -> list[Storage]:
+        """The ways in which the weights may be held, the most exact first."""
+        return self._choice.storages
 
     @property
     def storage(self) -> Storage:
@@ -90,13 +96,11 @@ class Checkpoint:
 
     @property
     def quantize_is_stated(self) -> bool:
-        return self._options.quantize not in (None, "auto")
+        return self._choice.quantize_is_stated
 
     def choose(self, quantization: Quantization) -> None:
         """Settle `--quantize auto`. The first choice holds."""
-        self._chosen = self._chosen or quantization
-        if len(self.storages) > 1:
-            self.storages = self._quantized_while_loading()
+        self._choice.choose(quantization)
 
     @property
     def weights_are_local(self) -> bool:
@@ -138,13 +142,8 @@ class Checkpoint:
             )
         finally:
             forget_whole_files()
-        self._check_flags(usual_packing(self.spec, formats), source.folder / names[0])
+        self._choice.found(self.spec, self._settings, formats, source.folder / names[0])
         self._compare_configs(source)
-        if any(each.encoding for each in formats.values()):
-            self.storages = [Storage.found(self.spec, formats)]
-            self._pass_over_quantize()
-        else:
-            self.storages = self._quantized_while_loading()
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -258,22 +257,6 @@ class Checkpoint:
             settings = settings._replace(group_size=self._options.groupsize)
         return settings
 
-    def _declared_storages(self) -> list[Storage]:
-        settings, options = self._settings, self._options
-        if options.wbits in (2, 3, 4, 8) and not settings.where:
-            settings = settings._replace(method=settings.method or "gptq", bits=options.wbits)
-        if not settings.method:
-            return self._quantized_while_loading()
-        storage = Storage.declared(self.spec, settings)
-        if options.random_weights:
-            self._check_flags(usual_packing(self.spec, storage.formats), settings.where)
-            self._pass_over_quantize()
-        return [storage]
-
-    def _pass_over_quantize(self) -> None:
-        if self.quantize_is_stated:
-            log.warning("--quantize is for dense weights; these are used as they are stored.")
-
     def _compare_configs(self, weights: Source) -> None:
         """Tensors show a model's sizes, but not these."""
         if weights == self.source or self.runs_on_transformers:
@@ -289,32 +272,6 @@ class Checkpoint:
                         *(weights.folder / "config.json", name),
                     )
                     return
-
-    def _quantized_while_loading(self) -> list[Storage]:
-        # A quantizer that chose to leave every layer dense is obeyed too.
-        default = self.preset.quantize if self.preset else None
-        default = default or ("none" if self._settings.method else self._default_quantize)
-        method, size = self._options.quantize or default, self._options.group_size
-        if method and method != "auto":
-            forms = [Quantization(method, size)]
-        else:
-            forms = (
-                [self._chosen] if self._chosen else [Quantization(m, size) for m in AUTO_METHODS]
-            )
-        return [Storage.quantized(self.spec, form) for form in forms]
-
-    def _check_flags(self, packing: tuple[int, int], path: Path | str) -> None:
-        (bits, size), options = packing, self._options
-        if options.wbits and options.wbits != bits:
-            found = "is dense (--quantize packs it)" if bits == 16 else f"has {bits}-bit weights"
-            raise InputError(f"--wbits is {options.wbits}, but {path} {found}. Leave the flag out.")
-        widest = max(linear.inputs for linear in self.spec.linears())
-        asked = -1 if (options.groupsize or 0) >= widest else options.groupsize
-        if asked and asked != size:
-            found = f"groups of {size}" if size > 0 else "no groups"
-            raise InputError(
-                f"--groupsize is {options.groupsize}, but {path} has {found}. Leave the flag out."
-            )
 
 
 def _arithmetic(spec: ModelSpec) -> dict[str, object]:
