@@ -30,14 +30,15 @@ _SMALL_FILES = [
     "adapter_config.json",
     "raysharded.json",
 ]
-_NOT_GGUF = "in llama.cpp's {} format, which is not supported. Use a checkpoint for transformers"
 _SIGNATURES = {
     b"version https://git-lfs": (
         "a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder"
     ),
     b"<!doctype html": "a web page, not the file itself. Download it again by its direct link",
-    b"gguf": _NOT_GGUF.format("GGUF"),
-    **dict.fromkeys((b"lmgg", b"fmgg", b"tjgg"), _NOT_GGUF.format("GGML")),
+    **dict.fromkeys(
+        (b"lmgg", b"fmgg", b"tjgg"),
+        "in llama.cpp's early GGML format, which is not supported. Use a GGUF file",
+    ),
 }
 
 
@@ -170,8 +171,6 @@ def check_file(path: Path) -> None:
 
 def refuse_foreign_files(source: Source, names: list[str]) -> None:
     for name in names:
-        if name.lower().endswith(".gguf"):
-            raise InputError(f"{name} in {source.name} is {_SIGNATURES[b'gguf']}.")
         if name.startswith("ggml") or ".ggml" in name:
             check_file(source.folder / name)
 

@@ -1,0 +1,1 @@
+"""llama.cpp's files, which hold a model's config, tokenizer and weights together."""
