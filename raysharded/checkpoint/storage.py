@@ -38,7 +38,10 @@ class Run(NamedTuple):
 @dataclass(frozen=True)
 class Storage:
     formats: dict[str, Format]
-    """By the name of the checkpoint's linear. Experts that are all alike have one entry."""
+    """By the name of the checkpoint's linear. Experts that are all alike have one entry.
+
+    Of the tables, only packed ones have an entry.
+    """
     method: str
     label: str
     quantization: Quantization | None = None

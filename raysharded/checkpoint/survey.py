@@ -15,7 +15,7 @@ from raysharded.checkpoint.formats.base import Format, Matrix
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.tensors import FLOATS, INTEGERS, TensorFiles
 from raysharded.errors import InputError
-from raysharded.layers.weights import LinearSpec
+from raysharded.layers.weights import LinearSpec, TensorSpec
 from raysharded.models.decoder import Decoder
 from raysharded.models.spec import ModelSpec
 
@@ -37,15 +37,17 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
     files = _as_declared(spec, files)
     refuse_foreign_tensors(files)
     spec = _tie(spec, files) if spec.tied else spec
-    known = set()
+    known, shapes = set(), spec.matrix_shapes()
     for tensor in spec.tensors():
-        if tensor.name in files or not tensor.optional:
+        if _is_packed(tensor, files):
+            shapes[tensor.matrix_name] = (tensor.shape[0], tensor.shape[1])
+        elif tensor.name in files or not tensor.optional:
             is_float = tensor.dtype is None or tensor.dtype.is_floating_point
             files.expect(tensor.name, tensor.shape, FLOATS if is_float else INTEGERS)
             known.add(tensor.name)
     unchecked = files.entries.keys() - known
     files = files.prefetch(name for name in unchecked if name.endswith((*INSPECTED, ".bias")))
-    matrices = [Matrix(files, name, *shape) for name, shape in spec.matrix_shapes().items()]
+    matrices = [Matrix(files, name, *shape) for name, shape in shapes.items()]
     settings = gptq.guess_settings(matrices, settings)
     formats: dict[str, Format] = {}
     distinct: dict[Format, Format] = {}
@@ -94,6 +96,23 @@ def _as_declared(spec: ModelSpec, files: TensorFiles) -> TensorFiles:
                 if name in entries and entries[name].dtype in FLOATS:
                     entries[name] = entries[name].transposed(0, -1)
     return files
+
+
+def _is_packed(tensor: TensorSpec, files: TensorFiles) -> bool:
+    """Whether it is a table that is stored in one of the linears' formats."""
+    if not tensor.is_table or len(tensor.shape) != 2:
+        return False
+    stored = _matrix_entries(tensor.matrix_name, files)
+    return stored["weight"].dtype not in FLOATS if "weight" in stored else bool(stored)
+
+
+def _matrix_entries(matrix: str, files: TensorFiles) -> dict[str, Entry]:
+    """By suffix, the tensors that hold a matrix."""
+    return {
+        name.removeprefix(f"{matrix}."): entry
+        for name, entry in files.entries.items()
+        if name.startswith(f"{matrix}.") and not name.endswith(".bias")
+    }
 
 
 def _join_shards(name: str, entries: dict[str, Entry]) -> None:
@@ -158,13 +177,17 @@ def _refuse_strays(files: TensorFiles, known: set[str]) -> None:
 
 def _tie(spec: ModelSpec, files: TensorFiles) -> ModelSpec:
     """A tied matrix is stored under either of its names, or both."""
-    entries, embedding, head = files.entries, spec.embedding, spec.head_weight
-    if embedding not in entries and head in entries:
-        entries[embedding] = entries[head]
-    if not any(name.startswith(f"{spec.lm_head}.") and "bias" not in name for name in entries):
-        entries[head] = files.entry(embedding)
+    names = (spec.embedding.removesuffix(".weight"), spec.lm_head)
+    embedding, head = (_matrix_entries(name, files) for name in names)
+    if not (embedding and head):
+        for suffix, entry in (embedding or head).items():
+            files.entries.update({f"{name}.{suffix}": entry for name in names})
+        return spec
     # Some fine-tunes train the head apart and leave the flag set; transformers unties them.
-    same = head in entries and same_values(files, embedding, files, head)
+    dense = embedding.keys() == head.keys() == {"weight"}
+    same = embedding == head or (
+        dense and same_values(files, spec.embedding, files, spec.head_weight)
+    )
     return spec if same else replace(spec, tied=False)
 
 

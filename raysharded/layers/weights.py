@@ -29,6 +29,11 @@ class TensorSpec:
     on_host: bool = False
     """Whether it stays in the host's memory when the stage runs on a GPU."""
 
+    @property
+    def matrix_name(self) -> str:
+        """A table may be stored packed, as a linear of this name would be."""
+        return self.name.removesuffix(".weight")
+
 
 @dataclass(frozen=True)
 class LinearSpec:
