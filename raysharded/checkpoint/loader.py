@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -126,9 +125,10 @@ class FileWeights(_Allocator):
             target.order.copy_(torch.arange(target.inputs) if order is None else order)
         read = self._reader(matrix, stored)
         for rows in _chunks(target.outputs, target.inputs, BITSANDBYTES_BLOCK):
-            codes, scales, zeros = read(rows)
-            codes = codes if order is None else codes.index_select(1, order)
-            packed = QuantizedWeight.pack(target.encoding, codes, scales, zeros)
+            codes, *tables = read(rows)
+            if order is not None and stored.groups_suffix:  # Its groups are scattered.
+                codes = codes.index_select(1, order)
+            packed = QuantizedWeight.pack(target.encoding, codes, *tables)
             for ours, theirs in zip(target.tensors(), packed.tensors(), strict=True):
                 ours[:, rows if places is None else places[rows]] = theirs
         for table in target.tensors():
@@ -194,22 +194,4 @@ class RandomWeights(_Allocator):
     def _fill_quantized(
         self, name: str, stored: Format, target: QuantizedWeight, places: Tensor | None
     ) -> None:
-        generator, encoding = self._generator(name, self.device), target.encoding
-        codebook = encoding.codebook
-        spread = math.hypot(*codebook) / 4 if codebook else 2**encoding.bits / 12**0.5
-        scale = target.inputs**-0.5 / spread
-        target.codes.random_(-(2**15), 2**15, generator=generator)
-        if target.scales.is_floating_point():
-            target.scales.uniform_(0.5 * scale, 1.5 * scale, generator=generator)
-            if codebook:  # NF4's mean is not 0, and would turn all tokens in one direction.
-                target.scales[:, ::2].neg_()
-        else:
-            exponent = 127 + math.floor(math.log2(scale))
-            target.scales.random_(exponent, exponent + 2, generator=generator)
-        if target.zeros is not None:
-            middle = 2 ** (encoding.bits - 1)
-            target.zeros.random_(middle - 1, middle + 1, generator=generator)
-        if target.order is not None:
-            target.order.copy_(
-                torch.randperm(target.inputs, generator=generator, device=self.device)
-            )
+        target.random(target.inputs**-0.5, self._generator(name, self.device))

@@ -222,6 +222,9 @@ class Kernels(Protocol):
 
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor: ...
 
+    def embedding(self, table: QuantizedWeight, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """Rows of a packed table."""
+
     def add_low_rank(self, out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
         """Add to each row of `out` the update of that row's adapter."""
 

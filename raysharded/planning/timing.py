@@ -35,7 +35,7 @@ _NARROW_SECONDS, _NARROW_OUTPUTS = 1.2e-6, 512
 _PYTHON_LAYER_SECONDS = 470e-6
 # The time for a packed weight, as the bytes that could be read meanwhile.
 _CUDA_COST, _CUDA_CODEBOOK_COST = 0.545, 0.615
-_TRITON_COST, _TRITON_CODEBOOK_COST = {2: 1.7, 3: 3.15, 4: 0.58, 8: 1.6}, 0.88
+_TRITON_COST, _TRITON_CODEBOOK_COST = {2: 1.7, 3: 3.15, 4: 0.58, 5: 1.0, 6: 1.2, 8: 1.6}, 0.88
 _FALLBACK_COST = 63
 HANDOVER_SECONDS = 800e-6
 """Of a stage that waits for another: until it has launched its work, no device is busy."""

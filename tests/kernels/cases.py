@@ -1,18 +1,24 @@
 """Inputs for the kernels, and the plainest possible references."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
+from raysharded.checkpoint.formats import ggml
 from raysharded.checkpoint.quantize import Quantization
+from raysharded.kernels.encoding import Encoding, fp8, nvfp4, whole_row
 from raysharded.kernels.interface import BLOCK_TOKENS, PLAIN_SCORES, LowRank, blocks_for
-from raysharded.kernels.quantized import Encoding, QuantizedWeight, whole_row
+from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage.inputs import upload
 
+FORMATS = (*ggml.ENCODINGS, "nvfp4", "fp8", "nf4", "int8", "2bit", "3bit", "4bit", "8bit")
+
 
 def encoding_for(method, group_size, inputs):
+    if method in ggml.ENCODINGS:
+        return ggml.ENCODINGS[method]
+    if method in ("nvfp4", "fp8"):
+        return nvfp4(inputs) if method == "nvfp4" else fp8(group_size)
     if method == "early":
         return Encoding(4, whole_row(inputs), torch.float32, torch.float32)
     if method.endswith("bit"):
@@ -20,17 +26,16 @@ def encoding_for(method, group_size, inputs):
     return Quantization(method, group_size).encoding_for(inputs)
 
 
-def random_weight(method, group_size, outputs, inputs, device):
-    """`method` is one of --quantize's, `early` or like `3bit`; `+order` shuffles the inputs."""
+def random_weight(method, group_size, outputs, inputs, device, std=0.3):
+    """`method` is one of `FORMATS` or of --quantize's, or `early`; `+order` shuffles the inputs."""
     method, _, ordered = method.partition("+")
     encoding = encoding_for(method, group_size, inputs)
-    groups = (outputs, -(-inputs // encoding.group_size))
-    codes = torch.randint(2**encoding.bits, (outputs, inputs), dtype=torch.uint8)
-    scales = (torch.rand(groups) + 0.5) / (1 if encoding.codebook else 2**encoding.bits)
-    zeros = (torch.rand(groups) * 2**encoding.bits).to(device) if encoding.zero_dtype else None
-    weight = QuantizedWeight.pack(encoding, codes.to(device), scales.to(device), zeros)
-    order = torch.randperm(inputs, dtype=torch.int32).to(device) if ordered else None
-    return replace(weight, order=order)
+    weight = QuantizedWeight.empty(encoding, (outputs, inputs), device, bool(ordered)).random(std)
+    for table in (weight.tables.zeros, weight.tables.mins):
+        if table is not None:
+            span = table.float() if table is weight.tables.mins else 2**encoding.bits
+            table.copy_(torch.rand(table.shape, device=device) * span)
+    return weight
 
 
 def random_update(owners, parts, inputs, dtype, device):

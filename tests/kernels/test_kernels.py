@@ -13,6 +13,7 @@ from raysharded.kernels.interface import (
 )
 from raysharded.kernels.reference import TorchKernels, matmul, training
 from tests.kernels.cases import (
+    FORMATS,
     attention_weights,
     paged_case,
     random_update,
@@ -57,6 +58,10 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
             for method, group in (("int4", 128), ("4bit+order", 64), ("nf4", 0))
             for rows, outputs, inputs in ((1, 64, 64), (9, 8192, 1344), (16, 28672, 576))
         ),
+        *((method, 128, rows, 80, 512) for method in FORMATS for rows in (2, 33)),
+        *((method, 64, 3, 36, 160) for method in ("Q5_1", "Q8_0", "nvfp4", "fp8", "MXFP4")),
+        ("nvfp4", 0, 3, 21, 48),
+        ("fp8", 128, 130, 21, 200),
         pytest.param("early", 0, 1, 8192, 22016, marks=pytest.mark.gpu),
         pytest.param("3bit+order", 128, 8, 4096, 11008, marks=pytest.mark.gpu),
         pytest.param("int4", 128, 1, 4672, 4544, marks=pytest.mark.gpu),

@@ -6,6 +6,7 @@ from raysharded.checkpoint.formats import bitsandbytes
 from raysharded.checkpoint.formats.awq import Awq
 from raysharded.checkpoint.formats.base import Format, Matrix
 from raysharded.checkpoint.formats.compressed_tensors import CompressedTensors
+from raysharded.checkpoint.formats.ggml import Ggml
 from raysharded.checkpoint.formats.gptq import Gptq, OldestGptq
 from raysharded.checkpoint.formats.mxfp4 import Mxfp4
 from raysharded.checkpoint.formats.settings import SUPPORTED, Settings
@@ -41,6 +42,8 @@ def refuse_foreign_tensors(files: TensorFiles) -> None:
 
 def identify(matrix: Matrix, settings: Settings) -> Format:
     """Tell a linear's format from its tensors, and check them against its shape."""
+    if not matrix.has("weight") and Ggml.kind_of(matrix):
+        return Ggml.inspect(matrix, settings)
     if matrix.has("weight_packed"):
         return CompressedTensors.inspect(matrix, settings)
     if matrix.has("blocks"):

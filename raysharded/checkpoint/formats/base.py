@@ -54,11 +54,15 @@ class Matrix(NamedTuple):
 
 
 class Unpacked(NamedTuple):
-    """Some outputs: uint8 `codes` [outputs, inputs]; `scales` and `zeros` [outputs, groups]."""
+    """Some outputs, as `QuantizedWeight.pack` takes them."""
 
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None = None
+    mins: Tensor | None = None
+    super_scales: Tensor | None = None
+    super_mins: Tensor | None = None
+    signs: Tensor | None = None
 
 
 Reader = Callable[[slice], Unpacked]

@@ -62,6 +62,9 @@ class TorchKernels:
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return linear(x, weight)
 
+    def embedding(self, table: QuantizedWeight, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return table.take_rows(token_ids).dequantize().to(dtype)
+
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
         return quantized_linear_backward(gradient, weight)
 

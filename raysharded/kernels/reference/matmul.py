@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from raysharded.kernels.quantized import STRIP, QuantizedWeight
+from raysharded.kernels.quantized import STRIP, QuantizedWeight, nibble_words
 
 # A CPU wants a tile to stay in its cache; a GPU wants few launches.
 _TILE_WEIGHTS = {"cpu": 2**20, "cuda": 2**23}
@@ -26,7 +26,7 @@ def scratch_bytes(largest_matrix: int, device_type: str) -> int:
 
 
 def tile_outputs(weight: QuantizedWeight) -> int:
-    return max(1, _TILE_WEIGHTS[weight.codes.device.type] // weight.inputs)
+    return max(1, _TILE_WEIGHTS[weight.device.type] // weight.inputs)
 
 
 def multiply(x: Tensor, tiles: Tiles, outputs: int) -> Tensor:
@@ -56,7 +56,7 @@ def quantized_linear(x: Tensor, weight: QuantizedWeight) -> Tensor:
 
 def quantized_linear_backward(gradient: Tensor, weight: QuantizedWeight) -> Tensor:
     strips = _has_whole_strips(weight)
-    width = len(weight.codes) * STRIP if strips else weight.inputs
+    width = len(weight.tables.codes) * STRIP if strips else weight.inputs
     total = multiply_back(gradient, _tiles(weight, gradient.dtype), width)
     if strips and weight.encoding.bits < 8:
         total = total.unflatten(1, (-1, 8, 4)).transpose(2, 3).flatten(1)
@@ -64,7 +64,7 @@ def quantized_linear_backward(gradient: Tensor, weight: QuantizedWeight) -> Tens
 
 
 def _has_whole_strips(weight: QuantizedWeight) -> bool:
-    return weight.encoding.group_size % STRIP == 0
+    return weight.encoding.is_plain_4_bit and weight.encoding.group_size % STRIP == 0
 
 
 def _tiles(weight: QuantizedWeight, dtype: torch.dtype) -> Tiles:
@@ -88,7 +88,7 @@ def _in_nibble_order(x: Tensor, bits: int) -> Tensor:
 def _dequantize_as_stored(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     encoding = weight.encoding
     # Moved as 16-byte elements, which is several times faster than byte by byte.
-    words = weight.codes if encoding.bits == 8 else weight.nibble_words()
+    words = nibble_words(weight.tables.codes)
     by_output = words.view(torch.complex128).transpose(0, 1)
     stored = by_output.clone(memory_format=torch.contiguous_format).view(torch.uint8).flatten()
     if encoding.bits < 8:
@@ -99,7 +99,7 @@ def _dequantize_as_stored(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor
         values = stored.to(dtype)
 
     # A short last group is handled by cutting all groups into runs that divide the row.
-    width = len(weight.codes) * STRIP
+    width = len(weight.tables.codes) * STRIP
     run = math.gcd(encoding.group_size, width)
     values = values.view(weight.outputs, -1, run)
 
@@ -108,8 +108,8 @@ def _dequantize_as_stored(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor
             per_group = per_group.repeat_interleave(encoding.group_size // run, dim=0)
         return per_group[: width // run].T[:, :, None]
 
-    if weight.zeros is not None:
-        values.sub_(per_run(weight.zeros.to(dtype)))
+    if weight.tables.zeros is not None:
+        values.sub_(per_run(weight.tables.zeros.to(dtype)))
     return values.mul_(per_run(weight.float_scales())).flatten(1)
 
 

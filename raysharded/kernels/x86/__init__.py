@@ -39,7 +39,16 @@ class Avx2Kernels(TorchKernels):
         if self._wide and _suits_wide_vectors(weight):
             codebook = codebook_on(encoding.codebook, x.device)
             self._c.wide_linear(
-                *_addresses([inputs, weight.codes, weight.scales, weight.zeros, codebook, out]),
+                *_addresses(
+                    [
+                        inputs,
+                        weight.tables.codes,
+                        weight.tables.scales,
+                        weight.tables.zeros,
+                        codebook,
+                        out,
+                    ]
+                ),
                 *(rows, outputs, weight.inputs // STRIP, encoding.group_size // STRIP),
                 *(_SCALE_KINDS[encoding.scale_dtype], torch.get_num_threads()),
             )
@@ -119,14 +128,15 @@ def _tiles(weight: QuantizedWeight, dtype: torch.dtype) -> matmul.Tiles:
 
 
 def _is_aligned(weight: QuantizedWeight) -> bool:
-    return weight.inputs % STRIP == 0 and weight.encoding.group_size % STRIP == 0
+    encoding = weight.encoding
+    return encoding.is_plain_4_bit and weight.inputs % STRIP == 0 == encoding.group_size % STRIP
 
 
 def _suits_wide_vectors(weight: QuantizedWeight) -> bool:
     return (
         weight.encoding.is_plain_4_bit
         and weight.outputs % _WIDE_TILE == 0
-        and weight.codes.is_contiguous()
+        and weight.tables.codes.is_contiguous()
     )
 
 
@@ -138,8 +148,8 @@ def _is_short(x: Tensor, *others: Tensor | None) -> bool:
 
 
 def _tables(weight: QuantizedWeight) -> list[Tensor | None]:
-    codebook = codebook_on(weight.encoding.codebook, weight.codes.device)
-    tables = (weight.codes, weight.float_scales(), weight.zeros, codebook)
+    codebook = codebook_on(weight.encoding.codebook, weight.tables.codes.device)
+    tables = (weight.tables.codes, weight.float_scales(), weight.tables.zeros, codebook)
     return [None if table is None else table.contiguous() for table in tables]
 
 
