@@ -35,7 +35,9 @@ def test_sizes(written, expected):
         ({"gpus": [0], "num_gpus": 1}, "exclude each other"),
         ({"num_gpus": 3, "stages": 2}, "3 GPUs for only 2"),
         ({"placement_timeout": -1}, "placement_timeout"),
-        ({"quantize": "q4"}, "quantize: .*'nf4'"),
+        ({"quantize": "q4"}, "quantize: 'q4' is not one of .*nf4.*Q4_K_M"),
+        ({"quantize": "q4_k_m"}, "--quantize Q4_K_M needs --random-weights"),
+        ({"quantize_rest": "int4"}, "quantize_rest: .*'int8'"),
         ({"stagez": 2}, "'stagez' is not a known setting"),
     ],
 )

@@ -5,12 +5,13 @@ from __future__ import annotations
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from raysharded.checkpoint.formats.base import Format, Matrix, Reader
-from raysharded.checkpoint.quantize import BITSANDBYTES_BLOCK
+from raysharded.checkpoint.quantize import BITSANDBYTES_BLOCK, Rounded
 from raysharded.checkpoint.storage import Run, Storage
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
@@ -36,16 +37,31 @@ class _Allocator(ABC):
         self, spec: ModelSpec, storage: Storage, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._spec, self._storage, self.device, self.dtype = spec, storage, device, dtype
-        self._tied_embedding: Tensor | None = None
+        self._tied_embedding: Weight | None = None
 
     def tensor(self, spec: TensorSpec) -> Tensor:
         device = "cpu" if spec.on_host else self.device
         target = torch.empty(spec.shape, dtype=spec.dtype or self.dtype, device=device)
-        if target.numel():
+        if (stored := self._storage.table_format(spec)).encoding:
+            self._fill_dequantized(spec.matrix_name, stored, target)
+        elif target.numel():
             self._fill_dense(spec.name, target, None)
-        if self._spec.tied and spec.name == self._spec.embedding:
-            self._tied_embedding = target
+        self._share_with_head(spec, target)
         return target
+
+    def table(self, spec: TensorSpec) -> Weight:
+        stored = self._storage.table_format(spec)
+        if stored.encoding is None:
+            return self.tensor(spec)
+        device = torch.device("cpu") if spec.on_host else self.device
+        target = QuantizedWeight.empty(stored.encoding, spec.shape, device, bool(stored.order))
+        self._fill_quantized(spec.matrix_name, stored, target, None)
+        self._share_with_head(spec, target)
+        return target
+
+    def _share_with_head(self, spec: TensorSpec, table: Weight) -> None:
+        if spec.name == self._spec.embedding and self._storage.head_is_embedding(self._spec):
+            self._tied_embedding = table
 
     def matrices(self, linear: LinearSpec) -> list[Weight]:
         if self._tied_embedding is not None and linear.names == (self._spec.lm_head,):
@@ -92,6 +108,9 @@ class _Allocator(ABC):
     ) -> None:
         """`places` has the target's row for each stored row, unless they are the same."""
 
+    @abstractmethod
+    def _fill_dequantized(self, name: str, stored: Format, target: Tensor) -> None: ...
+
 
 class FileWeights(_Allocator):
     def __init__(
@@ -114,42 +133,63 @@ class FileWeights(_Allocator):
             return
         for rows in _chunks(len(target), target[0].numel()):
             values = self._files.read(name, rows).to(target.device).to(target.dtype)
-            target[rows if places is None else places[rows]] = self._finite(name, values)
+            target[rows if places is None else places[rows]] = _finite(self._files, name, values)
 
     def _fill_quantized(
         self, name: str, stored: Format, target: QuantizedWeight, places: Tensor | None
     ) -> None:
         matrix = Matrix(self._files, name, target.outputs, target.inputs)
-        order = stored.read_order(matrix).to(self.device) if stored.order else None
         if target.order is not None:
-            target.order.copy_(torch.arange(target.inputs) if order is None else order)
-        read = self._reader(matrix, stored)
-        for rows in _chunks(target.outputs, target.inputs, BITSANDBYTES_BLOCK):
-            codes, *tables = read(rows)
-            if order is not None and stored.groups_suffix:  # Its groups are scattered.
-                codes = codes.index_select(1, order)
-            packed = QuantizedWeight.pack(target.encoding, codes, *tables)
+            natural = torch.arange(target.inputs)
+            target.order.copy_(stored.read_order(matrix) if stored.order else natural)
+        for rows, packed in read_packed(matrix, stored, target.device):
             for ours, theirs in zip(target.tensors(), packed.tensors(), strict=True):
                 ours[:, rows if places is None else places[rows]] = theirs
-        for table in target.tensors():
-            if table.is_floating_point():
-                self._finite(f"{name}.{stored.suffixes[0]}", table, "scales")
 
-    def _reader(self, matrix: Matrix, stored: Format) -> Reader:
-        if (quantization := self._storage.quantization) is None:
-            return stored.reader(matrix, self.device)
-        name = f"{matrix.name}.weight"
-        return lambda rows: quantization.unpacked(
-            self._finite(name, self._files.read(name, rows).to(self.device))
+    def _fill_dequantized(self, name: str, stored: Format, target: Tensor) -> None:
+        matrix = Matrix(self._files, name, len(target), target.shape[1])
+        for rows, packed in read_packed(matrix, stored, target.device):
+            values = packed.dequantize().to(target.dtype)
+            target[rows] = _finite(self._files, _first_tensor(matrix, stored), values)
+
+
+def read_packed(
+    matrix: Matrix, stored: Format, device: torch.device
+) -> Iterator[tuple[slice, QuantizedWeight]]:
+    """Some outputs at a time."""
+    assert stored.encoding is not None
+    order = stored.read_order(matrix).to(device, torch.int32) if stored.order else None
+    read = _reader(matrix, stored, device)
+    for rows in _chunks(matrix.outputs, matrix.inputs, BITSANDBYTES_BLOCK):
+        codes, *tables = read(rows)
+        if order is not None and stored.groups_suffix:  # Its groups are scattered.
+            codes = codes.index_select(1, order)
+        packed = QuantizedWeight.pack(stored.encoding, codes, *tables)
+        for table in filter(Tensor.is_floating_point, packed.tensors()):
+            _finite(matrix.files, _first_tensor(matrix, stored), table, "scales")
+        yield rows, replace(packed, order=order)
+
+
+def _reader(matrix: Matrix, stored: Format, device: torch.device) -> Reader:
+    if not isinstance(stored, Rounded):
+        return stored.reader(matrix, device)
+    files, name = matrix.files, f"{matrix.name}.weight"
+    return lambda rows: stored.quantizer.unpacked(
+        _finite(files, name, files.read(name, rows).to(device))
+    )
+
+
+def _first_tensor(matrix: Matrix, stored: Format) -> str:
+    return f"{matrix.name}.{next(filter(matrix.has, stored.suffixes))}"
+
+
+def _finite(files: TensorFiles, name: str, values: Tensor, what: str = "values") -> Tensor:
+    if not torch.stack(values.aminmax()).isfinite().all():
+        raise InputError(
+            f"{name} in {files.path(name)} has {what} that are not finite in {values.dtype}. "
+            "The file is damaged, or needs a wider --dtype."
         )
-
-    def _finite(self, name: str, values: Tensor, what: str = "values") -> Tensor:
-        if not torch.stack(values.aminmax()).isfinite().all():
-            raise InputError(
-                f"{name} in {self._files.path(name)} has {what} that are not finite in "
-                f"{values.dtype}. The file is damaged, or needs a wider --dtype."
-            )
-        return values
+    return values
 
 
 def _chunks(rows: int, width: int, multiple: int = 1) -> Iterator[slice]:
@@ -164,7 +204,8 @@ class RandomWeights(_Allocator):
         self, spec: ModelSpec, storage: Storage, device: torch.device, dtype: torch.dtype
     ) -> None:
         super().__init__(spec, storage, device, dtype)
-        self._aliases = {spec.head_weight: spec.embedding} if spec.tied else {}
+        tied = (spec.head_weight, spec.lm_head, spec.embedding.removesuffix(".weight"))
+        self._aliases = dict.fromkeys(tied, spec.embedding) if spec.tied else {}
         self._host_tables = {each.name for each in spec.tensors() if each.on_host}
         self._routes = any(linear.num_experts for linear in spec.linears())
 
@@ -175,11 +216,14 @@ class RandomWeights(_Allocator):
         seed = zlib.crc32(self._aliases.get(name, name).encode())
         return torch.Generator(device).manual_seed(seed)
 
+    def _outweighs_layers(self, name: str) -> bool:
+        return name == self._spec.embedding and self._routes and not self._spec.tied
+
     def _fill_dense(self, name: str, target: Tensor, places: Tensor | None) -> None:
         generator = self._generator(name, target.device)
         if not target.is_floating_point():
             target.fill_(1)
-        elif name == self._spec.embedding and self._routes and not self._spec.tied:
+        elif self._outweighs_layers(name):
             target.normal_(std=_ROUTED_EMBEDDING_STD, generator=generator)
         elif name in self._host_tables:  # A CPU would take minutes to draw every value.
             first, *others = (target[rows] for rows in _chunks(*target.shape))
@@ -194,4 +238,17 @@ class RandomWeights(_Allocator):
     def _fill_quantized(
         self, name: str, stored: Format, target: QuantizedWeight, places: Tensor | None
     ) -> None:
-        target.random(target.inputs**-0.5, self._generator(name, self.device))
+        generator, weight = self._generator(name, target.device), f"{name}.weight"
+        if weight in self._host_tables:
+            chunks = _chunks(target.outputs, target.inputs)
+            first, *others = (target.rows(rows.start, rows.stop) for rows in chunks)
+            first.random(1.0, generator)
+            for chunk in others:
+                for ours, theirs in zip(chunk.tensors(), first.tensors(), strict=True):
+                    ours.copy_(theirs[:, : chunk.outputs])
+        else:
+            std = _ROUTED_EMBEDDING_STD if self._outweighs_layers(weight) else target.inputs**-0.5
+            target.random(std, generator)
+
+    def _fill_dequantized(self, name: str, stored: Format, target: Tensor) -> None:
+        self._fill_dense(f"{name}.weight", target, None)

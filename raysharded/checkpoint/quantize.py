@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from raysharded.checkpoint.formats import bitsandbytes
-from raysharded.checkpoint.formats.base import Unpacked
+from raysharded.checkpoint.formats.base import Format, Unpacked
 from raysharded.config import Method
 from raysharded.errors import InputError
 from raysharded.kernels.quantized import Encoding, whole_row
@@ -36,11 +36,17 @@ CODEBOOKS = {
 class Quantization:
     method: Method
     group_size: int
+    packs_rest: bool = False
+    """Whether `--quantize-rest int8` packs what the method leaves dense."""
 
     def __str__(self) -> str:
-        if self.method == "int4":
-            return f"int4 in groups of {self.group_size}"
-        return "unquantized" if self.method == "none" else self.method
+        groups = f" in groups of {self.group_size}" if self.method == "int4" else ""
+        label = "unquantized" if self.method == "none" else self.method + groups
+        return label_with_rest(label) if self.packs_rest else label
+
+    @property
+    def flags(self) -> str:
+        return f"--quantize {self.method}" + " --quantize-rest int8" * self.packs_rest
 
     def encoding_for(self, inputs: int) -> Encoding | None:
         if self.method in CODEBOOKS:
@@ -61,10 +67,49 @@ class Quantization:
         return _through_bitsandbytes(rows.float(), self.method)
 
 
+@dataclass(frozen=True)
+class GroupedInt8:
+    """Symmetric, with a scale for each group."""
+
+    group_size: int
+
+    def encoding_for(self, inputs: int) -> Encoding:
+        return Encoding(8, min(self.group_size, whole_row(inputs)), torch.bfloat16, zero=128)
+
+    def unpacked(self, rows: Tensor) -> Unpacked:
+        encoding = self.encoding_for(inputs := rows.shape[1])
+        groups = _in_groups(rows.float(), encoding.group_size)
+        scales = (groups.abs().amax(dim=-1) / 127).clamp_(min=1e-30).to(encoding.scale_dtype)
+        codes = (groups / scales[..., None]).round_().add_(128).clamp_(0, 255)
+        return Unpacked(codes.flatten(1)[:, :inputs].byte(), scales)
+
+
+REST = GroupedInt8(128)
+"""What `--quantize-rest int8` applies."""
+
+
+def label_with_rest(label: str) -> str:
+    return "int8 throughout" if label == "unquantized" else f"{label}, the rest in int8"
+
+
+@dataclass(frozen=True)
+class Rounded(Format):
+    """A matrix that is stored dense, and held packed."""
+
+    quantizer: Quantization | GroupedInt8 = field(kw_only=True)
+
+    @classmethod
+    def by(cls, quantizer: Quantization | GroupedInt8, inputs: int) -> Rounded:
+        return cls(quantizer.encoding_for(inputs), quantizer=quantizer)
+
+
+def _in_groups(rows: Tensor, size: int) -> Tensor:
+    return torch.nn.functional.pad(rows, (0, -rows.shape[1] % size)).view(len(rows), -1, size)
+
+
 def _round_groups(rows: Tensor, encoding: Encoding) -> Unpacked:
     """Round to the nearest of 16 even steps that span each group and include zero."""
-    inputs, size = rows.shape[1], encoding.group_size
-    groups = torch.nn.functional.pad(rows, (0, -inputs % size)).view(len(rows), -1, size)
+    inputs, groups = rows.shape[1], _in_groups(rows, encoding.group_size)
     low, high = groups.amin(dim=-1).clamp_(max=0), groups.amax(dim=-1).clamp_(min=0)
     scales = ((high - low) / 15).clamp_(min=1e-30).to(encoding.scale_dtype).float()
     zeros = (-low / scales).round_().clamp_(0, 15)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,10 +14,12 @@ import torch
 from raysharded.checkpoint.formats import DENSE
 from raysharded.checkpoint.formats.base import Format
 from raysharded.checkpoint.formats.settings import Settings
-from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.labels import describe
+from raysharded.checkpoint.quantize import REST, Quantization, Rounded, label_with_rest
+from raysharded.checkpoint.random_formats import random_formats
 from raysharded.config import Method
 from raysharded.kernels.quantized import MXFP4, Encoding, whole_row
-from raysharded.layers.weights import LinearSpec
+from raysharded.layers.weights import LinearSpec, TensorSpec
 from raysharded.models.spec import ModelSpec
 
 AUTO_METHODS: tuple[Method, ...] = ("none", "int8", "nf4")
@@ -40,17 +42,25 @@ class Storage:
     formats: dict[str, Format]
     """By the name of the checkpoint's linear. Experts that are all alike have one entry.
 
-    Of the tables, only packed ones have an entry.
+    Of the tables, only packed ones need an entry.
     """
     method: str
     label: str
     quantization: Quantization | None = None
     """What makes the encoded matrices, if the checkpoint has them dense."""
+    packs_rest: bool = False
 
     @classmethod
     def quantized(cls, spec: ModelSpec, quantization: Quantization) -> Storage:
-        formats = _alike(spec, lambda inputs: Format(quantization.encoding_for(inputs)))
-        return cls(formats, quantization.method, str(quantization), quantization)
+        main = replace(quantization, packs_rest=False)
+        formats = _alike(spec, lambda inputs: Rounded.by(main, inputs))
+        storage = cls(formats, main.method, str(main), main)
+        return storage.with_rest_packed(spec) if quantization.packs_rest else storage
+
+    @classmethod
+    def random(cls, spec: ModelSpec, name: str) -> Storage:
+        formats = random_formats(spec, name)
+        return cls(formats, name, describe(spec, formats))
 
     @classmethod
     def declared(cls, spec: ModelSpec, settings: Settings) -> Storage:
@@ -64,7 +74,7 @@ class Storage:
                 for linear in spec.linears()
                 for name in linear.names
             }
-            return cls(formats, method, _describe("MXFP4", spec, formats))
+            return cls(formats, method, describe(spec, formats))
         early = method == "early gptq"
         scale_dtype = torch.float32 if early else torch.float16
 
@@ -76,13 +86,37 @@ class Storage:
             return Format(Encoding(settings.bits, group, scale_dtype, zero_dtype), order)
 
         formats = _alike(spec, format_for)
-        label = _describe(_TITLES.get(method, method), spec, formats)
+        label = describe(spec, formats, _TITLES.get(method, method))
         return cls(formats, method.removeprefix("early "), label)
 
     @classmethod
     def found(cls, spec: ModelSpec, formats: dict[str, Format]) -> Storage:
         usual = Counter(type(f) for f in formats.values() if f.encoding).most_common(1)[0][0]
-        return cls(formats, usual.method, _describe(usual.title, spec, formats))
+        return cls(formats, usual.method, describe(spec, formats))
+
+    def with_rest_packed(self, spec: ModelSpec) -> Storage:
+        """In int8: the linears that it leaves dense, but for routers and other tiny ones."""
+        formats, rounded = dict(self.formats), cache(partial(Rounded.by, REST))
+        for linear in spec.linears():
+            if linear.quantizable or spec.lm_head in linear.names:
+                for one in [linear] if linear.names[0] in formats else linear.members():
+                    dense = (name for name in one.names if not formats[name].encoding)
+                    formats.update(dict.fromkeys(dense, rounded(linear.inputs)))
+        if formats == self.formats:
+            return self
+        if spec.tied and (embedding := _embedding(spec)).may_be_packed:
+            formats[embedding.matrix_name] = formats[spec.lm_head]
+        quantization = self.quantization and replace(self.quantization, packs_rest=True)
+        return Storage(formats, self.method, label_with_rest(self.label), quantization, True)
+
+    def table_format(self, table: TensorSpec) -> Format:
+        """How it is stored. It is held dense unless it `may_be_packed`."""
+        return self.formats.get(table.matrix_name, DENSE) if table.is_table else DENSE
+
+    def head_is_embedding(self, spec: ModelSpec) -> bool:
+        """Whether a stage that has both holds one matrix."""
+        is_packed = self.formats[spec.lm_head].encoding is not None
+        return spec.tied and (not is_packed or _embedding(spec).may_be_packed)
 
     def format(self, linear: LinearSpec, part: int) -> Format:
         """Of an ordinary linear, or of one expert."""
@@ -123,27 +157,8 @@ class Storage:
         return True
 
 
-def usual_packing(spec: ModelSpec, formats: dict[str, Format]) -> tuple[int, int]:
-    """The bits and the group size of most linears: 16 if dense, and -1 without groups."""
-    packings: Counter[tuple[int, int]] = Counter()
-    for linear in spec.linears():
-        alike = linear.names[0] in formats
-        names = [name for one in ([linear] if alike else linear.members()) for name in one.names]
-        for encoding in filter(None, (formats[name].encoding for name in names)):
-            grouped = encoding.group_size < linear.inputs
-            packings[encoding.bits, encoding.group_size if grouped else -1] += (
-                alike * linear.num_experts or 1
-            )
-    # A linear that is no wider than a group says nothing about the group size.
-    ranked = sorted(packings, key=lambda packing: (packing[1] > 0, packings[packing]))
-    return ranked[-1] if ranked else (16, -1)
-
-
-def _describe(title: str, spec: ModelSpec, formats: dict[str, Format]) -> str:
-    bits, size = usual_packing(spec, formats)
-    groups = f" in groups of {size}" if size > 0 else ""
-    order = " with act-order" if any(each.order for each in formats.values()) else ""
-    return f"{title} {bits}-bit{groups}{order}"
+def _embedding(spec: ModelSpec) -> TensorSpec:
+    return next(tensor for tensor in spec.tensors() if tensor.name == spec.embedding)
 
 
 def _alike(spec: ModelSpec, format_for: Callable[[int], Format]) -> dict[str, Format]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from raysharded.checkpoint.formats.base import Format
 from raysharded.checkpoint.formats.settings import Settings
+from raysharded.checkpoint.labels import usual_packing
 from raysharded.checkpoint.presets import Preset
 from raysharded.checkpoint.quantize import Quantization
-from raysharded.checkpoint.storage import AUTO_METHODS, Storage, usual_packing
-from raysharded.config import LoadOptions, Method
+from raysharded.checkpoint.storage import AUTO_METHODS, Storage
+from raysharded.config import RANDOM_FORMATS, LoadOptions, Method
 from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
 
@@ -37,7 +40,8 @@ class StorageChoice:
 
     @property
     def quantize_is_stated(self) -> bool:
-        return self._options.quantize not in (None, "auto")
+        options = self._options
+        return options.quantize not in (None, "auto") or options.quantize_rest is not None
 
     def choose(self, quantization: Quantization) -> None:
         """Settle `--quantize auto`. The first choice holds."""
@@ -52,13 +56,17 @@ class StorageChoice:
         self._spec, self._settings = spec, settings
         self._check_flags(usual_packing(spec, formats), path)
         if any(each.encoding for each in formats.values()):
-            self.storages = [Storage.found(spec, formats)]
+            self.storages = [self._with_rest(Storage.found(spec, formats))]
             self._pass_over_quantize()
         else:
             self.storages = self._quantized_while_loading()
 
     def _declared(self) -> list[Storage]:
         settings, options = self._settings, self._options
+        if options.quantize in RANDOM_FORMATS:
+            storage = Storage.random(self._spec, options.quantize)
+            self._check_flags(usual_packing(self._spec, storage.formats), options.quantize)
+            return [self._with_rest(storage)]
         if options.wbits in (2, 3, 4, 8) and not settings.where:
             settings = settings._replace(method=settings.method or "gptq", bits=options.wbits)
         if not settings.method:
@@ -67,10 +75,14 @@ class StorageChoice:
         if options.random_weights:
             self._check_flags(usual_packing(self._spec, storage.formats), settings.where)
             self._pass_over_quantize()
-        return [storage]
+        return [self._with_rest(storage)]
+
+    def _with_rest(self, storage: Storage) -> Storage:
+        is_asked = self._options.quantize_rest == "int8"
+        return storage.with_rest_packed(self._spec) if is_asked else storage
 
     def _pass_over_quantize(self) -> None:
-        if self.quantize_is_stated:
+        if self._options.quantize not in (None, "auto"):
             log.warning("--quantize is for dense weights; these are used as they are stored.")
 
     def _quantized_while_loading(self) -> list[Storage]:
@@ -79,11 +91,13 @@ class StorageChoice:
         default = default or ("none" if self._settings.method else self._default_quantize)
         method, size = self._options.quantize or default, self._options.group_size
         if method and method != "auto":
-            forms = [Quantization(method, size)]
+            forms = [Quantization(cast(Method, method), size)]
         else:
             forms = (
                 [self._chosen] if self._chosen else [Quantization(m, size) for m in AUTO_METHODS]
             )
+        if rest := self._options.quantize_rest:
+            forms = [replace(form, packs_rest=rest == "int8") for form in forms]
         return [Storage.quantized(self._spec, form) for form in forms]
 
     def _check_flags(self, packing: tuple[int, int], path: Path | str) -> None:

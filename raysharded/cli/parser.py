@@ -49,6 +49,7 @@ _NUMBER_LISTS = ("gpus", "gpu_memory", "layers", "bandwidth")
 _NUMBERS = re.compile(r"(-?[\d.]+\s*[a-z]{0,3}[,\s]*)*+", re.IGNORECASE)
 _LISTS = (*_NUMBER_LISTS, "target_modules", "allowed_hosts")
 _METAVARS = {
+    "quantize": "FORMAT",
     "gpu_memory": "SIZE",
     "kv_memory": "SIZE",
     "gpus": "INDEX",

@@ -3,6 +3,7 @@
 from raysharded.config.files import PATH_SETTINGS, read_config
 from raysharded.config.loading import (
     KEY_VARIABLE,
+    RANDOM_FORMATS,
     LoadOptions,
     Method,
     ModelImpl,
@@ -26,6 +27,7 @@ __all__ = [
     "KEY_VARIABLE",
     "MAX_LOGPROBS",
     "PATH_SETTINGS",
+    "RANDOM_FORMATS",
     "AdapterName",
     "FinetuneOptions",
     "LoadOptions",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -24,6 +24,12 @@ from raysharded.config.training import FinetuneOptions
 KEY_VARIABLE = "RAYSHARDED_API_KEY"
 
 Method = Literal["nf4", "fp4", "int4", "int8", "none"]
+RANDOM_FORMATS = (
+    *("fp8", "fp8-row", "nvfp4", "mxfp4", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
+    *("Q2_K", "Q3_K", "Q4_K", "Q4_K_M", "Q5_K", "Q5_K_M", "Q6_K"),
+    *("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
+)
+"""What `--quantize` can make only with random weights."""
 ModelImpl = Literal["auto", "transformers"]
 _Bandwidth = Annotated[float, Field(ge=1e-3, le=1e6)]
 
@@ -50,6 +56,17 @@ def to_key(value: Any) -> Any:
     if not re.fullmatch(r"[!-~]+", key := value.strip()):
         raise ValueError(f"is empty, or not ASCII without spaces; it may come from {KEY_VARIABLE}")
     return key
+
+
+def _check_quantize(name: str) -> str:
+    methods = ("auto", *get_args(Method))
+    for known in (*methods, *RANDOM_FORMATS):
+        if name.lower() == known.lower():
+            return known
+    raise ValueError(
+        f"{name[:40]!r} is not one of {', '.join(methods)}; with --random-weights it may also be "
+        f"{', '.join(RANDOM_FORMATS)}"
+    )
 
 
 def _check_bits(bits: int) -> int:
@@ -88,10 +105,17 @@ class LoadOptions(Schema):
     adapter: Annotated[dict[AdapterName, Location], BeforeValidator(to_adapters)] = Field(
         default_factory=dict, description="a PEFT LoRA adapter; repeatable"
     )
-    quantize: Literal["auto", Method] | None = Field(
+    quantize: Annotated[str, AfterValidator(_check_quantize)] | None = Field(
         None,
-        description="quantize dense weights while loading; default: auto, which takes the first "
-        "of none, int8 and nf4 that fits (none when measuring perplexity)",
+        description="quantize dense weights while loading: nf4, fp4, int4, int8 or none; with "
+        "--random-weights also fp8, fp8-row, nvfp4, mxfp4 or a GGUF type such as Q4_K_M; default: "
+        "auto, which takes the first of none, int8 and nf4 that fits (none when measuring "
+        "perplexity)",
+    )
+    quantize_rest: Literal["int8", "none"] | None = Field(
+        None,
+        description="quantize the linear layers that the checkpoint or --quantize leaves in 16 "
+        "bits, the LM head included; default: none",
     )
     group_size: Count = Field(128, description="weights per scale, for --quantize int4")
     wbits: Annotated[int, AfterValidator(_check_bits)] | None = Field(
@@ -201,6 +225,11 @@ class LoadOptions(Schema):
     def _check_together(self) -> Self:
         if self.weights and self.random_weights:
             raise ValueError("--random-weights and --weights exclude each other")
+        if self.quantize in RANDOM_FORMATS and not self.random_weights:
+            raise ValueError(
+                f"--quantize {self.quantize} needs --random-weights. To run real weights in that "
+                "format, give a checkpoint that has it and leave --quantize out"
+            )
         budgets = len(self.gpu_memory or ())
         if budgets and self.stages and budgets != self.stages:
             raise ValueError(

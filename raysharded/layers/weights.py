@@ -28,6 +28,8 @@ class TensorSpec:
     """Whether a token reads only a few of its rows."""
     on_host: bool = False
     """Whether it stays in the host's memory when the stage runs on a GPU."""
+    may_be_packed: bool = False
+    """Whether its module takes it as `WeightLoader.table` gives it."""
 
     @property
     def matrix_name(self) -> str:
@@ -93,7 +95,11 @@ class WeightLoader(Protocol):
     def has(self, name: str) -> bool:
         """For optional tensors."""
 
-    def tensor(self, spec: TensorSpec) -> Tensor: ...
+    def tensor(self, spec: TensorSpec) -> Tensor:
+        """Dense, even if it is stored packed."""
+
+    def table(self, spec: TensorSpec) -> Weight:
+        """Dense or packed, as it is stored."""
 
     def matrices(self, linear: LinearSpec) -> list[Weight]:
         """One matrix or, where its parts are stored differently, one per run of like parts."""

@@ -143,7 +143,7 @@ class Decoder(StageModel):
             yield
 
     def forward(self, layers: range, hidden: Tensor | None, ctx: ForwardContext) -> Tensor:
-        x = self.embed_tokens(ctx.token_ids) if layers.start == 0 else hidden
+        x = self.embed_tokens(ctx) if layers.start == 0 else hidden
         angles, residual = self._rotary(ctx.positions, ctx.rotary_lengths), None
         for index in layers:
             x, residual = self.layers[str(index)](x, residual, angles, ctx)

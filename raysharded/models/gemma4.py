@@ -110,7 +110,7 @@ class PerLayerEmbedding(nn.Module):
     def forward(self, embedded: Tensor, ctx: ForwardContext) -> Tensor:
         x = self.projection(embedded, ctx) * self._hidden_size**-0.5
         x = self.norm(x.view(-1, self._size), None, ctx)[0].view(len(embedded), -1)
-        return (x + self.table(ctx.token_ids)) * 0.5**0.5
+        return (x + self.table(ctx)) * 0.5**0.5
 
 
 class PerLayerGate(nn.Module):
@@ -287,7 +287,7 @@ class Gemma4Model(Decoder):
 
     def forward(self, layers: range, hidden: Tensor | None, ctx: ForwardContext) -> Tensor:
         if layers.start == 0:
-            hidden = self.embed_tokens(ctx.token_ids)
+            hidden = self.embed_tokens(ctx)
             inputs = self.embed_per_layer(hidden, ctx) if self.embed_per_layer else hidden[:, :0]
         else:
             assert hidden is not None

@@ -179,7 +179,7 @@ class Qwen4Model(Decoder):
 
     def forward(self, layers: range, hidden: Tensor | None, ctx: ForwardContext) -> Tensor:
         if hidden is None or layers.start == 0:
-            hidden = self.embed_tokens(ctx.token_ids).repeat(1, self._config.hc_count)
+            hidden = self.embed_tokens(ctx).repeat(1, self._config.hc_count)
         group_starts = ctx.positions + (1 - self._config.indexer_compress_ratio)
         angles = self._rotary(ctx.positions, ctx.rotary_lengths)
         index_angles = self._index_rotary(

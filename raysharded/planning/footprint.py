@@ -53,7 +53,7 @@ class Footprint:
         """Each linear's runs, with the number of experts that have such a run."""
 
         [head] = (linear for linear in self.linears if spec.lm_head in linear.names)
-        self._head_bytes = head.outputs * head.inputs * self._size
+        self._shared_bytes = storage.head_is_embedding(spec) * self._matrix_bytes(head)
         self._stored = PerLayer.of_weights(spec, self._bytes)
         self.on_host = PerLayer.of_weights(
             spec, lambda x: self._bytes(x) * (isinstance(x, TensorSpec) and x.on_host)
@@ -71,7 +71,8 @@ class Footprint:
         runs = [(linear, run) for linear, own in self.matrices.items() for run, _ in own]
         encoded = [(run.encoding, run.outputs, x.inputs) for x, run in runs if run.encoding]
         self.largest_packed = max((outputs * inputs for _, outputs, inputs in encoded), default=0)
-        self.largest_matrix = max(run.outputs * linear.inputs for linear, run in runs)
+        tables = [math.prod(x.shape) for x in spec.tensors() if storage.table_format(x).encoding]
+        self.largest_matrix = max([run.outputs * linear.inputs for linear, run in runs] + tables)
         self.all_fused = all(encoding.tiles_evenly(*shape) for encoding, *shape in encoded)
         self.has_copies = any(run.ordered or run.outputs < x.outputs for x, run in runs)
         """Whether a matmul may copy its input, to reorder it, or its output, to join runs."""
@@ -79,9 +80,7 @@ class Footprint:
         """Whether no mixture needs to ask the device which experts were chosen."""
 
     def weights(self, layers: range) -> int:
-        spec = self.spec
-        shared = spec.tied and len(layers) == spec.num_layers
-        return self._stored(layers) - shared * self._head_bytes
+        return self._stored(layers) - (len(layers) == self.spec.num_layers) * self._shared_bytes
 
     def adapter(self, ranks: Mapping[str, int]) -> PerLayer:
         """Bytes of an adapter with these ranks, by the names of the linears."""
@@ -94,15 +93,22 @@ class Footprint:
         return PerLayer.of_linears(self.spec, size)
 
     def _bytes(self, weight: WeightSpec) -> int:
-        if isinstance(weight, TensorSpec):
-            # Only AWQ adds optional tensors, and they are too small to ask the files about.
-            is_there = not weight.optional or self.storage.method == "awq"
-            return is_there * math.prod(weight.shape) * (weight.dtype or self.dtype).itemsize
-        total = weight.bias * weight.outputs * self._size
-        for run, count in self.matrices[weight]:
-            dense = run.outputs * weight.inputs * self._size
-            own = run.encoding.nbytes(run.outputs, weight.inputs) if run.encoding else dense
-            total += count * (own + run.ordered * 4 * weight.inputs)
+        if isinstance(weight, LinearSpec):
+            return self._matrix_bytes(weight) + weight.bias * weight.outputs * self._size
+        stored = self.storage.table_format(weight)
+        if stored.encoding and weight.may_be_packed:
+            rows, width = weight.shape
+            return stored.encoding.nbytes(rows, width) + bool(stored.order) * 4 * width
+        # Only AWQ adds optional tensors, and they are too small to ask the files about.
+        is_there = not weight.optional or self.storage.method == "awq"
+        return is_there * math.prod(weight.shape) * (weight.dtype or self.dtype).itemsize
+
+    def _matrix_bytes(self, linear: LinearSpec) -> int:
+        total = 0
+        for run, count in self.matrices[linear]:
+            dense = run.outputs * linear.inputs * self._size
+            own = run.encoding.nbytes(run.outputs, linear.inputs) if run.encoding else dense
+            total += count * (own + run.ordered * 4 * linear.inputs)
         return total
 
     def _adapter_width(self, linear: LinearSpec) -> int:

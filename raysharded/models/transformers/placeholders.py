@@ -86,6 +86,8 @@ class PlaceholderLoader:
             return torch.ones((), dtype=spec.dtype).expand(spec.shape)
         return placeholder(spec.shape, spec.is_table)
 
+    table = tensor
+
     def matrices(self, linear: LinearSpec) -> list[Any]:
         return []
 
