@@ -6,8 +6,9 @@ import logging
 import os
 import sys
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -16,6 +17,7 @@ import torch
 
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.checkpoint.gguf.choices import Choice, ChoiceError
 from raysharded.checkpoint.locate import Locator
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.storage import AUTO_METHODS, Storage
@@ -35,7 +37,7 @@ from raysharded.errors import InputError, StageError
 from raysharded.planning.advice import Advisor, Remedy
 from raysharded.planning.budget import useful_context
 from raysharded.planning.choice import choose_plan, helpful_gpus
-from raysharded.planning.plan import Plan, check_against_model, make_plan
+from raysharded.planning.plan import DoesNotFitError, Plan, check_against_model, make_plan
 from raysharded.planning.replan import hindering, plan_successor
 from raysharded.planning.training import Needs, plan_training
 from raysharded.runtime import Runtime
@@ -63,7 +65,10 @@ class Launcher:
     ) -> None:
         self.options = options
         self.address = options.address or os.environ.get("RAY_ADDRESS")
-        self.checkpoint = Checkpoint(options, default_quantize, locate)
+        try:
+            self.checkpoint = Checkpoint(options, default_quantize, locate)
+        except ChoiceError as error:
+            raise InputError(error.listing(self._which_fit(error.choices))) from None
         check_against_model(self.checkpoint.spec, options, options.stage_count(0))
         self._type_is_checked = False
         self._devices: list[DeviceInfo] = []
@@ -75,6 +80,28 @@ class Launcher:
         """Which share of one machine's GPUs or cores it takes, where several run side by side."""
         self.agree_on_weights: Callable[[Method], Method] = lambda own: own
         """From the form that suits this replica's devices, the one that all replicas take."""
+
+    def _which_fit(self, choices: list[Choice]) -> list[str]:
+        """A remark on each. They are in order of size, so only a few headers are read."""
+        options, supported = self.options, [choice for choice in choices if choice.is_supported]
+
+        def is_too_large(choice: Choice) -> bool:
+            launcher = Launcher(options.model_copy(update={"model": choice.model}), "none")
+            try:
+                launcher._choose(launcher._devices_here(), launcher.checkpoint.storages)
+            except DoesNotFitError:
+                return True
+            return False
+
+        remarks: dict[str, str] = {}
+        if self._has_budgets or not self._on_a_cluster:  # Only its stages could tell.
+            with suppress(InputError):  # It is reported once a model is named.
+                count = bisect_left(supported, True, key=is_too_large)
+                remarks = {
+                    choice.model: "fits" if index < count else "does not fit"
+                    for index, choice in enumerate(supported)
+                }
+        return [remarks.get(c.model, "") if c.is_supported else "not supported" for c in choices]
 
     def need_context(self, flag: str, tokens: int | None, default: int) -> int:
         """Plan for a measurement over that many tokens, and return how many it is."""
@@ -124,19 +151,27 @@ class Launcher:
         told the seconds that a step takes to reach a stage.
         """
         self._open(self.checkpoint.weights_are_local, optional=True)
-        if (budgets := self.options.gpu_memory) and self.options.num_gpus != 0:
-            devices = [
-                self._as_stated(i, DeviceInfo("cuda", "GPU", str(i), round(budgets[i] * GIB)))
-                for i in range(self._stage_count(0))
-            ]
-        elif not self.address:
-            devices = self._local_devices(ask_free=True)
-        else:
+        if self.address and not self._has_budgets:
             return self._plan_on_cluster(on_hop)
+        devices = self._devices_here()
         kept, plan = self._choose(devices, self.checkpoint.storages)
         _log_left_out([f"GPU {i} ({d.name})" for i, d in enumerate(devices) if i not in kept])
         self._log_choice(plan)
         return plan
+
+    @property
+    def _has_budgets(self) -> bool:
+        return bool(self.options.gpu_memory) and self.options.num_gpus != 0
+
+    def _devices_here(self) -> list[DeviceInfo]:
+        """GPUs of the budgets' sizes if those are given, else this machine's devices."""
+        if not self._has_budgets:
+            return self._local_devices(ask_free=True)
+        budgets = self.options.gpu_memory or []
+        return [
+            self._as_stated(i, DeviceInfo("cuda", "GPU", str(i), round(budgets[i] * GIB)))
+            for i in range(self._stage_count(0))
+        ]
 
     def plan_for(self, context: int) -> Plan:
         """On the devices of the last plan."""

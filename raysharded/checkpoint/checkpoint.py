@@ -14,12 +14,20 @@ from raysharded.checkpoint.discovery import (
     SUFFIXES,
     NoWeightsError,
     find_weights,
+    has_config,
     has_standard_weights,
+    has_weight_files,
     with_sibling_shards,
 )
 from raysharded.checkpoint.formats.settings import Settings, read_settings
-from raysharded.checkpoint.generation_config import listed_end_tokens, read_sampling_defaults
-from raysharded.checkpoint.locate import Locator, Source, read_json, refuse_foreign_files
+from raysharded.checkpoint.generation_config import (
+    gguf_sampling_defaults,
+    listed_end_tokens,
+    read_sampling_defaults,
+)
+from raysharded.checkpoint.gguf.files import GgufFiles
+from raysharded.checkpoint.gguf.tokenizer import Vocabulary
+from raysharded.checkpoint.locate import Locator, Source, is_gguf, read_json, refuse_foreign_files
 from raysharded.checkpoint.presets import find_preset
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.storage import Storage
@@ -40,9 +48,14 @@ from raysharded.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+_Text = tuple[Tokenizer | None, PromptFormat]
+
 
 class Checkpoint:
-    """`spec` and `storages` follow the config until `open_weights` has seen the tensors."""
+    """`spec` and `storages` follow the config until `open_weights` has seen the tensors.
+
+    A GGUF file's header lists them with the config, so they are seen from the start.
+    """
 
     def __init__(
         self,
@@ -57,11 +70,8 @@ class Checkpoint:
         self.source = None if self.preset else self.locate(options.model, options.revision)
         if self.preset and options.revision:
             raise InputError(f"--revision is for a model on the hub, and {self.name} is a preset.")
-        stated = self.preset.config if self.preset else _read_config(self.source)
-        self._own_settings = (
-            read_settings(self.source.folder, stated) if self.source else Settings()
-        )
-        where = str(self.source.folder / "config.json" if self.source else options.model)
+        self._gguf = self._open_gguf()
+        stated, self._own_settings, where = self._read_config()
         where += " with --hf-overrides" if options.hf_overrides else ""
         try:
             self.config = modernize(override(modernize(stated), options.hf_overrides))
@@ -79,6 +89,29 @@ class Checkpoint:
         self._choice = StorageChoice(
             options, self.spec, self._settings, self.preset, default_quantize
         )
+        if self._gguf:
+            self._survey(self._gguf.tensor_files(self.spec), self._gguf.header.path)
+            self.files = None if options.random_weights else self.files
+
+    def _read_config(self) -> tuple[dict[str, Any], Settings, str]:
+        """With the quantization that it declares, and what errors call it."""
+        if self.preset:
+            return self.preset.config, Settings(), self.name
+        if self._gguf:
+            return self._gguf.config(), Settings(), str(self._gguf.header.path)
+        assert self.source is not None
+        stated, folder = _read_config_json(self.source), self.source.folder
+        return stated, read_settings(folder, stated), str(folder / "config.json")
+
+    def _open_gguf(self) -> GgufFiles | None:
+        source, weights = self.source, self._options.weights
+        if weights and weights.lower().endswith(".gguf"):
+            raise _gguf_as_weights(weights)
+        if source is None or (weights and not source.tag and has_config(source)):
+            return None
+        if (gguf := GgufFiles.open(source)) and weights:
+            raise InputError(f"{gguf.header.path} has its own weights. Leave --weights out.")
+        return gguf
 
     @property
     def runs_on_transformers(self) -> bool:
@@ -137,13 +170,14 @@ class Checkpoint:
         if not self._options.weights and not names[0].startswith(("model", "pytorch_model")):
             log.info("The weights are in %s.", source.folder / names[0])
         try:
-            self.spec, self.files, formats = survey(
-                self.spec, TensorFiles.open(source, names, download), self._settings
-            )
+            self._survey(TensorFiles.open(source, names, download), source.folder / names[0])
         finally:
             forget_whole_files()
-        self._choice.found(self.spec, self._settings, formats, source.folder / names[0])
         self._compare_configs(source)
+
+    def _survey(self, files: TensorFiles, path: Path) -> None:
+        self.spec, self.files, formats = survey(self.spec, files, self._settings)
+        self._choice.found(self.spec, self._settings, formats, path)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -164,6 +198,8 @@ class Checkpoint:
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
+        if self._gguf:
+            return gguf_sampling_defaults(self._gguf.header)
         source = self.source or self._weights_source
         return read_sampling_defaults(source.folder) if source else {}
 
@@ -175,16 +211,24 @@ class Checkpoint:
         return source if path else None
 
     @cached_property
-    def _text(self) -> tuple[Tokenizer | None, PromptFormat]:
+    def _text(self) -> _Text:
         def read(folder: Path) -> tuple[Tokenizer, PromptFormat]:
             templates = read_prompt_format(folder).chat_templates
             return read_tokenizer(folder, self.config), PromptFormat(templates)
 
         if named := self._options.tokenizer:
-            folder = self.locate(named, flag="--tokenizer").folder
-            if not has_tokenizer(folder):
+            source = self.locate(named, flag="--tokenizer")
+            if has_tokenizer(source.folder) and not source.tag:
+                given: _Text = read(source.folder)
+            elif gguf := GgufFiles.open(source):
+                given = _text_of(Vocabulary(gguf.header))
+            else:
                 raise InputError(f"--tokenizer {named} has no tokenizer.json or tokenizer.model.")
-            return read(folder)
+            if self._vocabulary and not given[1].chat_templates:
+                return given[0], PromptFormat(self._vocabulary.chat_templates())
+            return given
+        if self._vocabulary:
+            return _text_of(self._vocabulary)
         if self.source and has_tokenizer(self.source.folder):
             return read(self.source.folder)
         if (apart := self._weights_source) and has_tokenizer(apart.folder):
@@ -203,14 +247,20 @@ class Checkpoint:
             ) from None
 
     @cached_property
+    def _vocabulary(self) -> Vocabulary | None:
+        return Vocabulary(self._gguf.header) if self._gguf else None
+
+    @cached_property
     def end_tokens(self) -> frozenset[int]:
-        source = self.source or self._weights_source
+        source = None if self._gguf else self.source or self._weights_source
         tokens = listed_end_tokens(self.config, source.folder if source else None)
         if tokenizer := self.tokenizer:
             # Early LLaMA configs have both ids one too low, so their end token is the start token.
             if self.config.get("bos_token_id") != tokenizer.start_token:
                 tokens -= {tokenizer.start_token}
             tokens |= {tokenizer.end_token}
+        if self._vocabulary:
+            tokens |= self._vocabulary.end_tokens
         return frozenset(
             token for token in tokens if token is not None and 0 <= token < self.spec.vocab_size
         )
@@ -224,13 +274,18 @@ class Checkpoint:
         if named is None:
             return self.source
         if (path := existing_path(named)) and path.is_file():
+            if is_gguf(path):
+                raise _gguf_as_weights(named)
             return Source(named, path.parent)
         if not path and named.endswith(SUFFIXES):
             # The name of a file in the model's folder or repository.
             if self.source and named in self.source.listing(remote=True):
                 return self.source
             raise InputError(f"There is no file {named}. Check --weights.")
-        return self.locate(named, flag="--weights")
+        source = self.locate(named, flag="--weights")
+        if source.tag or (source.sizes(".gguf") and not has_weight_files(source)):
+            raise _gguf_as_weights(named)
+        return source
 
     def _find_weights(self) -> tuple[Source, list[str]]:
         source, options = self._weights_source, self._options
@@ -309,10 +364,16 @@ def _config_beside(weights: Source) -> dict[str, Any]:
         return {}
 
 
-def _read_config(source: Source | None) -> dict[str, Any]:
-    assert source is not None
-    path = source.folder / "config.json"
-    if not path.is_file():
+def _text_of(vocabulary: Vocabulary) -> _Text:
+    return vocabulary.tokenizer(), PromptFormat(vocabulary.chat_templates())
+
+
+def _gguf_as_weights(named: str) -> InputError:
+    return InputError(f"{named} is in GGUF format, which has its own config. Give it as --model.")
+
+
+def _read_config_json(source: Source) -> dict[str, Any]:
+    if not has_config(source):
         names = source.listing(remote=True)
         refuse_foreign_files(source, names)
         if "adapter_config.json" in names:
@@ -320,4 +381,4 @@ def _read_config(source: Source | None) -> dict[str, Any]:
                 f"{source.name} is an adapter. Give it as --adapter, beside its model."
             )
         raise InputError(f"{source.name} has no config.json, so it is not a model's folder.")
-    return read_json(path)
+    return read_json(source.folder / "config.json")

@@ -56,6 +56,16 @@ def has_standard_weights(source: Source) -> bool:
     return any(_standard(source, source.listing(remote)) for remote in (False, True))
 
 
+def has_config(source: Source) -> bool:
+    return (source.folder / "config.json").is_file()
+
+
+def has_weight_files(source: Source) -> bool:
+    """By their names alone."""
+    names = (name for remote in (False, True) for name in source.listing(remote))
+    return any(name.endswith(SUFFIXES) and not _NOT_WEIGHTS.match(name) for name in names)
+
+
 def with_sibling_shards(name: str) -> list[str]:
     if not (shard := _SHARD.fullmatch(name)):
         return [name]

@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from raysharded.checkpoint.gguf.header import Header
 from raysharded.checkpoint.locate import read_json
 from raysharded.config import Sampling
 from raysharded.errors import InputError
@@ -16,11 +17,23 @@ _SETTINGS = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+_IN_GGUF = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
-    stated, defaults = read_json(path) if path.is_file() else {}, {}
+    return _usable(read_json(path) if path.is_file() else {}, path)
+
+
+def gguf_sampling_defaults(header: Header) -> dict[str, Any]:
+    stated = {n: header.metadata.get(f"general.sampling.{_IN_GGUF.get(n, n)}") for n in _SETTINGS}
+    # As float32, 0.7 is 0.699999988.
+    rounded = {name: float(f"{x:.6g}") for name, x in stated.items() if isinstance(x, float)}
+    return _usable(stated | rounded, header.path)
+
+
+def _usable(stated: dict[str, Any], path: Path) -> dict[str, Any]:
+    defaults = {}
     # A temperature of 0 is no way to sample, and 0 turns the other settings off.
     for name in filter(stated.get, _SETTINGS):
         try:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from raysharded.config import existing_path
 from raysharded.errors import InputError, summary
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/[\w.-]{1,96})?")
+_HUB_PREFIX = re.compile(r"(https://)?(hf|huggingface)\.co/(?=.+/)")
 _SMALL_FILES = [
+    ".gitattributes",  # Every repository has it, and the client warns if nothing matches.
     "config.json",
     "generation_config.json",
     "tokenizer*",
@@ -49,6 +51,8 @@ class Source:
     name: str
     folder: Path
     on_hub: bool = False
+    tag: str | None = None
+    """The GGUF model in it that was named: a file, or on the hub also a quantization."""
 
     @property
     def revision(self) -> str:
@@ -66,6 +70,21 @@ class Source:
             with suppress(Exception):  # Offline, what is cached is all there is.
                 names.update(list_repo_files(self.name, revision=self.revision))
         return sorted(name for name in names if "/" not in name)
+
+    def sizes(self, suffix: str) -> dict[str, int]:
+        """Of such files, here or on the hub, those in subfolders included."""
+        sizes = {}
+        with suppress(OSError):
+            for path in (*self.folder.glob("*"), *self.folder.glob("*/*")):
+                if path.name.lower().endswith(suffix) and path.is_file():
+                    sizes[path.relative_to(self.folder).as_posix()] = path.stat().st_size
+        if self.on_hub:
+            from huggingface_hub import get_cached_repo_tree
+
+            with suppress(Exception):  # Another program's cache may have no listing.
+                tree = get_cached_repo_tree(self.name, revision=self.revision)
+                sizes |= {x.path: x.size for x in tree if x.path.lower().endswith(suffix)}
+        return sizes
 
     def fetch(self, filename: str) -> Path:
         path = self.folder / filename
@@ -100,17 +119,29 @@ class Locator:
         self._found: dict[str, Source] = {}
 
     def __call__(self, name: str, revision: str | None = None, flag: str = "--model") -> Source:
+        name, tag = _split_tag(name)
         source = self._found.get(name) or locate(name, revision, flag)
         if source.on_hub and name not in self._found:
             if self._agree and (commit := self._agree(name, source.revision)) != source.revision:
                 source = locate(name, commit, flag)
             self._found[name] = source
-        return source
+        if tag and not source.on_hub:
+            raise InputError(f"{name} is on this machine, so name its file in place of :{tag}.")
+        return replace(source, tag=tag) if tag else source
 
     def propose(self, agree: Agree) -> None:
         """Have others find what this has found."""
         for name, source in self._found.items():
             agree(name, source.revision)
+
+
+def _split_tag(name: str) -> tuple[str, str | None]:
+    """`owner/repo:Q4_K_M`, as llama.cpp and Ollama spell it."""
+    prefix = _HUB_PREFIX.match(name)
+    repository, _, tag = name[prefix.end() if prefix else 0 :].partition(":")
+    if existing_path(name) or not _HUB_ID.fullmatch(repository):
+        return name, None
+    return repository, tag if tag not in ("", "latest") else None
 
 
 def locate(name: str, revision: str | None = None, flag: str = "--model") -> Source:
@@ -119,10 +150,14 @@ def locate(name: str, revision: str | None = None, flag: str = "--model") -> Sou
         raise InputError(f"--revision is for a model on the hub, and {name} is on this machine.")
     if path and path.is_dir():
         return Source(name, path.resolve())
+    if path and is_gguf(path):
+        return Source(name, path.parent.resolve(), tag=path.name)
     if path:
         check_file(path)
         weights = ", and --weights a weight file" if flag == "--model" else ""
         raise InputError(f"{name} is a file. Give {flag} the folder that holds it{weights}.")
+    if name.lower().endswith(".gguf"):
+        raise InputError(f"There is no file {name}. One on the hub is named as owner/repo:FILE.")
     if not _HUB_ID.fullmatch(name):
         raise InputError(f"There is no folder {name}. Give {flag} a folder or a hub id.")
 
@@ -147,7 +182,9 @@ def locate(name: str, revision: str | None = None, flag: str = "--model") -> Sou
             f"{name} has no revision {revision or 'main'}. Check --revision."
         ) from None
     except Exception as error:  # The hub client raises its HTTP library's errors too.
-        # Offline, a snapshot that transformers cached lacks files that we can do without.
+        # Offline, a snapshot that another program cached lacks files that we can do without.
+        if partial := getattr(error, "snapshot_path", None):
+            return Source(name, Path(partial), on_hub=True)
         for filename in ("config.json", "adapter_config.json", "tokenizer_config.json"):
             if isinstance(cached := try_to_load_from_cache(name, filename, revision=revision), str):
                 return Source(name, Path(cached).parent, on_hub=True)
@@ -156,6 +193,15 @@ def locate(name: str, revision: str | None = None, flag: str = "--model") -> Sou
             f"not supply it ({type(error).__name__}). Check the name, the connection and HF_TOKEN."
         ) from None
     return Source(name, Path(folder), on_hub=True)
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name or, as for Ollama's blobs, by its first bytes."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+    return False
 
 
 def check_file(path: Path) -> None:

@@ -18,7 +18,7 @@ def bring_here(source: Source, sizes: dict[str, int]) -> Source:
         for file, size in sizes.items():
             path = source.download(file)
             _check(path, size, "Delete it, and it will be downloaded again.")
-            source = replace(source, folder=path.parent)
+            source = replace(source, folder=path.parents[file.count("/")])
         return source
     for file, size in sizes.items():
         _check(source.folder / file, size, "Copy it again.")

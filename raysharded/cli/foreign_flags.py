@@ -82,8 +82,8 @@ _VLLM = {
 }
 _LLAMA_CPP = {
     "-m -hf -hfr --hf-repo -hff --hf-file -mu --model-url": (
-        "Put a model folder or hub id after the command, or in --model. GGUF files are not "
-        "supported yet"
+        "Put a GGUF file, a model folder or a hub id such as owner/repo:Q4_K_M after the command, "
+        "or in --model"
     ),
     "-c --ctx-size": "Use --max-context, which is per request, such as --max-context 32k",
     "-ngl --gpu-layers --n-gpu-layers": (

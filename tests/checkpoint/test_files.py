@@ -260,23 +260,15 @@ def test_a_truncated_pickle(folder, kept):
             "a Git LFS pointer",
         ),
         (b"<!DOCTYPE html><html>", "a web page"),
-        (b"GGUF\3\0\0\0", "in llama.cpp's GGUF format"),
+        (b"tjgg\3\0\0\0", "in llama.cpp's early GGML format"),
     ],
-    ids=["lfs", "html", "gguf"],
+    ids=["lfs", "html", "ggml"],
 )
 def test_something_else_in_a_file_s_place(folder, name, content, cause):
     if "tokenizer" not in name:
         take_tensors(folder)
     (folder / name).write_bytes(content)
     assert f"{folder / name} is {cause}" in refusal(folder)
-
-
-def test_gguf_however_it_is_named(folder):
-    take_tensors(folder)
-    (path := folder / "model.Q4_K_M.gguf").write_bytes(b"GGUF\3\0\0\0")
-    messages = [refusal(folder), refusal(path), refusal(folder, weights=path)]
-    (folder / "config.json").unlink()
-    assert all(path.name in text and "GGUF format" in text for text in [*messages, refusal(folder)])
 
 
 def test_exl2_without_a_config_that_says_so(folder):

@@ -9,14 +9,18 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from raysharded.checkpoint.locate import check_file
 from raysharded.errors import InputError, summary
+
+T = TypeVar("T")
+ReadSpan = Callable[[range], bytes]
 
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
@@ -49,6 +53,12 @@ class TensorInfo(NamedTuple):
     offset: int
     """In bytes, from the start of the file."""
 
+    @property
+    def nbytes(self) -> int:
+        """0 for an unknown type, which whoever needs the tensor refuses."""
+        values, size = BLOCKS.get(self.type, (1, 0))
+        return prod(self.shape) // values * size
+
 
 @dataclass(frozen=True)
 class Header:
@@ -57,24 +67,44 @@ class Header:
     metadata: dict[str, Any] = field(repr=False)
     """Python's own numbers and strings, and lists of them."""
     tensors: dict[str, TensorInfo] = field(repr=False)
+    readers: dict[str, ReadSpan] = field(default_factory=dict, repr=False)
+    """For each file, which may be on the hub."""
+
+    def get(self, key: str, kind: type[T], default: T) -> T:
+        value = self.metadata.get(key, default)
+        if type(value) is not kind:
+            raise _damaged(self.path, f"its {key} is {value!r:.40}")
+        return value
+
+    def get_list(self, key: str, *kinds: type) -> list[Any]:
+        """Empty if it is absent."""
+        values: list[Any] = self.get(key, list, [])
+        if values and type(values[0]) not in kinds:
+            raise _damaged(self.path, f"its {key} holds {values[0]!r:.40}")
+        return values
+
+    def read(self, name: str) -> bytes:
+        """A small tensor's bytes, without downloading its file."""
+        info = self.tensors[name]
+        return self.readers[info.file](range(info.offset, info.offset + info.nbytes))
 
 
 def read_header(path: Path, file: str | None = None) -> Header:
     """Of one file. `file` is its name in `TensorInfo`, if that is more than the path's last."""
     check_file(path)
     try:
-        with path.open("rb") as opened:
-
-            def read(span: range) -> bytes:
-                opened.seek(span.start)
-                return opened.read(len(span))
-
-            return parse_header(path, file or path.name, path.stat().st_size, read)
+        return parse_header(path, file or path.name, path.stat().st_size, partial(_read, path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or summary(error)}.") from None
 
 
-def parse_header(path: Path, file: str, size: int, read: Callable[[range], bytes]) -> Header:
+def _read(path: Path, span: range) -> bytes:
+    with path.open("rb") as file:
+        file.seek(span.start)
+        return file.read(len(span))
+
+
+def parse_header(path: Path, file: str, size: int, read: ReadSpan) -> Header:
     """Of a file of `size` bytes, of which `read` gives any span."""
     cursor = _Cursor(path, size, read)
     if size < len(MAGIC) or cursor.take(len(MAGIC)) != MAGIC:
@@ -94,7 +124,7 @@ def parse_header(path: Path, file: str, size: int, read: Callable[[range], bytes
     start = end = cursor.position + -cursor.position % alignment
     tensors: dict[str, TensorInfo] = {}
     for offset, name, kind, shape in sorted(listed):
-        values, nbytes = BLOCKS.get(kind, (1, 0))  # Whoever needs an unknown type refuses it.
+        values, _ = BLOCKS.get(kind, (1, 0))
         if name in tensors:
             raise cursor.damaged(f"it has {name!r:.80} twice")
         if 0 in shape or shape[-1] % values or prod(shape) >= 2**63:
@@ -102,10 +132,10 @@ def parse_header(path: Path, file: str, size: int, read: Callable[[range], bytes
         if start + offset < end or offset % alignment:
             raise cursor.damaged(f"{name!r:.80} is out of place")
         tensors[name] = TensorInfo(file, kind, shape, start + offset)
-        end = start + offset + prod(shape) // values * nbytes
+        end = start + offset + tensors[name].nbytes
     if tensors and end > size:
         raise cursor.damaged(f"its tensors need {end:,} bytes, and it has {size:,}")
-    return Header(path, metadata, tensors)
+    return Header(path, metadata, tensors, {file: read})
 
 
 def _check_version(path: Path, version: int) -> None:
@@ -118,19 +148,21 @@ def _check_version(path: Path, version: int) -> None:
         )
 
 
+def _damaged(path: Path, why: str) -> InputError:
+    return InputError(f"{path} is truncated or damaged ({why}). Download or copy it again.")
+
+
 class _Cursor:
     """Reads no further than the file goes, and allocates only for what it has read."""
 
-    def __init__(self, path: Path, size: int, read: Callable[[range], bytes]) -> None:
+    def __init__(self, path: Path, size: int, read: ReadSpan) -> None:
         self._path, self._size, self._read = path, size, read
         self._buffer = bytearray()
         self._values_left = _MOST_VALUES
         self.position = 0
 
     def damaged(self, why: str) -> InputError:
-        return InputError(
-            f"{self._path} is truncated or damaged ({why}). Download or copy it again."
-        )
+        return _damaged(self._path, why)
 
     def take(self, count: int) -> bytearray:
         start, self.position = self.position, self.position + count
