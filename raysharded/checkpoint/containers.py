@@ -14,7 +14,7 @@ import struct
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -27,6 +27,7 @@ from torch import Tensor
 
 from raysharded.checkpoint.locate import check_file
 from raysharded.errors import InputError, summary
+from raysharded.layers.row_orders import RowOrder
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,10 @@ class Entry:
         """Where its values lie."""
         return [self]
 
+    def assemble(self, read: Read) -> Tensor:
+        """Its values. `read` gives those of an entry that lies in one file."""
+        return read(self)
+
     @property
     def span(self) -> int:
         """Elements from its first to its last."""
@@ -82,6 +87,9 @@ class Entry:
     def extent(self) -> range:
         """Its bytes in the file."""
         return range(self.offset, self.offset + self.span * self.dtype.itemsize)
+
+
+Read = Callable[[Entry], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +128,70 @@ class Joined(Entry):
         return self.slice(index, index + 1).row(0)
 
     def stored(self) -> list[Entry]:
-        return list(self.pieces)
+        return [each for piece in self.pieces for each in piece.stored()]
+
+    def assemble(self, read: Read) -> Tensor:
+        return torch.cat([piece.assemble(read) for piece in self.pieces], self.dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Derived(Entry):
+    """Some rows of a tensor that is made from others as it is read. It can only be sliced."""
+
+    sources: tuple[Entry, ...]
+    first: int = 0
+
+    def slice(self, start: int, stop: int) -> Entry:
+        shape = (min(stop, self.shape[0]) - start, *self.shape[1:])
+        return replace(self, shape=shape, first=self.first + start)
+
+    def stored(self) -> list[Entry]:
+        return [each for source in self.sources for each in source.stored()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reordered(_Derived):
+    """Its row `i` is the source's row `order.places()[i]`."""
+
+    order: RowOrder
+
+    @classmethod
+    def of(cls, source: Entry, order: RowOrder) -> Entry:
+        return cls(source.file, source.dtype, source.shape, (), 0, sources=(source,), order=order)
+
+    def assemble(self, read: Read) -> Tensor:
+        [source] = self.sources
+        wanted = self.order.places(source.shape[0])[self.first : self.first + self.shape[0]]
+        rows, places = wanted.sort()
+        runs = rows.tensor_split((rows.diff() > 1).nonzero().flatten() + 1)
+        pieces = [source.slice(int(run[0]), int(run[-1]) + 1).assemble(read) for run in runs]
+        return torch.cat(pieces)[places.argsort()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Computed(_Derived):
+    """`function` makes `fanout` rows from each row of the sources, or all rows from no source."""
+
+    function: Callable[..., Tensor]
+    fanout: int
+
+    @classmethod
+    def of(
+        cls,
+        function: Callable[..., Tensor],
+        *sources: Entry,
+        file: str,
+        dtype: torch.dtype,
+        shape: tuple[int, ...],
+    ) -> Entry:
+        fanout = shape[0] // (sources[0].shape[0] if sources else 1)
+        return cls(file, dtype, shape, (), 0, sources=sources, function=function, fanout=fanout)
+
+    def assemble(self, read: Read) -> Tensor:
+        start, skipped = divmod(self.first, self.fanout)
+        stop = -(-(self.first + self.shape[0]) // self.fanout)
+        rows = self.function(*(each.slice(start, stop).assemble(read) for each in self.sources))
+        return rows.reshape(-1, *self.shape[1:])[skipped : skipped + self.shape[0]]
 
 
 def read_entries(path: Path) -> dict[str, Entry]:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from raysharded.checkpoint.containers import (
     Entry,
-    Joined,
     entries_from_header,
     header_size,
     read_entries,
@@ -59,9 +58,11 @@ class TensorFiles:
 
     def fetch_for(self, spec: ModelSpec, layers: range) -> TensorFiles:
         """Have the files that a stage with these layers loads on this node, and no others."""
-        linears, tensors = spec.matrix_shapes(layers), {each.name for each in spec.tensors(layers)}
+        tensors = {each.name for each in spec.tensors(layers)}
+        linears = {*spec.matrix_shapes(layers)}
+        linears |= {each.matrix_name for each in spec.tensors(layers) if each.is_table}
         if spec.tied and layers.start == 0:  # The embedding serves as its head.
-            linears.pop(spec.lm_head, None)
+            linears.discard(spec.lm_head)
         names = (
             name
             for name in self.entries
@@ -94,11 +95,9 @@ class TensorFiles:
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         entry = self.entries[name]
-        return self._read(entry if rows is None else entry.slice(rows.start, rows.stop))
+        return (entry if rows is None else entry.slice(rows.start, rows.stop)).assemble(self._read)
 
     def _read(self, entry: Entry) -> Tensor:
-        if isinstance(entry, Joined):
-            return torch.cat([*map(self._read, entry.pieces)], entry.dim)
         if self._is_remote(entry.file) and (content := self._remote_bytes(entry)) is not None:
             return tensor_from_bytes(entry, content)
         return read_tensor(self.source.fetch(entry.file), entry)

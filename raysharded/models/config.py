@@ -181,7 +181,8 @@ def rotary_spec(config: Any, size: int, layer_type: str | None = None) -> Rotary
     if kind == "longrope":
         original = parameters.get(_ORIGINAL_LENGTH, context)
         long = tuple(compute(config, seq_len=original + 1)[0].tolist())
-        return RotarySpec(frequencies, amplitude, original, long_frequencies=long)
+        if long != frequencies:
+            return RotarySpec(frequencies, amplitude, original, long_frequencies=long)
     return RotarySpec(frequencies, amplitude)
 
 

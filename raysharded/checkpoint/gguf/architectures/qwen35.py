@@ -1,0 +1,105 @@
+"""`qwen35` and `qwen35moe`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from raysharded.checkpoint.gguf.architecture import MAX_HEAD_DIM, Architecture, Source, Sources, mlp
+from raysharded.checkpoint.gguf.architectures.llama import ATTENTION_BIASES
+from raysharded.checkpoint.gguf.header import Header
+from raysharded.checkpoint.gguf.views import Swapped, View, computed
+
+_SMALLEST_LOG = -200.0
+
+
+def _less_one(gains: Tensor) -> Tensor:
+    return gains - 1
+
+
+def _log_of_negative(rates: Tensor) -> Tensor:
+    return (-rates).log().clamp(min=_SMALLEST_LOG)  # A rate may have been rounded to 0.
+
+
+def zero_centered(name: str) -> Source:
+    """The file has 1 + weight."""
+    return Source(name, undo=partial(computed, _less_one))
+
+
+class Qwen35(Architecture):
+    names: ClassVar[tuple[str, ...]] = ("qwen35",)
+
+    def __init__(self, header: Header, name: str) -> None:
+        super().__init__(header, name)
+        meta = self.meta
+        self._key_heads = meta.size("ssm.group_count")
+        self._key_size = meta.size("ssm.state_size", most=MAX_HEAD_DIM)
+        self._value_heads = meta.size("ssm.time_step_rank")
+        self._value_size, rest = divmod(meta.size("ssm.inner_size"), self._value_heads)
+        if rest:
+            raise meta.refusal("ssm.inner_size", f"there are {self._value_heads} value heads")
+
+    def config(self) -> dict[str, Any]:
+        width = self.meta.size("feed_forward_length")
+        return self.hybrid_config() | {"model_type": "qwen3_5_text", "intermediate_size": width}
+
+    def hybrid_config(self) -> dict[str, Any]:
+        period = self.meta.size("full_attention_interval", 4)
+        recurrent = self.layer_flags("attention.recurrent_layers", period)
+        return self.llama_config(partial_rotary=True) | {
+            "layer_types": ["linear_attention" if x else "full_attention" for x in recurrent],
+            "attention_bias": self.has(*ATTENTION_BIASES),
+            "linear_conv_kernel_dim": self.meta.size("ssm.conv_kernel"),
+            "linear_num_key_heads": self._key_heads,
+            "linear_key_head_dim": self._key_size,
+            "linear_num_value_heads": self._value_heads,
+            "linear_value_head_dim": self._value_size,
+        }
+
+    def sources(self) -> Sources:
+        # The file has every key head's first value head, then every second one, and so on.
+        heads = Swapped(self._value_heads // self._key_heads, self._key_heads)
+        values = replace(heads, unit=self._value_size)
+        qkv = replace(values, skip=2 * self._key_heads * self._key_size)
+
+        def grouped(name: str, order: Swapped) -> Source:
+            return Source(name, undo=partial(View.reordered, order=order))
+
+        return super().sources() | {
+            "norm": zero_centered("output_norm"),
+            "input_layernorm": zero_centered("attn_norm"),
+            "post_attention_layernorm": zero_centered("post_attention_norm"),
+            "self_attn.q_norm": zero_centered("attn_q_norm"),
+            "self_attn.k_norm": zero_centered("attn_k_norm"),
+            "linear_attn.in_proj_qkv": grouped("attn_qkv", qkv),
+            "linear_attn.in_proj_z": grouped("attn_gate", values),
+            "linear_attn.in_proj_b": grouped("ssm_beta", heads),
+            "linear_attn.in_proj_a": grouped("ssm_alpha", heads),
+            "linear_attn.conv1d": grouped("ssm_conv1d", qkv),
+            "linear_attn.dt_bias": grouped("ssm_dt.bias", heads),
+            "linear_attn.A_log": Source(
+                "ssm_a", undo=lambda view: computed(_log_of_negative, view).reordered(heads)
+            ),
+            "linear_attn.norm": "ssm_norm",
+            "linear_attn.out_proj": Source(
+                "ssm_out", undo=partial(View.columns_reordered, order=values)
+            ),
+            **mlp("mlp.shared_expert", "_shexp"),
+            "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+        }
+
+
+class Qwen35Moe(Qwen35):
+    names: ClassVar[tuple[str, ...]] = ("qwen35moe",)
+
+    def config(self) -> dict[str, Any]:
+        shared = "expert_shared_feed_forward_length"
+        shared = shared if shared in self.meta else "feed_forward_length"
+        return self.hybrid_config() | {
+            "model_type": "qwen3_5_moe_text",
+            "shared_expert_intermediate_size": self.meta.size(shared),
+            **self.experts_config("num_experts", "moe_intermediate_size"),
+        }

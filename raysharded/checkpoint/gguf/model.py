@@ -1,0 +1,63 @@
+"""The model in a GGUF file: its config, and its tensors as the family declares them."""
+
+from __future__ import annotations
+
+import pkgutil
+from importlib import import_module
+from typing import Any
+
+from raysharded.checkpoint.containers import Entry
+from raysharded.checkpoint.gguf import architectures
+from raysharded.checkpoint.gguf.architecture import Architecture
+from raysharded.checkpoint.gguf.entries import EntryMapper
+from raysharded.checkpoint.gguf.header import Header
+from raysharded.errors import InputError
+from raysharded.models.decoder import Decoder
+from raysharded.models.spec import ModelSpec
+
+
+def _find_architectures() -> dict[str, type[Architecture]]:
+    files = pkgutil.iter_modules(architectures.__path__)
+    modules = (import_module(f"{architectures.__name__}.{file.name}") for file in files)
+    found = (value for module in modules for value in vars(module).values())
+    kinds = (each for each in found if isinstance(each, type) and issubclass(each, Architecture))
+    return {name: kind for kind in kinds for name in vars(kind).get("names", ())}
+
+
+ARCHITECTURES = _find_architectures()
+"""By `general.architecture`."""
+
+
+def config_of(header: Header) -> dict[str, Any]:
+    """As config.json would have it."""
+    return _architecture_of(header).config()
+
+
+def entries_of(header: Header, spec: ModelSpec) -> dict[str, Entry]:
+    """By the names that `spec` declares. A packed matrix or table is `NAME.ggml_TYPE`."""
+    if not isinstance(spec.model, Decoder):
+        raise InputError(
+            f"{header.path} would run on transformers' layers, for --model-impl or for a size or "
+            "option that our own lack, and those cannot read GGUF."
+        )
+    return EntryMapper(_architecture_of(header)).entries(spec)
+
+
+def _architecture_of(header: Header) -> Architecture:
+    name = header.metadata.get("general.architecture")
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        raise InputError(
+            f"{header.path} has the architecture {name!r:.60}, which is not supported in GGUF. "
+            f"Use the model's safetensors, or one of: {', '.join(sorted(ARCHITECTURES))}."
+        )
+    if "prism.hadamard.version" in header.metadata:
+        raise InputError(
+            f"{header.path} has rotated weights (prism.hadamard), which are not supported."
+        )
+    architecture = ARCHITECTURES[name](header, name)
+    meta = architecture.meta
+    if not meta.flag("attention.causal", True):
+        raise meta.refusal("attention.causal", "only causal models generate text")
+    if meta.size("pooling_type", 0, least=0):
+        raise meta.refusal("pooling_type", "models for embedding or ranking generate no text")
+    return architecture
