@@ -13,53 +13,37 @@ from raysharded.kernels.interface import (
     Norm,
     ScoreOptions,
 )
-from raysharded.kernels.quantized import STRIP, QuantizedWeight, codebook_on
+from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference import TorchKernels, matmul
 from raysharded.kernels.reference.training import is_fusable
-from raysharded.kernels.x86.library import compiled, is_wide
+from raysharded.kernels.x86.library import compiled
+from raysharded.kernels.x86.packed import LANES, as_struct
 
-# As in the C files.
-_MAX_ROWS, _WIDE_TILE = 32, 16
-_SCALE_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
+_MAX_ROWS = 32  # As in matmul.c.
 
 
 class Avx2Kernels(TorchKernels):
     def __init__(self) -> None:
         super().__init__()
-        self._c, self._wide = compiled(), is_wide()
+        self._c = compiled()
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
-        if not _is_aligned(weight):
+        if (packed := as_struct(weight)) is None:
             return super().linear(x, weight)
         x, (rows, _), outputs = weight.in_stored_order(x), x.shape, weight.outputs
         if rows > _MAX_ROWS:
             return matmul.multiply(x, _tiles(weight, x.dtype), outputs)
         inputs, out = x.float().contiguous(), torch.empty(rows, outputs, dtype=torch.float32)
-        encoding = weight.encoding
-        if self._wide and _suits_wide_vectors(weight):
-            codebook = codebook_on(encoding.codebook, x.device)
-            self._c.wide_linear(
-                *_addresses(
-                    [
-                        inputs,
-                        weight.tables.codes,
-                        weight.tables.scales,
-                        weight.tables.zeros,
-                        codebook,
-                        out,
-                    ]
-                ),
-                *(rows, outputs, weight.inputs // STRIP, encoding.group_size // STRIP),
-                *(_SCALE_KINDS[encoding.scale_dtype], torch.get_num_threads()),
-            )
-        else:
-            tensors = [inputs, *_tables(weight), out]
-            self._c.quantized_linear(*_addresses(tensors), rows, *_sizes(weight))
+        scratch = torch.empty(rows * weight.inputs * 17 // 16, dtype=torch.float32)
+        threads = torch.get_num_threads()
+        self._c.quantized_linear(
+            packed, inputs.data_ptr(), scratch.data_ptr(), out.data_ptr(), rows, threads
+        )
         return out if x.dtype == out.dtype else out.to(x.dtype)
 
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         outputs, inputs = weight.shape
-        if outputs % _WIDE_TILE or inputs % _WIDE_TILE or not _is_short(x, weight):
+        if outputs % LANES or inputs % LANES or not _is_short(x, weight):
             return super().dense_linear(x, weight)
         out, sizes = x.new_empty(x.shape[0], outputs), (x.shape[0], outputs, inputs)
         self._c.dense_linear(*_addresses([x, weight, out]), *sizes, torch.get_num_threads())
@@ -110,7 +94,7 @@ class Avx2Kernels(TorchKernels):
         return out
 
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
-        if not _is_aligned(weight):
+        if as_struct(weight) is None:
             return super().linear_backward(gradient, weight)
         tiles = _tiles(weight, gradient.dtype)
         return weight.in_natural_order(matmul.multiply_back(gradient, tiles, weight.inputs))
@@ -118,26 +102,14 @@ class Avx2Kernels(TorchKernels):
 
 def _tiles(weight: QuantizedWeight, dtype: torch.dtype) -> matmul.Tiles:
     """Each overwrites the one before it."""
-    step = min(matmul.tile_outputs(weight), weight.outputs)
-    dense = torch.empty(step, weight.inputs, dtype=torch.float32)
-    for first in range(0, weight.outputs, step):
-        tile = weight.rows(first, first + step)
-        tensors = [*_tables(tile), dense]
-        compiled().dequantize(*_addresses(tensors), *_sizes(tile))
-        yield slice(first, first + step), dense[: tile.outputs].to(dtype)
-
-
-def _is_aligned(weight: QuantizedWeight) -> bool:
-    encoding = weight.encoding
-    return encoding.is_plain_4_bit and weight.inputs % STRIP == 0 == encoding.group_size % STRIP
-
-
-def _suits_wide_vectors(weight: QuantizedWeight) -> bool:
-    return (
-        weight.encoding.is_plain_4_bit
-        and weight.outputs % _WIDE_TILE == 0
-        and weight.tables.codes.is_contiguous()
-    )
+    step = min(max(matmul.tile_outputs(weight) // LANES, 1) * LANES, weight.outputs)
+    buffer = torch.empty(step * weight.inputs, dtype=torch.float32)
+    for start in range(0, weight.outputs, step):
+        first = min(start, weight.outputs - LANES)  # A short last tile is read with some before it.
+        tile = weight.rows(first, start + step)
+        compiled().dequantize(as_struct(tile), buffer.data_ptr(), torch.get_num_threads())
+        dense = buffer.as_strided((tile.outputs, weight.inputs), (1, tile.outputs))
+        yield slice(start, start + step), dense[start - first :].to(dtype)
 
 
 def _is_short(x: Tensor, *others: Tensor | None) -> bool:
@@ -145,19 +117,6 @@ def _is_short(x: Tensor, *others: Tensor | None) -> bool:
     if x.shape[0] > _MAX_ROWS or x.requires_grad:
         return False
     return all(t is None or (t.dtype == torch.float32 and t.is_contiguous()) for t in (x, *others))
-
-
-def _tables(weight: QuantizedWeight) -> list[Tensor | None]:
-    codebook = codebook_on(weight.encoding.codebook, weight.tables.codes.device)
-    tables = (weight.tables.codes, weight.float_scales(), weight.tables.zeros, codebook)
-    return [None if table is None else table.contiguous() for table in tables]
-
-
-def _sizes(weight: QuantizedWeight) -> tuple[int, ...]:
-    encoding = weight.encoding
-    strips = (weight.inputs // STRIP, encoding.group_size // STRIP)
-    float_zeros = encoding.zero_dtype == torch.float32
-    return (weight.outputs, *strips, encoding.bits, float_zeros, torch.get_num_threads())
 
 
 def _addresses(tensors: list[Tensor | None]) -> list[int | None]:

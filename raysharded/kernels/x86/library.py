@@ -16,29 +16,27 @@ import torch
 
 # Each takes so many pointers, then ints, then floats.
 _SIGNATURES = {
-    "quantized_linear": (6, 7, 0),
-    "wide_linear": (6, 6, 0),
+    "quantized_linear": (4, 2, 0),
     "dense_linear": (3, 4, 0),
-    "dequantize": (5, 6, 0),
+    "dequantize": (2, 1, 0),
+    "dequantize_rows": (4, 1, 0),
     "add_norm": (5, 2, 1),
     "rotate_and_store": (6, 5, 1),
     "attend": (7, 8, 1),
 }
 
 
-def is_wide() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
 @cache
 def compiled() -> ctypes.CDLL:
-    command = [os.environ.get("CC", "gcc"), "-O3", "-mavx2", "-mfma", "-fno-math-errno", "-fopenmp"]
-    command += ["-mavx512f", "-mavx512dq", "-mavx512vl"] * is_wide()
-    loaded = _load([*command, "-shared", "-fPIC"], sorted(Path(__file__).parent.glob("*.c")))
+    command = [os.environ.get("CC", "gcc"), "-O3", "-fno-math-errno", "-fopenmp"]
+    command += ["-mavx2", "-mfma", "-mf16c"]
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        command += ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    loaded = _load([*command, "-shared", "-fPIC"], sorted(Path(__file__).parent.glob("*.[ch]")))
     for name, (pointers, ints, floats) in _SIGNATURES.items():
-        if function := getattr(loaded, name, None):
-            kinds = [ctypes.c_void_p] * pointers + [ctypes.c_int] * ints + [ctypes.c_float] * floats
-            function.argtypes, function.restype = kinds, None
+        kinds = [ctypes.c_void_p] * pointers + [ctypes.c_int] * ints + [ctypes.c_float] * floats
+        function = getattr(loaded, name)
+        function.argtypes, function.restype = kinds, None
     return loaded
 
 
@@ -52,7 +50,8 @@ def _load(command: list[str], sources: list[Path]) -> ctypes.CDLL:
             return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, kept.name)
-        arguments = [*command, *map(str, sources), "-lm", "-o", str(built)]
+        units = [str(source) for source in sources if source.suffix == ".c"]
+        arguments = [*command, *units, "-lm", "-o", str(built)]
         subprocess.run(arguments, check=True, capture_output=True, timeout=60)
         if root.is_absolute():
             with suppress(OSError):
