@@ -26,7 +26,7 @@ from raysharded.models.spec import ModelSpec
 from raysharded.models.transformers.model import TransformersModel
 
 # What a packed linear stores beside or in place of `weight`.
-_PACKED = re.compile(r"\.(qweight|qzeros|scales|zeros|g_idx|SCB|weight_\w+|weight\..+)$")
+_PACKED = re.compile(r"\.(qweight|qzeros|scales|zeros|g_idx|SCB|scale|weight_\w+|weight\..+)$")
 _VIEWS = {"Chunk", "Split", "Transpose", "Concatenate", "MergeModulelist"}
 
 
@@ -142,6 +142,10 @@ class _Conversion:
                 is_done = step.check_dims and entries[0].shape == self._shapes[name]
                 own = entries[0] if is_done else entries[0].transposed(step.dim0, step.dim1)
                 self.result.entries[name] = own
+                if not is_done and own.dtype not in FLOATS:
+                    if len(own.shape) != 3:
+                        raise self._refusal(key)
+                    self._transpose_scales(name, step.dim0, step.dim1)
             case ["Chunk" | "Split"], step:
                 self._split(name, converter.target_patterns, entries[0], step.dim, key)
             case ["Concatenate"], step:
@@ -151,6 +155,13 @@ class _Conversion:
                 self._join(name, rows, 0, key)
             case _:
                 raise self._refusal(key)
+
+    def _transpose_scales(self, stack: str, first: int, second: int) -> None:
+        """Those of packed experts lie as their codes do."""
+        entries = self.result.entries
+        for name in [name for name in entries if name.startswith(f"{stack}_") and "scale" in name]:
+            if len(entries[name].shape) == 3:
+                entries[name] = entries[name].transposed(first, second)
 
     def _split(self, first: str, targets: list[str], entry: Entry, dim: int, key: str) -> None:
         names = [first.replace(targets[0], target) for target in targets]

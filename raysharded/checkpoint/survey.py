@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from dataclasses import replace
 from itertools import count, takewhile
 from typing import NamedTuple
 
-import torch
-
 from raysharded.checkpoint.containers import Entry, Joined
-from raysharded.checkpoint.formats import INSPECTED, gptq, identify, mxfp4, refuse_foreign_tensors
+from raysharded.checkpoint.formats import INSPECTED, gptq, identify, refuse_foreign_tensors
 from raysharded.checkpoint.formats.base import Format, Matrix
 from raysharded.checkpoint.formats.settings import Settings
+from raysharded.checkpoint.stacked_experts import split_experts
 from raysharded.checkpoint.tensors import FLOATS, INTEGERS, TensorFiles
 from raysharded.errors import InputError
 from raysharded.layers.weights import LinearSpec, TensorSpec
 from raysharded.models.decoder import Decoder
 from raysharded.models.spec import ModelSpec
 
-# Rotary tables are made where they are used, and the KV pool is not quantized.
-_HARMLESS = re.compile(r"\.(inv_freq|cos_cached|sin_cached|[kv]_scale)$")
+log = logging.getLogger(__name__)
+
+# Rotary tables are made where they are used.
+_HARMLESS = re.compile(r"\.(inv_freq|cos_cached|sin_cached)$")
+# For rounding activations and the KV cache. Without that, they change nothing.
+_ACTIVATION_SCALES = re.compile(
+    r"[._](input|output|activation)_(scale|global_scale|scale_ub|zero_point)$"
+    r"|\.((q|k|v|kv|prob|act)_(scale|zero_point)|[kv]_proj\.[kv]_bias)$"
+)
 _COMPARED_WEIGHTS = 2**24
 
 
@@ -34,7 +41,8 @@ class Survey(NamedTuple):
 
 
 def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
-    files = _as_declared(spec, files)
+    files = _as_declared(spec, files, settings)
+    _drop_activation_scales(spec, files, settings)
     refuse_foreign_tensors(files)
     spec = _tie(spec, files) if spec.tied else spec
     known, shapes = set(), spec.matrix_shapes()
@@ -68,7 +76,7 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
     return Survey(spec, replace(files, prefetched={}), formats)
 
 
-def _as_declared(spec: ModelSpec, files: TensorFiles) -> TensorFiles:
+def _as_declared(spec: ModelSpec, files: TensorFiles, settings: Settings) -> TensorFiles:
     """Rename and slice the stored tensors. No value is moved."""
     if isinstance(spec.model, Decoder):
         renamed = ((spec.model.declared_name(name), x) for name, x in files.entries.items())
@@ -88,14 +96,24 @@ def _as_declared(spec: ModelSpec, files: TensorFiles) -> TensorFiles:
             _join_shards(tensor.name, entries)
     for linear in spec.linears():
         if linear.num_experts:
-            _split_experts(linear, entries)
-            _split_mxfp4_experts(linear, files)
+            split_experts(linear, files, settings)
         elif linear.transposed:
             for name in (f"{name}.weight" for name in linear.names):
                 # A packed weight may have this name too, but never as floats.
                 if name in entries and entries[name].dtype in FLOATS:
                     entries[name] = entries[name].transposed(0, -1)
     return files
+
+
+def _drop_activation_scales(spec: ModelSpec, files: TensorFiles, settings: Settings) -> None:
+    names = {*filter(_ACTIVATION_SCALES.search, files.entries)} - {x.name for x in spec.tensors()}
+    for name in names:
+        del files.entries[name]
+    if names or settings.rounds_activations:
+        log.info(
+            "This checkpoint runs weight-only: its quantization of activations or of the KV cache "
+            "is ignored."
+        )
 
 
 def _is_packed(tensor: TensorSpec, files: TensorFiles) -> bool:
@@ -121,36 +139,6 @@ def _join_shards(name: str, entries: dict[str, Entry]) -> None:
     shards = [entries.pop(each) for each in takewhile(entries.__contains__, names)]
     if len({(shard.dtype, shard.shape[1:]) for shard in shards}) == 1 and shards[0].shape:
         entries[name] = Joined.of(shards, 0)
-
-
-def _split_experts(linear: LinearSpec, entries: dict[str, Entry]) -> None:
-    """transformers 5 can save all of a layer's experts as one tensor."""
-    if (stacked := entries.get(linear.stacked_name)) is None or len(stacked.shape) != 3:
-        return
-    stacked = stacked.transposed(1, 2) if linear.transposed else stacked
-    if stacked.shape != (linear.num_experts, linear.outputs, linear.inputs):
-        return
-    del entries[linear.stacked_name]
-    _add_experts(linear, stacked, "weight", entries)
-
-
-def _split_mxfp4_experts(linear: LinearSpec, files: TensorFiles) -> None:
-    """Unlike dense ones, these are never stored transposed."""
-    if f"{linear.stacked_name}_blocks" not in files:
-        return
-    for suffix, shape in mxfp4.stored_shapes(linear.outputs, linear.inputs).items():
-        name = f"{linear.stacked_name}_{suffix}"
-        files.expect(name, (linear.num_experts, *shape), (torch.uint8,))
-        _add_experts(linear, files.entries.pop(name), suffix, files.entries)
-
-
-def _add_experts(
-    linear: LinearSpec, stacked: Entry, suffix: str, entries: dict[str, Entry]
-) -> None:
-    for expert in range(linear.num_experts):
-        one, start = stacked.row(expert), 0
-        for name, rows in zip(linear.names, linear.parts, strict=True):
-            entries[f"{name.format(expert)}.{suffix}"] = one.slice(start, start := start + rows)
 
 
 def _merge_like_experts(linear: LinearSpec, formats: dict[str, Format]) -> None:

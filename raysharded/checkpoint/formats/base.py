@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from raysharded.checkpoint.containers import Entry
+from raysharded.checkpoint.formats.schemes import Scheme
+from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
-from raysharded.kernels.quantized import Encoding, whole_row
+from raysharded.kernels.encoding import Encoding, whole_row
 
-BITS = (2, 3, 4, 8)
+_USUAL_BITS = (2, 3, 4, 8)
 SCALES = (torch.float16, torch.bfloat16, torch.float32)
 WORDS = (torch.int32, torch.uint32)
 
@@ -30,15 +34,30 @@ class Matrix(NamedTuple):
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.files
 
+    def one_of(self, suffixes: tuple[str, ...]) -> str:
+        """Of the names that writers give to one tensor. The first, if it is absent."""
+        found, *others = [*filter(self.has, suffixes)] or suffixes[:1]
+        if others:
+            raise self.refusal(others[0], f"lies beside {found}, so it is open which one holds")
+        return found
+
+    def entry(self, suffix: str) -> Entry:
+        return self.files.entry(f"{self.name}.{suffix}")
+
+    def dtype(self, suffix: str) -> torch.dtype:
+        return self.entry(suffix).dtype
+
     def shape(self, suffix: str, dimensions: int = 2) -> tuple[int, ...]:
-        shape = self.files.entry(f"{self.name}.{suffix}").shape
+        shape = self.entry(suffix).shape
         if len(shape) != dimensions or 0 in shape:
             raise self.misfit(suffix)
         return shape
 
     def expect(
-        self, suffix: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
+        self, suffix: str, shape: tuple[int, ...] | None, dtypes: tuple[torch.dtype, ...]
     ) -> torch.dtype:
+        """A `shape` of None allows any."""
+        shape = self.entry(suffix).shape if shape is None else shape
         return self.files.expect(f"{self.name}.{suffix}", shape, dtypes).dtype
 
     def read(self, suffix: str, rows: slice | None = None) -> Tensor:
@@ -98,11 +117,15 @@ def fields(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` values of each row, which is a little-endian stream of bits."""
     stream = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
     stream = stream.view(len(words), -1)
-    if bits == 3:
-        threes = torch.nn.functional.pad(stream, (0, -stream.shape[1] % 3)).unflatten(1, (-1, 3))
-        stream = threes[..., 0].int() | threes[..., 1].int() << 8 | threes[..., 2].int() << 16
+    size = math.lcm(bits, 8) // 8  # The fewest bytes that hold whole values.
+    if size > 1:
+        runs = torch.nn.functional.pad(stream, (0, -stream.shape[1] % size))
+        stream, *higher = runs.unflatten(1, (-1, size)).unbind(-1)
+        stream = stream.to(torch.int32 if size < 4 else torch.int64)
+        for index, byte in enumerate(higher, 1):
+            stream |= byte.to(stream.dtype) << 8 * index
     if bits < 8:
-        shifts = range(0, 24 if bits == 3 else 8, bits)
+        shifts = range(0, 8 * size, bits)
         stream = torch.stack([(stream >> shift & 2**bits - 1).byte() for shift in shifts], dim=-1)
     return stream.flatten(1)[:, :count]
 
@@ -111,20 +134,34 @@ def words_for(count: int, bits: int) -> int:
     return -(-count * bits // 32)
 
 
-def bits_of(matrix: Matrix, suffix: str, count: int, words: int) -> int:
-    """From the number of words that hold `count` values."""
-    for bits in BITS:
+def bits_of(matrix: Matrix, suffix: str, count: int, words: int, settings: Settings) -> int:
+    """From the number of words that hold `count` values. Unusual bits must be stated."""
+    for bits in (*_USUAL_BITS, *sorted(scheme.bits for scheme in settings.schemes)):
         if words_for(count, bits) == words:
             return bits
     raise matrix.misfit(suffix)
 
 
-def group_size(matrix: Matrix, suffix: str, groups: int, hint: int | None) -> int:
+def stated_size(
+    matrix: Matrix, settings: Settings, groups: int, along: Literal["inputs", "outputs"] = "inputs"
+) -> int | None:
+    """The size, of those in the settings, that gives this many groups."""
+
+    def fitting(schemes: Iterable[Scheme]) -> set[int]:
+        sizes = (x.group_size if along == "inputs" else x.block_rows for x in schemes)
+        return {size for size in sizes if size > 0 and -(-getattr(matrix, along) // size) == groups}
+
+    if len(sizes := fitting(settings.schemes)) > 1:
+        sizes = fitting([settings.scheme_for(matrix.name) or settings.usual])
+    return min(sizes, default=None)
+
+
+def group_size(matrix: Matrix, suffix: str, groups: int, settings: Settings) -> int:
     """The last group may be short, so the number of groups alone does not settle their size."""
     if groups == 1:
         return whole_row(matrix.inputs)
-    if hint and hint > 0 and -(-matrix.inputs // hint) == groups:
-        return hint
+    if size := stated_size(matrix, settings, groups):
+        return size
     if matrix.inputs % groups == 0:
         return matrix.inputs // groups
     raise matrix.refusal(

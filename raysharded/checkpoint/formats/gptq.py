@@ -13,8 +13,9 @@ from torch import Tensor
 
 from raysharded.checkpoint.formats import base
 from raysharded.checkpoint.formats.base import SCALES, WORDS, Format, Matrix, Reader, Unpacked
+from raysharded.checkpoint.formats.schemes import integers
 from raysharded.checkpoint.formats.settings import Settings
-from raysharded.kernels.quantized import Encoding, whole_row
+from raysharded.kernels.encoding import Encoding, whole_row
 
 # GPTQ's version 1 stores each zero point less one. GPTQModel subtracts these from each three whole
 # words, so that a zero point of 0 borrows from the next.
@@ -23,15 +24,16 @@ _ONES = {bits: (0xFFFFFFFF // (2**bits - 1),) * 3 for bits in (2, 4, 8)}
 _MISALIGNED_ONES = (0x24924924, 0x92492492, 0x49249249)
 
 
-def _bits(matrix: Matrix) -> int:
+def _bits(matrix: Matrix, settings: Settings) -> int:
     words = matrix.shape("qweight")[0]
-    bits = base.bits_of(matrix, "qweight", matrix.inputs, words)
+    bits = base.bits_of(matrix, "qweight", matrix.inputs, words, settings)
     matrix.expect("qweight", (words, matrix.outputs), WORDS)
     return bits
 
 
 @dataclass(frozen=True)
 class Gptq(Format):
+    bits: int = 4
     version: int = 1
     subtracted: tuple[int, ...] | None = None
     """In version 1, from each three words of `qzeros`. None: 1 from each zero point."""
@@ -44,21 +46,20 @@ class Gptq(Format):
 
     @classmethod
     def inspect(cls, matrix: Matrix, settings: Settings) -> Gptq:
-        bits, groups = _bits(matrix), matrix.shape("scales")[0]
+        bits, groups = _bits(matrix, settings), matrix.shape("scales")[0]
         scale_dtype = matrix.expect("scales", (groups, matrix.outputs), SCALES)
         matrix.expect("qzeros", (groups, base.words_for(matrix.outputs, bits)), WORDS)
         if matrix.has("g_idx"):
             size, order = base.grouping(matrix, "g_idx", groups)
         else:
-            size, order = base.group_size(matrix, "scales", groups, settings.group_size), None
+            size, order = base.group_size(matrix, "scales", groups, settings), None
         if bits != settings.bits == 3 and not settings.symmetric and settings.gptq_version != 2:
             _refuse_spoilt_zeros(matrix, settings)
-        encoding, version = Encoding(bits, size, scale_dtype, torch.uint8), settings.gptq_version
-        return cls(encoding, order, version or 1, _subtracted(bits, settings), settings.symmetric)
+        encoding, version = integers(bits, size, scale_dtype), settings.gptq_version or 1
+        return cls(encoding, order, bits, version, _subtracted(bits, settings), settings.symmetric)
 
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
-        assert self.encoding is not None
-        bits = self.encoding.bits
+        bits = self.bits
         words, scales = matrix.read("qweight"), matrix.read("scales").to(device).T
         zeros = self._zeros(matrix.read("qzeros").to(device), bits, matrix.outputs).T
         return lambda rows: Unpacked(
@@ -67,12 +68,12 @@ class Gptq(Format):
 
     def _zeros(self, words: Tensor, bits: int, outputs: int) -> Tensor:
         words = words.view(torch.int32)
-        if self.symmetric and _is_uniform(words[:, : outputs * bits // 32]):
+        if self.symmetric and _is_uniform(words[:, : outputs * bits // 32], bits):
             return words.new_full((len(words), outputs), 2 ** (bits - 1), dtype=torch.uint8)
         if self.version == 2:
             return base.fields(words, bits, outputs)
         if self.subtracted is None:
-            return (base.fields(words, bits, outputs) + 1) & 7
+            return (base.fields(words, bits, outputs) + 1) & 2**bits - 1
         ones = torch.tensor(self.subtracted)[torch.arange(words.shape[1]) % 3].to(words.device)
         return base.fields((words + ones).int(), bits, outputs)
 
@@ -97,13 +98,14 @@ def _refuse_spoilt_zeros(matrix: Matrix, settings: Settings) -> None:
         )
 
 
-def _is_uniform(words: Tensor) -> bool:
+def _is_uniform(words: Tensor, bits: int) -> bool:
     """Whether `qzeros` says nothing, as in a symmetric linear, whatever its writer put there.
 
     `sym` alone is not enough: `dynamic` turns it off for some linears, and one file of settings
-    may lie beside several of weights. The pattern of 3 bits repeats after three words.
+    may lie beside several of weights. A pattern repeats after 3 words, or after 5 or 7.
     """
-    return bool((words == words[0, torch.arange(words.shape[1]) % 3]).all())
+    period = bits if bits in (5, 7) else 3
+    return bool((words == words[0, torch.arange(words.shape[1]) % period]).all())
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class OldestGptq(Format):
 
     @classmethod
     def inspect(cls, matrix: Matrix, settings: Settings) -> OldestGptq:
-        bits = _bits(matrix)
+        bits = _bits(matrix, settings)
         scale_dtype = matrix.expect("scales", (matrix.outputs, 1), SCALES)
         matrix.expect("zeros", (matrix.outputs, 1), SCALES)
         return cls(Encoding(bits, whole_row(matrix.inputs), scale_dtype, torch.float32))
@@ -158,9 +160,10 @@ def guess_settings(matrices: Iterable[Matrix], settings: Settings) -> Settings:
 
 
 def _fits(matrix: Matrix, settings: Settings) -> bool:
-    size, groups = settings.group_size, matrix.shape("scales")[0]
-    same_groups = size is None or groups == (1 if size < 0 else -(-matrix.inputs // size))
-    return same_groups and _bits(matrix) == settings.bits
+    _, bits, size, _ = settings.scheme_for(matrix.name) or settings.usual
+    groups = 1 if size < 0 else -(-matrix.inputs // size)
+    same_groups = settings.group_size is None or groups == matrix.shape("scales")[0]
+    return same_groups and _bits(matrix, settings) == bits
 
 
 def _all_zeros_are_eight(matrix: Matrix) -> bool:

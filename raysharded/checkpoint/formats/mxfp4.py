@@ -1,4 +1,4 @@
-"""MXFP4 as gpt-oss has it: 4-bit floats in blocks of 32, each block with a power of two."""
+"""MXFP4: 4-bit floats in blocks of 32, each block with a power of two."""
 
 from __future__ import annotations
 
@@ -8,36 +8,31 @@ import torch
 
 from raysharded.checkpoint.formats import base
 from raysharded.checkpoint.formats.base import Format, Matrix, Reader, Unpacked
+from raysharded.checkpoint.formats.scales import EXPONENTS, read_exponents
 from raysharded.checkpoint.formats.settings import Settings
-from raysharded.kernels.quantized import MXFP4
+from raysharded.kernels.encoding import MXFP4
 
-_NOT_A_NUMBER = 255
-
-
-def stored_shapes(outputs: int, inputs: int) -> dict[str, tuple[int, ...]]:
-    """By suffix."""
-    blocks = -(-inputs // MXFP4.group_size)
-    return {"blocks": (outputs, blocks, MXFP4.group_size // 2), "scales": (outputs, blocks)}
+_CODES = ("weight", "weight_packed", "blocks")
+MX_SCALES = ("weight_scale", "weight_scale_inv", "scale", "scales")
 
 
 @dataclass(frozen=True)
 class Mxfp4(Format):
     method, title = "mxfp4", "MXFP4"
-    suffixes = ("blocks", "scales")
+    suffixes = (*_CODES, *MX_SCALES)
 
     @classmethod
     def inspect(cls, matrix: Matrix, settings: Settings) -> Mxfp4:
-        for suffix, shape in stored_shapes(matrix.outputs, matrix.inputs).items():
-            matrix.expect(suffix, shape, (torch.uint8,))
+        codes, blocks = matrix.one_of(_CODES), -(-matrix.inputs // MXFP4.group_size)
+        row = (blocks, MXFP4.group_size // 2) if codes == "blocks" else (-(-matrix.inputs // 2),)
+        matrix.expect(codes, (matrix.outputs, *row), (torch.uint8, torch.int8))
+        scales = "scales" if codes == "blocks" else matrix.one_of(MX_SCALES)
+        matrix.expect(scales, (matrix.outputs, blocks), EXPONENTS)
         return cls(MXFP4)
 
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
-        scales = matrix.read("scales")
-        if scales.max() == _NOT_A_NUMBER:
-            raise matrix.refusal("scales", "has scales that are not finite. The file is damaged")
-
-        def read(rows: slice) -> Unpacked:
-            blocks = matrix.read("blocks", rows).to(device)
-            return Unpacked(base.fields(blocks, 4, matrix.inputs), scales[rows].to(device))
-
-        return read
+        codes, scales = matrix.one_of(_CODES), matrix.one_of(MX_SCALES)
+        return lambda rows: Unpacked(
+            base.fields(matrix.read(codes, rows).to(device), 4, matrix.inputs),
+            read_exponents(matrix, scales, rows).to(device),
+        )
