@@ -12,6 +12,10 @@ import torch
 from raysharded.checkpoint.adapter_config import AdapterConfig
 from raysharded.checkpoint.adapter_notes import NOTES_FILE, Notes
 from raysharded.checkpoint.containers import forget_whole_files
+from raysharded.checkpoint.formats import identify
+from raysharded.checkpoint.formats.base import Matrix
+from raysharded.checkpoint.formats.settings import Settings
+from raysharded.checkpoint.loader import read_packed
 from raysharded.checkpoint.locate import Locator, Source
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.survey import same_values
@@ -30,6 +34,8 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 _WEIGHT_FILES = (WEIGHTS_FILE, "adapter_model.bin")
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
+# The rows of tokens that were never trained may be too small for a float16 scale.
+_UNDERFLOW = 1e-4
 
 
 def matrix_key(linear: str, matrix: str) -> str:
@@ -260,12 +266,35 @@ class _Checker:
         """With an adapter for the head, PEFT also saves the model's head and embedding."""
         name = key.removeprefix(_PREFIX).replace(".base_layer.", ".")
         table = name in (self._spec.embedding, self._spec.head_weight)
-        if table and (base is None or (name in base and same_values(self._files, key, base, name))):
+        if table and (base is None or _is_copy(self._files, key, base, name)):
             return
         raise InputError(
             f"{self._files.path(key)} holds {key}, which is not supported: only LoRA matrices of "
             "linear layers are."
         )
+
+
+def _is_copy(files: TensorFiles, key: str, base: TensorFiles, name: str) -> bool:
+    """Of a packed matrix, if each row is as near as packing it would have left it."""
+    if name in base and same_values(files, key, base, name):
+        return True
+    if len(shape := files.entries[key].shape) != 2:
+        return False
+    matrix = Matrix(base, name.removesuffix(".weight"), shape[0], shape[1])
+    try:
+        stored = identify(matrix, Settings())
+    except InputError:
+        return False
+    if not (encoding := stored.encoding):
+        return False
+    # Of a row's largest value. An 8-bit float has no more precision there than a 4-bit code.
+    tolerance = 1.5 / 2 ** min(encoding.bits, 4 if encoding.codebook else 8)
+    for rows, packed in read_packed(matrix, stored, torch.device("cpu")):
+        copy = files.read(key, rows).float()
+        errors = (packed.dequantize() - copy).square_().mean(1).sqrt_()
+        if not (errors <= tolerance * copy.abs().amax(1) + _UNDERFLOW).all():
+            return False
+    return True
 
 
 def _bare(name: str) -> str:

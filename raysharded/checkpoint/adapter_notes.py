@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
 from raysharded.checkpoint.locate import read_versioned_json
 from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.storage import Storage
 from raysharded.config import Method, Template
 from raysharded.errors import InputError
 from raysharded.tokenization.prompts import PromptFormat
@@ -29,12 +30,13 @@ class Notes:
     quantize: Method | None = None
     """How dense weights were held. None for weights that were quantized already."""
     group_size: int = 128
+    quantize_rest: Literal["int8", "none"] = "none"
 
     @classmethod
-    def of(cls, prompts: PromptFormat, quantization: Quantization | None) -> Notes:
-        form: dict[str, Any] = {}
-        if quantization:
-            form = {"quantize": quantization.method, "group_size": quantization.group_size}
+    def of(cls, prompts: PromptFormat, storage: Storage) -> Notes:
+        form: dict[str, Any] = {"quantize_rest": "int8" if storage.packs_rest else "none"}
+        if quantization := storage.quantization:
+            form |= {"quantize": quantization.method, "group_size": quantization.group_size}
         templates, tokens = dict(prompts.chat_templates), dict(prompts.named_tokens)
         return cls(prompts.instructions, templates, tokens, **form)
 
@@ -59,4 +61,6 @@ class Notes:
 
     @property
     def quantization(self) -> Quantization | None:
-        return Quantization(self.quantize, self.group_size) if self.quantize else None
+        if self.quantize is None:
+            return None
+        return Quantization(self.quantize, self.group_size, self.quantize_rest == "int8")

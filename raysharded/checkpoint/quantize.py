@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -43,6 +45,13 @@ class Quantization:
         groups = f" in groups of {self.group_size}" if self.method == "int4" else ""
         label = "unquantized" if self.method == "none" else self.method + groups
         return label_with_rest(label) if self.packs_rest else label
+
+    @classmethod
+    def from_label(cls, label: str) -> Quantization | None:
+        """The inverse of `str`."""
+        size = int(found[1]) if (found := re.search(r"groups of (\d+)", label)) else 128
+        forms = (cls(method, size, rest) for method in get_args(Method) for rest in (False, True))
+        return next((form for form in forms if str(form) == label), None)
 
     @property
     def flags(self) -> str:

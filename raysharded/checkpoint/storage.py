@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
@@ -18,7 +17,7 @@ from raysharded.checkpoint.labels import describe
 from raysharded.checkpoint.quantize import REST, Quantization, Rounded, label_with_rest
 from raysharded.checkpoint.random_formats import random_formats
 from raysharded.config import Method
-from raysharded.kernels.quantized import MXFP4, Encoding, whole_row
+from raysharded.kernels.quantized import Encoding
 from raysharded.layers.weights import LinearSpec, TensorSpec
 from raysharded.models.spec import ModelSpec
 
@@ -53,7 +52,12 @@ class Storage:
     @classmethod
     def quantized(cls, spec: ModelSpec, quantization: Quantization) -> Storage:
         main = replace(quantization, packs_rest=False)
-        formats = _alike(spec, lambda inputs: Rounded.by(main, inputs))
+        rounded = cache(partial(Rounded.by, main))
+        formats = {
+            name: rounded(linear.inputs) if linear.quantizable else DENSE
+            for linear in spec.linears()
+            for name in linear.names
+        }
         storage = cls(formats, main.method, str(main), main)
         return storage.with_rest_packed(spec) if quantization.packs_rest else storage
 
@@ -65,27 +69,25 @@ class Storage:
     @classmethod
     def declared(cls, spec: ModelSpec, settings: Settings) -> Storage:
         """What a checkpoint with these settings usually holds, for when its files are not read."""
-        method, size = settings.method or "", settings.group_size or -1
+        method = settings.method or ""
         if method in ("nf4", "fp4", "int8"):
             return cls.quantized(spec, Quantization(method, 0))  # type: ignore[arg-type]
-        if method == "mxfp4":  # It is for experts alone.
-            formats = {
-                name: Format(MXFP4) if linear.num_experts else DENSE
-                for linear in spec.linears()
-                for name in linear.names
-            }
-            return cls(formats, method, describe(spec, formats))
-        early = method == "early gptq"
-        scale_dtype = torch.float32 if early else torch.float16
 
-        def format_for(inputs: int) -> Format:
-            grouped = 0 < size < inputs
-            zero_dtype = torch.float32 if early and not grouped else torch.uint8
-            group = size if grouped else whole_row(inputs)
-            order = b"shuffled" if settings.act_order and grouped else None
-            return Format(Encoding(settings.bits, group, scale_dtype, zero_dtype), order)
+        def format_for(name: str, inputs: int) -> Format:
+            encoding = settings.encoding_for(name, inputs)
+            shuffled = settings.act_order and encoding and encoding.group_size < inputs
+            return Format(encoding, b"shuffled" if shuffled else None)
 
-        formats = _alike(spec, format_for)
+        formats = {
+            name: format_for(name, linear.inputs) if _is_large(linear, spec) else DENSE
+            for linear in spec.linears()
+            for name in linear.names
+        }
+        for table in (tensor for tensor in spec.tensors() if tensor.may_be_packed):
+            if (own := format_for(table.matrix_name, table.shape[1])).encoding:
+                formats[table.matrix_name] = own
+        if spec.tied:
+            formats[spec.lm_head] = formats.get(spec.embedding.removesuffix(".weight"), DENSE)
         label = describe(spec, formats, _TITLES.get(method, method))
         return cls(formats, method.removeprefix("early "), label)
 
@@ -95,16 +97,16 @@ class Storage:
         return cls(formats, usual.method, describe(spec, formats))
 
     def with_rest_packed(self, spec: ModelSpec) -> Storage:
-        """In int8: the linears that it leaves dense, but for routers and other tiny ones."""
+        """In int8: the linears that it leaves dense, but for routers and small gates."""
         formats, rounded = dict(self.formats), cache(partial(Rounded.by, REST))
         for linear in spec.linears():
-            if linear.quantizable or spec.lm_head in linear.names:
+            if _is_large(linear, spec):
                 for one in [linear] if linear.names[0] in formats else linear.members():
                     dense = (name for name in one.names if not formats[name].encoding)
                     formats.update(dict.fromkeys(dense, rounded(linear.inputs)))
         if formats == self.formats:
             return self
-        if spec.tied and (embedding := _embedding(spec)).may_be_packed:
+        if spec.tied and (embedding := _packable_embedding(spec)):
             formats[embedding.matrix_name] = formats[spec.lm_head]
         quantization = self.quantization and replace(self.quantization, packs_rest=True)
         return Storage(formats, self.method, label_with_rest(self.label), quantization, True)
@@ -115,8 +117,8 @@ class Storage:
 
     def head_is_embedding(self, spec: ModelSpec) -> bool:
         """Whether a stage that has both holds one matrix."""
-        is_packed = self.formats[spec.lm_head].encoding is not None
-        return spec.tied and (not is_packed or _embedding(spec).may_be_packed)
+        is_dense = self.formats[spec.lm_head].encoding is None
+        return spec.tied and (is_dense or _packable_embedding(spec) is not None)
 
     def format(self, linear: LinearSpec, part: int) -> Format:
         """Of an ordinary linear, or of one expert."""
@@ -157,14 +159,11 @@ class Storage:
         return True
 
 
-def _embedding(spec: ModelSpec) -> TensorSpec:
-    return next(tensor for tensor in spec.tensors() if tensor.name == spec.embedding)
+def _packable_embedding(spec: ModelSpec) -> TensorSpec | None:
+    """transformers' layers need a dense one."""
+    return next((x for x in spec.tensors() if x.name == spec.embedding and x.may_be_packed), None)
 
 
-def _alike(spec: ModelSpec, format_for: Callable[[int], Format]) -> dict[str, Format]:
-    shared = cache(format_for)
-    return {
-        name: shared(linear.inputs) if linear.quantizable else DENSE
-        for linear in spec.linears()
-        for name in linear.names
-    }
+def _is_large(linear: LinearSpec, spec: ModelSpec) -> bool:
+    """Unlike routers and the small gates."""
+    return linear.quantizable or spec.lm_head in linear.names

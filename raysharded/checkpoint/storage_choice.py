@@ -54,6 +54,9 @@ class StorageChoice:
     ) -> None:
         """Take what a survey of the weights found. `path` is the file that errors name."""
         self._spec, self._settings = spec, settings
+        if self._options.quantize in RANDOM_FORMATS:
+            self.storages = self._declared()
+            return
         self._check_flags(usual_packing(spec, formats), path)
         if any(each.encoding for each in formats.values()):
             self.storages = [self._with_rest(Storage.found(spec, formats))]

@@ -95,7 +95,11 @@ class Advisor:
         if fewer := self._without_the_smallest_budget():
             levers.append(fewer)
         methods = _SMALLER_METHODS.get(quantization.method, ()) if quantization else ()
-        for weights in ({}, *({"quantize": method} for method in methods)):
+        rest: list[Changes] = [] if self.storages[-1].packs_rest else [{"quantize_rest": "int8"}]
+        # On dense weights it would do no more than --quantize int8, which is the plainer advice.
+        alone = [] if quantization and quantization.method == "none" else rest
+        smaller: list[Changes] = [{"quantize": method} for method in methods]
+        for weights in ({}, *alone, *smaller, *(a | b for a in smaller[-1:] for b in rest)):
             for count in range(len(levers) + 1):
                 for chosen in combinations(levers, count):
                     yield weights | {name: lever[name] for lever in chosen for name in lever}
@@ -137,6 +141,8 @@ class Advisor:
             smallest = budgets.index(min(budgets))
             devices = devices[:smallest] + devices[smallest + 1 :]
         if "quantize" in changes:
-            form = Quantization(changes["quantize"], options.group_size)
+            form = Quantization(changes["quantize"], options.group_size, storages[-1].packs_rest)
             storages = [Storage.quantized(self.spec, form)]
+        if "quantize_rest" in changes:
+            storages = [storage.with_rest_packed(self.spec) for storage in storages]
         return self.plan_with(storages, options, devices)

@@ -118,7 +118,7 @@ class Recipe:
 
     @property
     def notes(self) -> Notes:
-        return Notes.of(self._learned, self.model.storage.quantization)
+        return Notes.of(self._learned, self.model.storage)
 
     @property
     def began_on(self) -> Quantization | None:
@@ -134,7 +134,7 @@ class Recipe:
         if then and now and str(then) != str(now) and not self.model.quantize_is_stated:
             raise InputError(
                 f"{self.resumed} was trained on weights that were {then}, and these are {now}. "
-                f"Load the model with --quantize {then.method} to go on as it began."
+                f"Load the model with {then.flags} to go on as it began."
             )
         log.warning("%s was trained on %s, not on %s.", self.resumed, self.earlier.model, self.base)
 

@@ -55,13 +55,7 @@ class State:
     @property
     def quantization(self) -> Quantization | None:
         """How dense weights were quantized. Version 1 records that only here."""
-        found = re.search(
-            r"\((unquantized|nf4|fp4|int8|int4)(?: in groups of (\d+))?\)$", self.model
-        )
-        if found is None:
-            return None
-        method: Any = found[1].replace("unquantized", "none")
-        return Quantization(method, int(found[2] or 128))
+        return Quantization.from_label(self.model.rpartition("(")[2].removesuffix(")"))
 
 
 def write_adapter(folder: Path, config: dict[str, Any], notes: Notes, weights: Matrices) -> None:

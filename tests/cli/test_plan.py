@@ -75,12 +75,13 @@ def test_mistakes_get_one_line(run, tiny, flags, message):
 @pytest.mark.parametrize(
     ("shape", "flags", "advice", "context"),
     [
-        ("llama-3-70b", "--gpu-memory 24 12 8", "--quantize int4", 8192),
+        ("llama-3-70b", "--gpu-memory 24 12 8", "--quantize-rest int8 --kv-dtype", 8192),
+        ("llama-3-70b", "--gpu-memory 24 12 7", "--quantize int4", 8192),
         ("llama-13b", "--gpu-memory 5 5 --quantize int4", "--kv-dtype int8", 2048),
         ("llama-3-8b", "--gpu-memory 16 --quantize none", "--quantize int8", 8192),
         ("llama-3-8b", "--gpu-memory 6 6 --quantize int4 --layers 31 1", "--layers", 8192),
         ("llama-3-8b", "--gpu-memory 24 2 --quantize int4", "--gpu-memory 24", 8192),
-        ("mistral-7b", "--gpu-memory 6 --quantize int4", "--kv-dtype int8 --max-context", None),
+        ("mistral-7b", "--gpu-memory 6 --quantize int4", "--quantize-rest int8", None),
     ],
 )
 def test_the_options_that_plan_names_give_that_context(run, shape, flags, advice, context):

@@ -3,9 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.profiler import ProfilerActivity, profile
 
-from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint import loader
+from raysharded.checkpoint.formats import ggml
+from raysharded.checkpoint.formats.base import Matrix
+from raysharded.checkpoint.locate import Source
+from raysharded.checkpoint.quantize import REST, Quantization, Rounded
+from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.kernels.reference import matmul
 from raysharded.launch import Launcher
@@ -47,16 +53,20 @@ def step_of(spans, config):
     return step
 
 
-def check_stages(folder, slack=1024, **options):
+def check_stages(folder, slack=1024, stages=2, steps=True, **options):
+    """Returns the planned bytes of all weights."""
     launcher = Launcher(LoadOptions(model=folder, max_batch=20, step_tokens=160, **options))
     launcher.preflight()
-    checkpoint, cpus = launcher.checkpoint, [describe_cpu(1)] * 2
+    checkpoint, cpus = launcher.checkpoint, [describe_cpu(1)] * stages
+    plan = make_plan(checkpoint.spec, checkpoint.storage, launcher.options, cpus)
 
-    for planned in make_plan(checkpoint.spec, checkpoint.storage, launcher.options, cpus).stages:
+    for planned in plan.stages:
         stage = ModelRunner(planned.config, torch.device("cpu"))
         _, held, peak = traced(lambda s=stage: list(s.load(checkpoint.files)))
         assert 0 <= held - planned.weight_bytes - planned.kv_bytes < slack
         assert peak <= planned.weight_bytes + max(planned.kv_bytes, planned.workspace_bytes) + slack
+        if not steps:
+            continue
 
         peaks = [
             traced(lambda s=stage, spans=spans: s.run(step_of(spans, s._config)))[2]
@@ -64,6 +74,7 @@ def check_stages(folder, slack=1024, **options):
         ]
         assert max(peaks) <= planned.workspace_bytes
         assert peaks[1] < 1.02 * peaks[0]
+    return sum(planned.weight_bytes for planned in plan.stages)
 
 
 @pytest.mark.parametrize("method", ["none", "int4", "int8", "nf4"])
@@ -144,3 +155,23 @@ def test_training_stays_within_its_plan(tmp_path, family, packing, options, drop
         scratch = matmul.scratch_bytes(plan.footprint.largest_packed, "cpu")
         assert 0.4 * planned.training_bytes < peak <= planned.training_bytes + scratch
         assert left < 2**13
+
+
+@pytest.mark.parametrize("kind", [*ggml.ENCODINGS, "rest"])
+def test_loading_stays_within_its_scratch(tmp_path, kind):
+    """Also where each piece is dequantized, as a table is for transformers' layers."""
+    outputs, inputs = 128, 512
+    if kind == "rest":
+        stored, tensors = Rounded.by(REST, inputs), {"x.weight": torch.ones(outputs, inputs)}
+    else:
+        block, size = ggml.block_sizes(kind)
+        stored = ggml.Ggml(ggml.ENCODINGS[kind], kind=kind)
+        tensors = {f"x.ggml_{kind}": torch.ones(outputs, inputs // block * size).byte()}
+    save_file(tensors, tmp_path / "x.safetensors")
+    matrix = Matrix(
+        TensorFiles.open(Source("x", tmp_path), ["x.safetensors"]), "x", outputs, inputs
+    )
+    pieces = loader.read_packed(matrix, stored, torch.device("cpu"))
+    *_, peak = traced(lambda: [packed.dequantize().isfinite() for _, packed in pieces])
+    # While a piece is made, the one before it is still held.
+    assert peak + 2 * outputs * inputs <= loader.scratch_bytes(outputs * inputs)
