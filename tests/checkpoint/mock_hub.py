@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, hf_api
 
-WEIGHTS = (".safetensors", ".bin", ".pt")
+WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
 TOKEN = "hf_mock"
 
 
@@ -79,7 +79,7 @@ class MockHub:
 
 
 def cached_weights(cache):
-    return {path.name for path in cache.glob("*/snapshots/*/*") if path.name.endswith(WEIGHTS)}
+    return {path.name for path in cache.glob("*/snapshots/**/*") if path.name.endswith(WEIGHTS)}
 
 
 class _Server(ThreadingHTTPServer):
@@ -93,15 +93,10 @@ class _Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
-        api = re.fullmatch(r"/api/models/([^/]+/[^/]+)(/tree)?.*", path)
-        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/([^/]+)", path)
+        api = re.fullmatch(r"/api/models/([^/]+/[^/]+)(/tree/[^/]+/?(.*))?.*", path)
+        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if api and (folder := hub.root / api[1]).is_dir():
-            tree = [
-                {"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "0" * 40}
-                for p in folder.iterdir()
-                if p.is_file()
-            ]
-            content = tree if api[2] else {"id": api[1], "sha": hub.commit}
+            content = self._tree(folder, api[3]) if api[2] else {"id": api[1], "sha": hub.commit}
             self._answer(200, {}, json.dumps(content).encode())
         elif file and (hub.root / file[1] / file[3]).is_file():
             self._serve(hub, *file.groups())
@@ -109,6 +104,18 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(404, {"X-Error-Code": "EntryNotFound" if file else "RepoNotFound"})
 
     do_HEAD = do_GET
+
+    def _tree(self, folder, under):
+        recursive = "recursive=true" in self.path.lower()
+        return [
+            {
+                "type": "file" if path.is_file() else "directory",
+                "path": str(path.relative_to(folder)),
+                "size": path.stat().st_size,
+                "oid": "0" * 40,
+            }
+            for path in (folder / under).glob("**/*" if recursive else "*")
+        ]
 
     def _serve(self, hub, repository, revision, file):
         content, host = (hub.root / repository / file).read_bytes(), self.server.host

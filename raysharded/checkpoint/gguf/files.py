@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from raysharded.checkpoint.gguf.choices import find_gguf
 from raysharded.checkpoint.gguf.header import Header, parse_header, read_header
+from raysharded.checkpoint.gguf.model import config_of, entries_of
 from raysharded.checkpoint.locate import Source
 from raysharded.checkpoint.ranges import in_parallel, read_span, sizes_on_hub
 from raysharded.checkpoint.tensors import TensorFiles
@@ -56,8 +57,6 @@ class GgufFiles:
 
     def config(self) -> dict[str, Any]:
         """For transformers."""
-        from raysharded.checkpoint.gguf.model import config_of
-
         header = self.header
         is_projector = header.metadata.get("general.architecture") == "clip"
         kind = "mmproj" if is_projector else header.get("general.type", str, "model")
@@ -68,8 +67,6 @@ class GgufFiles:
         return config_of(header)
 
     def tensor_files(self, spec: ModelSpec) -> TensorFiles:
-        from raysharded.checkpoint.gguf.model import entries_of
-
         in_parts = not all((self.source.folder / file).is_file() for file in self.sizes)
         return TensorFiles(self.source, entries_of(self.header, spec), self.sizes, in_parts)
 

@@ -1,7 +1,7 @@
 """How each byte-level vocabulary splits text into words. A GGUF file only names the way.
 
 The patterns are the model makers' own. llama.cpp approximates those that tell upper case from
-lower, so it splits a word otherwise where a capital beyond ASCII follows a small letter.
+lower, so it may not split a word where a capital follows a small letter.
 """
 
 from typing import NamedTuple
