@@ -274,6 +274,6 @@ def codebook_on(codebook: tuple[float, ...] | None, device: torch.device) -> Ten
 
 
 @cache
-def grid_on(grid: Grid, device: torch.device) -> Tensor:
-    """uint8 [indices, size]."""
-    return torch.tensor(list(grid.magnitudes), dtype=torch.uint8, device=device).view(-1, grid.size)
+def grid_on(grid: Grid, device: torch.device, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """[indices, size]"""
+    return torch.tensor(list(grid.magnitudes), dtype=dtype, device=device).view(-1, grid.size)

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from raysharded.kernels.cuda import TritonKernels
 from raysharded.kernels.interface import (
@@ -32,17 +32,13 @@ from tests.kernels.test_gated_delta import Case
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
-    signature, constants, alignments = {}, {}, {}
-    for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
-        if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-            continue
-        signature[parameter.name] = mangle_type(value)
-        if torch.is_tensor(value) or (not parameter.do_not_specialize and value % 16 == 0):
-            alignments[(index,)] = [["tt.divisibility", 16]]
-    source = ASTSource(kernel, signature, constants, alignments)
-    compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
+    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *description = kernel._pack_args(backend, options, *bind(*arguments, **options))
+    compiled = triton.compile(ASTSource(kernel, *description), target, options.__dict__)
     print(compiled.name, compiled.metadata.shared)
+    return compiled
 
 
 def linears(cases=(("int4", 1), ("int4", 32), ("int4", 64), ("nf4", 64), ("early", 64))):

@@ -59,6 +59,11 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
             for rows, outputs, inputs in ((1, 64, 64), (9, 8192, 1344), (16, 28672, 576))
         ),
         *((method, 128, rows, 80, 512) for method in FORMATS for rows in (2, 33)),
+        *(
+            pytest.param(method, 128, rows, 1024, 1280, marks=pytest.mark.gpu)
+            for method in FORMATS
+            for rows in (1, 7, 16, 200)
+        ),
         *((method, 64, 3, 36, 160) for method in ("Q5_1", "Q8_0", "nvfp4", "fp8", "MXFP4")),
         ("nvfp4", 0, 3, 21, 48),
         ("fp8", 128, 130, 21, 200),

@@ -1,6 +1,5 @@
 """The grouped kernels against their PyTorch definitions."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +11,7 @@ from raysharded.checkpoint.loader import RandomWeights
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.storage import Storage
 from raysharded.kernels.moe import Activation, RoutingRule
-from raysharded.kernels.quantized import MXFP4, QuantizedWeight
+from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.reference import moe as reference
 from raysharded.layers.mlp import GatedMLP
@@ -21,7 +20,7 @@ from raysharded.layers.router import Router
 from raysharded.layers.weights import LinearSpec, load_weights, weights_of
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage.inputs import upload
-from tests.kernels.cases import random_weight
+from tests.kernels.cases import FORMATS, encoding_for
 from tests.support import DEVICE, relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -39,27 +38,16 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
-def random_matrix(method, group, outputs, inputs):
-    if method != "mxfp4":
-        weight = random_weight(method, group, outputs, inputs, DEVICE)
-        return replace(weight, scales=weight.scales * 3 * inputs**-0.5)
-    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8, device=DEVICE)
-    exponents = torch.randint(119, 124, (outputs, inputs // 32), device=DEVICE)
-    return QuantizedWeight.pack(MXFP4, codes, exponents)
-
-
 def random_stack(method, group, experts, outputs, inputs, dtype):
     """With its float32 matrices."""
     if method == "dense":
         stack = (torch.randn(experts, outputs, inputs) * inputs**-0.5).to(DEVICE, dtype)
         return stack, stack.float()
-    members = [random_matrix(method, group, outputs, inputs) for _ in range(experts)]
-    fields = {
-        name: torch.stack([getattr(member, name) for member in members])
-        for name in ("codes", "scales", "zeros", "order")
-        if getattr(members[0], name) is not None
-    }
-    return replace(members[0], **fields), torch.stack([each.dequantize() for each in members])
+    method, _, ordered = method.partition("+")
+    shape = (experts, outputs, inputs)
+    stack = QuantizedWeight.empty(encoding_for(method, group, inputs), shape, DEVICE, bool(ordered))
+    stack.random(inputs**-0.5)
+    return stack, torch.stack([stack[index].dequantize() for index in range(experts)])
 
 
 def no_reads(experts):
@@ -137,16 +125,20 @@ def test_router_logits(setup, tokens):
         ("int4", 128, SILU, 1, 4, 256, 128),
         ("4bit", 32, GELU, 20, 4, 96, 32),
         ("int4", 64, SILU, 170, 3, 64, 96),
-        ("mxfp4", 32, CLAMPED, 3, 3, 128, 96),
-        ("mxfp4", 32, CLAMPED, 40, 3, 64, 64),
+        ("MXFP4", 32, CLAMPED, 3, 3, 128, 96),
+        ("MXFP4", 32, CLAMPED, 40, 3, 64, 64),
         ("dense", 0, SILU, 7, 4, 70, 19),
         ("dense", 0, None, 50, 3, 136, 24),
         ("nf4", 0, None, 2, 3, 64, 64),
         ("int8", 0, SILU, 40, 3, 32, 32),
         ("3bit+order", 32, SILU, 2, 3, 64, 64),
+        ("Q4_K", 0, SILU, 3, 2, 256, 256),
+        ("IQ2_XS", 0, None, 2, 2, 256, 256),
+        ("nvfp4", 0, SILU, 20, 3, 64, 32),
+        *(on_gpu(kind, 128, SILU, n, 16, 512, 256) for kind in FORMATS for n in (1, 30, 300)),
         *(
             on_gpu(*kind, tokens, 16, 1344, 704)
-            for kind in (("int4", 64, SILU), ("mxfp4", 32, CLAMPED))
+            for kind in (("int4", 64, SILU), ("MXFP4", 32, CLAMPED))
             for tokens in (1, 8, 64, 700)
         ),
         on_gpu("int4", 128, GELU, 30, 16, 1024, 192),
@@ -201,7 +193,7 @@ def test_combine(setup):
 @pytest.mark.parametrize("rows", [2, 130])
 def test_one_mxfp4_expert_and_its_backward_pass(setup, rows):
     kernels, dtype = setup
-    weight = random_matrix("mxfp4", 32, 48, 96)
+    weight = random_matrix("MXFP4", 32, 48, 96)
     x, gradient = (torch.randn(rows, width).to(DEVICE, dtype) for width in (96, 48))
     matrix = weight.dequantize()
     assert relative_error(kernels.linear(x, weight), x.float() @ matrix.T) < TOLERANCE[dtype]
@@ -221,6 +213,8 @@ def random_block(method, group, hidden, width, dtype, dense=()):
     spec = SimpleNamespace(
         tied=False,
         embedding="",
+        head_weight="",
+        lm_head="",
         tensors=list,
         linears=lambda: [x for x in weights_of(block) if isinstance(x, LinearSpec)],
     )

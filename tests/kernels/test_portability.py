@@ -5,12 +5,10 @@ import sys
 import pytest
 import torch
 
-from raysharded.checkpoint.quantize import Quantization
 from raysharded.kernels.interface import GpuTraits
 from raysharded.kernels.moe import Activation
-from raysharded.kernels.quantized import MXFP4
 from raysharded.kernels.x86 import library
-from tests.kernels.cases import random_weight
+from tests.kernels.cases import FORMATS, random_weight
 from tests.support import DEVICE, relative_error, run_command
 
 CONSUMER_SHARED_MEMORY = 99 * 1024
@@ -62,13 +60,14 @@ def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
 @pytest.mark.gpu
 @pytest.mark.parametrize("capability", [(8, 6), (8, 9)])
 def test_the_cuda_matmuls_compile_for_consumer_gpus(capability):
-    from raysharded.kernels.cuda import gemv, gemv_experts
+    from raysharded.kernels.cuda import gemv, gemv_experts, nvrtc
 
-    int4, nf4 = (Quantization(method, 128).encoding_for(4096) for method in ("int4", "nf4"))
-    tiling, silu = gemv.Tiling(2, 4, 16, 1), Activation("silu")
-    variants = [gemv.Variant("gemv", tiling, each, torch.float16) for each in (int4, nf4)]
-    variants += [gemv_experts.variant(tiling, x, torch.bfloat16, silu, True) for x in (int4, MXFP4)]
-    assert all(each.binary(capability).startswith(b"\x7fELF") for each in variants)
+    tiling, silu = gemv.Tiling(2, 2, 16, 1), Activation("silu")
+    for method in FORMATS:
+        weight = random_weight(method, 128, 64, 256, DEVICE)
+        dense = gemv.Variant.of("gemv", tiling, weight, torch.float16)
+        for variant in (dense, gemv_experts.variant(tiling, weight, torch.bfloat16, silu, True)):
+            assert nvrtc.compile_for(variant.source(), capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

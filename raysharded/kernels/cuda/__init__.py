@@ -19,7 +19,11 @@ from raysharded.kernels.cuda import (
     training,
 )
 from raysharded.kernels.cuda.attention import paged_attention
-from raysharded.kernels.cuda.dequantize import dequantized_linear, dequantized_linear_backward
+from raysharded.kernels.cuda.dequantize import (
+    dequantized_linear,
+    dequantized_linear_backward,
+    embedding,
+)
 from raysharded.kernels.cuda.matmul import FusedMatmul
 from raysharded.kernels.cuda.moe import TritonMoe
 from raysharded.kernels.cuda.narrow_matmul import is_narrow, narrow_linear
@@ -38,6 +42,7 @@ from raysharded.kernels.quantized import QuantizedWeight
 
 class TritonKernels:
     add_low_rank = staticmethod(low_rank.add_low_rank)
+    embedding = staticmethod(embedding)
     add_norm = staticmethod(elementwise.add_norm)
     sandwich_norm = staticmethod(norms.sandwich_norm)
     norm_across_heads = staticmethod(norms.norm_across_heads)
@@ -66,14 +71,17 @@ class TritonKernels:
         self._fused = FusedMatmul(device, gpu)
         self.moe = TritonMoe(device, gpu)
 
-    def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
+    def linear(self, x: Tensor, weight: QuantizedWeight, out: Tensor | None = None) -> Tensor:
         x = elementwise.reorder(x, weight.order)
+        out = x.new_empty(len(x), weight.outputs) if out is None else out
         tiling = x.is_cuda and gemv.choose(len(x), weight, self._gpu.processors)
-        if tiling and (out := gemv.multiply(x, weight, tiling)) is not None:
+        if tiling and gemv.multiply(x, weight, tiling, out):
             return out
         if len(x) <= FUSED_ROWS and weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
-            return self._fused(x, weight)
-        return dequantized_linear(x, weight, self._slab_bytes)
+            self._fused(x, weight, out)
+        else:
+            dequantized_linear(x, weight, self._slab_bytes, out)
+        return out
 
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         if is_narrow(x, weight):

@@ -1,11 +1,9 @@
 // One matrix. It follows gemv.cuh.
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-gemv(const uint2 *x, const uint2 *codes, const SCALE *scales, const unsigned char *zeros,
-     unsigned short *out, int rows, int outputs, int steps) {
-    const uint2 *own[OCTETS];
-#pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++) own[octet] = x + (8 * octet + threadIdx.x % 32 / 4) * steps * 16;
-    multiply_block({codes, scales, zeros, outputs, steps}, own, rows,
-                   [&](int row, int column, float sum, float) { out[row * outputs + column] = rounded(sum); });
+gemv(const Tables w, const uint4 *grid, const u32 *x, unsigned short *out, int rows, int out_stride) {
+    const int first = blockIdx.y * 8 * OCTETS;
+    multiply_block(
+        w, grid, min(rows - first, 8 * OCTETS), [&](int row) { return x + (first + row) * (INPUTS / 2); },
+        [&](int row, int column, float sum, float) { out[(first + row) * out_stride + column] = pair_of(sum); });
 }

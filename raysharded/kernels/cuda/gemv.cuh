@@ -1,275 +1,193 @@
-// 4-bit matmul for a few rows. Weights go from memory to registers to the tensor cores, as the
+// Quantized matmul for a few rows. Weights go from memory to registers to the tensor cores, as the
 // 16-row operand. A block owns 16 * TILES outputs, and its warps share out the inputs in steps of
-// 64. The layout is described in quantized.py, and gemv.py defines the names in capitals.
+// four strips. Each thread of a quad takes one of those strips whole, for two outputs of each tile.
+//
+// The tensor cores add up a quad's four strips, but scales are best applied to float32 sums:
+// - If a step lies within one group, nothing stands in the way.
+// - With one or two rows, the strips stay apart: each gets two of the product's eight columns, whose
+//   inputs are zero for the other strips. A thread then receives the sums of its own strip.
+// - Otherwise the weights are scaled, and rounded to the activations' dtype as in a prefill.
 
-typedef unsigned int u32;
-
-constexpr int OUTPUTS = 16 * TILES, THREADS = 32 * WARPS, HOLDINGS = (TILES + 1) / 2;
+constexpr int BLOCK_OUTPUTS = 16 * TILES, THREADS = 32 * WARPS, STEPS = ceil_div(STRIPS, 4);
 // With GATED, half of a block's outputs are gates, and the other half are their partners.
-constexpr int COLUMNS = GATED ? OUTPUTS / 2 : OUTPUTS;
+constexpr int COLUMNS = GATED ? BLOCK_OUTPUTS / 2 : BLOCK_OUTPUTS;
+constexpr bool ONE_GROUP_A_STEP = GROUP % 128 == 0 || GROUP >= INPUTS;
+constexpr int SUM_WORDS = THREADS * TILES * 4;
+constexpr int SHARED_WORDS = LOOKUP_WORDS > SUM_WORDS ? LOOKUP_WORDS : SUM_WORDS;
 constexpr u32 EVERY_LANE = 0xffffffff;
 
-#if BFLOAT16
-#define KIND "bf16"
-constexpr u32 MAGIC = 0x43004300, ONES = 0x3f803f80;  // OR-ing a nibble into 128 adds it exactly.
-#else
-#define KIND "f16"
-constexpr u32 MAGIC = 0x64006400, ONES = 0x3c003c00;  // Or into 1,024.
-#endif
+typedef Strip Weights[TILES][2];
+typedef u32 Inputs[OCTETS][16];
+typedef float Totals[OCTETS][TILES][4];
 
-#ifdef CODEBOOK
-// Chosen among constants, since a table in memory would have to be waited for.
-__device__ inline u32 value_of(u32 code) {
-    constexpr unsigned long long fours[] = {CODEBOOK};
-    const auto four = code & 8 ? (code & 4 ? fours[3] : fours[2]) : code & 4 ? fours[1] : fours[0];
-    return four >> code % 4 * 16 & 0xffff;
-}
-constexpr int TABLE_WORDS = 256 * 32;  // Each byte's two values, once for every bank.
-#else
-constexpr int TABLE_WORDS = 0;
-#endif
-constexpr int SUM_WORDS = THREADS * TILES * 4;
-constexpr int SHARED_WORDS = TABLE_WORDS > SUM_WORDS ? TABLE_WORDS : SUM_WORDS;
-
-struct Matrix {
-    const uint2 *codes;
-    const SCALE *scales;
-    const unsigned char *zeros;
-    int outputs, steps;
-};
-
-// A thread's weights for one step. It takes half a strip of two outputs in each tile.
-struct Weights {
-    uint2 codes[TILES][2];
-#if MXFP4
-    u32 exponents[TILES][2];
-#else
-    u32 scales[HOLDINGS], zeros[HOLDINGS];  // Of output `lane`, and of the one 32 further.
-#endif
-};
-
-__device__ inline void await_predecessor() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-__device__ inline void launch_successor() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-__device__ inline uint2 load_once(const uint2 *address) {
-    uint2 value;
-    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
-                 : "=r"(value.x), "=r"(value.y) : "l"(address));
-    return value;
-}
-
-// Volatile, so that it stays behind the wait for the kernel that wrote it.
-__device__ inline uint2 load_fresh(const uint2 *address) {
-    uint2 value;
-    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(address));
-    return value;
-}
-
-__device__ inline unsigned short rounded(float value) {
-    unsigned short bits;
-    asm("cvt.rn." KIND ".f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
-}
-
-__device__ inline float as_scale(u32 bits) {
-    if (sizeof(SCALE) == 4) return __uint_as_float(bits);
-    if (SCALE_IS_BFLOAT16) return __uint_as_float(bits << 16);
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
-    return value;
-}
-
-// Two nibbles of a word, less the zero point; `shift` is minus MAGIC and that zero point.
-__device__ inline u32 whole_pair(u32 word, int nibble, u32 shift) {
-    u32 pair;
-    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(pair) : "r"(word >> 4 * nibble), "r"(MAGIC));
-    asm("fma.rn." KIND "x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(ONES), "r"(shift));
-    return pair;
-}
-
-__device__ inline u32 looked_up_pair(u32 word, int byte, const u32 *table, u32 lane) {
-    const u32 at = (byte ? word >> (8 * byte - 7) : word << 7) & 0x7f80 | 4 * lane;
-    return *(const u32 *)((const char *)table + at);
-}
-
-__device__ inline void multiply(float (&sums)[4], const u32 (&a)[4], uint2 b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." KIND "." KIND ".f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y));
-}
-
-#if MXFP4
-// An E2M1 code in a bfloat16's sign and lowest exponent bits is 2^-126 times its value. A factor of
-// 2^126 times the scale could overflow, so 2^64 of it waits for the sums.
-constexpr float DEFERRED_FACTOR = 0x1p64f;
-
-__device__ inline u32 scaled_pair(u32 word, int nibble, u32 exponent) {
-    const u32 bytes = nibble < 2 ? word : word >> 8;
-    const u32 twice = nibble % 2 ? (bytes & 0x00f000f0) * 0x104 : (bytes & 0x000f000f) * 0x1040;
-    u32 pair = twice & 0x81c081c0;
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"((exponent + 62) * 0x00800080), "r"(0));
-    return pair;
-}
-
-// A step spans two groups, so the weights are scaled. That is exact for powers of two.
-__device__ inline void add_step(float (&totals)[OCTETS][TILES][4], const Weights &o,
-                                const uint2 (&inputs)[OCTETS][4], const u32 *, u32) {
+__device__ inline void add_scaled_sums(Totals &totals, const Weights &w, u32 strip, const Inputs &x, const u32 *lookup) {
+    // float16's bias is large enough to cost the sums digits, and so is taken off the weights.
+    constexpr bool CENTRE = ELEMENT == INTEGER && !BFLOAT16;
+    constexpr bool NEEDS_INPUT_SUMS = ELEMENT == INTEGER && (ZEROS || HAS_MINS || (CENTRE ? ZERO != MIDDLE : ZERO != -BIAS));
 #pragma unroll
-    for (int k = 0; k < 4; k++)
+    for (int half = 0; half < HALVES; half++) {
+        const int first = 8 * half, last = first + 16 / HALVES;
+        float input_sums[OCTETS][4] = {};
+#pragma unroll
+        for (int i = first; i < last; i += 2)
+#pragma unroll
+            for (int octet = 0; octet < OCTETS; octet++)
+                if (NEEDS_INPUT_SUMS) mma(input_sums[octet], {ONES, ONES, ONES, ONES}, x[octet] + i);
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++) {
-            u32 weights[4];
+            float sums[OCTETS][4] = {};
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const u32 word = i < 2 ? o.codes[tile][i % 2].x : o.codes[tile][i % 2].y;
-                weights[i] = scaled_pair(word, k, o.exponents[tile][i % 2]);
+            for (int i = first; i < last; i += 2) {
+                u32 pairs[4];
+#pragma unroll
+                for (int j = 0; j < 4; j++) {
+                    pairs[j] = decode(w[tile][j % 2], strip, i + j / 2, lookup);
+                    if (CENTRE) pairs[j] = fma_pair(pairs[j], ONES, (MAGIC | SIGNS) + MIDDLE * 0x10001);
+                    if (LIFT != 1) pairs[j] = fma_pair(pairs[j], pair_of(LIFT), SIGNS);
+                }
+#pragma unroll
+                for (int octet = 0; octet < OCTETS; octet++) mma(sums[octet], pairs, x[octet] + i);
             }
 #pragma unroll
-            for (int octet = 0; octet < OCTETS; octet++)
-                multiply(totals[octet][tile], weights, inputs[octet][k]);
-        }
-}
-#else
-constexpr float DEFERRED_FACTOR = 1;
-
-// A step stays within one group, so its scale is applied once, to the float32 result.
-__device__ inline void add_step(float (&totals)[OCTETS][TILES][4], const Weights &o,
-                                const uint2 (&loaded)[OCTETS][4], const u32 *table, u32 lane) {
-    uint2 inputs[OCTETS][4];
+            for (int j = 0; j < 4; j++) {
+                const Group group = group_of(w[tile][j / 2], strip, half);
+                const float shift = group.zero + (CENTRE ? -MIDDLE : BIAS);
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++)
-#pragma unroll
-        for (int k = 0; k < 4; k++) {
-#ifdef CODEBOOK
-            // A byte holds inputs that are 8 apart.
-            const uint2 near = loaded[octet][k % 2 * 2], far = loaded[octet][k % 2 * 2 + 1];
-            const u32 halves = k < 2 ? 0x5410 : 0x7632;
-            inputs[octet][k] = {__byte_perm(near.x, far.x, halves), __byte_perm(near.y, far.y, halves)};
-#else
-            inputs[octet][k] = loaded[octet][k];
-#endif
-        }
-#pragma unroll
-    for (int tile = 0; tile < TILES; tile++) {
-        float scales[2], sums[OCTETS][4] = {};
-        u32 shifts[2];
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const u32 holder = tile % 2 * 16 + 8 * half + lane / 4;
-            scales[half] = __shfl_sync(EVERY_LANE, as_scale(o.scales[tile / 2]), holder);
-#ifndef CODEBOOK
-            const u32 shift = o.zeros[tile / 2] * 0x10001 + (MAGIC | 0x80008000);
-            shifts[half] = __shfl_sync(EVERY_LANE, shift, holder);
-#endif
-        }
-#pragma unroll
-        for (int k = 0; k < 4; k++) {
-            u32 weights[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const u32 word = i < 2 ? o.codes[tile][i % 2].x : o.codes[tile][i % 2].y;
-                weights[i] = TABLE_WORDS ? looked_up_pair(word, k, table, lane)
-                                         : whole_pair(word, k, shifts[i % 2]);
+                for (int octet = 0; octet < OCTETS; octet++) {
+                    const float inputs = input_sums[octet][j % 2];
+                    float &total = totals[octet][tile][j];
+                    total += (NEEDS_INPUT_SUMS ? sums[octet][j] - shift * inputs : sums[octet][j]) * group.scale;
+                    if (HAS_MINS) total -= group.min * inputs;
+                }
             }
-#pragma unroll
-            for (int octet = 0; octet < OCTETS; octet++)
-                multiply(sums[octet], weights, inputs[octet][k]);
         }
-#pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++)
-#pragma unroll
-            for (int i = 0; i < 4; i++) totals[octet][tile][i] += sums[octet][i] * scales[i / 2];
     }
 }
-#endif
 
-// `x` has, for each octet, the row that this thread's quad reads. `store` gets a row, a column and
-// its sum, and with GATED the partner's too. Up to the wait, this overlaps the kernel before it.
-template <typename Store>
-__device__ inline void multiply_block(Matrix w, const uint2 *const (&x)[OCTETS], int rows, Store store) {
+__device__ inline void add_scaled_weights(Totals &totals, const Weights &w, u32 strip, const Inputs &x, const u32 *lookup) {
+#pragma unroll
+    for (int half = 0; half < HALVES; half++)
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            u32 shifts[2], scales[2], offsets[2];
+#pragma unroll
+            for (int j = 0; j < 2; j++) {
+                const Group group = group_of(w[tile][j], strip, half);
+                // Codes are centred first, which keeps the scale's rounding error small.
+                shifts[j] = pair_of(-BIAS - (HAS_MINS ? MIDDLE : group.zero));
+                scales[j] = pair_of(BFLOAT16 ? group.scale * LIFT : group.scale);
+                offsets[j] = HAS_MINS ? pair_of(MIDDLE * group.scale - group.min) : SIGNS;
+            }
+#pragma unroll
+            for (int i = 8 * half; i < 8 * half + 16 / HALVES; i += 2) {
+                u32 pairs[4];
+#pragma unroll
+                for (int j = 0; j < 4; j++) {
+                    pairs[j] = decode(w[tile][j % 2], strip, i + j / 2, lookup);
+                    if (ELEMENT == INTEGER) pairs[j] = fma_pair(pairs[j], ONES, shifts[j % 2]);
+                    if (LIFT != 1 && !BFLOAT16) pairs[j] = fma_pair(pairs[j], pair_of(LIFT), SIGNS);
+                    pairs[j] = fma_pair(pairs[j], scales[j % 2], offsets[j % 2]);
+                }
+#pragma unroll
+                for (int octet = 0; octet < OCTETS; octet++) mma(totals[octet][tile], pairs, x[octet] + i);
+            }
+        }
+}
+
+// `input_row` gives the address of a row. `store` gets a row, a column and its sum, and with GATED the
+// partner's too. Up to the wait, this overlaps the kernel before it.
+template <typename InputRow, typename Store>
+__device__ inline void multiply_block(const Tables &w, const uint4 *grid, int rows, InputRow input_row, Store store) {
     __shared__ __align__(16) u32 shared[SHARED_WORDS];
-    const u32 lane = threadIdx.x % 32, quad = lane / 4, first = blockIdx.x * COLUMNS;
+    const u32 lane = threadIdx.x % 32, quad = lane / 4, member = lane % 4, first = blockIdx.x * COLUMNS;
     const int warp = __shfl_sync(EVERY_LANE, threadIdx.x / 32, 0);  // So that it counts as uniform.
-    const u32 strip = lane / 2 % 2, half = lane % 2;
-    const uint2 *codes = w.codes + 2 * (strip * w.outputs + first + quad) + half;
+    const bool apart = !ONE_GROUP_A_STEP && OCTETS == 1 && rows <= 2;
 
-    auto distance = [&](u32 output) { return output % COLUMNS + output / COLUMNS * (w.outputs / 2); };
-    auto load_weights = [&](Weights &o, u32 step) {
-        const uint2 *own = codes + (size_t)step * w.outputs * 4;
+    // Past the row's end, a thread takes the last strip again, with inputs of zero.
+    auto strip_of = [&](int step) { return STRIPS % 4 ? min(4 * step + member, STRIPS - 1u) : 4 * step + member; };
+    auto load_weights = [&](Weights &weights, int step) {
 #pragma unroll
-        for (int i = 0; i < 2 * TILES; i++) o.codes[i / 2][i % 2] = load_once(own + 2 * distance(8 * i));
-#if MXFP4
-        const SCALE *exponents = w.scales + ((2 * step + strip) * w.outputs + first + quad);
-#pragma unroll
-        for (int i = 0; i < 2 * TILES; i++) o.exponents[i / 2][i % 2] = __ldg(exponents + distance(8 * i));
-#else
-        const u32 at = step / GROUP_STEPS * w.outputs + first + distance(lane % OUTPUTS);
-#pragma unroll
-        for (int i = 0; i < HOLDINGS; i++) {
-            o.scales[i] = __ldg(w.scales + at + distance(32 * i));
-            if (!TABLE_WORDS) o.zeros[i] = __ldg(w.zeros + at + distance(32 * i));
-        }
-#endif
+        for (int i = 0; i < BLOCK_OUTPUTS; i += 8)
+            weights[i / 16][i / 8 % 2] = load_strip(w, strip_of(step), first + quad, i % COLUMNS + i / COLUMNS * (OUTPUTS / 2));
     };
-
     Weights weights = {};
-    if (warp < w.steps) load_weights(weights, warp);
-#ifdef CODEBOOK
-    for (u32 i = threadIdx.x; i < TABLE_WORDS / 4; i += THREADS) {
-        const u32 pair = value_of(i / 8 % 16) | value_of(i / 128) << 16;
-        ((uint4 *)shared)[i] = {pair, pair, pair, pair};
+    if (warp < STEPS) load_weights(weights, warp);
+
+    const u32 *x[OCTETS];
+    bool reads[OCTETS];
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+        const int row = apart ? quad % 2 : 8 * octet + quad;
+        reads[octet] = row < rows && (!apart || quad / 2 == member);
+        x[octet] = input_row(row) + 16 * member;
     }
-    __syncthreads();
-#endif
+    fill_lookup(shared, grid, THREADS);
     await_predecessor();
 
     // Other warps hide the wait for memory: loading further ahead was no faster.
-    float totals[OCTETS][TILES][4] = {};
-    uint2 inputs[OCTETS][4] = {};
+    Totals totals = {};
+    auto take_steps = [&](auto add_step) {
+        Inputs inputs = {};
 #pragma unroll 1
-    for (int step = warp; step < w.steps; step += WARPS) {
-        if (step > warp) load_weights(weights, step);
+        for (int step = warp; step < STEPS; step += WARPS) {
+#if AHEAD
+            Weights next = {};
+            if (step + WARPS < STEPS) load_weights(next, step + WARPS);
+#else
+            if (step > warp) load_weights(weights, step);
+#endif
 #pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++)
-            if (8 * octet + quad < rows)
+            for (int octet = 0; octet < OCTETS; octet++) {
+                if (STRIPS % 4 && 4 * step + member >= STRIPS) {
 #pragma unroll
-                for (int k = 0; k < 4; k++)
-                    inputs[octet][k] = load_fresh(x[octet] + (step * 16 + 8 * strip + half) + 2 * k);
-        add_step(totals, weights, inputs, shared, lane);
-    }
+                    for (u32 &pair : inputs[octet]) pair = 0;
+                } else if (reads[octet]) {
+#pragma unroll
+                    for (int i = 0; i < 16; i += 4) load_fresh(inputs[octet] + i, x[octet] + 64 * step + i);
+                }
+                match_inputs(inputs[octet]);
+            }
+            add_step(strip_of(step), inputs);
+#if AHEAD
+#pragma unroll
+            for (int i = 0; i < 2 * TILES; i++) weights[i / 2][i % 2] = next[i / 2][i % 2];
+#endif
+        }
+    };
+    if (ONE_GROUP_A_STEP || apart)
+        take_steps([&](u32 strip, const Inputs &inputs) { add_scaled_sums(totals, weights, strip, inputs, shared); });
+    else
+        take_steps([&](u32 strip, const Inputs &inputs) { add_scaled_weights(totals, weights, strip, inputs, shared); });
     launch_successor();
+
+    if (apart)
+#pragma unroll
+        for (int i = 0; i < 4 * TILES; i++) {
+            float &total = totals[0][i / 4][i % 4];
+            total += __shfl_xor_sync(EVERY_LANE, total, 1);
+            total += __shfl_xor_sync(EVERY_LANE, total, 2);
+        }
 
     // The warps' sums are added in a fixed order, so that results repeat.
     float *sums = (float *)shared;
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
-        __syncthreads();
+        if (octet || LOOKUP_WORDS) __syncthreads();
 #pragma unroll
         for (int i = 0; i < 4 * TILES; i++) {
-            const u32 row = lane % 4 * 2 + i % 2, output = i / 2 * 8 + quad;
-            sums[(warp * 8 + row) * OUTPUTS + output] = totals[octet][i / 4][i % 4];
+            const u32 row = member * 2 + i % 2, output = i / 2 * 8 + quad;
+            sums[(warp * 8 + row) * BLOCK_OUTPUTS + output] = totals[octet][i / 4][i % 4];
         }
         __syncthreads();
         for (int i = threadIdx.x; i < min(rows - 8 * octet, 8) * COLUMNS; i += THREADS) {
-            const float *own = sums + i / COLUMNS * OUTPUTS + i % COLUMNS;
+            const float *own = sums + i / COLUMNS * BLOCK_OUTPUTS + i % COLUMNS;
             float total = 0, partner = 0;
 #pragma unroll
             for (int part = 0; part < WARPS; part++) {
-                total += own[part * 8 * OUTPUTS];
-                if (GATED) partner += own[part * 8 * OUTPUTS + COLUMNS];
+                total += own[part * 8 * BLOCK_OUTPUTS];
+                if (GATED) partner += own[part * 8 * BLOCK_OUTPUTS + COLUMNS];
             }
-            store(8 * octet + i / COLUMNS, first + i % COLUMNS, total * DEFERRED_FACTOR,
-                  partner * DEFERRED_FACTOR);
+            store(8 * octet + i / COLUMNS, first + i % COLUMNS, total * DEFERRED_FACTOR, partner * DEFERRED_FACTOR);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import math
 from functools import cache
@@ -13,16 +14,21 @@ from torch import Tensor
 
 from raysharded.errors import summary
 from raysharded.kernels.cuda import nvrtc
-from raysharded.kernels.quantized import MXFP4, Encoding, QuantizedWeight
+from raysharded.kernels.encoding import E2M1, Encoding, Tables
+from raysharded.kernels.quantized import QuantizedWeight, grid_on
 
 log = logging.getLogger(__name__)
 
-STEP = 64
-_UNSIGNED = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int"}
+STEP, WIDEST_BLOCK = 128, 64
+_NUMBERS = {
+    **{None: "NONE", torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.int8: "INT8"},
+    **{torch.bfloat16: "BRAIN_FLOAT", torch.uint8: "UINT8", torch.uint4: "UINT4"},
+    torch.float8_e4m3fn: "FP8",
+}
 # The winners of a sweep on an H100, by the most outputs per processor that each is for.
 _TILINGS = {
-    1: {32: (1, 16, 2), 64: (2, 16, 2), 192: (4, 8, 3), 256: (2, 8, 3), math.inf: (4, 8, 3)},
-    2: {32: (2, 16, 1), 64: (4, 16, 1), 192: (4, 6, 3), 256: (4, 4, 4), math.inf: (4, 8, 2)},
+    1: {32: (1, 16, 2), 64: (1, 8, 4), math.inf: (2, 4, 6)},
+    2: {32: (2, 16, 1), 64: (2, 8, 2), math.inf: (2, 4, 4)},
 }
 
 
@@ -34,38 +40,43 @@ class Tiling(NamedTuple):
     warps: int
     resident: int
     """Blocks that must fit a processor together."""
+    ahead: int = 0
+
+
+def takes(weight: QuantizedWeight) -> bool:
+    outputs = weight.outputs
+    return outputs % WIDEST_BLOCK == 0 and weight.encoding.tiles_evenly(outputs, weight.inputs)
 
 
 def choose(rows: int, weight: QuantizedWeight, processors: int) -> Tiling | None:
     """None where the Triton kernel is needed, or is faster."""
-    encoding = weight.encoding
-    if (
-        (octets := -(-rows // 8)) not in _TILINGS
-        or not encoding.is_plain_4_bit
-        or any(size % STEP for size in (weight.outputs, weight.inputs, encoding.group_size))
-    ):
+    if (octets := -(-rows // 8)) not in _TILINGS or not takes(weight):
         return None
     widest = min(width for width in _TILINGS[octets] if weight.outputs <= width * processors)
     return Tiling(octets, *_TILINGS[octets][widest])
 
 
-def multiply(x: Tensor, weight: QuantizedWeight, tiling: Tiling) -> Tensor | None:
-    """`x` is contiguous, in the weight's stored order. None if there is no compiler."""
-    if not (
-        kernel := kernel_for(Variant("gemv", tiling, weight.encoding, x.dtype), x.device, 5, 3)
-    ):
-        return None
-    out = x.new_empty(len(x), weight.outputs)
-    kernel(
-        (weight.outputs // (16 * tiling.tiles), 1),
-        *addresses(x, weight.codes, weight.scales, weight.zeros, out),
-        *(len(x), weight.outputs, weight.inputs // STEP),
-    )
-    return out
+def multiply(x: Tensor, weight: QuantizedWeight, tiling: Tiling, out: Tensor) -> bool:
+    """`x` is contiguous, in the weight's stored order. False if there is no compiler."""
+    if kernel := kernel_for(Variant.of("gemv", tiling, weight, x.dtype), x.device):
+        kernel(
+            (weight.outputs // (16 * tiling.tiles), -(-len(x) // (8 * tiling.octets))),
+            *(TableAddresses.of(weight), grid_of(weight), x, out, len(x), out.stride(0)),
+        )
+    return kernel is not None
 
 
-def addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+class TableAddresses(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_void_p) for name in Tables._fields)
+
+    @classmethod
+    def of(cls, weight: QuantizedWeight) -> TableAddresses:
+        return cls(*[None if table is None else table.data_ptr() for table in weight.tables])
+
+
+def grid_of(weight: QuantizedWeight) -> Tensor | None:
+    grid = weight.encoding.grid
+    return grid_on(grid, weight.device) if grid else None
 
 
 class Variant(NamedTuple):
@@ -73,33 +84,69 @@ class Variant(NamedTuple):
     """Of the kernel, and of its file."""
     tiling: Tiling
     encoding: Encoding
+    outputs: int
+    inputs: int
     dtype: torch.dtype
-    definitions: tuple[tuple[str, object], ...] = (("GATED", 0),)
+    options: tuple[tuple[str, object], ...]
 
-    def binary(self, capability: tuple[int, int]) -> bytes:
-        encoding = self.encoding
-        definitions = dict(self.definitions) | {
-            **{name.upper(): count for name, count in self.tiling._asdict().items()},
-            "BFLOAT16": int(self.dtype == torch.bfloat16),
-            "MXFP4": int(encoding == MXFP4),
-            "SCALE": _UNSIGNED[encoding.scale_dtype.itemsize],
-            "SCALE_IS_BFLOAT16": int(encoding.scale_dtype == torch.bfloat16),
-            "GROUP_STEPS": encoding.group_size // STEP,
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        tiling: Tiling,
+        weight: QuantizedWeight,
+        dtype: torch.dtype,
+        **options: object,
+    ) -> Variant:
+        shape = (weight.outputs, weight.inputs)
+        return cls(name, tiling, weight.encoding, *shape, dtype, tuple(options.items()))
+
+    def source(self, instructions: Path = Path(__file__).with_name("ptx.cuh")) -> str:
+        definitions = {
+            **{"GATED": 0, "BFLOAT16": int(self.dtype == torch.bfloat16)},
+            **{"OUTPUTS": self.outputs, "INPUTS": self.inputs},
+            **{name.upper(): value for name, value in self.tiling._asdict().items()},
+            **{name.upper(): value for name, value in self.options},
+            **_describe(self.encoding, self.dtype),
         }
-        if encoding.codebook and encoding != MXFP4:
-            bits = torch.tensor(encoding.codebook, dtype=self.dtype).view(torch.uint64).tolist()
-            definitions["CODEBOOK"] = ", ".join(f"{four}ull" for four in bits)
-        files = (Path(__file__).with_name(name) for name in ("gemv.cuh", f"{self.name}.cu"))
-        return nvrtc.compile_for("".join(map(Path.read_text, files)), definitions, capability)
+        files = map(Path(__file__).with_name, ("strip.cuh", "gemv.cuh", f"{self.name}.cu"))
+        lines = (f"#define {name} {value}\n" for name, value in definitions.items())
+        return "".join((*lines, instructions.read_text(), *map(Path.read_text, files)))
+
+
+def _describe(encoding: Encoding, dtype: torch.dtype) -> dict[str, object]:
+    """For strip.cuh."""
+    grid, codebook, fours = encoding.grid, encoding.codebook, []
+    if not codebook:
+        element = "GRID" if grid else "INTEGER"
+    elif codebook == E2M1 or encoding.bits == 8:
+        element = "MINIFLOAT"
+    else:
+        element = "LOOKED_UP"
+        fours = torch.tensor(codebook, dtype=dtype).view(torch.uint64).tolist()
+    return {
+        "ELEMENT": element,
+        "CODEBOOK": ", ".join(f"{four}ull" for four in fours),
+        "LOW_BITS": encoding.planes[0],
+        "HIGH_BITS": encoding.planes[1],
+        "GROUP": encoding.group_size,
+        "SCALES": _NUMBERS[encoding.scale_dtype].replace("UINT8", "EXPONENT"),
+        "ZEROS": _NUMBERS[encoding.zero_dtype],
+        "ZERO": encoding.zero,
+        "HAS_MINS": int(encoding.has_mins),
+        "SUPER": encoding.super_size or STEP,
+        "SUPERS": _NUMBERS[encoding.super_dtype if encoding.super_size else None],
+        "GRID_SIZE": grid.size if grid else 0,
+        "INDEX_HIGH_BITS": grid.high_bits if grid else 0,
+        "SCALE_STEP": f"float({grid.scale_step if grid else 1})",
+    }
 
 
 @cache
-def kernel_for(
-    variant: Variant, device: torch.device, pointers: int, ints: int
-) -> nvrtc.Kernel | None:
+def kernel_for(variant: Variant, device: torch.device) -> nvrtc.Kernel | None:
     try:
-        binary = variant.binary(torch.cuda.get_device_capability(device))
-        return nvrtc.Kernel(binary, variant.name, 32 * variant.tiling.warps, pointers, ints)
+        binary = nvrtc.compile_for(variant.source(), torch.cuda.get_device_capability(device))
+        return nvrtc.Kernel(binary, variant.name, 32 * variant.tiling.warps)
     except (ImportError, RuntimeError) as error:
         _warn_once(summary(error))
         return None

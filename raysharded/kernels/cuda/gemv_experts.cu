@@ -1,14 +1,7 @@
 // A stack of experts. It follows gemv.cuh. A block takes one tile of pairs, as kernels/moe.py
 // describes them. The first `shared_tiles` of the grid are a shared expert's, and take every token.
 
-constexpr int HEIGHT = 8 * OCTETS;
-
-__device__ inline float as_float(unsigned short bits) {
-    if (BFLOAT16) return __uint_as_float(bits << 16);
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-}
+constexpr int HEIGHT = 8 * OCTETS, WIDTH = GATED ? OUTPUTS / 2 : OUTPUTS;
 
 __device__ inline float activate(float gate, float up) {
     if (CLAMPED) {  // Written so that a NaN stays one.
@@ -20,48 +13,35 @@ __device__ inline float activate(float gate, float up) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-gemv_experts(const uint2 *x, const uint2 *codes, const SCALE *scales, const unsigned char *zeros,
-             const uint2 *shared_codes, const SCALE *shared_scales, const unsigned char *shared_zeros,
-             const unsigned short *bias, const int2 *slots, const int *pairs, unsigned short *out,
-             int outputs, int steps, int groups, int tokens, int top_k, int pairs_per_row,
+gemv_experts(const Tables stack, const Tables shared, const uint4 *grid, const u32 *x, const unsigned short *bias,
+             const int2 *slots, const int *pairs, unsigned short *out, int tokens, int top_k, int pairs_per_row,
              int shared_tiles) {
     __shared__ int tile_pairs[HEIGHT];
-    const int slot = blockIdx.y - shared_tiles, quad = threadIdx.x % 32 / 4;
-    Matrix w = {shared_codes, shared_scales, shared_zeros, outputs, steps};
-    int rows, pair[OCTETS], source[OCTETS];
+    const int slot = blockIdx.y - shared_tiles, own_row = threadIdx.x % HEIGHT;
+    Tables w = shared;
+    int rows, pair, source;  // Each lane has those of one row.
     if (slot < 0) {
+        const int token = blockIdx.y * HEIGHT + own_row;
         rows = min(tokens - (int)blockIdx.y * HEIGHT, HEIGHT), bias = nullptr;
-#pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) {
-            const int token = blockIdx.y * HEIGHT + 8 * octet + quad;
-            pair[octet] = tokens * top_k + token, source[octet] = FIRST_LINEAR ? token : pair[octet];
-        }
+        pair = tokens * top_k + token, source = FIRST_LINEAR ? token : pair;
     } else {
         // The second linear starts only after the first has waited for the routing. So it can
         // already load weights while the first is running.
         if (FIRST_LINEAR) await_predecessor();
         const int2 own = __ldcg(slots + slot);
-#pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) {
-            pair[octet] = __ldcg(pairs + slot * HEIGHT + 8 * octet + quad);
-            source[octet] = FIRST_LINEAR ? (u32)pair[octet] / pairs_per_row : pair[octet];
-        }
+        pair = __ldcg(pairs + slot * HEIGHT + own_row), source = FIRST_LINEAR ? (u32)pair / pairs_per_row : pair;
         if (!(rows = own.y)) return;
-        const size_t before = (size_t)own.x * outputs;
-        w = {codes + before * steps * 4, scales + before * groups, zeros + before * groups, outputs, steps};
-        if (bias) bias += before;
+        w = select(stack, own.x);
+        if (bias) bias += (size_t)own.x * OUTPUTS;
     }
+    if (threadIdx.x < HEIGHT) tile_pairs[own_row] = pair;
 
-    const uint2 *inputs[OCTETS];
-#pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++) {
-        inputs[octet] = x + (size_t)source[octet] * steps * 16;
-        if (threadIdx.x < 32 && threadIdx.x % 4 == 0) tile_pairs[8 * octet + quad] = pair[octet];
-    }
-    const int width = GATED ? outputs / 2 : outputs;
-    multiply_block(w, inputs, rows, [&](int row, int column, float sum, float partner) {
-        if (bias) sum += as_float(bias[column]);
-        if (bias && GATED) partner += as_float(bias[width + column]);
-        out[(size_t)tile_pairs[row] * width + column] = rounded(GATED ? activate(sum, partner) : sum);
-    });
+    constexpr Number ACTIVATIONS = BFLOAT16 ? BRAIN_FLOAT : FLOAT16;
+    multiply_block(
+        w, grid, rows, [&](int row) { return x + (size_t)__shfl_sync(EVERY_LANE, source, row) * (INPUTS / 2); },
+        [&](int row, int column, float sum, float partner) {
+            if (bias) sum += to_float<ACTIVATIONS>(bias[column]);
+            if (bias && GATED) partner += to_float<ACTIVATIONS>(bias[WIDTH + column]);
+            out[(size_t)tile_pairs[row] * WIDTH + column] = pair_of(GATED ? activate(sum, partner) : sum);
+        });
 }

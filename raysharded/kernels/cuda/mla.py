@@ -13,7 +13,7 @@ from raysharded.kernels.cuda.attention import Tiling, merge_splits
 from raysharded.kernels.cuda.mla_prefill import attend_expanded, expanding_pays, load_block, padded
 from raysharded.kernels.cuda.norms import unit_rms
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
-from raysharded.kernels.cuda.unpack import float_scales, load_nibble_words
+from raysharded.kernels.cuda.tables import dequantize_tile, operands
 from raysharded.kernels.interface import (
     BLOCK_TOKENS,
     AttentionMetadata,
@@ -22,7 +22,7 @@ from raysharded.kernels.interface import (
     Norm,
     UpProjection,
 )
-from raysharded.kernels.quantized import QuantizedWeight, codebook_on
+from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference.mla import add_key_updates, add_value_updates
 
 _MAX_SPLITS = 64
@@ -97,44 +97,23 @@ def rotate_and_store_latent(
 
 @triton.jit
 def _weight_tile(
-    weight: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    codebook: tl.tensor,
+    dense: tl.tensor,
+    tables: tl.tuple,
+    lookup: tl.tensor,
     first_row: tl.tensor,
     stop_row: tl.tensor,
     first_input: tl.tensor,
-    OUTPUTS: tl.constexpr,
+    W: tl.constexpr,
     INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BITS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """Of a packed matrix or, without `scales`, a dense one. Rows from `stop_row` on are zero."""
+    """Of a dense matrix or a packed one. Rows from `stop_row` on are zero."""
     rows = first_row + tl.arange(0, BLOCK_ROWS)
-    if scales is None:
-        tile = load_block(
-            weight + rows * INPUTS, rows < stop_row, first_input, INPUTS, BLOCK_INPUTS
-        )
+    if dense is None:
+        tile = dequantize_tile(tables, lookup, rows, rows < stop_row, first_input, W, BLOCK_INPUTS)
     else:
-        row, lane = rows[:, None, None], tl.arange(0, 8)[None, None, :]
-        octet = (first_input // 8 + tl.arange(0, BLOCK_INPUTS // 8))[None, :, None]
-        inside = (row < stop_row) & (octet * 8 < INPUTS)
-        strip = octet // 4 * OUTPUTS + row
-        if BITS < 8:
-            words = load_nibble_words(weight + strip * (2 * BITS), lane, inside, BITS)
-            code = (words >> (octet % 4 * 4)) & 15
-        else:
-            as_bytes = weight.to(tl.pointer_type(tl.uint8))
-            code = tl.load(as_bytes + strip * 32 + octet % 4 * 8 + lane, inside, 0)
-        values = code.to(tl.float32) if codebook is None else tl.load(codebook + code)
-        column = octet * 8 if GROUP % 8 == 0 else tl.minimum(octet * 8 + lane, INPUTS - 1)
-        group = column // GROUP * OUTPUTS + row
-        if zeros is not None:
-            values -= tl.load(zeros + group, inside, 0).to(tl.float32)
-        values *= float_scales(tl.load(scales + group, inside, 0))
-        tile = tl.reshape(values, (BLOCK_ROWS, BLOCK_INPUTS))
+        tile = load_block(dense + rows * INPUTS, rows < stop_row, first_input, INPUTS, BLOCK_INPUTS)
     return tile
 
 
@@ -142,10 +121,10 @@ def _weight_tile(
 def _project_heads(
     x: tl.tensor,
     out: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    codebook: tl.tensor,
+    dense: tl.tensor,
+    tables: tl.tuple,
+    lookup: tl.tensor,
+    W: tl.constexpr,
     order: tl.tensor,
     tokens: int,
     ABSORB: tl.constexpr,
@@ -154,15 +133,12 @@ def _project_heads(
     NOPE: tl.constexpr,
     VALUE: tl.constexpr,
     RANK: tl.constexpr,
-    GROUP: tl.constexpr,
-    BITS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
 ) -> None:
     """Each head times its own rows of `kv_b_proj`, which are unpacked in registers: `x @ W_k` with
     ABSORB, and otherwise `x @ W_v.T`."""
-    OUTPUTS: tl.constexpr = HEADS * (NOPE + VALUE)
     head, token = tl.program_id(1), tl.program_id(2) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     place, live = token.to(tl.int64) * HEADS + head, token < tokens
     first_row = head * (NOPE + VALUE)
@@ -172,8 +148,8 @@ def _project_heads(
         total = tl.zeros((BLOCK_TOKENS, BLOCK_RANK), tl.float32)
         for start in tl.static_range(0, NOPE, BLOCK_ROWS):
             tile = _weight_tile(
-                weight, scales, zeros, codebook, first_row + start, stop, first,
-                OUTPUTS, RANK, GROUP, BITS, BLOCK_ROWS, BLOCK_RANK,
+                dense, tables, lookup, first_row + start, stop, first,
+                W, RANK, BLOCK_ROWS, BLOCK_RANK,
             )  # fmt: skip
             part = load_block(x + place * X_SIZE, live, start, NOPE, BLOCK_ROWS)
             total = tl.dot(part, tile.to(part.dtype), total)
@@ -186,8 +162,8 @@ def _project_heads(
         total = tl.zeros((BLOCK_TOKENS, BLOCK_ROWS), tl.float32)
         for start in tl.static_range(0, RANK, BLOCK_RANK):
             tile = _weight_tile(
-                weight, scales, zeros, codebook, first_row + NOPE + first, stop, start,
-                OUTPUTS, RANK, GROUP, BITS, BLOCK_ROWS, BLOCK_RANK,
+                dense, tables, lookup, first_row + NOPE + first, stop, start,
+                W, RANK, BLOCK_ROWS, BLOCK_RANK,
             )  # fmt: skip
             column = start + tl.arange(0, BLOCK_RANK)
             source = column if order is None else tl.load(order + column, column < RANK, 0)
@@ -201,16 +177,14 @@ def _project_heads(
 def _project(x: Tensor, out: Tensor, up: UpProjection, absorb: bool) -> None:
     (tokens, heads, size), weight = x.shape, up.weight
     if isinstance(weight, Tensor):
-        tensors, rank, packing = [weight, None, None, None, None], weight.shape[1], (0, 0)
+        matrix: tuple[object, ...] = (weight, None, None, None, None)
+        rank = weight.shape[1]
     else:
-        encoding, rank = weight.encoding, weight.inputs
-        codebook = codebook_on(encoding.codebook, x.device)
-        tensors = [weight.codes, weight.scales, weight.zeros, codebook, weight.order]
-        packing = (encoding.group_size, encoding.bits)
+        matrix, rank = (None, *operands(weight, x.dtype), weight.order), weight.inputs
     block_tokens, (block_rows, block_rank) = 16, (64, 64) if absorb else (32, 128)
     tiles = triton.cdiv(out.shape[2], block_rank if absorb else block_rows)
     _project_heads[(tiles, heads, triton.cdiv(tokens, block_tokens))](
-        *(x, out, *tensors, tokens, absorb, size, heads, up.nope_dim, up.value_dim, rank, *packing),
+        *(x, out, *matrix, tokens, absorb, size, heads, up.nope_dim, up.value_dim, rank),
         *(block_tokens, block_rows, block_rank),
         launch_pdl=OVERLAP,
     )

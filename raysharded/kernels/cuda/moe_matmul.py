@@ -7,15 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.cuda.unpack import (
-    load_group,
-    load_nibble_words,
-    load_scales,
-    program_for,
-    unpack_tile,
-)
+from raysharded.kernels.cuda.tables import operands, select
+from raysharded.kernels.cuda.unpack import can_scale_sums, packed_product, program_for
 from raysharded.kernels.moe import Activation, Stack, Tiles
-from raysharded.kernels.quantized import codebook_on
 
 
 class Tiling(NamedTuple):
@@ -64,71 +58,13 @@ def _dense_product(
     return total
 
 
-@triton.jit
-def _packed_product(
-    rows: tl.tensor,
-    exists: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    codebook: tl.tensor,
-    output: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BITS: tl.constexpr,
-    PTX: tl.constexpr,
-    OFFSET: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> tl.tensor:
-    STRIPS: tl.constexpr = BLOCK_INPUTS // 32
-    strip, column = tl.arange(0, STRIPS)[:, None, None], tl.arange(0, BLOCK_INPUTS)[None, :]
-    at = (strip * OUTPUTS + output[None, :, None]) * (2 * BITS)
-    lane = tl.arange(0, 16 if BITS == 8 else 8)[None, None, :]
-    # Triton unpacks in the tensor cores' layout only if all that goes into a tile comes from loads.
-    # Otherwise the tile passes through shared memory. This load is masked off, and reads nothing.
-    loaded_output = tl.load(codes.to(tl.pointer_type(tl.int32)) + output, output < 0, output)
-    loaded_output = loaded_output[None, :, None]
-    total = tl.zeros((output.shape[0], rows.shape[0]), tl.float32)
-    for step in tl.range(INPUTS // BLOCK_INPUTS, num_stages=STAGES):
-        packed = codes + step * (STRIPS * OUTPUTS * 2 * BITS)
-        if BITS >= 4:
-            words = tl.load(packed + (at + lane))
-        else:
-            words = load_nibble_words(packed + at, lane, None, BITS)
-        inputs = tl.load(rows + step * BLOCK_INPUTS + column, exists, 0.0)
-        if GROUP % BLOCK_INPUTS == 0:
-            group = step // (GROUP // BLOCK_INPUTS)
-        else:
-            group = (step * STRIPS + strip) // (GROUP // 32)
-        if zeros is None:
-            zero = tl.zeros((1, 1, 1), tl.float32)
-        else:
-            zero = load_group(zeros, group, loaded_output, OUTPUTS).to(tl.float32)
-        if GROUP % BLOCK_INPUTS == 0 and rows.shape[0] <= 16:
-            # With few rows, the product has fewer values to scale than the weights.
-            scale = load_scales(scales, group, output, OUTPUTS)
-            tile = unpack_tile(words, zero, None, codebook, inputs.dtype, BITS, PTX, OFFSET)
-            total += tl.dot(tile, tl.trans(inputs)) * scale[:, None]
-        else:
-            scale = load_group(scales, group, loaded_output, OUTPUTS)
-            tile = unpack_tile(words, zero, scale, codebook, inputs.dtype, BITS, PTX, OFFSET)
-            total = tl.dot(tile, tl.trans(inputs), total)
-            if PTX is not None:
-                # Reading the sum waits for the product. Otherwise Triton lets it run into the next
-                # step on Hopper, which unpacks into the registers that it is still reading.
-                total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
-    return total
-
-
 @triton.jit(do_not_specialize=["height"])
 def _grouped_matmul(
     x: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    codebook: tl.tensor,
+    dense: tl.tensor,
+    tables: tl.tuple,
+    lookup: tl.tensor,
+    W: tl.constexpr,
     bias: tl.tensor,
     out: tl.tensor,
     slots: tl.tensor,
@@ -137,10 +73,10 @@ def _grouped_matmul(
     PAIRS_PER_ROW: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BITS: tl.constexpr,
     PTX: tl.constexpr,
     OFFSET: tl.constexpr,
+    FACTOR: tl.constexpr,
+    SCALE_SUMS: tl.constexpr,
     KIND: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -161,14 +97,10 @@ def _grouped_matmul(
         output = tl.minimum(output, WIDTH - 1)
     if KIND is not None:
         output += index // 8 % 2 * WIDTH
-    if scales is None:
-        weights += expert * (OUTPUTS * INPUTS)
+    if dense is not None:
+        dense += expert * (OUTPUTS * INPUTS)
     else:
-        weights += expert * (INPUTS // 32 * OUTPUTS * 2 * BITS)
-        groups = expert * ((INPUTS + GROUP - 1) // GROUP * OUTPUTS)
-        scales += groups
-        if zeros is not None:
-            zeros += groups
+        tables = select(tables, expert, W)
 
     # An expert's last tile is seldom full. The code exists for several heights, of which the least
     # that holds the tile runs; none does for an empty slot.
@@ -179,26 +111,13 @@ def _grouped_matmul(
             pair = tl.load(pairs + slot * height + row, row < count, 0)
             rows = (x + (pair // PAIRS_PER_ROW).to(tl.int64) * INPUTS)[:, None]
             exists = (row < count)[:, None]
-            if scales is None:
-                total = _dense_product(rows, exists, weights, output, INPUTS, BLOCK_INPUTS)
+            if dense is not None:
+                total = _dense_product(rows, exists, dense, output, INPUTS, BLOCK_INPUTS)
             else:
-                total = _packed_product(
-                    rows,
-                    exists,
-                    weights,
-                    scales,
-                    zeros,
-                    codebook,
-                    output,
-                    OUTPUTS,
-                    INPUTS,
-                    GROUP,
-                    BITS,
-                    PTX,
-                    OFFSET,
-                    BLOCK_INPUTS,
-                    STAGES,
-                )
+                total = packed_product(
+                    rows, exists, tables, lookup, output, 0, INPUTS // BLOCK_INPUTS,
+                    W, PTX, OFFSET, FACTOR, SCALE_SUMS, BLOCK_INPUTS, STAGES,
+                )  # fmt: skip
             if bias is not None:
                 total += tl.load(bias + expert * OUTPUTS + output).to(tl.float32)[:, None]
             if KIND is not None:
@@ -220,13 +139,14 @@ def grouped_matmul(
     block_rows, halvings = (16, 0) if height <= 16 else (height, 2)
     if isinstance(stack, Tensor):
         (_, outputs, inputs), block_inputs = stack.shape, tiling.inputs
-        tensors: tuple[Tensor | None, ...] = (stack, None, None, None)
-        packing: tuple[object, ...] = (0, 0, None, 0)
+        tensors: tuple[object, ...] = (stack, None, None, None)
+        packing: tuple[object, ...] = (None, 0, 1.0, False)
     else:
         outputs, inputs, encoding = stack.outputs, stack.inputs, stack.encoding
-        block_inputs = math.gcd(tiling.inputs, inputs)
-        tensors = (stack.codes, stack.scales, stack.zeros, codebook_on(encoding.codebook, x.device))
-        packing = (encoding.group_size, encoding.bits, *program_for(encoding.codebook, x.dtype))
+        block_inputs, tensors = math.gcd(tiling.inputs, inputs), (None, *operands(stack, x.dtype))
+        # With few rows, the product has fewer values to scale than the weights.
+        scale_sums = tiling is SHORT and can_scale_sums(encoding, block_inputs)
+        packing = (*program_for(encoding, x.dtype), scale_sums)
     out = x.new_empty(num_pairs, outputs // 2 if activation else outputs)
     _grouped_matmul[(-(-outputs // tiling.outputs), num_slots)](
         x,

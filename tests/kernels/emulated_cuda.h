@@ -1,0 +1,107 @@
+// Stands in for ptx.cuh and for CUDA's built-ins, so that g++ can run the GEMV without a GPU.
+// A block's threads are coroutines, which take turns at every barrier and warp-wide instruction.
+
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <ucontext.h>
+#include <vector>
+
+typedef unsigned int u32;
+struct uint2 { u32 x, y; };
+struct int2 { int x, y; };
+struct uint4 { u32 x, y, z, w; };
+
+#define __device__
+#define __global__
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __align__(n) __attribute__((aligned(n)))
+#define __expf expf
+
+static uint2 threadIdx, blockIdx;
+static ucontext_t scheduler, contexts[1024];
+static int threads, block_arrivals, warp_arrivals[32];
+static bool done[1024];
+
+static void meet(int &arrivals, int parties) {
+    for (const int goal = (arrivals++ / parties + 1) * parties; arrivals < goal;)
+        swapcontext(&contexts[threadIdx.x], &scheduler);
+}
+static void __syncthreads() { meet(block_arrivals, threads); }
+
+// Every lane's value. Two buffers take turns, so that one barrier is enough.
+template <typename T> static const T *gather(const T &own) {
+    static T values[2][1024];
+    static int turns[1024];
+    T *now = values[turns[threadIdx.x]++ % 2];
+    now[threadIdx.x] = own;
+    meet(warp_arrivals[threadIdx.x / 32], 32);
+    return now + threadIdx.x / 32 * 32;
+}
+template <typename T> static T __shfl_sync(u32, T own, int lane) { return gather(own)[lane]; }
+template <typename T> static T __shfl_xor_sync(u32, T own, int mask) { return gather(own)[threadIdx.x % 32 ^ mask]; }
+template <typename T> static T __ldg(const T *at) { return *at; }
+template <typename T> static T __ldcg(const T *at) { return *at; }
+template <typename T> static T min(T a, T b) { return a < b ? a : b; }
+
+static float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+static u32 __byte_perm(u32 a, u32 b, u32 choice) {
+    u32 result = 0;
+    for (int i = 0; i < 4; i++) result |= (((unsigned long long)b << 32 | a) >> 8 * (choice >> 4 * i & 7) & 255) << 8 * i;
+    return result;
+}
+
+static void await_predecessor() {}
+static void launch_successor() {}
+template <int WORDS> static void load_once(u32 (&to)[WORDS], const u32 *from) { memcpy(to, from, 4 * WORDS); }
+static void load_fresh(u32 *to, const u32 *from) { memcpy(to, from, 16); }
+static u32 and_or(u32 a, u32 mask, u32 b) { return a & mask | b; }
+
+static float half_to_float(u32 bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    return (bits & 0x8000 ? -1 : 1) * (exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24));
+}
+static double value(u32 pair, int half) {
+    return BFLOAT16 ? __uint_as_float(pair >> 16 * half << 16) : half_to_float(pair >> 16 * half);
+}
+static u32 rounded(double x) {
+    const int digits = BFLOAT16 ? 7 : 10, least = BFLOAT16 ? -126 : -14;
+    const int exponent = x == 0 || ilogb(x) < least ? least : ilogb(x);
+    return std::signbit(x) << 15 | ((exponent - least) << digits) + (u32)nearbyint(ldexp(fabs(x), digits - exponent));
+}
+static u32 pair_of(float x) { return rounded(x) * 0x10001; }
+static u32 fma_pair(u32 a, u32 b, u32 c) {
+    return rounded(value(a, 0) * value(b, 0) + value(c, 0)) | rounded(value(a, 1) * value(b, 1) + value(c, 1)) << 16;
+}
+
+// The fragments of mma.m16n8k16, as the PTX manual lays them out.
+static void mma(float (&sums)[4], const u32 (&a)[4], const u32 *b) {
+    struct Operands { double a[8], b[4]; } own;
+    for (int i = 0; i < 8; i++) own.a[i] = value(a[i / 2], i % 2), own.b[i % 4] = value(b[i % 4 / 2], i % 2);
+    const Operands *lanes = gather(own);
+    for (int i = 0; i < 4; i++) {
+        const int quad = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
+        double sum = sums[i];
+        for (int k = 0; k < 16; k++)
+            sum += lanes[4 * quad + k % 8 / 2].a[k / 8 * 4 + i / 2 * 2 + k % 2] * lanes[4 * column + k % 8 / 2].b[k / 8 * 2 + k % 2];
+        sums[i] = sum;
+    }
+}
+
+static void launch(u32 across, u32 down, int block_threads, std::function<void()> kernel) {
+    static std::function<void()> body;
+    body = kernel, threads = block_threads;
+    std::vector<char> stacks(threads << 16);
+    for (u32 block = 0; block < across * down; block++) {
+        blockIdx = {block % across, block / across};
+        for (int i = 0; i < threads; i++) {
+            getcontext(&contexts[i]);
+            contexts[i].uc_stack = {&stacks[i << 16], 0, 1 << 16}, contexts[i].uc_link = &scheduler, done[i] = false;
+            makecontext(&contexts[i], [] { body(), done[threadIdx.x] = true; }, 0);
+        }
+        for (bool busy = true; busy;)
+            for (busy = false, threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
+                if (!done[threadIdx.x]) busy = true, swapcontext(&scheduler, &contexts[threadIdx.x]);
+    }
+}
