@@ -139,7 +139,8 @@ class _Conversion:
         entries = [self._files.entries[each] for _, each in sources]
         match _operations(converter), converter.operations[0]:
             case ["Transpose"], step:
-                is_done = step.check_dims and entries[0].shape == self._shapes[name]
+                # Not the last dimension, which is narrower where it is packed.
+                is_done = step.check_dims and entries[0].shape[:-1] == self._shapes[name][:-1]
                 own = entries[0] if is_done else entries[0].transposed(step.dim0, step.dim1)
                 self.result.entries[name] = own
                 if not is_done and own.dtype not in FLOATS:

@@ -10,6 +10,7 @@ import torch
 from raysharded.checkpoint.containers import Entry, Joined
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.errors import InputError
 from raysharded.layers.weights import LinearSpec
 
 _SCALES = {
@@ -26,6 +27,13 @@ def split_experts(linear: LinearSpec, files: TensorFiles, settings: Settings) ->
     if f"{stack}_blocks" in files:  # Unlike all others, these are never stored transposed.
         for suffix in ("blocks", "scales"):
             _split(linear, files, f"{stack}_{suffix}", suffix, files.entry(f"{stack}_{suffix}"))
+    if linear.transposed and len(linear.names) == 1:
+        gate = f"{linear.names[0].format(0).removesuffix('gate_up_proj')}gate_proj.bias"
+        if gate in files:
+            raise InputError(
+                f"{files.path(gate)} stores the experts' gate_proj and up_proj apart (it holds "
+                f"{gate}), which is not supported for this model. Use one with gate_up_proj."
+            )
     if stack not in files or len(entries[stack].shape) != 3:
         return
     codes = entries[stack].transposed(1, 2) if linear.transposed else entries[stack]
@@ -85,6 +93,6 @@ def _split(linear: LinearSpec, files: TensorFiles, name: str, suffix: str, stack
             files.entries[f"{part.format(expert)}.{suffix}"] = one.slice(start, stop)
 
 
-def _misfit(linear: LinearSpec, files: TensorFiles, name: str) -> Exception:
+def _misfit(linear: LinearSpec, files: TensorFiles, name: str) -> InputError:
     sizes = f"{linear.outputs} outputs and {linear.inputs} inputs"
     return files.misfit(name, f"{linear.num_experts} experts with {sizes}")

@@ -391,8 +391,8 @@ def _modelopt(stated: dict[str, Any]) -> Settings:
             return found._replace(group_size=size, block_rows=size if found.block_rows > 1 else 1)
         return found
 
-    rules, excluded = Rules(), stated.get("exclude_modules") or stated.get("ignore") or ()
-    for glob in excluded:
+    rules, excluded = Rules(), stated.get("exclude_modules", stated.get("ignore"))
+    for glob in excluded or ():
         if "*" in glob:
             rules.add_pattern(fnmatch.translate(glob), None)
         else:
@@ -404,7 +404,7 @@ def _modelopt(stated: dict[str, Any]) -> Settings:
             rules.add_module(name, own)
         settings = _with_commonest(rules, schemes)
     else:
-        if excluded:  # Such a list names the head, if that is dense.
+        if excluded is not None:  # Such a list names the head, if that is dense.
             rules.add_pattern(f".*{_HEADS.pattern}", scheme(stated))
         settings = Settings(*scheme(stated), rules)
     algorithms = (str(own.get("quant_algo") or "") for own in (stated, *layers.values()))
