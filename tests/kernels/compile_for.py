@@ -25,7 +25,7 @@ from raysharded.kernels.interface import (
     ScoreOptions,
     UpProjection,
 )
-from raysharded.kernels.moe import Activation, RoutingRule
+from raysharded.kernels.moe import Activation, RoutingRule, Tiles
 from raysharded.kernels.quantized import MXFP4, QuantizedWeight
 from tests.kernels.cases import encoding_for, paged_case, random_update, random_weight
 from tests.kernels.test_gated_delta import Case
@@ -44,6 +44,14 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
 def linears(cases=(("int4", 1), ("int4", 32), ("int4", 64), ("nf4", 64), ("early", 64))):
     for method, rows in cases:
         kernels.linear(zeros(rows, 4096), random_weight(method, 128, 4096, 4096, cpu))
+
+
+def formats():
+    tiles = Tiles(*(torch.zeros(n, width).int() for n, width in ((200, 2), (4, 2), (4, 128))))
+    for method in ("Q2_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_XS", "IQ3_S", "nvfp4", "fp8"):
+        stack = QuantizedWeight.empty(encoding_for(method, 128, 2048), (1, 1024, 2048), cpu)
+        kernels.linear(zeros(64, 2048), stack[0])
+        kernels.moe.up(zeros(200, 2048), stack, tiles, None, Activation("silu"))
 
 
 def large_heads():

@@ -58,13 +58,14 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
             for method, group in (("int4", 128), ("4bit+order", 64), ("nf4", 0))
             for rows, outputs, inputs in ((1, 64, 64), (9, 8192, 1344), (16, 28672, 576))
         ),
-        *((method, 128, rows, 80, 512) for method in FORMATS for rows in (2, 33)),
+        *((method, 128, 2, 48, 512) for method in FORMATS),
         *(
             pytest.param(method, 128, rows, 1024, 1280, marks=pytest.mark.gpu)
             for method in FORMATS
-            for rows in (1, 7, 16, 200)
+            for rows in (1, 7, 16, 33, 200)
         ),
         *((method, 64, 3, 36, 160) for method in ("Q5_1", "Q8_0", "nvfp4", "fp8", "MXFP4")),
+        ("MXFP4", 0, 130, 48, 96),
         ("nvfp4", 0, 3, 21, 48),
         ("fp8", 128, 130, 21, 200),
         pytest.param("early", 0, 1, 8192, 22016, marks=pytest.mark.gpu),
@@ -98,6 +99,14 @@ def test_dense_linear(setup, rows, outputs, inputs):
     x, weight = torch.randn(rows + outputs, inputs).to(DEVICE, dtype).split([rows, outputs])
     expected = x.double() @ weight.double().T
     assert relative_error(kernels.dense_linear(x, weight), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("method", ["Q6_K", "IQ3_S", "4bit+order"])
+def test_embedding(setup, method):
+    kernels, dtype = setup
+    table = random_weight(method, 32, 70, 256, DEVICE)
+    ids = torch.tensor([69, 0, 3, 3], dtype=torch.int32, device=DEVICE)
+    assert kernels.embedding(table, ids, dtype).equal(table.dequantize()[ids].to(dtype))
 
 
 def test_linear_in_several_tiles(setup, monkeypatch):

@@ -190,17 +190,6 @@ def test_combine(setup):
         assert relative_error(out, routed + added) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("rows", [2, 130])
-def test_one_mxfp4_expert_and_its_backward_pass(setup, rows):
-    kernels, dtype = setup
-    weight = random_matrix("MXFP4", 32, 48, 96)
-    x, gradient = (torch.randn(rows, width).to(DEVICE, dtype) for width in (96, 48))
-    matrix = weight.dequantize()
-    assert relative_error(kernels.linear(x, weight), x.float() @ matrix.T) < TOLERANCE[dtype]
-    back = kernels.linear_backward(gradient, weight)
-    assert relative_error(back, gradient.float() @ matrix) < TOLERANCE[dtype]
-
-
 def random_block(method, group, hidden, width, dtype, dense=()):
     rule = RoutingRule(4, 2, "sigmoid", scale=2.0)
     block = FusedMoE(

@@ -20,6 +20,7 @@ from raysharded.kernels.quantized import QuantizedWeight, grid_on
 log = logging.getLogger(__name__)
 
 STEP, WIDEST_BLOCK = 128, 64
+_FOLDER = Path(__file__).parent
 _NUMBERS = {
     **{None: "NONE", torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.int8: "INT8"},
     **{torch.bfloat16: "BRAIN_FLOAT", torch.uint8: "UINT8", torch.uint4: "UINT4"},
@@ -101,7 +102,7 @@ class Variant(NamedTuple):
         shape = (weight.outputs, weight.inputs)
         return cls(name, tiling, weight.encoding, *shape, dtype, tuple(options.items()))
 
-    def source(self, instructions: Path = Path(__file__).with_name("ptx.cuh")) -> str:
+    def source(self, instructions: Path = _FOLDER / "ptx.cuh") -> str:
         definitions = {
             **{"GATED": 0, "BFLOAT16": int(self.dtype == torch.bfloat16)},
             **{"OUTPUTS": self.outputs, "INPUTS": self.inputs},
@@ -109,7 +110,7 @@ class Variant(NamedTuple):
             **{name.upper(): value for name, value in self.options},
             **_describe(self.encoding, self.dtype),
         }
-        files = map(Path(__file__).with_name, ("strip.cuh", "gemv.cuh", f"{self.name}.cu"))
+        files = (_FOLDER / name for name in ("strip.cuh", "gemv.cuh", f"{self.name}.cu"))
         lines = (f"#define {name} {value}\n" for name, value in definitions.items())
         return "".join((*lines, instructions.read_text(), *map(Path.read_text, files)))
 

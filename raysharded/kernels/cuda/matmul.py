@@ -107,7 +107,7 @@ class FusedMatmul:
     def __call__(self, x: Tensor, weight: QuantizedWeight, out: Tensor) -> None:
         """`x` is in the weight's stored order."""
         rows, outputs, inputs, encoding = len(x), weight.outputs, weight.inputs, weight.encoding
-        block_inputs = math.gcd(128, inputs, encoding.group_size * (encoding.group_size % 64 == 0))
+        block_inputs = self._step(encoding, inputs)
         steps = inputs // block_inputs
         tiling = self._choose(rows, outputs, inputs, encoding)
         tiles, row_tiles = -(-outputs // tiling.outputs), -(-rows // tiling.rows)
@@ -119,6 +119,12 @@ class FusedMatmul:
             can_scale_sums(encoding, block_inputs),
             *(tiling.rows, tiling.outputs, block_inputs, splits, tiling.stages),
         )
+
+    def _step(self, encoding: Encoding, inputs: int) -> int:
+        """Within one group, unless groups are small."""
+        if encoding.group_size % 64 == 0 and encoding.bits <= 4:
+            return math.gcd(128, inputs, encoding.group_size)
+        return math.gcd(128 if self._gpu.is_roomy else 64, inputs)
 
     def _choose(self, rows: int, outputs: int, inputs: int, encoding: Encoding) -> _Tiling:
         """Fitted to a sweep over Llama-3-8B's matrices on an H100."""
