@@ -35,7 +35,7 @@ class NgramEmbedding(WeightedModule):
         }
         table = (f"{prefix}.ngram_embedding.weight", (rows, width // hashes))
         self._specs = [
-            TensorSpec(*table, is_table=True, on_host=True),
+            TensorSpec(*table, is_table=True, on_host=True, may_be_packed=True),
             *(
                 TensorSpec(f"{prefix}.{x}", (n,), torch.int64, on_host=True)
                 for x, n in integers.items()
@@ -46,14 +46,16 @@ class NgramEmbedding(WeightedModule):
         return [*self._specs]
 
     def load(self, loader: WeightLoader) -> None:
-        self._table, self._multipliers, self._sizes, self._offsets = map(loader.tensor, self._specs)
-        self._device, ends = loader.device, self._offsets + self._sizes
-        if self._sizes.min() < 1 or self._offsets.min() < 0 or ends.max() > len(self._table):
+        table, *integers = self._specs
+        self._table, self._device, self._dtype = loader.table(table), loader.device, loader.dtype
+        self._multipliers, self._sizes, self._offsets = map(loader.tensor, integers)
+        ends = self._offsets + self._sizes
+        if self._sizes.min() < 1 or self._offsets.min() < 0 or ends.max() > table.shape[0]:
             raise InputError(f"{self._specs[2].name} does not describe the table beside it.")
 
     def reserve(self, tokens: int) -> None:
         """For the largest step."""
-        self._fetched = self._table.new_zeros(tokens, self.width, device=self._device)
+        self._fetched = torch.zeros(tokens, self.width, dtype=self._dtype, device=self._device)
 
     def prefetch(self, token_ids: Tensor, lengths: list[int], preceding: Tensor) -> None:
         """`preceding` is [sequences, lookbehind], with -1 before a sequence's start."""
@@ -77,4 +79,7 @@ class NgramEmbedding(WeightedModule):
         for older in range(1, terms.shape[1]):
             terms[:, older] ^= terms[:, older - 1]
         rows = terms[:, 1:].repeat_interleave(self._heads, 1) % self._sizes + self._offsets
-        return self._table.index_select(0, rows.flatten()).view(len(rows), -1)
+        if isinstance(self._table, Tensor):
+            return self._table.index_select(0, rows.flatten()).view(len(rows), -1)
+        values = self._table.take_rows(rows.flatten()).dequantize()
+        return values.to(self._dtype).reshape(len(rows), -1)

@@ -50,7 +50,8 @@ class EntryMapper:
     def entries(self, spec: ModelSpec) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
         for tensor in spec.tensors():
-            entries.update(self._tensor(tensor))
+            if not tensor.optional:
+                entries.update(self._tensor(tensor))
         for linear in spec.linears():
             if linear.names != (spec.lm_head,):
                 is_narrow = not linear.quantizable and linear.outputs <= _NARROW
@@ -77,7 +78,8 @@ class EntryMapper:
         """A view for each expert, or just one."""
         layer, own = _split(_DECLARED, declared)
         module, suffix = _split_suffix(own)
-        source = self._sources[module]
+        if (source := self._sources.get(module)) is None:  # Only with --hf-overrides.
+            raise self._architecture.lacks(declared)
         if isinstance(source, View):
             return [source]
         source = Source(source) if isinstance(source, str) else source

@@ -13,6 +13,7 @@ from raysharded.checkpoint.gguf.entries import EntryMapper
 from raysharded.checkpoint.gguf.header import Header
 from raysharded.errors import InputError
 from raysharded.models.decoder import Decoder
+from raysharded.models.registry import FAMILIES
 from raysharded.models.spec import ModelSpec
 
 
@@ -30,15 +31,21 @@ ARCHITECTURES = _find_architectures()
 
 def config_of(header: Header) -> dict[str, Any]:
     """As config.json would have it."""
-    return _architecture_of(header).config()
+    config = _architecture_of(header).config()
+    if not FAMILIES[config["model_type"]].supports(config):
+        raise InputError(
+            f"{header.path} has sizes that our {config['model_type']} layers do not take, and "
+            "transformers' layers cannot read GGUF. Use the model's safetensors."
+        )
+    return config
 
 
 def entries_of(header: Header, spec: ModelSpec) -> dict[str, Entry]:
     """By the names that `spec` declares. A packed matrix or table is `NAME.ggml_TYPE`."""
     if not isinstance(spec.model, Decoder):
         raise InputError(
-            f"{header.path} would run on transformers' layers, for --model-impl or for a size or "
-            "option that our own lack, and those cannot read GGUF."
+            f"{header.path} cannot run on transformers' layers, which --model-impl or "
+            "--hf-overrides calls for. Use the model's safetensors."
         )
     return EntryMapper(_architecture_of(header)).entries(spec)
 

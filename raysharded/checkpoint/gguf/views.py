@@ -79,13 +79,15 @@ class View(NamedTuple):
         return (*self.entry.shape[:-1], self.entry.shape[-1] // nbytes * values)
 
     def rows(self, start: int, stop: int) -> View:
-        return self._replace(entry=self.entry.slice(start, stop))
+        view = self._in_rows()
+        return view._replace(entry=view.entry.slice(start, stop))
 
     def expert(self, index: int) -> View:
         return View(self.type, self.entry.row(index))
 
     def reordered(self, order: RowOrder) -> View:
-        return self._replace(entry=Reordered.of(self.entry, order))
+        view = self._in_rows()
+        return view._replace(entry=Reordered.of(view.entry, order))
 
     def columns_reordered(self, order: Swapped) -> View:
         """Whole blocks are moved. If runs cut through blocks, the input is reordered instead."""
@@ -115,8 +117,13 @@ class View(NamedTuple):
             raise ShapeError
         return computed(torch.clone, self if shape[0] > 1 else self._as_one_row(), shape=shape)
 
+    def _in_rows(self) -> View:
+        """A packed vector has no rows to take, only blocks."""
+        return self if len(self.shape) > 1 else self.dense()
+
     def _as_one_row(self) -> View:
-        entry = self.entry
+        if type(entry := self.entry) is not Entry:
+            raise ShapeError
         return View(self.type, replace(entry, shape=(1, *entry.shape), strides=(0, *entry.strides)))
 
 
