@@ -33,7 +33,11 @@ from raysharded.kernels.reference import (
     training,
 )
 from raysharded.kernels.reference.attention import PagedAttention, rotate_in_place
-from raysharded.kernels.reference.matmul import quantized_linear, quantized_linear_backward
+from raysharded.kernels.reference.matmul import (
+    quantized_embedding,
+    quantized_linear,
+    quantized_linear_backward,
+)
 
 
 class TorchKernels:
@@ -63,7 +67,7 @@ class TorchKernels:
         return linear(x, weight)
 
     def embedding(self, table: QuantizedWeight, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
-        return table.take_rows(token_ids).dequantize().to(dtype)
+        return quantized_embedding(table, token_ids, dtype)
 
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
         return quantized_linear_backward(gradient, weight)

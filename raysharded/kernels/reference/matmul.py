@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from raysharded.kernels.quantized import STRIP, QuantizedWeight, nibble_words
+from raysharded.kernels.quantized import QuantizedWeight, grid_on
 
 # A CPU wants a tile to stay in its cache; a GPU wants few launches.
 _TILE_WEIGHTS = {"cpu": 2**20, "cuda": 2**23}
@@ -48,76 +46,95 @@ def multiply_back(gradient: Tensor, tiles: Tiles, inputs: int) -> Tensor:
 
 
 def quantized_linear(x: Tensor, weight: QuantizedWeight) -> Tensor:
-    x = weight.in_stored_order(x)
-    if _has_whole_strips(weight):
-        x = _in_nibble_order(x, weight.encoding.bits)
-    return multiply(x, _tiles(weight, x.dtype), weight.outputs)
+    return multiply(weight.in_stored_order(x), _tiles(weight, x.dtype), weight.outputs)
 
 
 def quantized_linear_backward(gradient: Tensor, weight: QuantizedWeight) -> Tensor:
-    strips = _has_whole_strips(weight)
-    width = len(weight.tables.codes) * STRIP if strips else weight.inputs
-    total = multiply_back(gradient, _tiles(weight, gradient.dtype), width)
-    if strips and weight.encoding.bits < 8:
-        total = total.unflatten(1, (-1, 8, 4)).transpose(2, 3).flatten(1)
-    return weight.in_natural_order(total[:, : weight.inputs])
+    total = multiply_back(gradient, _tiles(weight, gradient.dtype), weight.inputs)
+    return weight.in_natural_order(total)
 
 
-def _has_whole_strips(weight: QuantizedWeight) -> bool:
-    return weight.encoding.is_plain_4_bit and weight.encoding.group_size % STRIP == 0
+def quantized_embedding(table: QuantizedWeight, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
+    out, step = token_ids.new_empty(len(token_ids), table.inputs, dtype=dtype), tile_outputs(table)
+    for start in range(0, len(token_ids), step):
+        out[start : start + step] = table.take_rows(token_ids[start : start + step]).dequantize()
+    return out
 
 
 def _tiles(weight: QuantizedWeight, dtype: torch.dtype) -> Tiles:
-    """Their columns are in stored order and, with whole strips, in the nibbles' order too."""
-    if weight.order is not None:
-        weight = replace(weight, order=None)
+    """Their columns are in stored order."""
     step = tile_outputs(weight)
     for start in range(0, weight.outputs, step):
-        tile = weight.rows(start, start + step)
-        dense = _dequantize_as_stored(tile, dtype) if _has_whole_strips(tile) else tile.dequantize()
-        yield slice(start, start + step), dense.to(dtype)
+        yield slice(start, start + step), _transposed(weight.rows(start, start + step), dtype).T
 
 
-def _in_nibble_order(x: Tensor, bits: int) -> Tensor:
-    """Shuffle the inputs like the nibbles, which is far cheaper than unshuffling the weights."""
-    if x.shape[1] % STRIP:
-        x = pad(x, (0, -x.shape[1] % STRIP))
-    return x.unflatten(1, (-1, 4, 8)).transpose(2, 3).flatten(1) if bits < 8 else x
-
-
-def _dequantize_as_stored(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    encoding = weight.encoding
-    # Moved as 16-byte elements, which is several times faster than byte by byte.
-    words = nibble_words(weight.tables.codes)
-    by_output = words.view(torch.complex128).transpose(0, 1)
-    stored = by_output.clone(memory_format=torch.contiguous_format).view(torch.uint8).flatten()
-    if encoding.bits < 8:
-        index = stored.int()
-        values = _pair_table(encoding.codebook, dtype, index.device).index_select(0, index)
-        values = values.view(dtype)
-    else:
-        values = stored.to(dtype)
-
+def _transposed(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """[inputs, outputs]. Every step then runs along the outputs, as the tables do."""
+    encoding, tables = weight.encoding, weight.tables
+    # Taking off a min cancels leading bits, of which 16-bit floats have too few.
+    values = _values(weight, torch.float32 if encoding.has_mins else dtype)
     # A short last group is handled by cutting all groups into runs that divide the row.
-    width = len(weight.tables.codes) * STRIP
-    run = math.gcd(encoding.group_size, width)
-    values = values.view(weight.outputs, -1, run)
+    run = math.gcd(encoding.group_size, weight.inputs)
+    runs = values.view(-1, run, weight.outputs)
 
     def per_run(per_group: Tensor) -> Tensor:
-        if run != encoding.group_size:
+        if run != encoding.group_size and len(per_group) > 1:
             per_group = per_group.repeat_interleave(encoding.group_size // run, dim=0)
-        return per_group[: width // run].T[:, :, None]
+        return per_group[: len(runs), None]
 
-    if weight.tables.zeros is not None:
-        values.sub_(per_run(weight.tables.zeros.to(dtype)))
-    return values.mul_(per_run(weight.float_scales())).flatten(1)
+    if tables.zeros is not None:
+        runs.sub_(per_run(tables.zeros.to(values.dtype)))
+    elif encoding.zero:
+        runs.sub_(encoding.zero)
+    runs.mul_(per_run(weight.float_scales()))
+    if (mins := weight.float_mins()) is not None:
+        runs.sub_(per_run(mins))
+    return values.to(dtype)
+
+
+def _values(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """[inputs, outputs], before the zero points and the scales."""
+    encoding, tables = weight.encoding, weight.tables
+    if encoding.grid and tables.high_codes is not None:
+        indices = weight.unpack().T
+        magnitudes = grid_on(encoding.grid, weight.device).index_select(0, indices.flatten())
+        magnitudes = magnitudes.view(*indices.shape, -1).mT.flatten(0, 1)
+        return _codes(tables.high_codes).mul_(-2).add_(1).mul_(magnitudes).to(dtype)
+    codes = _codes(tables.codes)
+    if tables.high_codes is not None:
+        codes.add_(_codes(tables.high_codes), alpha=2 ** encoding.planes[0])
+    if encoding.codebook is None:
+        values = codes.to(dtype)
+    elif encoding.bits == 4:
+        pairs = codes.byte().flatten().view(torch.int16).int()
+        values = _pair_table(encoding.codebook, dtype, weight.device).index_select(0, pairs)
+    else:
+        values = _table(encoding.codebook, dtype, weight.device).index_select(
+            0, codes.int().flatten()
+        )
+    return values.view(dtype).view_as(codes)[: weight.inputs]
+
+
+def _codes(plane: Tensor) -> Tensor:
+    """int16 [inputs, outputs]."""
+    bits, words = plane.shape[2] // 2, plane.mT.contiguous()
+    return (words[:, None] >> _shifts(bits, plane.device)).bitwise_and_(2**bits - 1).flatten(0, 2)
 
 
 @cache
-def _pair_table(
-    codebook: tuple[float, ...] | None, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """The two values of each byte as one wide element, so that one lookup fetches both."""
-    values = torch.tensor(codebook or range(16), dtype=dtype)
-    pairs = torch.stack((values.repeat(16), values.repeat_interleave(16)), dim=1)
+def _shifts(bits: int, device: torch.device) -> Tensor:
+    """Where a plane's word holds its codes, in the inputs' order."""
+    return torch.arange(0, 16, bits, dtype=torch.int16, device=device)[:, None, None]
+
+
+@cache
+def _table(codebook: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(codebook, dtype=dtype, device=device)
+
+
+@cache
+def _pair_table(codebook: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The values of two bytes' codes as one wide element, so that one lookup fetches both."""
+    values = torch.tensor(codebook, dtype=dtype)
+    pairs = torch.stack((values.repeat(256), values.repeat_interleave(256)), dim=1)
     return pairs.view(torch.float64 if dtype.itemsize == 4 else torch.float32).flatten().to(device)

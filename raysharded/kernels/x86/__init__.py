@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from raysharded.kernels.encoding import STRIP
 from raysharded.kernels.interface import (
     BLOCK_TOKENS,
     PLAIN_SCORES,
@@ -19,7 +20,8 @@ from raysharded.kernels.reference.training import is_fusable
 from raysharded.kernels.x86.library import compiled
 from raysharded.kernels.x86.packed import LANES, as_struct
 
-_MAX_ROWS = 32  # As in matmul.c.
+# As in matmul.c.
+_MAX_ROWS, _STRIP_FLOATS = 32, STRIP + 2
 
 
 class Avx2Kernels(TorchKernels):
@@ -34,11 +36,9 @@ class Avx2Kernels(TorchKernels):
         if rows > _MAX_ROWS:
             return matmul.multiply(x, _tiles(weight, x.dtype), outputs)
         inputs, out = x.float().contiguous(), torch.empty(rows, outputs, dtype=torch.float32)
-        scratch = torch.empty(rows * weight.inputs * 17 // 16, dtype=torch.float32)
-        threads = torch.get_num_threads()
-        self._c.quantized_linear(
-            packed, inputs.data_ptr(), scratch.data_ptr(), out.data_ptr(), rows, threads
-        )
+        scratch = torch.empty(weight.inputs // STRIP, rows, _STRIP_FLOATS, dtype=torch.float32)
+        addresses = inputs.data_ptr(), scratch.data_ptr(), out.data_ptr()
+        self._c.quantized_linear(packed, *addresses, rows, torch.get_num_threads())
         return out if x.dtype == out.dtype else out.to(x.dtype)
 
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -48,6 +48,15 @@ class Avx2Kernels(TorchKernels):
         out, sizes = x.new_empty(x.shape[0], outputs), (x.shape[0], outputs, inputs)
         self._c.dense_linear(*_addresses([x, weight, out]), *sizes, torch.get_num_threads())
         return out
+
+    def embedding(self, table: QuantizedWeight, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
+        packed, outputs, ids = as_struct(table), table.outputs, token_ids.long().contiguous()
+        if packed is None or not all(0 <= token < outputs for token in ids.tolist()):
+            return super().embedding(table, token_ids, dtype)
+        scratch = torch.empty(table.inputs, LANES, dtype=torch.float32)
+        out = scratch.new_empty(len(ids), table.inputs)
+        self._c.dequantize_rows(packed, *_addresses([ids, scratch, out]), len(ids))
+        return table.in_natural_order(out).to(dtype)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         if norm.bias is not None or not _is_short(x, residual, norm.weight):

@@ -14,21 +14,28 @@ from raysharded.kernels.quantized import QuantizedWeight
 LANES = 16
 """The most outputs in a vector, and so the fewest that a matrix may have."""
 
-_SCALE_TYPES = (
-    *(torch.float32, torch.bfloat16, torch.float16),
-    *(torch.uint8, torch.float8_e4m3fn, torch.int8, torch.uint4),
-)
-_UINT8 = len(_SCALE_TYPES)
+_INTEGERS, _CODEBOOK, _FLOAT8S, _GRID = range(4)
+_COMPILED_BITS = {_INTEGERS: (2, 3, 4, 5, 6, 8), _CODEBOOK: (4,), _FLOAT8S: (8,), _GRID: (2, 3)}
+_TYPES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.uint8: 3,  # As exponents.
+    torch.float8_e4m3fn: 4,
+    torch.int8: 5,
+    torch.uint4: 6,
+}
+_UINT8 = 7
 _WEIGHT = struct.Struct("PNN" + "PN" * len(Tables._fields))
 
 
 class _Encoding(Structure):
     _fields_ = (
-        *((name, c_char_p) for name in ("codebook", "grid")),
-        *((name, c_int) for name in ("low_bits", "high_bits", "group_size", "super_size")),
-        *((name, c_int) for name in ("scale_type", "zero_type", "super_type")),
-        *((name, c_int) for name in ("is_float8", "grid_size", "high_index_bits")),
+        ("grid", c_char_p),
+        ("codebook", c_float * 16),
         *((name, c_float) for name in ("zero", "scale_step")),
+        *((name, c_int) for name in ("codes", "bits", "high_index_bits", "group_size")),
+        *((name, c_int) for name in ("super_size", "scale_type", "zero_type", "super_type")),
     )
 
 
@@ -39,7 +46,12 @@ def as_struct(weight: QuantizedWeight) -> bytes | None:
         return None
     fields = [addressof(encoding), outputs, weight.inputs]
     for table in weight.tables:
-        fields += (0, 0) if table is None else (table.data_ptr(), table.stride(0))
+        if table is None:
+            fields += (0, 0)
+        elif (strides := table.stride())[-1] == 1:
+            fields += (table.data_ptr(), strides[0])
+        else:
+            return None
     return _WEIGHT.pack(*fields)
 
 
@@ -47,23 +59,22 @@ def as_struct(weight: QuantizedWeight) -> bytes | None:
 def _encoding_struct(encoding: Encoding) -> _Encoding | None:
     if encoding.group_size % STRIP and encoding.group_size != STRIP // 2:
         return None
-    low_bits, high_bits = encoding.planes
     made = _Encoding(
-        low_bits=low_bits,
-        high_bits=high_bits,
+        codes=_INTEGERS,
+        codebook=tuple(range(16)),
+        zero=encoding.zero,
+        bits=encoding.bits,
         group_size=encoding.group_size,
         super_size=encoding.super_size,
-        scale_type=_SCALE_TYPES.index(encoding.scale_dtype),
-        zero_type=_SCALE_TYPES.index(torch.float32)
-        if encoding.zero_dtype == torch.float32
-        else _UINT8,
-        super_type=_SCALE_TYPES.index(encoding.super_dtype),
-        is_float8=encoding.codebook == E4M3,
-        zero=encoding.zero,
+        scale_type=_TYPES[encoding.scale_dtype],
+        zero_type=_TYPES[torch.float32] if encoding.zero_dtype == torch.float32 else _UINT8,
+        super_type=_TYPES[encoding.super_dtype],
     )
-    if codebook := encoding.codebook:
-        made.codebook = struct.pack(f"{len(codebook)}f", *codebook)
     if grid := encoding.grid:
-        made.grid, made.grid_size = grid.magnitudes, grid.size
+        made.codes, made.grid = _GRID, grid.magnitudes
         made.high_index_bits, made.scale_step = grid.high_bits, grid.scale_step
-    return made
+    elif encoding.codebook == E4M3:
+        made.codes = _FLOAT8S
+    elif encoding.codebook:
+        made.codes, made.codebook = _CODEBOOK, encoding.codebook
+    return made if encoding.bits in _COMPILED_BITS[made.codes] else None
