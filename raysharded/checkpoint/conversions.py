@@ -19,6 +19,9 @@ from transformers.core_model_loading import (
 )
 
 from raysharded.checkpoint.containers import Entry, Joined
+from raysharded.checkpoint.formats.base import Matrix
+from raysharded.checkpoint.formats.scales import for_each_row
+from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.tensors import FLOATS, TensorFiles
 from raysharded.errors import InputError
 from raysharded.layers.weights import LinearSpec
@@ -27,11 +30,17 @@ from raysharded.models.transformers.model import TransformersModel
 
 # What a packed linear stores beside or in place of `weight`.
 _PACKED = re.compile(r"\.(qweight|qzeros|scales|zeros|g_idx|SCB|scale|weight_\w+|weight\..+)$")
+# Those of them that can be cut and joined along the outputs.
+_BY_OUTPUT = re.compile(r"\.(scale|weight_(packed|scale(_inv|_2)?|global_scale))")
 _VIEWS = {"Chunk", "Split", "Transpose", "Concatenate", "MergeModulelist"}
 
 
 def _operations(converter: Any) -> list[str]:
     return [type(operation).__name__ for operation in converter.operations]
+
+
+def _with_suffix(weight: str, suffix: str) -> str:
+    return weight.removesuffix(".weight") + suffix if suffix else weight
 
 
 def _declared_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -67,26 +76,26 @@ def refuse_other_conversions(spec: ModelSpec, path: str) -> None:
                 )
 
 
-def convert_entries(files: TensorFiles, spec: ModelSpec) -> TensorFiles:
+def convert_entries(files: TensorFiles, spec: ModelSpec, settings: Settings) -> TensorFiles:
     """With the model's names. Tensors of parts that text does not use are left out."""
-    return _Conversion(files, spec).result
+    return _Conversion(files, spec, settings).result
 
 
 class _Conversion:
-    def __init__(self, files: TensorFiles, spec: ModelSpec) -> None:
+    def __init__(self, files: TensorFiles, spec: ModelSpec, settings: Settings) -> None:
         assert isinstance(spec.model, TransformersModel)
         self._files, self._names = files, spec.model.structure.stored_names
         self._shapes, self._known = _declared_shapes(spec), dict.fromkeys(self._names.tensors, True)
         conversions = self._names.conversions
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
         self._renamings = [each for each in conversions if not isinstance(each, WeightConverter)]
-        self._rename = cache(self._renamed)
+        self._rename, self._settings = cache(self._renamed), settings
         self.result = replace(files, entries={})
 
         stacks = {linear.stacked_name: linear for linear in spec.linears() if linear.num_experts}
         wanted = {*self._shapes, *spec.model.aliases().values()}
         ignored = re.compile(self._names.ignored)
-        pending: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        pending: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
         for key in sorted(files.entries, key=dot_natural_key):
             (name, pattern), suffix = self._rename(key), ""
             if name not in self._known and (packed := _PACKED.search(key)):
@@ -97,16 +106,13 @@ class _Conversion:
                 if name not in self._known and not (ignored.search(name) or ignored.search(key)):
                     self.result.entries[name] = files.entries[key]  # The survey judges it.
             elif pattern is None:
-                own = name.removesuffix(".weight") + suffix if suffix else name
-                self.result.entries[own] = files.entries[key]
+                self.result.entries[_with_suffix(name, suffix)] = files.entries[key]
             elif name in stacks and "*" in pattern:
                 self._add_expert(stacks[name], key, pattern, suffix)
-            elif suffix:
-                raise self._refusal(key)
-            else:
-                pending[name].append((pattern, key))
-        for name, sources in pending.items():
-            self._convert(name, sources)
+            elif suffix != ".weight_shape":  # It only repeats what the other tensors show.
+                pending[name, suffix].append((pattern, key))
+        for (name, suffix), sources in pending.items():
+            self._convert(name, suffix, sources)
 
     def _renamed(self, key: str) -> tuple[str, str | None]:
         """With the pattern of the converter that takes it, if one does."""
@@ -133,10 +139,15 @@ class _Conversion:
             entry = entry.transposed(0, -1)
         self.result.entries[name + (suffix or ".weight")] = entry
 
-    def _convert(self, name: str, sources: list[tuple[str, str]]) -> None:
+    def _convert(self, name: str, suffix: str, sources: list[tuple[str, str]]) -> None:
         converter, key = self._converter(sources[0][0]), sources[0][1]
         sources.sort(key=lambda source: converter.source_patterns.index(source[0]))
         entries = [self._files.entries[each] for _, each in sources]
+        if suffix:
+            step, is_matrix = converter.operations[0], len(self._shapes[name]) == 2
+            if not (is_matrix and _BY_OUTPUT.fullmatch(suffix) and getattr(step, "dim", 1) == 0):
+                raise self._refusal(key)
+            entries = [self._by_output(each, self._shapes[name][1]) for _, each in sources]
         match _operations(converter), converter.operations[0]:
             case ["Transpose"], step:
                 # Not the last dimension, which is narrower where it is packed.
@@ -148,14 +159,22 @@ class _Conversion:
                         raise self._refusal(key)
                     self._transpose_scales(name, step.dim0, step.dim1)
             case ["Chunk" | "Split"], step:
-                self._split(name, converter.target_patterns, entries[0], step.dim, key)
+                self._split(name, suffix, converter.target_patterns, entries[0], step.dim, key)
             case ["Concatenate"], step:
-                self._join(name, entries, step.dim % len(entries[0].shape), key)
+                self._join(
+                    _with_suffix(name, suffix), entries, step.dim % len(entries[0].shape), key
+                )
             case ["MergeModulelist"], step if step.dim == 0:
                 rows = [replace(e, shape=(1, *e.shape), strides=(0, *e.strides)) for e in entries]
                 self._join(name, rows, 0, key)
             case _:
                 raise self._refusal(key)
+
+    def _by_output(self, key: str, inputs: int) -> Entry:
+        module, _, suffix = key.rpartition(".")
+        codes = Matrix(self._files, module, 0, inputs)
+        outputs = codes.shape(codes.one_of(("weight", "weight_packed")))[0]
+        return for_each_row(codes._replace(outputs=outputs), suffix, self._settings)
 
     def _transpose_scales(self, stack: str, first: int, second: int) -> None:
         """Those of packed experts lie as their codes do."""
@@ -164,7 +183,9 @@ class _Conversion:
             if len(entries[name].shape) == 3:
                 entries[name] = entries[name].transposed(first, second)
 
-    def _split(self, first: str, targets: list[str], entry: Entry, dim: int, key: str) -> None:
+    def _split(
+        self, first: str, suffix: str, targets: list[str], entry: Entry, dim: int, key: str
+    ) -> None:
         names = [first.replace(targets[0], target) for target in targets]
         if not all(name in self._shapes for name in names):
             raise self._refusal(key)
@@ -173,7 +194,8 @@ class _Conversion:
             raise self._files.misfit(key, f"{sum(sizes)} along dimension {dim}")
         start = 0
         for name, size in zip(names, sizes, strict=True):
-            self.result.entries[name] = whole.slice(start, start := start + size).transposed(0, dim)
+            own = whole.slice(start, start := start + size).transposed(0, dim)
+            self.result.entries[_with_suffix(name, suffix)] = own
 
     def _join(self, name: str, pieces: list[Entry], dim: int, key: str) -> None:
         first = pieces[0].shape
@@ -182,6 +204,8 @@ class _Conversion:
             for p in pieces
         ):
             raise self._files.misfit(key, "pieces of one shape")
+        if len(dtypes := {piece.dtype for piece in pieces}) > 1 and not dtypes <= {*FLOATS}:
+            raise self._refusal(key)
         self.result.entries[name] = Joined.of(pieces, dim)
 
     def _refusal(self, key: str) -> InputError:

@@ -7,7 +7,8 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from raysharded.checkpoint.containers import Entry, Joined
+from raysharded.checkpoint.containers import Entry
+from raysharded.checkpoint.formats.scales import repeat_rows
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
@@ -16,8 +17,7 @@ from raysharded.layers.weights import LinearSpec
 _SCALES = {
     "_weight_scale": "weight_scale",  # ModelOpt
     "_weight_scale_2": "weight_scale_2",
-    "_scale_inv": "weight_scale_inv",  # transformers' fp8
-    "_scale": "weight_scale",  # transformers' fbgemm_fp8
+    "_scale_inv": "weight_scale_inv",  # transformers
 }
 """From how a name goes on after the stack's, to the suffix for one expert."""
 
@@ -57,7 +57,7 @@ def _scales_by_expert(
     if len(entry.shape) < 3:
         ones = (1,) * (3 - len(entry.shape))
         entry = replace(entry, shape=entry.shape + ones, strides=entry.strides + ones)
-    elif linear.transposed and entry.shape[1:] != (linear.outputs, 1):  # fbgemm's may be either.
+    elif linear.transposed:
         entry = entry.transposed(1, 2)
     if entry.shape[1] in (1, linear.outputs) or len(linear.parts) == 1:
         return entry
@@ -68,14 +68,7 @@ def _scales_by_expert(
         raise _misfit(linear, files, name)
     if not any(rows % size for rows in linear.parts):
         return entry
-    # A stride of 0 repeats a block's scales in each of its rows.
-    experts, _, groups = entry.shape
-    blocks = entry.transposed(0, 1)
-    repeated = [
-        replace(one, shape=(size, experts, groups), strides=(0, *one.strides))
-        for one in map(blocks.row, range(blocks.shape[0]))
-    ]
-    return Joined.of(repeated, 0).slice(0, linear.outputs).transposed(0, 1)
+    return repeat_rows(entry.transposed(0, 1), size).slice(0, linear.outputs).transposed(0, 1)
 
 
 def _split(linear: LinearSpec, files: TensorFiles, name: str, suffix: str, stacked: Entry) -> None:

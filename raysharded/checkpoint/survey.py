@@ -8,8 +8,10 @@ from dataclasses import replace
 from itertools import count, takewhile
 from typing import NamedTuple
 
+import torch
+
 from raysharded.checkpoint.containers import Entry, Joined
-from raysharded.checkpoint.formats import INSPECTED, gptq, identify, refuse_foreign_tensors
+from raysharded.checkpoint.formats import INSPECTED, fp8, gptq, identify, refuse_foreign_tensors
 from raysharded.checkpoint.formats.base import Format, Matrix
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.stacked_experts import split_experts
@@ -84,7 +86,7 @@ def _as_declared(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Ten
     else:
         from raysharded.checkpoint.conversions import convert_entries
 
-        files = convert_entries(files, spec)
+        files = convert_entries(files, spec, settings)
     entries, aliases = files.entries, spec.model.aliases()
     declared = {tensor.name for tensor in spec.tensors()}
     declared |= {f"{name}.weight" for linear in spec.linears() for name in linear.names}
@@ -94,6 +96,10 @@ def _as_declared(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Ten
     for tensor in spec.tensors():
         if tensor.is_table and tensor.name not in entries:
             _join_shards(tensor.name, entries)
+        is_matrix = len(tensor.shape) == 2 and tensor.name.endswith(".weight")
+        is_fp8 = tensor.name in entries and entries[tensor.name].dtype == torch.float8_e4m3fn
+        if is_matrix and is_fp8 and not tensor.is_table:
+            fp8.make_dense(Matrix(files, tensor.matrix_name, *tensor.shape), settings)
     for linear in spec.linears():
         if linear.num_experts:
             split_experts(linear, files, settings)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 @dataclass(frozen=True)
 class Packing:
     kind: str
-    """early, grouped (no g_idx), gptq, gptq_v2, awq, ct, ct-symmetric, int8, or one of `BY_BLOCK`"""
+    """early, grouped (no g_idx), gptq, gptq_v2, awq, ct, ct-symmetric, int8, or in `BY_BLOCK`"""
     bits: int = 4
     group: int = -1
     order: str | None = None

@@ -3,11 +3,13 @@
 import json
 import logging
 import random
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from raysharded.checkpoint import loader
 from raysharded.checkpoint.formats.settings import Settings, read_settings
@@ -15,6 +17,7 @@ from tests import support
 from tests.checkpoint.checks import assert_declared_as_found, assert_runs, assert_trains
 from tests.checkpoint.packers import BY_BLOCK, Packing, pack_folder, pack_linear
 from tests.checkpoint.test_formats import UP, read_back
+from tests.models.tiny_models import save_tiny
 from tests.support import load_oracle, refusal
 
 BLOCKS, ROWS, TENSOR = (
@@ -222,6 +225,74 @@ def test_stacked_experts(tmp_path, family, packing, settings):
     save_file(tensors, tmp_path / "model.safetensors")
     support.edit_json(tmp_path / "config.json", quantization_config=settings)
     assert_runs(tmp_path, oracle)
+
+
+def assert_same_logits(folder, dense, packed, settings):
+    """transformers loads the dense tensors."""
+    prompt = support.random_prompt(9, vocabulary=100)
+    save_file({k: t.contiguous() for k, t in dense.items()}, folder / "model.safetensors")
+    is_multimodal = "text_config" in json.loads((folder / "config.json").read_text())
+    auto = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    expected = support.oracle_logits(auto.from_pretrained(folder).requires_grad_(False), prompt)
+    save_file({k: t.contiguous() for k, t in packed.items()}, folder / "model.safetensors")
+    support.edit_json(folder / "config.json", quantization_config=settings)
+    with support.load_in_process(folder, max_context=32) as model:
+        assert (model.logits(prompt) - expected).abs().max() < 1e-3
+
+
+def saved_tensors(model_type, folder):
+    save_tiny(model_type, folder)
+    return {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+
+
+def test_deepseek_v4_s_layout(tmp_path):
+    """Experts are FP4 in int8, scales are `scale`, and its layers need `wo_a` dense."""
+    packed = dict(dense := saved_tensors("deepseek_v4", tmp_path))
+    for name in filter(re.compile(r"\.(w[123]|wo_[ab]|wq_a)\.weight").search, packed.copy()):
+        is_expert = ".experts." in name
+        packing = MXFP4 if is_expert else Packing("mxfp8", 8, 32, rows=24)
+        stored, dense[name] = pack_linear(name, dense[name], packing)
+        packed[name] = stored["weight"].view(torch.int8) if is_expert else stored["weight"]
+        packed[name.replace(".weight", ".scale")] = stored["weight_scale"]
+    assert any("wo_a.scale" in name for name in packed)
+    settings = FP8_CONFIG | {"weight_block_size": [24, 32], "expert_dtype": "fp4"}
+    assert_same_logits(tmp_path, dense, packed, settings)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "linears"),
+    [("minimax_m3_vl", "gate_proj|up_proj"), ("molmo2", "att_proj|ff_proj")],
+)
+def test_linears_that_transformers_joins_or_cuts(tmp_path, model_type, linears):
+    packed, packings = dict(dense := saved_tensors(model_type, tmp_path)), [NVFP4, BLOCKS, TENSOR]
+    for name in packed.copy():
+        if found := re.search(rf"(\d+)\.[\w.]+\.({linears})\.weight", name):
+            stored, dense[name] = pack_linear(name, dense[name], packings[int(found[1]) % 3])
+            packed |= {name.removesuffix("weight") + suffix: t for suffix, t in stored.items()}
+    assert len(packed) > len(dense)
+    assert_same_logits(tmp_path, dense, packed, FP8_CONFIG)
+
+
+def test_a_stack_that_transformers_transposes(tmp_path):
+    packed = dict(dense := saved_tensors("qwen3_vl_moe", tmp_path))
+    for name in filter(re.compile(r"experts\.down_proj$").search, packed.copy()):
+        pairs = (pack_linear("", x, Packing("fp8", 8, 16, rows=32)) for x in dense[name].mT)
+        stored, values = zip(*pairs, strict=True)
+        codes, scales = (torch.stack([each[key] for each in stored]).mT for key in stored[0])
+        dense[name], packed[name], packed[f"{name}_scale_inv"] = (
+            torch.stack(values).mT,
+            codes,
+            scales,
+        )
+    assert len(packed) > len(dense)
+    assert_same_logits(tmp_path, dense, packed, FP8_CONFIG | {"weight_block_size": [32, 16]})
+
+
+def test_gpt_oss_s_gates_apart_are_refused(tmp_path):
+    support.save_llama(tmp_path, num_hidden_layers=1, head_dim=16, **GPT_OSS)
+    bias = {"model.layers.0.mlp.experts.0.gate_proj.bias": torch.ones(160)}
+    save_file(load_file(path := tmp_path / "model.safetensors") | bias, path)
+    assert "gate_proj and up_proj apart" in refusal(tmp_path)
 
 
 def test_modelopt_s_own_file_and_the_note_on_activations(folder, logged):

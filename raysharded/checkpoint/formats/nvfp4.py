@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -38,21 +37,20 @@ class Nvfp4(Format):
         if size % _GROUP or groups != -(-inputs // size):
             raise matrix.misfit("weight_scale")
         matrix.expect(suffix := matrix.one_of(_GLOBAL_SCALES), None, SCALES)
-        if math.prod(matrix.entry(suffix).shape) != 1:
+        # Linears that were joined have one for each row.
+        if matrix.entry(suffix).shape not in ((), (1,), (1, 1), (outputs, 1)):
             raise matrix.refusal(suffix, "is not a single number")
         return cls(nvfp4(inputs), repeats=size // _GROUP)
 
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
         suffix, groups = matrix.one_of(_CODES), -(-matrix.inputs // _GROUP)
-        stored = matrix.read(matrix.one_of(_GLOBAL_SCALES)).float().view(1, 1).to(device)
-        factor = stored if matrix.has(_FACTOR) else 1 / stored
+        stored = matrix.read(matrix.one_of(_GLOBAL_SCALES)).float().view(-1, 1).to(device)
+        factors = (stored if matrix.has(_FACTOR) else 1 / stored).expand(matrix.outputs, 1)
 
         def read(rows: slice) -> Unpacked:
             codes = base.fields(matrix.read(suffix, rows).to(device), 4, matrix.inputs)
             scales = read_e4m3(matrix, "weight_scale", rows, device)
             scales = scales.repeat_interleave(self.repeats, dim=1)[:, :groups]
-            return Unpacked(
-                codes, scales.view(torch.float8_e4m3fn), super_scales=factor.expand(len(codes), 1)
-            )
+            return Unpacked(codes, scales.view(torch.float8_e4m3fn), super_scales=factors[rows])
 
         return read

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from raysharded.checkpoint.containers import Entry, Joined
 from raysharded.checkpoint.formats import base
 from raysharded.checkpoint.formats.base import Matrix
 from raysharded.checkpoint.formats.settings import Settings
@@ -27,10 +29,8 @@ class Blocks(NamedTuple):
     @classmethod
     def inspect(cls, matrix: Matrix, suffix: str, settings: Settings) -> Blocks:
         """A size comes from the settings, since a number of blocks does not settle it."""
-        down, across = _grid(matrix, suffix)
-        rows = {1: matrix.outputs, matrix.outputs: 1}.get(down) or base.stated_size(
-            matrix, settings, down, along="outputs"
-        )
+        down, across = _as_grid(matrix, suffix).shape
+        rows = _block_rows(matrix, down, settings)
         inputs = base.stated_size(matrix, settings, across) if across > 1 else matrix.inputs
         if not (rows and inputs):
             shape = list(matrix.files.entry(f"{matrix.name}.{suffix}").shape)
@@ -49,14 +49,40 @@ class Blocks(NamedTuple):
         ]
 
 
-def _grid(matrix: Matrix, suffix: str) -> tuple[int, int]:
-    match matrix.files.entry(f"{matrix.name}.{suffix}").shape:
-        case ():
-            return 1, 1
-        case (down,):
-            return down, 1
-        case (down, across) | (down, 1, across, 1) if across:  # The latter is ModelOpt's.
-            return down, across
+def for_each_row(matrix: Matrix, suffix: str, settings: Settings) -> Entry:
+    """A view of the table as [outputs, groups], which can be cut and joined as the codes can."""
+    grid = _as_grid(matrix, suffix)
+    if not (rows := _block_rows(matrix, grid.shape[0], settings)):
+        raise matrix.misfit(suffix)
+    return repeat_rows(grid, rows).slice(0, matrix.outputs)
+
+
+def repeat_rows(entry: Entry, times: int) -> Entry:
+    if times == 1:
+        return entry
+    rows = map(entry.row, range(entry.shape[0]))
+    return Joined.of(
+        [replace(x, shape=(times, *x.shape), strides=(0, *x.strides)) for x in rows], 0
+    )
+
+
+def _block_rows(matrix: Matrix, blocks: int, settings: Settings) -> int | None:
+    if blocks in (1, matrix.outputs):
+        return matrix.outputs // blocks
+    return base.stated_size(matrix, settings, blocks, along="outputs")
+
+
+def _as_grid(matrix: Matrix, suffix: str) -> Entry:
+    entry = matrix.entry(suffix)
+    match entry.shape:
+        case () | (_,):
+            return replace(
+                entry, shape=(*entry.shape, 1, 1)[:2], strides=(*entry.strides, 1, 1)[:2]
+            )
+        case (_, across) if across:
+            return entry
+        case (_, 1, across, 1) if across:  # ModelOpt's.
+            return replace(entry, shape=entry.shape[::2], strides=entry.strides[::2])
     raise matrix.misfit(suffix)
 
 
