@@ -276,14 +276,10 @@ def test_linears_that_transformers_joins_or_cuts(tmp_path, model_type, linears):
 def test_a_stack_that_transformers_transposes(tmp_path):
     packed = dict(dense := saved_tensors("qwen3_vl_moe", tmp_path))
     for name in filter(re.compile(r"experts\.down_proj$").search, packed.copy()):
-        pairs = (pack_linear("", x, Packing("fp8", 8, 16, rows=32)) for x in dense[name].mT)
+        pairs = (pack_linear("", x, Packing("fp8", 8, 16, rows=32)) for x in dense[name])
         stored, values = zip(*pairs, strict=True)
         codes, scales = (torch.stack([each[key] for each in stored]).mT for key in stored[0])
-        dense[name], packed[name], packed[f"{name}_scale_inv"] = (
-            torch.stack(values).mT,
-            codes,
-            scales,
-        )
+        dense[name], packed[name], packed[f"{name}_scale_inv"] = torch.stack(values), codes, scales
     assert len(packed) > len(dense)
     assert_same_logits(tmp_path, dense, packed, FP8_CONFIG | {"weight_block_size": [32, 16]})
 
