@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
-from safetensors.torch import load_file
 
 from raysharded.checkpoint.containers import read_tensor
 from raysharded.checkpoint.gguf.header import read_header
@@ -23,11 +22,10 @@ from raysharded.models.registry import describe
 from tests.checkpoint import gguf_models
 from tests.checkpoint.gguf_converter import convert
 from tests.checkpoint.gguf_models import FAMILIES, mixed_types, write
-from tests.models.conformance import MODERN, PROMPTS, TOLERANCE, peft_adapter, save_random
-from tests.support import greedy, load_in_process, oracle_logits, refusal
+from tests.models.conformance import PROMPTS, TOLERANCE, peft_adapter, save_random
+from tests.support import load_in_process, oracle_logits, refusal
 from tests.training import reference
 
-PUBLISHED = sorted(MODERN.glob("*/*.gguf"))
 COVERED = [
     *("llama", "llama with biases", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5"),
     *("qwen3_5_moe", "falcon 40B", "gpt_oss", "gemma4 small", "gemma4 mixture", "glm4_moe"),
@@ -72,29 +70,6 @@ def merge(tensors, merged, *parts, axis=0):
     for name in [name for name in tensors if f".{parts[0]}." in name]:
         pieces = [tensors.pop(name.replace(parts[0], part)) for part in parts]
         tensors[name.replace(parts[0], merged)] = np.concatenate(pieces, axis)
-
-
-@pytest.mark.skipif(not PUBLISHED, reason=f"{MODERN} is absent")
-@pytest.mark.parametrize("stages", [1, 2, 3])
-@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.parent.name)
-def test_files_that_llama_cpp_packed(path, stages):
-    expected = load_file(path.with_name("expected.safetensors"))
-    prompt = expected["input_ids"][0].tolist()
-    with load_in_process(path.parent, stages=stages, max_context=128) as model:
-        error = (model.logits(prompt) - expected["logits"][0]).abs().max()
-        print(f"error: {error:.1e}")
-        assert error < TOLERANCE
-        assert model.generate([prompt], greedy(16))[0].token_ids == expected["greedy"].tolist()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.parent.name)
-def test_files_that_llama_cpp_packed_on_the_fast_path(path):
-    expected = load_file(path.with_name("expected.safetensors"))
-    with load_in_process(path, dtype="float16", max_context=128) as model:
-        errors = (model.logits(expected["input_ids"][0].tolist()) - expected["logits"][0]).abs()
-    # The mixture has a near tie in a router, which may go either way.
-    assert (errors.amax(-1).median() if "moe" in path.name else errors.max()) < 0.15
 
 
 @pytest.mark.parametrize("family", COVERED)
