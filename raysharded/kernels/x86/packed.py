@@ -23,7 +23,7 @@ _TYPES = {
     torch.uint8: 3,  # As exponents.
     torch.float8_e4m3fn: 4,
     torch.int8: 5,
-    torch.uint4: 6,
+    torch.uint4: 6,  # type: ignore[attr-defined]
 }
 _UINT8 = 7
 _WEIGHT = struct.Struct("PNN" + "PN" * len(Tables._fields))
