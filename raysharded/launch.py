@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_UNFIT = 8
+_MOST_FAULTY_CHOICES = 3
 
 
 class Launcher:
@@ -83,25 +84,28 @@ class Launcher:
 
     def _which_fit(self, choices: list[Choice]) -> list[str]:
         """A remark on each. They are in order of size, so only a few headers are read."""
-        options, supported = self.options, [choice for choice in choices if choice.is_supported]
+        remarks = {choice.model: "not supported" for choice in choices if not choice.is_supported}
 
-        def is_too_large(choice: Choice) -> bool:
-            launcher = Launcher(options.model_copy(update={"model": choice.model}), "none")
+        def is_too_large(model: str) -> bool:
+            as_stored = self.options.model_copy(update={"model": model, "quantize": None})
             try:
+                launcher = Launcher(as_stored, default_quantize="none")
                 launcher._choose(launcher._devices_here(), launcher.checkpoint.storages)
             except DoesNotFitError:
                 return True
+            except InputError as error:
+                remarks[model] = str(error)
+                raise
             return False
 
-        remarks: dict[str, str] = {}
-        if self._has_budgets or not self._on_a_cluster:  # Only its stages could tell.
-            with suppress(InputError):  # It is reported once a model is named.
-                count = bisect_left(supported, True, key=is_too_large)
-                remarks = {
-                    choice.model: "fits" if index < count else "does not fit"
-                    for index, choice in enumerate(supported)
-                }
-        return [remarks.get(c.model, "") if c.is_supported else "not supported" for c in choices]
+        can_tell = self._has_budgets or not self._on_a_cluster
+        for _ in range(_MOST_FAULTY_CHOICES if can_tell else 0):
+            models = [choice.model for choice in choices if choice.model not in remarks]
+            with suppress(InputError):
+                count = bisect_left(models, True, key=is_too_large)
+                remarks |= dict.fromkeys(models[:count], "fits")
+                remarks |= dict.fromkeys(models[count:], "does not fit")
+        return [remarks.get(choice.model, "") for choice in choices]
 
     def need_context(self, flag: str, tokens: int | None, default: int) -> int:
         """Plan for a measurement over that many tokens, and return how many it is."""
@@ -165,9 +169,8 @@ class Launcher:
 
     def _devices_here(self) -> list[DeviceInfo]:
         """GPUs of the budgets' sizes if those are given, else this machine's devices."""
-        if not self._has_budgets:
+        if not (budgets := self.options.gpu_memory) or self.options.num_gpus == 0:
             return self._local_devices(ask_free=True)
-        budgets = self.options.gpu_memory or []
         return [
             self._as_stated(i, DeviceInfo("cuda", "GPU", str(i), round(budgets[i] * GIB)))
             for i in range(self._stage_count(0))

@@ -60,7 +60,8 @@ def damage(header, fields, chance):
 def use(path):
     checkpoint = Checkpoint(LoadOptions(model=path))
     reader = checkpoint.prompts(256)
-    reader.read([{"role": "user", "content": "the </s> é"}])
+    if reader.can_chat:
+        reader.read([{"role": "user", "content": "the </s> é"}])
     reader.need_tokenizer().decode(reader.read("a the <s>"))
     return checkpoint.sampling_defaults
 

@@ -82,10 +82,11 @@ def test_other_weights_beside_it_come_first(tiny, tmp_path):
 
 
 def test_several_models_are_listed_with_whether_each_fits(tmp_path):
-    wide = {"llama.context_length": 2**14}
     for kind in ("F32", "Q4_0", "Q8_0"):
-        write_llama(tmp_path / f"tiny-{kind}.gguf", wide, kind)
+        write_llama(tmp_path / f"tiny-{kind}.gguf", kind=kind)
     write(tmp_path / "tiny-UD-IQ1_S.gguf", {})
+    cut = write_llama(tmp_path / "tiny-F16.gguf", kind="F16")
+    cut.write_bytes(cut.read_bytes()[:-9])
     options = {"max_context": 256, "max_adapters": 0, "dtype": "float32", "quantize": "none"}
 
     def fits(kind, budget):
@@ -101,6 +102,7 @@ def test_several_models_are_listed_with_whether_each_fits(tmp_path):
     with pytest.raises(InputError, match="has several GGUF models") as caught:
         Launcher(LoadOptions(model=tmp_path, gpu_memory=[budget], **options))
     rows = [line.split(maxsplit=3) for line in str(caught.value).splitlines()[1:]]
+    assert rows.pop(3)[3].startswith(f"{cut} is truncated")
     assert [(name, remark) for name, _, _, remark in rows] == [
         (f"{tmp_path}/tiny-UD-IQ1_S.gguf", "not supported"),
         (f"{tmp_path}/tiny-Q4_0.gguf", "fits"),

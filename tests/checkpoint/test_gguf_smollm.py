@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -44,14 +43,18 @@ def model(file):
 
 
 def test_it_chats(model):
-    chat = [{"role": "user", "content": "What is the capital of France?"}]
-    [output] = model.generate([chat], Sampling(max_tokens=40, temperature=0))
+    chat = [
+        {"role": "user", "content": "What is the capital of Italy?"},
+        {"role": "assistant", "content": "Rome."},
+        {"role": "user", "content": "What is the capital of France?"},
+    ]
+    [output] = model.generate([chat], Sampling(max_tokens=20, temperature=0))
     assert "Paris" in output.text
     assert output.finish_reason == "stop"
 
 
 def test_tokens_and_perplexity(file, model):
-    tokens = Checkpoint(LoadOptions(model=file)).tokenizer.encode(Path(TEXT).read_text())
+    tokens = Checkpoint(LoadOptions(model=file)).tokenizer.encode(TEXT.read_text())
     given = ("-m", file, "-f", TEXT, "--no-escape")
     assert tokens == json.loads(run_llama_cpp("llama-tokenize", *given, "--ids").stdout)
 
@@ -71,5 +74,4 @@ def test_tokens_and_perplexity(file, model):
 def test_an_adapter_lowers_the_loss(model, tmp_path):
     rows = [{"instruction": f"Who keeps door {n}?", "output": "Zorblat keeps it."} for n in (1, 2)]
     losses = model.finetune(rows, tmp_path, steps=5, lr=2e-3, batch_size=2, warmup_steps=0).losses
-    print(losses)
     assert losses[-1] < 0.7 * losses[0]
