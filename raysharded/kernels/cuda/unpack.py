@@ -29,15 +29,18 @@ _SIGN_PROGRAMS = tl.constexpr(
 )
 
 
-@cache
 def program_for(encoding: Encoding, dtype: torch.dtype) -> tuple[str | None, int, float]:
+    """Triton's interpreter, which the tests use on a CPU, cannot run PTX."""
+    return (None, 0, 1.0) if triton.knobs.runtime.interpret else unpacking_program(encoding, dtype)
+
+
+@cache
+def unpacking_program(encoding: Encoding, dtype: torch.dtype) -> tuple[str, int, float]:
     """PTX that maps two words of each plane ($4, $5) to four pairs of values ($0-$3).
 
     It comes with an offset, and with a factor that its values lack. $6 holds minus the sum of the
-    zero point and that offset. Triton's interpreter, which the tests use on a CPU, cannot run PTX.
+    zero point and that offset.
     """
-    if triton.knobs.runtime.interpret:
-        return None, 0, 1.0
     (low, high), (offset, magic, one, kind), factor = encoding.planes, _MAGIC[dtype], 1.0
     lines = [".reg .b32 a, b, low, high, index, half, one;", f"mov.b32 one, {one * 0x10001};"]
     if encoding.grid:
