@@ -161,10 +161,10 @@ def read_packed(
     order = stored.read_order(matrix).to(device, torch.int32) if stored.order else None
     read = _reader(matrix, stored, device)
     for rows in _chunks(matrix.outputs, matrix.inputs, BITSANDBYTES_BLOCK):
-        codes, *tables = read(rows)
+        fields = read(rows)
         if order is not None and stored.groups_suffix:  # Its groups are scattered.
-            codes = codes.index_select(1, order)
-        packed = QuantizedWeight.pack(stored.encoding, codes, *tables)
+            fields = fields._replace(codes=fields.codes.index_select(1, order))
+        packed = QuantizedWeight.pack(stored.encoding, *fields)
         for table in filter(Tensor.is_floating_point, packed.tensors()):
             _finite(matrix.files, _first_tensor(matrix, stored), table, "scales")
         yield rows, replace(packed, order=order)
