@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
+from math import gcd
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -13,9 +14,11 @@ from torch import Tensor
 
 from raysharded.bench import static_decoder
 from raysharded.bench.report import Row
+from raysharded.checkpoint.formats import ggml
 from raysharded.checkpoint.quantize import Quantization, import_bitsandbytes
-from raysharded.config import Method
+from raysharded.checkpoint.random_formats import FLOAT_FORMATS
 from raysharded.kernels.cuda import TritonKernels
+from raysharded.kernels.encoding import MXFP4, Encoding
 from raysharded.kernels.interface import GpuTraits
 from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.layers.weights import LinearSpec
@@ -34,13 +37,22 @@ class Entrant(NamedTuple):
 
 
 def race(
-    spec: ModelSpec, rows: list[int], device: torch.device, bandwidth: float, peers: bool
+    spec: ModelSpec,
+    rows: list[int],
+    device: torch.device,
+    bandwidth: float,
+    peers: bool,
+    only: str | None,
 ) -> Iterator[Row]:
-    """A row's tokens per second are through one layer's matmuls, with one expert."""
+    """A row's tokens per second are through one layer's matmuls, with one expert.
+
+    All of our formats run, unless `only` names one, which then runs beside int4.
+    """
     layer = (each for each in spec.weights_by_place[0] if isinstance(each, LinearSpec))
     shapes = [(each.outputs, each.inputs) for each in layer if each.quantizable]
     even = all(inputs % static_decoder.GROUP == 0 for _, inputs in shapes)
-    for name, make, multiply in (*_ours(device), *(_peers(device, even) if peers else ())):
+    ours = _ours(device, [inputs for _, inputs in shapes], only)
+    for name, make, multiply in (*ours, *(_peers(device, even) if peers else ())):
         weights, sizes = map(list, zip(*(make(*shape) for shape in shapes), strict=True))
         copies = -(-_ROTATED_BYTES // sum(sizes))
         weights += [make(*shape)[0] for shape in shapes * (copies - 1)]
@@ -69,20 +81,34 @@ def time_in_a_graph(calls: Sequence[Callable[[], object]]) -> float:
     return median(times)
 
 
-def _ours(device: torch.device) -> Iterator[Entrant]:
-    def make(method: Method, outputs: int, inputs: int) -> tuple[QuantizedWeight, int]:
-        encoding = Quantization(method, static_decoder.GROUP).encoding_for(inputs)
+def _encodings(inputs: int) -> dict[str, Encoding | None]:
+    """Of every format that suits the width."""
+    group = static_decoder.GROUP
+    return {
+        **{x: Quantization(x, group).encoding_for(inputs) for x in ("int4", "nf4", "int8")},
+        **{
+            f"GPTQ {bits}-bit": Encoding(bits, group, torch.float16, torch.uint8) for bits in (2, 3)
+        },
+        **{name: make(inputs) for name, make in FLOAT_FORMATS.items()},
+        **{
+            kind: encoding
+            for kind, encoding in ggml.ENCODINGS.items()
+            if inputs % ggml.block_sizes(kind)[0] == 0 and encoding != MXFP4
+        },
+    }
+
+
+def _ours(device: torch.device, widths: list[int], only: str | None) -> Iterator[Entrant]:
+    def make(name: str, outputs: int, inputs: int) -> tuple[QuantizedWeight, int]:
+        encoding = _encodings(inputs)[name]
         assert encoding is not None
-        weight = QuantizedWeight.empty(encoding, (outputs, inputs), device)
-        weight.codes.random_(-(2**15), 2**15)
-        weight.scales.uniform_(0.01, 0.02)
-        if weight.zeros is not None:
-            weight.zeros.random_(16)
+        weight = QuantizedWeight.empty(encoding, (outputs, inputs), device).random(inputs**-0.5)
         return weight, encoding.nbytes(outputs, inputs)
 
-    kernels = TritonKernels(device, GpuTraits.of(device), 2**27)
-    yield Entrant("raysharded int4", partial(make, "int4"), kernels.linear)
-    yield Entrant("raysharded nf4", partial(make, "nf4"), kernels.linear)
+    kernels, names = TritonKernels(device, GpuTraits.of(device), 2**27), _encodings(gcd(*widths))
+    for name in names:
+        if only not in names or name in ("int4", only):
+            yield Entrant(f"raysharded {name}", partial(make, name), kernels.linear)
 
 
 def _peers(device: torch.device, even: bool) -> Iterator[Entrant]:

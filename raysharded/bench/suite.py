@@ -80,7 +80,7 @@ class Suite:
 
         with torch.cuda.device(device):
             report = Report(info.name, bandwidth_bytes_per_second=(rate := copy_bandwidth(device)))
-            report.rows += race(spec, rows, device, rate, peers)
+            report.rows += race(spec, rows, device, rate, peers, self._options.quantize)
         return report
 
     def splitting(self, workload: Workload) -> Report:

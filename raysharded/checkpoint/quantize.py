@@ -17,7 +17,7 @@ from raysharded.checkpoint.formats import bitsandbytes
 from raysharded.checkpoint.formats.base import Format, Unpacked
 from raysharded.config import Method
 from raysharded.errors import InputError
-from raysharded.kernels.quantized import Encoding, whole_row
+from raysharded.kernels.encoding import Encoding, whole_row
 
 BITSANDBYTES_BLOCK = 64
 

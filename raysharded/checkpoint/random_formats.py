@@ -11,7 +11,7 @@ from raysharded.kernels.encoding import MXFP4, Encoding, fp8, nvfp4, whole_row
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.spec import ModelSpec
 
-_FLOAT_FORMATS: dict[str, Callable[[int], Encoding]] = {
+FLOAT_FORMATS: dict[str, Callable[[int], Encoding]] = {
     "fp8": lambda inputs: fp8(min(128, whole_row(inputs))),
     "fp8-row": lambda inputs: fp8(whole_row(inputs)),
     "nvfp4": nvfp4,
@@ -25,10 +25,10 @@ _DOWN = (".down_proj", ".w2", ".dense_4h_to_h")
 
 def random_formats(spec: ModelSpec, name: str) -> dict[str, Format]:
     """See `Storage.formats`."""
-    if name not in _FLOAT_FORMATS:
+    if name not in FLOAT_FORMATS:
         return _gguf_formats(spec, name)
     return {
-        part: Format(_FLOAT_FORMATS[name](linear.inputs)) if linear.quantizable else DENSE
+        part: Format(FLOAT_FORMATS[name](linear.inputs)) if linear.quantizable else DENSE
         for linear in spec.linears()
         for part in linear.names
     }

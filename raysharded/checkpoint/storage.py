@@ -17,7 +17,7 @@ from raysharded.checkpoint.labels import describe
 from raysharded.checkpoint.quantize import REST, Quantization, Rounded, label_with_rest
 from raysharded.checkpoint.random_formats import random_formats
 from raysharded.config import Method
-from raysharded.kernels.quantized import Encoding
+from raysharded.kernels.encoding import Encoding
 from raysharded.layers.weights import LinearSpec, TensorSpec
 from raysharded.models.spec import ModelSpec
 

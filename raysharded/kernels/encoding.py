@@ -24,6 +24,8 @@ def _minifloats(exponent_bits: int, mantissa_bits: int) -> tuple[float, ...]:
 E2M1, E4M3 = _minifloats(2, 1), _minifloats(4, 3)
 """The codebooks of 4-bit and 8-bit floats. E4M3's two NaNs are ±480 here: readers refuse them."""
 
+UINT4: torch.dtype = torch.uint4  # type: ignore[attr-defined]
+
 T = TypeVar("T")
 
 
@@ -46,6 +48,11 @@ class TableShape(NamedTuple):
     """Along the inputs."""
     words: tuple[int, ...] = ()
     """The last dimension, of a plane of codes."""
+
+    @property
+    def elements(self) -> int:
+        """For each output."""
+        return self.length * max(self.words, default=1)
 
 
 @dataclass(frozen=True)
@@ -92,12 +99,6 @@ class Encoding:
         low = self.bits - 1 if self.grid else 2 if self.bits < 4 else 4
         return low, self.bits - low
 
-    @property
-    def is_plain_4_bit(self) -> bool:
-        """With one level of scales, and either a codebook or whole zero points."""
-        is_plain = self.bits == 4 and not (self.has_mins or self.super_size or self.zero)
-        return is_plain and self.zero_dtype == (None if self.codebook else torch.uint8)
-
     def shapes(self, inputs: int) -> Tables[TableShape]:
         def plane(bits: int) -> TableShape:
             return TableShape(torch.int16, -(-inputs // STRIP), (2 * bits,))
@@ -105,7 +106,7 @@ class Encoding:
         def table(dtype: torch.dtype, size: int) -> TableShape:
             return TableShape(dtype, -(-inputs // size))
 
-        if self.scale_dtype == torch.uint4:
+        if self.scale_dtype == UINT4:
             scales = table(torch.uint8, 2 * self.group_size)
         else:  # PyTorch cannot index 8-bit floats on every device.
             is_fp8 = self.scale_dtype == torch.float8_e4m3fn
@@ -127,7 +128,7 @@ class Encoding:
 
     def nbytes(self, outputs: int, inputs: int) -> int:
         shapes = filter(None, self.shapes(inputs))
-        return outputs * sum(x.dtype.itemsize * x.length * max(x.words, default=1) for x in shapes)
+        return outputs * sum(x.dtype.itemsize * x.elements for x in shapes)
 
     def tiles_evenly(self, outputs: int, inputs: int) -> bool:
         """Whether a matrix has the alignment that the fused matmuls need."""

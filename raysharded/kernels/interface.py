@@ -222,6 +222,9 @@ class Kernels(Protocol):
 
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor: ...
 
+    def joined_linear(self, x: Tensor, weights: Sequence[Tensor | QuantizedWeight]) -> Tensor:
+        """The products with several matrices, side by side."""
+
     def embedding(self, table: QuantizedWeight, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
         """Rows of a packed table."""
 

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from raysharded.kernels.encoding import E4M3, MXFP4, STRIP, Encoding, Grid, Tables, whole_row
-
-__all__ = ["MXFP4", "STRIP", "Encoding", "QuantizedWeight", "whole_row"]
+from raysharded.kernels.encoding import E4M3, STRIP, UINT4, Encoding, Grid, Tables
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class QuantizedWeight:
         cls, encoding: Encoding, shape: tuple[int, ...], device: torch.device, ordered: bool = False
     ) -> QuantizedWeight:
         *stack, outputs, inputs = shape
-        tables = Tables._make(
+        tables: Tables[Tensor] = Tables._make(
             torch.empty(*stack, x.length, outputs, *x.words, dtype=x.dtype, device=device)
             if x
             else None
@@ -71,13 +69,14 @@ class QuantizedWeight:
         def table(values: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
             if values is None or dtype is None:
                 return None
-            if dtype == torch.uint4:
+            if dtype == UINT4:
                 return _join_fields(values, 4)
             values = values.to(dtype)
             values = values.view(torch.uint8) if dtype == torch.float8_e4m3fn else values
             return values.T.contiguous()
 
         (low, high), high_indices = encoding.planes, None
+        high_codes: Tensor | None
         if (grid := encoding.grid) and signs is not None:
             inputs, high_codes = signs.shape[1], _to_plane(signs, 1)
             first_bytes = codes.byte().view(len(codes), -1, STRIP // grid.size)
@@ -142,7 +141,7 @@ class QuantizedWeight:
         elif dtype == torch.float8_e4m3fn:
             values = stored.view(dtype).float()
         else:
-            values = (_split_fields(stored, 4)[:groups] if dtype == torch.uint4 else stored).float()
+            values = (_split_fields(stored, 4)[:groups] if dtype == UINT4 else stored).float()
         if encoding.grid:
             values = (values + 0.5) * encoding.grid.scale_step
         if supers is not None:
@@ -221,7 +220,7 @@ class QuantizedWeight:
         return self
 
 
-_SUBSCALE_SPREADS = {torch.uint4: 9.0, torch.int8: 74.0, torch.float8_e4m3fn: 1.5}
+_SUBSCALE_SPREADS = {UINT4: 9.0, torch.int8: 74.0, torch.float8_e4m3fn: 1.5}
 
 
 def _spread(encoding: Encoding) -> float:
@@ -242,7 +241,7 @@ def _to_plane(codes: Tensor, bits: int) -> Tensor:
     return folded
 
 
-def nibble_words(plane: Tensor) -> Tensor:
+def _nibble_words(plane: Tensor) -> Tensor:
     """Any plane in the layout of a 4-bit one."""
     if (bits := plane.shape[-1] // 2) == 4:
         return plane
@@ -251,7 +250,7 @@ def nibble_words(plane: Tensor) -> Tensor:
 
 
 def _from_plane(plane: Tensor) -> Tensor:
-    pairs = nibble_words(plane).view(torch.uint8).unflatten(2, (8, 2)).permute(1, 0, 3, 2)
+    pairs = _nibble_words(plane).view(torch.uint8).unflatten(2, (8, 2)).permute(1, 0, 3, 2)
     return torch.stack((pairs & 15, pairs >> 4), dim=3).flatten(1)
 
 

@@ -62,13 +62,13 @@ class Linear(WeightedModule):
 
     def base_output(self, x: Tensor, kernels: Kernels) -> Tensor:
         """Without any adapter."""
-        outputs = [
-            kernels.dense_linear(x, matrix)
-            if isinstance(matrix, Tensor)
-            else kernels.linear(x, matrix)
-            for matrix in self.matrices
-        ]
-        out = concatenate(outputs, dim=1)
+        matrix, *others = self.matrices
+        if others:
+            out = kernels.joined_linear(x, self.matrices)
+        elif isinstance(matrix, Tensor):
+            out = kernels.dense_linear(x, matrix)
+        else:
+            out = kernels.linear(x, matrix)
         return out if self.bias is None else out.add_(self.bias)
 
     def backward(self, gradient: Tensor, kernels: Kernels) -> Tensor:

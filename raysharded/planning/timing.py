@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from raysharded.kernels.encoding import Encoding
 from raysharded.kernels.interface import KernelSet
-from raysharded.kernels.quantized import MXFP4, Encoding
 from raysharded.layers.caches import Paged
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
 from raysharded.planning.caches import TYPICAL_REQUEST, CacheMemory
@@ -24,7 +24,7 @@ from raysharded.stage.device import DeviceInfo
 _USABLE_BANDWIDTH = 0.9
 _CACHE_BANDWIDTH = 0.7
 _STAGE_SECONDS = 150e-6
-_CUDA_MATMUL_SECONDS, _OTHER_MATMUL_SECONDS = 3.8e-6, 6e-6
+_PACKED_MATMUL_SECONDS, _DENSE_MATMUL_SECONDS = 3.8e-6, 6e-6
 # For attention, with the layer's norms. Recurrent layers are assumed to take the same.
 _MIXER_SECONDS = 11e-6
 # For the two projections of absorbed latent attention.
@@ -33,9 +33,9 @@ _LATENT_SECONDS = 15e-6
 _NARROW_SECONDS, _NARROW_OUTPUTS = 1.2e-6, 512
 # What the host takes to launch a layer without CUDA graphs.
 _PYTHON_LAYER_SECONDS = 470e-6
-# The time for a packed weight, as the bytes that could be read meanwhile.
-_CUDA_COST, _CUDA_CODEBOOK_COST = 0.545, 0.615
-_TRITON_COST, _TRITON_CODEBOOK_COST = {2: 1.7, 3: 3.15, 4: 0.58, 5: 1.0, 6: 1.2, 8: 1.6}, 0.88
+# The time for a packed weight, as the bytes that could be read meanwhile: a little more than its
+# own, or what decoding it takes.
+_PACKED_FACTOR, _DECODING_COST, _LOOKUP_COST = 1.04, 0.45, 0.615
 _FALLBACK_COST = 63
 HANDOVER_SECONDS = 800e-6
 """Of a stage that waits for another: until it has launched its work, no device is busy."""
@@ -135,8 +135,7 @@ class TimeModel:
         encodings = [run.encoding for run, _ in self.footprint.matrices[linear]]
         if linear.outputs <= _NARROW_OUTPUTS and not (any(encodings) or linear.num_experts):
             return _NARROW_SECONDS
-        in_cuda = all(encoding and _in_cuda(linear, encoding) for encoding in encodings)
-        return _CUDA_MATMUL_SECONDS if in_cuda else _OTHER_MATMUL_SECONDS
+        return _PACKED_MATMUL_SECONDS if all(encodings) else _DENSE_MATMUL_SECONDS
 
     def _traffic(self, weight: WeightSpec) -> float:
         if isinstance(weight, TensorSpec):
@@ -161,9 +160,8 @@ class TimeModel:
             return stored + (_AVX2_COST if self.kernels == "AVX2" else 4 * size)
         if self.kernels != "Triton":
             return _FALLBACK_COST
-        if _in_cuda(linear, encoding):
-            return _CUDA_CODEBOOK_COST if encoding.codebook else _CUDA_COST
-        return _TRITON_CODEBOOK_COST if encoding.codebook else _TRITON_COST[encoding.bits]
+        looks_up = encoding.grid or encoding.codebook
+        return max(stored * _PACKED_FACTOR, _LOOKUP_COST if looks_up else _DECODING_COST)
 
 
 def _launched(weights: list[WeightSpec]) -> list[LinearSpec]:
@@ -171,8 +169,3 @@ def _launched(weights: list[WeightSpec]) -> list[LinearSpec]:
     linears = [each for each in weights if isinstance(each, LinearSpec)]
     routed = {(each.parts, each.inputs) for each in linears if each.num_experts}
     return [x for x in linears if x.num_experts or (x.parts, x.inputs) not in routed]
-
-
-def _in_cuda(linear: LinearSpec, encoding: Encoding) -> bool:
-    """Whether the CUDA kernel for few rows takes it, and not Triton's."""
-    return encoding.is_plain_4_bit and (encoding != MXFP4 or linear.num_experts > 0)

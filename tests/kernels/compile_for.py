@@ -15,6 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from raysharded.kernels.cuda import TritonKernels
+from raysharded.kernels.encoding import MXFP4
 from raysharded.kernels.interface import (
     GpuTraits,
     Int8Cache,
@@ -26,7 +27,7 @@ from raysharded.kernels.interface import (
     UpProjection,
 )
 from raysharded.kernels.moe import Activation, RoutingRule, Tiles
-from raysharded.kernels.quantized import MXFP4, QuantizedWeight
+from raysharded.kernels.quantized import QuantizedWeight
 from tests.kernels.cases import encoding_for, paged_case, random_update, random_weight
 from tests.kernels.test_gated_delta import Case
 

@@ -109,6 +109,16 @@ def test_embedding(setup, method):
     assert kernels.embedding(table, ids, dtype).equal(table.dequantize()[ids].to(dtype))
 
 
+@pytest.mark.parametrize("rows", [1, 20, 130])
+def test_joined_linear(setup, rows):
+    kernels, dtype = setup
+    x, dense = torch.randn(rows + 5, 64).to(DEVICE, dtype).split([rows, 5])
+    first, last = (random_weight(method, 0, 64, 64, DEVICE) for method in ("Q4_0", "Q5_1"))
+    expected = x.double() @ torch.cat((first.dequantize(), dense, last.dequantize())).double().T
+    out = kernels.joined_linear(x, [first, dense, last])
+    assert relative_error(out, expected) < TOLERANCE[dtype]
+
+
 def test_linear_in_several_tiles(setup, monkeypatch):
     kernels, dtype = setup
     monkeypatch.setitem(matmul._TILE_WEIGHTS, DEVICE.type, 78 * 64)  # Leaves one output over.

@@ -11,7 +11,7 @@ import torch
 
 from raysharded.checkpoint.formats.base import SCALES, Format, Matrix, Reader, Unpacked
 from raysharded.checkpoint.formats.settings import Settings
-from raysharded.kernels.quantized import Encoding, whole_row
+from raysharded.kernels.encoding import Encoding, whole_row
 
 STATES = tuple(f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4"))
 _TABLES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from raysharded.checkpoint.formats.base import Format, Matrix, Reader, Unpacked
 from raysharded.checkpoint.formats.settings import Settings
-from raysharded.kernels.encoding import MXFP4, Encoding, Grid
+from raysharded.kernels.encoding import MXFP4, UINT4, Encoding, Grid
 
 _ORDER = "input_order"
 _NOT_A_NUMBER = 255
@@ -155,7 +155,7 @@ def _gridded(name: str, group_size: int, scale_step: float) -> Encoding:
     kind = getattr(quants, name)
     kind.init_grid()
     grid = Grid(kind.grid_shape[1], kind.grid.astype("uint8").tobytes(), scale_step)
-    return Encoding(1 + 8 // grid.size, group_size, torch.uint4, super_size=256, grid=grid)
+    return Encoding(1 + 8 // grid.size, group_size, UINT4, super_size=256, grid=grid)
 
 
 _flat = partial(Encoding, group_size=32, scale_dtype=torch.float16)
@@ -168,7 +168,7 @@ _TYPES: dict[str, tuple[Callable[[Tensor], Unpacked], Encoding]] = {
     "Q5_0": (_q5_0, _flat(5, zero=16)),
     "Q5_1": (_q5_1, _flat(5, has_mins=True)),
     "Q8_0": (_q8_0, _flat(8, zero=128)),
-    "Q2_K": (_q2_k, replace(_k_quant(2, 16, has_mins=True), scale_dtype=torch.uint4)),
+    "Q2_K": (_q2_k, replace(_k_quant(2, 16, has_mins=True), scale_dtype=UINT4)),
     "Q3_K": (_q3_k, _k_quant(3, 16, zero=4)),
     "Q4_K": (_q4_k, _k_quant(4, 32, has_mins=True)),
     "Q5_K": (_q5_k, _k_quant(5, 32, has_mins=True)),

@@ -3,6 +3,8 @@ a whole step can be captured as a CUDA graph."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -87,6 +89,16 @@ class TritonKernels:
         if is_narrow(x, weight):
             return narrow_linear(x, weight, None, x.dtype)
         return torch.nn.functional.linear(x, weight)
+
+    def joined_linear(self, x: Tensor, weights: Sequence[Tensor | QuantizedWeight]) -> Tensor:
+        widths = [len(each) if isinstance(each, Tensor) else each.outputs for each in weights]
+        out = x.new_empty(len(x), sum(widths))
+        for weight, own in zip(weights, out.split(widths, dim=1), strict=True):
+            if isinstance(weight, Tensor):
+                torch.mm(x, weight.T, out=own)
+            else:
+                self.linear(x, weight, own)
+        return out
 
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
         return dequantized_linear_backward(gradient, weight, self._slab_bytes)

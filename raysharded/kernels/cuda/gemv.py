@@ -14,7 +14,7 @@ from torch import Tensor
 
 from raysharded.errors import summary
 from raysharded.kernels.cuda import nvrtc
-from raysharded.kernels.encoding import E2M1, Encoding, Tables
+from raysharded.kernels.encoding import E2M1, UINT4, Encoding, Tables
 from raysharded.kernels.quantized import QuantizedWeight, grid_on
 
 log = logging.getLogger(__name__)
@@ -22,14 +22,22 @@ log = logging.getLogger(__name__)
 STEP, WIDEST_BLOCK = 128, 64
 _FOLDER = Path(__file__).parent
 _NUMBERS = {
-    **{None: "NONE", torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.int8: "INT8"},
-    **{torch.bfloat16: "BRAIN_FLOAT", torch.uint8: "UINT8", torch.uint4: "UINT4"},
+    None: "NONE",
+    torch.float32: "FLOAT32",
+    torch.float16: "FLOAT16",
+    torch.bfloat16: "BRAIN_FLOAT",
     torch.float8_e4m3fn: "FP8",
+    torch.int8: "INT8",
+    torch.uint8: "UINT8",
+    UINT4: "UINT4",
 }
-# The winners of a sweep on an H100, by the most outputs per processor that each is for.
+# By octets of rows, and by whether codes have more than 4 bits and so need more registers. Then by
+# the most outputs per processor that each is for.
 _TILINGS = {
-    1: {32: (1, 16, 2), 64: (1, 8, 4), math.inf: (2, 4, 6)},
-    2: {32: (2, 16, 1), 64: (2, 8, 2), math.inf: (2, 4, 4)},
+    (1, False): {32: (1, 16, 2), 64: (1, 8, 4), math.inf: (2, 8, 3)},
+    (1, True): {64: (1, 8, 3), math.inf: (2, 4, 4)},
+    (2, False): {32: (2, 16, 1), 64: (2, 8, 2), math.inf: (4, 4, 3)},
+    (2, True): {32: (2, 16, 1), 64: (2, 8, 2), math.inf: (2, 4, 4)},
 }
 
 
@@ -51,10 +59,11 @@ def takes(weight: QuantizedWeight) -> bool:
 
 def choose(rows: int, weight: QuantizedWeight, processors: int) -> Tiling | None:
     """None where the Triton kernel is needed, or is faster."""
-    if (octets := -(-rows // 8)) not in _TILINGS or not takes(weight):
+    octets = -(-rows // 8)
+    if not ((tilings := _TILINGS.get((octets, weight.encoding.bits > 4))) and takes(weight)):
         return None
-    widest = min(width for width in _TILINGS[octets] if weight.outputs <= width * processors)
-    return Tiling(octets, *_TILINGS[octets][widest])
+    widest = min(width for width in tilings if weight.outputs <= width * processors)
+    return Tiling(octets, *tilings[widest])
 
 
 def multiply(x: Tensor, weight: QuantizedWeight, tiling: Tiling, out: Tensor) -> bool:

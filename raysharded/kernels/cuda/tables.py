@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.encoding import Encoding, Tables
+from raysharded.kernels.encoding import Encoding
 from raysharded.kernels.quantized import QuantizedWeight, codebook_on, grid_on
 
 
@@ -32,26 +32,29 @@ class Layout:
     grid_size: int
     index_high_bits: int
     scale_step: float
-    sizes: Tables[int]
+    sizes: tuple[int, ...]
     """The elements of each table."""
 
 
 @cache
 def _layout(encoding: Encoding, outputs: int, inputs: int) -> Layout:
     grid, shapes = encoding.grid, encoding.shapes(inputs)
-    dtypes = (
-        str(x or "").removeprefix("torch.") for x in (encoding.scale_dtype, encoding.zero_dtype)
-    )
     return Layout(
-        *(outputs, inputs, *encoding.planes, encoding.group_size, *dtypes),
-        *(
-            encoding.zero,
-            encoding.has_mins,
-            bool(encoding.super_size),
-            encoding.super_size or inputs,
-        ),
-        *((grid.size, grid.high_bits, grid.scale_step) if grid else (0, 0, 0.0)),
-        Tables._make(outputs * x.length * max(x.words, default=1) if x else 0 for x in shapes),
+        outputs=outputs,
+        inputs=inputs,
+        low_bits=encoding.planes[0],
+        high_bits=encoding.planes[1],
+        group_size=encoding.group_size,
+        scale_dtype=str(encoding.scale_dtype).removeprefix("torch."),
+        zero_dtype=str(encoding.zero_dtype).removeprefix("torch."),
+        zero=encoding.zero,
+        has_mins=encoding.has_mins,
+        has_supers=bool(encoding.super_size),
+        super_size=encoding.super_size or inputs,
+        grid_size=grid.size if grid else 0,
+        index_high_bits=grid.high_bits if grid else 0,
+        scale_step=grid.scale_step if grid else 0.0,
+        sizes=tuple(outputs * x.elements if x else 0 for x in shapes),
     )
 
 
@@ -70,9 +73,9 @@ def operands(
 @triton.jit
 def select(stack: tl.tuple, index: tl.tensor, W: tl.constexpr) -> tl.tuple:
     """The tables of one matrix."""
-    tables = ()
-    for i in tl.static_range(len(stack)):
-        tables += (stack[i] + index * W.sizes[i],)
+    tables = (stack[0] + index * W.sizes[0],)
+    for i in tl.static_range(1, len(stack)):
+        tables += (stack[i] + index * W.sizes[i],)  # type: ignore[assignment]
     return tables
 
 
@@ -206,7 +209,7 @@ def dequantize_tile(
 
     column = octet * 8 if W.group_size % 8 == 0 else tl.minimum(octet * 8 + lane, W.inputs - 1)
     group, super_group = column // W.group_size, column // W.super_size
-    if W.zero_dtype != "":
+    if W.zero_dtype != "None":
         values -= load_entry(zeros, group, row, inside, W).to(tl.float32)
     elif W.zero:
         values -= W.zero

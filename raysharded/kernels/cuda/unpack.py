@@ -206,7 +206,6 @@ def packed_product(
             high = unfold(high, loaded_lane, W.high_bits)
         else:
             high = low  # It is ignored.
-        halves = ()
         for half in tl.static_range(2):
             if W.group_size % BLOCK_INPUTS == 0:
                 group = step // (W.group_size // BLOCK_INPUTS)
@@ -241,8 +240,9 @@ def packed_product(
             elif FACTOR != 1:
                 factor, none = tl.full(a.shape, FACTOR, dtype), tl.zeros_like(a)
                 a, b = _fma(a, factor, none, PTX), _fma(b, factor, none, PTX)
-            halves += (tl.join(a, b),)
-        tile = tl.permute(tl.join(halves[0], halves[1]), (1, 0, 4, 3, 2))
+            if half == 0:
+                first_half = tl.join(a, b)
+        tile = tl.permute(tl.join(first_half, tl.join(a, b)), (1, 0, 4, 3, 2))
         tile = tl.reshape(tile, (output.shape[0], BLOCK_INPUTS))
         if SCALE_SUMS:
             scale = load_factor(scales, super_scales, group, super_group, output, None, W)

@@ -66,6 +66,13 @@ class TorchKernels:
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return linear(x, weight)
 
+    def joined_linear(self, x: Tensor, weights: Sequence[Tensor | QuantizedWeight]) -> Tensor:
+        products = [
+            self.dense_linear(x, weight) if isinstance(weight, Tensor) else self.linear(x, weight)
+            for weight in weights
+        ]
+        return torch.cat(products, dim=1)
+
     def embedding(self, table: QuantizedWeight, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
         return quantized_embedding(table, token_ids, dtype)
 

@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from raysharded.kernels.encoding import E4M3, STRIP, Encoding, Tables
+from raysharded.kernels.encoding import E4M3, STRIP, UINT4, Encoding, Tables
 from raysharded.kernels.quantized import QuantizedWeight
 
 LANES = 16
@@ -23,7 +23,7 @@ _TYPES = {
     torch.uint8: 3,  # As exponents.
     torch.float8_e4m3fn: 4,
     torch.int8: 5,
-    torch.uint4: 6,  # type: ignore[attr-defined]
+    UINT4: 6,
 }
 _UINT8 = 7
 _WEIGHT = struct.Struct("PNN" + "PN" * len(Tables._fields))
