@@ -274,10 +274,12 @@ def unpack_with_auto_round(packed, layers):
             unpacked[f"{name}weight"] = dequantize_gemm(codes, zeros, scales, bits, size).T
             continue
         kind = dynamic_import_quant_linear_for_packing(packing, bits, size, sym)
-        module = kind(bits, size, inputs := len(codes) * 32 // bits, scales.shape[1], bias=False)
-        module.qweight, module.qzeros, module.scales = codes, zeros, scales
-        module.g_idx = torch.arange(inputs) // size  # It needs this where the last group is short.
-        unpacked[f"{name}weight"] = module(torch.eye(inputs)).T
+        # It runs only whole groups.
+        inputs, padded = len(codes) * 32 // bits, len(scales) * size
+        module = kind(bits, size, padded, scales.shape[1], bias=False)
+        module.qweight[: len(codes)], module.qzeros, module.scales = codes, zeros, scales
+        module._buffers.pop("g_idx", None)  # With one, it fails where outputs outnumber inputs.
+        unpacked[f"{name}weight"] = module(torch.eye(inputs, padded)).T
     return unpacked
 
 

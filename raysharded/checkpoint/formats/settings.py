@@ -344,7 +344,7 @@ def _compressed_tensors(stated: dict[str, Any]) -> Settings:
     )
 
 
-def _group_scheme(weights: dict[str, Any], kind: str) -> Scheme:
+def _group_scheme(weights: dict[str, Any], kind: str | None) -> Scheme:
     bits, number = int(weights["num_bits"]), weights.get("type") or "int"
     if kind == "mixed-precision":  # Its groups do not always name their own.
         kind = "pack-quantized" if number == "int" else "naive-quantized"
