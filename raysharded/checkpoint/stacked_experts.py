@@ -12,6 +12,7 @@ from raysharded.checkpoint.formats.scales import repeat_rows
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
+from raysharded.kernels.encoding import MXFP4
 from raysharded.layers.weights import LinearSpec
 
 _SCALES = {
@@ -25,8 +26,10 @@ _SCALES = {
 def split_experts(linear: LinearSpec, files: TensorFiles, settings: Settings) -> None:
     entries, stack = files.entries, linear.stacked_name
     if f"{stack}_blocks" in files:  # Unlike all others, these are never stored transposed.
-        for suffix in ("blocks", "scales"):
-            _split(linear, files, f"{stack}_{suffix}", suffix, files.entry(f"{stack}_{suffix}"))
+        grid = (linear.num_experts, linear.outputs, -(-linear.inputs // MXFP4.group_size))
+        for suffix, shape in (("blocks", (*grid, MXFP4.group_size // 2)), ("scales", grid)):
+            name = f"{stack}_{suffix}"
+            _split(linear, files, name, suffix, files.expect(name, shape, (torch.uint8,)))
     if linear.transposed and len(linear.names) == 1:
         gate = f"{linear.names[0].format(0).removesuffix('gate_up_proj')}gate_proj.bias"
         if gate in files:
