@@ -36,6 +36,7 @@ _SAFETENSORS_DTYPES = {
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
     **{"U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8, "BOOL": torch.bool},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
