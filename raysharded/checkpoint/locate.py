@@ -20,6 +20,7 @@ _SMALL_FILES = [
     ".gitattributes",  # Every repository has it, and the client warns if nothing matches.
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
