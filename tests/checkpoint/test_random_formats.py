@@ -103,7 +103,7 @@ class TestAgainstPublishedLayouts:
         "name",
         [
             *("deepseekv3-fp8-block", "gemma4moe-nvfp4-modelopt", "glm4moe-awq"),
-            *("gptoss-mxfp4", "qwen35-ct-w4a16"),
+            *("gptoss-mxfp4", "qwen35-ct-w4a16", "qwen35moe-gptq"),
         ],
     )
     def test_the_config_alone_gives_the_size_and_the_label(self, name):

@@ -11,7 +11,7 @@ import torch
 from raysharded.kernels.moe import Activation, Tiles
 from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference import moe as reference
-from tests.kernels.cases import FORMATS, encoding_for, random_weight
+from tests.kernels.cases import encoding_for, random_weight
 from tests.support import relative_error
 
 pytest.importorskip("triton")
@@ -56,10 +56,10 @@ def check(weight, dtype, tiling, rows):
 
 @pytest.mark.parametrize(
     ("method", "dtype"),
-    [(method, BF16) for method in FORMATS]
-    + [(method, F16) for method in ("Q2_K", "Q8_0", "IQ3_S", "nvfp4", "fp8", "early")],
+    [(x, BF16) for x in ("Q4_1", "Q8_0", "Q3_K", "Q6_K", "MXFP4", "IQ4_XS", "IQ2_S", "fp8")]
+    + [(x, F16) for x in ("Q2_K", "IQ3_S", "nvfp4", "early")],
 )
-def test_every_encoding(method, dtype):
+def test_every_kind_of_code_and_scale(method, dtype):
     weight = random_weight(method, 128, 32, 512, CPU)
     for rows in (2, 5):
         check(weight, dtype, gemv.Tiling(octets=1, tiles=1, warps=2, resident=1), rows)

@@ -212,7 +212,8 @@ def _gptq(stated: dict[str, Any]) -> Settings:
     overrides = {key: own if isinstance(own, dict) else {} for key, own in dynamic.items()}
     for key, own in overrides.items():
         is_dense = key.startswith("-:") or own.get("bits") == 16
-        rules.add_pattern(re.sub("^[-+]:", "", key), None if is_dense else scheme(own))
+        if is_dense or own:  # An empty override does not make a head or an embedding packed.
+            rules.add_pattern(re.sub("^[-+]:", "", key), None if is_dense else scheme(own))
     if stated.get("lm_head"):
         rules.add_pattern(f".*{_HEADS.pattern}", scheme({}))
     writer = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", str(stated.get("meta")))

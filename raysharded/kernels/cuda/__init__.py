@@ -76,7 +76,8 @@ class TritonKernels:
     def linear(self, x: Tensor, weight: QuantizedWeight, out: Tensor | None = None) -> Tensor:
         x = elementwise.reorder(x, weight.order)
         out = x.new_empty(len(x), weight.outputs) if out is None else out
-        tiling = x.is_cuda and gemv.choose(len(x), weight, self._gpu.processors)
+        is_aligned = x.is_cuda and x.data_ptr() % 16 == 0
+        tiling = is_aligned and gemv.choose(len(x), weight, self._gpu.processors)
         if tiling and gemv.multiply(x, weight, tiling, out):
             return out
         if len(x) <= FUSED_ROWS and weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
