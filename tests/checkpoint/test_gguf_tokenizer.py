@@ -166,6 +166,16 @@ def test_end_tokens(tmp_path, controls, stated, ends):
     assert {tokens[index] for index in found} == set(ends.split())
 
 
+def test_an_end_token_that_the_converter_left_ordinary(tmp_path):
+    types = {"<turn|>": TokenType.CONTROL, "<eos>": TokenType.NORMAL, "</s>": TokenType.NORMAL}
+    metadata = {
+        "tokenizer.ggml.tokens": [*types],
+        "tokenizer.ggml.token_type": [*types.values()],
+        "tokenizer.ggml.eos_token_id": 0,
+    }
+    assert vocabulary_of(write(tmp_path / "vocabulary.gguf", metadata)).end_tokens == {0, 1}
+
+
 def test_defaults_come_from_the_file_and_not_from_its_folder(tmp_path):
     stated = {"temp": 0.7, "top_k": 20, "top_p": 9.0, "penalty_repeat": 1.05}
     changes = {f"general.sampling.{name}": value for name, value in stated.items()}

@@ -23,23 +23,13 @@ _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # A file keeps only the first of a model's end tokens, so llama.cpp knows the others by name.
-_END_NAMES = frozenset(
-    (
-        *("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<EOT>", "[e~["),
-        *(
-            "<|eot_id|>",
-            "<|eom_id|>",
-            "<|eot|>",
-            "<|return|>",
-            "<|call|>",
-            "<|calls|>",
-            "<|flush|>",
-        ),
-        *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "[EOT]", "[EOS]"),
-        *("<\uff5cend\u2581of\u2581sentence\uff5c>", "<end_of_utterance>"),
-        *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
-    )
-)
+_END_NAMES = {
+    *("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<EOT>", "[e~["),
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "[EOT]", "[EOS]"),
+    *("<\uff5cend\u2581of\u2581sentence\uff5c>", "<end_of_utterance>"),
+    *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+}
 
 
 class Vocabulary:
@@ -84,16 +74,12 @@ class Vocabulary:
 
     @cached_property
     def end_tokens(self) -> set[int]:
-        # Qwen and Gemma have `</s>` as an ordinary token, for HTML.
-        found = {
-            text: index
-            for index, text in enumerate(self._tokens)
-            if text in _END_NAMES and self._types[index] != TokenType.NORMAL
-        }
+        # Whatever their types: many files of Gemma 4 have `<eos>` as an ordinary token.
+        found = {text: index for index, text in enumerate(self._tokens) if text in _END_NAMES}
         if found.keys() & {"<|return|>", "<|flush|>"}:  # It ends a message there, not the turn.
             found.pop("<|end|>", None)
-        if "<turn|>" in found:
-            found.pop("</s>", None)
+        if "</s>" in found and self._types[found["</s>"]] not in _SPECIAL:
+            del found["</s>"]  # Qwen and Gemma have it for HTML.
         stated = (index for index in map(self._id, _END_KEYS) if index is not None)
         return {*found.values(), *stated}
 
