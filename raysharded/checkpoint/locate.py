@@ -121,6 +121,8 @@ class Locator:
 
     def __call__(self, name: str, revision: str | None = None, flag: str = "--model") -> Source:
         name, tag = _split_tag(name)
+        if not tag and name.lower().endswith(".gguf") and not existing_path(name):
+            raise InputError(f"There is no file {name}. One on the hub is named owner/repo:FILE.")
         source = self._found.get(name) or locate(name, revision, flag)
         if source.on_hub and name not in self._found:
             if self._agree and (commit := self._agree(name, source.revision)) != source.revision:
@@ -157,8 +159,6 @@ def locate(name: str, revision: str | None = None, flag: str = "--model") -> Sou
         check_file(path)
         weights = ", and --weights a weight file" if flag == "--model" else ""
         raise InputError(f"{name} is a file. Give {flag} the folder that holds it{weights}.")
-    if name.lower().endswith(".gguf"):
-        raise InputError(f"There is no file {name}. One on the hub is named as owner/repo:FILE.")
     if not _HUB_ID.fullmatch(name):
         raise InputError(f"There is no folder {name}. Give {flag} a folder or a hub id.")
 

@@ -23,6 +23,7 @@ PUBLISHED = [
     *("m-BF16.gguf", "m-F16.gguf", "m-Q5_K_M.gguf", "m-uncut-Q5_K_M.gguf", "m-MXFP4_MOE.gguf"),
     *("Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"),
     *("mmproj-F16.gguf", "m.mmproj-Q8_0.gguf", "imatrix_m.gguf", "mtp-m-Q4_K_M.gguf"),
+    *("MTP/m-Q8_0-MTP.gguf", "MTP/m-MTP-BF16.gguf"),
 ]
 
 
@@ -47,8 +48,8 @@ def logits(model, **options):
 
 
 def test_what_a_tag_names(hub):
-    (hub.root / NAME / "Q8_0").mkdir(parents=True)
     for file in PUBLISHED:
+        (hub.root / NAME / file).parent.mkdir(parents=True, exist_ok=True)
         (hub.root / NAME / file).touch()
     locate = Locator()
 
@@ -74,6 +75,11 @@ def test_what_a_tag_names(hub):
         assert sorted(f for name in names for f in find_gguf(locate(name))) == sorted(
             PUBLISHED[:12]
         )
+
+
+def test_a_repository_that_is_named_like_a_file(hub):
+    write_llama(hub.root / "them/tiny.gguf/tiny-Q8_0.gguf")
+    assert find_gguf(Locator()("them/tiny.gguf:Q8_0")) == ["tiny-Q8_0.gguf"]
 
 
 def test_only_that_quantization_is_fetched_and_then_works_offline(hub, parts, tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from gguf import GGML_QUANT_SIZES
@@ -19,8 +18,8 @@ _QUANTIZATION = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?(?:16|32)|(?:MX|NV)FP4)(?:_[a-z0-9]+)*(?![a-z0-9])",
     re.IGNORECASE,
 )
-# Vision projectors and draft models are published beside the model.
-_COMPANION = re.compile(r"mmproj|^(\.|(mtp|eagle3|dflash|dspark)-)", re.IGNORECASE)
+# Vision projectors and draft models are published beside the model, or in a folder named MTP.
+_COMPANION = re.compile(r"mmproj|^(\.|(mtp|eagle3|dflash|dspark)-)")
 _PART = re.compile(r"-\d+-of-\d+(?=\.gguf$)", re.IGNORECASE)
 _UNSUPPORTED = tuple(
     kind.name
@@ -104,8 +103,9 @@ def _quantization(path: str) -> str:
 
 
 def _is_model(path: str, quantization: str) -> bool:
-    name = PurePosixPath(path).name
-    return not _COMPANION.search(name) and bool(quantization or "imatrix" not in name.lower())
+    folder, _, name = path.lower().rpartition("/")
+    is_companion = folder == "mtp" or _COMPANION.search(name)
+    return not is_companion and bool(quantization or "imatrix" not in name)
 
 
 def _matching(choices: list[Choice], tag: str) -> list[Choice]:
