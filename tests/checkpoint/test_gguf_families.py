@@ -113,6 +113,19 @@ def test_qwen4_keeps_its_ngram_table_packed(model_of, tmp_path):
         assert isinstance(embedding._table, QuantizedWeight)
 
 
+def test_mistral_small_runs_and_ministral_is_refused(model_of, tmp_path):
+    def edit(metadata, tensors):
+        for key in [*metadata]:
+            metadata[key.replace("llama.", "mistral3.")] = metadata.pop(key)
+        metadata["general.architecture"] = "mistral3"
+
+    path = tmp_path / "model.gguf"
+    assert_same_logits(path, pack(path, model_of("llama"), edit))
+    metadata, tensors = gguf_models.read(path)
+    write(path, metadata | {"mistral3.attention.temperature_scale": 0.1}, tensors)
+    assert "Ministral 3" in refusal(path)
+
+
 def test_the_first_files_of_mixtral(model_of, tmp_path):
     def edit(metadata, tensors):
         for name in [name for name in tensors if "_exps" in name]:

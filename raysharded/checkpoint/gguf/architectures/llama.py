@@ -1,9 +1,9 @@
-"""`llama`, which is also Mistral's and Mixtral's. The files keep no sliding window."""
+"""`llama`, which is also Mistral's and Mixtral's, and `mistral3`. No file has a sliding window."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from raysharded.checkpoint.gguf.architecture import Architecture, Source, Sources, mlp
 from raysharded.checkpoint.gguf.views import Swapped, View
@@ -12,7 +12,7 @@ ATTENTION_BIASES = tuple(f"attn_{x}.bias" for x in ("q", "k", "v", "qkv", "outpu
 
 
 class Llama(Architecture):
-    names = ("llama",)
+    names: ClassVar[tuple[str, ...]] = ("llama",)
 
     def config(self) -> dict[str, Any]:
         if self.meta.size("expert_count", 0, least=0):
@@ -34,3 +34,16 @@ class Llama(Architecture):
             "block_sparse_moe.gate": "ffn_gate_inp",
             **mlp("block_sparse_moe.experts.{}", "_exps", ("w1", "w3", "w2")),
         }
+
+
+class Mistral3(Llama):
+    """The text model of Mistral Small 3.1 and 3.2, which earlier converters wrote as `llama`."""
+
+    names = ("mistral3",)
+
+    def config(self) -> dict[str, Any]:
+        for key in ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"):
+            if self.meta.number(key, 0):
+                why = "Ministral 3 and Devstral 2, which have it, run only from their safetensors"
+                raise self.meta.refusal(key, why)
+        return super().config()
