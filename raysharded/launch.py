@@ -6,9 +6,8 @@ import logging
 import os
 import sys
 import time
-from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -17,7 +16,7 @@ import torch
 
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.checkpoint.checkpoint import Checkpoint
-from raysharded.checkpoint.gguf.choices import Choice, ChoiceError
+from raysharded.checkpoint.gguf.choices import ChoiceError, Fit
 from raysharded.checkpoint.locate import Locator
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.storage import AUTO_METHODS, Storage
@@ -52,7 +51,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_UNFIT = 8
-_MOST_FAULTY_CHOICES = 3
 
 
 class Launcher:
@@ -69,7 +67,8 @@ class Launcher:
         try:
             self.checkpoint = Checkpoint(options, default_quantize, locate)
         except ChoiceError as error:
-            raise InputError(error.listing(self._which_fit(error.choices))) from None
+            can_tell = self._has_budgets or not self._on_a_cluster
+            raise InputError(error.listing(self._fit_of if can_tell else None)) from None
         check_against_model(self.checkpoint.spec, options, options.stage_count(0))
         self._type_is_checked = False
         self._devices: list[DeviceInfo] = []
@@ -82,30 +81,16 @@ class Launcher:
         self.agree_on_weights: Callable[[Method], Method] = lambda own: own
         """From the form that suits this replica's devices, the one that all replicas take."""
 
-    def _which_fit(self, choices: list[Choice]) -> list[str]:
-        """A remark on each. They are in order of size, so only a few headers are read."""
-        remarks = {choice.model: "not supported" for choice in choices if not choice.is_supported}
-
-        def is_too_large(model: str) -> bool:
-            as_stored = self.options.model_copy(update={"model": model, "quantize": None})
-            try:
-                launcher = Launcher(as_stored, default_quantize="none")
-                launcher._choose(launcher._devices_here(), launcher.checkpoint.storages)
-            except DoesNotFitError:
-                return True
-            except InputError as error:
-                remarks[model] = str(error)
-                raise
-            return False
-
-        can_tell = self._has_budgets or not self._on_a_cluster
-        for _ in range(_MOST_FAULTY_CHOICES if can_tell else 0):
-            models = [choice.model for choice in choices if choice.model not in remarks]
-            with suppress(InputError):
-                count = bisect_left(models, True, key=is_too_large)
-                remarks |= dict.fromkeys(models[:count], "fits")
-                remarks |= dict.fromkeys(models[count:], "does not fit")
-        return [remarks.get(choice.model, "") for choice in choices]
+    def _fit_of(self, model: str) -> Fit:
+        """Of another model, as it is stored."""
+        options = self.options.model_copy(update={"model": model, "quantize": None})
+        launcher = Launcher(options, default_quantize="none")
+        try:
+            _, plan = launcher._choose(launcher._devices_here(), launcher.checkpoint.storages)
+        except DoesNotFitError:
+            return Fit.NONE
+        is_short = plan.limits.context < useful_context(launcher.checkpoint.spec, options)
+        return Fit.SHORT if is_short else Fit.FULL
 
     def need_context(self, flag: str, tokens: int | None, default: int) -> int:
         """Plan for a measurement over that many tokens, and return how many it is."""

@@ -112,6 +112,15 @@ def test_several_models_are_listed_with_whether_each_fits(tmp_path):
     assert float(rows[2][1]) == round((tmp_path / "tiny-Q8_0.gguf").stat().st_size / 1024, 1)
 
 
+def test_the_list_says_where_the_context_would_be_short(tmp_path):
+    for kind, context in (("Q4_0", 256), ("Q8_0", 2**15)):
+        write_llama(tmp_path / f"tiny-{kind}.gguf", {"llama.context_length": context}, kind)
+    with pytest.raises(InputError) as caught:
+        Launcher(LoadOptions(model=tmp_path, gpu_memory=[2], kv_memory="4MiB"))
+    remarks = [line.split(maxsplit=3)[3] for line in str(caught.value).splitlines()[1:]]
+    assert remarks == ["fits", "fits with a short context"]
+
+
 def test_loading_flags(file, tiny):
     assert opened(file, hf_overrides={"max_position_embeddings": 64}).spec.context == 64
     assert "Give it as --model" in refusal(tiny, weights=file)

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 from gguf import GGML_QUANT_SIZES
@@ -26,6 +31,14 @@ _UNSUPPORTED = tuple(
     for kind, (values, _) in GGML_QUANT_SIZES.items()
     if values > 1 and kind.name not in ENCODINGS and kind.name != "Q8_K"  # Q8_K_XL holds Q8_0.
 )
+_MOST_FAULTS = 3
+_REMARKS = ("fits", "fits with a short context", "does not fit")
+
+
+class Fit(IntEnum):
+    FULL = 0
+    SHORT = 1
+    NONE = 2
 
 
 class Choice(NamedTuple):
@@ -46,18 +59,42 @@ class ChoiceError(InputError):
 
     def __init__(self, problem: str, choices: list[Choice]) -> None:
         self.problem, self.choices = problem, choices
-        super().__init__(self.listing([""] * len(choices)))
+        super().__init__(self.listing())
 
     def __reduce__(self) -> tuple[type[ChoiceError], tuple[str, list[Choice]]]:
         return ChoiceError, (self.problem, self.choices)
 
-    def listing(self, remarks: list[str]) -> str:
+    def listing(self, fit_of: Callable[[str], Fit] | None = None) -> str:
+        remarks = {each.model: "not supported" for each in self.choices if not each.is_supported}
+        if fit_of:
+            remarks |= _fits([x.model for x in self.choices if x.model not in remarks], fit_of)
         width = max(len(choice.model) for choice in self.choices)
         rows = (
-            f"  {choice.model:{width}}  {format_bytes(choice.size):>10}  {remark}".rstrip()
-            for choice, remark in zip(self.choices, remarks, strict=True)
+            f"  {model:{width}}  {format_bytes(size):>10}  {remarks.get(model, '')}".rstrip()
+            for model, _, _, size in self.choices
         )
         return "\n".join([f"{self.problem} Name one of these:", *rows])
+
+
+def _fits(models: list[str], fit_of: Callable[[str], Fit]) -> dict[str, str]:
+    """A remark on each. They are in order of size, so a bisection reads only a few headers."""
+    faults: dict[str, str] = {}
+
+    @cache
+    def judge(model: str) -> Fit:
+        try:
+            return fit_of(model)
+        except InputError as error:
+            faults[model] = str(error)
+            raise
+
+    while len(faults) < _MOST_FAULTS:
+        sound = [model for model in models if model not in faults]
+        with suppress(InputError):
+            starts = [bisect_left(sound, fit, key=judge) for fit in (Fit.SHORT, Fit.NONE)]
+            pairs = zip((0, *starts), _REMARKS, strict=True)
+            return faults | {model: remark for start, remark in pairs for model in sound[start:]}
+    return faults
 
 
 def find_gguf(source: Source) -> list[str]:
