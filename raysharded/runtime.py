@@ -149,12 +149,12 @@ class Runtime:
         own = self.checkpoint.format_of(adapter.prompt_format)
         self.adapters.load(name, replace(adapter, prompt_format=own), reserved)
         trained_on, held = adapter.quantization, self.plan.storage.quantization
-        unasked = not self.checkpoint.quantize_is_stated and not self.checkpoint.preset
-        if unasked and trained_on and held and str(trained_on) != str(held):
+        differs = trained_on and held and self.checkpoint.differs_unasked(held, trained_on)
+        if trained_on and differs and not self.checkpoint.preset:
             log.warning(
                 "The adapter %r was trained on weights that were %s, and these are %s. It is most "
-                "accurate with --quantize %s.",
-                *(name, trained_on, held, trained_on.method),
+                "accurate with %s.",
+                *(name, trained_on, held, trained_on.flags),
             )
 
     def unload_adapter(self, name: str) -> None:

@@ -127,9 +127,8 @@ class Checkpoint:
         """The smallest, until one is chosen."""
         return self.storages[-1]
 
-    @property
-    def quantize_is_stated(self) -> bool:
-        return self._choice.quantize_is_stated
+    def differs_unasked(self, held: Quantization, other: Quantization) -> bool:
+        return self._choice.differs_unasked(held, other)
 
     def choose(self, quantization: Quantization) -> None:
         """Settle `--quantize auto`. The first choice holds."""

@@ -38,10 +38,11 @@ class StorageChoice:
         self.storages = self._declared()
         """The ways in which the weights may be held, the most exact first."""
 
-    @property
-    def quantize_is_stated(self) -> bool:
-        options = self._options
-        return options.quantize not in (None, "auto") or options.quantize_rest is not None
+    def differs_unasked(self, held: Quantization, other: Quantization) -> bool:
+        """Whether they differ in something that the options left open."""
+        if self._options.quantize_rest:
+            other = replace(other, packs_rest=held.packs_rest)
+        return self._options.quantize in (None, "auto") and str(held) != str(other)
 
     def choose(self, quantization: Quantization) -> None:
         """Settle `--quantize auto`. The first choice holds."""

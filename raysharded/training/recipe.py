@@ -131,7 +131,7 @@ class Recipe:
         if not self.earlier or self.earlier.model == self.base:
             return
         then, now = self.earlier.quantization, self.model.storage.quantization
-        if then and now and str(then) != str(now) and not self.model.quantize_is_stated:
+        if then and now and self.model.differs_unasked(now, then):
             raise InputError(
                 f"{self.resumed} was trained on weights that were {then}, and these are {now}. "
                 f"Load the model with {then.flags} to go on as it began."

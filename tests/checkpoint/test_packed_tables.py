@@ -149,7 +149,7 @@ def test_the_rest_of_a_checkpoint_is_packed(tmp_path, tied):
             assert label == "GPTQ 4-bit in groups of 32, the rest in int8"
 
 
-def test_an_adapter_records_the_rest_and_auto_follows_it(tmp_path):
+def test_an_adapter_records_the_rest_and_auto_follows_it(tmp_path, logged):
     folder, output = small_llama(tmp_path / "model", True), tmp_path / "out"
     rows, form = reference.random_rows(4), Quantization("int4", 32, packs_rest=True)
     with load_in_process(folder, quantize="int4", group_size=32, quantize_rest="int8") as model:
@@ -160,8 +160,13 @@ def test_an_adapter_records_the_rest_and_auto_follows_it(tmp_path):
         launcher = Launcher(LoadOptions(model=folder, adapter=output, quantize_rest=rest))
         launcher.open_local_weights()
         assert launcher.checkpoint.storage.quantization == expected
-    with load_in_process(folder) as model, pytest.raises(InputError, match=form.flags):
-        model.finetune(rows, output, steps=3, resume=True)
+    for rest in (None, "int8"):  # Either way, `auto` chooses the method.
+        logged.clear()
+        with load_in_process(folder, quantize_rest=rest) as model:
+            model.load_adapter("later", output)
+            assert "most accurate with --quantize int4 --quantize-rest int8." in logged.text
+            with pytest.raises(InputError, match=form.flags):
+                model.finetune(rows, output, steps=3, resume=True)
 
 
 def test_routers_and_small_gates_stay_dense():
