@@ -16,7 +16,7 @@ from raysharded.checkpoint.formats import identify
 from raysharded.checkpoint.formats.base import Matrix
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.loader import read_packed
-from raysharded.checkpoint.locate import Locator, Source
+from raysharded.checkpoint.locate import Locator, Source, is_gguf
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.survey import same_values
 from raysharded.checkpoint.tensors import TensorFiles
@@ -112,6 +112,8 @@ class Adapter:
 
 def _find(where: str, locate: Locator) -> tuple[Source, str]:
     path = existing_path(where)
+    if path and is_gguf(path):
+        raise InputError(f"{where} is a GGUF file. --adapter takes only PEFT's format.")
     named = path.name if path and path.is_file() and path.name != CONFIG_FILE else None
     source = locate(str(path.parent) if path and path.is_file() else where, flag="--adapter")
     names = source.listing(remote=True)

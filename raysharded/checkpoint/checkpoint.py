@@ -90,8 +90,17 @@ class Checkpoint:
             options, self.spec, self._settings, self.preset, default_quantize
         )
         if self._gguf:
-            self._survey(self._gguf.tensor_files(self.spec), self._gguf.header.path)
-            self.files = None if options.random_weights else self.files
+            self._survey_gguf(self._gguf)
+
+    def _survey_gguf(self, gguf: GgufFiles) -> None:
+        try:
+            self._survey(gguf.tensor_files(self.spec), gguf.header.path)
+        except InputError as error:
+            if self._options.hf_overrides:
+                error.args = (f"{error} Its metadata was changed by --hf-overrides.",)
+            raise
+        if self._options.random_weights:
+            self.files = None
 
     def _read_config(self) -> tuple[dict[str, Any], Settings, str]:
         """With the quantization that it declares, and what errors call it."""

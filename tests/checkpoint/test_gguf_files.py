@@ -126,6 +126,8 @@ def test_loading_flags(file, tiny):
     assert "Give it as --model" in refusal(tiny, weights=file)
     assert "Give it as --model" in refusal(tiny, weights=file.parent)
     assert "Leave --weights out" in refusal(file, weights=tiny)
+    assert f"{file} is a GGUF file" in refusal(tiny, adapter=file)
+    assert "--hf-overrides" in refusal(file, hf_overrides={"num_hidden_layers": 2})
     assert "--revision is for a model on the hub" in refusal(file, revision="main")
     assert "There is no file" in refusal(file.with_name("absent.gguf"))
     with support.load_in_process(file, random_weights=True) as model:
