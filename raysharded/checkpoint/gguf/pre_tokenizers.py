@@ -25,6 +25,7 @@ _QWEN2 = _LLAMA3.replace(_DIGITS, _DIGIT)
 _QWEN35 = (
     rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 )
+_SEED_CODER = _QWEN2.replace(rf"{_SYMBOLS}[\r\n]*", _SYMBOLS)
 _TEKKEN = rf"{_by_case()}|{_DIGIT}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _O200K = rf"{_by_case(f'{_SUFFIX}?')}|{_DIGITS}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _NOT_HAN = r"&&[^\p{Han}]"
@@ -58,15 +59,18 @@ class PreTokenizer(NamedTuple):
 
 
 _BY_NAMES = {
-    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 lfm2": PreTokenizer((_LLAMA3,), True, True),
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 lfm2 midm-2.0": PreTokenizer(
+        (_LLAMA3,), ignore_merges=True, add_bos=True
+    ),
     "glm4 glm5": PreTokenizer((_LLAMA3,), ignore_merges=True),
     "chatglm-bpe dbrx smaug-bpe": PreTokenizer((_LLAMA3,)),
-    "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open megrez": PreTokenizer((_QWEN2,)),
+    "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open megrez kormo": PreTokenizer((_QWEN2,)),
+    "seed-coder": PreTokenizer((_SEED_CODER,)),
     "qwen35": PreTokenizer((_QWEN35,)),
     "tekken pixtral": PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True),
-    "gpt-4o llama4 minimax-m2": PreTokenizer((_O200K,)),
+    "gpt-4o llama4 minimax-m2 kanana2": PreTokenizer((_O200K,)),
     "kimi-k2": PreTokenizer((_KIMI,)),
-    "gpt-2 phi-2 mpt olmo mellum exaone4": PreTokenizer((_GPT2,)),
+    "gpt-2 phi-2 mpt olmo mellum exaone4 gigachat a.x-4.0 trillion": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r exaone minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
     "falcon": PreTokenizer(_FALCON),
     "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
