@@ -58,7 +58,10 @@ class ShardedModel:
 
     @classmethod
     def load(cls, model: str | PathLike[str] | None = None, **options: Any) -> Self:
-        """Load a folder, hub id or preset. The keywords are the loading options, `config` too."""
+        """Load a folder, a GGUF file, a hub id, a GGUF on the hub as `owner/repo:TAG`, or a preset.
+
+        The keywords are the loading options, `config` too.
+        """
         return cls(Launcher(_ProgramOptions.resolve(model=model, **options)).start())
 
     @property

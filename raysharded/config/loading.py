@@ -83,7 +83,10 @@ class NamedAdapter(Schema):
 class LoadOptions(Schema):
     """Which model to load, and how to lay it over the devices."""
 
-    model: Location = Field(description="a folder, a Hugging Face hub id or a preset")
+    model: Location = Field(
+        description="a folder, a GGUF file, a Hugging Face hub id, owner/repo:TAG for one GGUF "
+        "quantization on the hub, or a preset"
+    )
     revision: Location | None = Field(
         None, description="a branch, tag or commit of a model on the hub; default: main"
     )
@@ -91,7 +94,7 @@ class LoadOptions(Schema):
         None, description="a weight file, folder or hub id, if the weights are not in --model"
     )
     tokenizer: Location | None = Field(
-        None, description="a folder or a hub id, if the tokenizer is not with the model"
+        None, description="a folder, GGUF file or hub id, if the tokenizer is not with the model"
     )
     chat_template: Location | None = Field(
         None, description="a Jinja file to use instead of the model's chat template"
