@@ -22,14 +22,14 @@ _MAX_LAYERS = 512  # llama.cpp's own limit.
 _MAX_VOCABULARY = 2**24
 
 
-class Source:
-    """The file's tensors from which `undo` makes one of the model's."""
+class Converted:
+    """The tensors that the converter made of one of the model's. `undo` makes that one again."""
 
     def __init__(self, *names: str, undo: Callable[..., View] | None = None) -> None:
         self.names, self.undo = names, undo
 
 
-Sources = dict[str, str | Source | View]
+Sources = dict[str, str | Converted | View]
 """By the model's name for a module or tensor. Names are without the layer's prefix on both sides.
 `.weight` and `.bias` carry over, and `{}` stands for an expert."""
 

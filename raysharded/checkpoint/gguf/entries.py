@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from raysharded.checkpoint.containers import Entry
-from raysharded.checkpoint.gguf.architecture import Architecture, Source
+from raysharded.checkpoint.gguf.architecture import Architecture, Converted
 from raysharded.checkpoint.gguf.views import ShapeError, View
 from raysharded.errors import InputError
 from raysharded.layers.weights import LinearSpec, TensorSpec
@@ -82,7 +82,7 @@ class EntryMapper:
             raise self._architecture.lacks(declared)
         if isinstance(source, View):
             return [source]
-        source = Source(source) if isinstance(source, str) else source
+        source = Converted(source) if isinstance(source, str) else source
         names = [self._stored_name(layer, name + suffix) for name in source.names]
         try:
             parts = [self._stored(name, shape[0] // len(names), experts) for name in names]

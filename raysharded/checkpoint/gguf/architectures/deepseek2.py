@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raysharded.checkpoint.gguf.architecture import MAX_HEAD_DIM, Source, Sources
+from raysharded.checkpoint.gguf.architecture import MAX_HEAD_DIM, Converted, Sources
 from raysharded.checkpoint.gguf.architectures.glm4moe import DeepseekMoe
 from raysharded.checkpoint.gguf.rotary import read_divisors, rope_parameters
 from raysharded.checkpoint.gguf.views import ShapeError, View, computed
@@ -57,7 +57,7 @@ class Deepseek2(DeepseekMoe):
         }
 
     def sources(self) -> Sources:
-        split = Source("attn_k_b", "attn_v_b", undo=_kv_b_proj)
+        split = Converted("attn_k_b", "attn_v_b", undo=_kv_b_proj)
         return super().sources() | {
             "self_attn.q_a_proj": "attn_q_a",
             "self_attn.q_a_layernorm": "attn_q_a_norm",
@@ -66,7 +66,7 @@ class Deepseek2(DeepseekMoe):
             "self_attn.kv_a_layernorm": "attn_kv_a_norm",
             "self_attn.kv_b_proj": split
             if self._is_split
-            else Source("attn_kv_b", undo=View.dense),
+            else Converted("attn_kv_b", undo=View.dense),
         }
 
     def is_unused(self, layer: int | None, name: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from raysharded.checkpoint.gguf.architecture import Architecture, Source, Sources
+from raysharded.checkpoint.gguf.architecture import Architecture, Converted, Sources
 from raysharded.checkpoint.gguf.rotary import read_divisors, rope_parameters
 from raysharded.checkpoint.gguf.views import View
 from raysharded.layers.row_orders import InterleavedQKV
@@ -43,7 +43,7 @@ class Falcon(Architecture):
             "input_layernorm": "attn_norm",
             "ln_mlp": "attn_norm",
             "ln_attn": "attn_norm_2",
-            "self_attention.query_key_value": Source("attn_qkv", undo=by_kv_head),
+            "self_attention.query_key_value": Converted("attn_qkv", undo=by_kv_head),
             "self_attention.dense": "attn_output",
             "mlp.dense_h_to_4h": "ffn_up",
             "mlp.dense_4h_to_h": "ffn_down",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raysharded.checkpoint.gguf.architecture import Architecture, Source, Sources
+from raysharded.checkpoint.gguf.architecture import Architecture, Converted, Sources
 from raysharded.checkpoint.gguf.rotary import LONGEST_CONTEXT
 from raysharded.checkpoint.gguf.views import ShapeError, View, computed, joined
 from raysharded.models.gpt_oss import Alternating
@@ -51,10 +51,10 @@ class GptOss(Architecture):
             "post_attention_layernorm": "post_attention_norm",
             "self_attn.sinks": "attn_sinks.weight",
             "mlp.router": "ffn_gate_inp",
-            "mlp.experts.{}.gate_up_proj": Source(
+            "mlp.experts.{}.gate_up_proj": Converted(
                 "ffn_gate_exps", "ffn_up_exps", undo=_alternate_rows
             ),
-            "mlp.experts.gate_up_proj_bias": Source(
+            "mlp.experts.gate_up_proj_bias": Converted(
                 "ffn_gate_exps.bias", "ffn_up_exps.bias", undo=_alternate_columns
             ),
             "mlp.experts.down_proj_bias": "ffn_down_exps.bias",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, ClassVar
 
-from raysharded.checkpoint.gguf.architecture import Architecture, Source, Sources, mlp
+from raysharded.checkpoint.gguf.architecture import Architecture, Converted, Sources, mlp
 from raysharded.checkpoint.gguf.views import Swapped, View
 
 ATTENTION_BIASES = tuple(f"attn_{x}.bias" for x in ("q", "k", "v", "qkv", "output"))
@@ -29,8 +29,8 @@ class Llama(Architecture):
         # The channels that rotate together are neighbours.
         in_halves = partial(View.reordered, order=Swapped(self.head_dim // 2, 2))
         return super().sources() | {
-            "self_attn.q_proj": Source("attn_q", undo=in_halves),
-            "self_attn.k_proj": Source("attn_k", undo=in_halves),
+            "self_attn.q_proj": Converted("attn_q", undo=in_halves),
+            "self_attn.k_proj": Converted("attn_k", undo=in_halves),
             "block_sparse_moe.gate": "ffn_gate_inp",
             **mlp("block_sparse_moe.experts.{}", "_exps", ("w1", "w3", "w2")),
         }

@@ -8,7 +8,13 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from raysharded.checkpoint.gguf.architecture import MAX_HEAD_DIM, Architecture, Source, Sources, mlp
+from raysharded.checkpoint.gguf.architecture import (
+    MAX_HEAD_DIM,
+    Architecture,
+    Converted,
+    Sources,
+    mlp,
+)
 from raysharded.checkpoint.gguf.architectures.llama import ATTENTION_BIASES
 from raysharded.checkpoint.gguf.header import Header
 from raysharded.checkpoint.gguf.views import Swapped, View, computed
@@ -24,9 +30,9 @@ def _log_of_negative(rates: Tensor) -> Tensor:
     return (-rates).log().clamp(min=_SMALLEST_LOG)  # A rate may have been rounded to 0.
 
 
-def zero_centered(name: str) -> Source:
+def zero_centered(name: str) -> Converted:
     """The file has 1 + weight."""
-    return Source(name, undo=partial(computed, _less_one))
+    return Converted(name, undo=partial(computed, _less_one))
 
 
 class Qwen35(Architecture):
@@ -65,8 +71,8 @@ class Qwen35(Architecture):
         values = replace(heads, unit=self._value_size)
         qkv = replace(values, skip=2 * self._key_heads * self._key_size)
 
-        def grouped(name: str, order: Swapped) -> Source:
-            return Source(name, undo=partial(View.reordered, order=order))
+        def grouped(name: str, order: Swapped) -> Converted:
+            return Converted(name, undo=partial(View.reordered, order=order))
 
         return super().sources() | {
             "norm": zero_centered("output_norm"),
@@ -80,11 +86,11 @@ class Qwen35(Architecture):
             "linear_attn.in_proj_a": grouped("ssm_alpha", heads),
             "linear_attn.conv1d": grouped("ssm_conv1d", qkv),
             "linear_attn.dt_bias": grouped("ssm_dt.bias", heads),
-            "linear_attn.A_log": Source(
+            "linear_attn.A_log": Converted(
                 "ssm_a", undo=lambda view: computed(_log_of_negative, view).reordered(heads)
             ),
             "linear_attn.norm": "ssm_norm",
-            "linear_attn.out_proj": Source(
+            "linear_attn.out_proj": Converted(
                 "ssm_out", undo=partial(View.columns_reordered, order=values)
             ),
             **mlp("mlp.shared_expert", "_shexp"),

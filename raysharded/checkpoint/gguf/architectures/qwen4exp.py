@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from raysharded.checkpoint.gguf.architecture import MAX_HEAD_DIM, Source, Sources
+from raysharded.checkpoint.gguf.architecture import MAX_HEAD_DIM, Converted, Sources
 from raysharded.checkpoint.gguf.architectures.qwen35 import Qwen35Moe, zero_centered
 from raysharded.checkpoint.gguf.views import View, joined
 
@@ -80,7 +80,7 @@ class Qwen4Exp(Qwen35Moe):
             **_hyper_connection("attn_hyper_connection", "hc_attn"),
             **_hyper_connection("mlp_hyper_connection", "hc_ffn"),
             **_hyper_connection("hyper_connection_mixer", "output_hc"),
-            "self_attn.indexer.index_qk_proj": Source(
+            "self_attn.indexer.index_qk_proj": Converted(
                 "indexer.q_proj", "indexer.k_proj", undo=joined
             ),
             "self_attn.indexer.q_layernorm": zero_centered("indexer.q_norm"),
