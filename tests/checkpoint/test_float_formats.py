@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from raysharded.checkpoint import loader
 from raysharded.checkpoint.formats.settings import Settings, read_settings
+from raysharded.kernels.encoding import nvfp4
 from tests import support
 from tests.checkpoint.checks import assert_declared_as_found, assert_runs, assert_trains
 from tests.checkpoint.packers import BY_BLOCK, Packing, pack_folder, pack_linear
@@ -319,6 +320,33 @@ def test_which_linears_the_settings_leave_dense(tmp_path, stated, dense, packed)
     settings = read_settings(tmp_path, {"text_config": {"quantization_config": stated}})
     assert settings.encoding_for(f"model.language_model.layers.1.{dense}", 256) is None
     assert settings.encoding_for(f"model.language_model.layers.1.{packed}", 256)
+
+
+def only(target):
+    return compressed(group("nvfp4-pack-quantized", [target], 4, "float"))
+
+
+@pytest.mark.parametrize(
+    ("stated", "linear"),
+    [
+        ("backbone.layers.1.mixer.experts.0.up_proj", "model.layers.1.mixer.experts.{}.up_proj"),
+        ("re:.*ffn.*(gate|up|down)_proj$", "model.layers.1.mlp.experts.{}.up_proj"),
+        (
+            "language_model.model.layers.1.block_sparse_moe.experts.0.w3",
+            "model.language_model.layers.1.mlp.experts.{}.up_proj",
+        ),
+    ],
+    ids=["nemotron_h", "deepseek_v4", "minimax_m3_vl"],
+)
+def test_settings_name_linears_as_they_are_stored(tmp_path, stated, linear):
+    settings = read_settings(tmp_path, {"quantization_config": only(stated)})
+    assert settings.encoding_for(linear, 256) == nvfp4(256)
+    assert settings.encoding_for("model.layers.1.self_attn.o_proj", 256) is None
+
+
+def test_a_head_that_is_ignored_under_its_older_name(tmp_path):
+    stated = modelopt("NVFP4", ignore=["language_model.lm_head"])
+    assert read_settings(tmp_path, {"quantization_config": stated}).scheme_for("lm_head") is None
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ import torch
 
 from raysharded.kernels.encoding import MXFP4, Encoding, fp8, nvfp4, whole_row
 
-# Settings may name a multimodal model's modules as any release of transformers did.
-_TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.")
+# Settings name modules as their writer did, which need not be as the model does here.
+_TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "backbone.")
+_NUMBERED = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
 class Scheme(NamedTuple):
@@ -75,9 +76,7 @@ class Rules:
         return frozenset(filter(None, (*self.names.values(), *(x for _, x in self.patterns))))
 
     def find(self, linear: str, default: Scheme | None) -> Scheme | None:
-        spellings = [linear]
-        if own := next(filter(linear.startswith, _TEXT_PREFIXES), None):
-            spellings += (other + linear[len(own) :] for other in _TEXT_PREFIXES if other != own)
+        spellings = _spellings(linear)
         for name in spellings:
             parents = (name[: dot.end()] for dot in re.finditer(r"\.", name))
             for key in reversed((*parents, name)):
@@ -85,3 +84,19 @@ class Rules:
                     return self.names[key]
         matches = (x for pattern, x in self.patterns if any(map(pattern.match, spellings)))
         return next(matches, default)
+
+
+def _spellings(linear: str) -> list[str]:
+    """Its own comes first."""
+    if linear == "lm_head":
+        return [linear, "language_model.lm_head"]
+    if not (own := next(filter(linear.startswith, _TEXT_PREFIXES), None)):
+        return [linear]
+    inner = linear.removeprefix(own)
+    names = [linear, *(prefix + inner for prefix in _TEXT_PREFIXES if prefix != own)]
+    if ".mlp." in inner:
+        module, _, last = inner.replace(".mlp.", ".block_sparse_moe.").rpartition(".")
+        last = _NUMBERED.get(last, last) if ".experts." in module else last
+        names += (f"{prefix}{module}.{last}" for prefix in _TEXT_PREFIXES)  # MiniMax, Mixtral
+        names.append(inner.replace(".mlp.", ".ffn."))  # DeepSeek-V4
+    return names
