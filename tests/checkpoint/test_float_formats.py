@@ -344,6 +344,22 @@ def test_settings_name_linears_as_they_are_stored(tmp_path, stated, linear):
     assert settings.encoding_for("model.layers.1.self_attn.o_proj", 256) is None
 
 
+@pytest.mark.parametrize(("more", "group_size"), [({}, 32), ({"moe_quant_algo": "NVFP4"}, 16)])
+def test_four_bit_experts_beside_fp8(tmp_path, more, group_size):
+    config = {"expert_dtype": "fp4", "quantization_config": FP8_CONFIG | more}
+    settings = read_settings(tmp_path, config)
+    experts = settings.encoding_for("model.layers.1.mlp.experts.{}.up_proj", 256)
+    assert (experts.bits, experts.group_size) == (4, group_size)
+    assert settings.encoding_for("model.layers.1.mlp.shared_experts.up_proj", 256).bits == 8
+
+
+def test_the_settings_that_a_second_quantizer_left_behind(tmp_path):
+    first = {"quantization_config": compressed(group("pack-quantized", ["Linear"], 4, "int"))}
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert read_settings(tmp_path, {"text_config": first}).method == "nvfp4"
+    assert read_settings(tmp_path, first).method == "compressed-tensors"
+
+
 def test_a_head_that_is_ignored_under_its_older_name(tmp_path):
     stated = modelopt("NVFP4", ignore=["language_model.lm_head"])
     assert read_settings(tmp_path, {"quantization_config": stated}).scheme_for("lm_head") is None

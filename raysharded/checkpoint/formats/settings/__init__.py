@@ -25,16 +25,7 @@ SUPPORTED = (
 
 def read_settings(folder: Path, config: dict[str, Any]) -> Settings:
     """`config` is the folder's config.json."""
-    paths = [path for name in _FILES if (path := folder / name).is_file()]
-    sources = {path: read_json(path) for path in paths}
-    inner = config.get("quantization_config") or config.get("compression_config")
-    if not inner and isinstance(text_config := config.get("text_config"), dict):
-        inner = text_config.get("quantization_config")
-    if isinstance(inner, dict):
-        sources[folder / "config.json"] = inner
-    # A model that was quantized again may still have ModelOpt's file.
-    if (path := folder / _MODELOPT_FILE).is_file() and all(map(is_modelopt, sources.values())):
-        sources[path] = read_json(path)
+    sources = _sources(folder, config)
     pairs = [(k, v) for stated in sources.values() for k, v in stated.items() if v is not None]
     if not pairs:
         return Settings()
@@ -50,6 +41,22 @@ def read_settings(folder: Path, config: dict[str, Any]) -> Settings:
         raise InputError(f"{where} has {error}, which is not supported. Use {SUPPORTED}.") from None
     except (TypeError, ValueError, AttributeError, LookupError, OverflowError) as error:
         raise InputError(f"{where} has malformed quantization settings: {error!r}.") from None
+
+
+def _sources(folder: Path, config: dict[str, Any]) -> dict[Path, dict[str, Any]]:
+    """A model that was quantized again may keep its first settings, in ModelOpt's file or in
+    `text_config`. So each of those counts only where nothing before it says otherwise."""
+    sources = {path: read_json(path) for name in _FILES if (path := folder / name).is_file()}
+    inner = config.get("quantization_config") or config.get("compression_config")
+    has_modelopt_file = (modelopt_file := folder / _MODELOPT_FILE).is_file()
+    if not (inner or has_modelopt_file) and isinstance(text := config.get("text_config"), dict):
+        inner = text.get("quantization_config")
+    if inner and isinstance(inner, dict):
+        # DeepSeek-V4 states it beside its other settings.
+        sources[folder / "config.json"] = {"expert_dtype": config.get("expert_dtype")} | inner
+    if has_modelopt_file and all(map(is_modelopt, sources.values())):
+        sources[modelopt_file] = read_json(modelopt_file)
+    return sources
 
 
 def _parse(stated: dict[str, Any]) -> Settings:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from raysharded.checkpoint.formats.schemes import MXFP4_SCHEME, MXFP8_SCHEME, Scheme
+from raysharded.checkpoint.formats.schemes import MXFP4_SCHEME, MXFP8_SCHEME, NVFP4_SCHEME, Scheme
 from raysharded.checkpoint.formats.settings.base import (
     Settings,
     UnsupportedError,
@@ -20,7 +20,9 @@ def parse_fp8(stated: dict[str, Any], method: str) -> Settings:
     if size := stated.get("weight_block_size"):
         usual = Scheme("fp8", 8, *block_size(size))
     rules = not_converted(stated)
-    if stated.get("expert_dtype") == "fp4":
+    if stated.get("moe_quant_algo") == "NVFP4":
+        rules.add_pattern(r".*\.experts\.", NVFP4_SCHEME)
+    elif stated.get("expert_dtype") == "fp4":
         rules.add_pattern(r".*\.experts\.", MXFP4_SCHEME)
     for table in stated.get("modules_to_convert") or ():
         rules.add_pattern(f".*({table})", Scheme("fp8", 8))
