@@ -355,6 +355,15 @@ def test_damaged_tensors(folder, kind, suffix, change, message):
     assert message in text and str(path) in text
 
 
+def test_mlx_is_refused_by_name(folder):
+    tensors = load_file(path := folder / "model.safetensors")
+    words = torch.zeros(160, 8, dtype=torch.uint32)
+    tables = {f"{UP}.{suffix}": torch.ones(160, 2) for suffix in ("scales", "biases")}
+    save_file(tensors | tables | {f"{UP}.weight": words}, path)
+    support.edit_json(folder / "config.json", quantization_config={"group_size": 32, "bits": 4})
+    assert f"{path} is in MLX format" in refusal(folder)
+
+
 @pytest.mark.parametrize("kind", ["early", "grouped", "gptq", "awq", "ct", "int8"])
 @pytest.mark.parametrize("width", [80, 128, 320])
 def test_weights_that_do_not_fit_the_config(folder, kind, width):

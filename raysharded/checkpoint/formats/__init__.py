@@ -31,6 +31,7 @@ _GIVEAWAYS = {
     "B": "Marlin",
     "W_q": "HQQ",
     "codebooks": "AQLM",
+    "biases": "MLX",
     "wq.weight": "Meta's or Mistral's original",
 }
 
