@@ -187,6 +187,12 @@ def test_the_fast_path(tmp_path, case):
             assert support.relative_error(model.logits(tokens), expected) < 2e-2
 
 
+def test_a_row_of_one_word_has_the_stated_bits(tmp_path):
+    stored, expected = pack_linear("x", torch.randn(32, 8), Packing("ct-symmetric", 4))
+    weight = read_back(tmp_path, stored, (32, 8), Settings("compressed-tensors", 4))
+    assert weight.dequantize().cpu().equal(expected)
+
+
 def test_negative_scales(tmp_path):
     stored, expected = pack_linear("x", torch.randn(32, 64), Packing("gptq", 4, 32, symmetric=True))
     stored["scales"] = -stored["scales"]

@@ -135,8 +135,11 @@ def words_for(count: int, bits: int) -> int:
 
 
 def bits_of(matrix: Matrix, suffix: str, count: int, words: int, settings: Settings) -> int:
-    """From the number of words that hold `count` values. Unusual bits must be stated."""
-    for bits in (*_USUAL_BITS, *sorted(scheme.bits for scheme in settings.schemes)):
+    """From the number of words that hold `count` values. Unusual bits must be stated.
+
+    In a very narrow matrix several widths fit, so the settings' comes first.
+    """
+    for bits in (settings.bits, *_USUAL_BITS, *sorted(x.bits for x in settings.schemes)):
         if words_for(count, bits) == words:
             return bits
     raise matrix.misfit(suffix)
