@@ -74,7 +74,7 @@ class TritonKernels:
         self.moe = TritonMoe(device, gpu)
 
     def linear(self, x: Tensor, weight: QuantizedWeight, out: Tensor | None = None) -> Tensor:
-        x = elementwise.reorder(x, weight.order)
+        x = elementwise.reorder(x.contiguous(), weight.order)
         out = x.new_empty(len(x), weight.outputs) if out is None else out
         is_aligned = x.is_cuda and x.data_ptr() % 16 == 0
         tiling = is_aligned and gemv.choose(len(x), weight, self._gpu.processors)

@@ -65,6 +65,7 @@ __device__ inline void add_scaled_sums(Totals &totals, const Weights &w, u32 str
 }
 
 __device__ inline void add_scaled_weights(Totals &totals, const Weights &w, u32 strip, const Inputs &x, const u32 *lookup) {
+    constexpr bool SCALE_LIFTS = BFLOAT16 || BITS == 8;  // In float16, a 4-bit float's scale would overflow.
 #pragma unroll
     for (int half = 0; half < HALVES; half++)
 #pragma unroll
@@ -75,7 +76,7 @@ __device__ inline void add_scaled_weights(Totals &totals, const Weights &w, u32 
                 const Group group = group_of(w[tile][j], strip, half);
                 // Codes are centred first, which keeps the scale's rounding error small.
                 shifts[j] = pair_of(-BIAS - (HAS_MINS ? MIDDLE : group.zero));
-                scales[j] = pair_of(BFLOAT16 ? group.scale * LIFT : group.scale);
+                scales[j] = pair_of(SCALE_LIFTS ? group.scale * LIFT : group.scale);
                 offsets[j] = HAS_MINS ? pair_of(MIDDLE * group.scale - group.min) : SIGNS;
             }
 #pragma unroll
@@ -85,7 +86,7 @@ __device__ inline void add_scaled_weights(Totals &totals, const Weights &w, u32 
                 for (int j = 0; j < 4; j++) {
                     pairs[j] = decode(w[tile][j % 2], strip, i + j / 2, lookup);
                     if (ELEMENT == INTEGER) pairs[j] = fma_pair(pairs[j], ONES, shifts[j % 2]);
-                    if (LIFT != 1 && !BFLOAT16) pairs[j] = fma_pair(pairs[j], pair_of(LIFT), SIGNS);
+                    if (LIFT != 1 && !SCALE_LIFTS) pairs[j] = fma_pair(pairs[j], pair_of(LIFT), SIGNS);
                     pairs[j] = fma_pair(pairs[j], scales[j % 2], offsets[j % 2]);
                 }
 #pragma unroll

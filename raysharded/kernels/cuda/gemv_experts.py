@@ -37,13 +37,14 @@ def can_fold(x: Tensor, stack: Stack, shared: Stack, tiles: Tiles) -> bool:
 def choose(stack: QuantizedWeight, tiles: Tiles, processors: int) -> Tiling:
     """Fitted to a sweep on an H100. With few experts in use, each is cut into more pieces."""
     (tokens, top_k), steps = tiles.topk_ids.shape, stack.inputs // STEP
+    is_wide = stack.encoding.bits > 4  # Such codes need more registers.
     if tiles.pairs.shape[1] > 8:
-        return Tiling(octets=2, tiles=2, warps=4, resident=4)
+        return Tiling(octets=2, tiles=2, warps=4, resident=3 if is_wide else 4)
     experts = min(size_class(tokens) * top_k, len(stack.tables.codes))
     if experts * stack.outputs > 1024 * processors:
-        return Tiling(octets=1, tiles=2, warps=4, resident=6)
+        return Tiling(octets=1, tiles=2, warps=4, resident=4 if is_wide else 6)
     warps = 4 if steps < 12 else 8
-    return Tiling(octets=1, tiles=1, warps=warps, resident=32 // warps)
+    return Tiling(octets=1, tiles=1, warps=warps, resident=(24 if is_wide else 32) // warps)
 
 
 def variant(
