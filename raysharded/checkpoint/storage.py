@@ -113,7 +113,7 @@ class Storage:
 
     def table_format(self, table: TensorSpec) -> Format:
         """How it is stored. It is held dense unless it `may_be_packed`."""
-        return self.formats.get(table.matrix_name, DENSE) if table.is_table else DENSE
+        return self.formats.get(table.matrix_name, DENSE)
 
     def head_is_embedding(self, spec: ModelSpec) -> bool:
         """Whether a stage that has both holds one matrix."""

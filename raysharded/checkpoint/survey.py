@@ -8,10 +8,8 @@ from dataclasses import replace
 from itertools import count, takewhile
 from typing import NamedTuple
 
-import torch
-
 from raysharded.checkpoint.containers import Entry, Joined
-from raysharded.checkpoint.formats import INSPECTED, fp8, gptq, identify, refuse_foreign_tensors
+from raysharded.checkpoint.formats import INSPECTED, gptq, identify, refuse_foreign_tensors
 from raysharded.checkpoint.formats.base import Format, Matrix
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.stacked_experts import split_experts
@@ -96,10 +94,6 @@ def _as_declared(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Ten
     for tensor in spec.tensors():
         if tensor.is_table and tensor.name not in entries:
             _join_shards(tensor.name, entries)
-        is_matrix = len(tensor.shape) == 2 and tensor.name.endswith(".weight")
-        is_fp8 = tensor.name in entries and entries[tensor.name].dtype == torch.float8_e4m3fn
-        if is_matrix and is_fp8 and not tensor.is_table:
-            fp8.make_dense(Matrix(files, tensor.matrix_name, *tensor.shape), settings)
     for linear in spec.linears():
         if linear.num_experts:
             split_experts(linear, files, settings)
@@ -123,11 +117,12 @@ def _drop_activation_scales(spec: ModelSpec, files: TensorFiles, settings: Setti
 
 
 def _is_packed(tensor: TensorSpec, files: TensorFiles) -> bool:
-    """Whether it is a table that is stored in one of the linears' formats."""
-    if not tensor.is_table or len(tensor.shape) != 2:
+    """Whether it is a table, or a matrix that a layer reads itself, in a linear's format."""
+    if len(tensor.shape) != 2 or not tensor.name.endswith(".weight"):
         return False
-    stored = _matrix_entries(tensor.matrix_name, files)
-    return stored["weight"].dtype not in FLOATS if "weight" in stored else bool(stored)
+    if tensor.name in files:
+        return files.entries[tensor.name].dtype not in FLOATS
+    return bool(_matrix_entries(tensor.matrix_name, files))
 
 
 def _matrix_entries(matrix: str, files: TensorFiles) -> dict[str, Entry]:

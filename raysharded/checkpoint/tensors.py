@@ -60,7 +60,7 @@ class TensorFiles:
         """Have the files that a stage with these layers loads on this node, and no others."""
         tensors = {each.name for each in spec.tensors(layers)}
         linears = {*spec.matrix_shapes(layers)}
-        linears |= {each.matrix_name for each in spec.tensors(layers) if each.is_table}
+        linears |= {each.matrix_name for each in spec.tensors(layers) if len(each.shape) == 2}
         if spec.tied and layers.start == 0:  # The embedding serves as its head.
             linears.discard(spec.lm_head)
         names = (

@@ -46,6 +46,8 @@ def modernize(raw: dict[str, Any]) -> dict[str, Any]:
     if kind in ("RefinedWeb", "RefinedWebModel"):
         raw = {"multi_query": False, "parallel_attn": False} | raw
         raw |= {"model_type": "falcon", "new_decoder_architecture": kind == "RefinedWeb"}
+    if kind == "kimi_k2":  # It has DeepSeek-V3's architecture.
+        raw["model_type"] = "deepseek_v3"
     if raw.get("model_type") == "falcon":
         raw = {_REFINED_WEB_NAMES.get(name, name): value for name, value in raw.items()}
     if "max_sequence_length" in raw:

@@ -280,6 +280,24 @@ def test_linears_that_transformers_joins_or_cuts(tmp_path, model_type, linears):
     assert_same_logits(tmp_path, dense, packed, FP8_CONFIG)
 
 
+@pytest.mark.parametrize("packing", [NVFP4, Packing("gptq", 4, 16, order="own")])
+def test_a_packed_matrix_that_a_layer_reads_itself(tmp_path, packing):
+    packed = dict(dense := saved_tensors("deepseek_v4", tmp_path))
+    for name in [name for name in dense if name.endswith("wo_a.weight")]:
+        stored, dense[name] = pack_linear(name, packed.pop(name), packing)
+        packed |= {name.removesuffix("weight") + suffix: t for suffix, t in stored.items()}
+    assert len(packed) > len(dense)
+    assert_same_logits(tmp_path, dense, packed, {"quant_method": "gptq", "group_size": 16})
+
+
+def test_kimi_k2(tmp_path):
+    oracle = save_tiny("deepseek_v3", tmp_path)
+    support.edit_json(tmp_path / "config.json", model_type="kimi_k2")
+    prompt = support.random_prompt(9, vocabulary=100)
+    with support.load_in_process(tmp_path, max_context=32) as model:
+        assert (model.logits(prompt) - support.oracle_logits(oracle, prompt)).abs().max() < 1e-3
+
+
 def test_a_stack_that_transformers_transposes(tmp_path):
     packed = dict(dense := saved_tensors("qwen3_vl_moe", tmp_path))
     for name in filter(re.compile(r"experts\.down_proj$").search, packed.copy()):

@@ -3,20 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-from torch import Tensor
 
-from raysharded.checkpoint.containers import Computed
 from raysharded.checkpoint.formats.base import SCALES, Format, Matrix, Reader, Unpacked
-from raysharded.checkpoint.formats.scales import (
-    EXPONENTS,
-    Blocks,
-    for_each_row,
-    read_e4m3,
-    read_exponents,
-)
+from raysharded.checkpoint.formats.scales import EXPONENTS, Blocks, read_e4m3, read_exponents
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.kernels.encoding import fp8
 
@@ -44,7 +35,8 @@ class Fp8(Format):
 
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
         assert self.encoding is not None
-        _refuse_zeros(matrix)
+        if matrix.has(_ZEROS) and matrix.read(_ZEROS).float().any():
+            raise matrix.refusal(_ZEROS, "is not 0; only symmetric FP8 is supported")
         if matrix.dtype(suffix := matrix.one_of(_SCALES)) in EXPONENTS:
             table = read_exponents(matrix, suffix).view(torch.float8_e8m0fnu)
         else:
@@ -54,31 +46,3 @@ class Fp8(Format):
         return lambda rows: Unpacked(
             read_e4m3(matrix, "weight", rows, device), scales(rows).to(device)
         )
-
-
-def make_dense(matrix: Matrix, settings: Settings) -> None:
-    """Have it dequantized as it is read, for a layer that takes no packed matrix."""
-    encoding = Fp8.inspect(matrix, settings).encoding
-    assert encoding is not None
-    _refuse_zeros(matrix)
-    codes, scales = matrix.entry("weight"), for_each_row(matrix, matrix.one_of(_SCALES), settings)
-    for suffix in Fp8.suffixes:
-        matrix.files.entries.pop(f"{matrix.name}.{suffix}", None)
-    matrix.files.entries[f"{matrix.name}.weight"] = Computed.of(
-        partial(_dequantize, encoding.group_size),
-        codes,
-        scales,
-        file=codes.file,
-        dtype=torch.float32,
-        shape=codes.shape,
-    )
-
-
-def _dequantize(group_size: int, codes: Tensor, scales: Tensor) -> Tensor:
-    scales = scales.view(torch.float8_e8m0fnu) if scales.dtype in EXPONENTS else scales
-    return codes.float() * scales.float().repeat_interleave(group_size, dim=1)[:, : codes.shape[1]]
-
-
-def _refuse_zeros(matrix: Matrix) -> None:
-    if matrix.has(_ZEROS) and matrix.read(_ZEROS).float().any():
-        raise matrix.refusal(_ZEROS, "is not 0; only symmetric FP8 is supported")
