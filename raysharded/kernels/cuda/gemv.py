@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import logging
 import math
+from bisect import bisect_left
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -31,13 +32,16 @@ _NUMBERS = {
     torch.uint8: "UINT8",
     UINT4: "UINT4",
 }
-# By octets of rows, and by whether codes have more than 4 bits and so need more registers. Then by
-# the most outputs per processor that each is for.
+# The winners of a sweep on an H100, by octets of rows and kind of encoding. Each has one tiling for
+# each limit on the outputs per processor.
+_WIDTHS = (32, 64, math.inf)
 _TILINGS = {
-    (1, False): {32: (1, 16, 2), 64: (1, 8, 4), math.inf: (2, 8, 3)},
-    (1, True): {64: (1, 8, 3), math.inf: (2, 4, 4)},
-    (2, False): {32: (2, 16, 1), 64: (2, 8, 2), math.inf: (4, 4, 3)},
-    (2, True): {32: (2, 16, 1), 64: (2, 8, 2), math.inf: (2, 4, 4)},
+    (1, "plain"): ((1, 16, 2), (1, 8, 4), (2, 8, 3)),
+    (1, "lookup"): ((1, 16, 2), (1, 8, 4), (2, 8, 3)),
+    (1, "wide"): ((1, 8, 3), (1, 8, 3), (2, 4, 4)),
+    (2, "plain"): ((2, 16, 1), (2, 8, 2), (4, 4, 3)),
+    (2, "lookup"): ((2, 16, 1), (2, 8, 2), (4, 4, 3)),
+    (2, "wide"): ((2, 16, 1), (2, 8, 2), (2, 4, 4)),
 }
 
 
@@ -57,13 +61,19 @@ def takes(weight: QuantizedWeight) -> bool:
     return outputs % WIDEST_BLOCK == 0 and weight.encoding.tiles_evenly(outputs, weight.inputs)
 
 
+def kind_of(encoding: Encoding) -> str:
+    """Wide codes need more registers, and each block must fill a lookup table before it starts."""
+    if encoding.bits > 4:
+        return "wide"
+    return "lookup" if encoding.grid or encoding.codebook not in (None, E2M1) else "plain"
+
+
 def choose(rows: int, weight: QuantizedWeight, processors: int) -> Tiling | None:
     """None where the Triton kernel is needed, or is faster."""
     octets = -(-rows // 8)
-    if not ((tilings := _TILINGS.get((octets, weight.encoding.bits > 4))) and takes(weight)):
+    if not ((tilings := _TILINGS.get((octets, kind_of(weight.encoding)))) and takes(weight)):
         return None
-    widest = min(width for width in tilings if weight.outputs <= width * processors)
-    return Tiling(octets, *tilings[widest])
+    return Tiling(octets, *tilings[bisect_left(_WIDTHS, weight.outputs / processors)])
 
 
 def multiply(x: Tensor, weight: QuantizedWeight, tiling: Tiling, out: Tensor) -> bool:

@@ -14,6 +14,14 @@ from raysharded.kernels.encoding import MXFP4
 from raysharded.kernels.moe import Activation, Stack, Tiles
 from raysharded.kernels.quantized import QuantizedWeight
 
+# The winners of a sweep on an H100, by kind of encoding: for few experts with short rows, few with
+# long rows, and many experts.
+_TILINGS = {
+    "plain": ((1, 4, 8), (1, 8, 4), (2, 4, 6)),
+    "lookup": ((1, 4, 8), (1, 8, 4), (2, 4, 6)),
+    "wide": ((1, 4, 6), (1, 8, 3), (2, 4, 4)),
+}
+
 
 def takes(x: Tensor, stack: Stack, tiles: Tiles) -> bool:
     if isinstance(stack, Tensor) or not x.is_cuda or tiles.pairs.shape[1] > 16:
@@ -35,16 +43,14 @@ def can_fold(x: Tensor, stack: Stack, shared: Stack, tiles: Tiles) -> bool:
 
 
 def choose(stack: QuantizedWeight, tiles: Tiles, processors: int) -> Tiling:
-    """Fitted to a sweep on an H100. With few experts in use, each is cut into more pieces."""
-    (tokens, top_k), steps = tiles.topk_ids.shape, stack.inputs // STEP
-    is_wide = stack.encoding.bits > 4  # Such codes need more registers.
+    """With few experts in use, each is cut into more pieces."""
+    (tokens, top_k), kind = tiles.topk_ids.shape, gemv.kind_of(stack.encoding)
     if tiles.pairs.shape[1] > 8:
-        return Tiling(octets=2, tiles=2, warps=4, resident=3 if is_wide else 4)
-    experts = min(size_class(tokens) * top_k, len(stack.tables.codes))
-    if experts * stack.outputs > 1024 * processors:
-        return Tiling(octets=1, tiles=2, warps=4, resident=4 if is_wide else 6)
-    warps = 4 if steps < 12 else 8
-    return Tiling(octets=1, tiles=1, warps=warps, resident=(24 if is_wide else 32) // warps)
+        return Tiling(octets=2, tiles=2, warps=4, resident=3 if kind == "wide" else 4)
+    short, long, many = _TILINGS[kind]
+    if min(size_class(tokens) * top_k, len(stack.tables.codes)) * stack.outputs > 512 * processors:
+        return Tiling(1, *many)
+    return Tiling(1, *(short if stack.inputs < 12 * STEP else long))
 
 
 def variant(
