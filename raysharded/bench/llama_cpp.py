@@ -1,4 +1,5 @@
-"""llama.cpp on the CPU, timed by its own benchmark on random Q4_0 weights of the same shape."""
+"""llama.cpp on the CPU, timed by its own benchmark on the model's GGUF file, or else on random Q4_0
+weights of the same shape."""
 
 from __future__ import annotations
 
@@ -6,14 +7,17 @@ import json
 import os
 import shutil
 import subprocess
-from importlib.util import find_spec
 from pathlib import Path
 
+import gguf
 import numpy as np
+import torch
 
 from raysharded.bench.llama_shape import LlamaShape, llama_shape
+from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.errors import InputError, RayShardedError
-from raysharded.models.spec import ModelSpec
+from raysharded.planning.caches import CacheMemory
+from raysharded.planning.footprint import Footprint
 from raysharded.stage.device import usable_cores
 
 _PROGRAM = "llama-batched-bench"
@@ -21,20 +25,29 @@ _BLOCK_BYTES = {"Q4_0": 18, "Q8_0": 34}  # A float16 scale, and 32 codes.
 
 
 class LlamaCpp:
-    name = "llama.cpp Q4_0"
+    def __init__(self, checkpoint: Checkpoint, folder: str) -> None:
+        if not shutil.which(_PROGRAM):
+            raise InputError(f"it needs {_PROGRAM} on the PATH")
+        self.name, model = self.name_for(checkpoint), checkpoint.spec
+        self._layers = range(model.num_layers)
+        self._caches = CacheMemory(model, torch.float16, kv_int8=False)
+        if file := checkpoint.gguf_file:
+            footprint = Footprint(model, checkpoint.storage, torch.float32)
+            self._file, self.weight_bytes = file, footprint.read_per_step(self._layers)
+        else:
+            spec = llama_shape(model)
+            if spec is None or spec.hidden_size % 32 or spec.intermediate % 32:
+                raise InputError("it is given only Llama's layers, with widths in multiples of 32")
+            self._file = Path(folder, "random.gguf")
+            self.weight_bytes = _write_random_model(spec, self._file)
+        self._window = model.window or 0
 
-    def __init__(self, model: ModelSpec, folder: str) -> None:
-        if not (shutil.which(_PROGRAM) and find_spec("gguf")):
-            raise InputError(f"it needs {_PROGRAM} on the PATH, and the gguf package")
-        spec = llama_shape(model)
-        if spec is None or spec.hidden_size % 32 or spec.intermediate % 32:
-            raise InputError("it is given only Llama's layers, with widths in multiples of 32")
-        self._file = Path(folder, "random.gguf")
-        self.weight_bytes = _write_random_model(spec, self._file)
-        self._kv_token_bytes = 2 * spec.num_layers * spec.kv_heads * spec.head_dim * 2
+    @staticmethod
+    def name_for(checkpoint: Checkpoint) -> str:
+        return "llama.cpp gguf" if checkpoint.gguf_file else "llama.cpp Q4_0"
 
     def cache_bytes(self, context: float) -> float:
-        return context * self._kv_token_bytes
+        return self._caches(self._layers).traffic(round(context), self._window)
 
     def time_prefill(self, prompt: list[int]) -> float:
         return self._run(1, len(prompt), 1)["t_pp"]
@@ -58,8 +71,6 @@ class LlamaCpp:
 
 def _write_random_model(spec: LlamaShape, file: Path) -> int:
     """The bytes of its weights. The embedding is the head too, and is in 8 bits."""
-    import gguf
-
     writer, chance, total = gguf.GGUFWriter(file, "llama"), np.random.default_rng(0), 0
     writer.add_tokenizer_model("no_vocab")
     writer.add_layer_norm_rms_eps(spec.norm_eps)

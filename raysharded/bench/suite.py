@@ -57,8 +57,9 @@ class Suite:
             with _as_a_peer(StaticDecoder.name, report), torch.cuda.device(device):
                 _measure(StaticDecoder(spec, device), vocabulary, report)
         if "llama.cpp" in peers and device.type == "cpu":
-            with _as_a_peer(LlamaCpp.name, report), TemporaryDirectory() as folder:
-                _measure(LlamaCpp(spec, folder), vocabulary, report)
+            name = LlamaCpp.name_for(launcher.checkpoint)
+            with _as_a_peer(name, report), TemporaryDirectory() as folder:
+                _measure(LlamaCpp(launcher.checkpoint, folder), vocabulary, report)
         if "transformers" in peers:
             from raysharded.bench.peers import Transformers
 

@@ -123,6 +123,11 @@ class Checkpoint:
         return gguf
 
     @property
+    def gguf_file(self) -> Path | None:
+        """The first part of a GGUF model, unless its weights are random."""
+        return self._gguf.header.path if self._gguf and not self._options.random_weights else None
+
+    @property
     def runs_on_transformers(self) -> bool:
         return not isinstance(self.spec.model, Decoder)
 

@@ -1,7 +1,6 @@
 import json
 import shutil
 import sys
-from importlib.util import find_spec
 
 import pytest
 
@@ -159,7 +158,7 @@ def test_bench_runs_llama_cpp_or_says_what_it_lacks(run, tiny):
     report, name = json.loads(out), "llama.cpp Q4_0"
     if support.DEVICE.type != "cpu":
         pytest.skip("it is a peer only on CPUs")
-    if shutil.which("llama-batched-bench") and find_spec("gguf"):
+    if shutil.which("llama-batched-bench"):
         assert [row["batch"] for row in report["rows"] if row["system"] == name] == [1, 2]
     else:
         assert "llama-batched-bench on the PATH" in report["skipped"][name]
