@@ -131,12 +131,7 @@ __device__ inline void multiply_block(const Tables &w, const uint4 *grid, int ro
         Inputs inputs = {};
 #pragma unroll 1
         for (int step = warp; step < STEPS; step += WARPS) {
-#if AHEAD
-            Weights next = {};
-            if (step + WARPS < STEPS) load_weights(next, step + WARPS);
-#else
             if (step > warp) load_weights(weights, step);
-#endif
 #pragma unroll
             for (int octet = 0; octet < OCTETS; octet++) {
                 if (STRIPS % 4 && 4 * step + member >= STRIPS) {
@@ -149,10 +144,6 @@ __device__ inline void multiply_block(const Tables &w, const uint4 *grid, int ro
                 match_inputs(inputs[octet]);
             }
             add_step(strip_of(step), inputs);
-#if AHEAD
-#pragma unroll
-            for (int i = 0; i < 2 * TILES; i++) weights[i / 2][i % 2] = next[i / 2][i % 2];
-#endif
         }
     };
     if (ONE_GROUP_A_STEP || apart)

@@ -32,16 +32,16 @@ _NUMBERS = {
     torch.uint8: "UINT8",
     UINT4: "UINT4",
 }
-# The winners of a sweep on an H100, by octets of rows and kind of encoding. Each has one tiling for
-# each limit on the outputs per processor.
+# The winners of a sweep on an H100, by octets of rows and by whether codes have more than 4 bits,
+# and so need more registers. Each has one tiling for each limit on the outputs per processor.
 _WIDTHS = (32, 64, math.inf)
 _TILINGS = {
-    (1, "plain"): ((1, 16, 2), (1, 8, 4), (2, 8, 3)),
-    (1, "lookup"): ((1, 16, 2), (1, 8, 4), (2, 8, 3)),
-    (1, "wide"): ((1, 8, 3), (1, 8, 3), (2, 4, 4)),
-    (2, "plain"): ((2, 16, 1), (2, 8, 2), (4, 4, 3)),
-    (2, "lookup"): ((2, 16, 1), (2, 8, 2), (4, 4, 3)),
-    (2, "wide"): ((2, 16, 1), (2, 8, 2), (2, 4, 4)),
+    (1, False): ((2, 16, 1), (1, 8, 3), (4, 4, 4)),
+    (1, True): ((2, 16, 1), (1, 8, 3), (2, 4, 4)),
+    (2, False): ((2, 16, 1), (4, 8, 1), (4, 4, 3)),
+    (2, True): ((2, 16, 1), (2, 8, 2), (2, 4, 3)),
+    (4, False): ((2, 8, 1), (4, 8, 1), (4, 4, 2)),
+    (4, True): ((2, 8, 1), (4, 8, 1), (2, 8, 1)),
 }
 
 
@@ -53,7 +53,6 @@ class Tiling(NamedTuple):
     warps: int
     resident: int
     """Blocks that must fit a processor together."""
-    ahead: int = 0
 
 
 def takes(weight: QuantizedWeight) -> bool:
@@ -61,19 +60,20 @@ def takes(weight: QuantizedWeight) -> bool:
     return outputs % WIDEST_BLOCK == 0 and weight.encoding.tiles_evenly(outputs, weight.inputs)
 
 
-def kind_of(encoding: Encoding) -> str:
-    """Wide codes need more registers, and each block must fill a lookup table before it starts."""
-    if encoding.bits > 4:
-        return "wide"
-    return "lookup" if encoding.grid or encoding.codebook not in (None, E2M1) else "plain"
-
-
 def choose(rows: int, weight: QuantizedWeight, processors: int) -> Tiling | None:
     """None where the Triton kernel is needed, or is faster."""
-    octets = -(-rows // 8)
-    if not ((tilings := _TILINGS.get((octets, kind_of(weight.encoding)))) and takes(weight)):
+    encoding, width = weight.encoding, bisect_left(_WIDTHS, weight.outputs / processors)
+    # Triton gains on this kernel with the rows, and the sooner the less there is to decode.
+    if encoding.grid or (encoding.bits < 4 and encoding.super_size):
+        most_rows = 64
+    elif encoding.super_size and not encoding.codebook:
+        most_rows = 32
+    else:
+        most_rows = 8 if width == 2 and encoding.bits == 4 and not encoding.codebook else 16
+    if rows > most_rows or not takes(weight):
         return None
-    return Tiling(octets, *tilings[bisect_left(_WIDTHS, weight.outputs / processors)])
+    octets = 1 if rows <= 8 else 2 if rows <= 16 else 4
+    return Tiling(octets, *_TILINGS[octets, encoding.bits > 4][width])
 
 
 def multiply(x: Tensor, weight: QuantizedWeight, tiling: Tiling, out: Tensor) -> bool:

@@ -10,16 +10,16 @@ from torch import Tensor
 from raysharded.kernels.cuda import gemv
 from raysharded.kernels.cuda.gemv import STEP, TableAddresses, Tiling, Variant
 from raysharded.kernels.cuda.moe_routing import size_class
-from raysharded.kernels.encoding import MXFP4
+from raysharded.kernels.encoding import E2M1, MXFP4
 from raysharded.kernels.moe import Activation, Stack, Tiles
 from raysharded.kernels.quantized import QuantizedWeight
 
-# The winners of a sweep on an H100, by kind of encoding: for few experts with short rows, few with
-# long rows, and many experts.
+# The winners of a sweep on an H100: for few experts, for more, and for many with short rows or
+# long ones. Wide codes need more registers, and a block must fill a codebook's table first.
 _TILINGS = {
-    "plain": ((1, 4, 8), (1, 8, 4), (2, 4, 6)),
-    "lookup": ((1, 4, 8), (1, 8, 4), (2, 4, 6)),
-    "wide": ((1, 4, 6), (1, 8, 3), (2, 4, 4)),
+    "plain": ((2, 8, 2), (2, 4, 6), (4, 2, 6), (4, 4, 4)),
+    "wide": ((2, 8, 2), (1, 2, 12), (2, 1, 16), (2, 4, 4)),
+    "codebook": ((2, 8, 2), (4, 4, 4), (4, 4, 4), (4, 4, 4)),
 }
 
 
@@ -44,13 +44,15 @@ def can_fold(x: Tensor, stack: Stack, shared: Stack, tiles: Tiles) -> bool:
 
 def choose(stack: QuantizedWeight, tiles: Tiles, processors: int) -> Tiling:
     """With few experts in use, each is cut into more pieces."""
-    (tokens, top_k), kind = tiles.topk_ids.shape, gemv.kind_of(stack.encoding)
+    (tokens, top_k), encoding = tiles.topk_ids.shape, stack.encoding
+    is_wide, has_table = encoding.bits > 4, encoding.codebook not in (None, E2M1)
     if tiles.pairs.shape[1] > 8:
-        return Tiling(octets=2, tiles=2, warps=4, resident=3 if kind == "wide" else 4)
-    short, long, many = _TILINGS[kind]
-    if min(size_class(tokens) * top_k, len(stack.tables.codes)) * stack.outputs > 512 * processors:
-        return Tiling(1, *many)
-    return Tiling(1, *(short if stack.inputs < 12 * STEP else long))
+        return Tiling(octets=2, tiles=2 if is_wide else 4, warps=4, resident=3)
+    few, more, short, long = _TILINGS["wide" if is_wide else "codebook" if has_table else "plain"]
+    outputs = min(size_class(tokens) * top_k, len(stack.tables.codes)) * stack.outputs
+    if outputs > 512 * processors:
+        return Tiling(1, *(short if stack.inputs < 8 * STEP else long))
+    return Tiling(1, *(few if outputs <= 64 * processors and stack.inputs >= 8 * STEP else more))
 
 
 def variant(

@@ -132,11 +132,13 @@ class FusedMatmul:
         # Looking codes up is bound by arithmetic, and gains from more, narrower programs.
         looked_up = encoding.grid or (encoding.codebook and encoding.bits == 4)
         block_outputs, per_processor, most_splits = (64, 7, 4) if looked_up else (128, 3, 8)
+        if encoding.group_size < 64 and not looked_up and rows <= 32:
+            block_outputs, per_processor = 64, 4
         tiles = -(-outputs // block_outputs) * -(-rows // block_rows)
         # Adding up the splits costs more with more rows, so each must then do more.
         worthwhile = inputs // (512 if rows <= 16 else 1024)
         splits = max(1, min(per_processor * self._gpu.processors // tiles, worthwhile, most_splits))
-        long_and_light = splits == 1 and encoding.bits == 4 and rows <= 32
+        long_and_light = splits == 1 and encoding.bits == 4 and rows <= 32 and block_outputs > 64
         deep = (looked_up and not encoding.grid) or (
             long_and_light and self._gpu.shared_memory > 200 * 1024
         )
