@@ -209,7 +209,7 @@ class QuantizedWeight:
             outer = tables.scales if tables.super_scales is None else tables.super_scales
             outer.uniform_(0.5 * scale, 1.5 * scale, generator=generator)
             if tables.zeros is None:  # The codes' mean would turn all tokens in one direction.
-                outer[..., ::2].neg_()
+                outer.copysign_(torch.empty_like(outer).normal_(generator=generator))
             if tables.mins is not None:
                 tables.mins.copy_(tables.scales)
                 outer_mins = tables.mins if tables.super_mins is None else tables.super_mins

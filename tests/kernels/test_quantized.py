@@ -61,3 +61,10 @@ def test_random_weights_are_centred_and_of_the_size_asked_for(method):
     weight = QuantizedWeight.empty(encoding_for(method, 128, 512), (2, 64, 512), "cpu")
     values = weight.random(0.02)[1].dequantize()
     assert abs(values.mean()) < 1e-3 and 0.01 < values.std() < 0.04
+
+
+@pytest.mark.parametrize("method", ["Q4_0", "IQ4_NL", "nf4"])
+def test_random_weights_amplify_no_direction(method):
+    torch.manual_seed(0)
+    weight = QuantizedWeight.empty(encoding_for(method, 0, 2048), (256, 2048), "cpu")
+    assert (weight.random(2048**-0.5).dequantize() @ torch.ones(2048)).std() < 1.6
