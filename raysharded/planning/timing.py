@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from raysharded.kernels.encoding import Encoding
+from raysharded.kernels.encoding import E2M1, Encoding
 from raysharded.kernels.interface import KernelSet
 from raysharded.layers.caches import Paged
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
@@ -35,7 +35,7 @@ _NARROW_SECONDS, _NARROW_OUTPUTS = 1.2e-6, 512
 _PYTHON_LAYER_SECONDS = 470e-6
 # The time for a packed weight, as the bytes that could be read meanwhile: a little more than its
 # own, or what decoding it takes.
-_PACKED_FACTOR, _DECODING_COST, _LOOKUP_COST = 1.04, 0.45, 0.615
+_PACKED_FACTOR, _DECODING_COST, _SMALL_GROUP_COST, _LOOKUP_COST = 1.04, 0.48, 0.59, 0.69
 _FALLBACK_COST = 63
 HANDOVER_SECONDS = 800e-6
 """Of a stage that waits for another: until it has launched its work, no device is busy."""
@@ -160,8 +160,11 @@ class TimeModel:
             return stored + (_AVX2_COST if self.kernels == "AVX2" else 4 * size)
         if self.kernels != "Triton":
             return _FALLBACK_COST
-        looks_up = encoding.grid or encoding.codebook
-        return max(stored * _PACKED_FACTOR, _LOOKUP_COST if looks_up else _DECODING_COST)
+        if encoding.grid or encoding.codebook not in (None, E2M1):
+            decoding = _LOOKUP_COST
+        else:
+            decoding = _SMALL_GROUP_COST if encoding.group_size <= 32 else _DECODING_COST
+        return max(stored * _PACKED_FACTOR, decoding)
 
 
 def _launched(weights: list[WeightSpec]) -> list[LinearSpec]:

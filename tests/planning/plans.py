@@ -26,7 +26,10 @@ def plan(shape, devices, adapters=(), **options):
     """`shape` is a name or a spec."""
     spec = spec_of(shape) if isinstance(shape, str) else shape
     options = LoadOptions(model="m", **options)
-    storage = Storage.quantized(spec, Quantization(options.quantize or "nf4", 128))
+    if options.random_weights:
+        storage = Storage.random(spec, options.quantize)
+    else:
+        storage = Storage.quantized(spec, Quantization(options.quantize or "nf4", 128))
     return make_plan(spec, storage, options, devices, adapters)
 
 

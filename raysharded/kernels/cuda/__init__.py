@@ -74,16 +74,15 @@ class TritonKernels:
         self.moe = TritonMoe(device, gpu)
 
     def linear(self, x: Tensor, weight: QuantizedWeight, out: Tensor | None = None) -> Tensor:
-        x = elementwise.reorder(x.contiguous(), weight.order)
-        out = x.new_empty(len(x), weight.outputs) if out is None else out
-        is_aligned = x.is_cuda and x.data_ptr() % 16 == 0
-        tiling = is_aligned and gemv.choose(len(x), weight, self._gpu.processors)
-        if tiling and gemv.multiply(x, weight, tiling, out):
-            return out
-        if len(x) <= FUSED_ROWS and weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
-            self._fused(x, weight, out)
-        else:
+        x, rows = elementwise.reorder(x.contiguous(), weight.order), x.shape[0]
+        out = x.new_empty(rows, weight.outputs) if out is None else out
+        if rows > FUSED_ROWS or not weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
             dequantized_linear(x, weight, self._slab_bytes, out)
+            return out
+        is_aligned = x.is_cuda and x.data_ptr() % 16 == 0
+        tiling = is_aligned and gemv.choose(rows, weight, self._gpu.processors)
+        if not (tiling and gemv.multiply(x, weight, tiling, out)):
+            self._fused(x, weight, out)
         return out
 
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:

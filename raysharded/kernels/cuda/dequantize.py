@@ -36,8 +36,9 @@ def _dequantize(
 
 
 def _fill(out: Tensor, weight: QuantizedWeight, outputs: Tensor | None, first: int) -> Tensor:
-    _dequantize[(-(-weight.inputs // _BLOCK_INPUTS), -(-len(out) // _BLOCK_OUTPUTS))](
-        *operands(weight, out.dtype), out, outputs, first, len(out), _BLOCK_OUTPUTS, _BLOCK_INPUTS
+    rows, inputs = out.shape
+    _dequantize[(-(-inputs // _BLOCK_INPUTS), -(-rows // _BLOCK_OUTPUTS))](
+        *operands(weight, out.dtype), out, outputs, first, rows, _BLOCK_OUTPUTS, _BLOCK_INPUTS
     )
     return out
 
@@ -48,8 +49,9 @@ def embedding(table: QuantizedWeight, token_ids: Tensor, dtype: torch.dtype) -> 
 
 
 def dequantized_linear(x: Tensor, weight: QuantizedWeight, slab_bytes: int, out: Tensor) -> None:
+    # A short prefill is bound by launching, so a lone slab is spared every slice.
     for outputs, slab in _slabs(weight, x, slab_bytes):
-        torch.mm(x, slab.T, out=out[:, outputs])
+        torch.mm(x, slab.T, out=out if slab.shape[0] == out.shape[1] else out[:, outputs])
 
 
 def dequantized_linear_backward(
@@ -73,4 +75,7 @@ def _slabs(
     slab = like.new_empty(step, inputs)
     for start in range(0, outputs, step):
         count = min(step, outputs - start)
-        yield slice(start, start + count), _fill(slab[:count], weight, None, start)
+        yield (
+            slice(start, start + count),
+            _fill(slab if count == step else slab[:count], weight, None, start),
+        )
