@@ -87,8 +87,8 @@ def _usable_gpus(nodes: list[Node]) -> dict[Node, int]:
 def _book(nodes: list[Node], holder: PlacementGroup | None = None) -> list[Reservation]:
     """Book a GPU on each node, or none: two replicas that each held half would deadlock.
 
-    A `holder` of those GPUs is removed only once the new groups wait for them, or others would
-    be first.
+    A `holder` of those GPUs is removed only once the new groups wait for them. Ray has no atomic
+    handover, so another waiting group may still be first.
     """
     groups: list[PlacementGroup] = []
     try:
