@@ -67,7 +67,7 @@ class Launcher:
         try:
             self.checkpoint = Checkpoint(options, default_quantize, locate)
         except ChoiceError as error:
-            can_tell = self._has_budgets or not self._on_a_cluster
+            can_tell = self._budgets or not self._on_a_cluster
             raise InputError(error.listing(self._fit_of if can_tell else None)) from None
         check_against_model(self.checkpoint.spec, options, options.stage_count(0))
         self._type_is_checked = False
@@ -140,7 +140,7 @@ class Launcher:
         told the seconds that a step takes to reach a stage.
         """
         self._open(self.checkpoint.weights_are_local, optional=True)
-        if self.address and not self._has_budgets:
+        if self.address and not self._budgets:
             return self._plan_on_cluster(on_hop)
         devices = self._devices_here()
         kept, plan = self._choose(devices, self.checkpoint.storages)
@@ -149,12 +149,13 @@ class Launcher:
         return plan
 
     @property
-    def _has_budgets(self) -> bool:
-        return bool(self.options.gpu_memory) and self.options.num_gpus != 0
+    def _budgets(self) -> Sequence[float] | None:
+        """For GPUs."""
+        return self.options.gpu_memory if self.options.num_gpus != 0 else None
 
     def _devices_here(self) -> list[DeviceInfo]:
         """GPUs of the budgets' sizes if those are given, else this machine's devices."""
-        if not (budgets := self.options.gpu_memory) or self.options.num_gpus == 0:
+        if not (budgets := self._budgets):
             return self._local_devices(ask_free=True)
         return [
             self._as_stated(i, DeviceInfo("cuda", "GPU", str(i), round(budgets[i] * GIB)))

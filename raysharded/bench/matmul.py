@@ -89,11 +89,11 @@ def _encodings(inputs: int) -> dict[str, Encoding | None]:
         **{
             f"GPTQ {bits}-bit": Encoding(bits, group, torch.float16, torch.uint8) for bits in (2, 3)
         },
-        **{name: make(inputs) for name, make in FLOAT_FORMATS.items()},
+        **{name: scheme.encoding(inputs) for name, scheme in FLOAT_FORMATS.items()},
         **{
             kind: encoding
             for kind, encoding in ggml.ENCODINGS.items()
-            if inputs % ggml.block_sizes(kind)[0] == 0 and encoding != MXFP4
+            if inputs % ggml.BLOCKS[kind][0] == 0 and encoding != MXFP4
         },
     }
 

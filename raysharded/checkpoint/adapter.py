@@ -256,7 +256,7 @@ class _Checker:
     def _check_vocabulary(self) -> None:
         spec = self._spec
         for key, entry in self._files.entries.items():
-            named = spec.embedding.removesuffix(".weight") in key or spec.lm_head in key
+            named = spec.embedding_matrix in key or spec.lm_head in key
             table = named and "lora_" not in key and entry.shape[1:] == (spec.hidden_size,)
             if table and entry.shape[0] != spec.vocab_size:
                 raise InputError(

@@ -204,7 +204,7 @@ class RandomWeights(_Allocator):
         self, spec: ModelSpec, storage: Storage, device: torch.device, dtype: torch.dtype
     ) -> None:
         super().__init__(spec, storage, device, dtype)
-        tied = (spec.head_weight, spec.lm_head, spec.embedding.removesuffix(".weight"))
+        tied = (spec.head_weight, spec.lm_head, spec.embedding_matrix)
         self._aliases = dict.fromkeys(tied, spec.embedding) if spec.tied else {}
         self._host_tables = {each.name for each in spec.tensors() if each.on_host}
         self._routes = any(linear.num_experts for linear in spec.linears())

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from raysharded.checkpoint.formats import DENSE
 from raysharded.checkpoint.formats.base import Format
-from raysharded.checkpoint.formats.ggml import ENCODINGS, Ggml, block_sizes
-from raysharded.kernels.encoding import MXFP4, Encoding, fp8, nvfp4, whole_row
+from raysharded.checkpoint.formats.ggml import BLOCKS, ENCODINGS, Ggml
+from raysharded.checkpoint.formats.schemes import MXFP4_SCHEME, NVFP4_SCHEME, Scheme
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.spec import ModelSpec
 
-FLOAT_FORMATS: dict[str, Callable[[int], Encoding]] = {
-    "fp8": lambda inputs: fp8(min(128, whole_row(inputs))),
-    "fp8-row": lambda inputs: fp8(whole_row(inputs)),
-    "nvfp4": nvfp4,
-    "mxfp4": lambda inputs: MXFP4,
+FLOAT_FORMATS = {
+    "fp8": Scheme("fp8", 8, 128),
+    "fp8-row": Scheme("fp8", 8),
+    "nvfp4": NVFP4_SCHEME,
+    "mxfp4": MXFP4_SCHEME,
 }
 # What llama-quantize takes where a row is not made of whole blocks of 256. IQ types take IQ4_NL.
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
@@ -28,7 +26,7 @@ def random_formats(spec: ModelSpec, name: str) -> dict[str, Format]:
     if name not in FLOAT_FORMATS:
         return _gguf_formats(spec, name)
     return {
-        part: Format(FLOAT_FORMATS[name](linear.inputs)) if linear.quantizable else DENSE
+        part: Format(FLOAT_FORMATS[name].encoding(linear.inputs)) if linear.quantizable else DENSE
         for linear in spec.linears()
         for part in linear.names
     }
@@ -37,7 +35,7 @@ def random_formats(spec: ModelSpec, name: str) -> dict[str, Format]:
 def _gguf_formats(spec: ModelSpec, name: str) -> dict[str, Format]:
     usual = name.removesuffix("_M")
     kinds = dict.fromkeys(_given_more_bits(spec) if name != usual else (), "Q6_K")
-    for head in (spec.lm_head, *[spec.embedding.removesuffix(".weight")] * spec.tied):
+    for head in (spec.lm_head, *[spec.embedding_matrix] * spec.tied):
         kinds[head] = "Q8_0" if usual == "Q8_0" else "Q6_K"
     formats = {
         part: _fitted(kinds.get(part, usual), linear.inputs) if _is_packed(linear) else DENSE
@@ -57,7 +55,7 @@ def _is_packed(linear: LinearSpec) -> bool:
 def _fitted(kind: str, inputs: int) -> Format:
     if inputs % 32:
         return DENSE
-    if inputs % block_sizes(kind)[0]:
+    if inputs % BLOCKS[kind][0]:
         kind = _FALLBACKS.get(kind, "IQ4_NL")
     return Ggml(ENCODINGS[kind], kind=kind)
 

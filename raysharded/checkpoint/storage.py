@@ -87,7 +87,7 @@ class Storage:
             if (own := format_for(table.matrix_name, table.shape[1])).encoding:
                 formats[table.matrix_name] = own
         if spec.tied:
-            formats[spec.lm_head] = formats.get(spec.embedding.removesuffix(".weight"), DENSE)
+            formats[spec.lm_head] = formats.get(spec.embedding_matrix, DENSE)
         label = describe(spec, formats, _TITLES.get(method, method))
         return cls(formats, method.removeprefix("early "), label)
 

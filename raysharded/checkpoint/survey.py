@@ -166,7 +166,7 @@ def _refuse_strays(files: TensorFiles, known: set[str]) -> None:
 
 def _tie(spec: ModelSpec, files: TensorFiles) -> ModelSpec:
     """A tied matrix is stored under either of its names, or both."""
-    names = (spec.embedding.removesuffix(".weight"), spec.lm_head)
+    names = (spec.embedding_matrix, spec.lm_head)
     embedding, head = (_matrix_entries(name, files) for name in names)
     if not (embedding and head):
         for suffix, entry in (embedding or head).items():

@@ -99,6 +99,11 @@ class Encoding:
         low = self.bits - 1 if self.grid else 2 if self.bits < 4 else 4
         return low, self.bits - low
 
+    @property
+    def has_table(self) -> bool:
+        """Whether its codebook must be looked up, unlike those of the small floats."""
+        return self.bits == 4 and self.codebook not in (None, E2M1)
+
     def shapes(self, inputs: int) -> Tables[TableShape]:
         def plane(bits: int) -> TableShape:
             return TableShape(torch.int16, -(-inputs // STRIP), (2 * bits,))

@@ -268,8 +268,10 @@ def _split_fields(table: Tensor, bits: int) -> Tensor:
 
 
 @cache
-def codebook_on(codebook: tuple[float, ...] | None, device: torch.device) -> Tensor | None:
-    return None if codebook is None else torch.tensor(codebook, dtype=torch.float32, device=device)
+def codebook_on(
+    codebook: tuple[float, ...] | None, device: torch.device, dtype: torch.dtype = torch.float32
+) -> Tensor | None:
+    return None if codebook is None else torch.tensor(codebook, dtype=dtype, device=device)
 
 
 @cache

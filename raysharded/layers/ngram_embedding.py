@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from raysharded.errors import InputError
+from raysharded.kernels.reference.matmul import quantized_embedding
 from raysharded.layers.context import ForwardContext, PagedContext
 from raysharded.layers.weights import TensorSpec, WeightedModule, WeightLoader, WeightSpec
 
@@ -81,5 +82,4 @@ class NgramEmbedding(WeightedModule):
         rows = terms[:, 1:].repeat_interleave(self._heads, 1) % self._sizes + self._offsets
         if isinstance(self._table, Tensor):
             return self._table.index_select(0, rows.flatten()).view(len(rows), -1)
-        values = self._table.take_rows(rows.flatten()).dequantize()
-        return values.to(self._dtype).reshape(len(rows), -1)
+        return quantized_embedding(self._table, rows.flatten(), self._dtype).view(len(rows), -1)

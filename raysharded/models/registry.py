@@ -5,6 +5,7 @@ from __future__ import annotations
 import pkgutil
 import re
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from raysharded import models
@@ -15,16 +16,16 @@ from raysharded.models.decoder import Decoder
 from raysharded.models.spec import ModelSpec
 
 
-def _find_families() -> dict[str, Any]:
-    """Each file of this package may have some."""
-    files = (each.name for each in pkgutil.iter_modules(models.__path__) if not each.ispkg)
-    modules = (import_module(f"{models.__name__}.{name}") for name in files if name != "registry")
+def find_subclasses(package: ModuleType, base: type, attribute: str) -> dict[str, Any]:
+    """Those in the package's files, by each of the names in their own `attribute`."""
+    files = (each.name for each in pkgutil.iter_modules(package.__path__) if not each.ispkg)
+    modules = (import_module(f"{package.__name__}.{name}") for name in files if name != "registry")
     found = (value for module in modules for value in vars(module).values())
-    families = (each for each in found if isinstance(each, type) and issubclass(each, Decoder))
-    return {kind: family for family in families for kind in vars(family).get("model_types", ())}
+    kinds = (each for each in found if isinstance(each, type) and issubclass(each, base))
+    return {name: kind for kind in kinds for name in vars(kind).get(attribute, ())}
 
 
-FAMILIES = _find_families()
+FAMILIES = find_subclasses(models, Decoder, "model_types")
 """Subclasses of `Decoder`, by `model_type`."""
 
 MAX_LAYERS = 4096

@@ -82,6 +82,11 @@ class ModelSpec(ModelInfo):
         }
 
     @property
+    def embedding_matrix(self) -> str:
+        """See `TensorSpec.matrix_name`."""
+        return self.embedding.removesuffix(".weight")
+
+    @property
     def head_weight(self) -> str:
         return f"{self.lm_head}.weight"
 

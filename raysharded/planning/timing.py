@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from raysharded.kernels.encoding import E2M1, Encoding
+from raysharded.kernels.encoding import Encoding
 from raysharded.kernels.interface import KernelSet
 from raysharded.layers.caches import Paged
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
@@ -160,7 +160,7 @@ class TimeModel:
             return stored + (_AVX2_COST if self.kernels == "AVX2" else 4 * size)
         if self.kernels != "Triton":
             return _FALLBACK_COST
-        if encoding.grid or encoding.codebook not in (None, E2M1):
+        if encoding.grid or encoding.has_table:
             decoding = _LOOKUP_COST
         else:
             decoding = _SMALL_GROUP_COST if encoding.group_size <= 32 else _DECODING_COST

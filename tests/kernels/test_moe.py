@@ -202,6 +202,7 @@ def random_block(method, group, hidden, width, dtype, dense=()):
     spec = SimpleNamespace(
         tied=False,
         embedding="",
+        embedding_matrix="",
         head_weight="",
         lm_head="",
         tensors=list,

@@ -34,7 +34,7 @@ def test_packing_loses_nothing_and_takes_the_stated_bytes(seed):
 @pytest.mark.parametrize("kind", ggml.ENCODINGS)
 def test_gguf_blocks_have_exactly_the_gguf_package_s_values_in_little_more_room(kind):
     torch.manual_seed(0)
-    inputs, size = ggml.block_sizes(kind)
+    inputs, size = ggml.BLOCKS[kind]
     blocks = torch.randint(255, (24, 768 // inputs * size), dtype=torch.uint8)
     with np.errstate(all="ignore"):
         expected = torch.tensor(gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType[kind]))

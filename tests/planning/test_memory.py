@@ -164,7 +164,7 @@ def test_loading_stays_within_its_scratch(tmp_path, kind):
     if kind == "rest":
         stored, tensors = Rounded.by(REST, inputs), {"x.weight": torch.ones(outputs, inputs)}
     else:
-        block, size = ggml.block_sizes(kind)
+        block, size = ggml.BLOCKS[kind]
         stored = ggml.Ggml(ggml.ENCODINGS[kind], kind=kind)
         tensors = {f"x.ggml_{kind}": torch.ones(outputs, inputs // block * size).byte()}
     save_file(tensors, tmp_path / "x.safetensors")

@@ -6,19 +6,19 @@ Each function below takes blocks, as uint8 [blocks, bytes], and returns their fi
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+from gguf import GGML_QUANT_SIZES, quants
 from torch import Tensor
 
 from raysharded.checkpoint.formats.base import Format, Matrix, Reader, Unpacked
+from raysharded.checkpoint.formats.scales import check_exponents
 from raysharded.checkpoint.formats.settings import Settings
 from raysharded.kernels.encoding import MXFP4, UINT4, Encoding, Grid
 
 _ORDER = "input_order"
-_NOT_A_NUMBER = 255
 
 
 def _cut(blocks: Tensor, *sizes: int) -> tuple[Tensor, ...]:
@@ -168,7 +168,7 @@ _TYPES: dict[str, tuple[Callable[[Tensor], Unpacked], Encoding]] = {
     "Q5_0": (_q5_0, _flat(5, zero=16)),
     "Q5_1": (_q5_1, _flat(5, has_mins=True)),
     "Q8_0": (_q8_0, _flat(8, zero=128)),
-    "Q2_K": (_q2_k, replace(_k_quant(2, 16, has_mins=True), scale_dtype=UINT4)),
+    "Q2_K": (_q2_k, _k_quant(2, 16, scale_dtype=UINT4, has_mins=True)),
     "Q3_K": (_q3_k, _k_quant(3, 16, zero=4)),
     "Q4_K": (_q4_k, _k_quant(4, 32, has_mins=True)),
     "Q5_K": (_q5_k, _k_quant(5, 32, has_mins=True)),
@@ -184,16 +184,13 @@ _TYPES: dict[str, tuple[Callable[[Tensor], Unpacked], Encoding]] = {
 }
 ENCODINGS = {name: encoding for name, (_, encoding) in _TYPES.items()}
 """By the type's name."""
-
-
-def block_sizes(kind: str) -> tuple[int, int]:
-    """The inputs and the bytes of a block."""
-    return GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+BLOCKS: dict[str, tuple[int, int]] = {kind.name: block for kind, block in GGML_QUANT_SIZES.items()}
+"""The values and the bytes in a block of each type, supported or not."""
 
 
 def unpack(kind: str, rows: Tensor) -> Unpacked:
     """From uint8 [outputs, bytes of a row]."""
-    fields = _TYPES[kind][0](rows.reshape(-1, block_sizes(kind)[1]))
+    fields = _TYPES[kind][0](rows.reshape(-1, BLOCKS[kind][1]))
     return Unpacked._make(None if x is None else x.reshape(len(rows), -1) for x in fields)
 
 
@@ -212,7 +209,7 @@ class Ggml(Format):
     def inspect(cls, matrix: Matrix, settings: Settings) -> Ggml:
         kind = cls.kind_of(matrix)
         assert kind is not None
-        inputs, size = block_sizes(kind)
+        inputs, size = BLOCKS[kind]
         if matrix.inputs % inputs:
             raise matrix.misfit(f"ggml_{kind}")
         row = matrix.inputs // inputs * size
@@ -228,8 +225,8 @@ class Ggml(Format):
 
         def read(rows: slice) -> Unpacked:
             fields = unpack(self.kind, matrix.read(suffix, rows).to(device))
-            if self.kind == "MXFP4" and fields.scales.max() == _NOT_A_NUMBER:
-                raise matrix.refusal(suffix, "has scales that are not finite. The file is damaged")
+            if self.encoding == MXFP4:
+                check_exponents(matrix, suffix, fields.scales)
             return fields
 
         return read

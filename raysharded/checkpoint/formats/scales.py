@@ -88,9 +88,13 @@ def _as_grid(matrix: Matrix, suffix: str) -> Entry:
 
 def read_exponents(matrix: Matrix, suffix: str, rows: slice | None = None) -> Tensor:
     exponents = matrix.read(suffix, rows).view(torch.uint8)
+    check_exponents(matrix, suffix, exponents)
+    return exponents
+
+
+def check_exponents(matrix: Matrix, suffix: str, exponents: Tensor) -> None:
     if exponents.max() == _NOT_A_NUMBER:
         raise matrix.refusal(suffix, "has scales that are not finite. The file is damaged")
-    return exponents
 
 
 def read_e4m3(matrix: Matrix, suffix: str, rows: slice, device: torch.device) -> Tensor:

@@ -11,10 +11,8 @@ from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
-from gguf import GGML_QUANT_SIZES
-
 from raysharded.checkpoint.discovery import has_config, has_weight_files, with_sibling_shards
-from raysharded.checkpoint.formats.ggml import ENCODINGS
+from raysharded.checkpoint.formats.ggml import BLOCKS, ENCODINGS
 from raysharded.checkpoint.locate import Source
 from raysharded.errors import InputError
 from raysharded.terminal import format_bytes
@@ -27,9 +25,9 @@ _QUANTIZATION = re.compile(
 _COMPANION = re.compile(r"mmproj|^(\.|(mtp|eagle3|dflash|dspark)-)")
 _PART = re.compile(r"-\d+-of-\d+(?=\.gguf$)", re.IGNORECASE)
 _UNSUPPORTED = tuple(
-    kind.name
-    for kind, (values, _) in GGML_QUANT_SIZES.items()
-    if values > 1 and kind.name not in ENCODINGS and kind.name != "Q8_K"  # Q8_K_XL holds Q8_0.
+    kind
+    for kind, (values, _) in BLOCKS.items()
+    if values > 1 and kind not in ENCODINGS and kind != "Q8_K"  # Q8_K_XL holds Q8_0.
 )
 _MOST_FAULTS = 3
 _REMARKS = ("fits", "fits with a short context", "does not fit")

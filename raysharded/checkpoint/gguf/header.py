@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
+from raysharded.checkpoint.formats.ggml import BLOCKS
 from raysharded.checkpoint.locate import check_file
 from raysharded.errors import InputError, summary
 
@@ -39,8 +40,6 @@ _CODES = {
     }.items()
 }
 _TYPE_NAMES = {kind.value: kind.name for kind in GGML_QUANT_SIZES}
-BLOCKS: dict[str, tuple[int, int]] = {kind.name: block for kind, block in GGML_QUANT_SIZES.items()}
-"""The values and the bytes in a block of each type."""
 
 
 class TensorInfo(NamedTuple):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
-from importlib import import_module
 from typing import Any
 
 from raysharded.checkpoint.containers import Entry
@@ -13,19 +11,10 @@ from raysharded.checkpoint.gguf.entries import EntryMapper
 from raysharded.checkpoint.gguf.header import Header
 from raysharded.errors import InputError
 from raysharded.models.decoder import Decoder
-from raysharded.models.registry import FAMILIES
+from raysharded.models.registry import FAMILIES, find_subclasses
 from raysharded.models.spec import ModelSpec
 
-
-def _find_architectures() -> dict[str, type[Architecture]]:
-    files = pkgutil.iter_modules(architectures.__path__)
-    modules = (import_module(f"{architectures.__name__}.{file.name}") for file in files)
-    found = (value for module in modules for value in vars(module).values())
-    kinds = (each for each in found if isinstance(each, type) and issubclass(each, Architecture))
-    return {name: kind for kind in kinds for name in vars(kind).get("names", ())}
-
-
-ARCHITECTURES = _find_architectures()
+ARCHITECTURES: dict[str, type[Architecture]] = find_subclasses(architectures, Architecture, "names")
 """By `general.architecture`."""
 
 

@@ -15,8 +15,8 @@ from gguf import GGMLQuantizationType, quants
 from torch import Tensor
 
 from raysharded.checkpoint.containers import Computed, Entry, Joined, Reordered
-from raysharded.checkpoint.formats.ggml import ENCODINGS
-from raysharded.checkpoint.gguf.header import BLOCKS, Header
+from raysharded.checkpoint.formats.ggml import BLOCKS, ENCODINGS
+from raysharded.checkpoint.gguf.header import Header
 from raysharded.errors import InputError
 from raysharded.layers.row_orders import RowOrder
 

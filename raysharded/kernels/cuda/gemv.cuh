@@ -125,7 +125,7 @@ __device__ inline void multiply_block(const Tables &w, const uint4 *grid, int ro
     fill_lookup(shared, grid, THREADS);
     await_predecessor();
 
-    // Other warps hide the wait for memory: loading further ahead was no faster.
+    // Other warps hide the wait for memory.
     Totals totals = {};
     auto take_steps = [&](auto add_step) {
         Inputs inputs = {};

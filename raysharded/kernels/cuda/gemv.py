@@ -15,7 +15,7 @@ from torch import Tensor
 
 from raysharded.errors import summary
 from raysharded.kernels.cuda import nvrtc
-from raysharded.kernels.encoding import E2M1, UINT4, Encoding, Tables
+from raysharded.kernels.encoding import UINT4, Encoding, Tables
 from raysharded.kernels.quantized import QuantizedWeight, grid_on
 
 log = logging.getLogger(__name__)
@@ -137,13 +137,11 @@ class Variant(NamedTuple):
 def _describe(encoding: Encoding, dtype: torch.dtype) -> dict[str, object]:
     """For strip.cuh."""
     grid, codebook, fours = encoding.grid, encoding.codebook, []
-    if not codebook:
-        element = "GRID" if grid else "INTEGER"
-    elif codebook == E2M1 or encoding.bits == 8:
-        element = "MINIFLOAT"
-    else:
+    if encoding.has_table:
         element = "LOOKED_UP"
         fours = torch.tensor(codebook, dtype=dtype).view(torch.uint64).tolist()
+    else:
+        element = "MINIFLOAT" if codebook else "GRID" if grid else "INTEGER"
     return {
         "ELEMENT": element,
         "CODEBOOK": ", ".join(f"{four}ull" for four in fours),

@@ -10,7 +10,7 @@ from torch import Tensor
 from raysharded.kernels.cuda import gemv
 from raysharded.kernels.cuda.gemv import STEP, TableAddresses, Tiling, Variant
 from raysharded.kernels.cuda.moe_routing import size_class
-from raysharded.kernels.encoding import E2M1, MXFP4
+from raysharded.kernels.encoding import MXFP4
 from raysharded.kernels.moe import Activation, Stack, Tiles
 from raysharded.kernels.quantized import QuantizedWeight
 
@@ -45,7 +45,7 @@ def can_fold(x: Tensor, stack: Stack, shared: Stack, tiles: Tiles) -> bool:
 def choose(stack: QuantizedWeight, tiles: Tiles, processors: int) -> Tiling:
     """With few experts in use, each is cut into more pieces."""
     (tokens, top_k), encoding = tiles.topk_ids.shape, stack.encoding
-    is_wide, has_table = encoding.bits > 4, encoding.codebook not in (None, E2M1)
+    is_wide, has_table = encoding.bits > 4, encoding.has_table
     if tiles.pairs.shape[1] > 8:
         return Tiling(octets=2, tiles=2 if is_wide else 4, warps=4, resident=3)
     few, more, short, long = _TILINGS["wide" if is_wide else "codebook" if has_table else "plain"]

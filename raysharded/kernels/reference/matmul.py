@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from raysharded.kernels.quantized import QuantizedWeight, grid_on
+from raysharded.kernels.quantized import QuantizedWeight, codebook_on, grid_on
 
 # A CPU wants a tile to stay in its cache; a GPU wants few launches.
 _TILE_WEIGHTS = {"cpu": 2**20, "cuda": 2**23}
@@ -109,9 +109,9 @@ def _values(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         pairs = codes.byte().flatten().view(torch.int16).int()
         values = _pair_table(encoding.codebook, dtype, weight.device).index_select(0, pairs)
     else:
-        values = _table(encoding.codebook, dtype, weight.device).index_select(
-            0, codes.int().flatten()
-        )
+        codebook = codebook_on(encoding.codebook, weight.device, dtype)
+        assert codebook is not None
+        values = codebook.index_select(0, codes.int().flatten())
     return values.view(dtype).view_as(codes)[: weight.inputs]
 
 
@@ -125,11 +125,6 @@ def _codes(plane: Tensor) -> Tensor:
 def _shifts(bits: int, device: torch.device) -> Tensor:
     """Where a plane's word holds its codes, in the inputs' order."""
     return torch.arange(0, 16, bits, dtype=torch.int16, device=device)[:, None, None]
-
-
-@cache
-def _table(codebook: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(codebook, dtype=dtype, device=device)
 
 
 @cache
