@@ -15,13 +15,13 @@ import torch
 
 from raysharded.bench.llama_shape import LlamaShape, llama_shape
 from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.checkpoint.formats.ggml import BLOCKS
 from raysharded.errors import InputError, RayShardedError
 from raysharded.planning.caches import CacheMemory
 from raysharded.planning.footprint import Footprint
 from raysharded.stage.device import usable_cores
 
 _PROGRAM = "llama-batched-bench"
-_BLOCK_BYTES = {"Q4_0": 18, "Q8_0": 34}  # A float16 scale, and 32 codes.
 
 
 class LlamaCpp:
@@ -88,7 +88,8 @@ def _write_random_model(spec: LlamaShape, file: Path) -> int:
         writer.add_uint32(f"llama.{key}", value)
 
     def add(name: str, outputs: int, inputs: int, kind: str = "Q4_0") -> int:
-        blocks = chance.integers(256, size=(outputs, inputs // 32, _BLOCK_BYTES[kind]), dtype="u1")
+        values, size = BLOCKS[kind]  # A block begins with its float16 scale.
+        blocks = chance.integers(256, size=(outputs, inputs // values, size), dtype="u1")
         blocks[..., :2] = np.array([inputs**-0.5 / 8], np.float16).view(np.uint8)
         rows = blocks.reshape(outputs, -1)
         writer.add_tensor(f"{name}.weight", rows, raw_dtype=gguf.GGMLQuantizationType[kind])

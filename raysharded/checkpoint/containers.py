@@ -70,6 +70,10 @@ class Entry:
         one = self.slice(index, index + 1)
         return replace(one, shape=one.shape[1:], strides=one.strides[1:])
 
+    def repeated(self, times: int) -> Entry:
+        """Along a new first dimension."""
+        return replace(self, shape=(times, *self.shape), strides=(0, *self.strides))
+
     def stored(self) -> list[Entry]:
         """Where its values lie."""
         return [self]

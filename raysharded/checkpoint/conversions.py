@@ -165,7 +165,7 @@ class _Conversion:
                     _with_suffix(name, suffix), entries, step.dim % len(entries[0].shape), key
                 )
             case ["MergeModulelist"], step if step.dim == 0:
-                rows = [replace(e, shape=(1, *e.shape), strides=(0, *e.strides)) for e in entries]
+                rows = [entry.repeated(1) for entry in entries]
                 self._join(name, rows, 0, key)
             case _:
                 raise self._refusal(key)

@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
         rows = _block_rows(matrix, down, settings)
         inputs = base.stated_size(matrix, settings, across) if across > 1 else matrix.inputs
         if not (rows and inputs):
-            shape = list(matrix.files.entry(f"{matrix.name}.{suffix}").shape)
+            shape = list(matrix.entry(suffix).shape)
             raise matrix.refusal(
                 suffix,
                 f"has the shape {shape}, which fits {matrix.outputs} outputs and {matrix.inputs} "
@@ -60,10 +60,7 @@ def for_each_row(matrix: Matrix, suffix: str, settings: Settings) -> Entry:
 def repeat_rows(entry: Entry, times: int) -> Entry:
     if times == 1:
         return entry
-    rows = map(entry.row, range(entry.shape[0]))
-    return Joined.of(
-        [replace(x, shape=(times, *x.shape), strides=(0, *x.strides)) for x in rows], 0
-    )
+    return Joined.of([entry.row(row).repeated(times) for row in range(entry.shape[0])], 0)
 
 
 def _block_rows(matrix: Matrix, blocks: int, settings: Settings) -> int | None:

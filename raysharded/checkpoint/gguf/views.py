@@ -124,7 +124,7 @@ class View(NamedTuple):
     def _as_one_row(self) -> View:
         if type(entry := self.entry) is not Entry:
             raise ShapeError
-        return View(self.type, replace(entry, shape=(1, *entry.shape), strides=(0, *entry.strides)))
+        return View(self.type, entry.repeated(1))
 
 
 def computed(
