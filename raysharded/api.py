@@ -12,6 +12,10 @@ from typing import Any, Self
 
 import torch
 
+from raysharded.chat.events import Accumulator
+from raysharded.chat.output import ChatOutput
+from raysharded.chat.program_format import read_request
+from raysharded.chat.prompt import read_chat
 from raysharded.config import FinetuneOptions, LoadOptions, NamedAdapter, Sampling
 from raysharded.engine import streams
 from raysharded.engine.request import Output
@@ -27,6 +31,7 @@ from raysharded.training.trainer import OnStep, Trained
 from raysharded.tuning import Tuning
 
 Dataset = str | PathLike[str] | Iterable[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 Samplings = Sampling | Sequence[Sampling] | None
 
 
@@ -121,6 +126,73 @@ class ShardedModel:
                     yield piece
 
         return outputs()
+
+    def chat(
+        self,
+        messages: Messages,
+        sampling: Sampling | None = None,
+        *,
+        adapter: str | None = None,
+        **options: Any,
+    ) -> ChatOutput:
+        """The answer, with its reasoning and tool calls apart.
+
+        `messages` and the other keywords, such as `tools`, `tool_choice`, `response_format` and
+        `reasoning_effort`, are those of OpenAI's chat completions. A part of a message may also be
+        `{"type": "image", "image": …}`, with a path, a file's bytes or a Pillow image. Unless
+        `sampling` sets `max_tokens`, the answer may fill the context.
+        """
+        starter = self._chat_starter(messages, sampling, adapter, options)
+        with closing(streams.stream(self._runtime.engine, [starter])) as pieces:
+            [(_, output)] = streams.gather(list(pieces))
+        return ChatOutput.of(output)
+
+    async def achat(
+        self,
+        messages: Messages,
+        sampling: Sampling | None = None,
+        *,
+        adapter: str | None = None,
+        **options: Any,
+    ) -> ChatOutput:
+        starter = await asyncio.to_thread(self._chat_starter, messages, sampling, adapter, options)
+        async with aclosing(streams.astream(self._runtime.engine, [starter])) as pieces:
+            [(_, output)] = streams.gather([piece async for piece in pieces])
+        return ChatOutput.of(output)
+
+    def chat_stream(
+        self,
+        messages: Messages,
+        sampling: Sampling | None = None,
+        *,
+        adapter: str | None = None,
+        **options: Any,
+    ) -> Generator[ChatOutput]:
+        """Pieces of `chat`'s answer. Each tool call comes whole, in one of them."""
+        starter, accumulator = (
+            self._chat_starter(messages, sampling, adapter, options),
+            Accumulator(),
+        )
+
+        def outputs() -> Generator[ChatOutput]:
+            with closing(streams.stream(self._runtime.engine, [starter])) as pieces:
+                yield from (ChatOutput.of(piece, accumulator) for _, piece in pieces)
+
+        return outputs()
+
+    async def achat_stream(
+        self,
+        messages: Messages,
+        sampling: Sampling | None = None,
+        *,
+        adapter: str | None = None,
+        **options: Any,
+    ) -> AsyncGenerator[ChatOutput]:
+        starter = await asyncio.to_thread(self._chat_starter, messages, sampling, adapter, options)
+        async with aclosing(streams.astream(self._runtime.engine, [starter])) as pieces:
+            accumulator = Accumulator()
+            async for _, piece in pieces:
+                yield ChatOutput.of(piece, accumulator)
 
     def logits(self, prompt: Prompt, *, adapter: str | None = None) -> torch.Tensor:
         """Float32 [tokens, vocabulary], on the CPU."""
@@ -232,11 +304,27 @@ class ShardedModel:
         )
         if len(each) != len(listed) or not all(isinstance(one, Sampling) for one in each):
             raise InputError("sampling must be a Sampling, or a list with one for each prompt.")
-        # `model_copy` checks nothing.
-        each = [Sampling(**{n: getattr(one, n) for n in one.model_fields_set}) for one in each]
         runtime = self._runtime
         reader = runtime.prompts_for(adapter)
         return [
             runtime.starter(reader.read(prompt), one, adapter, continues_text=not is_chat(prompt))
-            for prompt, one in zip(listed, each, strict=True)
+            for prompt, one in zip(listed, map(_checked, each), strict=True)
         ]
+
+    def _chat_starter(
+        self,
+        messages: Messages,
+        sampling: Sampling | None,
+        adapter: str | None,
+        options: dict[str, Any],
+    ) -> streams.Starter:
+        if not isinstance(sampling, Sampling | None):
+            raise InputError("sampling must be a Sampling.")
+        prompt = read_chat(self._runtime.prompts_for(adapter), read_request(messages, options))
+        sampling = _checked(sampling or Sampling(), max_tokens=None)
+        return self._runtime.chat_starter(prompt, sampling, adapter)
+
+
+def _checked(sampling: Sampling, **defaults: Any) -> Sampling:
+    """It may come from `model_copy`, which checks nothing."""
+    return Sampling(**defaults | {n: getattr(sampling, n) for n in sampling.model_fields_set})

@@ -18,6 +18,10 @@ class SettingError(InputError):
 class TooLongError(InputError):
     """The context cannot hold a prompt, or the answer that is asked for."""
 
+    tokens: int | None = None
+    """What the prompt needs, or a lower bound of that."""
+    context: int | None = None
+
 
 class TooLargeError(InputError):
     """A request is past a limit on its size."""

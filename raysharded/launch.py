@@ -20,6 +20,7 @@ from raysharded.checkpoint.gguf.choices import ChoiceError, Fit
 from raysharded.checkpoint.locate import Locator
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.storage import AUTO_METHODS, Storage
+from raysharded.checkpoint.vision import Vision
 from raysharded.config import GIB, LoadOptions, Method
 from raysharded.engine.core import Engine
 from raysharded.engine.executor import (
@@ -35,7 +36,7 @@ from raysharded.engine.local import LocalWorkerPool
 from raysharded.errors import InputError, StageError
 from raysharded.planning.advice import Advisor, Remedy
 from raysharded.planning.budget import useful_context
-from raysharded.planning.choice import choose_plan, helpful_gpus
+from raysharded.planning.choice import choose_plan, helpful_gpus, with_tower_if_room
 from raysharded.planning.plan import DoesNotFitError, Plan, check_against_model, make_plan
 from raysharded.planning.replan import hindering, plan_successor
 from raysharded.planning.training import Needs, plan_training
@@ -51,6 +52,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_UNFIT = 8
+_NO_ROOM_FOR_TOWER = (
+    "The vision tower is left out to save memory, so the model takes no images. --vision loads it; "
+    "`raysharded plan --vision` shows what that costs."
+)
 
 
 class Launcher:
@@ -146,6 +151,7 @@ class Launcher:
         kept, plan = self._choose(devices, self.checkpoint.storages)
         _log_left_out([f"GPU {i} ({d.name})" for i, d in enumerate(devices) if i not in kept])
         self._log_choice(plan)
+        self._settle_vision(plan)
         return plan
 
     @property
@@ -253,6 +259,7 @@ class Launcher:
                 [_places([worker]) for i, worker in enumerate(worker_infos) if i not in kept]
             )
             executor = workers.assemble()
+        self._settle_vision(plan)
         return executor, plan
 
     def _working_stages(self, workers: WorkerPool) -> Executor:
@@ -365,12 +372,23 @@ class Launcher:
         options: LoadOptions,
         devices: list[DeviceInfo],
     ) -> Plan:
-        spec = self.checkpoint.spec
+        spec, vision = self.checkpoint.spec, self.checkpoint.vision
+        choose = partial(choose_plan, spec, storages, options, devices)
+
+        def plan_with(tower: Vision | None) -> Plan:
+            return choose(partial(make_plan, spec, adapters=adapters, vision=tower))
+
         if self.training:
-            make = partial(plan_training, spec, needs=self.training)
-        else:
-            make = partial(make_plan, spec, adapters=adapters)
-        return choose_plan(spec, storages, options, devices, make)
+            return choose(partial(plan_training, spec, needs=self.training))
+        if vision is None or self.checkpoint.vision_is_required:
+            return plan_with(vision)
+        return with_tower_if_room(vision, useful_context(spec, options), plan_with)
+
+    def _settle_vision(self, plan: Plan) -> None:
+        if self.checkpoint.vision and not plan.vision:
+            self.checkpoint.drop_vision(_NO_ROOM_FOR_TOWER)
+            if not self.training:
+                log.info("%s", _NO_ROOM_FOR_TOWER)
 
     def _stage_count(self, gpus: int) -> int:
         options = self.options
@@ -418,6 +436,8 @@ def _log_plan(plan: Plan, worker_infos: list[WorkerInfo], options: LoadOptions) 
     log.info("%s", plan.headline)
     if summary := plan.footprint.spec.model.summary:
         log.info("%s", summary)
+    if images := plan.vision_line:
+        log.info("%s", images)
     if options.random_weights:
         log.info("The weights are random, so what the model says means nothing.")
     apart = len({worker.node for worker in worker_infos}) > 1

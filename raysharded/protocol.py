@@ -52,6 +52,21 @@ class Score(NamedTuple):
     alternatives: int
 
 
+class ImageChunk(NamedTuple):
+    """Those of an image's tokens that are in the step."""
+
+    row: int
+    """Of the first, in the step."""
+    offset: int
+    """Of the first, in the image."""
+    length: int
+    height: int
+    width: int
+    digest: bytes
+    pixels: bytes
+    """They come with every chunk, so the coordinator need not know what the stage has kept."""
+
+
 class StepStats(NamedTuple):
     """What one step cost one stage."""
 
@@ -100,6 +115,15 @@ class SchedulerOutput(_Message):
     """Per sequence: its adapter, or 0. None if no sequence has one."""
     preceding: np.ndarray | None = None
     """Per sequence: the last few tokens before these, or -1, if the model reads them."""
+    images: list[ImageChunk] = []
+    """Only for the first stage."""
+    last_visible: np.ndarray | None = None
+    """Per token, in a step with a bidirectional image: the last position that it attends to."""
+    position_shifts: np.ndarray | None = None
+    """Per sequence, under M-RoPE: what the images before these tokens add to their positions."""
+    grid_positions: np.ndarray | None = None
+    """In their place, in a step with an image's tokens. Per token: its time, row and column, and
+    then those of the token that is the model's `rope_lookback` before it."""
     hidden: np.ndarray | None = None
     """The previous stage's output, as bytes."""
     stats: tuple[StepStats, ...] = ()

@@ -14,6 +14,8 @@ from typing import Protocol
 
 import numpy as np
 
+from raysharded.chat.generation import ChatGeneration
+from raysharded.chat.prompt import AnswerFormat, ChatPrompt
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import LoadOptions, Sampling
@@ -25,6 +27,7 @@ from raysharded.engine.recovery import Supervisor
 from raysharded.engine.request import Generation, LogitsRequest, Scoring
 from raysharded.engine.streams import Starter
 from raysharded.planning.plan import Plan
+from raysharded.tokenization.images import PromptImage
 from raysharded.tokenization.prompts import PromptReader
 
 log = logging.getLogger(__name__)
@@ -100,21 +103,25 @@ class Runtime:
         sampling: Sampling,
         adapter: str | None = None,
         matcher: GrammarMatcher | None = None,
-        shown: frozenset[int] = frozenset(),
         continues_text: bool = True,
+        images: tuple[PromptImage, ...] = (),
+        answer_format: AnswerFormat | None = None,
     ) -> Starter:
         """`prompt` comes from `self.prompts`, which has checked it.
 
-        The special tokens in `shown` are spelled out in the text. An answer to a chat is not one
-        that `continues_text`, so it gets no space before its first word.
+        An answer to a chat is not one that `continues_text`, so it gets no space before its first
+        word. With an `answer_format`, the pieces are `ChatPiece`s.
         """
         reader, tokenizer, decode = self.prompts_for(adapter), self.tokenizer, None
         reader.check_ids([*sampling.logit_bias, *sampling.stop_token_ids])
         if tokenizer:  # A stop string can only match what is spelled out.
-            shown |= tokenizer.find("\0".join(sampling.stop), tokenizer.special_tokens)
+            shown = tokenizer.find("\0".join(sampling.stop), tokenizer.special_tokens)
             decode = partial(tokenizer.decode, shown=shown)
+        kind: Callable[..., Generation] = Generation
+        if answer_format:
+            kind = partial(ChatGeneration, answer_format, reader.need_tokenizer())
         return partial(
-            Generation,
+            kind,
             prompt,
             sampling.with_defaults(self._sampling_defaults),
             decode,
@@ -124,16 +131,31 @@ class Runtime:
             matcher,
             max_draft_tokens=self.max_draft_tokens,
             continues_text=continues_text,
+            images=images,
+        )
+
+    def chat_starter(self, prompt: ChatPrompt, sampling: Sampling, adapter: str | None) -> Starter:
+        """This blocks while a grammar compiles."""
+        return self.starter(
+            prompt.tokens,
+            sampling,
+            adapter,
+            matcher=self.grammars.matcher(prompt.constraint) if prompt.constraint else None,
+            continues_text=prompt.continues_text,
+            images=prompt.images,
+            answer_format=prompt.answer_format,
         )
 
     def scorer(self, prompt: list[int], alternatives: int, adapter: str | None) -> Starter:
         return partial(Scoring, prompt, alternatives, self.adapters.number(adapter))
 
     @contextmanager
-    def asking_logits(self, prompt: list[int], adapter: str | None) -> Iterator[Future[np.ndarray]]:
+    def asking_logits(
+        self, prompt: list[int], adapter: str | None, images: tuple[PromptImage, ...] = ()
+    ) -> Iterator[Future[np.ndarray]]:
         answer: Future[np.ndarray] = Future()
         number = self.adapters.number(adapter)
-        request = LogitsRequest(prompt, number, answer.set_result, answer.set_exception)
+        request = LogitsRequest(prompt, number, answer.set_result, answer.set_exception, images)
         try:
             self.engine.submit(request)
             yield answer

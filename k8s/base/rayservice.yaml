@@ -72,10 +72,13 @@ spec:
                 - {name: serve, containerPort: 8000}
                 - {name: serve-grpc, containerPort: 9000}
               env: &env
-                # Workers need it too: it is read where Serve builds the application, on any node.
+                # Workers need the keys too: they are read where Serve builds the application.
                 - name: RAYSHARDED_API_KEY
                   valueFrom:
                     secretKeyRef: {name: api-key, key: key}
+                - name: RAYSHARDED_ADMIN_KEY
+                  valueFrom:
+                    secretKeyRef: {name: admin-key, key: key, optional: true}
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: hub-token, key: token, optional: true}

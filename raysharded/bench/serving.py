@@ -38,7 +38,7 @@ Generate = Callable[[list[list[int]], int], object]
 
 class ServingBench:
     def __init__(self, options: LoadOptions, work: Workload, in_process: bool) -> None:
-        self._options = options.model_copy(update={"max_adapters": ADAPTERS})
+        self._options = options.model_copy(update={"max_adapters": ADAPTERS, "vision": False})
         self._work, self._in_process = work, in_process
         self.launcher = Launcher(self._options)
         self._spec, self._chance = self.launcher.checkpoint.spec, np.random.default_rng(0)

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 class Suite:
     def __init__(self, options: LoadOptions, adapter: str | None, in_process: bool) -> None:
         # A repeated prompt must be computed again, or prefill would seem to take no time.
-        self._options = options.model_copy(update={"prefix_cache": False})
+        self._options = options.model_copy(update={"prefix_cache": False, "vision": False})
         self._adapter, self._in_process = adapter, in_process
         if (device := self._peer_device).type == "cuda":
             prefer_expandable_segments(device)

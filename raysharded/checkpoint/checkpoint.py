@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -35,6 +36,7 @@ from raysharded.checkpoint.storage_choice import StorageChoice
 from raysharded.checkpoint.survey import survey
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.checkpoint.tokenizer import has_tokenizer, read_prompt_format, read_tokenizer
+from raysharded.checkpoint.vision import NoTowerError, Vision
 from raysharded.config import LoadOptions, Method, existing_path
 from raysharded.errors import InputError
 from raysharded.layers.norm import RMSNorm
@@ -91,6 +93,51 @@ class Checkpoint:
         )
         if self._gguf:
             self._survey_gguf(self._gguf)
+        self.vision: Vision | None = None
+        self._why_no_vision = ""
+        with self._text_only_on_error():
+            self.vision = self._declare_vision()
+
+    @property
+    def vision_is_required(self) -> bool:
+        """Whether it was asked for, and is not just the default."""
+        options = self._options
+        return options.vision and bool(options.mmproj or "vision" in options.model_fields_set)
+
+    def drop_vision(self, reason: str) -> None:
+        self.vision, self._why_no_vision = None, reason
+
+    @contextmanager
+    def _text_only_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if self.vision_is_required:
+                raise
+            self.drop_vision(str(error))
+            if not isinstance(error, NoTowerError):
+                log.warning("The model takes no images. %s", error)
+
+    def _declare_vision(self) -> Vision:
+        options, model = self._options, self.spec.model
+        if options.mmproj and not self._gguf:
+            raise InputError(f"--mmproj is for a GGUF model, and {self.name} is not one.")
+        has_config = self._gguf or isinstance(self.config.get("vision_config"), dict)
+        if not (isinstance(model, Decoder) and model.vision_tower and has_config):
+            raise NoTowerError("This model does not take images.")
+        if not options.vision or options.random_weights:
+            flag = "--random-weights" if options.vision else "--no-vision"
+            raise NoTowerError(f"The model was loaded with {flag}, so it takes no images.")
+        if not self._gguf:
+            folder = self.source.folder if self.source else None
+            return Vision.declared(model.vision_tower, self.config, folder)
+        if not (projector := self._gguf.projector(self.config, options.mmproj)):
+            raise NoTowerError(
+                "Images need a projector, and no mmproj*.gguf lies beside the model. Name one "
+                "with --mmproj."
+            )
+        config, files = projector
+        return Vision.declared(model.vision_tower, config, None).surveyed(files, Settings())
 
     def _survey_gguf(self, gguf: GgufFiles) -> None:
         try:
@@ -171,6 +218,8 @@ class Checkpoint:
         """
         if self.files and download:
             self.files = self.files.fetch_all()
+            with self._text_only_on_error():
+                self.vision = self.vision and self.vision.fetched()
         if self.files or self._options.random_weights:
             return
         try:
@@ -183,7 +232,10 @@ class Checkpoint:
         if not self._options.weights and not names[0].startswith(("model", "pytorch_model")):
             log.info("The weights are in %s.", source.folder / names[0])
         try:
-            self._survey(TensorFiles.open(source, names, download), source.folder / names[0])
+            files = TensorFiles.open(source, names, download)
+            self._survey(files, source.folder / names[0])
+            with self._text_only_on_error():
+                self.vision = self.vision and self.vision.surveyed(files, self._settings)
         finally:
             forget_whole_files()
         self._compare_configs(source)
@@ -201,7 +253,9 @@ class Checkpoint:
         if self._stated_template:
             prompt_format = PromptFormat({"default": self._stated_template})
         given = (self.tokenizer, self.spec.vocab_size, context, self.end_tokens)
-        return PromptReader(*given, prompt_format)
+        images = self.vision.tower.image_format if self.vision else self._why_no_vision
+        model_type = self.config.get("model_type", "")
+        return PromptReader(*given, prompt_format, model_type=model_type, images=images)
 
     def format_of(self, adapter: PromptFormat) -> PromptFormat:
         """Trainers save a copy of the model's template, which `--chat-template` replaces too."""

@@ -21,6 +21,8 @@ _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",

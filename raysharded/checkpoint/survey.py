@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count, takewhile
 from typing import NamedTuple
@@ -45,8 +46,31 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
     _drop_activation_scales(spec, files, settings)
     refuse_foreign_tensors(files)
     spec = _tie(spec, files) if spec.tied else spec
-    known, shapes = set(), spec.matrix_shapes()
-    for tensor in spec.tensors():
+    formats = _check(spec.tensors(), spec.matrix_shapes(), files, settings)
+    for linear in spec.linears():
+        _merge_like_experts(linear, formats)
+    return Survey(spec, files, formats)
+
+
+def survey_tensors(
+    tensors: list[TensorSpec], files: TensorFiles, settings: Settings
+) -> tuple[TensorFiles, dict[str, Format]]:
+    """For a module without linears. It returns the formats of those that are stored packed."""
+    scales = {*filter(_ACTIVATION_SCALES.search, files.entries)} - {each.name for each in tensors}
+    files = replace(files, entries={k: x for k, x in files.entries.items() if k not in scales})
+    refuse_foreign_tensors(files)
+    return files, _check(tensors, {}, files, settings)
+
+
+def _check(
+    tensors: Iterable[TensorSpec],
+    shapes: dict[str, tuple[int, int]],
+    files: TensorFiles,
+    settings: Settings,
+) -> dict[str, Format]:
+    """The formats of the matrices in `shapes`, to which it adds the tensors that are packed."""
+    known = set()
+    for tensor in tensors:
         if _is_packed(tensor, files):
             shapes[tensor.matrix_name] = (tensor.shape[0], tensor.shape[1])
         elif tensor.name in files or not tensor.optional:
@@ -71,9 +95,7 @@ def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
             if found.groups_suffix and found.encoding and found.encoding.group_size < matrix.inputs:
                 files.entry(f"{matrix.name}.{found.groups_suffix}")
     _refuse_strays(files, known)
-    for linear in spec.linears():
-        _merge_like_experts(linear, formats)
-    return Survey(spec, replace(files, prefetched={}), formats)
+    return formats
 
 
 def _as_declared(spec: ModelSpec, files: TensorFiles, settings: Settings) -> TensorFiles:

@@ -68,6 +68,9 @@ class TensorFiles:
             for name in self.entries
             if name in tensors or (_linear_of(name) in linears and not name.endswith(".bias"))
         )
+        return self.fetch_tensors(names)
+
+    def fetch_tensors(self, names: Iterable[str]) -> TensorFiles:
         return self._fetch({piece.file for name in names for piece in self.entries[name].stored()})
 
     def fetch_all(self) -> TensorFiles:

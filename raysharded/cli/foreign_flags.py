@@ -10,7 +10,7 @@ _NO_TLS = "The server has no TLS; put a reverse proxy in front of it"
 _ROPE = "Set rope_scaling or rope_theta with --hf-overrides"
 _SPECULATE = "Use --speculate N, which drafts tokens by n-gram lookup, without a draft model"
 _TEMPLATE_KWARGS = "Send chat_template_kwargs in each chat request"
-_THINKING = "There is no reasoning parser: a model's thinking stays in the message's content"
+_THINKING = "Leave it out: reasoning is returned apart, in the format that the chat template uses"
 
 
 def _per_request(flag: str, parameter: str) -> str:
@@ -73,12 +73,13 @@ _VLLM = {
     "--default-chat-template-kwargs": _TEMPLATE_KWARGS,
     "--structured-outputs-config": "Leave it out: send response_format in a request",
     "--enable-prompt-tokens-details": "Leave it out: usage always reports cached tokens",
-    "--limit-mm-per-prompt": "Only text is supported",
+    "--limit-mm-per-prompt": "Leave it out: the limits on images are fixed",
+    "--language-model-only": "Use --no-vision",
     "--uvicorn-log-level --enable-log-requests --disable-log-requests --disable-log-stats "
     "--disable-uvicorn-access-log": "Use --log-level with 'serve'",
     "--shutdown-timeout": "Use --drain-timeout with 'serve'",
     "--ssl-keyfile --ssl-certfile": _NO_TLS,
-    "--allowed-origins": "The server has no CORS; put a reverse proxy in front of it",
+    "--allowed-origins": "Use --cors-origins with 'serve'",
 }
 _LLAMA_CPP = {
     "-m -hf -hfr --hf-repo -hff --hf-file -mu --model-url": (
@@ -110,7 +111,7 @@ _LLAMA_CPP = {
     "-md --model-draft --draft --draft-max": _SPECULATE,
     "--lora --lora-scaled": "Use --adapter with a PEFT adapter's folder",
     "-a --alias": "Use --served-name with 'serve'",
-    "--api-key-file": "Set the environment variable RAYSHARDED_API_KEY",
+    "--api-key-file": 'Set the environment variable RAYSHARDED_API_KEY="$(cat FILE)"',
     "--ssl-key-file --ssl-cert-file": _NO_TLS,
     "--metrics": "Leave it out: a server always has /metrics",
     "-v --verbose -lv --verbosity": "Use --log-level with 'serve'",
@@ -119,7 +120,8 @@ _LLAMA_CPP = {
     "--chat-template-file": "Use --chat-template",
     "--chat-template-kwargs": _TEMPLATE_KWARGS,
     "--reasoning-format": _THINKING,
-    "-mm --mmproj": "Only text is supported",
+    "-mm -mmu --mmproj-url": "Use --mmproj with a file; one beside the model is found by itself",
+    "--no-mmproj": "Use --no-vision",
     "--embedding --embeddings --rerank --reranking": "Only text generation is supported",
     "-p": "Use --prompt with 'generate', or --chat to apply the chat template",
     "-f --file": "Use --prompt \"$(cat FILE)\" with 'generate', or --text with 'perplexity'",

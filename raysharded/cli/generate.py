@@ -10,7 +10,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
+from typing import TextIO
 
+from raysharded.chat import images
+from raysharded.chat.events import fold
+from raysharded.chat.generation import ChatPiece, events_of
+from raysharded.chat.messages import ChatRequest, Message, Thinking
+from raysharded.chat.output import ChatOutput
+from raysharded.chat.prompt import ChatPrompt, read_chat
 from raysharded.cli.parser import chosen_adapter, options_from
 from raysharded.cli.sampling_flags import SamplingFlags
 from raysharded.config import LoadOptions, Sampling
@@ -33,10 +40,16 @@ def run(arguments: Namespace) -> None:
         raise InputError("Give one of --prompt, --chat, --instruction and --interactive.")
     if arguments.input is not None and mode != "instruction":
         raise InputError("--input goes with --instruction.")
+    if arguments.image and mode != "chat":
+        raise InputError("--image goes with --chat.")
+    if arguments.reasoning_effort and mode not in ("chat", None):
+        raise InputError("--reasoning-effort goes with --chat.")
     options = options_from(arguments, LoadOptions)
+    if arguments.image and options.vision:  # Stated, it does not give way to the context.
+        options = options.model_copy(update={"vision": True})
     adapter = chosen_adapter(arguments, options)
-    launcher = Launcher(options)
     conversation = _Conversation(arguments, adapter)
+    launcher = Launcher(options)
 
     reader = launcher.preflight()
     if adapter:
@@ -46,7 +59,7 @@ def run(arguments: Namespace) -> None:
         conversation.choose_mode(reader)
     else:
         conversation.mode = mode
-        conversation.encode(reader, getattr(arguments, mode))
+        conversation.check(reader, getattr(arguments, mode))
     with closing(launcher.start()) as runtime:
         if mode is not None:
             conversation.answer(runtime, getattr(arguments, mode))
@@ -59,7 +72,10 @@ class _Conversation:
         self._flags, self._defaults = SamplingFlags(arguments), arguments.defaults
         self._adapter, self._as_json = adapter, arguments.json
         self._input: str = arguments.input or ""
-        self._history: list[dict[str, str]] = []
+        self._images = [images.from_file(path) for path in arguments.image or ()]
+        """For the next message."""
+        self._thinking = Thinking.of(arguments.reasoning_effort)
+        self._history: list[Message] = []
         self.mode = "prompt"
 
     def choose_mode(self, reader: PromptReader) -> None:
@@ -71,12 +87,16 @@ class _Conversation:
             self.mode = "instruction"
         log.info("Each line is taken as by --%s.", self.mode)
 
-    def encode(self, reader: PromptReader, text: str) -> tuple[list[int], Sampling]:
+    def check(self, reader: PromptReader, text: str) -> None:
         if not text:
             raise InputError(f"The prompt is empty. Give --{self.mode} some text.")
         if self.mode == "chat":
-            prompt = self._encode_chat(reader, text)
-        elif self.mode == "instruction":
+            self._flags.for_prompt(len(self._encode_chat(reader, text).tokens))
+        else:
+            self._encode(reader, text)
+
+    def _encode(self, reader: PromptReader, text: str) -> tuple[list[int], Sampling]:
+        if self.mode == "instruction":
             form = reader.format.instructions or self._defaults.template
             reader = replace(reader, format=replace(reader.format, instructions=form))
             prompt = reader.read_rendered(reader.render_instruction(text, self._input))
@@ -84,33 +104,55 @@ class _Conversation:
             prompt = reader.read(text)
         return prompt, self._flags.for_prompt(len(prompt))
 
-    def _encode_chat(self, reader: PromptReader, text: str) -> list[int]:
+    def _encode_chat(self, reader: PromptReader, text: str) -> ChatPrompt:
         """The oldest turns are forgotten once the conversation leaves too little room to answer."""
-        message = {"role": "user", "content": text}
-        alone = reader.read([message])
+        request = ChatRequest([Message("user", [*self._images, text])], thinking=self._thinking)
+        alone = read_chat(reader, request)
         while self._history:
             try:
-                return reader.read([*self._history, message], min(reader.context // 4, 256))
+                whole = replace(request, messages=[*self._history, *request.messages])
+                return read_chat(reader, whole, min(reader.context // 4, 256))
             except TooLongError:
                 del self._history[:2]
                 log.warning("The context is full, so the oldest turn is forgotten.")
         return alone
 
     def answer(self, runtime: Runtime, text: str) -> None:
-        prompt, sampling = self.encode(runtime.prompts_for(self._adapter), text)
+        (self._chat if self.mode == "chat" else self._complete)(runtime, text)
+
+    def _chat(self, runtime: Runtime, text: str) -> None:
+        prompt = self._encode_chat(runtime.prompts_for(self._adapter), text)
+        sampling = self._flags.for_prompt(len(prompt.tokens))
+        starter = runtime.chat_starter(prompt, sampling, self._adapter)
+        with closing(streams.stream(runtime.engine, [starter])) as stream:
+            pieces: Iterator[Output] = (piece for _, piece in stream)
+            output = ChatOutput.of(ChatPiece.join(pieces if self._as_json else _printed(pieces)))
+        if self._as_json:
+            fields = asdict(output)
+            del fields["tool_calls"]
+            print(json.dumps(fields), flush=True)
+        if output.reasoning and not output.text and output.finish_reason == "length":
+            log.warning("The model was still thinking. Raise --max-new-tokens.")
+        answer = Message("assistant", [output.text], output.reasoning)
+        self._history += Message("user", [*self._images, text]), answer
+        self._images = []
+
+    def _complete(self, runtime: Runtime, text: str) -> None:
+        prompt, sampling = self._encode(runtime.prompts_for(self._adapter), text)
         raw = self.mode == "prompt"
         starter = runtime.starter(prompt, sampling, self._adapter, continues_text=raw)
         with closing(streams.stream(runtime.engine, [starter])) as stream:
             pieces: Iterator[Output] = (piece for _, piece in stream)
             pieces = _stripped(pieces) if self.mode == "instruction" else pieces
             if self._as_json:
-                output = Output.join(pieces)
-                print(json.dumps(asdict(output)), flush=True)
-            else:
-                _show(text if raw and self._defaults.echo else "")
-                output = Output.join(_shown(pieces))
-        turn = (("user", text), ("assistant", output.text))
-        self._history += [{"role": role, "content": content} for role, content in turn]
+                print(json.dumps(asdict(Output.join(pieces))), flush=True)
+                return
+            try:
+                _show(text if raw and self._defaults.echo else "", sys.stdout)
+                for piece in pieces:
+                    _show(piece.text, sys.stdout)
+            finally:
+                print(flush=True)
 
     def converse(self, runtime: Runtime) -> None:
         """At a terminal a mistake or Ctrl-C ends only that answer."""
@@ -146,16 +188,24 @@ def _stripped(pieces: Iterator[Output]) -> Iterator[Output]:
         yield replace(piece, text=kept)
 
 
-def _shown(pieces: Iterator[Output]) -> Iterator[Output]:
+def _printed(pieces: Iterator[Output]) -> Iterator[Output]:
+    """The reasoning goes to stderr, so that a pipe gets only the answer."""
+    reasons = False
     try:
         for piece in pieces:
-            _show(piece.text)
+            new = fold(events_of(piece))
+            _show(new.reasoning, sys.stderr)
+            reasons = reasons or bool(new.reasoning)
+            if reasons and (new.text or new.finish):
+                _show("\n\n", sys.stderr)
+                reasons = False
+            _show(new.text, sys.stdout)
             yield piece
     finally:
         print(flush=True)
 
 
-def _show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
+def _show(text: str, file: TextIO) -> None:
+    encoding = file.encoding or "utf-8"
     text = text.encode(encoding, errors="replace").decode(encoding)
-    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    print(printable(text) if file.isatty() else text, end="", file=file, flush=True)

@@ -11,9 +11,12 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
+from raysharded.chat.messages import EFFORTS
 from raysharded.cli import foreign_flags, older_tools
 from raysharded.config import (
+    ADMIN_KEY_VARIABLE,
     KEY_VARIABLE,
+    KEY_VARIABLES,
     FinetuneOptions,
     LoadOptions,
     Sampling,
@@ -48,7 +51,10 @@ EXAMPLES = {
 _NUMBER_LISTS = ("gpus", "gpu_memory", "layers", "bandwidth")
 _NUMBERS = re.compile(r"(-?[\d.]+\s*[a-z]{0,3}[,\s]*)*+", re.IGNORECASE)
 _LISTS = (*_NUMBER_LISTS, "target_modules", "allowed_hosts")
+_REPEATABLE_LISTS = ("served_name", "cors_origins")
 _METAVARS = {
+    "served_name": "NAME",
+    "cors_origins": "ORIGIN",
     "quantize": "FORMAT",
     "gpu_memory": "SIZE",
     "kv_memory": "SIZE",
@@ -58,6 +64,7 @@ _METAVARS = {
     "hf_overrides": "JSON",
     "max_context": "TOKENS",
     "chat_template": "FILE",
+    "mmproj": "FILE",
     "dataset": "FILE",
     "stop_token_ids": "ID,...",
     "output": "DIR",
@@ -115,6 +122,9 @@ class _CommandParser(_Parser):
         by_flag = [] if arguments.model is None else [arguments.model]
         models = list(dict.fromkeys([*by_flag, *unused, *args[end + 1 :]]))
         if len(models) > 1:
+            if any(getattr(arguments, name, None) for name in KEY_VARIABLES):
+                # Neither is quoted, because one may be meant as a second key.
+                self.error("got two different models; give one, and repeat the flag for each key")
             self.error(f"got two different models, {models[0]!r} and {models[1]!r}; give one")
         if models:
             arguments.model = models[0]
@@ -204,6 +214,14 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
         help="a task, put in the template that the adapter was trained with",
     )
     parser.add_argument("--input", metavar="TEXT", help="the input that goes with --instruction")
+    parser.add_argument(
+        "--image", action="append", metavar="FILE", help="an image for --chat; repeatable"
+    )
+    parser.add_argument(
+        "--reasoning-effort",
+        choices=("none", *EFFORTS),
+        help="how long the model thinks in a chat; default: the model's",
+    )
     parser.add_argument("--interactive", action="store_true", help="answer each line of stdin too")
     group = parser.add_argument_group("sampling")
     group.add_argument(
@@ -239,7 +257,10 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
         help="train on this running server; MODEL may then name an adapter to start from",
     )
     add("--name", help="name to serve the new adapter under; default: the name of --output")
-    add("--api-key", help=f"the server's API key; default: {KEY_VARIABLE}")
+    add(
+        "--api-key",
+        help=f"the server's admin key; default: {ADMIN_KEY_VARIABLE}, else {KEY_VARIABLE}",
+    )
     older_tools.add_finetune_flags(parser)
 
 
@@ -335,13 +356,19 @@ def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:
         ]
         if name == "adapter":
             settings |= {"action": "append", "metavar": "[NAME=]DIR"}
+        elif name in KEY_VARIABLES:
+            # One value each, or a model's name that follows would become a key.
+            settings |= {"action": "append", "metavar": "KEY"}
+        elif name in _REPEATABLE_LISTS:
+            settings |= {"action": "extend", "nargs": "+", "metavar": _METAVARS[name]}
         elif field.annotation is bool:
             settings["action"] = argparse.BooleanOptionalAction
         elif choices := _choices(field.annotation):
             settings["choices"] = choices
         else:
             settings |= {"metavar": _METAVARS.get(name), "nargs": "+" if name in _LISTS else None}
-        if not (field.is_required() or field.default_factory) and field.default:
+        plain = not (field.is_required() or field.default_factory or "default:" in settings["help"])
+        if plain and field.default:
             shown = " ".join(field.default) if name in _LISTS else field.default
             settings["help"] += f"; default: {shown}"
         group.add_argument(*flags, **settings)

@@ -137,6 +137,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         "peak",
         "budget",
         "host",
+        "vision",
     )
     return {
         "max_context": plan.limits.context,
@@ -147,6 +148,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         "max_adapters": plan.spare_adapters,
         "step_tokens": plan.limits.step_tokens,
         "training_tokens": plan.training_tokens,
+        "image_tokens": plan.vision.max_tokens if plan.vision else 0,
         "quantize": plan.storage.method,
         "weights": plan.storage.label,
         "dtype": str(plan.dtype).removeprefix("torch."),
@@ -177,6 +179,8 @@ def _print_table(plan: Plan) -> None:
     console.print(table)
     weights, kv, other = symbols
     console.print(f"{weights} weights  {kv} {main}  {other} workspace, adapters and CUDA runtime")
+    if images := plan.vision_line:
+        console.print(images, soft_wrap=True)
     for index, stage in enumerate(plan.stages):
         if stage.host_bytes:
             console.print(f"Stage {index} keeps {format_bytes(stage.host_bytes)} in host memory.")
@@ -186,8 +190,9 @@ def _print_table(plan: Plan) -> None:
 
 
 def _sizes(stage: StagePlan) -> tuple[int, int, int]:
+    weights = stage.weight_bytes + stage.tower_weight_bytes
     main = stage.kv_bytes + stage.training_bytes
-    return stage.weight_bytes, main, stage.peak_bytes - stage.weight_bytes - main
+    return weights, main, stage.peak_bytes - weights - main
 
 
 def _bar(stage: StagePlan, symbols: list[str]) -> Text:

@@ -16,7 +16,7 @@ from huggingface_hub.utils import httpx
 
 from raysharded.cli.parser import given
 from raysharded.cli.progress import training_progress
-from raysharded.config import KEY_VARIABLE, FinetuneOptions, LoadOptions, to_key
+from raysharded.config import FinetuneOptions, LoadOptions, keys_in_environment, to_key
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.training.files import MAX_JOB_BYTES, Record
 from raysharded.training.output import LOG_FILE, Output
@@ -38,6 +38,16 @@ class _UnreachableError(RayShardedError):
     pass
 
 
+def _choose_key(given: str | None) -> str | None:
+    if not given:
+        keys = keys_in_environment("admin_key") or keys_in_environment("api_key")
+        return keys[0] if keys else None
+    try:
+        return to_key(given)
+    except ValueError as error:
+        raise InputError(f"The API key {error}.") from None
+
+
 class _Server:
     def __init__(self, url: str, key: str | None) -> None:
         try:
@@ -48,10 +58,7 @@ class _Server:
                 raise ValueError("its port is out of range")
         except (ValueError, httpx.InvalidURL) as error:
             raise InputError(f"--server {url} is no address: {error}.") from None
-        try:
-            key = to_key(key or os.environ.get(KEY_VARIABLE))
-        except ValueError as error:
-            raise InputError(f"The API key {error}.") from None
+        key = _choose_key(key)
         self._url = str(parts).rstrip("/").removesuffix("/v1")
         headers = {"Content-Type": "application/json"}
         headers |= {"Authorization": f"Bearer {key}"} if key else {}

@@ -21,6 +21,7 @@ import torch
 import zmq
 
 from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.checkpoint.vision import Vision
 from raysharded.cluster import wire
 from raysharded.cluster.links import Address
 from raysharded.cluster.worker import Neighbours, Passing, Worker
@@ -38,6 +39,7 @@ from raysharded.stage.train_commands import TrainCommand
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_Fetched = tuple[TensorFiles | None, Vision | None]
 
 _PREDECESSOR_SECONDS = 15
 _FETCH_POLL_SECONDS = 0.5
@@ -55,7 +57,7 @@ class StageActor:
         self._device = torch.device("cuda:0" if on_gpu else "cpu")
         self._cores = device.usable_cores()
         self._info: device.DeviceInfo | None = None
-        self._files: Future[TensorFiles | None] = Future()
+        self._files: Future[_Fetched] = Future()
         self._loading: Iterator[None] = iter(())
         self._stage: ModelRunner | None = None
         self._meter = device_memory.Meter(self._device)
@@ -112,12 +114,13 @@ class StageActor:
 
     def assign(self, plan: StagePlan, files: TensorFiles | None) -> bool | RayShardedError:
         """Start to fetch the weights. What is loaded stays until `load_next`."""
-        fetched: Future[TensorFiles | None] = Future()
-        self._files = fetched
+        fetched: Future[_Fetched] = Future()
+        self._files, config = fetched, plan.config
 
         def fetch() -> None:
             try:
-                fetched.set_result(files and files.fetch_for(plan.config.spec, plan.config.layers))
+                own = files and files.fetch_for(config.spec, config.layers)
+                fetched.set_result((own, config.vision and config.vision.fetched()))
             except Exception as error:
                 fetched.set_exception(error)
 
@@ -178,8 +181,9 @@ class StageActor:
         if self._on_gpu:
             torch.cuda.empty_cache()
             device_memory.limit(0, plan.allocator_bytes)
-        self._stage = ModelRunner(plan.config, self._device)
-        yield from self._stage.load(self._files.result())
+        files, vision = self._files.result()
+        self._stage = ModelRunner(replace(plan.config, vision=vision), self._device)
+        yield from self._stage.load(files)
 
     def _run_step(self, step: SchedulerOutput) -> Passing:
         return self._attempt(lambda stage: stage.run(step))

@@ -5,6 +5,7 @@ Each worker of the embedded cluster imports this module, so Serve and gRPC are i
 
 from __future__ import annotations
 
+import asyncio
 import socket
 import subprocess
 from collections.abc import Callable
@@ -118,3 +119,23 @@ def force_reuse_address() -> None:
         bind(listener, address)
 
     socket.socket.bind = bind_again  # type: ignore[assignment, method-assign]
+
+
+def cancel_abandoned_grpc_calls() -> None:
+    """Serve's proxy cancels a replica's call only while it awaits the next message, so it misses a
+    gRPC client that leaves while a message is being written."""
+    from ray.serve._private import proxy
+    from ray.serve._private.proxy_response_generator import ProxyResponseGenerator
+
+    class EndsWithItsRpc(ProxyResponseGenerator):
+        def __init__(self, response: Any, **settings: Any) -> None:
+            super().__init__(response, **settings)
+            # An HTTP request has a task that watches for its client's leaving.
+            if self._disconnected_task is None and (rpc := asyncio.current_task()):
+                rpc.add_done_callback(self._cancel)
+
+        def _cancel(self, _: object) -> None:
+            if not self._done:
+                self._response.cancel()
+
+    proxy.ProxyResponseGenerator = EndsWithItsRpc  # type: ignore[misc]

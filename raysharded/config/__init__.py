@@ -1,15 +1,21 @@
 """The one schema behind the flags, the YAML files, the Serve arguments and the Python keywords."""
 
+from raysharded.config.access import (
+    ADMIN_KEY_VARIABLE,
+    ANY_ORIGIN,
+    KEY_VARIABLE,
+    KEY_VARIABLES,
+    keys_in_environment,
+    to_key,
+)
 from raysharded.config.files import PATH_SETTINGS, read_config
 from raysharded.config.loading import (
-    KEY_VARIABLE,
     RANDOM_FORMATS,
     LoadOptions,
     Method,
     ModelImpl,
     NamedAdapter,
     ServeOptions,
-    to_key,
 )
 from raysharded.config.sampling import MAX_LOGPROBS, Sampling
 from raysharded.config.schema import (
@@ -23,8 +29,11 @@ from raysharded.config.schema import (
 from raysharded.config.training import FinetuneOptions, Template, TrainOptions
 
 __all__ = [
+    "ADMIN_KEY_VARIABLE",
+    "ANY_ORIGIN",
     "GIB",
     "KEY_VARIABLE",
+    "KEY_VARIABLES",
     "MAX_LOGPROBS",
     "PATH_SETTINGS",
     "RANDOM_FORMATS",
@@ -41,6 +50,7 @@ __all__ = [
     "Template",
     "TrainOptions",
     "existing_path",
+    "keys_in_environment",
     "read_config",
     "setting_error",
     "to_key",

@@ -13,7 +13,9 @@ from raysharded.config.schema import existing_path, to_adapters
 from raysharded.errors import InputError, summary
 
 CONFIG_VERSION = 1
-PATH_SETTINGS = frozenset(("model", "weights", "tokenizer", "chat_template", "adapter_root"))
+PATH_SETTINGS = frozenset(
+    ("model", "weights", "tokenizer", "mmproj", "chat_template", "adapter_root")
+)
 
 
 def read_config(name: str | os.PathLike[str] | None) -> dict[str, Any]:

@@ -9,6 +9,14 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from raysharded.config.access import (
+    ADMIN_KEY_VARIABLE,
+    ANY_ORIGIN,
+    KEY_VARIABLE,
+    Keys,
+    Origin,
+    keys_in_environment,
+)
 from raysharded.config.files import read_config
 from raysharded.config.schema import (
     AdapterName,
@@ -20,8 +28,6 @@ from raysharded.config.schema import (
     to_adapters,
 )
 from raysharded.config.training import FinetuneOptions
-
-KEY_VARIABLE = "RAYSHARDED_API_KEY"
 
 Method = Literal["nf4", "fp4", "int4", "int8", "none"]
 RANDOM_FORMATS = (
@@ -47,15 +53,9 @@ def _from_json(value: Any) -> Any:
         raise ValueError(f"is not valid JSON: {error}") from None
 
 
-def to_key(value: Any) -> Any:
-    """Errors must not quote it. A file that holds a secret often ends with a newline."""
-    if value is None:
-        return None
-    if not isinstance(value, str):
-        raise ValueError("must be text; in YAML, put it in quotes")
-    if not re.fullmatch(r"[!-~]+", key := value.strip()):
-        raise ValueError(f"is empty, or not ASCII without spaces; it may come from {KEY_VARIABLE}")
-    return key
+def _to_names(value: Any) -> Any:
+    """A string is one name, commas and all."""
+    return value if isinstance(value, list | tuple | None) else [value]
 
 
 def _check_quantize(name: str) -> str:
@@ -95,6 +95,10 @@ class LoadOptions(Schema):
     )
     tokenizer: Location | None = Field(
         None, description="a folder, GGUF file or hub id, if the tokenizer is not with the model"
+    )
+    mmproj: Location | None = Field(
+        None,
+        description="a GGUF model's projector for images; default: the mmproj file beside it",
     )
     chat_template: Location | None = Field(
         None, description="a Jinja file to use instead of the model's chat template"
@@ -210,6 +214,10 @@ class LoadOptions(Schema):
     prefix_cache: bool = Field(
         True, description="prefix caching: reuse the KV cache of a shared prefix"
     )
+    vision: bool = Field(
+        True,
+        description="load the vision tower, to take images; default: if memory allows",
+    )
     speculate: Annotated[int, Field(ge=0, le=15)] = Field(
         0,
         description="speculative decoding: maximum draft tokens per step, found by n-gram lookup "
@@ -296,14 +304,24 @@ class ServeOptions(LoadOptions):
     host: Location = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="HTTP port")
     grpc_port: int = Field(9000, ge=1, le=65535, description="gRPC port")
-    served_name: Location | None = Field(
-        None, description="the model's name in the API; default: --model"
+    served_name: Annotated[tuple[Location, ...] | None, BeforeValidator(_to_names)] = Field(
+        None, description="the model's names in the API, the main one first; default: --model"
     )
-    api_key: Annotated[str | None, BeforeValidator(to_key)] = Field(
-        default_factory=lambda: os.environ.get(KEY_VARIABLE),
-        validate_default=True,
+    api_key: Keys = Field(
+        default_factory=lambda: keys_in_environment("api_key"),
         repr=False,
-        description=f"clients must send it as a bearer token; default: {KEY_VARIABLE}, else none",
+        description=f"a key that clients must send; repeatable; default: {KEY_VARIABLE}, else none",
+    )
+    admin_key: Keys = Field(
+        default_factory=lambda: keys_in_environment("admin_key"),
+        repr=False,
+        description="a key that may also train, load and unload adapters; repeatable; default: "
+        f"{ADMIN_KEY_VARIABLE}, else the --api-key if there is only one",
+    )
+    cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(_to_list)] = Field(
+        (),
+        description="origins of web pages that may call the server, such as "
+        "https://chat.example.com; * admits all, and needs a key",
     )
     max_queue: Count = Field(
         1024, description="maximum waiting requests; further ones get HTTP 429"
@@ -343,14 +361,33 @@ class ServeOptions(LoadOptions):
         return self.adapter_root is not None
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """The base model's."""
+        return tuple(dict.fromkeys(self.served_name or [self.model]))
+
+    @property
     def name(self) -> str:
-        return self.served_name or self.model
+        return self.names[0]
+
+    @property
+    def all_keys(self) -> tuple[str, ...]:
+        """All that open the server."""
+        return tuple(dict.fromkeys([*(self.api_key or ()), *(self.admin_key or ())]))
+
+    @property
+    def admin_keys(self) -> tuple[str, ...]:
+        """A lone key has every right. Of several, none has unless it is named as an admin's."""
+        return self.admin_key or (self.all_keys if len(self.all_keys) == 1 else ())
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        if self.name in self.adapter:
+        for name in self.names:
+            if name in self.adapter:
+                raise ValueError(f"the model and an adapter are both called {name!r}; use NAME=DIR")
+        if ANY_ORIGIN in self.cors_origins and not self.all_keys:
             raise ValueError(
-                f"the model and an adapter are both called {self.name!r}; use NAME=DIR"
+                "--cors-origins * would let every web page use this server. Name the origins, or "
+                f"set {KEY_VARIABLE}"
             )
         if self.copies < self.replicas:
             raise ValueError(f"--max-replicas {self.copies} is below --replicas {self.replicas}")

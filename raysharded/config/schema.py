@@ -8,7 +8,7 @@ import re
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 from pydantic import (
     AfterValidator,
@@ -106,7 +106,8 @@ class _Field(NamedTuple):
 def _fields(schema: type[BaseModel]) -> dict[str, _Field]:
     def describe(field: FieldInfo) -> _Field:
         lengths = (each.max_length for each in field.metadata if hasattr(each, "max_length"))
-        return _Field(field.annotation is bool, min(lengths, default=math.inf))
+        is_switch = bool in (field.annotation, *get_args(field.annotation))
+        return _Field(is_switch, min(lengths, default=math.inf))
 
     return {field.alias or name: describe(field) for name, field in schema.model_fields.items()}
 

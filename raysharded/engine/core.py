@@ -18,12 +18,13 @@ import numpy as np
 
 from raysharded.engine.crash_isolation import CrashIsolator
 from raysharded.engine.executor import ActivePlan, Executor, Handover, PipelineDownError
+from raysharded.engine.images import add_images, check_images
 from raysharded.engine.load import StageLoad
 from raysharded.engine.matchers import Mask
 from raysharded.engine.request import Generation, Request
 from raysharded.engine.scheduler import ScheduledRequest, Scheduler
 from raysharded.engine.steps import build_async_step, build_step, preceding_tokens
-from raysharded.errors import RayShardedError, StageError, UnknownModelError, summary
+from raysharded.errors import InputError, RayShardedError, StageError, UnknownModelError, summary
 from raysharded.planning.plan import Plan
 from raysharded.protocol import NOT_FINITE, Logprob, ModelOutput, SchedulerOutput, StepStats
 
@@ -304,6 +305,8 @@ class Engine:
             self._silence = 0.0
         if lookbehind := self.scheduler.limits.lookbehind:
             step.preceding = preceding_tokens(spans, lookbehind)
+        if self.active.plan.vision and any(span.sequence.images for span in spans):
+            add_images(step, spans, self.active.plan)
         result = self.active.executor.submit(step)
         self._in_flight.append(_InFlight(spans, step, result, trial))
         result.add_done_callback(lambda _: self._inbox.put(None))
@@ -385,9 +388,10 @@ class Engine:
     def _add(self, requests: tuple[Request, ...]) -> None:
         for request in requests:
             # An adapter's number is never used again, so it stands for its weights.
-            request.cache_salt = b"%d/%d" % (
+            request.cache_salt = b"%d/%d/%b" % (
                 request.adapter,
                 self._rotary.variant(request.prompt_length),
+                request.cache_salt,
             )
             self._live.add(request)
             self.scheduler.add(request)
@@ -400,6 +404,11 @@ class Engine:
     def _confine(self, request: Request) -> None:
         if not request.confine(context := self.active.plan.limits.context):
             self._fail(request, RayShardedError(_CONTEXT_SHRANK.format(context)))
+        elif request.images:
+            try:
+                check_images(request.images, self.active.plan)
+            except InputError as error:
+                self._fail(request, error)
 
     def _retire(self, adapter: int, done: Future[None]) -> None:
         self._retired.add(adapter)

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 from raysharded.engine.grammar_matcher import BUDGET_SECONDS, Grammar, GrammarMatcher, Workers
 from raysharded.engine.matchers import Matchers
@@ -41,14 +42,27 @@ def grammar_of(rule: str) -> str:
     return f"start: {rule}"
 
 
+class Constraint(Protocol):
+    def grammar(self, compiler: Compiler) -> str:
+        """In llguidance's Lark."""
+
+
+@dataclass(frozen=True)
+class JsonAnswer:
+    rule: str
+
+    def grammar(self, compiler: Compiler) -> str:
+        return grammar_of(self.rule)
+
+
 class Grammars:
     """Compiles grammars for one model, in worker processes."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: frozenset[int]) -> None:
         size = max(vocabulary, tokenizer.size)
         self._workers = Workers(tokenizer.as_json(), size, sorted(end_tokens))
-        self._added_tokens = tokenizer.added_tokens
-        self._named: dict[str, int] | None = None
+        self._end_tokens = end_tokens
+        self._indexed = False
         self._quick = ThreadPoolExecutor(_COMPILING_AT_ONCE, "raysharded-compiler")
         self._slow = ThreadPoolExecutor(_COMPILING_AT_ONCE, "raysharded-slow-compiler")
 
@@ -62,22 +76,20 @@ class Grammars:
             return await run_cancellable(self._quick, lambda c: work(self._compiler(c, spent)))
         return await run_cancellable(self._slow, lambda c: work(self._compiler(c, 0)))
 
-    def _named_tokens(self) -> dict[str, int]:
-        """Added tokens, such as `<think>`, that no text in a grammar matches, but only their id.
-
-        The first call blocks until the vocabulary has been indexed.
-        """
-        if self._named is None:
-            self._named = self._workers.fresh().call(
-                Matchers.named_tokens, self._added_tokens, seconds=BUDGET_SECONDS
-            )
-        return self._named
+    def matcher(self, constraint: Constraint) -> GrammarMatcher:
+        """Compiled on the caller's thread."""
+        compiler = self._compiler(Cancellation(), 0)
+        return compiler.matcher(constraint.grammar(compiler))
 
     def close(self) -> None:
         self._workers.close()
 
     def _compiler(self, cancellation: Cancellation, spent: float) -> Compiler:
-        return Compiler(self._workers, self._named_tokens(), cancellation, spent)
+        if not self._indexed:
+            # Waits for the vocabulary to be indexed, which is no part of a request's budget.
+            self._workers.fresh().call(Matchers.advance, [], (), seconds=BUDGET_SECONDS)
+            self._indexed = True
+        return Compiler(self._workers, self._end_tokens, cancellation, spent)
 
 
 class Compiler:
@@ -86,18 +98,28 @@ class Compiler:
     def __init__(
         self,
         workers: Workers,
-        named_tokens: dict[str, int],
+        end_tokens: frozenset[int],
         cancellation: Cancellation,
         spent: float,
     ) -> None:
         """`spent` seconds of the budget are gone already."""
-        self._workers, self.named_tokens, self._cancellation = workers, named_tokens, cancellation
+        self._workers, self.end_tokens, self._cancellation = workers, end_tokens, cancellation
         self._began = time.monotonic() - spent
 
     def matcher(self, lark: str) -> GrammarMatcher:
         compiled = self._workers.take(lark, self._cancellation, self._spent())
         self._workers.keep(compiled)
         return GrammarMatcher(Grammar(self._workers, lark, compiled.first_mask))
+
+    def compiles(self, lark: str) -> bool:
+        """If it does, it is kept for `matcher`."""
+        try:
+            self.matcher(lark)
+        except BudgetError:
+            raise
+        except InputError:
+            return False
+        return True
 
     def choose(self, alternatives: Sequence[Sequence[str]]) -> list[str]:
         """Of each list of rules, the first that compiles, or else the last, which is not tried."""

@@ -68,7 +68,7 @@ class KVCacheManager:
             PagedGroup(pools.window, limits.window, limits.step_tokens) if pools.window else None
         )
         self.groups = [group for group in (self.full, self.window) if group]
-        self.is_recurrent = pools.states > 0
+        self.is_recurrent, self._whole_images = pools.states > 0, limits.whole_images
         self.rows = BlockPool(pools.states or max_running)
         """A row that no request holds may hold a snapshot, as a free block holds a prefix."""
         self._state_copies: list[tuple[int, int]] = []
@@ -110,6 +110,9 @@ class KVCacheManager:
             hit = own + len(self.full.cached_blocks(sequence, hit))
         hashes = sequence.block_hashes(0, hit) if self.window or self.is_recurrent else []
         while hit > own:
+            if self._whole_images and (image := sequence.image_across(hit * BLOCK_TOKENS)):
+                hit = image.start // BLOCK_TOKENS
+                continue
             if self.is_recurrent and hashes[hit - 1] not in self.rows:
                 hit -= 1
                 continue

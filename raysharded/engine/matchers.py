@@ -38,10 +38,6 @@ class Matchers:
         # What llguidance builds at its first use is then inherited by every worker.
         self._start = self._matcher(_WARM_UP)
 
-    def named_tokens(self, added: dict[str, int]) -> dict[str, int]:
-        is_named = self._tokenizer.is_special_token
-        return {text: token for text, token in added.items() if is_named(token)}
-
     def compile(self, lark: str) -> Mask | InputError:
         self._start = self._matcher(lark)
         return _next_mask(self._start)

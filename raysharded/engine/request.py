@@ -17,6 +17,7 @@ from raysharded.engine.ngram_proposer import NgramProposer
 from raysharded.engine.sequence import Sequence
 from raysharded.engine.text import Decode, Detokenizer, StopFilter
 from raysharded.protocol import Logprob, Penalties, SamplingMetadata, Score
+from raysharded.tokenization.images import PromptImage
 
 FinishReason = Literal["stop", "length"]
 
@@ -49,10 +50,14 @@ class Request(Sequence):
     """Its callbacks run on the engine's thread and must not block."""
 
     def __init__(
-        self, prompt: list[int], adapter: int, on_error: Callable[[Exception], object]
+        self,
+        prompt: list[int],
+        adapter: int,
+        on_error: Callable[[Exception], object],
+        images: tuple[PromptImage, ...] = (),
     ) -> None:
         """`adapter` is 0 for the base model."""
-        super().__init__(list(prompt))
+        super().__init__(list(prompt), images=images)
         self.adapter = adapter
         self.on_error = on_error
 
@@ -71,8 +76,9 @@ class LogitsRequest(Request):
         adapter: int,
         on_logits: Callable[[np.ndarray], object],
         on_error: Callable[[Exception], object],
+        images: tuple[PromptImage, ...] = (),
     ) -> None:
-        super().__init__(prompt, adapter, on_error)
+        super().__init__(prompt, adapter, on_error, images)
         self.reads_prefix_cache, self._on_logits = False, on_logits
         self._chunks: list[np.ndarray] = []
 
@@ -120,23 +126,26 @@ class Generation(Request):
         sink: Sink,
         max_draft_tokens: int = 0,
         continues_text: bool = True,
+        images: tuple[PromptImage, ...] = (),
     ) -> None:
         """Unless the answer `continues_text`, it is decoded as a text of its own."""
-        super().__init__(prompt, adapter, sink)
+        super().__init__(prompt, adapter, sink, images)
         self._sampling, self._matcher, self._sink = sampling, matcher, sink
         self._mask = matcher.first_mask if matcher else None
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**64
         penalties = (sampling.presence_penalty, sampling.frequency_penalty)
         strengths = (sampling.repetition_penalty, *penalties)
         self._strengths = None if strengths == (1, 0, 0) else strengths
-        self._proposer = (
-            NgramProposer(max_draft_tokens) if max_draft_tokens and self.supports_async else None
-        )
+        # With those, sampling depends on the last token.
+        self._memoryless = not (self._strengths or matcher)
+        drafts = max_draft_tokens and self._memoryless
+        self._proposer = NgramProposer(max_draft_tokens) if drafts else None
         own_ends = frozenset() if sampling.ignore_eos and not matcher else end_tokens
         self._own_ends, self._turn_ends = own_ends, end_tokens
         self._end_tokens = own_ends.union(sampling.stop_token_ids)
         self._wanted = self._longest = min(context, len(prompt) + (sampling.max_tokens or context))
-        self._detokenizer = Detokenizer(decode or (lambda _: ""), prompt if continues_text else [])
+        self._decode, self._continues_text = decode or (lambda _: ""), continues_text
+        self._detokenizer = Detokenizer(self._decode, prompt if continues_text else [])
         self._stops = StopFilter(sampling.stop)
 
     def confine(self, context: int) -> bool:
@@ -151,8 +160,7 @@ class Generation(Request):
 
     @property
     def supports_async(self) -> bool:
-        # With those, sampling depends on the last token.
-        return not (self._strengths or self._matcher)
+        return self._memoryless
 
     @property
     def tokens_left(self) -> int:
@@ -198,19 +206,23 @@ class Generation(Request):
 
     def accept(self, token: int, logprob: Logprob | None, mask: Mask | None = None) -> bool:
         self.tokens.append(token)
-        ended, full = token in self._end_tokens, len(self.tokens) >= self._longest
-        text = "" if ended else self._detokenizer.add(token)
-        if mask:
-            self._mask, ended = mask, mask.complete
-        if ended or full:
+        is_end, self._mask = token in self._end_tokens, mask or self._mask
+        reason: FinishReason | None = "length" if len(self.tokens) >= self._longest else None
+        if is_end or (mask and mask.complete):
+            reason = "stop"
+        piece = Output("", [token], reason, [logprob] if logprob else None)
+        self._sink(piece := self._read(None if is_end else token, piece))
+        return piece.finish_reason is not None
+
+    def _read(self, token: int | None, piece: Output) -> Output:
+        """The piece with its text, which may end the answer. An end token is given as None."""
+        text = "" if token is None else self._detokenizer.add(token)
+        if piece.finish_reason:
             text = self._stops.add(text + self._detokenizer.flush()) + self._stops.flush()
         else:
             text = self._stops.add(text)
-        reason: FinishReason | None = "length" if full else None
-        if ended or self._stops.stopped:
-            reason = "stop"
-        self._sink(Output(text, [token], reason, [logprob] if logprob else None))
-        return reason is not None
+        reason = "stop" if self._stops.stopped else piece.finish_reason
+        return Output(text, piece.token_ids, reason, piece.logprobs)
 
 
 class TeacherForced(Generation):

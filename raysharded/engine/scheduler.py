@@ -104,19 +104,24 @@ class Scheduler(Generic[S]):
         decodes = [sequence for sequence in self.running if sequence.pending == 1]
 
         decodes = decodes[: self._decodes_per_step(len(self.running) - len(prefills))]
+        if prefills and limits.whole_images:  # Or decodes could keep an image waiting for ever.
+            decodes = decodes[
+                : limits.step_tokens - self._chunk(prefills[0], 1, limits.step_tokens)
+            ]
         spare = 0 if prefills else self._room_for_drafts(len(decodes))
         spans = [self._take(s, 1, self._drafts(s, spare)) for s in decodes]
         backlog = sum(sequence.pending for sequence in prefills)
         even = max(-(-backlog // self._depth), _LEAST_PREFILL_CHUNK)
-        room = min(limits.step_tokens - len(spans), even)
+        room = min(left := limits.step_tokens - len(spans), even)
         for sequence in prefills[: limits.step_sequences - len(spans)]:
             if room > 0:
                 # What this very step computes is cached too, so prompts that come together share.
                 if spans and self._take_cached_prefix(sequence):
                     self.cache.allocate(sequence, len(sequence.tokens))
-                if (count := min(sequence.pending, room, self.cache.chunk_limit(sequence))) > 0:
+                most = min(sequence.pending, left, self.cache.chunk_limit(sequence))
+                if (count := self._chunk(sequence, min(room, most), most)) > 0:
                     spans.append(self._take(sequence, count))
-                    room -= count
+                    room, left = room - count, left - count
         return sorted(spans, key=lambda span: span.stop - span.start > 1)
 
     def schedule_async(self, spans: list[ScheduledRequest[S]]) -> list[ScheduledRequest[S]]:
@@ -151,7 +156,16 @@ class Scheduler(Generic[S]):
         if not sequence.is_running:
             return []
         left = max(sequence.suspect.stop - sequence.num_computed_tokens, 1)
-        return [self._take(sequence, min(left, self.limits.step_tokens))]
+        most = self.limits.step_tokens
+        return [self._take(sequence, self._chunk(sequence, min(left, most), most))]
+
+    def _chunk(self, sequence: S, wanted: int, most: int) -> int:
+        """How many tokens to take next. An image that must stay whole is finished if `most` allows
+        it, and otherwise left for a later step."""
+        start = sequence.num_computed_tokens
+        if self.limits.whole_images and (image := sequence.image_across(start + wanted)):
+            return image.stop - start if image.stop - start <= most else image.start - start
+        return wanted
 
     def _decodes_per_step(self, decodes: int) -> int:
         """Each of the steps in flight should take about as long as the others."""

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import accumulate
 
 from raysharded.kernels.interface import BLOCK_TOKENS
+from raysharded.tokenization.images import PromptImage
 
 
 @dataclass
@@ -27,6 +30,8 @@ class Sequence:
     """Stands for whatever decides the sequence's KV besides its tokens."""
     reads_prefix_cache: bool = True
     """Whether it may skip tokens whose blocks another sequence has filled."""
+    images: tuple[PromptImage, ...] = ()
+    """In the order of their tokens."""
     prompt_length: int = field(init=False)
     row: int | None = field(default=None, init=False)
     """In the stages' request tables, while it runs."""
@@ -46,6 +51,7 @@ class Sequence:
     suspect: range = field(default=range(0), init=False)
     """Its tokens that were in the pipeline when a stage was lost. They are next run alone."""
     _hashes: list[bytes] = field(default_factory=list, init=False)
+    _shifts: list[int] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -81,11 +87,37 @@ class Sequence:
     def release(self) -> None:
         """It no longer runs. Give up whatever a replay can make again."""
 
+    def images_before(self, position: int) -> int:
+        """How many have ended there."""
+        return bisect_right(self.images, position, key=lambda image: image.stop)
+
+    def images_in(self, start: int, stop: int) -> tuple[PromptImage, ...]:
+        """Those with any of these tokens."""
+        begun = bisect_left(self.images, stop, key=lambda image: image.start)
+        return self.images[self.images_before(start) : begun]
+
+    def image_across(self, position: int) -> PromptImage | None:
+        """The one that a cut before that token would split."""
+        return next(iter(self.images_in(position, position)), None)
+
+    def position_shifts(self, side: int) -> list[int]:
+        """Under M-RoPE: after none, one and more of its images. Each takes only as many positions
+        as it has rows or columns, of `side` pixels."""
+        if not self._shifts:
+            each = (max(x.height, x.width) // side - x.length for x in self.images)
+            self._shifts = [0, *accumulate(each)]
+        return self._shifts
+
     def block_hashes(self, start: int, stop: int) -> list[bytes]:
         """Of those full blocks. The hash is a strong one, since users choose the tokens."""
         hashes = self._hashes
         for first in range(len(hashes) * BLOCK_TOKENS, stop * BLOCK_TOKENS, BLOCK_TOKENS):
             tokens = array("i", self.tokens[first : first + BLOCK_TOKENS]).tobytes()
             before = hashes[-1] if hashes else self.cache_salt
-            hashes.append(blake2b(tokens + before, digest_size=32).digest())
+            digest = blake2b(tokens + before, digest_size=32).digest()
+            for image in self.images and self.images_in(first, first + BLOCK_TOKENS):
+                # With its own `person`, so that no choice of tokens and salt gives the same hash.
+                content = digest + array("i", (image.start, image.length)).tobytes() + image.digest
+                digest = blake2b(content, digest_size=32, person=b"image").digest()
+            hashes.append(digest)
         return hashes[start:stop]

@@ -104,7 +104,7 @@ def gather(pieces: Sequence[tuple[int, Output]]) -> list[tuple[int, Output]]:
     by_request: dict[int, list[Output]] = {}
     for index, piece in pieces:
         by_request.setdefault(index, []).append(piece)
-    return [(index, Output.join(by_request[index])) for index in sorted(by_request)]
+    return [(index, own[0].join(own)) for index, own in sorted(by_request.items())]
 
 
 def _requests(starters: Sequence[Starter], put: Callable[[_Event], object]) -> list[Request]:

@@ -67,14 +67,15 @@ class StopFilter:
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = sorted(stops)
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None
+        """The stop string, once there is one."""
 
     def add(self, text: str) -> str:
         text = self._held + text
-        found = [index for stop in self._stops if (index := text.find(stop)) >= 0]
+        found = [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+            (index, self.stopped), self._held = min(found), ""
+            return text[:index]
         cut = next((i for i in range(len(text)) if self._begins_a_stop(text[i:])), len(text))
         self._held = text[cut:]
         return text[:cut]

@@ -84,6 +84,9 @@ class AttentionMetadata:
     """An upper bound."""
     page_tokens: int = BLOCK_TOKENS
     """Of each entry in `blocks`. An indexer's tables have smaller pages."""
+    last_visible: Tensor | None = None
+    """Per token: the last position that it sees, where an image attends both ways. It is within
+    the context and never decreases along a sequence. None stands for each token's own."""
 
     @cached_property
     def prefills(self) -> list[Prefill]:
@@ -293,7 +296,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Causal attention of [tokens, heads, head size] over each sequence's cached context.
 
-        With a `window`, a token sees that many keys, its own included.
+        With a `window`, a token sees that many keys, its own included. It also sees all later
+        keys up to `batch.last_visible`, whatever the window.
         """
 
     def rotate_and_store_latent(

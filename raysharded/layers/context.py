@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from torch import Tensor
@@ -51,6 +51,14 @@ class SequenceSlice(NamedTuple):
     """The position of the first."""
 
 
+class ImageRows(NamedTuple):
+    """The step's tokens that stand for images."""
+
+    rows: Tensor
+    """int64: their indices in the step."""
+    embeddings: Tensor
+
+
 @dataclass
 class ForwardContext(ABC):
     """Its tensors are int32, with an entry per token."""
@@ -61,6 +69,21 @@ class ForwardContext(ABC):
     rotary_lengths: Tensor
     sequences: list[SequenceSlice]
     """Only for models with recurrent layers."""
+    _: KW_ONLY
+    images: ImageRows | None = None
+    """Only on the first stage."""
+    shifted_positions: Tensor | None = None
+    """Under M-RoPE, an image takes fewer positions than tokens, which shifts the text after it."""
+    grid_positions: Tensor | None = None
+    """In their place, in a step with such an image; see `SchedulerOutput.grid_positions`."""
+
+    def rope_positions(self, lookback: int = 0) -> Tensor:
+        """By which each token rotates or, with the model's `rope_lookback`, an earlier token of its
+        sequence. They are [tokens], or [tokens, 3] where M-RoPE's axes differ."""
+        if self.grid_positions is not None:
+            return self.grid_positions[:, 3:] if lookback else self.grid_positions[:, :3]
+        own = self.positions if self.shifted_positions is None else self.shifted_positions
+        return own - lookback if lookback else own
 
     @property
     def lengths(self) -> list[int]:

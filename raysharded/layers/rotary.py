@@ -19,6 +19,8 @@ class RotarySpec:
     dynamic_factor: float | None = None
     still_pairs: int = 0
     """That follow the rotating ones in each half of a head; see `PartialRotary`."""
+    axes: tuple[int, ...] = ()
+    """Under M-RoPE, per rotating pair: whether it follows the time (0), row (1) or column (2)."""
 
     def variant(self, prompt_length: int) -> int:
         """Prompts of one variant rotate their tokens alike, so they can share a prefix's keys."""
@@ -32,6 +34,7 @@ class Rotary:
         self._spec = spec
         self._short = torch.tensor(spec.frequencies, device=device)
         self._long = torch.tensor(spec.long_frequencies or spec.frequencies, device=device)
+        self._axes = torch.tensor(spec.axes, dtype=torch.int64, device=device)
         pairs = len(spec.frequencies)
         self._stretch_powers = torch.arange(pairs, device=device) / -max(pairs - 1, 1)
 
@@ -50,8 +53,9 @@ class Rotary:
         return self._short
 
     def __call__(self, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Float32 cosines and sines, [tokens, head size / 2]."""
-        angles, amplitude = positions[:, None] * self.frequencies(lengths), self._spec.amplitude
+        """Float32 cosines and sines, [tokens, head size / 2]. `positions` may have three axes."""
+        by_pair = positions[:, None] if positions.dim() == 1 else positions[:, self._axes]
+        angles, amplitude = by_pair * self.frequencies(lengths), self._spec.amplitude
         cos, sin = angles.cos(), angles.sin()
         if amplitude != 1:
             cos, sin = cos * amplitude, sin * amplitude

@@ -20,6 +20,7 @@ from raysharded.layers.rotary import Rotary, RotarySpec
 from raysharded.layers.weights import LinearSpec, WeightLoader, WeightSpec, load_weights, weights_of
 from raysharded.models.config import context_limits, head_dim_of, rotary_spec
 from raysharded.models.interface import ModelInfo, Outside, Place, Scratch, StageModel
+from raysharded.models.vision import BuildTower
 
 _TEXT_PREFIX = re.compile(r"^model(\.language_model)?(?=\.)")
 _OTHER_MODULES = frozenset(
@@ -47,6 +48,8 @@ class Decoder(StageModel):
     """Keys that config.json must have, since transformers would fill in another model's."""
     num_mtp_layers: int = 0
     """For multi-token prediction, which checkpoints may store as further layers."""
+    vision_tower: ClassVar[BuildTower | None] = None
+    """For a family that takes images."""
 
     @classmethod
     def supports(cls, raw: dict[str, Any]) -> bool:
@@ -142,9 +145,14 @@ class Decoder(StageModel):
             load_weights(layer, loader)
             yield
 
+    def embed(self, ctx: ForwardContext) -> Tensor:
+        """The first layer's input: the tokens' embeddings, or the vision tower's in their place."""
+        x = self.embed_tokens(ctx)
+        return x.index_copy_(0, ctx.images.rows, ctx.images.embeddings) if ctx.images else x
+
     def forward(self, layers: range, hidden: Tensor | None, ctx: ForwardContext) -> Tensor:
-        x = self.embed_tokens(ctx) if layers.start == 0 else hidden
-        angles, residual = self._rotary(ctx.positions, ctx.rotary_lengths), None
+        x = self.embed(ctx) if layers.start == 0 else hidden
+        angles, residual = self._rotary(ctx.rope_positions(), ctx.rotary_lengths), None
         for index in layers:
             x, residual = self.layers[str(index)](x, residual, angles, ctx)
         assert x is not None and residual is not None

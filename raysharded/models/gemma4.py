@@ -5,6 +5,7 @@ mixture runs its experts beside the MLP."""
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Set
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any, cast
@@ -25,6 +26,7 @@ from raysharded.layers.router import Router, RoutingRule
 from raysharded.layers.weights import LinearSpec, WeightLoader, WeightSpec, load_weights, weights_of
 from raysharded.models.config import rotary_spec
 from raysharded.models.decoder import Decoder, text_prefix
+from raysharded.models.gemma4_vision import Gemma4VisionTower
 from raysharded.models.interface import Outside, Place, Scratch
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -89,11 +91,12 @@ class Gemma4MLP(nn.Module):
 
 
 class PerLayerEmbedding(nn.Module):
-    """The inputs of all layers, side by side."""
+    """The inputs of all layers, side by side. An image's tokens read the padding token's row."""
 
     def __init__(self, config: Any, prefix: str) -> None:
         super().__init__()
         self._size, self._hidden_size = config.hidden_size_per_layer_input, config.hidden_size
+        self._pad_token = config.pad_token_id or 0
         width = config.num_hidden_layers * self._size
         self.table = ScaledEmbedding(
             f"{prefix}.embed_tokens_per_layer",
@@ -110,6 +113,9 @@ class PerLayerEmbedding(nn.Module):
     def forward(self, embedded: Tensor, ctx: ForwardContext) -> Tensor:
         x = self.projection(embedded, ctx) * self._hidden_size**-0.5
         x = self.norm(x.view(-1, self._size), None, ctx)[0].view(len(embedded), -1)
+        if ctx.images:
+            token_ids = ctx.token_ids.index_fill(0, ctx.images.rows, self._pad_token)
+            ctx = replace(ctx, token_ids=token_ids)
         return (x + self.table(ctx)) * 0.5**0.5
 
 
@@ -200,6 +206,7 @@ class Gemma4Model(Decoder):
     """Between stages, the inputs of the remaining layers follow the hidden state."""
 
     model_types = ("gemma4", "gemma4_text")
+    vision_tower = Gemma4VisionTower
 
     @classmethod
     def supports(cls, raw: dict[str, Any]) -> bool:
@@ -287,7 +294,7 @@ class Gemma4Model(Decoder):
 
     def forward(self, layers: range, hidden: Tensor | None, ctx: ForwardContext) -> Tensor:
         if layers.start == 0:
-            hidden = self.embed_tokens(ctx)
+            hidden = self.embed(ctx)
             inputs = self.embed_per_layer(hidden, ctx) if self.embed_per_layer else hidden[:, :0]
         else:
             assert hidden is not None

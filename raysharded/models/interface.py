@@ -92,6 +92,8 @@ class StageModel(nn.Module, ABC):
     """What keeps its decode step from being captured as a CUDA graph."""
     summary: str | None = None
     """A line for the log, if there is anything to say about how it runs."""
+    rope_lookback: int = 0
+    """If each token also needs the rotary position of an earlier one: how much earlier."""
 
     @abstractmethod
     def weights(self) -> Iterator[tuple[Place, WeightSpec]]: ...

@@ -16,11 +16,13 @@ from raysharded.layers.linear import Linear, linear
 from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.moe import FusedMoE
 from raysharded.layers.norm import ZeroCenteredRMSNorm
+from raysharded.layers.rotary import RotarySpec
 from raysharded.layers.router import Router, RoutingRule
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.config import partial_rotary
 from raysharded.models.decoder import Decoder, text_prefix
 from raysharded.models.interface import Scratch
+from raysharded.models.qwen_vision import QwenVisionTower
 
 
 class GatedAttention(RotaryAttention):
@@ -107,6 +109,7 @@ class Qwen3_5Model(Decoder):
     model_types: ClassVar[tuple[str, ...]] = (
         *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
     )
+    vision_tower = QwenVisionTower
 
     @classmethod
     def supports(cls, raw: dict[str, Any]) -> bool:
@@ -121,11 +124,19 @@ class Qwen3_5Model(Decoder):
             f"{root}.embed_tokens",
             partial(Qwen3_5Layer, text, root),
             ZeroCenteredRMSNorm(f"{root}.norm", text.hidden_size, text.rms_norm_eps),
-            rotary=partial_rotary(text)[0],
+            rotary=mrope(text),
         )
 
     def scratch(self) -> Scratch:
         return with_delta_scratch(self, super().scratch())
+
+
+def mrope(config: Any) -> RotarySpec:
+    """The pairs take turns among the three axes, until the row's and the column's are used up."""
+    spec, _ = partial_rotary(config)
+    sections = config.rope_parameters.get("mrope_section") or (11, 11, 10)
+    pairs = range(len(spec.frequencies))
+    return replace(spec, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in pairs))
 
 
 def has_kernels_for(raw: dict[str, Any]) -> bool:

@@ -28,8 +28,10 @@ from raysharded.models.qwen3_5 import (
     feed_forward,
     gated_delta_net,
     has_kernels_for,
+    mrope,
     with_delta_scratch,
 )
+from raysharded.models.qwen_vision import QwenVisionTower
 
 _MAX_TABLE_ROWS, _MAX_HASHES = 2**30, 256
 _MASK_BYTES = 12
@@ -126,6 +128,7 @@ class Qwen4Model(Decoder):
     model_types = (
         *("qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text", "qwen4_exp", "qwen4_exp_text"),
     )
+    vision_tower = QwenVisionTower
 
     @classmethod
     def supports(cls, raw: dict[str, Any]) -> bool:
@@ -149,9 +152,11 @@ class Qwen4Model(Decoder):
             f"{root}.embed_tokens",
             partial(Qwen4Layer, text, root),
             _hyper_connection(text, f"{root}.hyper_connection_mixer", injects=False),
-            rotary=partial_rotary(text)[0],
+            rotary=mrope(text),
         )
         self._config = text
+        # An indexer's key rotates like the first token of its group.
+        self.rope_lookback = text.indexer_compress_ratio - 1
 
     def cuts(self) -> Mapping[int, int]:
         return {cut: self._config.hc_count * width for cut, width in super().cuts().items()}
@@ -179,12 +184,10 @@ class Qwen4Model(Decoder):
 
     def forward(self, layers: range, hidden: Tensor | None, ctx: ForwardContext) -> Tensor:
         if hidden is None or layers.start == 0:
-            hidden = self.embed_tokens(ctx).repeat(1, self._config.hc_count)
-        group_starts = ctx.positions + (1 - self._config.indexer_compress_ratio)
-        angles = self._rotary(ctx.positions, ctx.rotary_lengths)
-        index_angles = self._index_rotary(
-            torch.cat((ctx.positions, group_starts)), ctx.rotary_lengths
-        )
+            hidden = self.embed(ctx).repeat(1, self._config.hc_count)
+        positions, group_starts = ctx.rope_positions(), ctx.rope_positions(self.rope_lookback)
+        angles = self._rotary(positions, ctx.rotary_lengths)
+        index_angles = self._index_rotary(torch.cat((positions, group_starts)), ctx.rotary_lengths)
         streams = Streams(hidden)
         for index in layers:
             streams = self.layers[str(index)](streams, angles, index_angles, ctx)

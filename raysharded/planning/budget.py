@@ -32,13 +32,17 @@ def default_context(roomy: int, frugal: int, useful: int) -> int:
 
 
 def budget_levels(
-    footprint: Footprint, options: LoadOptions, device_kind: str, least_budget: int
+    footprint: Footprint,
+    options: LoadOptions,
+    device_kind: str,
+    least_budget: int,
+    least_step: int = 0,
 ) -> list[PlanBudget]:
     """From roomy to frugal. What the options state holds on every level."""
 
     def level(tokens: int, batch: int, slab_mib: int, adapters: int) -> PlanBudget:
         batch = options.max_batch or batch
-        tokens = options.step_tokens or max(tokens, batch)
+        tokens = options.step_tokens or max(tokens, batch, least_step)
         adapters = adapters if options.max_adapters is None else options.max_adapters
         return PlanBudget(
             tokens, min(batch, tokens), slab_mib * 2**20, adapters, options.max_lora_rank

@@ -8,10 +8,16 @@ from dataclasses import replace
 from itertools import combinations
 
 from raysharded.checkpoint.storage import AUTO_METHODS, Storage
+from raysharded.checkpoint.vision import Vision
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
-from raysharded.planning.budget import ESSENTIAL_CONTEXT, SPARE_ADAPTERS, useful_context
+from raysharded.planning.budget import (
+    ESSENTIAL_CONTEXT,
+    SPARE_ADAPTERS,
+    USEFUL_CONTEXT,
+    useful_context,
+)
 from raysharded.planning.plan import Plan
 from raysharded.planning.timing import HANDOVER_SECONDS
 from raysharded.stage.device import DeviceInfo
@@ -46,6 +52,24 @@ def choose_plan(
             if trial.training_tokens or trial.limits.context >= useful:
                 return trial if modest == devices else make(storage, options, devices)
     return make(storages[-1], options, devices)
+
+
+def with_tower_if_room(
+    vision: Vision, useful: int, plan_with: Callable[[Vision | None], Plan]
+) -> Plan:
+    """A tower that nobody asked for may shrink the KV pool, and the context down to a `useful`
+    one. Nothing else gives way to it."""
+    plain = plan_with(None)
+    with suppress(InputError):
+        plan = plan_with(vision)
+        if (
+            plan.storage is plain.storage
+            and plan.limits.context >= min(plain.limits.context, useful)
+            and plan.spare_adapters >= plain.spare_adapters
+            and len(plan.economies) <= len(plain.economies)
+        ):
+            return plan
+    return plain
 
 
 def _modest(device: DeviceInfo, options: LoadOptions) -> DeviceInfo:
@@ -94,11 +118,13 @@ def _choices(gpus: list[DeviceInfo]) -> Iterator[list[int]]:
                 yield kept
 
 
-def _merit(plan: Plan) -> tuple[int, int, bool, float]:
+def _merit(plan: Plan) -> tuple[float, ...]:
     method = plan.storage.method
     loss = AUTO_METHODS.index(method) if method in AUTO_METHODS else 0
     modern = all(s.device.has_bfloat16 and not s.device.obstacle for s in plan.stages)
-    return -loss, plan.limits.context, modern, plan.kv_bytes / token_seconds_under_load(plan)
+    capacity = plan.kv_bytes / token_seconds_under_load(plan)
+    context = plan.limits.context
+    return -loss, min(context, USEFUL_CONTEXT), bool(plan.vision), context, modern, capacity
 
 
 def token_seconds_under_load(plan: Plan) -> float:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from raysharded.checkpoint import loader
+from raysharded.checkpoint.vision import Vision
 from raysharded.kernels.interface import FUSED_ROWS, KernelSet, blocks_for
 from raysharded.kernels.reference import attention, matmul
 from raysharded.layers.weights import LinearSpec
@@ -15,6 +17,7 @@ from raysharded.planning.caches import CacheMemory
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.stage import sampler
 from raysharded.stage.cuda_graphs import batch_sizes
+from raysharded.stage.image_encoder import KEPT_IMAGES
 
 # Outside PyTorch's allocator an H100 showed 680 MiB for the context and its kernels. Graphs added
 # 66 MiB, and about 30 KiB for each layer of each; adapters and experts add launches to a layer.
@@ -49,6 +52,7 @@ class MemoryModel:
     graphs: bool
     plan_budget: PlanBudget
     kv_int8: bool = False
+    vision: Vision | None = None
 
     @cached_property
     def pool_costs(self) -> CacheMemory:
@@ -81,17 +85,38 @@ class MemoryModel:
         graphs = _GRAPH_BYTES + len(layers) * self._graph_count * _GRAPH_LAYER_BYTES
         return (self.device_kind == "cuda") * _CUDA_CONTEXT_BYTES + self.graphs * graphs
 
+    def tower_weights(self, layers: range) -> int:
+        return 0 if layers.start else self._tower[0]
+
+    def tower_workspace(self, layers: range) -> int:
+        return 0 if layers.start else self._tower[1]
+
     def without_kv(self, layers: range, context: int) -> int:
         return (
             self.weights(layers)
             + self.adapters(layers)
             + self.workspace(layers, context)
             + self.runtime(layers)
+            + self.tower_weights(layers)
+            + self.tower_workspace(layers)
         )
 
     @property
     def _size(self) -> int:
         return self.footprint.dtype.itemsize
+
+    @cached_property
+    def _tower(self) -> tuple[int, int]:
+        """Its weights, and its workspace for the largest image, with the embeddings it keeps."""
+        if self.vision is None:
+            return 0, 0
+        tower, tokens, dtype = self.vision.tower, self.vision.max_tokens, self.footprint.dtype
+        sizes = [(math.prod(x.shape), (x.dtype or dtype).itemsize) for x in tower.tensors()]
+        rows = KEPT_IMAGES * tokens + 2 * self.plan_budget.step_tokens
+        embeddings = rows * self.footprint.spec.hidden_size * self._size
+        running = tower.scratch_bytes(tokens, self._size) + embeddings
+        loading = loader.scratch_bytes(max(sizes)[0])
+        return sum(count * size for count, size in sizes), max(running, loading)
 
     @cached_property
     def _graph_count(self) -> int:

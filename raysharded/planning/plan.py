@@ -12,6 +12,7 @@ from itertools import accumulate
 import torch
 
 from raysharded.checkpoint.storage import Storage
+from raysharded.checkpoint.vision import Vision
 from raysharded.config import GIB, LoadOptions
 from raysharded.errors import InputError
 from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet
@@ -61,11 +62,19 @@ class StagePlan:
     host_bytes: int
     """Weights of a GPU stage that stay in its host's memory."""
     training_bytes: int = 0
+    tower_weight_bytes: int = 0
+    tower_workspace_bytes: int = 0
+
+    @property
+    def vision_bytes(self) -> int:
+        """What `--no-vision` saves."""
+        return self.tower_weight_bytes + self.tower_workspace_bytes
 
     @property
     def peak_bytes(self) -> int:
         temporary = self.workspace_bytes + self.runtime_bytes + self.training_bytes
-        return self.weight_bytes + self.kv_bytes + self.adapter_bytes + temporary
+        held = self.weight_bytes + self.kv_bytes + self.adapter_bytes
+        return held + temporary + self.vision_bytes
 
     @property
     def allocator_bytes(self) -> int:
@@ -93,6 +102,10 @@ class Plan:
     @property
     def storage(self) -> Storage:
         return self.footprint.storage
+
+    @property
+    def vision(self) -> Vision | None:
+        return self.stages[0].config.vision
 
     @property
     def sizer(self) -> PoolSizer:
@@ -125,6 +138,17 @@ class Plan:
         if not self.footprint.routable and any(s.config.kernels == "Triton" for s in self.stages):
             short += " Its experts' formats or sizes make them run one by one, without CUDA graphs."
         return f"Weights {self.storage.label}, activations {dtype}, {room}.{short}"
+
+    @property
+    def vision_line(self) -> str | None:
+        if self.vision is None:
+            return None
+        first = self.stages[0]
+        return (
+            f"Stage 0 has the vision tower: {format_bytes(first.tower_weight_bytes)} of weights, "
+            f"and {format_bytes(first.tower_workspace_bytes)} for an image of up to "
+            f"{self.vision.max_tokens} tokens. --no-vision saves both."
+        )
 
     def moved_to(self, devices: list[DeviceInfo], options: LoadOptions) -> Plan | None:
         """The same plan on other devices, if they can run it."""
@@ -211,14 +235,16 @@ def make_plan(
     options: LoadOptions,
     devices: list[DeviceInfo],
     adapters: Sequence[Mapping[str, int]] = (),
+    vision: Vision | None = None,
 ) -> Plan:
     """`devices` has one entry per stage; `adapters` has the ranks of each that loads at once."""
     check_against_model(spec, options, len(devices))
     footprint = Footprint(spec, storage, choose_dtype(options, devices))
     budgets = stage_budgets(options, devices)
     given = [footprint.adapter(ranks) for ranks in adapters]
-    levels = budget_levels(footprint, options, devices[0].kind, min(budgets))
-    planners = [Planner(footprint, given, options, devices, budgets, level) for level in levels]
+    whole_image = vision.max_tokens if vision and vision.tower.bidirectional else 0
+    levels = budget_levels(footprint, options, devices[0].kind, min(budgets), whole_image)
+    planners = [Planner(footprint, given, options, devices, budgets, x, vision) for x in levels]
 
     roomy, frugal = planners[0], planners[-1]
     context = options.max_context or roomy.longest_context()
@@ -241,7 +267,9 @@ class Planner:
         devices: list[DeviceInfo],
         budgets: list[int],
         plan_budget: PlanBudget,
+        vision: Vision | None = None,
     ) -> None:
+        self._vision = vision
         self._footprint, self._spec, self._options = footprint, footprint.spec, options
         self._devices, self._budgets, self._plan_budget = devices, budgets, plan_budget
         self._kv_cap = None if options.kv_memory is None else round(options.kv_memory * GIB)
@@ -256,7 +284,7 @@ class Planner:
             graphs = kernels == "Triton" and options.cuda_graphs and footprint.routable
             graphs &= not self._spec.model.why_no_graphs
             given = (footprint, adapters, device.kind, kernels, graphs, plan_budget)
-            self.memory.append(MemoryModel(*given, kv_int8=options.kv_dtype == "int8"))
+            self.memory.append(MemoryModel(*given, options.kv_dtype == "int8", vision))
 
     def plan(self, split: list[range], context: int, defaults: PlanBudget) -> Plan:
         plan_budget, spec = self._plan_budget, self._spec
@@ -268,6 +296,7 @@ class Planner:
             window=spec.window,
             lookbehind=spec.lookbehind,
             shares_prefixes=self._sizer.shares_prefixes,
+            whole_images=bool(self._vision and self._vision.tower.bidirectional),
         )
         stages = [self.stage(stage, layers, limits) for stage, layers in enumerate(split)]
         check_host_memory(stages)
@@ -392,6 +421,7 @@ class Planner:
                 graphs=memory.graphs,
                 slab_bytes=self._plan_budget.slab_bytes,
                 kv_int8=memory.kv_int8,
+                vision=None if layers.start else self._vision,
             ),
             self._devices[stage],
             budget_bytes=self._budgets[stage],
@@ -402,6 +432,8 @@ class Planner:
             adapter_bytes=memory.adapters(layers),
             workspace_bytes=memory.workspace(layers, limits.context),
             runtime_bytes=memory.runtime(layers),
+            tower_weight_bytes=memory.tower_weights(layers),
+            tower_workspace_bytes=memory.tower_workspace(layers),
             step_read_bytes=footprint.read_per_step(layers),
             busy_step_seconds=self._seconds(stage, layers, limits.context),
         )
@@ -439,8 +471,9 @@ class Planner:
         pairs = list(zip(needs, self._budgets, strict=True))
         short = sum(max(needed - budget, 0) for needed, budget in pairs)
         enough = " ".join(f"{-(-max(pair) // 2**20)}MiB" for pair in pairs)
+        tower = " with its vision tower" * bool(self._vision)
         return (
-            f"The model ({self._footprint.storage.label}) does not fit in "
+            f"The model ({self._footprint.storage.label}){tower} does not fit in "
             f"{describe_budgets(self._budgets, self._options)} with a context of {context} tokens: "
             f"it is {format_bytes(short)} short. {shorter}Budgets that would fit: --gpu-memory "
             f"{enough}."

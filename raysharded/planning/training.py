@@ -156,8 +156,8 @@ def make_room(plan: Plan, needs: Needs) -> Plan:
         f"is {format_bytes(lack(attempted))} short. "
         f"{_shorter(needs, lambda tokens: not lack(attempt(tokens, least)))}A lower --lora-r needs "
         "less, and so does `raysharded finetune`, which keeps no room for serving."
-        + " So do weights in --quantize nf4."
-        * (plan.storage.method in ("none", "int8"))
+        + " So do weights in --quantize nf4." * (plan.storage.method in ("none", "int8"))
+        + " --no-vision leaves more room." * bool(plan.vision)
     )
 
 

@@ -1,7 +1,7 @@
-"""Who may use a server that has no key.
+"""Which web pages may use a server, and who may use one that has no key.
 
-Such a server trusts whoever can reach it. A browser lends that reach to every page that it opens,
-and on a shared cluster Serve's gRPC port listens on every interface whatever the host is.
+A server without a key trusts whoever can reach it. A browser lends that reach to every page that it
+opens, and on a shared cluster Serve's gRPC port listens on every interface whatever the host is.
 """
 
 from __future__ import annotations
@@ -12,9 +12,11 @@ from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import unquote, urlsplit
 
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 
-from raysharded.config import KEY_VARIABLE, ServeOptions
+from raysharded.config import ADMIN_KEY_VARIABLE, ANY_ORIGIN, KEY_VARIABLE, ServeOptions
 from raysharded.serving.api_errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -23,31 +25,44 @@ log = logging.getLogger(__name__)
 _LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 
 
+def cors(options: ServeOptions) -> list[Middleware]:
+    """It answers preflights, which carry no key, and marks every other answer."""
+    middleware = Middleware(
+        CORSMiddleware,
+        allow_origins=options.cors_origins,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),  # Each client library sends its own.
+        allow_private_network=True,
+        expose_headers=("Retry-After",),
+    )
+    return [middleware] if options.cors_origins else []
+
+
 def check_browser(options: ServeOptions, http: Request) -> None:
     """Refuse what a page of another site sends, directly or by DNS rebinding."""
     host, origin, site = map(http.headers.get, ("host", "origin", "sec-fetch-site"))
     allowed = {_hostname(name) for name in options.allowed_hosts}
     # A page cannot make a browser send the key, so a server that has one needs neither check.
-    if not options.api_key and host:
+    if not options.all_keys and host:
         interface, _ = http.scope.get("server") or ("", 0)
         if allowed or is_loopback(interface):
             _check_host(host, allowed | {options.host.lower()})
-    if origin and _hostname(origin) in allowed:
+    if origin and (_hostname(origin) in allowed or {origin, ANY_ORIGIN} & {*options.cors_origins}):
         return
     # Over plain HTTP a browser sends Sec-Fetch-Site to localhost alone, but Origin to every host.
     foreign = origin and site not in ("same-origin", "none") and not _is_same(origin, host or "")
-    if (foreign and not options.api_key) or (http.method == "POST" and site == "cross-site"):
+    if (foreign and not options.all_keys) or (http.method == "POST" and site == "cross-site"):
         raise ApiError(
             403,
             f"Pages of other sites may not use this server. If {origin or 'that site'!r:.100} is "
-            "yours, name it in --allowed-hosts.",
+            "yours, name it in --cors-origins or, if it is a reverse proxy, in --allowed-hosts.",
             "forbidden_origin",
         )
 
 
 def check_grpc_peer(options: ServeOptions, peer: str) -> None:
     """`peer` is as gRPC spells it, such as `ipv6:%5B::1%5D:40000`."""
-    if options.api_key or not is_loopback(options.host):
+    if options.all_keys or not is_loopback(options.host):
         return
     if not is_loopback(_hostname(unquote(peer).partition(":")[2])):
         raise ApiError(
@@ -58,9 +73,18 @@ def check_grpc_peer(options: ServeOptions, peer: str) -> None:
 
 
 def warn_if_open(options: ServeOptions) -> None:
-    if not options.api_key and not is_loopback(options.host):
+    if not options.all_keys and not is_loopback(options.host):
         remedy = f"Set --api-key or {KEY_VARIABLE}."
         log.warning("Anyone who can reach %s can use this server. %s", options.host, remedy)
+
+
+def warn_if_no_admin(options: ServeOptions) -> None:
+    if options.adapter_root and options.all_keys and not options.admin_keys:
+        log.warning(
+            "There are several API keys and no admin key, so nobody can train, load or unload "
+            "adapters. Set --admin-key or %s.",
+            ADMIN_KEY_VARIABLE,
+        )
 
 
 def is_loopback(host: str) -> bool:

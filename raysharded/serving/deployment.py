@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import threading
 import time
 import uuid
@@ -21,7 +20,7 @@ from starlette.applications import Starlette
 
 from raysharded.checkpoint.locate import Locator
 from raysharded.cluster import ray_internals
-from raysharded.config import KEY_VARIABLE, ServeOptions, existing_path, to_key
+from raysharded.config import KEY_VARIABLES, ServeOptions, existing_path, keys_in_environment
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.launch import Launcher
 from raysharded.serving import access, routes, scaling
@@ -81,11 +80,11 @@ class Server(Inference):
         """If `watched`, it loads in the background, so that a caller can follow that and see an
         error without Serve's 20 retries. Otherwise Serve sends it requests only once it can
         generate, as it must if other replicas are serving already."""
-        if not options.api_key:  # The application may have been built on a node without it.
-            options = options.model_copy(update={"api_key": to_key(os.environ.get(KEY_VARIABLE))})
+        # The application may have been built on a node without the variables.
+        keys = {name: getattr(options, name) or keys_in_environment(name) for name in KEY_VARIABLES}
         # The host decides who may use gRPC, and under `build_app` only Serve knows it.
         host = ray_internals.serve_http_host() or options.host
-        options = options.model_copy(update={"host": host})
+        options = options.model_copy(update={"host": host, **keys})
         self._peers = ServePeers(application, options.copies)
         self.service, self._startup = Service(options, self._peers), Startup(self._peers.name)
         self._answering = ThreadPoolExecutor(64)
@@ -94,6 +93,7 @@ class Server(Inference):
         logger.addHandler(_Recorder(self._startup) if watched else _ToServeLog())
         if not watched:
             access.warn_if_open(options)
+            access.warn_if_no_admin(options)
         if watched and not self._answering.submit(self._another_has_loaded).result():
             threading.Thread(target=self._load, daemon=True).start()
         else:

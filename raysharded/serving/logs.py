@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Collection
+from functools import partial
 
 from raysharded.runtime import Runtime
 from raysharded.serving.api_errors import ApiError
@@ -14,15 +16,18 @@ LOAD_SECONDS = 10.0
 _MOST_CHARACTERS = 400
 
 
+def quote(keys: Collection[str], text: str) -> str:
+    """A client's text must not end the line, steer a terminal or show a key."""
+    for key in sorted(keys, key=len, reverse=True):  # One key may be a part of another.
+        text = text.replace(key, "***")
+    return repr(text[:_MOST_CHARACTERS])
+
+
 def log_request(
-    request: str, client: str, status: int | str, failure: ApiError | None, key: str | None
+    request: str, client: str, status: int | str, failure: ApiError | None, keys: Collection[str]
 ) -> None:
     """One line. `request` is the method and the path, or the RPC."""
-
-    def quoted(text: str) -> str:
-        """A client chose some of it, so it must neither end the line nor steer a terminal."""
-        return repr((text.replace(key, "***") if key else text)[:_MOST_CHARACTERS])
-
+    quoted = partial(quote, keys)
     if failure is None:
         level = logging.INFO if status in (499, "CANCELLED") else logging.DEBUG
     elif request == "GET /health" and failure.status == 503:

@@ -54,12 +54,12 @@ class LoraRegistry:
     def behind(self) -> bool:
         return bool(self._pending or self._peers.read(f"adapters/{self._notes_read}"))
 
-    def restore(self, runtime: Runtime, base_name: str) -> None:
+    def restore(self, runtime: Runtime, base_names: tuple[str, ...]) -> None:
         """Give a new runtime the adapters that were loaded, as far as its room goes."""
         were_loaded = {}
         if trained := self._trained:
             were_loaded = trained.find(runtime.checkpoint.name)
-            taken = {base_name, *runtime.adapters.names}
+            taken = {*base_names, *runtime.adapters.names}
             self.found = {n: str(trained.root / n) for n in were_loaded if n not in taken}
         self.catch_up(runtime)
         for name in [name for name in self.found if were_loaded[name]]:

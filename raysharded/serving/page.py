@@ -10,6 +10,15 @@ from importlib.resources import files
 
 from starlette.responses import HTMLResponse
 
+_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'"
+)
+_REFERENCES = {
+    "style": r'<link rel="stylesheet" href="(.+?)">',
+    "script": r'<script src="(.+?)"></script>',
+}
+
 
 def response(status: int, headers: dict[str, str]) -> HTMLResponse:
     html, policy = _page()
@@ -18,10 +27,18 @@ def response(status: int, headers: dict[str, str]) -> HTMLResponse:
 
 @cache
 def _page() -> tuple[str, str]:
-    """With a policy that lets it run its own script and style, and reach this server alone."""
-    html = (files(__package__) / "page.html").read_text("utf-8")
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-        rules.append(f"{tag}-src 'sha256-{digest}'")
-    return html, "; ".join(rules)
+    """With a policy that lets it run its own scripts and style, and reach this server alone.
+    They are inlined, because a browser would ask for them without the API key."""
+    html, policy = _read("page.html"), _POLICY
+    for tag, pattern in _REFERENCES.items():
+        policy += f"; {tag}-src"
+        for reference in re.finditer(pattern, html):
+            source = _read(reference[1])
+            html = html.replace(reference[0], f"<{tag}>{source}</{tag}>")
+            digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+            policy += f" 'sha256-{digest}'"
+    return html, policy
+
+
+def _read(name: str) -> str:
+    return (files(__package__) / name).read_text("utf-8")

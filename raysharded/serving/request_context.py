@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
+from hashlib import blake2b
 from typing import Self
 
 import numpy as np
 
 from raysharded.engine.grammar import GrammarMatcher
-from raysharded.engine.request import Output, Request
+from raysharded.engine.request import Output, Request, Sink
 from raysharded.engine.streams import Answers, Starter, gather
 from raysharded.errors import InputError
 from raysharded.runtime import Runtime
@@ -33,6 +35,8 @@ class RequestContext:
         self._admitted = self._preparing = False
         self._streams = 0
         self._answers: Answers | None = None
+        self.tenant = ""
+        """Requests of different tenants share nothing in the prefix cache."""
         self.failure: ApiError | None = None
         """What the client was told, perhaps at the end of a stream that began as a success."""
 
@@ -69,9 +73,10 @@ class RequestContext:
         if constraint := parsed.constraint:
             grammars = await asyncio.to_thread(lambda: runtime.grammars)
             matcher = await grammars.compile(lambda c: c.matcher(constraint.grammar(c)))
-        return self.start(await asyncio.to_thread(_starters, runtime, parsed, matcher))
+        starters = await asyncio.to_thread(_starters, runtime, parsed, matcher)
+        return self.start(starters, parsed.cache_salt)
 
-    def start(self, starters: Sequence[Starter]) -> list[Request]:
+    def start(self, starters: Sequence[Starter], cache_salt: str = "") -> list[Request]:
         """Start the answers. Only now is it known how many queue places the request needs."""
         engine, most = self.service.loaded().engine, self.service.options.max_queue
         scheduler = engine.scheduler
@@ -79,30 +84,39 @@ class RequestContext:
             raise InputError(
                 f"This server takes at most {most + scheduler.capacity} answers at once."
             )
-        worker_infos = 0 if scheduler.waiting else scheduler.capacity - len(scheduler.running)
-        if engine.waiting + len(starters) > most + worker_infos:
+        free_slots = 0 if scheduler.waiting else scheduler.capacity - len(scheduler.running)
+        if engine.waiting + len(starters) > most + free_slots:
             raise _queue_full(most)
-        self._answers = Answers(engine, starters)
+        salt = blake2b(ascii((self.tenant, cache_salt)).encode()).digest()
+        self._answers = Answers(engine, [partial(_salted, each, salt) for each in starters])
         self._leave_preparing()
         return self._answers.requests
 
-    async def stream(self) -> AsyncGenerator[list[tuple[int, Output]]]:
-        """A chunk's worth of pieces at a time. First and last tokens never wait for a turn."""
+    async def stream(
+        self, keep_alive: float | None = None
+    ) -> AsyncGenerator[list[tuple[int, Output]]]:
+        """A chunk's worth of pieces at a time, or none after `keep_alive` seconds without any.
+        First and last tokens never wait for a turn."""
         service, self._streams = self.service, 1
         service.streams += 1
-        async for pieces in self._read(lambda: (service.streams - 1) * _TURN_SECONDS):
+        async for pieces in self._read(lambda: (service.streams - 1) * _TURN_SECONDS, keep_alive):
             yield pieces
 
     async def outputs(self) -> list[Output]:
         batches = self._read(lambda: _LONGEST_REST_SECONDS)
         return [output for _, output in gather([piece async for b in batches for piece in b])]
 
-    async def _read(self, rest: Callable[[], float]) -> AsyncGenerator[list[tuple[int, Output]]]:
+    async def _read(
+        self, rest: Callable[[], float], keep_alive: float | None = None
+    ) -> AsyncGenerator[list[tuple[int, Output]]]:
         answers = self._answers
         assert answers
         stopwatch = self.service.metrics.stopwatch(self._arrived, answers.requests)
         while answers.unfinished:
-            pieces = await answers.take(min(rest(), _LONGEST_REST_SECONDS))
+            pieces = []
+            with suppress(TimeoutError):
+                async with asyncio.timeout(keep_alive):
+                    pieces = await answers.take(min(rest(), _LONGEST_REST_SECONDS))
             stopwatch.note(pieces)
             yield pieces
 
@@ -123,11 +137,18 @@ def _starters(runtime: Runtime, parsed: Parsed, matcher: GrammarMatcher | None) 
                 sampling.model_copy(update={"seed": seed}),
                 parsed.adapter,
                 matcher=matcher and matcher.copy(),
-                shown=parsed.shown,
                 continues_text=parsed.continues_text,
+                images=parsed.images,
+                answer_format=parsed.answer_format,
             )
             starters.append(starter)
     return starters
+
+
+def _salted(starter: Starter, salt: bytes, sink: Sink) -> Request:
+    request = starter(sink)
+    request.cache_salt = salt
+    return request
 
 
 @cache

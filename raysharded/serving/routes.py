@@ -19,18 +19,20 @@ from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
+from raysharded.chat.messages import Json
 from raysharded.isolation import run_cancellable
-from raysharded.serving import access, metrics, page
+from raysharded.serving import access, keys, metrics, page
 from raysharded.serving.admission import MAX_BODY_BYTES
 from raysharded.serving.api_errors import ApiError
-from raysharded.serving.apis import adapters, fine_tuning
+from raysharded.serving.apis import adapters, fine_tuning, messages
 from raysharded.serving.apis.chat import Chat
 from raysharded.serving.apis.completions import Completion
 from raysharded.serving.apis.exchange import Exchange
+from raysharded.serving.apis.responses import Responses
 from raysharded.serving.parse_pool import Parse
 from raysharded.serving.parsing import adapters as adapter_requests
 from raysharded.serving.parsing import tokens
-from raysharded.serving.parsing.bodies import Json
+from raysharded.serving.parsing.messages import count_tokens
 from raysharded.serving.request_context import RequestContext
 from raysharded.serving.service import Service
 from raysharded.serving.status import describe_model, figures, status
@@ -48,6 +50,7 @@ _REFUSAL_HEADERS = {
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _GONE = 499
 _UNKNOWN_ROUTE = "unknown"
+_ADMIN_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/fine_tuning/")
 
 T = TypeVar("T")
 Handler = Callable[[Request, RequestContext], Awaitable[Response]]
@@ -59,6 +62,9 @@ def build(service: Service) -> Starlette:
     table: dict[str, Handler] = {
         "POST /v1/completions": partial(_generate, Completion),
         "POST /v1/chat/completions": partial(_generate, Chat),
+        "POST /v1/responses": partial(_generate, Responses),
+        "POST /v1/messages": partial(_generate, messages.Messages),
+        "POST /v1/messages/count_tokens": partial(_count, count_tokens),
         "GET /v1/models": _models,
         "GET /v1/models/{name:path}": _model,
         "POST /v1/load_lora_adapter": partial(change, adapter_requests.load, adapters.load),
@@ -79,7 +85,11 @@ def build(service: Service) -> Starlette:
         Route(path, _Endpoint(service, path, table[f"{method} {path}"]), methods=[method])
         for method, path in map(str.split, table)
     ]
-    app = Starlette(routes=routes, exception_handlers={HTTPException: partial(_no_route, service)})
+    app = Starlette(
+        routes=routes,
+        middleware=access.cors(service.options),
+        exception_handlers={HTTPException: partial(_no_route, service)},
+    )
     app.router.redirect_slashes = False
     return app
 
@@ -115,7 +125,8 @@ class _Endpoint:
     async def _respond(self, http: Request, request_context: RequestContext) -> Response:
         try:
             if self._path != "/health":
-                self._service.authorize(http.headers.get("authorization", ""))
+                admin = self._path.startswith(_ADMIN_PATHS)
+                request_context.tenant = keys.authorize(self._service.options, http.headers, admin)
             access.check_browser(self._service.options, http)
             return await self._handler(http, request_context)
         except ClientDisconnect:
@@ -126,7 +137,7 @@ class _Endpoint:
         if is_page and refusal.status == 401:
             # A browser cannot send the key unasked. The page holds no data, and asks for it.
             return page.response(refusal.status, _REFUSAL_HEADERS.get(refusal.status, {}))
-        return _refuse(refusal)
+        return _refuse(http, refusal)
 
 
 async def _generate(
@@ -146,18 +157,15 @@ async def _generate(
 
 
 async def _events(exchange: Exchange[Any], request_context: RequestContext) -> AsyncGenerator[str]:
-    def written(bodies: list[str]) -> str:
-        return "".join(f"data: {body}\n\n" for body in bodies)
-
     try:
-        async for pieces in request_context.stream():
-            if bodies := await exchange.chunks(pieces):
-                yield written(bodies)
+        async for pieces in request_context.stream(exchange.keep_alive_seconds):
+            if text := await exchange.chunks(pieces):
+                yield text
         last = await exchange.last_chunks()
     except Exception as error:
         request_context.failure = ApiError.of(error)
-        last = [json.dumps(request_context.failure.body)]
-    yield written([*last, "[DONE]"])
+        last = exchange.failure(request_context.failure)
+    yield last
 
 
 async def _parse(
@@ -244,7 +252,8 @@ async def _models(_: Request, request_context: RequestContext) -> Response:
     models = [
         describe_model(request_context.service, name) for name in request_context.service.models
     ]
-    return _json({"object": "list", "data": models})
+    # Codex needs `models`. It stays empty, since an entry would replace Codex's own instructions.
+    return _json({"object": "list", "data": models, "models": []})
 
 
 async def _model(http: Request, request_context: RequestContext) -> Response:
@@ -279,12 +288,12 @@ async def _page(*_: object) -> Response:
 async def _no_route(service: Service, http: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     refusal = ApiError(error.status_code, f"There is no {http.method} {http.scope['path']!r:.200}.")
-    response = _json(refusal.body, refusal.status, dict(error.headers or {}))
+    response = _refuse(http, refusal, dict(error.headers or {}))
     try:
-        service.authorize(http.headers.get("authorization", ""))
+        keys.authorize(service.options, http.headers)
         access.check_browser(service.options, http)
     except ApiError as locked:
-        refusal, response = locked, _refuse(locked)
+        refusal, response = locked, _refuse(http, locked)
     _record(service, _UNKNOWN_ROUTE, http, refusal.status, refusal)
     return response
 
@@ -313,8 +322,10 @@ async def _body(
         yield await upload.read(http.stream())
 
 
-def _refuse(refusal: ApiError) -> Response:
-    return _json(refusal.body, refusal.status, _REFUSAL_HEADERS.get(refusal.status))
+def _refuse(http: Request, refusal: ApiError, headers: dict[str, str] | None = None) -> Response:
+    is_anthropic = http.scope["path"].startswith("/v1/messages")
+    body = messages.error_body(refusal) if is_anthropic else refusal.body
+    return _json(body, refusal.status, headers or _REFUSAL_HEADERS.get(refusal.status))
 
 
 def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -10,12 +10,17 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 from ray.serve.grpc_util import RayServegRPCContext as Context
 
+from raysharded.chat.events import Accumulator
+from raysharded.chat.generation import ChatGeneration
+from raysharded.chat.messages import Json
+from raysharded.chat.output import ChatOutput
 from raysharded.engine.request import Output, Request
 from raysharded.errors import RayShardedError
-from raysharded.serving import access
+from raysharded.serving import access, keys
 from raysharded.serving.api_errors import ApiError
 from raysharded.serving.parse_pool import Parse
 from raysharded.serving.parsing import rpc as messages
+from raysharded.serving.parsing.generation import Parsed
 from raysharded.serving.request_context import RequestContext
 from raysharded.serving.service import Service
 from raysharded.v1 import inference_pb2 as pb
@@ -41,6 +46,7 @@ _REASONS = {
     None: pb.FINISH_REASON_UNSPECIFIED,
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
 }
 
 
@@ -49,7 +55,7 @@ class Inference:
 
     async def Generate(self, request: Received, grpc_context: Context) -> pb.GenerateResponse:
         with self._request_context("Generate", grpc_context) as request_context:
-            started = await _start(request, request_context)
+            started = await _start(messages.generate, request, request_context)
             [output] = await request_context.outputs()
             return _response(output, started)
 
@@ -57,9 +63,26 @@ class Inference:
         self, request: Received, grpc_context: Context
     ) -> AsyncGenerator[pb.GenerateResponse]:
         with self._request_context("GenerateStream", grpc_context) as request_context:
-            started = await _start(request, request_context)
+            started = await _start(messages.generate, request, request_context)
             async for [(_, piece)] in request_context.stream():
                 yield _response(piece, started)
+
+    async def Chat(self, request: Received, grpc_context: Context) -> pb.ChatResponse:
+        with self._request_context("Chat", grpc_context) as request_context:
+            started = await _start(messages.chat, request, request_context)
+            [output] = await request_context.outputs()
+            return _chat_response(ChatOutput.of(output), started)
+
+    async def ChatStream(
+        self, request: Received, grpc_context: Context
+    ) -> AsyncGenerator[pb.ChatResponse]:
+        with self._request_context("ChatStream", grpc_context) as request_context:
+            started, accumulator = (
+                await _start(messages.chat, request, request_context),
+                Accumulator(),
+            )
+            async for [(_, piece)] in request_context.stream():
+                yield _chat_response(ChatOutput.of(piece, accumulator), started)
 
     async def Tokenize(self, request: Received, grpc_context: Context) -> pb.TokenizeResponse:
         with self._request_context("Tokenize", grpc_context):
@@ -68,18 +91,21 @@ class Inference:
     async def ListModels(self, request: Received, grpc_context: Context) -> pb.ListModelsResponse:
         with self._request_context("ListModels", grpc_context):
             await _parse(messages.list_models, request, self.service)
-            base, *adapters = self.service.models
             context = self.service.loaded().plan.limits.context
-            models = [pb.Model(id=name, parent=base, max_context=context) for name in adapters]
-            return pb.ListModelsResponse(models=[pb.Model(id=base, max_context=context), *models])
+            models = [
+                pb.Model(id=name, parent=self.service.parent(name), max_context=context)
+                for name in self.service.models
+            ]
+            return pb.ListModelsResponse(models=models)
 
     @contextmanager
     def _request_context(self, method: str, context: Context) -> Iterator[RequestContext]:
         outcome, refusal = StatusCode.CANCELLED, None
         try:
             access.check_grpc_peer(self.service.options, context.peer())
-            self.service.authorize(dict(context.invocation_metadata()).get("authorization", ""))
+            tenant = keys.authorize(self.service.options, dict(context.invocation_metadata()))
             with RequestContext(self.service) as request_context:
+                request_context.tenant = tenant
                 yield request_context
             outcome = StatusCode.OK
         except Exception as error:
@@ -100,26 +126,43 @@ async def _parse(parse: Parse[T], request: Received, service: Service, counting:
         return await service.parse(parse, body, counting)
 
 
-async def _start(request: Received, request_context: RequestContext) -> Request:
+async def _start(
+    parse: Parse[Parsed], request: Received, request_context: RequestContext
+) -> Request:
     request_context.admit()
     [started] = await request_context.generate(
-        await _parse(messages.generate, request, request_context.service)
+        await _parse(parse, request, request_context.service)
     )
     return started
 
 
 def _response(piece: Output, request: Request) -> pb.GenerateResponse:
+    return pb.GenerateResponse(text=piece.text, **_progress(piece, request))
+
+
+def _chat_response(piece: ChatOutput, request: Request) -> pb.ChatResponse:
+    message = pb.Message(
+        role="assistant",
+        content=piece.text,
+        reasoning=piece.reasoning,
+        tool_calls=[pb.ToolCall(**vars(call)) for call in piece.tool_calls],
+    )
+    return pb.ChatResponse(message=message, **_progress(piece, request))
+
+
+def _progress(piece: Output | ChatOutput, request: Request) -> Json:
     usage = None
     if piece.finish_reason:
         usage = pb.Usage(
             prompt_tokens=request.prompt_length,
             cached_tokens=request.cached_tokens,
             completion_tokens=len(request.tokens) - request.prompt_length,
+            reasoning_tokens=request.reasoning_tokens if isinstance(request, ChatGeneration) else 0,
         )
-    return pb.GenerateResponse(
-        text=piece.text,
-        token_ids=piece.token_ids,
-        logprobs=[pb.Logprob(logprob=each.logprob, top=each.top) for each in piece.logprobs or ()],
-        finish_reason=_REASONS[piece.finish_reason],
-        usage=usage,
-    )
+    logprobs = [pb.Logprob(logprob=each.logprob, top=each.top) for each in piece.logprobs or ()]
+    return {
+        "token_ids": piece.token_ids,
+        "logprobs": logprobs,
+        "finish_reason": _REASONS[piece.finish_reason],
+        "usage": usage,
+    }

@@ -73,6 +73,7 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]
         elif joins:
             grpc_port = listeners.claim_ports(options, claims, shared)
         access.warn_if_open(options)
+        access.warn_if_no_admin(options)
         tidy = tidy or shared or joins
         identity = uuid.uuid4().hex
         # The replicas load the commits whose files are here now.
@@ -124,13 +125,13 @@ def _deploy(options: ServeOptions, grpc_port: int | None, application: str) -> D
     paths = {name: getattr(options, name) for name in PATH_SETTINGS}
     changes = {name: absolute(path) for name, path in paths.items() if path} | {
         "adapter": {name: absolute(path) for name, path in options.adapter.items()},
-        "served_name": options.name,
+        "served_name": options.names,
     }
     http, quiet = {"host": options.host, "port": options.port}, {"enable_access_log": False}
     grpc = {
         "port": grpc_port,
         "grpc_servicer_functions": [SERVICER],
-        "enable_reflection": not options.api_key,  # The proxy answers that itself, to anyone.
+        "enable_reflection": not options.all_keys,  # The proxy answers that itself, to anyone.
     }
     try:
         serve.start(

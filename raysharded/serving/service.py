@@ -1,11 +1,11 @@
-"""What HTTP and gRPC share: the key, the model's names, parsing and draining."""
+"""What HTTP and gRPC share: the model's names, parsing and draining."""
 
 from __future__ import annotations
 
 import asyncio
-import hmac
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from raysharded.runtime import Runtime
 from raysharded.serving.admission import BodyBudget
 from raysharded.serving.api_errors import ApiError
 from raysharded.serving.jobs import Jobs
-from raysharded.serving.logs import log_request
+from raysharded.serving.logs import log_request, quote
 from raysharded.serving.lora_registry import LoraRegistry
 from raysharded.serving.metrics import Metrics
 from raysharded.serving.parse_pool import Parse, ParsePool
@@ -48,8 +48,10 @@ class Service:
         return Path(root).expanduser().resolve() if root else None
 
     def attach(self, runtime: Runtime) -> None:
-        self.parse_pool = ParsePool(self.options.name, runtime.prompts)
-        self.lora_registry.restore(runtime, self.options.name)
+        self.parse_pool = ParsePool(
+            self.options.names, runtime.prompts, partial(quote, self.options.all_keys)
+        )
+        self.lora_registry.restore(runtime, self.options.names)
         self.runtime = runtime
 
     def record(
@@ -57,14 +59,7 @@ class Service:
     ) -> None:
         """Count and log a request that has ended. `route` must hold no text of the client's."""
         self.metrics.requests.labels(route, status).inc()
-        log_request(request, client, status, failure, self.options.api_key)
-
-    def authorize(self, header: str) -> None:
-        scheme, _, token = header.strip().partition(" ")
-        key, given = self.options.api_key, token.strip().encode(errors="replace")
-        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given, key.encode())):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            raise ApiError(401, message, "invalid_api_key")
+        log_request(request, client, status, failure, self.options.all_keys)
 
     def loaded(self) -> Runtime:
         if self.runtime is None:
@@ -94,14 +89,18 @@ class Service:
 
     @property
     def models(self) -> list[str]:
-        names = (self.options.name, *self.loaded().adapters.names, *self.lora_registry.found.copy())
-        return list(dict.fromkeys(names))
+        adapters = (*self.loaded().adapters.names, *self.lora_registry.found.copy())
+        return list(dict.fromkeys((*self.options.names, *adapters)))
+
+    def parent(self, model: str) -> str | None:
+        """The base model's main name, if `model` is an adapter."""
+        return None if model in self.options.names else self.options.name
 
     def adapter(self, model: str | None) -> str | None:
         """The adapter that a request names, or None for the base model. This may load the
         adapter, so call it on a thread."""
         self.check_model(model)
-        if model is None or model == self.options.name:
+        if model is None or model in self.options.names:
             return None
         self.lora_registry.recall(self.loaded(), model)
         return model

@@ -41,6 +41,7 @@ def status(service: Service) -> dict[str, Any]:
         "weights": plan.storage.label,
         "max_context": plan.limits.context,
         "chat": runtime.prompts.can_chat,
+        "images": _takes_images(service),
         "adapters": runtime.adapters.names,
         "stages": stages,
         "running": len(engine.scheduler.running),
@@ -57,18 +58,22 @@ def _state(service: Service, engine: Engine) -> str:
     return "draining" if service.draining else "recovering" if engine.trouble else "ready"
 
 
+def _takes_images(service: Service) -> bool:
+    return not isinstance(service.loaded().prompts.images, str)
+
+
 def figures(service: Service) -> list[Metric]:
     peers = service.peers
     return service.metrics.collect({"replica": peers.name} if peers.several else {})
 
 
 def describe_model(service: Service, name: str) -> dict[str, Any]:
-    base = service.options.name
     return {
         "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "raysharded",
-        "parent": None if name == base else base,
+        "parent": service.parent(name),
         "max_model_len": service.loaded().plan.limits.context,
+        "images": _takes_images(service),
     }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from raysharded.checkpoint.storage import Storage
+from raysharded.checkpoint.vision import Vision
 from raysharded.kernels.interface import KernelSet
 from raysharded.models.spec import ModelSpec
 from raysharded.stage.limits import Limits
@@ -24,6 +25,8 @@ class StageConfig:
     slab_bytes: int
     """The most of one matrix that the Triton kernels may hold dequantized."""
     kv_int8: bool = False
+    vision: Vision | None = None
+    """Only for the first stage."""
 
     @property
     def is_first(self) -> bool:

@@ -14,7 +14,7 @@ from raysharded.layers.context import PagedContext
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage.limits import CHEAP_ROWS
 
-_PER_TOKEN, _PER_SEQUENCE = 6, 4
+_PER_TOKEN, _PER_SEQUENCE = 7, 4
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,16 @@ class Layout:
         tables = [table for table in (step.blocks, step.window_blocks) if table is not None]
         buffer = np.concatenate((np.zeros(self.header_size, np.int32), *tables), dtype=np.int32)
         end, blocks = _PER_TOKEN * per_token, buffer[self.header_size :]
-        token_ids, positions, rotary_lengths, adapters, *slots = buffer[:end].reshape(-1, per_token)
+        by_token = buffer[:end].reshape(-1, per_token)
+        token_ids, positions, shifted, rotary_lengths, adapters, *slots = by_token
         by_sequence = buffer[end : self.header_size].reshape(-1, per_sequence)
         query_starts, contexts, *table_starts = by_sequence[:_PER_SEQUENCE]
 
         owner, stops = np.arange(len(lengths)).repeat(lengths), starts + lengths
         position = np.arange(tokens) + (stops - lengths.cumsum())[owner]
         token_ids[:tokens], positions[:tokens] = step.token_ids, position
+        shifts = step.position_shifts
+        shifted[:tokens] = position if shifts is None else position + shifts[owner]
         rotary_lengths[:tokens] = np.maximum(position + 1, prompt_lengths[owner])
         if step.adapters is not None:
             adapters[:tokens] = step.adapters[owner]
@@ -92,7 +95,7 @@ class Layout:
     ) -> PagedContext:
         end = _PER_TOKEN * self._widths[0]
         by_token = buffer[:end].view(_PER_TOKEN, -1)[:, : self.tokens]
-        token_ids, positions, lengths, adapters, *slots = by_token
+        token_ids, positions, shifted, lengths, adapters, *slots = by_token
         by_sequence = buffer[end : self.header_size].view(-1, _PER_SEQUENCE, self._widths[1])
         bounds, columns = (
             by_sequence[:, 0, : self.sequences + 1],
@@ -123,6 +126,7 @@ class Layout:
             kernels=kernels,
             token_ids=token_ids,
             positions=positions,
+            shifted_positions=shifted,
             rotary_lengths=lengths,
             sequences=[],
             adapters=adapters if adapted else None,
@@ -142,7 +146,7 @@ def upload(
 ) -> PagedContext:
     lengths = np.ones_like(step.token_ids) if as_decodes else step.spans[1]
     layout = Layout(len(step.token_ids), len(lengths), window, recurrent)
-    return layout.view(
+    ctx = layout.view(
         torch.from_numpy(layout.pack(step, as_decodes)).to(device),
         kernels,
         decodes=int((lengths == 1).cumprod().sum()),
@@ -150,6 +154,11 @@ def upload(
         longest_context=int(step.spans[:2].sum(0).max()),
         adapted=step.adapters is not None,
     )
+    if step.grid_positions is not None:
+        ctx.grid_positions = torch.tensor(step.grid_positions, device=device)
+    if step.last_visible is not None:
+        ctx.window.last_visible = torch.tensor(step.last_visible, device=device)
+    return ctx
 
 
 def as_bytes(hidden: Tensor) -> np.ndarray:

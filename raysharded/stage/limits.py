@@ -37,3 +37,5 @@ class Limits:
     """Whether a request can resume from what another has computed."""
     lookbehind: int = 0
     """How many tokens before its own each sequence of a step must come with."""
+    whole_images: bool = False
+    """Whether all of an image's tokens must be in one step, since they attend both ways."""

@@ -27,6 +27,7 @@ from raysharded.stage import train_commands
 from raysharded.stage.config import StageConfig
 from raysharded.stage.cuda_graphs import DecodeGraphs, NotCapturableError
 from raysharded.stage.device_memory import Gauge
+from raysharded.stage.image_encoder import ImageEncoder
 from raysharded.stage.inputs import as_bytes, from_bytes, upload
 from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import CHEAP_ROWS, Pools
@@ -55,6 +56,7 @@ class ModelRunner:
         self._sampler: GraphSampler | None = None
         self._graphs_take_adapters = True
         self._trainer: StageTrainer | None = None
+        self._encoder: ImageEncoder | None = None
         self._memory = Gauge(device)
 
     def load(self, files: TensorFiles | None) -> Iterator[None]:
@@ -62,6 +64,9 @@ class ModelRunner:
         config = self._config
         where = (config.spec, config.storage, self._device, config.dtype)
         loader = RandomWeights(*where) if files is None else FileWeights(files, *where)
+        if vision := config.vision:
+            tower = vision.loaded(config.spec, self._device, config.dtype)
+            self._encoder = ImageEncoder(tower, self._device)
         yield from self.model.load(config.layers, loader)
         forget_whole_files()
         self._ngram_embeddings = self.model.ngram_embeddings()
@@ -74,6 +79,8 @@ class ModelRunner:
             most = self._config.limits.step_tokens
             for tokens in (most, *(rows for rows in (FUSED_ROWS, 64, 32, 16, 8) if rows < most)):
                 self._warm_up(tokens)
+            if config.limits.whole_images:
+                self._warm_up(most, bidirectional=True)
         yield
 
     def resize_pool(self, pools: Pools) -> None:
@@ -149,12 +156,14 @@ class ModelRunner:
                 hidden = from_bytes(step.hidden, config.dtype).to(self._device)
             window, recurrent = config.limits.window, config.limits.pools.states > 0
             ctx = upload(step, window, self._kernels, self._device, recurrent=recurrent)
+            if self._encoder and step.images:
+                ctx.images = self._encoder.embed(step.images)
             if self.model.runs_requests_apart:
                 ctx.sequences = self.requests.sequences(step)
             output = self.model(config.layers, hidden, ctx)
             if config.is_last:
                 return self._finish(step, output, ctx)
-        return replace(step, hidden=as_bytes(output))
+        return replace(step, hidden=as_bytes(output), images=[])
 
     def _fits_a_graph(self, step: SchedulerOutput) -> bool:
         """Short prompts do, such as what is left of one after its cached prefix."""
@@ -163,7 +172,9 @@ class ModelRunner:
             rows <= self._config.limits.step_sequences
             and (rows <= CHEAP_ROWS or (lengths - 1) @ (starts + lengths) <= _MOST_REREAD_TOKENS)
             and (step.adapters is None or self._graphs_take_adapters)
-            and not (step.logits_for or step.scores)
+            and not (step.logits_for or step.scores or step.images)
+            and step.grid_positions is None
+            and step.last_visible is None
         )
 
     def _finish(self, step: SchedulerOutput, hidden: Tensor, ctx: PagedContext) -> ModelOutput:
@@ -234,7 +245,7 @@ class ModelRunner:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _warm_up(self, tokens: int) -> None:
+    def _warm_up(self, tokens: int, bidirectional: bool = False) -> None:
         limits, config = self._config.limits, self._config
         sequences = min(limits.step_sequences, max(tokens // 2, 1))
         if limits.pools.states:  # Each needs a row of its own.
@@ -251,6 +262,8 @@ class ModelRunner:
             sampling=[SamplingMetadata(i, 0, temperature=1.0, top_p=0.5) for i in range(sequences)],
             hidden=np.zeros((tokens, config.input_width * config.dtype.itemsize), np.uint8),
         )
+        if bidirectional:
+            step.last_visible = (lengths - 1).repeat(lengths)
         self.run(step)
         self.requests = RequestTable()
 

@@ -25,6 +25,7 @@ _RESERVED = frozenset(
     )
 )
 _SPOKEN = ("content", "reasoning_content")
+_MEDIA = ("image", "video", "audio")
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,10 @@ class ChatTemplate:
         an empty thought into every turn, so those of thinking go by their names.
         """
         framing = set(self._end_tokens)
-        turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
-        for messages in (turns, turns[1:]):
+        roles = ("system", "user", "assistant", "user")
+        turns: list[Message] = [{"role": role, "content": "a"} for role in roles]
+        media: list[Message] = [{"role": "user", "content": [{"type": kind}]} for kind in _MEDIA]
+        for messages in (turns, turns[1:], *([message] for message in media)):
             with suppress(InputError):
                 plain = self._render(Chat(messages, add_generation_prompt=False))
                 framing |= self._tokenizer.find(plain, self._controls)

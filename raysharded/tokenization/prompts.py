@@ -14,6 +14,7 @@ from raysharded.config import Template
 from raysharded.errors import InputError, TooLongError
 from raysharded.tokenization.alpaca import History, alpaca
 from raysharded.tokenization.chat_template import Chat, ChatTemplate, Message
+from raysharded.tokenization.images import ImageFormat
 from raysharded.tokenization.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -52,6 +53,9 @@ class PromptReader:
     format: PromptFormat = field(default_factory=PromptFormat)
     today: datetime | None = None
     """What a template that prints the date is told, instead of the real one."""
+    model_type: str = ""
+    images: ImageFormat | str = "This model does not take images."
+    """Or why there can be none."""
 
     def adapted(self, own: PromptFormat) -> Self:
         """For an adapter. One that learned only Alpaca's form is asked so in a chat too."""
@@ -122,7 +126,7 @@ class PromptReader:
             return self._read_text(Rendered(prompt, add_special_tokens), room, "prompt")
         if is_chat(prompt):
             return self.read_rendered(self.render_chat(Chat(_as_messages(prompt))), room)
-        return self._checked(_as_ids(prompt), room, "prompt")
+        return self.checked(_as_ids(prompt), room, "prompt")
 
     def read_rendered(self, rendered: Rendered, room: int = 1) -> list[int]:
         return self._read_text(rendered, room, "messages")
@@ -143,12 +147,12 @@ class PromptReader:
 
     def _read_text(self, rendered: Rendered, room: int, what: str) -> list[int]:
         if not rendered.text:
-            return self._checked([], room, what)
+            return self.checked([], room, what)
         tokenizer = self.need_tokenizer()
         # Tokenizing megabytes at once, only to refuse them, would take gigabytes.
         if self._overflows(tokenizer.unescape(rendered.text), tokenizer):
-            raise self._too_long(f"more than {self.context}", what)
-        return self._checked(tokenizer.encode(*rendered), room, what)
+            raise self._too_long(None, what)
+        return self.checked(tokenizer.encode(*rendered), room, what)
 
     def _overflows(self, text: str, tokenizer: Tokenizer) -> bool:
         if len(text) > self.context * tokenizer.longest_token:
@@ -158,22 +162,25 @@ class PromptReader:
         counts = (len(tokenizer.encode(part, False)) - tokenizer.longest_token for part in slices)
         return len(text) > _SLICE and any(total > self.context for total in accumulate(counts))
 
-    def _checked(self, tokens: list[int], room: int, what: str) -> list[int]:
+    def checked(self, tokens: list[int], room: int, what: str) -> list[int]:
         if not tokens:
             raise InputError("The prompt is empty. Give at least one token.")
         if len(tokens) + room > self.context:
             fits = len(tokens) <= self.context
-            raise self._too_long(str(len(tokens)), what, f", and {room} more must fit" * fits)
+            raise self._too_long(len(tokens), what, room * fits)
         self.check_ids(tokens)
         return tokens
 
-    def _too_long(self, count: str, what: str, remark: str = "") -> InputError:
+    def _too_long(self, count: int | None, what: str, room: int = 0) -> InputError:
         # OpenAI's wording, which agents look for before they shorten their history.
-        return TooLongError(
+        found = f"{count or f'more than {self.context}'} tokens"
+        error = TooLongError(
             f"This model's maximum context length is {self.context} tokens. However, your {what} "
-            f"resulted in {count} tokens{remark}. Please reduce the length of the {what}, or "
-            "raise --max-context if the model allows."
+            f"resulted in {found}{f', and {room} more must fit' if room else ''}. Please reduce "
+            f"the length of the {what}, or raise --max-context if the model allows."
         )
+        error.tokens, error.context = (count or self.context + 1) + room, self.context
+        return error
 
 
 def instruction_messages(

@@ -19,7 +19,7 @@ _sym_db = _symbol_database.Default()
 
 
 DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
-    b'\n\x1draysharded/v1/inference.proto\x12\rraysharded.v1"\x88\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12(\n\x08messages\x18\x04 \x03(\x0b\x32\x16.raysharded.v1.Message\x12)\n\x08sampling\x18\x05 \x01(\x0b\x32\x17.raysharded.v1.Sampling\x12\x13\n\x0bjson_schema\x18\x06 \x01(\t\x12\x15\n\rstrict_schema\x18\x07 \x01(\x08\x12\x1b\n\x13omit_special_tokens\x18\x08 \x01(\x08\x12\x1e\n\x16\x63ontinue_final_message\x18\t \x01(\x08"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t"\xfc\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x17\n\nignore_eos\x18\t \x01(\x08H\x07\x88\x01\x01\x12\x15\n\x08logprobs\x18\n \x01(\rH\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\r \x01(\x01H\x0b\x88\x01\x01\x12:\n\nlogit_bias\x18\x0e \x03(\x0b\x32&.raysharded.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\x0f \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penalty"\xb6\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.raysharded.v1.Logprob\x12\x32\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1b.raysharded.v1.FinishReason\x12#\n\x05usage\x18\x05 \x01(\x0b\x32\x14.raysharded.v1.Usage"t\n\x07Logprob\x12\x0f\n\x07logprob\x18\x01 \x01(\x01\x12,\n\x03top\x18\x02 \x03(\x0b\x32\x1f.raysharded.v1.Logprob.TopEntry\x1a*\n\x08TopEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r"K\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x1b\n\x13omit_special_tokens\x18\x03 \x01(\x08"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r"\x13\n\x11ListModelsRequest":\n\x12ListModelsResponse\x12$\n\x06models\x18\x01 \x03(\x0b\x32\x14.raysharded.v1.Model"8\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xcd\x02\n\tInference\x12K\n\x08Generate\x12\x1e.raysharded.v1.GenerateRequest\x1a\x1f.raysharded.v1.GenerateResponse\x12S\n\x0eGenerateStream\x12\x1e.raysharded.v1.GenerateRequest\x1a\x1f.raysharded.v1.GenerateResponse0\x01\x12K\n\x08Tokenize\x12\x1e.raysharded.v1.TokenizeRequest\x1a\x1f.raysharded.v1.TokenizeResponse\x12Q\n\nListModels\x12 .raysharded.v1.ListModelsRequest\x1a!.raysharded.v1.ListModelsResponseb\x06proto3'
+    b'\n\x1draysharded/v1/inference.proto\x12\rraysharded.v1"\x9c\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12(\n\x08messages\x18\x04 \x03(\x0b\x32\x16.raysharded.v1.Message\x12)\n\x08sampling\x18\x05 \x01(\x0b\x32\x17.raysharded.v1.Sampling\x12\x13\n\x0bjson_schema\x18\x06 \x01(\t\x12\x15\n\rstrict_schema\x18\x07 \x01(\x08\x12\x1b\n\x13omit_special_tokens\x18\x08 \x01(\x08\x12\x1e\n\x16\x63ontinue_final_message\x18\t \x01(\x08\x12\x12\n\ncache_salt\x18\n \x01(\t"\xb3\x03\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12(\n\x08messages\x18\x02 \x03(\x0b\x32\x16.raysharded.v1.Message\x12)\n\x08sampling\x18\x03 \x01(\x0b\x32\x17.raysharded.v1.Sampling\x12"\n\x05tools\x18\x04 \x03(\x0b\x32\x13.raysharded.v1.Tool\x12\x13\n\x0btool_choice\x18\x05 \x01(\t\x12\x15\n\rallowed_tools\x18\x06 \x03(\t\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x10reasoning_effort\x18\x08 \x01(\t\x12"\n\x15thinking_token_budget\x18\t \x01(\rH\x01\x88\x01\x01\x12\x13\n\x0bjson_schema\x18\n \x01(\t\x12\x15\n\rstrict_schema\x18\x0b \x01(\x08\x12\x1e\n\x16\x63ontinue_final_message\x18\x0c \x01(\x08\x12\x12\n\ncache_salt\x18\r \x01(\tB\x16\n\x14_parallel_tool_callsB\x18\n\x16_thinking_token_budget"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t"\xcd\x01\n\x0c\x43hatResponse\x12\'\n\x07message\x18\x01 \x01(\x0b\x32\x16.raysharded.v1.Message\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.raysharded.v1.Logprob\x12\x32\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1b.raysharded.v1.FinishReason\x12#\n\x05usage\x18\x05 \x01(\x0b\x32\x14.raysharded.v1.Usage"\x8e\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\x12\x11\n\treasoning\x18\x04 \x01(\t\x12+\n\ntool_calls\x18\x05 \x03(\x0b\x32\x17.raysharded.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t"\xfc\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x17\n\nignore_eos\x18\t \x01(\x08H\x07\x88\x01\x01\x12\x15\n\x08logprobs\x18\n \x01(\rH\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\r \x01(\x01H\x0b\x88\x01\x01\x12:\n\nlogit_bias\x18\x0e \x03(\x0b\x32&.raysharded.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\x0f \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penalty"\xb6\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.raysharded.v1.Logprob\x12\x32\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1b.raysharded.v1.FinishReason\x12#\n\x05usage\x18\x05 \x01(\x0b\x32\x14.raysharded.v1.Usage"t\n\x07Logprob\x12\x0f\n\x07logprob\x18\x01 \x01(\x01\x12,\n\x03top\x18\x02 \x03(\x0b\x32\x1f.raysharded.v1.Logprob.TopEntry\x1a*\n\x08TopEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r"K\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x1b\n\x13omit_special_tokens\x18\x03 \x01(\x08"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r"\x13\n\x11ListModelsRequest":\n\x12ListModelsResponse\x12$\n\x06models\x18\x01 \x03(\x0b\x32\x14.raysharded.v1.Model"8\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xd7\x03\n\tInference\x12K\n\x08Generate\x12\x1e.raysharded.v1.GenerateRequest\x1a\x1f.raysharded.v1.GenerateResponse\x12S\n\x0eGenerateStream\x12\x1e.raysharded.v1.GenerateRequest\x1a\x1f.raysharded.v1.GenerateResponse0\x01\x12?\n\x04\x43hat\x12\x1a.raysharded.v1.ChatRequest\x1a\x1b.raysharded.v1.ChatResponse\x12G\n\nChatStream\x12\x1a.raysharded.v1.ChatRequest\x1a\x1b.raysharded.v1.ChatResponse0\x01\x12K\n\x08Tokenize\x12\x1e.raysharded.v1.TokenizeRequest\x1a\x1f.raysharded.v1.TokenizeResponse\x12Q\n\nListModels\x12 .raysharded.v1.ListModelsRequest\x1a!.raysharded.v1.ListModelsResponseb\x06proto3'
 )
 
 _globals = globals()
@@ -31,34 +31,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
     _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_options = b"8\001"
     _globals["_LOGPROB_TOPENTRY"]._loaded_options = None
     _globals["_LOGPROB_TOPENTRY"]._serialized_options = b"8\001"
-    _globals["_FINISHREASON"]._serialized_start = 1636
-    _globals["_FINISHREASON"]._serialized_end = 1731
+    _globals["_FINISHREASON"]._serialized_start = 2567
+    _globals["_FINISHREASON"]._serialized_end = 2692
     _globals["_GENERATEREQUEST"]._serialized_start = 49
-    _globals["_GENERATEREQUEST"]._serialized_end = 313
-    _globals["_MESSAGE"]._serialized_start = 315
-    _globals["_MESSAGE"]._serialized_end = 355
-    _globals["_SAMPLING"]._serialized_start = 358
-    _globals["_SAMPLING"]._serialized_end = 994
-    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_start = 767
-    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_end = 815
-    _globals["_GENERATERESPONSE"]._serialized_start = 997
-    _globals["_GENERATERESPONSE"]._serialized_end = 1179
-    _globals["_LOGPROB"]._serialized_start = 1181
-    _globals["_LOGPROB"]._serialized_end = 1297
-    _globals["_LOGPROB_TOPENTRY"]._serialized_start = 1255
-    _globals["_LOGPROB_TOPENTRY"]._serialized_end = 1297
-    _globals["_USAGE"]._serialized_start = 1299
-    _globals["_USAGE"]._serialized_end = 1379
-    _globals["_TOKENIZEREQUEST"]._serialized_start = 1381
-    _globals["_TOKENIZEREQUEST"]._serialized_end = 1456
-    _globals["_TOKENIZERESPONSE"]._serialized_start = 1458
-    _globals["_TOKENIZERESPONSE"]._serialized_end = 1495
-    _globals["_LISTMODELSREQUEST"]._serialized_start = 1497
-    _globals["_LISTMODELSREQUEST"]._serialized_end = 1516
-    _globals["_LISTMODELSRESPONSE"]._serialized_start = 1518
-    _globals["_LISTMODELSRESPONSE"]._serialized_end = 1576
-    _globals["_MODEL"]._serialized_start = 1578
-    _globals["_MODEL"]._serialized_end = 1634
-    _globals["_INFERENCE"]._serialized_start = 1734
-    _globals["_INFERENCE"]._serialized_end = 2067
+    _globals["_GENERATEREQUEST"]._serialized_end = 333
+    _globals["_CHATREQUEST"]._serialized_start = 336
+    _globals["_CHATREQUEST"]._serialized_end = 771
+    _globals["_TOOL"]._serialized_start = 773
+    _globals["_TOOL"]._serialized_end = 850
+    _globals["_TOOLCALL"]._serialized_start = 852
+    _globals["_TOOLCALL"]._serialized_end = 907
+    _globals["_CHATRESPONSE"]._serialized_start = 910
+    _globals["_CHATRESPONSE"]._serialized_end = 1115
+    _globals["_MESSAGE"]._serialized_start = 1118
+    _globals["_MESSAGE"]._serialized_end = 1260
+    _globals["_SAMPLING"]._serialized_start = 1263
+    _globals["_SAMPLING"]._serialized_end = 1899
+    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_start = 1672
+    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_end = 1720
+    _globals["_GENERATERESPONSE"]._serialized_start = 1902
+    _globals["_GENERATERESPONSE"]._serialized_end = 2084
+    _globals["_LOGPROB"]._serialized_start = 2086
+    _globals["_LOGPROB"]._serialized_end = 2202
+    _globals["_LOGPROB_TOPENTRY"]._serialized_start = 2160
+    _globals["_LOGPROB_TOPENTRY"]._serialized_end = 2202
+    _globals["_USAGE"]._serialized_start = 2204
+    _globals["_USAGE"]._serialized_end = 2310
+    _globals["_TOKENIZEREQUEST"]._serialized_start = 2312
+    _globals["_TOKENIZEREQUEST"]._serialized_end = 2387
+    _globals["_TOKENIZERESPONSE"]._serialized_start = 2389
+    _globals["_TOKENIZERESPONSE"]._serialized_end = 2426
+    _globals["_LISTMODELSREQUEST"]._serialized_start = 2428
+    _globals["_LISTMODELSREQUEST"]._serialized_end = 2447
+    _globals["_LISTMODELSRESPONSE"]._serialized_start = 2449
+    _globals["_LISTMODELSRESPONSE"]._serialized_end = 2507
+    _globals["_MODEL"]._serialized_start = 2509
+    _globals["_MODEL"]._serialized_end = 2565
+    _globals["_INFERENCE"]._serialized_start = 2695
+    _globals["_INFERENCE"]._serialized_end = 3166
 # @@protoc_insertion_point(module_scope)

@@ -49,6 +49,18 @@ class InferenceStub:
             response_deserializer=raysharded_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
             _registered_method=True,
         )
+        self.Chat = channel.unary_unary(
+            "/raysharded.v1.Inference/Chat",
+            request_serializer=raysharded_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
+            response_deserializer=raysharded_dot_v1_dot_inference__pb2.ChatResponse.FromString,
+            _registered_method=True,
+        )
+        self.ChatStream = channel.unary_stream(
+            "/raysharded.v1.Inference/ChatStream",
+            request_serializer=raysharded_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
+            response_deserializer=raysharded_dot_v1_dot_inference__pb2.ChatResponse.FromString,
+            _registered_method=True,
+        )
         self.Tokenize = channel.unary_unary(
             "/raysharded.v1.Inference/Tokenize",
             request_serializer=raysharded_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -80,6 +92,18 @@ class InferenceServicer:
         context.set_details("Method not implemented!")
         raise NotImplementedError("Method not implemented!")
 
+    def Chat(self, request, context):
+        """Unlike Generate, these take tools and images, and give the reasoning apart from the answer."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details("Method not implemented!")
+        raise NotImplementedError("Method not implemented!")
+
+    def ChatStream(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details("Method not implemented!")
+        raise NotImplementedError("Method not implemented!")
+
     def Tokenize(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -104,6 +128,16 @@ def add_InferenceServicer_to_server(servicer, server):
             servicer.GenerateStream,
             request_deserializer=raysharded_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
             response_serializer=raysharded_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+        ),
+        "Chat": grpc.unary_unary_rpc_method_handler(
+            servicer.Chat,
+            request_deserializer=raysharded_dot_v1_dot_inference__pb2.ChatRequest.FromString,
+            response_serializer=raysharded_dot_v1_dot_inference__pb2.ChatResponse.SerializeToString,
+        ),
+        "ChatStream": grpc.unary_stream_rpc_method_handler(
+            servicer.ChatStream,
+            request_deserializer=raysharded_dot_v1_dot_inference__pb2.ChatRequest.FromString,
+            response_serializer=raysharded_dot_v1_dot_inference__pb2.ChatResponse.SerializeToString,
         ),
         "Tokenize": grpc.unary_unary_rpc_method_handler(
             servicer.Tokenize,
@@ -178,6 +212,66 @@ class Inference:
             "/raysharded.v1.Inference/GenerateStream",
             raysharded_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             raysharded_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True,
+        )
+
+    @staticmethod
+    def Chat(
+        request,
+        target,
+        options=(),
+        channel_credentials=None,
+        call_credentials=None,
+        insecure=False,
+        compression=None,
+        wait_for_ready=None,
+        timeout=None,
+        metadata=None,
+    ):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            "/raysharded.v1.Inference/Chat",
+            raysharded_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
+            raysharded_dot_v1_dot_inference__pb2.ChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True,
+        )
+
+    @staticmethod
+    def ChatStream(
+        request,
+        target,
+        options=(),
+        channel_credentials=None,
+        call_credentials=None,
+        insecure=False,
+        compression=None,
+        wait_for_ready=None,
+        timeout=None,
+        metadata=None,
+    ):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            "/raysharded.v1.Inference/ChatStream",
+            raysharded_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
+            raysharded_dot_v1_dot_inference__pb2.ChatResponse.FromString,
             options,
             channel_credentials,
             insecure,

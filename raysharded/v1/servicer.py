@@ -9,10 +9,12 @@ from typing import Any
 
 import grpc
 
+from raysharded.cluster.ray_internals import cancel_abandoned_grpc_calls
 from raysharded.v1 import inference_pb2
 
 
 def add_to_server(servicer: Any, server: Any) -> None:
+    cancel_abandoned_grpc_calls()
     service = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
     kinds = {False: grpc.unary_unary_rpc_method_handler, True: grpc.unary_stream_rpc_method_handler}
     handlers = {

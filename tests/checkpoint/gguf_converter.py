@@ -2,6 +2,7 @@
 package."""
 
 import re
+from types import SimpleNamespace
 
 import gguf
 import torch
@@ -75,6 +76,23 @@ QWEN4_NAMES = {
     r".*\.ngram_embedding": "per_layer_token_embd",
     r"model\.layers\.(\d+)\.ple\.(\w+?)(_proj)?\.weight": r"blk.\1.ple_\2.weight",
 }
+VISION_KEYS = {
+    "block_count": "depth num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_heads num_attention_heads",
+    "patch_size": "patch_size",
+    "spatial_merge_size": "spatial_merge_size",
+}
+VISION_RENAMED = {
+    r"^model\.visual": "visual",
+    r"visual\.merger\.linear_fc1": "mm.0",
+    r"visual\.merger\.linear_fc2": "mm.2",
+    r"visual\.merger\.norm": "v.post_ln",
+    r"model\.vision_tower\.encoder": "vision_model.model",
+    r"\.linear\.weight": ".weight",
+    r"_table$": "_table.weight",
+}
 
 
 def convert(model):
@@ -105,6 +123,33 @@ def convert(model):
     return {"general.architecture": architecture} | metadata, tensors
 
 
+def convert_multimodal(model, processor):
+    """The metadata and the tensors of the language model, and those of its projector."""
+    state, text, vision = model.state_dict(), model.config.text_config, model.config.vision_config
+    own = {k.replace("language_model.", ""): x for k, x in state.items() if "vis" not in k}
+    decoder = SimpleNamespace(config=text, model=model.model.language_model, state_dict=own.copy)
+    stated = ((key, name) for key, names in VISION_KEYS.items() for name in names.split())
+    keys = {key: getattr(vision, name) for key, name in stated if hasattr(vision, name)}
+    keys |= {name: list(getattr(processor, name)) for name in ("image_mean", "image_std")}
+    metadata = {"general.architecture": "clip", "clip.vision.projection_dim": text.hidden_size}
+    metadata |= {f"clip.vision.{key}": value for key, value in keys.items()}
+    if model.config.model_type == "gemma4":
+        metadata["clip.vision.projector_type"] = "gemma4v"
+    else:
+        metadata["clip.projector_type"] = "qwen3vl_merger"
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, keys["block_count"]), {}
+    for name, values in ((k, x) for k, x in state.items() if "vis" in k):
+        for pattern, other in VISION_RENAMED.items():
+            name = re.sub(pattern, other, name)
+        name = names.get_name(name, ("." + name.rpartition(".")[2],)) or name
+        if values.ndim == 5:
+            values, tensors[f"{name}.1"] = values.unbind(2)
+        elif name == "v.patch_embd.weight":
+            values = values.unflatten(1, (vision.patch_size, -1, 3)).permute(0, 3, 1, 2)
+        tensors[name] = torch.atleast_1d(values)
+    return convert(decoder), (metadata, {name: x.numpy() for name, x in tensors.items()})
+
+
 def _metadata(config, architecture):
     rotary, kinds = config["rope_parameters"], config.get("layer_types") or []
     known = config | rotary.get("full_attention", rotary)
@@ -112,6 +157,8 @@ def _metadata(config, architecture):
     metadata = {key: known[name] for key, name in stated if known.get(name) is not None}
     if "partial_rotary_factor" in rotary:
         metadata["rope.dimension_count"] = int(config["head_dim"] * rotary["partial_rotary_factor"])
+    if "mrope_section" in rotary:
+        metadata["rope.dimension_sections"] = [*rotary["mrope_section"], 0]
     if rotary.get("rope_type") in ("linear", "yarn"):
         scaling = {"type": rotary["rope_type"], "factor": rotary["factor"]}
         scaling["original_context_length"] = rotary.get("original_max_position_embeddings", 1)

@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 VOCAB_SIZE = 320
+IMAGE_TOKENS = {"<|image_pad|>": 316, "<|image>": 317, "<|image|>": 318, "<image|>": 319}
 SIZES = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
@@ -166,11 +167,12 @@ TYPES = (Type.Q4_0, Type.Q8_0, Type.Q5_1, Type.F16, Type.MXFP4, Type.Q4_1, Type.
 def add_vocabulary(writer):
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     kinds = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256]
-    words = [f"word{index}" for index in range(len(tokens), VOCAB_SIZE)]
+    words = [f"word{index}" for index in range(len(tokens), VOCAB_SIZE - len(IMAGE_TOKENS))]
+    kinds += [gguf.TokenType.NORMAL] * len(words) + [gguf.TokenType.CONTROL] * len(IMAGE_TOKENS)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(tokens + words)
+    writer.add_token_list([*tokens, *words, *IMAGE_TOKENS])
     writer.add_token_scores([0.0] * VOCAB_SIZE)
-    writer.add_token_types(kinds + [gguf.TokenType.NORMAL] * len(words))
+    writer.add_token_types(kinds)
 
 
 def write(path, metadata, tensors, types=None):
@@ -181,7 +183,7 @@ def write(path, metadata, tensors, types=None):
             writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.INT64)
         elif key != "general.architecture":
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    if "tokenizer.ggml.model" not in metadata:
+    if "tokenizer.ggml.model" not in metadata and metadata["general.architecture"] != "clip":
         add_vocabulary(writer)
     for name, values in tensors.items():
         kind = (types or {}).get(name, Type.F32)

@@ -21,7 +21,7 @@ SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 pytestmark = pytest.mark.skipif(not SOURCE, reason="LLAMA_CPP_SOURCE is not set")
 
 # The converter accepts only the tokenizers of published models.
-CONVERT = """
+PRELUDE = """
 import json, sys
 import tests  # Before llama.cpp's package of that name can hide it.
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
@@ -34,8 +34,10 @@ kind.set_vocab = lambda self: add_vocabulary(self.gguf_writer)
 conversion.ModelBase.load_hparams = staticmethod(
     lambda folder, *_, **__: json.loads((folder / "config.json").read_text())
 )
-can_fuse = gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[kind.model_arch]
 flags = ["--outtype", "f32", *["--no-mtp"] * kind.supports_mtp_export]
+"""
+CONVERT = """
+can_fuse = gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[kind.model_arch]
 for folder, name, more in (
     ("model", "f32", []),
     ("numbered", "numbered", []),
@@ -46,10 +48,17 @@ for folder, name, more in (
 """
 
 
+def run_converter(script, architecture, root):
+    command = [sys.executable, "-c", PRELUDE + script, SOURCE, architecture, root]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 def as_published(folder, settings):
     """The converter reads some things only as publishers spell them."""
     config = json.loads((folder / "config.json").read_text())
-    config |= {key: settings[key] for key in ("layer_types", "rotary_dim") if key in settings}
+    text, settings = (each.get("text_config", each) for each in (config, settings))
+    text |= {key: settings[key] for key in ("layer_types", "rotary_dim") if key in settings}
     (folder / "config.json").write_text(json.dumps(config))
     vocabulary = {str(index): index for index in range(gguf_models.VOCAB_SIZE)}
     tokenizer = {"model": {"vocab": vocabulary}, "added_tokens": []}
@@ -63,9 +72,7 @@ def converted(request, tmp_path_factory):
     model = save_random(root / "model", settings)
     gguf_models.numbered(model).save_pretrained(root / "numbered")
     [architecture] = {as_published(root / name, settings) for name in ("model", "numbered")}
-    command = [sys.executable, "-c", CONVERT, SOURCE, architecture, root]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    run_converter(CONVERT, architecture, root)
     return root, model
 
 

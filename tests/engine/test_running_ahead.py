@@ -14,6 +14,10 @@ from tests.support import greedy, load_in_process, oracle_greedy
 
 @pytest.fixture
 def followers(monkeypatch):
+    return feed_back(monkeypatch)
+
+
+def feed_back(monkeypatch):
     """Pipelines in this process feed tokens back. Gives the steps that made use of that."""
     followed, submit = [], LocalExecutor.submit
 

@@ -9,13 +9,14 @@ from raysharded.engine.sequence import Sequence
 from raysharded.kernels.interface import blocks_for
 from raysharded.layers.caches import window_blocks
 from raysharded.stage.limits import Limits, Pools
+from raysharded.tokenization.images import PromptImage
 
 GROUPS = ["full", "window", "full window", "recurrent", "full recurrent", "full window recurrent"]
 
 
 class Stage:
     """A model of what a stage holds. A slot's or a state's value depends on the salt and on every
-    token up to its own."""
+    token and image up to its own."""
 
     def __init__(self):
         self.slots, self.states = {}, {}
@@ -48,22 +49,34 @@ class Stage:
 
 
 def value(sequence, count):
-    return sequence.cache_salt, bytes(sequence.tokens[:count])
+    images = tuple(image for image in sequence.images if image.start < count)
+    return sequence.cache_salt, bytes(sequence.tokens[:count]), images
 
 
-@pytest.mark.parametrize("seed", range(120))
+def some_images(rng, length, longest):
+    """From few enough places and contents that sequences have some in common."""
+    starts = [start for start in range(3, length - longest + 1, 29) if rng.random() < 0.7]
+    return tuple(
+        PromptImage(start, longest, 1, 1, b"", rng.choice([b"x", b"y"])) for start in starts
+    )
+
+
+@pytest.mark.parametrize("seed", range(168))
 def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
     """Steps run against a model of the pools, amid sharing, cancelling, preemption and losses."""
     rng, groups = random.Random(seed), GROUPS[seed % len(GROUPS)]
     context, losses, window = rng.randint(8, 170), seed // len(GROUPS) % 4, rng.randint(1, 50)
+    image_tokens = rng.randint(2, 28) if seed >= 120 else 0
+    whole_images = image_tokens > 0 and "recurrent" not in groups
 
     def any_pipeline():
-        tokens, whole = rng.randint(1, 40), blocks_for(context)
+        tokens, whole = rng.randint(image_tokens if whole_images else 1, 40), blocks_for(context)
         least = (whole, min(whole, window_blocks(window, tokens)), 1)
         names = ("full", "window", "recurrent")
         sizes = zip(names, least, strict=True)
         pools = Pools(*((name in groups) * (size + rng.randint(0, 8)) for name, size in sizes))
-        return Limits(context, pools, tokens, rng.randint(1, tokens), window), rng.randint(1, 4)
+        sizes = (context, pools, tokens, rng.randint(1, tokens), window)
+        return Limits(*sizes, whole_images=whole_images), rng.randint(1, 4)
 
     def next_step():
         for sequence in scheduler.running:
@@ -84,6 +97,8 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
     for _ in range(100_000):
         if arrivals and rng.random() < 0.3:
             sequence = Sequence(arrivals.pop(), rng.choice([b"a", b"b"]), rng.random() < 0.9)
+            if image_tokens:
+                sequence.images = some_images(rng, len(sequence.tokens), image_tokens)
             live[sequence] = rng.randint(len(sequence.tokens) + 1, context)
             scheduler.add(sequence)
         if live and rng.random() < 0.005:
@@ -104,6 +119,9 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
             assert len(spans) <= limits.step_sequences
             assert sizes == sorted(sizes, key=lambda size: size > 1)
             assert all(span.stop <= len(span.sequence.tokens) for span in spans)
+            for span in spans if whole_images else ():
+                cuts = (span.start, span.stop)
+                assert not any(x.start < cut < x.stop for x in span.sequence.images for cut in cuts)
             stage.run(spans, scheduler.cache)
             in_flight.append([(span, span.stop == len(span.sequence.tokens)) for span in spans])
         assert in_flight or not live, "stalled"
@@ -117,6 +135,14 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
         if not arrivals and not live:
             break
     assert not live and scheduler.cache.used == 0
+
+
+def test_decodes_make_room_for_an_image_that_must_be_whole():
+    scheduler = Scheduler(Limits(64, Pools(100), 20, 8, whole_images=True), depth=1)
+    for _ in range(4):
+        scheduler.add(Sequence([0]))
+    scheduler.add(Sequence([0] * 30, images=(PromptImage(0, 18, 1, 1, b"", b"x"),)))
+    assert [span.stop - span.start for span in scheduler.schedule()] == [1, 1, 18]
 
 
 def test_decodes_are_spread_over_the_steps_in_flight():

@@ -36,7 +36,7 @@ def test_stop_strings_cut_where_they_first_complete(seed):
         given += (piece := "".join(rng.choices("abc", k=rng.randint(0, 3))))
         sent += stop_filter.add(piece)
         found = [given.index(stop) for stop in stops if stop in given]
-        assert stop_filter.stopped == bool(found)
+        assert bool(stop_filter.stopped) == bool(found)
     assert sent + stop_filter.flush() == given[: min(found, default=None)]
 
 

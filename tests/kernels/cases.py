@@ -57,14 +57,17 @@ def attention_weights(scores, seen, size, options):
     return torch.cat((scores, sinks), -1).softmax(-1)[..., :-1]
 
 
-def paged_case(spans, heads, kv_heads, size, dtype, device, window=None, options=PLAIN_SCORES):
-    """`spans` are (tokens cached before, new tokens). Unused slots hold NaN."""
+def paged_case(
+    spans, heads, kv_heads, size, dtype, device, window=None, options=PLAIN_SCORES, images=()
+):
+    """`spans` are (tokens cached before, new tokens). Unused slots hold NaN. `images` are the
+    (start, stop) within which attention goes both ways, in each sequence that is long enough."""
     counts = [blocks_for(before + new) for before, new in spans]
     blocks = torch.randperm(sum(counts) + 3)[: sum(counts)]
     cache = torch.full(
         (2, kv_heads, (sum(counts) + 3) * BLOCK_TOKENS, size), torch.nan, dtype=dtype
     )
-    queries, expected = [], []
+    queries, expected, last_visible = [], [], []
     for (before, new), table in zip(spans, blocks.split(counts), strict=True):
         position = torch.arange(before + new)
         kv = torch.randn(2, kv_heads, before + new, size).to(dtype)
@@ -73,9 +76,18 @@ def paged_case(spans, heads, kv_heads, size, dtype, device, window=None, options
         keys, values = kv.double().repeat_interleave(heads // kv_heads, dim=1)
         scores = queries[-1].double().transpose(0, 1) @ keys.mT
         behind = position[before:, None] - position
-        seen = (behind >= 0) & (behind < (window or before + new))
+        seen, last = behind >= 0, position.int()
+        for start, stop in images:
+            if stop <= before + new:
+                inside = (start <= position) & (position < stop)
+                seen |= inside[before:, None] & inside
+                last[inside] = stop - 1
+        seen &= behind < (window or before + new)
+        last_visible.append(last[before:])
         expected.append((attention_weights(scores, seen, size, options) @ values).transpose(0, 1))
     extents = np.array([(before, new, before + new) for before, new in spans], np.int32).T
     step = SchedulerOutput(np.zeros(extents[1].sum(), np.int32), extents, blocks.numpy())
     batch = upload(step, None, None, device).full
+    if images:
+        batch.last_visible = torch.cat(last_visible).to(device)
     return torch.cat(queries).to(device), cache.to(device), batch, torch.cat(expected)

@@ -6,6 +6,7 @@ compiler for a whole process.
 """
 
 import sys
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -85,6 +86,9 @@ def gemma4():
             kernels.norm_rotate_and_store(x, heads, angles, cache, batch.slot_mapping, norm)
             if given > heads:
                 kernels.attention(queries, cache, batch, 1024 if size == 256 else None)
+            if given == 64:
+                both_ways = replace(batch, last_visible=batch.slot_mapping)
+                kernels.attention(queries, cache, both_ways, 1024)
     x = zeros(3, 5376)
     kernels.sandwich_norm([x], x, Sandwich(x, 1e-6, before=x))
     kernels.sandwich_norm([x, x], x, Sandwich(x, 1e-6, scale=x))

@@ -217,6 +217,28 @@ def test_attention(setup, spans, heads, kv_heads, size):
     assert relative_error(kernels.attention(queries, cache, batch), expected) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize(
+    ("spans", "images", "window", "shape"),
+    [
+        ([(0, 20)], [(2, 8), (10, 20)], 4, (2, 1, 16)),
+        # An image longer than the window and a tile, which the last chunk begins within.
+        ([(149, 1), (0, 160), (100, 55)], [(3, 150)], 20, (2, 1, 24)),
+        ([(1000, 60)], [(1010, 1050)], None, (2, 2, 16)),
+        pytest.param(
+            [(2000, 1), (900, 1500)],
+            [(905, 1185), (1200, 2320)],
+            1024,
+            (8, 4, 256),
+            marks=pytest.mark.gpu,
+        ),
+    ],
+)
+def test_attention_both_ways_within_images(setup, spans, images, window, shape):
+    kernels, dtype = setup
+    *inputs, expected = paged_case(spans, *shape, dtype, DEVICE, window, images=images)
+    assert relative_error(kernels.attention(*inputs, window), expected) < TOLERANCE[dtype]
+
+
 @pytest.mark.parametrize("width", [24, 4544])
 def test_add_norm_and_gated_silu(setup, width):
     kernels, dtype = setup

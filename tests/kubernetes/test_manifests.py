@@ -6,8 +6,7 @@ from importlib.metadata import version
 
 import pytest
 
-from raysharded.config import ServeOptions
-from raysharded.config.loading import KEY_VARIABLE
+from raysharded.config import KEY_VARIABLE, KEY_VARIABLES, ServeOptions
 from raysharded.serving.admission import MAX_BODY_BYTES
 from tests.kubernetes import manifests
 from tests.kubernetes.manifests import container, environment, groups, serve_config
@@ -91,11 +90,11 @@ def test_the_secrets_are_those_that_the_manual_creates(name):
     assert authentication["mode"] == "token"
     assert (authentication["secretName"], "auth_token") in created
     for group in groups(workload):
-        for variable in ["HF_TOKEN", KEY_VARIABLE] if name in SERVING else ["HF_TOKEN"]:
+        for variable in ["HF_TOKEN", *KEY_VARIABLES.values()] if name in SERVING else ["HF_TOKEN"]:
             source = environment(group)[variable]["valueFrom"]["secretKeyRef"]
             assert (source["name"], source["key"]) in created
             # Without its key the server would start, open to all.
-            assert source.get("optional", False) == (variable == "HF_TOKEN")
+            assert source.get("optional", False) == (variable != KEY_VARIABLE)
     assert not manifests.render(name, "Secret")
 
 

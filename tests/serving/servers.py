@@ -47,7 +47,7 @@ class Client:
     def events(self, path, body):
         *events, done, rest = self.call(path, body | {"stream": True}).text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
-        return [json.loads(event.removeprefix("data: ")) for event in events]
+        return [json.loads(event.removeprefix("data: ")) for event in events if event[0] != ":"]
 
     def status(self):
         return self.call("/status").json
@@ -121,7 +121,9 @@ def in_process(model, **options):
     usual = {"served_name": "tiny", "api_key": KEY, "dtype": "float32", "quantize": "none"}
     service = Service(ServeOptions(model=model, **usual | {"stages": 2} | options))
     service.attach(Launcher(service.options).start(in_process=True))
-    server = uvicorn.Server(uvicorn.Config(routes.build(service), log_level="warning"))
+    server = uvicorn.Server(
+        uvicorn.Config(routes.build(service), log_level="warning", lifespan="off")
+    )
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         ShardedModel(service.runtime) as loaded,

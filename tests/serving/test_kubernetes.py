@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from raysharded.config.loading import KEY_VARIABLE
+from raysharded.config import KEY_VARIABLE
 from tests import support
 from tests.kubernetes import manifests
 from tests.serving import servers

@@ -171,6 +171,12 @@ def test_grpc_answers_as_the_engine_does(server, stub, local):
     request = pb.GenerateRequest(prompt="a", json_schema='{"const": ["🙂", null]}')
     pieces = list(stub.GenerateStream(request, metadata=server.metadata))
     assert json.loads("".join(piece.text for piece in pieces)) == ["🙂", None]
+    hello = [{"role": "user", "content": "a"}]
+    request = pb.ChatRequest(messages=hello, sampling={"seed": 1, "max_tokens": 9})
+    expected = local.chat(hello, Sampling(seed=1, max_tokens=9)).text
+    pieces = stub.ChatStream(request, metadata=server.metadata)
+    assert "".join(piece.message.content for piece in pieces) == expected
+    assert stub.Chat(request, metadata=server.metadata).message.content == expected
     listed = stub.ListModels(pb.ListModelsRequest(), metadata=server.metadata).models
     assert [(m.id, m.parent, m.max_context) for m in listed] == [
         ("tiny", "", 256),

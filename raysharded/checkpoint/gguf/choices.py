@@ -133,6 +133,21 @@ def _choices(source: Source, sizes: dict[str, int]) -> list[Choice]:
     return sorted(choices, key=lambda choice: (choice.size, choice.model))
 
 
+def is_quantization(name: str) -> bool:
+    return bool(_QUANTIZATION.fullmatch(name))
+
+
+def base_name(path: str) -> str:
+    """What the names of a model's quantizations, their parts and its projectors share."""
+    name = _PART.sub("", path.lower().rpartition("/")[2])
+    return re.sub(r"mmproj|gguf$|[^a-z0-9]", "", _QUANTIZATION.sub("", name))
+
+
+def model_names(source: Source, sizes: dict[str, int]) -> set[str]:
+    """The base names of the models among these files."""
+    return {base_name(choice.files[0]) for choice in _choices(source, sizes)}
+
+
 def _quantization(path: str) -> str:
     return ["", *_QUANTIZATION.findall(path)][-1]
 

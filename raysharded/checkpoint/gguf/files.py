@@ -7,9 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from raysharded.checkpoint.gguf.choices import find_gguf
+from raysharded.checkpoint.containers import Entry
+from raysharded.checkpoint.discovery import with_sibling_shards
+from raysharded.checkpoint.gguf.choices import base_name, find_gguf
 from raysharded.checkpoint.gguf.header import Header, parse_header, read_header
 from raysharded.checkpoint.gguf.model import config_of, entries_of
+from raysharded.checkpoint.gguf.projectors import find_projectors
+from raysharded.checkpoint.gguf.towers import TOWERS
 from raysharded.checkpoint.locate import Source
 from raysharded.checkpoint.ranges import in_parallel, read_span, sizes_on_hub
 from raysharded.checkpoint.tensors import TensorFiles
@@ -36,8 +40,11 @@ class GgufFiles:
     @classmethod
     def open(cls, source: Source) -> Self | None:
         """None for a checkpoint of another kind. Files stay on the hub, if it serves ranges."""
-        if not (files := find_gguf(source)):
-            return None
+        files = find_gguf(source)
+        return cls._read(source, files) if files else None
+
+    @classmethod
+    def _read(cls, source: Source, files: list[str]) -> Self:
         absent = [file for file in files if not (source.folder / file).is_file()]
         if absent and not source.on_hub:
             raise InputError(
@@ -67,8 +74,41 @@ class GgufFiles:
         return config_of(header)
 
     def tensor_files(self, spec: ModelSpec) -> TensorFiles:
+        return self._with_entries(entries_of(self.header, spec))
+
+    def projector(
+        self, config: dict[str, Any], named: str | None = None
+    ) -> tuple[dict[str, Any], TensorFiles] | None:
+        """The config of this model with its vision tower, and the tower's tensors.
+
+        None if it has no projector file. `named` is `--mmproj`.
+        """
+        kind = TOWERS[self.header.metadata["general.architecture"]]
+        problems = []
+        for source, file, is_meant in find_projectors(self.source, next(iter(self.sizes)), named):
+            try:
+                files = self._read(source, with_sibling_shards(file))
+                tower = kind(files.header, self.header, config)
+                found = tower.config(), files._with_entries(tower.entries())
+            except InputError as error:
+                problems.append(error)
+                continue
+            if is_meant or _name(files.header) == _name(self.header):
+                log.info("The projector for images is %s.", files.header.path)
+                return found
+            doubt = f"{files.header.path} may be another model's projector: its name is different."
+            problems.insert(0, InputError(f"{doubt} If it is this one's, name it in --mmproj."))
+        if problems:
+            raise problems[0]
+        return None
+
+    def _with_entries(self, entries: dict[str, Entry]) -> TensorFiles:
         in_parts = not all((self.source.folder / file).is_file() for file in self.sizes)
-        return TensorFiles(self.source, entries_of(self.header, spec), self.sizes, in_parts)
+        return TensorFiles(self.source, entries, self.sizes, in_parts)
+
+
+def _name(header: Header) -> str:
+    return base_name(header.get("general.name", str, ""))
 
 
 def _remote_header(source: Source, file: str, size: int) -> Header:

@@ -65,6 +65,7 @@ def _attend(
     context_lengths: tl.tensor,
     table_starts: tl.tensor,
     blocks: tl.tensor,
+    last_visible: tl.tensor,
     first_sequence: int,
     pool_slots: int,
     splits: int,
@@ -108,7 +109,12 @@ def _attend(
         gain1, gain2 = _halves(key_gains, True, SIZE // 2, BLOCK_HALF)
     position = context - length + token
 
-    seen = tl.minimum(context, context - length + (first_row + BLOCK_ROWS - 1) // GROUP + 1)
+    if last_visible is None:
+        newest = position
+        seen = tl.minimum(context, context - length + (first_row + BLOCK_ROWS - 1) // GROUP + 1)
+    else:
+        newest = tl.load(last_visible + first_token + token, token < length, 0)
+        seen = tl.max(newest) + 1
     oldest = 0
     if WINDOW is not None:
         oldest = tl.maximum(context - length + first_row // GROUP + 1 - WINDOW, 0) // PAGE * PAGE
@@ -145,7 +151,7 @@ def _attend(
             scores = tl.dot(q2, tl.trans((k2 * cos + k1 * sin).to(dtype)), scores) * scale
         if SOFTCAP is not None:
             scores = (2 * tl.sigmoid(scores * (2 / (SOFTCAP * _LOG2_E))) - 1) * (SOFTCAP * _LOG2_E)
-        visible = key[None, :] <= position[:, None]
+        visible = key[None, :] <= newest[:, None]
         if WINDOW is not None:
             visible &= key[None, :] > position[:, None] - WINDOW
         scores = tl.where(visible, scores, -float("inf"))
@@ -214,13 +220,18 @@ def paged_attention(
     out = queries.new_empty(queries.shape)
 
     def launch(
-        grid: tuple[int, int, int], first: int, tiling: Tiling, into: Tensor, logs: Tensor | None
+        grid: tuple[int, int, int],
+        first: int,
+        tiling: Tiling,
+        into: Tensor,
+        logs: Tensor | None,
+        last_visible: Tensor | None = None,
     ) -> None:
         _attend[grid](
             *(queries, codes, scales, *(pre_rope or (None, None, None)), options.sinks),
             *(into, logs),
             *(batch.query_starts, batch.context_lengths, batch.table_starts, batch.blocks),
-            *(first, pool_slots, grid[1] // kv_heads, scale),
+            *(last_visible, first, pool_slots, grid[1] // kv_heads, scale),
             *(queries.stride(0), kv_heads, group, size, batch.page_tokens, window, options.softcap),
             *(tiling.rows, tiling.keys, block_size, max(16, block_size // 2)),
             num_warps=tiling.warps,
@@ -241,5 +252,5 @@ def paged_attention(
             merge_splits(parts, logs, out, _MAX_SPLITS)
     if prefills := len(batch.context_lengths) - batch.decodes:
         tiles = -(-batch.longest_query * group // prefill.rows)
-        launch((tiles, kv_heads, prefills), batch.decodes, prefill, out, None)
+        launch((tiles, kv_heads, prefills), batch.decodes, prefill, out, None, batch.last_visible)
     return out

@@ -43,6 +43,7 @@ class _Tile:
     tokens: slice
     positions: Tensor
     """[sequences, queries]"""
+    last_visible: Tensor
     table_starts: Tensor
     context: int
     """Keys that the furthest query sees."""
@@ -77,16 +78,21 @@ class PagedAttention:
             group = slice(first, min(first + together, batch.decodes))
             positions = batch.context_lengths[group, None] - 1
             tables = batch.table_starts[group, None]
-            yield _Tile(group, positions, tables, max(lengths[group]), min(lengths[group]))
+            longest, shortest = max(lengths[group]), min(lengths[group])
+            yield _Tile(group, positions, positions, tables, longest, shortest)
         for sequence in range(batch.decodes, len(lengths)):
             end = starts[sequence + 1]
             offset = lengths[sequence] - end
             for first in range(starts[sequence], end, _QUERY_TILE):
                 last = min(first + _QUERY_TILE, end)
                 positions = torch.arange(first + offset, last + offset, device=batch.blocks.device)
-                tables = batch.table_starts[sequence, None, None]
+                tokens, tables = slice(first, last), batch.table_starts[sequence, None, None]
+                visible, context = positions, last + offset
+                if batch.last_visible is not None:
+                    visible = batch.last_visible[tokens]
+                    context = int(visible[-1]) + 1
                 yield _Tile(
-                    slice(first, last), positions[None], tables, last + offset, first + offset + 1
+                    tokens, positions[None], visible[None], tables, context, first + offset + 1
                 )
 
     def _attend(
@@ -137,7 +143,7 @@ class PagedAttention:
         """Over some keys: the weighted values, the peak score so far, and the sum of weights."""
         wanted = torch.arange(some.start, some.stop, device=q.device)
         # Past its end a sequence re-reads its own last key: other slots may hold anything.
-        read = torch.minimum(wanted, tile.positions[:, -1:])
+        read = torch.minimum(wanted, tile.last_visible[:, -1:])
         if window:  # The blocks before its window are gone.
             read = torch.maximum(read, tile.positions[:, :1] + 1 - window)
         page = self.batch.page_tokens
@@ -150,7 +156,7 @@ class PagedAttention:
         positions = tile.positions[:, :, None, None]
         by_query = scores.unflatten(2, (positions.shape[1], -1))
         if some.stop > tile.unmasked:
-            by_query.masked_fill_(wanted > positions, -torch.inf)
+            by_query.masked_fill_(wanted > tile.last_visible[:, :, None, None], -torch.inf)
         if window and some.start < tile.context - window:
             by_query.masked_fill_(wanted <= positions - window, -torch.inf)
         peak = scores.amax(dim=-1, keepdim=True)

@@ -91,7 +91,8 @@ class Avx2Kernels(TorchKernels):
     ) -> Tensor:
         tokens, heads, size = queries.shape
         is_short = tokens <= _MAX_ROWS and is_fusable(options) and batch.page_tokens == BLOCK_TOKENS
-        if not (isinstance(cache, Tensor) and cache.dtype == torch.float32 and is_short):
+        in_c = is_short and batch.last_visible is None
+        if not (isinstance(cache, Tensor) and cache.dtype == torch.float32 and in_c):
             return super().attention(queries, cache, batch, window, options)
         out = queries.new_empty(queries.shape)
         layout = (batch.query_starts, batch.context_lengths, batch.table_starts, batch.blocks)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
+from raysharded.chat.messages import Json
 from raysharded.config import setting_error
 from raysharded.serving.api_errors import ApiError
 from raysharded.serving.parsing.adapters import LoadRequest, UnloadRequest
-from raysharded.serving.parsing.bodies import Json
 from raysharded.serving.service import Service
 from raysharded.serving.status import describe_model
 
@@ -29,7 +29,7 @@ def unload(request: UnloadRequest, service: Service) -> Json:
 
 
 def check_name(service: Service, name: str, field: str) -> None:
-    if name == service.options.name:
+    if name in service.options.names:
         raise setting_error(field, f"{name!r} is the base model's name.")
 
 

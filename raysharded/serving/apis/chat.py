@@ -2,55 +2,77 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Iterator
 
+from raysharded.chat.events import (
+    Event,
+    Finish,
+    Reasoning,
+    Text,
+    ToolCallArguments,
+    ToolCallStart,
+    coalesce,
+    fold,
+)
+from raysharded.chat.generation import events_of
+from raysharded.chat.messages import Json, ToolCall
+from raysharded.chat.openai_format import assistant_message, call_fields, reasoning_fields
 from raysharded.engine.request import Output
-from raysharded.serving.apis.exchange import Exchange, spell
+from raysharded.serving.apis.choices import ChoicesExchange, spell
 from raysharded.serving.parsing import chat
-from raysharded.serving.parsing.bodies import Json
-from raysharded.serving.parsing.tool_styles import CallReader
+from raysharded.serving.parsing.choices import ParsedChoices
 from raysharded.serving.request_context import RequestContext
 
 
-class Chat(Exchange[chat.ParsedChat]):
+class Chat(ChoicesExchange[ParsedChoices]):
     parse = chat.parse
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, parsed: chat.ParsedChat, request_context: RequestContext) -> None:
+    def __init__(self, parsed: ParsedChoices, request_context: RequestContext) -> None:
         super().__init__(parsed, request_context)
-        self._tokenizer, style = self._runtime.prompts.need_tokenizer(), parsed.style
-        self._choices = [
-            _Choice(style.reader(parsed.tools) if style else None, parsed.parallel_tool_calls)
-            for _ in range(parsed.n)
-        ]
+        self._tokenizer = self._runtime.prompts.need_tokenizer()
+        self._calls: dict[int, int] = {}
+        """For each choice whose stream has begun: how many calls it has started."""
 
     def _whole_choice(self, index: int, output: Output) -> Json:
-        choice = self._choices[index]
-        content, calls = choice.read(output)
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if calls:
-            message |= {"content": content or None, "tool_calls": calls}
+        answer = fold(events_of(output))
+        message = assistant_message(answer.text, answer.reasoning, answer.tool_calls)
         return {
             "index": index,
-            "message": message,
+            "message": message | {"refusal": None},
             "logprobs": self._logprobs(output),
-            "finish_reason": choice.finish_reason(output),
+            "finish_reason": answer.finish and answer.finish.reason,
         }
 
     def _chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
-        choice, blank = self._choices[index], {"logprobs": None, "finish_reason": None}
-        if not choice.begun:
-            yield {"index": index, "delta": {"role": "assistant", "content": ""}, **blank}
-        first = choice.calls
-        content, calls = choice.read(piece)
-        delta: Json = {"content": content} if content else {}
-        if calls:
-            delta["tool_calls"] = [{"index": n, **call} for n, call in enumerate(calls, first)]
-        if delta or piece.logprobs:
-            yield {"index": index, "delta": delta, **blank, "logprobs": self._logprobs(piece)}
-        if reason := choice.finish_reason(piece):
-            yield {"index": index, "delta": {}, **blank, "finish_reason": reason}
+        blank = {"index": index, "delta": {}, "logprobs": None, "finish_reason": None}
+        if index not in self._calls:
+            self._calls[index] = 0
+            yield blank | {"delta": {"role": "assistant", "content": ""}}
+        events, logprobs = list(coalesce(events_of(piece))), self._logprobs(piece)
+        for event in events:
+            if delta := self._delta(index, event):
+                yield blank | {"delta": delta, "logprobs": logprobs}
+                logprobs = None
+        if logprobs:
+            yield blank | {"logprobs": logprobs}
+        if events and isinstance(last := events[-1], Finish):
+            yield blank | {"finish_reason": last.reason}
+
+    def _delta(self, index: int, event: Event) -> Json | None:
+        match event:
+            case Reasoning(text):
+                return reasoning_fields(text)
+            case Text(text):
+                return {"content": text}
+            case ToolCallStart(name, call_id):
+                self._calls[index] += 1
+                call = call_fields(ToolCall(call_id, name, ""))
+            case ToolCallArguments(text):
+                call = {"function": {"arguments": text}}
+            case _:
+                return None
+        return {"tool_calls": [{"index": self._calls[index] - 1, **call}]}
 
     def _logprobs(self, output: Output) -> Json | None:
         def entry(token: int, logprob: float) -> Json:
@@ -69,23 +91,3 @@ class Chat(Exchange[chat.ParsedChat]):
         ):
             content.pop()  # The end token is no part of the message.
         return {"content": content, "refusal": None}
-
-
-class _Choice:
-    def __init__(self, reader: CallReader | None, several: bool) -> None:
-        self._reader, self._several, self.begun, self.calls = reader, several, False, 0
-
-    def read(self, piece: Output) -> tuple[str, list[Json]]:
-        self.begun = True
-        if self._reader is None:
-            return piece.text, []
-        content, calls = self._reader.add(piece.text, last=piece.finish_reason is not None)
-        calls = calls if self._several else calls[: 1 - self.calls]
-        self.calls += len(calls)
-        return content, [
-            {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
-            for call in calls
-        ]
-
-    def finish_reason(self, piece: Output) -> str | None:
-        return "tool_calls" if self.calls and piece.finish_reason == "stop" else piece.finish_reason

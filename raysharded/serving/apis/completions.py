@@ -5,16 +5,17 @@ from __future__ import annotations
 import codecs
 from collections.abc import Iterator, Sequence
 
+from raysharded.chat.messages import Json
 from raysharded.engine.request import Output
 from raysharded.protocol import Logprob
-from raysharded.serving.apis.exchange import Exchange, spell
+from raysharded.serving.apis.choices import ChoicesExchange, spell
+from raysharded.serving.apis.exchange import Pieces, Usage
 from raysharded.serving.parsing import completions
-from raysharded.serving.parsing.bodies import Json
 from raysharded.serving.request_context import RequestContext
 from raysharded.tokenization.tokenizer import Tokenizer
 
 
-class Completion(Exchange[completions.ParsedCompletion]):
+class Completion(ChoicesExchange[completions.ParsedCompletion]):
     parse = completions.parse
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
@@ -32,7 +33,8 @@ class Completion(Exchange[completions.ParsedCompletion]):
         if self._echoes and count is not None:
             scorer = self._runtime.scorer
             request_context.start(
-                [scorer(prompt.tolist(), count, parsed.adapter) for prompt in parsed.prompts]
+                [scorer(prompt.tolist(), count, parsed.adapter) for prompt in parsed.prompts],
+                parsed.cache_salt,
             )
             self._scores = await request_context.outputs()
         if parsed.silent:
@@ -41,10 +43,10 @@ class Completion(Exchange[completions.ParsedCompletion]):
         else:
             await super().start()
 
-    def _cached_tokens(self) -> int:
-        return 0 if self._scores else super()._cached_tokens()
+    def usage(self) -> Usage:
+        return super().usage()._replace(cached_tokens=0) if self._scores else super().usage()
 
-    def _tabulated(self, pieces: list[tuple[int, Output]]) -> int:
+    def _tabulated(self, pieces: Pieces) -> int:
         new = (index for index, _ in pieces if self._scores and index not in self._begun)
         echoed = sum(len(self._parsed.prompts[index // self._parsed.n]) for index in new)
         return echoed + super()._tabulated(pieces)

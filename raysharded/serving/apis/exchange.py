@@ -1,128 +1,125 @@
-"""What completions and chat have in common."""
+"""A request to generate, and the bodies that answer it. Each API has a subclass."""
 
 from __future__ import annotations
 
-import asyncio
 import json
 import time
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterable
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
+from raysharded.chat.events import Event, coalesce
+from raysharded.chat.generation import ChatGeneration, events_of
+from raysharded.chat.messages import Json
 from raysharded.engine.request import Output, Request
-from raysharded.serving.parsing.bodies import Json, Models
+from raysharded.serving.api_errors import ApiError
+from raysharded.serving.parsing.bodies import Models
 from raysharded.serving.parsing.generation import Parsed
 from raysharded.serving.request_context import RequestContext
-from raysharded.tokenization.tokenizer import Tokenizer
 
 P = TypeVar("P", bound=Parsed)
 
-_ENTRIES_AT_ONCE = 2048
-# A single thread, since every busy thread competes with the engine for the GIL.
-_large_tables = ThreadPoolExecutor(1, "raysharded-logprobs")
+Pieces = list[tuple[int, Output]]
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    """Of the prompt's. They are known from the first token on."""
+    completion_tokens: int
+    reasoning_tokens: int
+    """Of the completion's."""
 
 
 class Exchange(ABC, Generic[P]):
-    """A request to generate, and the bodies that answer it."""
-
     parse: ClassVar[Callable[[Models, bytes], Parsed]]
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    keep_alive_seconds: ClassVar[float] = 15.0
+    """Agents give up on a silent stream, and a long prompt or the queue can take minutes."""
 
     def __init__(self, parsed: P, request_context: RequestContext) -> None:
-        self._parsed, self._request_context, self._runtime = (
-            parsed,
-            request_context,
-            request_context.service.loaded(),
-        )
-        self._envelope = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if parsed.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": parsed.adapter or request_context.service.options.name,
-        }
-        self._first_choices: list[Request] = []
-        self._unasked: list[Output] = []
-        """The answers, if no token is to be generated."""
-        self._completion_tokens = 0
+        self._parsed, self._request_context = parsed, request_context
+        self._requests: list[Request] = []
+        self._completion_tokens, self._last_sent = 0, time.monotonic()
 
     async def start(self) -> None:
-        self._first_choices = (await self._request_context.generate(self._parsed))[
-            :: self._parsed.n
-        ]
+        self._requests = await self._request_context.generate(self._parsed)
+
+    @abstractmethod
+    async def whole(self) -> str: ...
+
+    async def chunks(self, pieces: Pieces) -> str:
+        """As server-sent events. There are no pieces after `keep_alive_seconds` without a token."""
+        text = await self._chunks(pieces)
+        # Tokens may keep coming while a parser or an API holds all of them back.
+        if not text and (
+            not pieces or time.monotonic() - self._last_sent > self.keep_alive_seconds
+        ):
+            text = self._ping()
+        if text:
+            self._last_sent = time.monotonic()
+        return text
+
+    @abstractmethod
+    async def _chunks(self, pieces: Pieces) -> str: ...
+
+    def _ping(self) -> str:
+        return ": keep-alive\n\n"
+
+    async def last_chunks(self) -> str:
+        return ""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> str:
+        """The end of a stream that has failed."""
+
+    def _count(self, pieces: Pieces) -> None:
+        self._completion_tokens += sum(len(piece.token_ids) for _, piece in pieces)
+
+    def usage(self) -> Usage:
+        parsed, requests = self._parsed, self._requests
+        reasoning = sum(r.reasoning_tokens for r in requests if isinstance(r, ChatGeneration))
+        return Usage(
+            sum(map(len, parsed.prompts)),
+            sum(request.cached_tokens for request in requests[:: parsed.n]),
+            self._completion_tokens,
+            # The engine may be ahead of the stream.
+            min(reasoning, self._completion_tokens),
+        )
+
+
+class EventExchange(Exchange[P]):
+    """For APIs that give one answer, and stream it as events that are named by their `type`."""
+
+    @abstractmethod
+    def _whole(self, events: list[Event]) -> Json: ...
+
+    @abstractmethod
+    def _stream(self, event: Event) -> Iterable[Json]:
+        """The last event is a `Finish`."""
+
+    @abstractmethod
+    def _keep_alive(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _failure(self, error: ApiError) -> Iterable[Json]: ...
 
     async def whole(self) -> str:
-        outputs = list(enumerate(await self._request_context.outputs() or self._unasked))
-        choices = (self._whole_choice(*pair) for pair in outputs)
-        return self._body(await self._dump(outputs, choices), self._usage())
+        pieces = list(enumerate(await self._request_context.outputs()))
+        return json.dumps(self._whole(self._events(pieces)))
 
-    async def chunks(self, pieces: list[tuple[int, Output]]) -> list[str]:
-        choices = (choice for pair in pieces for choice in self._chunk_choices(*pair))
-        dumped = await self._dump(pieces, choices)
-        usage = self._usage() if self._parsed.stream_options.continuous_usage_stats else None
-        return [self._body([choice], usage) for choice in dumped]
+    async def _chunks(self, pieces: Pieces) -> str:
+        return "".join(_named_events(self._stream(event)) for event in self._events(pieces))
 
-    async def last_chunks(self) -> list[str]:
-        chunks = await self.chunks(list(enumerate(self._unasked)))
-        with_usage = self._parsed.stream_options.include_usage
-        return [*chunks, self._body([], self._usage())] if with_usage else chunks
+    def _ping(self) -> str:
+        return _named_events(self._keep_alive())
 
-    async def _dump(self, pieces: list[tuple[int, Output]], choices: Iterator[Json]) -> list[str]:
-        """Tables of log-probabilities can take seconds, which other streams must not wait for."""
-        self._completion_tokens += sum(len(piece.token_ids) for _, piece in pieces)
-        alternatives = self._parsed.sampling.logprobs
-        if alternatives is None or self._tabulated(pieces) * (1 + alternatives) < _ENTRIES_AT_ONCE:
-            return list(map(json.dumps, choices))
-        run = asyncio.get_running_loop().run_in_executor
-        return await run(_large_tables, lambda: list(map(_dump_in_parts, choices)))
+    def failure(self, error: ApiError) -> str:
+        return _named_events(self._failure(error))
 
-    def _tabulated(self, pieces: list[tuple[int, Output]]) -> int:
-        """Tokens that those pieces' tables will hold."""
-        return sum(len(piece.token_ids) for _, piece in pieces)
-
-    @abstractmethod
-    def _whole_choice(self, index: int, output: Output) -> Json: ...
-
-    @abstractmethod
-    def _chunk_choices(self, index: int, piece: Output) -> Iterator[Json]: ...
-
-    def _cached_tokens(self) -> int:
-        return sum(request.cached_tokens for request in self._first_choices)
-
-    def _usage(self) -> Json:
-        prompt_tokens = sum(map(len, self._parsed.prompts))
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens()},
-        }
-
-    def _body(self, choices: list[str], usage: Json | None) -> str:
-        rest = json.dumps(self._envelope | {"usage": usage}).removesuffix("}")
-        return f'{rest}, "choices": [{", ".join(choices)}]}}'
+    def _events(self, pieces: Pieces) -> list[Event]:
+        self._count(pieces)
+        return list(coalesce(event for _, piece in pieces for event in events_of(piece)))
 
 
-def _dump_in_parts(value: Any) -> str:
-    """As `json.dumps`, which would hold the GIL until it has done the whole."""
-    if isinstance(value, dict):
-        handles = (f"{json.dumps(name)}: {_dump_in_parts(item)}" for name, item in value.items())
-        return f"{{{', '.join(handles)}}}"
-    if isinstance(value, list):
-        parts = (json.dumps(value[at : at + 256])[1:-1] for at in range(0, len(value), 256))
-        return f"[{', '.join(parts)}]"
-    return json.dumps(value)
-
-
-def spell(tokenizer: Tokenizer | None, token: int) -> str:
-    """Part of a character is written as OpenAI writes it, so that no two such read alike."""
-    if tokenizer is None:
-        return f"token_id:{token}"
-    data = tokenizer.token_bytes(token)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+def _named_events(bodies: Iterable[Json]) -> str:
+    return "".join(f"event: {body['type']}\ndata: {json.dumps(body)}\n\n" for body in bodies)

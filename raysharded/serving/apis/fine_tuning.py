@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from raysharded.chat.messages import Json
 from raysharded.config import TrainOptions, setting_error
 from raysharded.errors import InputError
 from raysharded.isolation import Cancellation
 from raysharded.serving.apis.adapters import check_name, need_root
 from raysharded.serving.jobs import Job, LiveJob
-from raysharded.serving.parsing.bodies import Json
 from raysharded.serving.parsing.jobs import JobReader, JobRequest
 from raysharded.serving.service import Service
 from raysharded.training.recipe import Tokenize, TrainRequest
@@ -51,7 +51,7 @@ def _start(
         )
     start = service.adapter(request.model)
     train_request = TrainRequest(options, start=start and runtime.adapters.sources.get(start))
-    labels = {"name": name, "model": start or service.options.name}
+    labels = {"name": name, "model": request.model or service.options.name}
     labels |= request.model_dump(include={"training_file", "metadata"})
     everywhere = partial(service.lora_registry.load, runtime)
     begin = partial(Tuning.of, runtime, train_request, tokenize, root / name, name, load=everywhere)

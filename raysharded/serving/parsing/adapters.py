@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from raysharded.config import AdapterName, Location
-from raysharded.serving.parsing.bodies import Body, Models, parse_object
+from raysharded.config.bodies import Body
+from raysharded.serving.parsing.bodies import Models, parse_object
 
 
 class LoadRequest(Body):

@@ -5,20 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from raysharded.config import Schema
+from raysharded.chat.messages import Json
 from raysharded.errors import InputError, summary
 from raysharded.tokenization.prompts import PromptReader
-
-Json = dict[str, Any]
-
-
-class Body(Schema):
-    """A JSON object, in which null means the same as absent."""
-
-    def __init__(self, /, **values: Any) -> None:
-        super().__init__(**{name: value for name, value in values.items() if value is not None})
 
 
 class NotLoadedError(InputError):
@@ -27,15 +17,20 @@ class NotLoadedError(InputError):
 
 @dataclass(frozen=True)
 class Models:
-    base: str
+    names: tuple[str, ...]
+    """The base model's."""
     readers: Mapping[str, PromptReader]
+
+    @property
+    def base(self) -> str:
+        return self.names[0]
 
     def find(self, model: str | None) -> tuple[str | None, PromptReader]:
         """The adapter's name, or None for the base model, and how it is asked."""
         name = self.base if model is None else model
         if name not in self.readers:
             raise NotLoadedError(name[:256])
-        return None if name == self.base else name, self.readers[name]
+        return None if name in self.names else name, self.readers[name]
 
 
 def parse_object(text: bytes, what: str = "The body") -> Json:

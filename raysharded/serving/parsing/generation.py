@@ -4,118 +4,90 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass
-from typing import Literal, Protocol, Self
+from typing import Annotated, Any
 
-from pydantic import Field, StrictStr, model_validator
+from pydantic import Field, StrictStr
 
+from raysharded.chat.messages import ChatRequest, Json
+from raysharded.chat.prompt import AnswerFormat, read_chat
 from raysharded.config import Sampling, setting_error
-from raysharded.engine.grammar import Compiler, grammar_of, json_rule
-from raysharded.serving.parsing.bodies import Body, Json
+from raysharded.config.bodies import OpenBody
+from raysharded.engine.grammar import Constraint
+from raysharded.serving.parsing.bodies import Models
+from raysharded.tokenization.images import PromptImage
 
-MAX_CHOICES = 128
 MAX_PROMPT_TOKENS = 2**24
 """Summed over a request's answers, since each holds its prompt."""
 
-WITHOUT_EFFECT = frozenset(
-    (
-        *("user", "metadata", "safety_identifier", "service_tier", "prediction", "store"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "verbosity"),
-    )
-)
-"""OpenAI's parameters that mean nothing to a model served here."""
-
-UNSUPPORTED: Json = {
-    "suffix": "",
-    "modalities": ["text"],
-    "functions": [],
-    "function_call": "none",
-    **dict.fromkeys(("audio", "reasoning_effort", "web_search_options", "moderation")),
-}
-"""Accepted only with the value that changes nothing."""
+CacheSalt = Annotated[StrictStr, Field(max_length=1024)]
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-    include_obfuscation: bool = False
-
-
-class NamedSchema(Body):
-    name: str = ""
-    description: str = ""
-    schema_: Json = Field(alias="schema", default_factory=lambda: {"type": "object"})
-    strict: bool = False
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("the type json_schema and the field json_schema go together")
-        return self
-
-    @property
-    def rule(self) -> str | None:
-        if self.json_schema:
-            return json_rule(self.json_schema.schema_, self.json_schema.strict)
-        return json_rule({"type": "object"}) if self.type == "json_object" else None
-
-
-class GeneratingRequest(Body):
-    """The request's fields, except the sampling settings."""
+class GeneratingRequest(OpenBody):
+    """The fields that every HTTP API has."""
 
     model: StrictStr | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    cache_salt: CacheSalt = ""
 
-
-class Constraint(Protocol):
-    def grammar(self, compiler: Compiler) -> str:
-        """In llguidance's Lark."""
-
-
-@dataclass(frozen=True)
-class JsonAnswer:
-    rule: str
-
-    def grammar(self, compiler: Compiler) -> str:
-        return grammar_of(self.rule)
+    def __init__(self, /, **values: Any) -> None:
+        own = type(self).model_fields
+        refuse_unsupported(values, {k: v for k, v in _FOREIGN.items() if k not in own})
+        super().__init__(**values)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parsed:
     """A request to generate, checked and tokenized."""
 
+    model: str
+    """As the client named it."""
     adapter: str | None
     prompts: list[array[int]]
     sampling: Sampling
     n: int = 1
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()  # noqa: RUF009
+    cache_salt: str = ""
     constraint: Constraint | None = None
-    shown: frozenset[int] = frozenset()
-    """Special tokens that the answer's text spells out."""
     continues_text: bool = True
+    images: tuple[PromptImage, ...] = ()
+    answer_format: AnswerFormat | None = None
 
     def __post_init__(self) -> None:
         if sum(map(len, self.prompts)) * self.n > MAX_PROMPT_TOKENS:
             raise setting_error("n", f"Prompt tokens times n is over {MAX_PROMPT_TOKENS}.")
 
 
-def take_sampling(fields: Json, default_max_tokens: int | None) -> Sampling:
-    """Remove from `fields` all that is not for a request's own schema."""
-    for name in WITHOUT_EFFECT:
-        fields.pop(name, None)
-    for name, neutral in UNSUPPORTED.items():
-        if fields.pop(name, neutral) != neutral:
+def common_fields(models: Models, request: GeneratingRequest) -> Json:
+    """Of a `Parsed`."""
+    return {
+        "model": request.model or models.base,
+        "adapter": models.find(request.model)[0],
+        "stream": request.stream,
+        "cache_salt": request.cache_salt,
+    }
+
+
+def chat_fields(models: Models, request: GeneratingRequest, chat: ChatRequest) -> Json:
+    """Of a `Parsed`: all that a chat needs but `sampling`."""
+    prompt = read_chat(models.find(request.model)[1], chat)
+    return common_fields(models, request) | {
+        "prompts": [array("i", prompt.tokens)],
+        "constraint": prompt.constraint,
+        "continues_text": prompt.continues_text,
+        "images": prompt.images,
+        "answer_format": prompt.answer_format,
+    }
+
+
+def refuse_unsupported(fields: Json, neutral_values: Json) -> None:
+    """Remove fields that would change the answer, unless they have the value that does not."""
+    for name, neutral in neutral_values.items():
+        if (value := fields.pop(name, neutral)) != neutral and value not in ("", [], {}):
             raise setting_error(name, f"{name} is not supported; leave it out.")
-    if "max_completion_tokens" in fields:
-        fields["max_tokens"] = fields.pop("max_completion_tokens")
+
+
+def take_sampling(fields: Json, default_max_tokens: int | None) -> Sampling:
+    """Remove the sampling settings from `fields`. Every API takes them all, by these names."""
     chosen = {name: fields.pop(name) for name in Sampling.model_fields if name in fields}
     # What clients send to mean nothing, or to mean greedy.
     if chosen.get("logprobs") is False:
@@ -125,3 +97,28 @@ def take_sampling(fields: Json, default_max_tokens: int | None) -> Sampling:
     if chosen.get("top_p") == 0:
         chosen |= {"top_p": 1, "top_k": 1}
     return Sampling(**{"max_tokens": default_max_tokens} | chosen)
+
+
+# Fields that would change the answer, each with the value that would not. An API may have some.
+_FOREIGN: Json = {
+    # Those of the other APIs.
+    **dict.fromkeys(("messages", "input", "system", "instructions", "tools", "stop_sequences")),
+    **dict.fromkeys(("max_output_tokens", "max_completion_tokens", "response_format", "text")),
+    **dict.fromkeys(("output_config", "reasoning_effort", "reasoning", "thinking")),
+    **dict.fromkeys(("thinking_token_budget", "enable_thinking", "chat_template_kwargs")),
+    **dict.fromkeys(("echo", "continue_final_message"), False),
+    "n": 1,
+    # The extensions of vLLM, SGLang, llama.cpp and others.
+    **dict.fromkeys(("max_new_tokens", "thinking_budget")),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar")),
+    **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "regex", "ebnf")),
+    **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "prompt_logprobs")),
+    **dict.fromkeys(("truncate_prompt_tokens", "chat_template", "documents", "prompt_embeds")),
+    **dict.fromkeys(("mm_processor_kwargs", "lora", "lora_path", "n_predict", "samplers")),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim"), False),
+    **dict.fromkeys(("typical_p", "tfs_z", "repeat_penalty", "length_penalty"), 1),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
+    **dict.fromkeys(("top_a", "n_probs"), 0),
+    "top_n_sigma": -1,
+    "skip_special_tokens": True,
+}

@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictStr
 
+from raysharded.chat.messages import Json
 from raysharded.config import TrainOptions, setting_error
+from raysharded.config.bodies import Body
 from raysharded.errors import TooLargeError
-from raysharded.serving.parsing.bodies import Body, Json, parse_fields
+from raysharded.serving.parsing.bodies import parse_fields
 from raysharded.training.examples import Encoded, Encoder
 from raysharded.training.files import numbered
 from raysharded.training.rows import Row, check_rows

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import json
+import sys
+from dataclasses import replace
 
 from pydantic import Field, StrictInt, StrictStr
 
+from raysharded.chat.images import place_images
+from raysharded.chat.messages import ChatRequest
+from raysharded.chat.openai_format import Conversation
+from raysharded.chat.prompt import check
+from raysharded.chat.rendering import render
+from raysharded.config.bodies import OpenBody
 from raysharded.errors import TooLargeError
-from raysharded.serving.parsing.bodies import Body, Models, parse_fields
-from raysharded.serving.parsing.conversation import Conversation
+from raysharded.serving.parsing.bodies import Models, parse_fields
 from raysharded.tokenization.prompts import PromptReader, Rendered
 
 # Tokenizing takes up to 300 bytes of memory per character.
 MAX_TOKENIZED_CHARACTERS = 2**20
 
 
-class _TokenizeRequest(Body):
+class _TokenizeRequest(OpenBody):
     model: StrictStr | None = None
     return_token_strs: bool = False
 
@@ -29,7 +36,7 @@ class _TokenizeChat(_TokenizeRequest, Conversation):
     pass
 
 
-class _DetokenizeRequest(Body):
+class _DetokenizeRequest(OpenBody):
     model: StrictStr | None = None
     tokens: list[StrictInt] = Field(fail_fast=True)
 
@@ -39,10 +46,10 @@ def tokenize(models: Models, body: bytes) -> str:
     request = _TokenizeChat(**fields) if "messages" in fields else _TokenizeText(**fields)
     _, reader = models.find(request.model)
     if isinstance(request, _TokenizeText):
-        text = Rendered(request.prompt, request.add_special_tokens)
+        tokens = encode(reader, Rendered(request.prompt, request.add_special_tokens))
     else:
-        text = request.render(reader, request.tools)
-    tokens, piece = encode(reader, text), reader.need_tokenizer().piece
+        tokens = encode_chat(reader, request.read())
+    piece = reader.need_tokenizer().piece
     pieces = list(map(piece, tokens)) if request.return_token_strs else None
     sizes = {"count": len(tokens), "max_model_len": reader.context}
     return json.dumps(sizes | {"tokens": tokens, "token_strs": pieces})
@@ -54,6 +61,13 @@ def encode(reader: PromptReader, rendered: Rendered) -> list[int]:
     if len(tokenizer.unescape(rendered.text)) > MAX_TOKENIZED_CHARACTERS:
         raise TooLargeError(f"The text has over {MAX_TOKENIZED_CHARACTERS} characters.")
     return tokenizer.encode(*rendered)
+
+
+def encode_chat(reader: PromptReader, request: ChatRequest) -> list[int]:
+    check(request)
+    rendered, images = render(reader, request)
+    tokens, unbounded = encode(reader, rendered), replace(reader, context=sys.maxsize)
+    return place_images(unbounded, tokens, images)[0] if images else tokens
 
 
 def detokenize(models: Models, body: bytes) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import support
+from tests import scripted, support
 from tests.serving import servers
 
 
@@ -18,3 +18,16 @@ def server(tiny, root):
     settings = {"adapter": {"tuned": root / "one"}, "adapter_root": root, "max_adapters": 2}
     with servers.in_process(tiny, **settings) as client:
         yield client
+
+
+@pytest.fixture(scope="package")
+def thinker(tmp_path_factory):
+    """Serves a model with `<think>` and Hermes calls."""
+    folder = scripted.save_model(tmp_path_factory.mktemp("thinker"))
+    with servers.in_process(folder, stages=1) as client:
+        yield client
+
+
+@pytest.fixture
+def replies(thinker, monkeypatch):
+    return scripted.Script(monkeypatch, thinker.service.runtime.tokenizer)

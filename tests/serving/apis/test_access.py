@@ -113,7 +113,7 @@ def test_beyond_loopback_names_are_checked_only_if_some_are_given(
         ("ipv4:192.0.2.7:5", {}, False),
         ("ipv6:%5B2001:db8::1%5D:5", {"host": "localhost"}, False),
         ("ipv4:192.0.2.7:5", {"host": "0.0.0.0"}, True),
-        ("ipv4:192.0.2.7:5", {"api_key": servers.KEY}, True),
+        ("ipv4:192.0.2.7:5", {"api_key": (servers.KEY,)}, True),
     ],
 )
 def test_grpc_refuses_other_hosts_unless_it_is_opened(

@@ -115,14 +115,13 @@ def test_no_body_is_parsed_in_the_server_s_own_process(server, monkeypatch):
     [
         (CHAT, lambda many: HELLO | {"stop": many}, "stop: should have at most 64 items"),
         (CHAT, lambda many: HELLO | {"stop_token_ids": many}, "at most 1024 items"),
-        (CHAT, lambda many: HELLO | {"tools": many}, "at most 128 items"),
+        (CHAT, lambda many: HELLO | {"tools": many}, "at most 512 items"),
         (CHAT, lambda many: {"messages": many}, "at most 4096 items"),
         (CHAT, lambda many: HELLO | {"logit_bias": "a," * len(many)}, "logit_bias"),
-        (CHAT, lambda many: HELLO | {f"{n}": 1 for n in range(len(many))}, "not a known setting"),
         ("/detokenize", lambda many: {"tokens": many}, "tokens: input should be a valid integer"),
         ("/v1/fine_tuning/jobs", lambda many: {"target_modules": many}, "at most 4096 items"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_many_bad_items_are_one_fault(server, path, body, message):
     response = server.call(path, body([[]] * 10**5))

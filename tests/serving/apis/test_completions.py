@@ -60,6 +60,7 @@ def test_usage_is_a_stream_s_last_chunk_if_asked_for(server):
         "completion_tokens": 5,
         "total_tokens": 45,
         "prompt_tokens_details": {"cached_tokens": 32},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
 
 
@@ -157,8 +158,8 @@ def test_every_parameter_in_the_specification_is_known(server):
         ({"logit_bias": {"5": 101}}, 400, "100", "logit_bias"),
         ({"best_of": 2}, 400, "best_of is not supported", "best_of"),
         ({"suffix": "end"}, 400, "suffix is not supported", "suffix"),
-        ({"beams": 2}, 400, "'beams' is not a known", "beams"),
-        ({"self": 2}, 400, "'self' is not a known", "self"),
+        ({"use_beam_search": True}, 400, "is not supported", "use_beam_search"),
+        ({"guided_regex": "a+"}, 400, "is not supported", "guided_regex"),
         ({"model": "other"}, 404, "'other' is not served", "model"),
         ({"prompt": "a" * 2**24}, 413, "larger than", None),
     ],

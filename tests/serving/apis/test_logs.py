@@ -20,7 +20,7 @@ def test_each_failure_is_one_line_without_the_key(server, logged):
     assert server.call("/v1/completions", ASK).status == 200
     statuses = [
         server.call("/v1/completions", ASK | {"model": forged + servers.KEY}).status,
-        server.call("/v1/completions", ASK | {forged: 1}).status,
+        server.call("/v1/completions", ASK | {"top_p": forged}).status,
         server.call(f"/a%0Ab%1B/{servers.KEY}?key={servers.KEY}").status,
         server.call("/status", authorization="Bearer almost").status,
         server.call("/v1/completions").status,
@@ -30,6 +30,17 @@ def test_each_failure_is_one_line_without_the_key(server, logged):
         assert f"from '127.0.0.1': {status} " in line and line.isprintable()
         assert servers.KEY not in line and "almost" not in line
     assert "POST /v1/completions" in logged.messages[0] and "not served" in logged.messages[0]
+
+
+def test_an_unknown_field_s_name_is_logged_without_the_key(server, logged):
+    assert server.call("/v1/completions", ASK | {f"x\n{servers.KEY}": 1}).status == 200
+    assert "unknown field 'x\\n***'" in logged.text
+
+
+def test_many_unknown_fields_do_not_flood_the_log(server, logged):
+    body = ASK | dict.fromkeys(map(str, range(10**5)), 1)
+    assert server.call("/v1/completions", body).status == 200
+    assert logged.text.count("unknown field") == 32
 
 
 def test_at_debug_level_a_success_is_logged_too(server, logged):

@@ -38,6 +38,7 @@ def finetune(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     monkeypatch.delenv("RAYSHARDED_API_KEY", raising=False)
+    monkeypatch.delenv("RAYSHARDED_ADMIN_KEY", raising=False)
     data = str(write_rows(tmp_path / "data.jsonl", random_rows(2)))
 
     def run(url, *flags):
@@ -51,6 +52,15 @@ def test_only_the_named_server_gets_the_key_and_none_gets_the_hub_s_token(finetu
     with answering(404) as (elsewhere, leaked), answering(307, Location=elsewhere) as (url, sent):
         assert finetune(url, "--api-key", "sesame")[0] == finetune(url)[0] == 2
     assert (sent, leaked) == (["Bearer sesame", None], [None, None])
+
+
+def test_the_admin_s_key_is_sent_if_there_is_one(finetune, monkeypatch):
+    with answering(404) as (url, sent):
+        for variable, key in (("API", "user"), ("ADMIN", f"{'a' * 16} {'b' * 16}")):
+            monkeypatch.setenv(f"RAYSHARDED_{variable}_KEY", key)
+            finetune(url)
+        finetune(url, "--api-key", "given")
+    assert sent == ["Bearer user", f"Bearer {'a' * 16}", "Bearer given"]
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ class Gemma4(Architecture):
             f"blk.{first}.attn_{x}.weight" in self.header.tensors for x in ("v", "qkv")
         )
         widths = meta.sizes("feed_forward_length", self.num_layers)
+        per_layer_width = meta.size("embedding_length_per_layer_input", least=0)
         return (config | self._mixture_config()) | {
             "model_type": "gemma4_text",
             "layer_types": ["sliding_attention" if x else "full_attention" for x in windowed],
@@ -57,7 +58,11 @@ class Gemma4(Architecture):
             "num_kv_shared_layers": self._num_shared,
             "intermediate_size": widths[0],
             "use_double_wide_mlp": widths[-1] != widths[0],
-            "hidden_size_per_layer_input": meta.size("embedding_length_per_layer_input", least=0),
+            "hidden_size_per_layer_input": per_layer_width,
+            # The file states neither. An image takes the padding token's per-layer inputs, and
+            # the models that have such inputs (E2B and E4B) read it causally.
+            "pad_token_id": 0,
+            "use_bidirectional_attention": None if per_layer_width else "vision",
             "vocab_size_per_layer_input": config["vocab_size"],
             "rms_norm_eps": meta.number("attention.layer_norm_rms_epsilon"),
             "final_logit_softcapping": meta.number("final_logit_softcapping", 30) or None,

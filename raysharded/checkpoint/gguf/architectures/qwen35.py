@@ -55,7 +55,10 @@ class Qwen35(Architecture):
     def hybrid_config(self) -> dict[str, Any]:
         period = self.meta.size("full_attention_interval", 4)
         recurrent = self.layer_flags("attention.recurrent_layers", period)
-        return self.llama_config(partial_rotary=True) | {
+        config = self.llama_config(partial_rotary=True)
+        if (sections := "rope.dimension_sections") in self.meta:
+            config["rope_parameters"]["mrope_section"] = self.meta.sizes(sections, 3)
+        return config | {
             "layer_types": ["linear_attention" if x else "full_attention" for x in recurrent],
             "attention_bias": self.has(*ATTENTION_BIASES),
             "linear_conv_kernel_dim": self.meta.size("ssm.conv_kernel"),

@@ -1,0 +1,1 @@
+"""One chat core for every API: a `ChatRequest` becomes a prompt, and tokens become events."""

@@ -1,0 +1,36 @@
+"""An answer as Python programs and gRPC clients get it: with whole tool calls only."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from raysharded.chat.events import Accumulator, ChatFinishReason
+from raysharded.chat.generation import events_of
+from raysharded.chat.messages import Json, ToolCall
+from raysharded.chat.openai_format import assistant_message
+from raysharded.engine.request import Output
+from raysharded.protocol import Logprob
+
+
+@dataclass(frozen=True)
+class ChatOutput:
+    """A whole answer or, in a stream, what is new since the last piece."""
+
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    token_ids: list[int]
+    finish_reason: ChatFinishReason | None
+    logprobs: list[Logprob] | None
+
+    @classmethod
+    def of(cls, piece: Output, accumulator: Accumulator | None = None) -> ChatOutput:
+        """A stream's pieces share one `accumulator`."""
+        new = (accumulator or Accumulator()).add(events_of(piece))
+        reason = new.finish.reason if new.finish else None
+        return cls(new.text, new.reasoning, new.tool_calls, piece.token_ids, reason, piece.logprobs)
+
+    @property
+    def message(self) -> Json:
+        """To append to the conversation."""
+        return assistant_message(self.text, self.reasoning, self.tool_calls)
