@@ -42,9 +42,7 @@ def read_chat(reader: PromptReader, request: ChatRequest, room: int = 1) -> Chat
     """`room` tokens of the context must remain for the answer."""
     check(request)
     rendered, files = render(reader, request)
-    tokens, images = reader.read_rendered(rendered, room), tuple[PromptImage, ...]()
-    if files:
-        tokens, images = place_images(reader, tokens, files, room)
+    tokens, images = place_images(reader, reader.read_rendered(rendered, room), files, room)
 
     convention, tools, constraint = find_convention(reader), _callable_tools(request), None
     wanted, required = request.json_format, request.tool_choice == "required"

@@ -6,12 +6,11 @@ import numpy as np
 
 from raysharded.engine.request import Request
 from raysharded.engine.scheduler import ScheduledRequest
+from raysharded.engine.steps import Spans
 from raysharded.errors import InputError
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ImageChunk, SchedulerOutput
 from raysharded.tokenization.images import PromptImage
-
-Spans = list[ScheduledRequest[Request]]
 
 
 def check_images(images: tuple[PromptImage, ...], plan: Plan) -> None:

@@ -15,7 +15,7 @@ from torch.nn.functional import gelu, rms_norm
 from raysharded.kernels.reference.attention import rotate_in_place
 from raysharded.layers.context import Angles
 from raysharded.layers.weights import TensorSpec, WeightedModule, WeightLoader, WeightSpec
-from raysharded.models.vision import Affine, VisionTower, patch_attention
+from raysharded.models.vision import Affine, VisionTower, patch_attention, squares
 from raysharded.tokenization.images import ImageFormat
 
 _TOWER, _EMBEDDER = "model.vision_tower", "model.embed_vision"
@@ -136,7 +136,7 @@ class Gemma4PatchEmbedder(WeightedModule):
     def forward(self, image: Tensor) -> Tensor:
         """From values between 0 and 1, which it overwrites, to [rows, columns, hidden size]."""
         image = image.sub_(0.5).mul_(2).to(self.input_proj.weight.dtype)
-        hidden = self.input_proj(_squares(image, self._side).flatten(2)).float()
+        hidden = self.input_proj(squares(image, self._side).flatten(2)).float()
         rows, columns, _ = hidden.shape
         return hidden.add_(self._by_column[:columns]).add_(self._by_row[:rows, None])
 
@@ -157,16 +157,11 @@ class Gemma4Pooler(WeightedModule):
         self._standardization = [*map(loader.tensor, self._specs)]
 
     def forward(self, grid: Tensor) -> Tensor:
-        x = _squares(grid, self._side).mean((2, 3)).flatten(0, 1).mul_(grid.shape[2] ** 0.5)
+        x = squares(grid, self._side).mean((2, 3)).flatten(0, 1).mul_(grid.shape[2] ** 0.5)
         if self._standardization:
             bias, scale = self._standardization
             x.sub_(bias).mul_(scale)
         return x
-
-
-def _squares(grid: Tensor, side: int) -> Tensor:
-    """A view of [height, width, channels] as [rows, columns, side, side, channels]."""
-    return grid.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2)
 
 
 class Gemma4VisionTower(VisionTower):

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, interpolate, layer_norm
 
+from raysharded.kernels.reference.attention import rotate_in_place
 from raysharded.layers.weights import TensorSpec, WeightedModule, WeightLoader, WeightSpec
-from raysharded.models.vision import Affine, VisionTower, patch_attention
+from raysharded.models.vision import Affine, VisionTower, patch_attention, squares
 from raysharded.tokenization.images import ImageFormat
 
 _ROOT = "model.visual"
@@ -60,20 +61,13 @@ class VisionBlock(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         """It updates `x` in place."""
         qkv = self.qkv(self.norm1(x)).view(len(x), 3, self._heads, -1)
-        for own in zip(*(each.split(_PATCHES_AT_ONCE) for each in (qkv, cos, sin)), strict=True):
-            _rotate(*own)
+        chunks = (each.split(_PATCHES_AT_ONCE) for each in (qkv[:, :2], cos, sin))
+        for own in zip(*chunks, strict=True):
+            rotate_in_place(*own)
         x += self.proj(patch_attention(*qkv.unbind(1)))
-        del qkv, own
+        del qkv, chunks, own
         for rows in x.split(_PATCHES_AT_ONCE):
             rows += self.fc2(gelu(self.fc1(self.norm2(rows)), approximate=self._gelu))
-
-
-def _rotate(qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
-    """The queries and keys, in place. The angles' float32 carries over to the arithmetic."""
-    first, second = qkv[:, :2].chunk(2, dim=-1)
-    rotated = (first * cos).addcmul_(second, sin, value=-1)
-    second.copy_((second * cos).addcmul_(first, sin))
-    first.copy_(rotated)
 
 
 class QwenVisionTower(VisionTower):
@@ -122,14 +116,12 @@ class QwenVisionTower(VisionTower):
     def _patches(self, pixels: Tensor) -> Tensor:
         """Each has its channels, frames, rows and columns. All frames are the image."""
         x = self.normalize(pixels).to(self.patch_embed.weight.dtype)
-        x = x.unflatten(1, (-1, self._patch)).unflatten(0, (-1, self._patch))
-        x = self._in_merge_order(x.permute(0, 2, 4, 1, 3))
+        x = self._in_merge_order(squares(x, self._patch).movedim(4, 2))
         return x[:, :, None].expand(-1, -1, self._frames, -1, -1).flatten(1)
 
     def _in_merge_order(self, grid: Tensor) -> Tensor:
         """From [rows, columns, ...] to [patches, ...], with each token's patches together."""
-        squares = grid.unflatten(1, (-1, self._merge)).unflatten(0, (-1, self._merge))
-        return squares.transpose(1, 2).flatten(0, 3)
+        return squares(grid, self._merge).flatten(0, 3)
 
     def _angles(self, rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Half of a head's pairs rotate by the patch's row, and half by its column."""

@@ -83,6 +83,11 @@ class Affine(WeightedModule):
         return linear(x, self.weight.flatten(1), self.bias)
 
 
+def squares(grid: Tensor, side: int) -> Tensor:
+    """A view of [height, width, ...] as [rows, columns, side, side, ...]."""
+    return grid.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2)
+
+
 def patch_attention(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None
 ) -> Tensor:

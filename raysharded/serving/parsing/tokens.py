@@ -67,7 +67,7 @@ def encode_chat(reader: PromptReader, request: ChatRequest) -> list[int]:
     check(request)
     rendered, images = render(reader, request)
     tokens, unbounded = encode(reader, rendered), replace(reader, context=sys.maxsize)
-    return place_images(unbounded, tokens, images)[0] if images else tokens
+    return place_images(unbounded, tokens, images)[0]
 
 
 def detokenize(models: Models, body: bytes) -> str:
