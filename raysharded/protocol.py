@@ -14,6 +14,34 @@ import numpy as np
 from msgspec.structs import replace
 
 
+class SamplingParams(NamedTuple):
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    logprobs: int | None = None
+    """How many alternatives to report with each token's log-probability."""
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    bias: dict[int, float] | None = None
+    banned: tuple[int, ...] = ()
+    banned_until: int = 0
+    """The first position at which a `banned` token may stand."""
+
+
+class NewRequest(NamedTuple):
+    """A request that takes a row. After a preemption it comes again, with its answer so far."""
+
+    row: int
+    tokens: np.ndarray
+    prompt_length: int
+    adapter: int = 0
+    sampling: SamplingParams | None = None
+    """None if it only wants logits or scores."""
+
+
 class Penalties(NamedTuple):
     repetition: float
     presence: float

@@ -64,6 +64,8 @@ class Engine:
         self.failure: RayShardedError | None = None
         """Why it has stopped for good, once it has."""
         self.crash_isolator = CrashIsolator()
+        self.after_delivery: Callable[[], object] = lambda: None
+        """Called on the engine's thread after a batch of calls to the requests' sinks."""
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._accepting = threading.Lock()
         self._live: set[Request] = set()
@@ -183,6 +185,7 @@ class Engine:
         reason = self._refuse(reason)
         self._drain()
         self._fail_all(reason)
+        self.after_delivery()
 
     def _turn(self) -> None:
         try:
@@ -198,6 +201,7 @@ class Engine:
         except PipelineDownError as error:
             self._pause(error)
         self._report_ended()
+        self.after_delivery()
 
     def _pause(self, cause: PipelineDownError) -> None:
         executor = self.active.executor

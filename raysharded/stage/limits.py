@@ -37,5 +37,7 @@ class Limits:
     """Whether a request can resume from what another has computed."""
     lookbehind: int = 0
     """How many tokens before its own each sequence of a step must come with."""
+    max_drafts: int = 0
+    """The most draft tokens of one request in one step."""
     whole_images: bool = False
     """Whether all of an image's tokens must be in one step, since they attend both ways."""
