@@ -85,6 +85,10 @@ class Launcher:
         """Which share of one machine's GPUs or cores it takes, where several run side by side."""
         self.agree_on_weights: Callable[[Method], Method] = lambda own: own
         """From the form that suits this replica's devices, the one that all replicas take."""
+        self.started_workers: RayWorkerPool | None = None
+        """Actors that were started before the checkpoint was opened."""
+        self.on_planned: Callable[[Plan], object] = lambda _: None
+        """Called before the stages load."""
 
     def _fit_of(self, model: str) -> Fit:
         """Of another model, as it is stored."""
@@ -126,14 +130,14 @@ class Launcher:
         self.check_type()
         self._open(weights=True)
 
-    def preflight(self) -> PromptReader:
+    def preflight(self, devices_are_local: bool = False) -> PromptReader:
         """Refuse what cannot fit even on idle devices. The real context may be shorter still."""
         checkpoint, ray = self.checkpoint, sys.modules.get("ray")
         self.check_type()
         self.open_local_weights()
         context = self.options.max_context or checkpoint.spec.context
         local = not self.address and not (ray and ray.is_initialized())
-        if local and checkpoint.storage_is_certain:
+        if (local or devices_are_local) and checkpoint.storage_is_certain:
             _, plan = self._choose(self._local_devices(ask_free=False), [checkpoint.storage])
             context = plan.limits.context
         return checkpoint.prompts(context)
@@ -221,6 +225,7 @@ class Launcher:
             undo.callback(workers.close)
             executor, plan = self._assemble(workers)
             _log_plan(plan, executor.worker_infos, options)
+            self.on_planned(plan)
             executor.load(plan, self.checkpoint.files, report)
             executor.probe()
             patience = options.step_seconds(plan.stages[0].device.kind)
@@ -415,9 +420,13 @@ class Launcher:
         from raysharded.cluster import embedded, worker_pool
 
         embedded.connect(self.address)
-        return worker_pool.RayWorkerPool(
-            self.options, self._stage_count(worker_pool.count_gpus()), self.replica
-        )
+        stages = self._stage_count(worker_pool.count_gpus())
+        started, self.started_workers = self.started_workers, None
+        if started and started.stages == stages:
+            return started
+        if started:  # The model has fewer layers than there are GPUs.
+            started.close()
+        return worker_pool.RayWorkerPool(self.options, stages, self.replica)
 
 
 def _places(worker_infos: list[WorkerInfo]) -> str:

@@ -6,11 +6,12 @@ That happens on the engine's thread, since stop strings and the thinking budget 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from raysharded.chat.events import Event, Finish, Text, ToolCallEnd, ToolCallStart
+from raysharded.chat.output import ChatPiece
 from raysharded.chat.parsers import OutputParser
 from raysharded.chat.prompt import AnswerFormat
 from raysharded.engine.request import Generation, Output
@@ -19,24 +20,6 @@ from raysharded.tokenization.tokenizer import Tokenizer
 
 # With async scheduling, a step is built this many tokens ahead of the parser.
 _LOOKAHEAD = 2
-
-
-@dataclass(frozen=True)
-class ChatPiece(Output):
-    """Its text is in its events."""
-
-    events: Sequence[Event] = ()
-
-    @classmethod
-    def join(cls, pieces: Iterable[Output]) -> ChatPiece:
-        pieces = list(pieces)
-        events = [event for piece in pieces for event in events_of(piece)]
-        return cls(**vars(Output.join(pieces)), events=events)
-
-
-def events_of(piece: Output) -> Sequence[Event]:
-    assert isinstance(piece, ChatPiece)
-    return piece.events
 
 
 class ChatGeneration(Generation):

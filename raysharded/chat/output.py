@@ -1,15 +1,33 @@
-"""An answer as Python programs and gRPC clients get it: with whole tool calls only."""
+"""A chat's answer: as the engine gives it, and with whole tool calls only for Python and gRPC."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from raysharded.chat.events import Accumulator, ChatFinishReason
-from raysharded.chat.generation import events_of
+from raysharded.chat.events import Accumulator, ChatFinishReason, Event
 from raysharded.chat.messages import Json, ToolCall
 from raysharded.chat.openai_format import assistant_message
-from raysharded.engine.request import Output
+from raysharded.engine.output import Output
 from raysharded.protocol import Logprob
+
+
+@dataclass(frozen=True)
+class ChatPiece(Output):
+    """Its text is in its events."""
+
+    events: Sequence[Event] = ()
+
+    @classmethod
+    def join(cls, pieces: Iterable[Output]) -> ChatPiece:
+        pieces = list(pieces)
+        events = [event for piece in pieces for event in events_of(piece)]
+        return cls(**vars(Output.join(pieces)), events=events)
+
+
+def events_of(piece: Output) -> Sequence[Event]:
+    assert isinstance(piece, ChatPiece)
+    return piece.events
 
 
 @dataclass(frozen=True)

@@ -101,8 +101,13 @@ class Source:
         """Into this machine's cache, wherever `folder` is. A cached file needs no network."""
         from huggingface_hub import hf_hub_download
 
+        from raysharded.checkpoint.download_log import download_bar
+
+        bar = download_bar(filename)
         try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+            return Path(
+                hf_hub_download(self.name, filename, revision=self.revision, tqdm_class=bar)
+            )
         except Exception as error:
             raise self.download_error(filename, summary(error)) from None
 

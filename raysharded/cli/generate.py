@@ -14,9 +14,8 @@ from typing import TextIO
 
 from raysharded.chat import images
 from raysharded.chat.events import fold
-from raysharded.chat.generation import ChatPiece, events_of
 from raysharded.chat.messages import ChatRequest, Message, Thinking
-from raysharded.chat.output import ChatOutput
+from raysharded.chat.output import ChatOutput, ChatPiece, events_of
 from raysharded.chat.prompt import ChatPrompt, read_chat
 from raysharded.cli.parser import chosen_adapter, options_from
 from raysharded.cli.sampling_flags import SamplingFlags

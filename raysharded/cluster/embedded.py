@@ -7,21 +7,24 @@ to the user's home. Preventing that takes `ray_internals`; tests/cluster checks 
 from __future__ import annotations
 
 import atexit
+import ctypes
 import logging
 import os
+import runpy
 import secrets
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from importlib.metadata import distribution
 
 import psutil
 import ray
-import torch
 
 from raysharded.cluster import ray_internals, signals
 from raysharded.errors import InputError, RayShardedError, summary
@@ -102,7 +105,7 @@ def _start_embedded() -> None:
     try:
         ray_internals.init_local(
             folder,
-            num_gpus=torch.cuda.device_count(),
+            num_gpus=_count_gpus(),
             resources={EMBEDDED_RESOURCE: 1},
             logging_level=logging.ERROR,
             log_to_driver=False,
@@ -114,12 +117,26 @@ def _start_embedded() -> None:
         del os.environ[_MARKER]
 
 
+def _count_gpus() -> int:
+    """As PyTorch would, but without taking seconds to import it."""
+    if torch := sys.modules.get("torch"):
+        return torch.cuda.device_count()
+    count = ctypes.c_int()
+    if runpy.run_path(str(distribution("torch").locate_file("torch/version.py")))["cuda"]:
+        with suppress(OSError):  # There is no driver.
+            driver = ctypes.CDLL("libcuda.so.1")
+            if driver.cuInit(0) == 0:
+                driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
 def _stop_embedded(folder: str, owner: int) -> None:
     if os.getpid() != owner:  # A fork inherits exit handlers.
         return
     ours: set[psutil.Process] = set()
     with suppress(BaseException):  # A signal only cuts the graceful part short.
         ours = _processes_using(folder)
+        ray_internals.never_auto_init()
         ray.shutdown()
     # Ray neither waits for its workers nor knows the processes of an interrupted start. Those
     # may have started others meanwhile, hence the second round.

@@ -43,6 +43,11 @@ def init_local(temp_dir: str, **settings: Any) -> None:
         )
 
 
+def never_auto_init() -> None:
+    """After `ray.shutdown`, a call from one of Serve's threads would start a plain, open Ray."""
+    ray._private.auto_init_hook.enable_auto_connect = False
+
+
 def without_error_listener() -> AbstractContextManager[Any]:
     """Keep `ray.init` from starting to print workers' deaths to stdout."""
     return patch("ray._private.worker.listen_error_messages", lambda *_: None)
@@ -87,6 +92,23 @@ def serve_http_host() -> str | None:
 
     client = _get_global_client()
     return client.http_config.host if client else None
+
+
+async def serve_proxies() -> list[Any]:
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    return list((await client._controller.get_proxies.remote()).values())
+
+
+async def ping_serve_proxies(proxies: list[Any]) -> None:
+    """From the replica's own event loop, behind the chunks that it has yet to send."""
+
+    async def ping() -> None:
+        await asyncio.gather(*(proxy.pong.remote() for proxy in proxies), return_exceptions=True)
+
+    loop = ray._private.worker.global_worker.core_worker.get_event_loop()
+    await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(ping(), loop))
 
 
 def unchecked_deployment_handle(deployment: str, app_name: str) -> Any:

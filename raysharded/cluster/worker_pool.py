@@ -57,11 +57,16 @@ class RayWorkerPool:
         self._handles: dict[int, WorkerHandle] = {}
         """Keyed by `pp_rank`."""
         self._dismissed: list[psutil.Process] = []
-        self._width = self._full_width = stages
+        self.stages = self._width = self._full_width = stages
         self._next_look = 0.0
         self._losses: dict[str, None] = {}
         """Why devices are missing."""
         self._closed, self._changing = False, threading.Lock()
+
+    def start(self) -> None:
+        """Start the actors without waiting for them. Otherwise `assemble` does."""
+        with self._changing:
+            self._replace_the_lost()
 
     def assemble(self) -> RayExecutor:
         with self._changing:

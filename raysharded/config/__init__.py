@@ -8,7 +8,7 @@ from raysharded.config.access import (
     keys_in_environment,
     to_key,
 )
-from raysharded.config.files import PATH_SETTINGS, read_config
+from raysharded.config.files import read_config
 from raysharded.config.loading import (
     RANDOM_FORMATS,
     LoadOptions,
@@ -35,7 +35,6 @@ __all__ = [
     "KEY_VARIABLE",
     "KEY_VARIABLES",
     "MAX_LOGPROBS",
-    "PATH_SETTINGS",
     "RANDOM_FORMATS",
     "AdapterName",
     "FinetuneOptions",

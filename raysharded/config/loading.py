@@ -17,7 +17,7 @@ from raysharded.config.access import (
     Origin,
     keys_in_environment,
 )
-from raysharded.config.files import read_config
+from raysharded.config.files import PATH_SETTINGS, read_config
 from raysharded.config.schema import (
     AdapterName,
     ContextLength,
@@ -25,6 +25,7 @@ from raysharded.config.schema import (
     Gibibytes,
     Location,
     Schema,
+    existing_path,
     to_adapters,
 )
 from raysharded.config.training import FinetuneOptions
@@ -276,6 +277,18 @@ class LoadOptions(Schema):
         """Whether it is left open which GPUs are used, and how many."""
         stated = self.gpus or self.stages or self.gpu_memory or self.layers
         return not stated and self.num_gpus is None
+
+    def with_absolute_paths(self) -> Self:
+        """For a process that may have another working directory."""
+
+        def absolute(name: str) -> str:
+            return str(existing_path(name) or name)
+
+        paths = {name: absolute(path) for name, path in self if name in PATH_SETTINGS and path}
+        if self.adapter:
+            adapters = {name: absolute(path) for name, path in self.adapter.items()}
+            return self.model_copy(update=paths | {"adapter": adapters})
+        return self.model_copy(update=paths)
 
     def step_seconds(self, device_kind: str) -> float:
         return self.step_timeout or (600 if device_kind == "cpu" else 120)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
@@ -14,34 +12,11 @@ from raysharded.config import Sampling
 from raysharded.engine.grammar_matcher import GrammarMatcher, OnMask
 from raysharded.engine.matchers import Mask
 from raysharded.engine.ngram_proposer import NgramProposer
+from raysharded.engine.output import FinishReason, Output
 from raysharded.engine.sequence import Sequence
 from raysharded.engine.text import Decode, Detokenizer, StopFilter
 from raysharded.protocol import Logprob, Penalties, SamplingMetadata, Score
 from raysharded.tokenization.images import PromptImage
-
-FinishReason = Literal["stop", "length"]
-
-
-@dataclass(frozen=True)
-class Output:
-    """A whole answer or, in a stream, what is new since the last piece."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason | None = None
-    logprobs: list[Logprob] | None = None
-
-    @classmethod
-    def join(cls, pieces: Iterable[Output]) -> Output:
-        pieces = list(pieces)
-        logprobs = [entry for piece in pieces for entry in piece.logprobs or ()]
-        return cls(
-            "".join(piece.text for piece in pieces),
-            [token for piece in pieces for token in piece.token_ids],
-            pieces[-1].finish_reason,
-            logprobs or None,
-        )
-
 
 Sink = Callable[[Output | Exception], object]
 

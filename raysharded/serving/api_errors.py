@@ -26,6 +26,9 @@ class ApiError(RayShardedError):
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ApiError, (self.status, str(self), self.code, self.param)
+
     @classmethod
     def of(cls, error: Exception) -> ApiError:
         match error:
@@ -53,3 +56,7 @@ class ApiError(RayShardedError):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+
+def queue_full(most: int) -> ApiError:
+    return ApiError(429, f"The queue of {most} is full. Try again soon.", "queue_full")

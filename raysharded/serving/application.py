@@ -14,7 +14,8 @@ from raysharded.cluster import signals
 from raysharded.config import ServeOptions
 from raysharded.errors import RayShardedError
 from raysharded.serving.deployment import APP, DRAINING_NOTE, FAILURE_NOTE, SERVED_NOTE, Startup
-from raysharded.serving.peers import UNANSWERED, Notes, given
+from raysharded.serving.notes import Notes
+from raysharded.serving.peers import UNANSWERED, given
 from raysharded.terminal import progress_bar
 
 log = logging.getLogger(__name__)

@@ -1,40 +1,36 @@
-"""The deployment: one replica owns one pipeline and answers HTTP and gRPC for it."""
+"""The deployment. A replica is the front of one engine: it answers HTTP and gRPC for it."""
 
 import asyncio
 import gc
 import logging
-import threading
-import time
 import uuid
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import ray
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError
 from starlette.applications import Starlette
 
-from raysharded.checkpoint.locate import Locator
 from raysharded.cluster import ray_internals
 from raysharded.config import KEY_VARIABLES, ServeOptions, existing_path, keys_in_environment
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.launch import Launcher
-from raysharded.serving import access, routes, scaling
-from raysharded.serving.agreement import agree_on_weights
-from raysharded.serving.logs import LoadLog
-from raysharded.serving.peers import ServePeers
+from raysharded.serving import access, ingress, local_sockets, routes, scaling
+from raysharded.serving.engine_actor import start_engine
+from raysharded.serving.notes import Notes
+from raysharded.serving.peers import Question, ServePeers
+from raysharded.serving.proxy_flow import ProxyFlow
 from raysharded.serving.rpc import Inference
 from raysharded.serving.service import Service
 
 APP = "raysharded"
 SERVED_NOTE, DRAINING_NOTE, FAILURE_NOTE = "served", "draining", "failure"
 
-_CATCH_UP_SECONDS = 2.5
-_ASK_SECONDS = 5.0
+_CLOSE_SECONDS = 10
+_ENGINE_ATTEMPTS = 5
 
 
 @dataclass
@@ -76,118 +72,130 @@ class _ToServeLog(logging.Handler):
 )
 @serve.ingress()
 class Server(Inference):
-    def __init__(self, options: ServeOptions, application: str, watched: bool) -> None:
+    async def __init__(  # type: ignore[misc]
+        self, options: ServeOptions, application: str, watched: bool, lender: bytes | None
+    ) -> None:
         """If `watched`, it loads in the background, so that a caller can follow that and see an
         error without Serve's 20 retries. Otherwise Serve sends it requests only once it can
-        generate, as it must if other replicas are serving already."""
+        generate, as it must if other replicas are serving already.
+
+        With a `lender`, it accepts HTTP connections itself, on the socket that it borrows there.
+        """
         # The application may have been built on a node without the variables.
         keys = {name: getattr(options, name) or keys_in_environment(name) for name in KEY_VARIABLES}
         # The host decides who may use gRPC, and under `build_app` only Serve knows it.
-        host = ray_internals.serve_http_host() or options.host
+        host = options.host if lender else ray_internals.serve_http_host() or options.host
         options = options.model_copy(update={"host": host, **keys})
-        self._peers = ServePeers(application, options.copies)
+        self._application, self._watched = application, watched
+        self._notes, self._peers = Notes(application), ServePeers(application, options.copies)
         self.service, self._startup = Service(options, self._peers), Startup(self._peers.name)
-        self._answering = ThreadPoolExecutor(64)
+        self.flush = ProxyFlow().flush
+        self._engine_actor: Any = None
+        self._ingress = None
         logger = logging.getLogger("raysharded")
         logger.setLevel(options.log_level.upper())
         logger.addHandler(_Recorder(self._startup) if watched else _ToServeLog())
         if not watched:
             access.warn_if_open(options)
             access.warn_if_no_admin(options)
-        if watched and not self._answering.submit(self._another_has_loaded).result():
-            threading.Thread(target=self._load, daemon=True).start()
-        else:
-            self._load()
+        if lender:
+            self._ingress = ingress.Ingress(routes.build(self.service), APP, ingress.borrow(lender))
+        self._loading = asyncio.create_task(self._load())
+        if not watched or await self._another_has_loaded():
+            await self._loading
             if self._startup.error:
                 raise self._startup.error
-        threading.Thread(target=self._keep_up, daemon=True).start()
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return routes.build(self.service)
+        return routes.build(self.service, self.flush)
 
-    def _another_has_loaded(self) -> bool:
-        served = self._peers.read(SERVED_NOTE)  # Until then, nobody would answer.
-        return bool(served and any(self._peers.ask(_has_loaded, seconds=_ASK_SECONDS)))
+    async def _another_has_loaded(self) -> bool:
+        served = self._notes.read(SERVED_NOTE)  # Until then, nobody would answer.
+        return bool(served and any(await self._peers.ask(_has_loaded)))
 
-    def _load(self) -> None:
-        startup = self._startup
-
-        def on_progress(done: int, total: int) -> None:
-            startup.done, startup.total = done, total
-
+    async def _load(self) -> None:
+        service, startup = self.service, self._startup
         try:
-            check_adapter_root(options := self.service.options)
-            launcher = Launcher(options, locate=Locator(self._peers.agree))
+            check_adapter_root(service.options)
             # A replica that is leaving has its share until it has drained.
-            launcher.replica = self._peers.claim_share(options.drain_timeout + 30)
-            launcher.agree_on_weights = partial(
-                agree_on_weights, self._peers, options, launcher.replica
-            )
-            runtime = launcher.start(on_progress=on_progress)
-            self.service.draining |= bool(self._peers.read(DRAINING_NOTE))
-            self.service.attach(runtime)
+            patience = service.options.drain_timeout + 30
+            share = await asyncio.to_thread(self._peers.claim_share, patience)
+            service.engine.channel.open(local_sockets.connect(await self._take_engine(share)))
+            await service.load()
+            service.draining |= bool(self._notes.read(DRAINING_NOTE))
             gc.freeze()  # A full collection would walk all imported modules, and stop every stream.
             startup.ready = True
         except Exception as error:
             unexpected = RayShardedError(f"Loading failed: {summary(error)}")
             startup.error = error if isinstance(error, RayShardedError) else unexpected
-            self.service.unready = str(startup.error)
-            self._peers.write(FAILURE_NOTE, self.service.unready.encode(errors="replace"))
+            service.unready = str(startup.error)
+            self._notes.write(FAILURE_NOTE, service.unready.encode(errors="replace"))
 
-    def _keep_up(self) -> None:
-        service, load_log = self.service, None
-        while not service.draining:
-            if runtime := service.runtime:
-                load_log = load_log or LoadLog(runtime)
-                load_log.tick()
-                with suppress(RayError):
-                    if service.lora_registry.behind:
-                        service.lora_registry.catch_up(runtime)
-            time.sleep(_CATCH_UP_SECONDS)
+    async def _take_engine(self, share: int) -> bytes:
+        """The address of the engine that the command started for this share, or of a new one."""
+        start = partial(start_engine, self.service.options, self._application, share, self._watched)
+        for _ in range(_ENGINE_ATTEMPTS):
+            self._engine_actor = actor = await asyncio.to_thread(start)
+            with suppress(RayActorError):
+                if address := await actor.listen.remote():
+                    actor.load.remote()
+                    return address
+            ray.kill(actor)  # It was a dead replica's.
+            await asyncio.sleep(1)
+        raise RayShardedError("The engine's process does not start.")
 
-    async def answer(self, asker: str, question: Callable[..., Any], *arguments: Any) -> Any:
-        if asker == self._peers.name:
-            return None
-        run = asyncio.get_running_loop().run_in_executor
-        return await run(self._answering, question, self.service, *arguments)
+    async def answer(self, asker: str, question: Question[Any], *arguments: Any) -> Any:
+        if asker != self._peers.name:
+            with suppress(RayShardedError):  # This replica is loading, or has lost its engine.
+                return await question(self.service, *arguments)
+        return None
 
     async def startup(self) -> Startup:
         """Each message is handed over once."""
-        startup, runtime = self._startup, self.service.runtime
-        failure = str(runtime.engine.failure) if runtime and runtime.engine.failure else None
-        news = replace(startup, failure=failure, messages=deque())
+        startup, engine = self._startup, self.service.engine
+        failure = engine.state.trouble if startup.ready and engine.state.failed else None
+        done, total = engine.loading
+        news = replace(startup, done=done, total=total, failure=failure, messages=deque())
         news.messages.extend(startup.messages.popleft() for _ in range(len(startup.messages)))
         return news
 
     async def drain(self, seconds: float) -> int:
-        left = await self.service.drain(seconds)
-        if left and self.service.runtime:
-            self.service.runtime.engine.close("The server shut down before the answer was whole.")
+        if left := await self.service.drain(seconds):
+            with suppress(RayShardedError):
+                reason = "The server shut down before the answer was whole."
+                await self.service.ask_engine("abort", reason)
         return left
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
-        return {scaling.TRAINING: int(self.service.jobs.unfinished)}
+        return {scaling.TRAINING: int(await self.service.is_training())}
 
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this, and the new one loads the model again."""
         service = self.service
         # Before the server has ever served, the command shows the error and ends.
-        if self._startup.error and self._peers.read(SERVED_NOTE):
+        if self._startup.error and self._notes.read(SERVED_NOTE):
             raise self._startup.error
-        if service.runtime and not service.draining:
-            engine = service.runtime.engine
+        if self._startup.ready and not service.draining:
+            await service.ask_engine("ping")
+            state = service.engine.state
             # A lone replica stays, to tell clients why. Beside others it would take their requests.
-            if engine.failure or (engine.outage and await service.another_is_healthy()):
-                engine.check()
+            if state.failed or (state.refuses and await service.another_is_healthy()):
+                service.engine.check()
 
-    def __del__(self) -> None:
-        self.service.draining = True
-        if self.service.runtime:
-            self.service.runtime.close()
+    async def __del__(self) -> None:
+        service = self.service
+        service.draining = True
+        if self._ingress:
+            await self._ingress.close()
+        with suppress(RayShardedError, TimeoutError):
+            patience = service.options.drain_timeout + _CLOSE_SECONDS
+            await asyncio.wait_for(service.ask_engine("close"), patience)
+        if self._engine_actor:
+            ray.kill(self._engine_actor)
 
 
-def _has_loaded(service: Service) -> bool:
-    return service.runtime is not None
+async def _has_loaded(service: Service) -> bool:
+    return not service.unready
 
 
 def check_adapter_root(options: ServeOptions) -> None:
@@ -196,7 +204,9 @@ def check_adapter_root(options: ServeOptions) -> None:
         raise InputError(f"--adapter-root {root} is not a folder.")
 
 
-def bind(options: ServeOptions, application: str, watcher: str | None = None) -> serve.Application:
+def bind(
+    options: ServeOptions, application: str, watcher: str | None = None, lender: bytes | None = None
+) -> serve.Application:
     """`application` is unique to this call. Replicas run on the `watcher`'s node, if there is one:
     the paths in the options are that machine's."""
     settings: dict[str, Any] = {"graceful_shutdown_timeout_s": options.drain_timeout}
@@ -209,7 +219,7 @@ def bind(options: ServeOptions, application: str, watcher: str | None = None) ->
         here = {"ray.io/node-id": watcher}
         settings["ray_actor_options"] = {"num_cpus": 0, "label_selector": here}
     deployment: Any = Server
-    return deployment.options(**settings).bind(options, application, watcher is not None)
+    return deployment.options(**settings).bind(options, application, watcher is not None, lender)
 
 
 def build_app(args: dict[str, Any]) -> serve.Application:

@@ -12,6 +12,7 @@ import ray
 
 from raysharded.config import ServeOptions
 from raysharded.errors import InputError
+from raysharded.serving import ingress
 from raysharded.serving.deployment import APP
 from raysharded.serving.rpc import GENERATED_SERVICER, SERVICER
 
@@ -36,6 +37,15 @@ def claim_ports(options: ServeOptions, claims: ExitStack, shared: bool = False) 
         if problem
         else options.grpc_port
     )
+
+
+def listen(options: ServeOptions) -> socket.socket:
+    """On the HTTP port, which has been claimed."""
+    try:
+        return ingress.listen(options.host, options.port)
+    except OSError as error:
+        where = address(options.host, options.port)
+        raise InputError(f"Cannot listen on {where}: {error.strerror}.") from None
 
 
 def claim_cluster(claims: ExitStack) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import TypeVar
 
-from raysharded.isolation import ForkServer, Pool, Worker
-from raysharded.serving.parsing import jobs, worker
+from raysharded.isolation import Pool
+from raysharded.serving.parsing import worker
 from raysharded.serving.parsing.bodies import Models
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
 
@@ -24,7 +24,6 @@ PARSE_SECONDS = 30.0
 _WORKERS, _WORKERS_FOR_LARGE_BODIES, _WORKERS_FOR_COUNTING = 4, 2, 1
 _LARGE_BODY_BYTES = 2**16
 _WORKER_BYTES, _BYTES_PER_TOKEN = 768 * 2**20, 1024
-_JOB_WORKER_BYTES = 4 * 2**30
 _MOST_LOGGED_FIELDS = 256
 
 
@@ -39,7 +38,6 @@ class ParsePool:
         self._pool = Pool(worker.Readers, names, reader, task=task, size=_WORKERS, memory=memory)
         self._large = asyncio.Semaphore(_WORKERS_FOR_LARGE_BODIES)
         self._counting = asyncio.Semaphore(_WORKERS_FOR_COUNTING)
-        self._jobs: ForkServer | None = None
         self._logged_fields: set[str] = set()
 
     async def parse(
@@ -66,14 +64,5 @@ class ParsePool:
                 )
         return parsed
 
-    def job_worker(self) -> Worker:
-        """Its state is a `JobReader`. Kill it afterwards."""
-        self._jobs = self._jobs or ForkServer(
-            jobs.JobReader, task="Reading the examples", memory=_JOB_WORKER_BYTES
-        )
-        return self._jobs.fork()
-
     def close(self) -> None:
         self._pool.close()
-        if self._jobs:
-            self._jobs.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
@@ -18,70 +18,33 @@ from raysharded.errors import RayShardedError
 
 T = TypeVar("T")
 
+Question = Callable[..., Awaitable[T | None]]
+
 UNANSWERED = (RayError, RayServeException, TimeoutError)
-_NAMESPACE = b"raysharded"
-_ANSWER_SECONDS = 5.0
+ANSWER_SECONDS = 5.0
 
 
 class Peers:
     """The other replicas. This base class is for a server that has none.
 
-    A question is a function that each of the others calls with its own `Service`. Those that do
-    not answer in time, or answer None, are left out.
+    A question is a function that each of the others calls with its own `Service`. Those that
+    raise, do not answer in time or answer None are left out.
     """
 
     name = ""
     several = False
 
-    def __init__(self) -> None:
-        self._notes: dict[str, bytes] = {}
-
-    def read(self, key: str) -> bytes | None:
-        return self._notes.get(key)
-
-    def write_once(self, key: str, note: bytes) -> bool:
-        """False if another replica wrote the key first."""
-        return self._notes.setdefault(key, note) is note
-
-    def ask(self, question: Callable[..., T | None], *arguments: Any, seconds: float) -> list[T]:
-        return []
-
-    async def aask(
-        self, question: Callable[..., T | None], *arguments: Any, seconds: float = _ANSWER_SECONDS
+    async def ask(
+        self, question: Question[T], *arguments: Any, seconds: float = ANSWER_SECONDS
     ) -> list[T]:
         return []
 
 
-class Notes:
-    """Values shared through Ray's key-value store, where they outlive every replica."""
-
-    def __init__(self, application: str) -> None:
-        self._prefix = f"{application}/"
-
-    def read(self, key: str) -> bytes | None:
-        return ray_internals.kv_get(self._prefix + key, _NAMESPACE)
-
-    def write_once(self, key: str, note: bytes) -> bool:
-        return not ray_internals.kv_put(self._prefix + key, note, _NAMESPACE, overwrite=False)
-
-    def write(self, key: str, note: bytes) -> None:
-        ray_internals.kv_put(self._prefix + key, note, _NAMESPACE, overwrite=True)
-
-    def agree(self, subject: str, proposal: str) -> str:
-        """The first proposal that was made for the subject."""
-        self.write_once(key := f"agreed/{subject}", proposal.encode())
-        return (self.read(key) or b"").decode()
-
-    def erase(self) -> None:
-        ray_internals.kv_delete_prefix(self._prefix, _NAMESPACE)
-
-
-class ServePeers(Notes, Peers):
+class ServePeers(Peers):
     def __init__(self, application: str, most: int) -> None:
         """`application` is unique to one binding of it."""
-        super().__init__(application)
         context = serve.get_replica_context()
-        self.name, self._most = context.replica_tag, most
+        self.name, self._application, self._most = context.replica_tag, application, most
         self._address = (context.deployment, context.app_name)
 
     @property
@@ -95,22 +58,15 @@ class ServePeers(Notes, Peers):
             for number in range(self._most):
                 # A placement group's name is taken at once, and is free when its maker has died.
                 with suppress(RaySystemError):
-                    placement_group([{"memory": 1}], name=f"{self._prefix}{number}")
+                    placement_group([{"memory": 1}], name=f"{self._application}/{number}")
                     return number
             if time.monotonic() > deadline:
                 raise RayShardedError(f"More than max_replicas ({self._most}) replicas are alive.")
             time.sleep(1)
         return 0
 
-    def ask(self, question: Callable[..., T | None], *arguments: Any, seconds: float) -> list[T]:
-        with suppress(*UNANSWERED):
-            if self.several:
-                asked = self._handle.broadcast("answer", self.name, question, *arguments)
-                return given(asked.results(timeout_s=seconds, return_exceptions=True))
-        return []
-
-    async def aask(
-        self, question: Callable[..., T | None], *arguments: Any, seconds: float = _ANSWER_SECONDS
+    async def ask(
+        self, question: Question[T], *arguments: Any, seconds: float = ANSWER_SECONDS
     ) -> list[T]:
         with suppress(*UNANSWERED):
             if self.several:

@@ -2,39 +2,31 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import suppress
-from functools import cache, partial
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from hashlib import blake2b
 from typing import Self
 
-import numpy as np
-
-from raysharded.engine.grammar import GrammarMatcher
-from raysharded.engine.request import Output, Request, Sink
-from raysharded.engine.streams import Answers, Starter, gather
-from raysharded.errors import InputError
-from raysharded.runtime import Runtime
-from raysharded.serving.api_errors import ApiError
+from raysharded.engine.output import Output, gather
+from raysharded.serving.api_errors import ApiError, queue_full
+from raysharded.serving.engine_client import Answers, Progress
+from raysharded.serving.engine_protocol import Method
+from raysharded.serving.metrics import Stopwatch
 from raysharded.serving.parsing.generation import Parsed
 from raysharded.serving.service import Service
 
-# A chunk costs Serve about the same however long it is, and takes that time from the engine. So
-# streams take turns: after a chunk, each leaves this long for every other one.
-_TURN_SECONDS = 0.004
-_LONGEST_REST_SECONDS = 0.5
+Flush = Callable[[], Awaitable[None]]
+"""Returns when what has been sent has gone, for a transport whose sending does not wait."""
 
 
 class RequestContext:
     """One client's request. However it ends, leaving the `with` block stops its work."""
 
-    def __init__(self, service: Service) -> None:
-        self.service, self._arrived = service, time.monotonic()
+    def __init__(self, service: Service, flush: Flush | None = None) -> None:
+        self.service, self._flush, self._arrived = service, flush, time.monotonic()
         self._admitted = self._preparing = False
-        self._streams = 0
-        self._answers: Answers | None = None
+        self._answers = Answers(0, [])
+        self._stopwatch: Stopwatch | None = None
         self.tenant = ""
         """Requests of different tenants share nothing in the prefix cache."""
         self.failure: ApiError | None = None
@@ -44,21 +36,19 @@ class RequestContext:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._answers and self.unfinished:
-            self._answers.cancel()
-        self._leave_preparing()
+        self.service.engine.release(self._answers)
+        self.leave_preparing()
         self.service.admitted -= self._admitted
-        self.service.streams -= self._streams
 
     @property
     def unfinished(self) -> bool:
-        return bool(self._answers and self._answers.unfinished)
+        return bool(self._answers.unfinished)
 
     def check_queue(self) -> None:
         """Raises if the request would be refused, so that its body need not be read."""
         service, most = self.service, self.service.options.max_queue
-        if service.working().engine.waiting + service.preparing >= most:
-            raise _queue_full(most)
+        if service.working().waiting + service.preparing >= most:
+            raise queue_full(most)
 
     def admit(self) -> None:
         """Reserve a place in the request queue."""
@@ -67,95 +57,49 @@ class RequestContext:
         self.service.admitted += 1
         self.service.preparing += 1
 
-    async def generate(self, parsed: Parsed) -> list[Request]:
-        """Start `n` answers to each prompt."""
-        runtime, matcher = self.service.loaded(), None
-        if constraint := parsed.constraint:
-            grammars = await asyncio.to_thread(lambda: runtime.grammars)
-            matcher = await grammars.compile(lambda c: c.matcher(constraint.grammar(c)))
-        starters = await asyncio.to_thread(_starters, runtime, parsed, matcher)
-        return self.start(starters, parsed.cache_salt)
+    def leave_preparing(self) -> None:
+        """Give that place up. Answers that have started hold their own."""
+        self.service.preparing -= self._preparing
+        self._preparing = False
 
-    def start(self, starters: Sequence[Starter], cache_salt: str = "") -> list[Request]:
-        """Start the answers. Only now is it known how many queue places the request needs."""
-        engine, most = self.service.loaded().engine, self.service.options.max_queue
-        scheduler = engine.scheduler
-        if len(starters) > most + scheduler.capacity:
-            raise InputError(
-                f"This server takes at most {most + scheduler.capacity} answers at once."
-            )
-        free_slots = 0 if scheduler.waiting else scheduler.capacity - len(scheduler.running)
-        if engine.waiting + len(starters) > most + free_slots:
-            raise _queue_full(most)
-        salt = blake2b(ascii((self.tenant, cache_salt)).encode()).digest()
-        self._answers = Answers(engine, [partial(_salted, each, salt) for each in starters])
-        self._leave_preparing()
-        return self._answers.requests
+    async def generate(self, parsed: Parsed) -> list[Progress]:
+        """Start `n` answers to each prompt."""
+        progress = await self._start("generate", parsed, parsed.n)
+        self._stopwatch = Stopwatch(self.service.metrics, self._arrived, progress)
+        return progress
+
+    async def score(self, parsed: Parsed) -> list[Output]:
+        """The log-probabilities of each prompt's own tokens."""
+        await self._start("score", parsed, 1)
+        return await self.outputs()
 
     async def stream(
         self, keep_alive: float | None = None
     ) -> AsyncGenerator[list[tuple[int, Output]]]:
-        """A chunk's worth of pieces at a time, or none after `keep_alive` seconds without any.
-        First and last tokens never wait for a turn."""
-        service, self._streams = self.service, 1
-        service.streams += 1
-        async for pieces in self._read(lambda: (service.streams - 1) * _TURN_SECONDS, keep_alive):
-            yield pieces
+        """All that has come while the last chunk was being sent, or else the next step's pieces.
+        There are none after `keep_alive` seconds without any."""
+        while self._answers.unfinished:
+            yield await self._take(keep_alive)
+            if self._flush and self._answers.unfinished:
+                await self._flush()
 
     async def outputs(self) -> list[Output]:
-        batches = self._read(lambda: _LONGEST_REST_SECONDS)
-        return [output for _, output in gather([piece async for b in batches for piece in b])]
+        pieces = []
+        while self._answers.unfinished:
+            pieces += await self._take()
+        return [output for _, output in gather(pieces)]
 
-    async def _read(
-        self, rest: Callable[[], float], keep_alive: float | None = None
-    ) -> AsyncGenerator[list[tuple[int, Output]]]:
-        answers = self._answers
-        assert answers
-        stopwatch = self.service.metrics.stopwatch(self._arrived, answers.requests)
-        while answers.unfinished:
-            pieces = []
-            with suppress(TimeoutError):
-                async with asyncio.timeout(keep_alive):
-                    pieces = await answers.take(min(rest(), _LONGEST_REST_SECONDS))
-            stopwatch.note(pieces)
-            yield pieces
+    async def _start(self, method: Method, parsed: Parsed, each: int) -> list[Progress]:
+        engine = self.service.loaded()
+        engine.release(self._answers)
+        self._answers = engine.expect([len(p) for p in parsed.prompts for _ in range(each)])
+        salt = blake2b(ascii((self.tenant, parsed.cache_salt)).encode()).digest()
+        await engine.call(method, self._answers.numbers, parsed, salt)
+        self.leave_preparing()
+        return self._answers.progress
 
-    def _leave_preparing(self) -> None:
-        self.service.preparing -= self._preparing
-        self._preparing = False
-
-
-def _starters(runtime: Runtime, parsed: Parsed, matcher: GrammarMatcher | None) -> list[Starter]:
-    sampling, starters = parsed.sampling, []
-    for tokens in parsed.prompts:
-        prompt = _token_ids(runtime.prompts.vocabulary)[np.asarray(tokens)].tolist()
-        for choice in range(parsed.n):
-            # With one seed, all `n` answers would be the same.
-            seed = None if sampling.seed is None else sampling.seed + choice
-            starter = runtime.starter(
-                prompt,
-                sampling.model_copy(update={"seed": seed}),
-                parsed.adapter,
-                matcher=matcher and matcher.copy(),
-                continues_text=parsed.continues_text,
-                images=parsed.images,
-                answer_format=parsed.answer_format,
-            )
-            starters.append(starter)
-    return starters
-
-
-def _salted(starter: Starter, salt: bytes, sink: Sink) -> Request:
-    request = starter(sink)
-    request.cache_salt = salt
-    return request
-
-
-@cache
-def _token_ids(vocabulary: int) -> np.ndarray:
-    """Prompts share these objects, so a waiting token takes 8 bytes and not 40."""
-    return np.arange(vocabulary).astype(object)
-
-
-def _queue_full(most: int) -> ApiError:
-    return ApiError(429, f"The queue of {most} is full. Try again soon.", "queue_full")
+    async def _take(self, seconds: float | None = None) -> list[tuple[int, Output]]:
+        pieces = await self._answers.take(seconds)
+        if self._stopwatch:
+            self._stopwatch.note(pieces)
+        return pieces

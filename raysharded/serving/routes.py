@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import chain
@@ -20,24 +18,23 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from raysharded.chat.messages import Json
-from raysharded.isolation import run_cancellable
+from raysharded.errors import RayShardedError
 from raysharded.serving import access, keys, metrics, page
 from raysharded.serving.admission import MAX_BODY_BYTES
 from raysharded.serving.api_errors import ApiError
-from raysharded.serving.apis import adapters, fine_tuning, messages
+from raysharded.serving.apis import messages
 from raysharded.serving.apis.chat import Chat
 from raysharded.serving.apis.completions import Completion
 from raysharded.serving.apis.exchange import Exchange
 from raysharded.serving.apis.responses import Responses
+from raysharded.serving.engine_protocol import CANCEL_JOB_SECONDS, Method
 from raysharded.serving.parse_pool import Parse
-from raysharded.serving.parsing import adapters as adapter_requests
-from raysharded.serving.parsing import tokens
+from raysharded.serving.parsing import adapters, tokens
 from raysharded.serving.parsing.messages import count_tokens
-from raysharded.serving.request_context import RequestContext
+from raysharded.serving.request_context import Flush, RequestContext
 from raysharded.serving.service import Service
 from raysharded.serving.status import describe_model, figures, status
 from raysharded.training.files import MAX_JOB_BYTES
-from raysharded.training.snapshots import ADAPTER_FILES
 
 _RETRY = {"Retry-After": "1"}
 _REFUSAL_HEADERS = {
@@ -56,9 +53,7 @@ T = TypeVar("T")
 Handler = Callable[[Request, RequestContext], Awaitable[Response]]
 
 
-def build(service: Service) -> Starlette:
-    # Threads of their own, since an unload waits for requests.
-    change = partial(_change_adapters, ThreadPoolExecutor(32))
+def build(service: Service, flush: Flush | None = None) -> Starlette:
     table: dict[str, Handler] = {
         "POST /v1/completions": partial(_generate, Completion),
         "POST /v1/chat/completions": partial(_generate, Chat),
@@ -67,9 +62,9 @@ def build(service: Service) -> Starlette:
         "POST /v1/messages/count_tokens": partial(_count, count_tokens),
         "GET /v1/models": _models,
         "GET /v1/models/{name:path}": _model,
-        "POST /v1/load_lora_adapter": partial(change, adapter_requests.load, adapters.load),
-        "POST /v1/unload_lora_adapter": partial(change, adapter_requests.unload, adapters.unload),
-        "POST /v1/fine_tuning/jobs": partial(_create_job, ThreadPoolExecutor(1)),
+        "POST /v1/load_lora_adapter": _load_adapter,
+        "POST /v1/unload_lora_adapter": _unload_adapter,
+        "POST /v1/fine_tuning/jobs": _create_job,
         "GET /v1/fine_tuning/jobs": _jobs,
         "GET /v1/fine_tuning/jobs/{job}": _job,
         "POST /v1/fine_tuning/jobs/{job}/cancel": _cancel_job,
@@ -82,7 +77,7 @@ def build(service: Service) -> Starlette:
         "GET /": _page,
     }
     routes = [
-        Route(path, _Endpoint(service, path, table[f"{method} {path}"]), methods=[method])
+        Route(path, _Endpoint(service, flush, path, table[f"{method} {path}"]), methods=[method])
         for method, path in map(str.split, table)
     ]
     app = Starlette(
@@ -97,15 +92,15 @@ def build(service: Service) -> Starlette:
 class _Endpoint:
     """Keeps the `RequestContext` open until the whole response is sent, streamed or not."""
 
-    def __init__(self, service: Service, path: str, handler: Handler) -> None:
-        self._service, self._path, self._handler = service, path, handler
+    def __init__(self, service: Service, flush: Flush | None, path: str, handler: Handler) -> None:
+        self._service, self._flush, self._path, self._handler = service, flush, path, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         receive = partial(_receive, receive)
         http, outcome, request_context = (
             Request(scope, receive),
             _GONE,
-            RequestContext(self._service),
+            RequestContext(self._service, self._flush),
         )
         try:
             with request_context:
@@ -181,35 +176,31 @@ async def _count(answer: Parse[str], http: Request, request_context: RequestCont
     )
 
 
-async def _change_adapters(
-    threads: Executor,
-    parse: Parse[T],
-    change: Callable[[T, Service], Json],
-    http: Request,
-    request_context: RequestContext,
-) -> Response:
-    adapters.need_root(request_context.service)
-    request, run = (
-        await _parse(parse, http, request_context),
-        asyncio.get_running_loop().run_in_executor,
-    )
-    return _json(await run(threads, change, request, request_context.service))
+async def _load_adapter(http: Request, request_context: RequestContext) -> Response:
+    _need_root(service := request_context.service)
+    request = await _parse(adapters.load, http, request_context)
+    await service.working().call("load_adapter", request)
+    return _json(describe_model(service, request.lora_name))
 
 
-async def _create_job(
-    threads: Executor, http: Request, request_context: RequestContext
-) -> Response:
-    adapters.need_root(service := request_context.service)
+async def _unload_adapter(http: Request, request_context: RequestContext) -> Response:
+    _need_root(service := request_context.service)
+    request = await _parse(adapters.unload, http, request_context)
+    await service.working().call("unload_adapter", request.lora_name)
+    return _json({"id": request.lora_name, "object": "model", "deleted": True})
+
+
+async def _create_job(http: Request, request_context: RequestContext) -> Response:
+    _need_root(service := request_context.service)
     service.working()
     async with _body(http, request_context, MAX_JOB_BYTES) as body:
-        return _json(await run_cancellable(threads, partial(fine_tuning.create, body, service)))
+        return _json(await service.working().call("create_job", body))
 
 
 async def _jobs(_: Request, request_context: RequestContext) -> Response:
-    adapters.need_root(service := request_context.service)
-    lists = [fine_tuning.list_jobs(service), *await service.peers.aask(fine_tuning.list_jobs)]
-    live = {job["id"] for job in chain(*lists)}
-    lists.append(await asyncio.to_thread(service.jobs.describe_recorded, but=live))
+    _need_root(service := request_context.service)
+    lists = [await service.ask_engine("list_jobs"), *await service.ask_other_engines("list_jobs")]
+    lists.append(await service.ask_engine("list_jobs", {job["id"] for job in chain(*lists)}))
     jobs = sorted(chain(*lists), key=lambda job: -job["created_at"])
     return _json({"object": "list", "data": jobs, "has_more": False})
 
@@ -218,66 +209,70 @@ async def _job(http: Request, request_context: RequestContext) -> Response:
     after = http.query_params.get("after", "0")
     if not (after.isdecimal() and len(after) < 12):
         raise ApiError(400, f"after must be a step's number, not {after!r:.40}.", param="after")
-    return _json(await _of_job(http, request_context, fine_tuning.describe, int(after)))
+    return _json(await _of_job(http, request_context, "describe_job", int(after)))
 
 
 async def _cancel_job(http: Request, request_context: RequestContext) -> Response:
-    return _json(await _of_job(http, request_context, fine_tuning.cancel))
+    return _json(await _of_job(http, request_context, "cancel_job"))
 
 
 async def _job_file(http: Request, request_context: RequestContext) -> Response:
-    state, folder = await _of_job(http, request_context, fine_tuning.outcome)
     name = http.path_params["name"]
-    if state != "succeeded" or name not in ADAPTER_FILES or not (folder / name).is_file():
+    path = (await _of_job(http, request_context, "job_files")).get(name)
+    if not (path and path.is_file()):
         raise ApiError(404, f"The job has no file {name!r:.100}.")
-    return FileResponse(folder / name, media_type="application/octet-stream")
+    return FileResponse(path, media_type="application/octet-stream")
 
 
 async def _of_job(
-    http: Request, request_context: RequestContext, question: Callable[..., T], *more: int
-) -> T:
+    http: Request, request_context: RequestContext, method: Method, *more: int
+) -> Any:
     """The answer of the replica that has the job or, if none has, that of the job's record."""
     service, identity = request_context.service, http.path_params["job"]
-    ask, patience = fine_tuning.of_live_job, fine_tuning.CANCEL_SECONDS + 5
-    if answer := await asyncio.to_thread(ask, service, identity, question, *more):
+    live, recorded = (identity, False, *more), (identity, True, *more)
+    if (answer := await service.ask_engine(method, *live)) is not None:
         return answer
-    for answer in await service.peers.aask(ask, identity, question, *more, seconds=patience):
+    for answer in await service.ask_other_engines(method, live, CANCEL_JOB_SECONDS + 5):
         return answer
-    if job := await asyncio.to_thread(service.jobs.recorded, identity):
-        return question(job, *more)
+    if (answer := await service.ask_engine(method, *recorded)) is not None:
+        return answer
     raise ApiError(404, f"There is no job {identity!r:.100}.", "job_not_found")
 
 
+def _need_root(service: Service) -> None:
+    if not service.options.adapter_root:
+        raise ApiError(403, "Adapters cannot be changed: the server has no --adapter-root.")
+
+
 async def _models(_: Request, request_context: RequestContext) -> Response:
-    models = [
-        describe_model(request_context.service, name) for name in request_context.service.models
-    ]
+    service = request_context.service
+    models = [describe_model(service, name) for name in await service.ask_engine("models")]
     # Codex needs `models`. It stays empty, since an entry would replace Codex's own instructions.
     return _json({"object": "list", "data": models, "models": []})
 
 
 async def _model(http: Request, request_context: RequestContext) -> Response:
-    request_context.service.check_model(name := http.path_params["name"])
+    await request_context.service.ask_engine("check_model", name := http.path_params["name"])
     return _json(describe_model(request_context.service, name))
 
 
 async def _health(_: Request, request_context: RequestContext) -> Response:
-    service = request_context.service
-    if not (service.is_healthy() or await service.another_is_healthy()):
-        service.check_health()
+    try:
+        await request_context.service.check_health()
+    except RayShardedError:
+        if not await request_context.service.another_is_healthy():
+            raise
     return _json({"status": "ok"})
 
 
 async def _status(_: Request, request_context: RequestContext) -> Response:
-    own, peers = status(request_context.service), request_context.service.peers
-    return _json(own | ({"replicas": [own, *await peers.aask(status)]} if peers.several else {}))
+    own, peers = await status(request_context.service), request_context.service.peers
+    return _json(own | ({"replicas": [own, *await peers.ask(status)]} if peers.several else {}))
 
 
 async def _metrics(_: Request, request_context: RequestContext) -> Response:
-    replicas = [
-        figures(request_context.service),
-        *await request_context.service.peers.aask(figures),
-    ]
+    service = request_context.service
+    replicas = [await figures(service), *await service.peers.ask(figures)]
     return Response(metrics.as_text(replicas), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -11,17 +12,17 @@ from grpc import StatusCode
 from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from raysharded.chat.events import Accumulator
-from raysharded.chat.generation import ChatGeneration
 from raysharded.chat.messages import Json
 from raysharded.chat.output import ChatOutput
-from raysharded.engine.request import Output, Request
+from raysharded.engine.output import Output
 from raysharded.errors import RayShardedError
 from raysharded.serving import access, keys
 from raysharded.serving.api_errors import ApiError
+from raysharded.serving.engine_client import Progress
 from raysharded.serving.parse_pool import Parse
 from raysharded.serving.parsing import rpc as messages
 from raysharded.serving.parsing.generation import Parsed
-from raysharded.serving.request_context import RequestContext
+from raysharded.serving.request_context import Flush, RequestContext
 from raysharded.serving.service import Service
 from raysharded.v1 import inference_pb2 as pb
 
@@ -52,6 +53,7 @@ _REASONS = {
 
 class Inference:
     service: Service
+    flush: Flush | None = None
 
     async def Generate(self, request: Received, grpc_context: Context) -> pb.GenerateResponse:
         with self._request_context("Generate", grpc_context) as request_context:
@@ -91,10 +93,11 @@ class Inference:
     async def ListModels(self, request: Received, grpc_context: Context) -> pb.ListModelsResponse:
         with self._request_context("ListModels", grpc_context):
             await _parse(messages.list_models, request, self.service)
-            context = self.service.loaded().plan.limits.context
+            names = await self.service.ask_engine("models")
+            context = self.service.engine.state.context
             models = [
                 pb.Model(id=name, parent=self.service.parent(name), max_context=context)
-                for name in self.service.models
+                for name in names
             ]
             return pb.ListModelsResponse(models=models)
 
@@ -104,7 +107,7 @@ class Inference:
         try:
             access.check_grpc_peer(self.service.options, context.peer())
             tenant = keys.authorize(self.service.options, dict(context.invocation_metadata()))
-            with RequestContext(self.service) as request_context:
+            with RequestContext(self.service, self.flush) as request_context:
                 request_context.tenant = tenant
                 yield request_context
             outcome = StatusCode.OK
@@ -128,7 +131,7 @@ async def _parse(parse: Parse[T], request: Received, service: Service, counting:
 
 async def _start(
     parse: Parse[Parsed], request: Received, request_context: RequestContext
-) -> Request:
+) -> Progress:
     request_context.admit()
     [started] = await request_context.generate(
         await _parse(parse, request, request_context.service)
@@ -136,29 +139,24 @@ async def _start(
     return started
 
 
-def _response(piece: Output, request: Request) -> pb.GenerateResponse:
-    return pb.GenerateResponse(text=piece.text, **_progress(piece, request))
+def _response(piece: Output, progress: Progress) -> pb.GenerateResponse:
+    return pb.GenerateResponse(text=piece.text, **_progress(piece, progress))
 
 
-def _chat_response(piece: ChatOutput, request: Request) -> pb.ChatResponse:
+def _chat_response(piece: ChatOutput, progress: Progress) -> pb.ChatResponse:
     message = pb.Message(
         role="assistant",
         content=piece.text,
         reasoning=piece.reasoning,
         tool_calls=[pb.ToolCall(**vars(call)) for call in piece.tool_calls],
     )
-    return pb.ChatResponse(message=message, **_progress(piece, request))
+    return pb.ChatResponse(message=message, **_progress(piece, progress))
 
 
-def _progress(piece: Output | ChatOutput, request: Request) -> Json:
+def _progress(piece: Output | ChatOutput, progress: Progress) -> Json:
     usage = None
     if piece.finish_reason:
-        usage = pb.Usage(
-            prompt_tokens=request.prompt_length,
-            cached_tokens=request.cached_tokens,
-            completion_tokens=len(request.tokens) - request.prompt_length,
-            reasoning_tokens=request.reasoning_tokens if isinstance(request, ChatGeneration) else 0,
-        )
+        usage = pb.Usage(**asdict(progress))
     logprobs = [pb.Logprob(logprob=each.logprob, top=each.top) for each in piece.logprobs or ()]
     return {
         "token_ids": piece.token_ids,

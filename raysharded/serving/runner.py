@@ -12,33 +12,36 @@ from contextlib import ExitStack, contextmanager
 
 import ray
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from raysharded.checkpoint.locate import Locator
 from raysharded.cluster import embedded, ray_internals, signals
 from raysharded.cluster.loopback import PUBLIC_GRPC, REUSE_PORT
-from raysharded.config import PATH_SETTINGS, ServeOptions, existing_path
+from raysharded.config import ServeOptions
 from raysharded.errors import RayShardedError, summary
-from raysharded.launch import Launcher
-from raysharded.serving import access, listeners
+from raysharded.serving import access, ingress, listeners
 from raysharded.serving.admission import MAX_BODY_BYTES
 from raysharded.serving.application import Application
 from raysharded.serving.deployment import APP, bind, check_adapter_root
-from raysharded.serving.peers import Notes
+from raysharded.serving.engine_actor import start_engine
+from raysharded.serving.engine_client import ENGINE_DIED
+from raysharded.serving.notes import Notes
 from raysharded.serving.rpc import SERVICER
 from raysharded.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
-# For the proxy to pass on the last chunks.
+# For the last chunks to be passed on.
 _FLUSH_SECONDS = 1.0
+_POLL_SECONDS = 0.2
 
 
 def run(options: ServeOptions) -> None:
     """SIGTERM lets the requests under way end. Ctrl-C, or a second SIGTERM, does not.
     After either, fine-tuning jobs save."""
-    with deployed(options) as application:
+    with _deployed(options) as application:
         try:
             application.watch()
         except KeyboardInterrupt:
@@ -55,16 +58,16 @@ def run(options: ServeOptions) -> None:
 
 
 @contextmanager
-def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]:
-    """A server that is ready to answer. Unless `tidy`, an embedded one ends with the program."""
-    launcher = Launcher(options)
+def _deployed(options: ServeOptions) -> Iterator[Application]:
+    """A server that is ready to answer. An embedded one ends with the program."""
+    address, identity = options.address or os.environ.get("RAY_ADDRESS"), uuid.uuid4().hex
     check_adapter_root(options)
+    locate, joins = Locator(), bool(address)
     with ExitStack() as claims:
-        joins = bool(launcher.address)
         grpc_port = options.grpc_port if joins else listeners.claim_ports(options, claims)
-        launcher.preflight()
-        launcher.open_weights()
-        _connect(launcher.address, options.host, grpc_port)
+        if "/" in options.model:  # Not a preset. The engine checks the rest, once Ray is up.
+            locate(options.model, options.revision)
+        _connect(address, options.host, grpc_port)
         shared = not embedded.is_embedded()
         if shared:
             listeners.claim_cluster(claims)
@@ -74,12 +77,30 @@ def deployed(options: ServeOptions, tidy: bool = False) -> Iterator[Application]
             grpc_port = listeners.claim_ports(options, claims, shared)
         access.warn_if_open(options)
         access.warn_if_no_admin(options)
-        tidy = tidy or shared or joins
-        identity = uuid.uuid4().hex
-        # The replicas load the commits whose files are here now.
-        launcher.checkpoint.locate.propose(Notes(identity).agree)
-        with _application(options, identity, grpc_port, tidy, not running) as application:
+        locate.propose(Notes(identity).agree)
+        options = options.with_absolute_paths().model_copy(update={"served_name": options.names})
+        # They load while Serve starts, and the first replicas take them over.
+        engines = [start_engine(options, identity, n, named=True) for n in range(options.replicas)]
+        loads = [engine.load.remote() for engine in engines]
+        for engine in engines:
+            claims.callback(ray.kill, engine)
+        lender = None
+        # Serve balances and scales replicas by the requests that pass its proxy.
+        if options.copies == 1 and not (shared or joins or running):
+            lender = claims.enter_context(ingress.lending(listeners.listen(options)))
+        application = None
+        try:
+            with progress_bar("Starting Ray Serve"):
+                handle = _deploy(options, grpc_port, identity, lender, loads)
+            application = Application(handle, identity, options)
+            application.wait_until_loaded()
+            grpc = f", and gRPC on port {grpc_port}" if grpc_port else ""
+            where = listeners.address(options.host, options.port)
+            log.info("Serving %s at http://%s%s", options.name, where, grpc)
             yield application
+        finally:
+            if shared or joins:
+                _remove(application, identity, own_serve=not running)
 
 
 def _connect(address: str | None, host: str, grpc_port: int | None) -> None:
@@ -94,40 +115,27 @@ def _connect(address: str | None, host: str, grpc_port: int | None) -> None:
     signals.check()
 
 
-@contextmanager
-def _application(
-    options: ServeOptions, identity: str, grpc_port: int | None, tidy: bool, own_serve: bool
-) -> Iterator[Application]:
-    application = None
-    try:
-        with progress_bar("Starting Ray Serve"):
-            application = Application(_deploy(options, grpc_port, identity), identity, options)
-        application.wait_until_loaded()
-        grpc = f", and gRPC on port {grpc_port}" if grpc_port else ""
-        where = listeners.address(options.host, options.port)
-        log.info("Serving %s at http://%s%s", options.name, where, grpc)
-        yield application
-    finally:
-        if tidy and ray_internals.serve_details():
-            if application:  # Serve would wait for the requests under way.
-                application.drain(0)
-            serve.delete(APP)
-            Notes(identity).erase()
-            if own_serve and not serve.status().applications:
-                serve.shutdown()
+def _remove(application: Application | None, identity: str, own_serve: bool) -> None:
+    if ray_internals.serve_details():
+        if application:  # Serve would wait for the requests under way.
+            application.drain(0)
+        serve.delete(APP)
+        Notes(identity).erase()
+        if own_serve and not serve.status().applications:
+            serve.shutdown()
 
 
-def _deploy(options: ServeOptions, grpc_port: int | None, application: str) -> DeploymentHandle:
-    # The replica may have another working directory.
-    def absolute(name: str) -> str:
-        return str(existing_path(name) or name)
-
-    paths = {name: getattr(options, name) for name in PATH_SETTINGS}
-    changes = {name: absolute(path) for name, path in paths.items() if path} | {
-        "adapter": {name: absolute(path) for name, path in options.adapter.items()},
-        "served_name": options.names,
-    }
-    http, quiet = {"host": options.host, "port": options.port}, {"enable_access_log": False}
+def _deploy(
+    options: ServeOptions,
+    grpc_port: int | None,
+    application: str,
+    lender: bytes | None,
+    loads: list[ray.ObjectRef],
+) -> DeploymentHandle:
+    """Raises at once if one of the engines' `loads` fails meanwhile."""
+    # The proxy is needed for gRPC, and cannot be without an HTTP port.
+    host, port = ("127.0.0.1", 0) if lender else (options.host, options.port)
+    quiet = {"enable_access_log": False}
     grpc = {
         "port": grpc_port,
         "grpc_servicer_functions": [SERVICER],
@@ -135,10 +143,30 @@ def _deploy(options: ServeOptions, grpc_port: int | None, application: str) -> D
     }
     try:
         serve.start(
-            http_options=http, grpc_options=grpc if grpc_port else None, logging_config=quiet
+            http_options={"host": host, "port": port},
+            grpc_options=grpc if grpc_port else None,
+            logging_config=quiet,
         )
-        here = ray.get_runtime_context().get_node_id()
-        app = bind(options.model_copy(update=changes), application, here)
-        return serve.run(app, name=APP, logging_config=quiet)
+        _check(loads)
+        app = bind(options, application, ray.get_runtime_context().get_node_id(), lender)
+        target = serve.RunTarget(app, name=APP, logging_config=quiet)
+        [handle] = serve.run_many([target], wait_for_applications_running=False)
+        while (found := serve.status().applications[APP]).status != "RUNNING":
+            if found.status == "DEPLOY_FAILED":
+                raise RuntimeError(found.message)
+            _check(loads)
+            time.sleep(_POLL_SECONDS)
+        return handle
     except (RayError, RayServeException, RuntimeError) as error:
         raise RayShardedError(f"Ray Serve did not start: {summary(error)}") from None
+
+
+def _check(loads: list[ray.ObjectRef]) -> None:
+    signals.check()
+    ended, _ = ray.wait(loads, num_returns=len(loads), timeout=0)
+    try:
+        errors = ray.get(ended)
+    except RayActorError:
+        raise RayShardedError(ENGINE_DIED) from None
+    for error in filter(None, errors):
+        raise error

@@ -1,6 +1,6 @@
 """How many replicas Serve runs.
 
-Serve's controller gets this module by value, so importing ours here would load PyTorch there.
+Serve's controller gets this module by value, so importing ours here would load the front there.
 """
 
 from typing import Any

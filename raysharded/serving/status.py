@@ -2,69 +2,53 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
 
-from raysharded.engine.core import Engine
+from raysharded.errors import RayShardedError
 from raysharded.serving.service import Service
 
 
-def status(service: Service) -> dict[str, Any]:
-    runtime = service.loaded()
-    engine, pool = runtime.engine, runtime.engine.scheduler.cache
-    executor, _, plan = engine.active
-    loads = [engine.loads[stage] for stage in range(len(plan.stages))]
-    stages = [
-        {
-            "layers": [stage.config.layers.start, stage.config.layers.stop],
-            "device": worker.device,
-            "device_name": worker.info.name,
-            "node": worker.node,
-            "pid": worker.pid,
-            "busy_share": load.busy_share,
-            "memory": {
-                "used_bytes": load.memory_bytes,
-                "weight_bytes": stage.weight_bytes,
-                "kv_bytes": stage.kv_bytes,
-                "peak_bytes": stage.peak_bytes,
-                "budget_bytes": stage.budget_bytes,
-            },
-        }
-        for stage, worker, load in zip(plan.stages, executor.worker_infos, loads, strict=True)
-    ]
+async def status(service: Service) -> dict[str, Any]:
+    of_engine = await service.ask_engine("status")
     return {
         "model": service.options.name,
         "replica": service.peers.name,
-        "state": _state(service, engine),
-        "trouble": engine.trouble,
-        "weights": plan.storage.label,
-        "max_context": plan.limits.context,
-        "chat": runtime.prompts.can_chat,
+        "state": _state(service),
+        "trouble": service.engine.state.trouble,
+        "chat": service.prompts.can_chat,
         "images": _takes_images(service),
-        "adapters": runtime.adapters.names,
-        "stages": stages,
-        "running": len(engine.scheduler.running),
-        "waiting": engine.waiting,
-        "kv_blocks_used": pool.used,
-        "kv_blocks_cached": pool.cached,
-        "kv_blocks_total": pool.size,
-    }
+    } | of_engine
 
 
-def _state(service: Service, engine: Engine) -> str:
-    if engine.failure or engine.outage:
-        return "failed" if engine.failure else "outage"
+def _state(service: Service) -> str:
+    engine = service.engine.state
+    if engine.refuses:
+        return "failed" if engine.failed else "outage"
     return "draining" if service.draining else "recovering" if engine.trouble else "ready"
 
 
 def _takes_images(service: Service) -> bool:
-    return not isinstance(service.loaded().prompts.images, str)
+    return not isinstance(service.prompts.images, str)
 
 
-def figures(service: Service) -> list[Metric]:
-    peers = service.peers
-    return service.metrics.collect({"replica": peers.name} if peers.several else {})
+async def figures(service: Service) -> list[Metric]:
+    of_engine, peers = [], service.peers
+    with suppress(RayShardedError):
+        of_engine = await service.ask_engine("metrics")
+    up = bool(of_engine) and not service.engine.state.trouble
+    families = [
+        GaugeMetricFamily("raysharded_up", "Whether the model is loaded and works", up),
+        *of_engine,
+        *service.metrics.registry.collect(),
+    ]
+    labels = {"replica": peers.name} if peers.several else {}
+    for family in families:
+        family.samples = [s._replace(labels=s.labels | labels) for s in family.samples]
+    return families
 
 
 def describe_model(service: Service, name: str) -> dict[str, Any]:
@@ -74,6 +58,6 @@ def describe_model(service: Service, name: str) -> dict[str, Any]:
         "created": service.started,
         "owned_by": "raysharded",
         "parent": service.parent(name),
-        "max_model_len": service.loaded().plan.limits.context,
+        "max_model_len": service.engine.state.context,
         "images": _takes_images(service),
     }

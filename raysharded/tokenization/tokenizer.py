@@ -221,6 +221,8 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 @cache
 def _byte_alphabet() -> dict[str, int]:
     """The letters in which byte-level vocabularies write bytes."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    return {letter: byte for byte, letter in bytes_to_unicode().items()}
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {
+        chr(0x100 + place): byte for place, byte in enumerate(others)
+    }

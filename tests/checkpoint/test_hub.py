@@ -19,7 +19,7 @@ def hub(tmp_path, monkeypatch):
     """The folder of repositories, and the files that have been downloaded."""
     root, downloaded = tmp_path / "hub", []
 
-    def download(name, filename, revision=None):
+    def download(name, filename, **_):
         (snapshot := tmp_path / "cache" / name).mkdir(parents=True, exist_ok=True)
         if not (snapshot / filename).exists():
             (snapshot / filename).symlink_to(root / name / filename)

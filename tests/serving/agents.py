@@ -230,7 +230,7 @@ def run(agent, server, folder):
         (home / name).write_text(text)
 
     with pytest.MonkeyPatch.context() as monkeypatch, (folder / "log").open("w") as log:
-        script = AgentScript(monkeypatch, server.service.runtime.prompts, agent.calls)
+        script = AgentScript(monkeypatch, server.runtime.prompts, agent.calls)
         keep_bodies(monkeypatch, server.service, folder)
         status = subprocess.call(
             agent.command,
@@ -246,9 +246,9 @@ def run(agent, server, folder):
 
     shares = []
     for number, (previous, request) in enumerate(pairwise(script.requests), 2):
-        cached = min(request.cached_tokens, previous.prompt_length)
-        shares.append(cached / previous.prompt_length)
-        print(f"  request {number}: {cached} of {previous.prompt_length} tokens, {shares[-1]:.1%}")
+        cached = min(request.cached_tokens, previous.prompt_tokens)
+        shares.append(cached / previous.prompt_tokens)
+        print(f"  request {number}: {cached} of {previous.prompt_tokens} tokens, {shares[-1]:.1%}")
     if status:
         return f"it ended with status {status}"
     if not (work / FILE).exists() or (work / FILE).read_text().strip() != CONTENT:

@@ -1,5 +1,6 @@
 """Servers for tests: the command itself, and its HTTP routes alone on stages in this process."""
 
+import asyncio
 import http.client
 import json
 import os
@@ -108,37 +109,82 @@ def started(folder, *flags, ports=None, **environment):
         process.wait(90)
 
 
+class MemoryNotes:
+    def __init__(self):
+        self._notes = {}
+        self.read, self.write = self._notes.get, self._notes.__setitem__
+
+    def write_once(self, key, note):
+        return self._notes.setdefault(key, note) is note
+
+
+@contextmanager
+def event_loop():
+    """On a thread. Yields it, and a function that runs a coroutine there."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+
+    async def cancel_all():
+        for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def run(coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+    try:
+        yield loop, run
+    finally:
+        run(cancel_all())
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
 @contextmanager
 def in_process(model, **options):
-    import uvicorn
-
+    """A front and its engine, with the channel between them, but without Ray."""
     from raysharded import ShardedModel
     from raysharded.config import ServeOptions
     from raysharded.launch import Launcher
-    from raysharded.serving import routes
+    from raysharded.serving import ingress, routes
+    from raysharded.serving.backend.server import EngineServer
+    from raysharded.serving.channel import Channel
     from raysharded.serving.service import Service
 
     usual = {"served_name": "tiny", "api_key": KEY, "dtype": "float32", "quantize": "none"}
     service = Service(ServeOptions(model=model, **usual | {"stages": 2} | options))
-    service.attach(Launcher(service.options).start(in_process=True))
-    server = uvicorn.Server(
-        uvicorn.Config(routes.build(service), log_level="warning", lifespan="off")
-    )
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        ShardedModel(service.runtime) as loaded,
-    ):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        client = Client(listener.getsockname()[1])
-        client.service, client.model = service, loaded
+    runtime, channel = Launcher(service.options).start(in_process=True), Channel("No front.")
+    listener = ingress.listen("127.0.0.1", 0)
+    client = Client(listener.getsockname()[1])
+    client.service, client.runtime, client.notes = service, runtime, MemoryNotes()
+
+    client.engine_channel = channel
+
+    async def start():
+        for end, connection in zip(
+            (service.engine.channel, channel), socket.socketpair(), strict=True
+        ):
+            end.open(connection)
+        await service.load()
+        return ingress.Ingress(routes.build(service), "raysharded", listener)
+
+    async def stop():
+        await front.close()
+        await engine.close()
+        channel.close()
+        service.engine.channel.close()
+        service.parse_pool.close()
+
+    with event_loop() as (loop, client.run), ShardedModel(runtime) as client.model:
+        channel.notify("planned", runtime.prompts)
+        engine = EngineServer(runtime, service.options, client.notes, channel, loop)
+        front = client.run(start())
         try:
             yield client
         finally:
-            server.should_exit = server.force_exit = True
-            thread.join()
-            service.parse_pool.close()
+            client.run(stop())
 
 
 def descendants(client, title):

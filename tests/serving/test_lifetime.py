@@ -1,4 +1,4 @@
-"""`raysharded serve` while it starts, beside a rival, and when its replica dies."""
+"""`raysharded serve` while it starts, beside a rival, and when its engine or its replica dies."""
 
 import signal
 
@@ -27,6 +27,12 @@ def test_sigterm_while_starting(tiny, tmp_path, moment):
     assert {line.split()[0] for line in server.log.read_text().splitlines()} == {"Starting"}
 
 
+def test_a_model_that_does_not_exist_is_refused_before_ray_starts(tmp_path):
+    with servers.started(tmp_path, "--model", tmp_path / "absent") as server:
+        assert server.process.wait(60) == 2
+    assert "no folder" in server.log.read_text() and "Ray" not in server.log.read_text()
+
+
 def test_one_of_two_servers_gets_the_ports_and_outlives_two_replicas(tiny, tmp_path):
     flags = ["--model", tiny, "--quantize", "none", "--num-gpus", 0, "--adapter-root", tmp_path]
     ports = (support.free_port(), support.free_port())
@@ -43,12 +49,17 @@ def test_one_of_two_servers_gets_the_ports_and_outlives_two_replicas(tiny, tmp_p
         body = {"examples": random_rows(2), "name": "kept", "steps": 1}
         job = f"{JOBS}/{server.call(JOBS, body).json['id']}"
         support.wait_until(lambda: server.call(job).json["status"] == "succeeded")
-        [replica] = descendants(server, "ServeReplica")
-        replica.kill()
+        [engine], [stage] = descendants(server, "EngineActor"), descendants(server, "StageActor")
+        engine.kill()
+        support.wait_until(lambda: "engine's process died" in server.call("/health").text)
+        support.wait_until(lambda: not support.alive([stage]))
         support.wait_until(lambda: "has started" in server.log.read_text(), 200)
         [successor] = descendants(server, "ServeReplica")
         assert server.call("/health").status == 503
+        support.wait_until(lambda: descendants(server, "EngineActor"))
+        [engine] = descendants(server, "EngineActor")
         successor.kill()
+        support.wait_until(lambda: not support.alive([engine]))
         support.wait_until(
             lambda: "is ready" in server.log.read_text() or server.process.poll(), 200
         )

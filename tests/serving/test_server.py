@@ -238,6 +238,19 @@ def test_every_socket_is_on_loopback(server):
     assert not any("dashboard/dashboard.py" in " ".join(p.cmdline()) for p in processes)
 
 
+def test_only_the_engine_and_the_stages_load_pytorch(server):
+    def has_torch(process):
+        return any("libtorch" in mapped.path for mapped in process.memory_maps())
+
+    [front], [engine] = (servers.descendants(server, t) for t in ("ServeReplica", "EngineActor"))
+    assert [has_torch(each) for each in (server.process, front, engine)] == [False, False, True]
+
+
+def test_serve_s_own_routes_need_no_key(server):
+    assert server.call("/-/healthz", authorization="").text == "success"
+    assert server.call("/-/routes", authorization="").json == {"/": "raysharded"}
+
+
 def test_no_other_program_can_share_the_ports(server):
     for port in (server.port, server.grpc_port):
         with pytest.raises(OSError, match="in use"):

@@ -14,10 +14,10 @@ from raysharded.chat.events import (
     coalesce,
     fold,
 )
-from raysharded.chat.generation import events_of
 from raysharded.chat.messages import Json, ToolCall
 from raysharded.chat.openai_format import assistant_message, call_fields, reasoning_fields
-from raysharded.engine.request import Output
+from raysharded.chat.output import events_of
+from raysharded.engine.output import Output
 from raysharded.serving.apis.choices import ChoicesExchange, spell
 from raysharded.serving.parsing import chat
 from raysharded.serving.parsing.choices import ParsedChoices
@@ -30,7 +30,7 @@ class Chat(ChoicesExchange[ParsedChoices]):
 
     def __init__(self, parsed: ParsedChoices, request_context: RequestContext) -> None:
         super().__init__(parsed, request_context)
-        self._tokenizer = self._runtime.prompts.need_tokenizer()
+        self._tokenizer = self._prompts.need_tokenizer()
         self._calls: dict[int, int] = {}
         """For each choice whose stream has begun: how many calls it has started."""
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
 from raysharded.chat.messages import Json
-from raysharded.engine.request import Output
+from raysharded.engine.output import Output
 from raysharded.serving.api_errors import ApiError
 from raysharded.serving.apis.exchange import Exchange, Pieces
 from raysharded.serving.parsing.choices import ParsedChoices
@@ -23,7 +23,7 @@ P = TypeVar("P", bound=ParsedChoices)
 
 _DONE = "[DONE]"
 _ENTRIES_AT_ONCE = 2048
-# A single thread, since every busy thread competes with the engine for the GIL.
+# A single thread, since every busy thread competes with the streams for the GIL.
 _large_tables = ThreadPoolExecutor(1, "raysharded-logprobs")
 
 
@@ -34,13 +34,14 @@ class ChoicesExchange(Exchange[P]):
 
     def __init__(self, parsed: P, request_context: RequestContext) -> None:
         super().__init__(parsed, request_context)
-        self._runtime = request_context.service.loaded()
+        self._prompts = request_context.service.prompts
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if parsed.stream else self.whole_object,
             "created": int(time.time()),
             "model": parsed.model,
         }
+        self._opening = self._open(None)
         self._unasked: list[Output] = []
         """The answers, if no token is to be generated."""
 
@@ -93,8 +94,11 @@ class ChoicesExchange(Exchange[P]):
         }
 
     def _body(self, choices: list[str], usage: Json | None) -> str:
-        rest = json.dumps(self._envelope | {"usage": usage}).removesuffix("}")
-        return f'{rest}, "choices": [{", ".join(choices)}]}}'
+        opening = self._open(usage) if usage else self._opening
+        return f'{opening}, "choices": [{", ".join(choices)}]}}'
+
+    def _open(self, usage: Json | None) -> str:
+        return json.dumps(self._envelope | {"usage": usage}).removesuffix("}")
 
 
 def _events(bodies: Iterable[str]) -> str:

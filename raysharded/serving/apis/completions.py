@@ -6,7 +6,7 @@ import codecs
 from collections.abc import Iterator, Sequence
 
 from raysharded.chat.messages import Json
-from raysharded.engine.request import Output
+from raysharded.engine.output import Output
 from raysharded.protocol import Logprob
 from raysharded.serving.apis.choices import ChoicesExchange, spell
 from raysharded.serving.apis.exchange import Pieces, Usage
@@ -29,16 +29,11 @@ class Completion(ChoicesExchange[completions.ParsedCompletion]):
 
     async def start(self) -> None:
         """Scoring comes first, and leaves the prompts in the prefix cache for the answers."""
-        parsed, request_context, count = self._parsed, self._request_context, self._alternatives
-        if self._echoes and count is not None:
-            scorer = self._runtime.scorer
-            request_context.start(
-                [scorer(prompt.tolist(), count, parsed.adapter) for prompt in parsed.prompts],
-                parsed.cache_salt,
-            )
-            self._scores = await request_context.outputs()
+        parsed = self._parsed
+        if self._echoes and self._alternatives is not None:
+            self._scores = await self._request_context.score(parsed)
         if parsed.silent:
-            request_context.start([])
+            self._request_context.leave_preparing()
             self._unasked = [Output("", [], "length")] * len(parsed.prompts) * parsed.n
         else:
             await super().start()
@@ -60,7 +55,7 @@ class Completion(ChoicesExchange[completions.ParsedCompletion]):
         echo, tokens, offsets = "", output.token_ids, []
         logprobs: list[Logprob | None] = list(output.logprobs or ())
         if index not in self._begun:
-            self._begun[index] = _Offsets(self._runtime.tokenizer)
+            self._begun[index] = _Offsets(self._prompts.tokenizer)
             if self._echoes:
                 echo = self._echoes[index // self._parsed.n]
             if self._scores:
@@ -84,7 +79,7 @@ class Completion(ChoicesExchange[completions.ParsedCompletion]):
         }
 
     def _table(self, tokens: list[int], logprobs: Sequence[Logprob | None]) -> Json:
-        tokenizer = self._runtime.tokenizer
+        tokenizer = self._prompts.tokenizer
 
         def top(token: int, entry: Logprob) -> dict[str, float]:
             spelled: dict[str, float] = {}

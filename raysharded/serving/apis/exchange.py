@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from raysharded.chat.events import Event, coalesce
-from raysharded.chat.generation import ChatGeneration, events_of
 from raysharded.chat.messages import Json
-from raysharded.engine.request import Output, Request
+from raysharded.chat.output import events_of
+from raysharded.engine.output import Output
 from raysharded.serving.api_errors import ApiError
+from raysharded.serving.engine_client import Progress
 from raysharded.serving.parsing.bodies import Models
 from raysharded.serving.parsing.generation import Parsed
 from raysharded.serving.request_context import RequestContext
@@ -38,11 +39,11 @@ class Exchange(ABC, Generic[P]):
 
     def __init__(self, parsed: P, request_context: RequestContext) -> None:
         self._parsed, self._request_context = parsed, request_context
-        self._requests: list[Request] = []
+        self._progress: list[Progress] = []
         self._completion_tokens, self._last_sent = 0, time.monotonic()
 
     async def start(self) -> None:
-        self._requests = await self._request_context.generate(self._parsed)
+        self._progress = await self._request_context.generate(self._parsed)
 
     @abstractmethod
     async def whole(self) -> str: ...
@@ -76,11 +77,11 @@ class Exchange(ABC, Generic[P]):
         self._completion_tokens += sum(len(piece.token_ids) for _, piece in pieces)
 
     def usage(self) -> Usage:
-        parsed, requests = self._parsed, self._requests
-        reasoning = sum(r.reasoning_tokens for r in requests if isinstance(r, ChatGeneration))
+        parsed, progress = self._parsed, self._progress
+        reasoning = sum(each.reasoning_tokens for each in progress)
         return Usage(
             sum(map(len, parsed.prompts)),
-            sum(request.cached_tokens for request in requests[:: parsed.n]),
+            sum(each.cached_tokens for each in progress[:: parsed.n]),
             self._completion_tokens,
             # The engine may be ahead of the stream.
             min(reasoning, self._completion_tokens),

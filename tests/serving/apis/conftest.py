@@ -30,4 +30,4 @@ def thinker(tmp_path_factory):
 
 @pytest.fixture
 def replies(thinker, monkeypatch):
-    return scripted.Script(monkeypatch, thinker.service.runtime.tokenizer)
+    return scripted.Script(monkeypatch, thinker.runtime.tokenizer)

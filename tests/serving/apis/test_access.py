@@ -100,7 +100,7 @@ def test_beyond_loopback_names_are_checked_only_if_some_are_given(
     scope = {"type": "http", "method": "GET", "path": "/health", "query_string": b""}
     scope |= {"headers": [(b"host", b"service.cluster")], "server": ("192.0.2.1", 8000)}
     sent = asyncio.Queue()
-    asyncio.run(routes.build(keyless.service)(scope, None, sent.put))
+    keyless.run(routes.build(keyless.service)(scope, None, sent.put))
     assert sent.get_nowait()["status"] == status
 
 
@@ -126,10 +126,10 @@ def test_grpc_refuses_other_hosts_unless_it_is_opened(
     context.set_code, context.set_details = codes.append, str
     call = face.ListModels(pb.ListModelsRequest(), context)
     if answered:
-        assert asyncio.run(call).models[0].id == "tiny"
+        assert keyless.run(call).models[0].id == "tiny"
     else:
         with pytest.raises(RayShardedError):
-            asyncio.run(call)
+            keyless.run(call)
         assert codes == [StatusCode.PERMISSION_DENIED]
 
 

@@ -147,7 +147,7 @@ def test_texts_to_count_and_large_bodies_leave_a_worker_for_short_prompts(tmp_pa
 
 def test_slow_schemas_wait_in_a_queue_of_their_own(server, monkeypatch):
     monkeypatch.setattr("raysharded.engine.grammar._QUICK_SECONDS", 0.2)
-    grammars = server.service.runtime.grammars
+    grammars = server.runtime.grammars
     monkeypatch.setattr(grammars, "_quick", ThreadPoolExecutor(1))
 
     def compiling(schema):

@@ -45,7 +45,7 @@ def test_a_chat_is_its_template_completed(server, oracle):
         },
         {"role": "user", "content": parts, "name": "someone"},
     ]
-    tokenizer = server.service.runtime.tokenizer
+    tokenizer = server.runtime.tokenizer
     prompt = tokenizer.encode("<s>[the][c][a\nb]:", add_special_tokens=False)
     tokens = support.oracle_greedy(oracle, prompt, 8)
     table = support.oracle_logits(oracle, prompt + tokens)[len(prompt) - 1 : -1].log_softmax(-1)

@@ -1,5 +1,6 @@
 """Bodies are validated with the `openai` package's types, which come from the specification."""
 
+import asyncio
 import json
 
 import pytest
@@ -45,7 +46,7 @@ def test_n_answers_to_each_prompt(server, prompts):
         (index, output.text, output.finish_reason) for index, output in enumerate(expected)
     ]
     assert joined(server, prompt=prompts, n=3, seed=7, **settings) == answer.choices
-    usage, read = answer.usage, server.service.runtime.prompts.read
+    usage, read = answer.usage, server.runtime.prompts.read
     assert usage.prompt_tokens == sum(len(read(prompt)) for prompt in prompts)
     assert usage.completion_tokens == sum(len(output.token_ids) for output in expected)
     assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
@@ -172,6 +173,7 @@ def test_bad_requests(server, body, status, message, param):
     error = openai.types.ErrorObject.model_validate(response.json["error"], strict=True)
     assert (response.status, error.type, error.param) == (status, "invalid_request_error", param)
     assert message in error.message
+    server.run(asyncio.sleep(0))  # The handler ends in the turn in which it answers.
     assert server.service.admitted == server.service.preparing == 0
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from raysharded.cli import main
-from raysharded.serving import jobs
+from raysharded.serving.backend import jobs
 from tests import support
 from tests.serving import servers
 from tests.training.reference import assert_same_adapter, random_rows, with_adapter, write_rows

@@ -58,12 +58,12 @@ def test_unknown_routes_are_counted_under_one_label(server):
 
 
 def test_load_is_logged_only_while_there_is_some(server, logged, monkeypatch):
-    from raysharded.serving import logs
+    from raysharded.serving.backend import figures
 
     logged.set_level(logging.INFO, "raysharded")
     now = [0.0]
-    monkeypatch.setattr(logs, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    load = logs.LoadLog(server.service.runtime)
+    monkeypatch.setattr(figures, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    load = figures.LoadLog(server.runtime)
     server.call("/v1/completions", ASK | {"prompt": support.random_prompt(20, 77)})
     server.wait_until_idle()
     for now[0] in (5.0, 10.0, 20.0):

@@ -238,12 +238,12 @@ def test_stop_reasons(create, replies, thinker):
 
 def filled(server, room):
     """A body whose prompt leaves that much of the context."""
-    left = server.service.runtime.prompts.context - server.call(COUNT, HELLO).json["input_tokens"]
+    left = server.runtime.prompts.context - server.call(COUNT, HELLO).json["input_tokens"]
     return HELLO | {"messages": [said("user", "a" + "\0" * (left - room))]}
 
 
 def test_a_prompt_past_the_context_is_counted_and_refused_in_anthropic_s_words(thinker, client):
-    context, body = thinker.service.runtime.prompts.context, filled(thinker, -9)
+    context, body = thinker.runtime.prompts.context, filled(thinker, -9)
     assert thinker.call(COUNT, body).json == {"input_tokens": context + 9}
     with pytest.raises(anthropic.BadRequestError) as refusal:
         client.messages.create(**body, stream=True)
@@ -428,7 +428,7 @@ def test_a_body_with_any_value_replaced_is_read_or_refused(thinker):
             for index, item in enumerate(value):
                 yield from ([*value[:index], new, *value[index + 1 :]] for new in variants(item))
 
-    models, read = Models(("tiny",), {"tiny": thinker.service.runtime.prompts}), 0
+    models, read = Models(("tiny",), {"tiny": thinker.runtime.prompts}), 0
     for variant in variants(body):
         with suppress(InputError):
             read += bool(Messages.parse(models, json.dumps(variant).encode()))

@@ -1,6 +1,5 @@
 """The key, the queue, adapters that come and go, and what the server tells of itself."""
 
-import asyncio
 import json
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -83,33 +82,27 @@ def test_each_of_a_request_s_answers_takes_a_place(tiny, steps):
         assert held.getresponse().status == 200
 
 
-@pytest.mark.parametrize("streams", [1, 64])
-def test_first_and_last_tokens_leave_at_once_and_others_merge_only_in_a_crowd(
-    server, steps, monkeypatch, streams
-):
-    """Turns are made endless, so a chunk that waited for one would never come."""
-    monkeypatch.setattr("raysharded.serving.request_context._TURN_SECONDS", 3600)
-    monkeypatch.setattr("raysharded.serving.request_context._LONGEST_REST_SECONDS", 3600)
-    monkeypatch.setattr(server.service, "streams", streams - 1)
-    body = ASK | {"stream": True, "max_tokens": 6, "ignore_eos": True}
-    response, sizes = server.send("/v1/completions", body).getresponse(), []
-    for count in [1] * 6 if streams == 1 else [1, 5]:
-        steps.release(count)
-        sizes.append(len(next_event(response)["choices"][0]["logprobs"]["tokens"]))
-        assert sizes[-1] == count
-    assert response.read() == b"data: [DONE]\n\n"
+def test_each_step_s_token_leaves_at_once(server, steps):
+    body = ASK | {"stream": True, "max_tokens": 12, "ignore_eos": True}
+    response = server.send("/v1/completions", body).getresponse()
+    steps.release()  # A token is sent once the next step is launched, which here means run.
+    for _ in range(5):
+        steps.release()
+        assert len(next_event(response)["choices"][0]["logprobs"]["tokens"]) == 1
+    steps.release(1000)
+    assert response.read().endswith(b"data: [DONE]\n\n")
 
 
 def test_draining_waits_for_answers_and_refuses_new_ones(tiny, steps):
     with servers.in_process(tiny) as server:
         response = server.send("/v1/completions", ASK | {"stream": True}).getresponse()
-        assert asyncio.run(server.service.drain(0.1)) == 1
+        assert server.run(server.service.drain(0.1)) == 1
         assert [server.call(*a).status for a in (["/health"], ["/v1/completions", ASK])] == [
             503
         ] * 2
         assert server.status()["state"] == "draining"
         steps.release(1000)
-        assert asyncio.run(server.service.drain(60)) == 0
+        assert server.run(server.service.drain(60)) == 0
         assert b'"finish_reason": "length"' in response.read()
 
 
@@ -119,7 +112,7 @@ def test_a_stalled_stage_fails_health_but_idleness_does_not(tiny, monkeypatch):
         expected = server.call("/v1/completions", ASK).json["choices"][0]["text"]
         threading.Event().wait(0.5)
         assert (server.call("/health").status, server.metrics()["up"]) == (200, 1)
-        runtime = server.service.runtime
+        runtime = server.runtime
         executor, submit = runtime.executor, runtime.executor.submit
         executor.submit = lambda step: Future() if len(step.token_ids) else submit(step)
         executor.silent_stage = lambda: 1
@@ -133,7 +126,7 @@ def test_a_stalled_stage_fails_health_but_idleness_does_not(tiny, monkeypatch):
 
 
 def test_an_unexpected_error_is_logged_and_not_shown(server, monkeypatch, logged):
-    monkeypatch.setattr(server.service.runtime, "starter", lambda *_, **__: {}["a secret"])
+    monkeypatch.setattr(server.runtime, "starter", lambda *_, **__: {}["a secret"])
     response = server.call("/v1/completions", ASK)
     assert response.status == 500 and "secret" not in response.text and "secret" in logged.text
 
@@ -206,7 +199,7 @@ def test_an_unload_lets_answers_end_and_then_frees_its_room(server, root, steps)
 def test_an_adapter_that_this_replica_cannot_load_is_explained_and_can_be_unloaded(tiny, root):
     with servers.in_process(tiny, adapter_root=root) as server:
         note = json.dumps(["theirs", str(root / "removed")]).encode()
-        server.service.peers.write_once("adapters/0", note)
+        server.notes.write_once("adapters/0", note)
         refused = server.call("/v1/completions", ASK | {"model": "theirs"})
         assert refused.status == 503 and "removed" in refused.text
         assert server.call(UNLOAD, {"lora_name": "theirs"}).status == 200

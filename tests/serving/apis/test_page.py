@@ -203,8 +203,7 @@ def test_images_are_offered_only_to_a_model_that_takes_them(server, page, monkey
     expect(page.locator("#problem")).to_have_text("This model does not take images.")
     expect(page.locator("#previews img")).to_have_count(0)
 
-    runtime = server.service.runtime
-    monkeypatch.setattr(type(runtime), "prompts", replace(runtime.prompts, images=object()))
+    monkeypatch.setattr(server.service, "prompts", replace(server.service.prompts, images=object()))
     assert server.call("/v1/models/tiny").json["images"] is True
     expect(page.get_by_role("button", name="Add image")).to_be_visible()
 

@@ -1,6 +1,5 @@
 """The `Chat` RPCs' methods, called as Serve calls them. test_server.py has them over the wire."""
 
-import asyncio
 import json
 from unittest.mock import Mock
 
@@ -31,7 +30,7 @@ def chat(server, method="Chat", context=None, **fields):
         answer = getattr(inference, method)(body, context)
         return [await answer] if method == "Chat" else [piece async for piece in answer]
 
-    return asyncio.run(run())
+    return server.run(run())
 
 
 @pytest.mark.parametrize("method", ["Chat", "ChatStream"])

@@ -67,7 +67,7 @@ def rpc(server, method, request, headers):
     context = SimpleNamespace(peer=lambda: "ipv4:127.0.0.1:5", invocation_metadata=headers.items)
     context.set_code, context.set_details = codes.append, str
     try:
-        return asyncio.run(getattr(face, method)(request, context))
+        return server.run(getattr(face, method)(request, context))
     except RayShardedError:
         return codes[0]
 
@@ -203,7 +203,7 @@ def from_page(server, origin, method, path="/v1/completions", **headers):
     async def receive():
         return {"type": "http.request", "body": json.dumps(ASK).encode()}
 
-    asyncio.run(routes.build(server.service)(scope, receive, sent.put))
+    server.run(routes.build(server.service)(scope, receive, sent.put))
     start = sent.get_nowait()
     allowed = dict(start["headers"]).get(b"access-control-allow-origin")
     return start["status"], allowed and allowed.decode()

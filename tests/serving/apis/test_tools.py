@@ -189,7 +189,7 @@ ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools
 
 @pytest.mark.parametrize("tool_choice", ["required", WEATHER, ALLOWED], ids=range(3))
 def test_a_random_model_is_made_to_call_after_its_reasoning(thinker, tool_choice):
-    think = thinker.service.runtime.tokenizer.added_tokens["<think>"]
+    think = thinker.runtime.tokenizer.added_tokens["<think>"]
     answer = thinker.openai.chat.completions.create(
         **ASK,
         tool_choice=tool_choice,
@@ -226,7 +226,7 @@ def test_strict_tools_allow_prose_and_right_calls_only(thinker, replies, argumen
 
 def test_with_a_response_format_the_answer_is_a_call_or_follows_it(thinker):
     wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": [[1]]}}}
-    opening = thinker.service.runtime.tokenizer.added_tokens["<tool_call>"]
+    opening = thinker.runtime.tokenizer.added_tokens["<tool_call>"]
     answer = thinker.openai.chat.completions.create(
         **ASK,
         response_format=wanted,

@@ -7,7 +7,7 @@ from typing import Any
 
 from raysharded.checkpoint.storage import AUTO_METHODS
 from raysharded.config import Method, ServeOptions
-from raysharded.serving.peers import Notes
+from raysharded.serving.notes import Notes
 
 _CHOICE, _PROPOSAL = "quantize", "quantize/{}"
 _POLL_SECONDS = 0.1

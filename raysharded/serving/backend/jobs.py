@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from raysharded.serving.api_errors import ApiError
-from raysharded.serving.job_records import Ending, JobRecords, Labels, Record, RecordWriter
+from raysharded.serving.backend.job_records import Ending, JobRecords, Labels, Record, RecordWriter
 from raysharded.training.pipeline_schedule import StoppedError
 from raysharded.training.snapshots import LogEntry
 from raysharded.training.trainer import OnStep, Trained

@@ -11,7 +11,7 @@ from pathlib import Path
 from raysharded.checkpoint.adapter import CONFIG_FILE
 from raysharded.checkpoint.locate import read_json, read_versioned_json
 from raysharded.errors import InputError
-from raysharded.serving.job_records import STATE_FOLDER
+from raysharded.serving.backend.job_records import STATE_FOLDER
 from raysharded.serving.parsing.jobs import FOLDER_NAME
 from raysharded.training.output import LOG_FILE
 from raysharded.training.snapshots import ADAPTER_FILES

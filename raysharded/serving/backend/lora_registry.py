@@ -14,12 +14,13 @@ import logging
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from raysharded.errors import InputError, RayShardedError
 from raysharded.runtime import Runtime
-from raysharded.serving.peers import Peers
-from raysharded.serving.trained_adapters import TrainedAdapters
+from raysharded.serving.backend.trained_adapters import TrainedAdapters
+from raysharded.serving.engine_protocol import Method
+from raysharded.serving.notes import Notes
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +34,14 @@ class _Change(NamedTuple):
     """None unloads."""
 
 
-class _Replica(Protocol):
-    lora_registry: LoraRegistry
-    runtime: Runtime | None
+class AskPeers(Protocol):
+    def __call__(self, method: Method, *arguments: Any, seconds: float) -> list[Any]:
+        """The answers of the other replicas' engines, without those that are None."""
 
 
 class LoraRegistry:
-    def __init__(self, peers: Peers, root: Path | None) -> None:
-        self._peers, self._notes_read = peers, 0
+    def __init__(self, notes: Notes, ask_peers: AskPeers, root: Path | None) -> None:
+        self._notes, self._ask_peers, self._notes_read = notes, ask_peers, 0
         self._trained = TrainedAdapters(root) if root else None
         self.found: dict[str, str] = {}
         """The paths of the adapters from the root whose names no client has changed since."""
@@ -52,7 +53,7 @@ class LoraRegistry:
 
     @property
     def behind(self) -> bool:
-        return bool(self._pending or self._peers.read(f"adapters/{self._notes_read}"))
+        return bool(self._pending or self._notes.read(f"adapters/{self._notes_read}"))
 
     def restore(self, runtime: Runtime, base_names: tuple[str, ...]) -> None:
         """Give a new runtime the adapters that were loaded, as far as its room goes."""
@@ -92,7 +93,7 @@ class LoraRegistry:
             self.catch_up(runtime)
             runtime.load_adapter(name, path, reserved)
             self._write(name, path)
-        if refusals := self._peers.ask(_follow, name, seconds=_CHANGE_SECONDS):
+        if refusals := self._ask_peers("follow_adapter", name, seconds=_CHANGE_SECONDS):
             self.unload(runtime, name)
             raise InputError(f"Another replica cannot load it. {refusals[0]}")
 
@@ -106,7 +107,7 @@ class LoraRegistry:
             free = (lambda: None) if lacking and known else runtime.adapters.withdraw(name)
             self._write(name, None)
         freed = self._threads.submit(free)
-        self._peers.ask(_follow, name, seconds=_CHANGE_SECONDS)
+        self._ask_peers("follow_adapter", name, seconds=_CHANGE_SECONDS)
         freed.result()
 
     def catch_up(self, runtime: Runtime) -> None:
@@ -145,7 +146,7 @@ class LoraRegistry:
         return self._refused.get(change) if change else None
 
     def _read(self) -> None:
-        while note := self._peers.read(f"adapters/{self._notes_read}"):
+        while note := self._notes.read(f"adapters/{self._notes_read}"):
             name, path = json.loads(note)
             self._pending[name] = _Change(self._notes_read, path)
             self._notes_read += 1
@@ -154,7 +155,7 @@ class LoraRegistry:
     def _write(self, name: str, path: str | None) -> None:
         """Publish a change that is already applied here. If two race for a name, the later wins."""
         note = json.dumps([name, path]).encode()
-        while not self._peers.write_once(f"adapters/{self._notes_read}", note):
+        while not self._notes.write_once(f"adapters/{self._notes_read}", note):
             self._read()
         self._notes_read += 1
         self._pending.pop(name, None)
@@ -164,7 +165,3 @@ class LoraRegistry:
     def _mark(self, name: str, path: str | None) -> None:
         if self._trained:
             self._trained.mark(name, path)
-
-
-def _follow(replica: _Replica, name: str) -> str | None:
-    return replica.lora_registry.follow(replica.runtime, name) if replica.runtime else None

@@ -1,0 +1,1 @@
+"""What runs in a replica's engine process. Only this part of `serving` imports PyTorch."""
