@@ -49,6 +49,21 @@ class Row:
     """Of a mixture: how many of a layer's experts a decode step read, on average."""
 
 
+@dataclass(frozen=True)
+class LoadRow:
+    case: str
+    streams: int
+    prompt_tokens: tuple[int, int]
+    """The least and the most."""
+    tokens_per_second: float
+    """Generated ones, over the whole time, prefill included."""
+    prompt_tokens_per_second: float
+    first_token_seconds: float
+    """The median."""
+    gap_p99_seconds: float | None
+    """Between two chunks of a stream."""
+
+
 @dataclass
 class Comparison:
     case: str
@@ -88,6 +103,9 @@ class Report:
     workload: Workload | None = None
     rows: list[Row] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
+    load: list[LoadRow] = field(default_factory=list)
+    startup_seconds: float | None = None
+    """From the start of `raysharded serve` until `/health` is 200."""
     stepwise: Stepwise | None = None
     stages: list[StageMemory] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)

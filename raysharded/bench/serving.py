@@ -16,8 +16,9 @@ import torch
 from safetensors.torch import save_file
 
 from raysharded.bench.client import Client, served
+from raysharded.bench.load import LoadBench, save_word_tokenizer
 from raysharded.bench.ours import Ours
-from raysharded.bench.report import Comparison, Workload
+from raysharded.bench.report import Comparison, Report, Workload
 from raysharded.config import LoadOptions, Sampling
 from raysharded.engine import streams
 from raysharded.errors import InputError
@@ -44,14 +45,29 @@ class ServingBench:
         self._spec, self._chance = self.launcher.checkpoint.spec, np.random.default_rng(0)
 
     def check(self, cases: list[str]) -> None:
-        if self.launcher.address and {"http", "memory"} & set(cases):
-            raise InputError("The cases http and memory need an embedded cluster, not --address.")
-        if self._in_process and {"http", "memory"} & set(cases):
+        if self.launcher.address and {"http", "memory", "load"} & set(cases):
+            raise InputError(
+                "The cases http, memory and load need an embedded cluster, not --address."
+            )
+        if self._in_process and {"http", "memory", "load"} & set(cases):
             log.info("The server's stages are Ray actors; --in-process is for the engine's alone.")
         reader = self.launcher.preflight()
         reader.read([0] * self._work.prompt_tokens, room=self._work.new_tokens)
         if "prefix" in cases:
             reader.read([0] * (PREFIX_TOKENS + _QUESTION_TOKENS))
+
+    def under_load(self, options: LoadOptions) -> Report:
+        """Of a server with just these options."""
+        with TemporaryDirectory() as folder:
+            if options.random_weights and not options.tokenizer:
+                save_word_tokenizer(self._spec.vocab_size, Path(folder))
+                options = options.model_copy(update={"tokenizer": folder})
+            with served(options) as client:
+                status = client.get("/status")
+                report = Report(status["stages"][0]["device_name"], status["max_context"])
+                report.workload, report.startup_seconds = self._work, client.startup_seconds
+                LoadBench(client, self._work, self._spec.vocab_size, report).run()
+        return report
 
     def over_http(self, cases: list[str]) -> tuple[float | None, list[Comparison]]:
         """With tokens per second. The server is gone afterwards, and its devices are free."""

@@ -180,10 +180,17 @@ class Suite:
         options = self._options.model_copy(update={"prefix_cache": True})
         bench = ServingBench(options, workload, self._in_process)
         bench.check(cases)
+        under_load = bench.under_load(options) if "load" in cases else None
+        if under_load and set(cases) == {"load"}:
+            return under_load
         http, served = bench.over_http(cases)
         with self._running(bench.launcher) as (runtime, report):
             report.workload = workload
             report.comparisons = [*bench.on_engine(runtime, cases, http), *served]
+        if under_load:
+            report.load, report.startup_seconds = under_load.load, under_load.startup_seconds
+            report.comparisons += under_load.comparisons
+            report.skipped |= under_load.skipped
         return report
 
     @property

@@ -72,6 +72,10 @@ def _print(report: Report) -> None:
         console.print(report.device)
     if report.rows:
         console.print(_table(report))
+    if report.load:
+        console.print(_load_table(report))
+    if report.startup_seconds:
+        console.print(f"From the command to /health: {report.startup_seconds:.1f} s")
     for each in report.comparisons:
         figures = f"{each.value:,.1f} and {each.against:,.1f} {each.unit}"
         console.print(f"{each.case[0].upper()}{each.case[1:]}: {figures}, ratio {each.ratio:.2f}")
@@ -100,6 +104,24 @@ def _table(report: Report) -> Table:
         if routed and row.distinct_experts:
             cells.append(f"{row.distinct_experts:.1f}")
         table.add_row(*cells)
+    return table
+
+
+def _load_table(report: Report) -> Table:
+    table = Table("case", box=None, pad_edge=False)
+    titles = ("streams", "prompts", "tokens/s", "prompt tokens/s", "first token, ms", "gap p99, ms")
+    for title in titles:
+        table.add_column(title, justify="right")
+    for row in report.load:
+        table.add_row(
+            row.case,
+            str(row.streams),
+            "-".join(map(str, dict.fromkeys(row.prompt_tokens))),
+            f"{row.tokens_per_second:,.1f}",
+            f"{row.prompt_tokens_per_second:,.0f}",
+            f"{1000 * row.first_token_seconds:,.1f}",
+            "" if row.gap_p99_seconds is None else f"{1000 * row.gap_p99_seconds:,.1f}",
+        )
     return table
 
 

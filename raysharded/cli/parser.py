@@ -312,8 +312,8 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add(
         "--serving",
         nargs="*",
-        choices=[*SERVING_CASES, "memory"],
-        help="measure what these serving features cost or save; default: all but memory",
+        choices=[*SERVING_CASES, "memory", "load"],
+        help="measure what these serving features cost or save; default: all but memory and load",
     )
     add(
         "--matmul",

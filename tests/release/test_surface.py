@@ -220,7 +220,7 @@ FLAGS = {
     "perplexity": "--json --use-adapter a --text t --context 8",
     "bench": f"""--json --use-adapter a --prompt-tokens 8 --new-tokens 8 --batches 1 8 --repeats 1
         --in-process --peers transformers torch-int4 llama.cpp --no-peers --serving
-        --serving http prefix adapters memory --matmul --splitting --speculation --memory
+        --serving http prefix adapters memory load --matmul --splitting --speculation --memory
         --tokens 8 --check --text t --seed 1 {_SIZING}""",
 }
 
