@@ -107,7 +107,8 @@ async def ping_serve_proxies(proxies: list[Any]) -> None:
     async def ping() -> None:
         await asyncio.gather(*(proxy.pong.remote() for proxy in proxies), return_exceptions=True)
 
-    loop = ray._private.worker.global_worker.core_worker.get_event_loop()
+    worker: Any = ray._private.worker.global_worker
+    loop = worker.core_worker.get_event_loop()
     await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(ping(), loop))
 
 

@@ -37,8 +37,8 @@ async def astream(
     engine: Engine, starters: Sequence[Starter]
 ) -> AsyncGenerator[tuple[int, Output]]:
     events: asyncio.Queue[_Event] = asyncio.Queue()
-    put = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
-    requests = _requests(starters, put)
+    loop = asyncio.get_running_loop()
+    requests = _requests(starters, lambda new: loop.call_soon_threadsafe(events.put_nowait, new))
     try:
         engine.submit(*requests)
         unfinished = len(requests)

@@ -18,7 +18,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 def listen() -> socket.socket:
     """Its `getsockname()` is the address for `connect`."""
-    return socket.create_server(f"\0raysharded-{secrets.token_hex(16)}", family=socket.AF_UNIX)  # type: ignore[arg-type]
+    return socket.create_server(f"\0raysharded-{secrets.token_hex(16)}", family=socket.AF_UNIX)
 
 
 def accept(listener: socket.socket) -> socket.socket:
