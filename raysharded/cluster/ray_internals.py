@@ -8,10 +8,12 @@ from __future__ import annotations
 import asyncio
 import socket
 import subprocess
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakValueDictionary
 
 import ray
 from ray.experimental import internal_kv
@@ -101,15 +103,39 @@ async def serve_proxies() -> list[Any]:
     return list((await client._controller.get_proxies.remote()).values())
 
 
-async def ping_serve_proxies(proxies: list[Any]) -> None:
-    """From the replica's own event loop, behind the chunks that it has yet to send."""
+def serve_request_id() -> str:
+    """Of the request being handled. It is the same in the proxy and in the replica."""
+    from ray.serve.context import _get_serve_request_context
 
-    async def ping() -> None:
-        await asyncio.gather(*(proxy.pong.remote() for proxy in proxies), return_exceptions=True)
+    return _get_serve_request_context()._internal_request_id
 
-    worker: Any = ray._private.worker.global_worker
-    loop = worker.core_worker.get_event_loop()
-    await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(ping(), loop))
+
+def chunks_taken_by(proxy: Any) -> Awaitable[dict[str, int]]:
+    """By request, for those under way. A proxy counts from the first time that it is asked."""
+    return proxy.__ray_call__.remote(_chunks_taken)
+
+
+def _chunks_taken(_: object) -> dict[str, int]:
+    return {request: response.taken for request, response in _counted_responses().items()}
+
+
+@cache
+def _counted_responses() -> WeakValueDictionary[str, Any]:
+    """Runs in a proxy, which takes a response's next chunk once it has written the last."""
+    from ray.serve._private.proxy_response_generator import ProxyResponseGenerator
+
+    responses = WeakValueDictionary[str, Any]()
+    take = ProxyResponseGenerator.__anext__
+
+    async def take_and_count(self: Any) -> Any:
+        if not hasattr(self, "taken"):
+            self.taken, responses[serve_request_id()] = 0, self
+        chunk = await take(self)
+        self.taken += 1
+        return chunk
+
+    ProxyResponseGenerator.__anext__ = take_and_count  # type: ignore[method-assign]
+    return responses
 
 
 def unchecked_deployment_handle(deployment: str, app_name: str) -> Any:

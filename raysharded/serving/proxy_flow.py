@@ -13,39 +13,67 @@ from raysharded.cluster import ray_internals
 
 _LIST_SECONDS = 10.0
 # A proxy that hangs is replaced by Serve. Until then it must not stop the others' streams.
-_PATIENCE_SECONDS = 1.0
+_PATIENCE_SECONDS = 2.0
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.001, 0.1
 
 
 class ProxyFlow:
-    """A call to a proxy queues behind the chunks that were sent before it. So a stream that waits
-    for such a call after each chunk sends no faster than the proxies forward. All streams share
-    the calls, one round at a time."""
+    """Asks the proxies how many chunks of each stream they have taken. All streams share those
+    calls, one round at a time."""
 
     def __init__(self) -> None:
         self._proxies: list[Any] = []
         self._listed = -_LIST_SECONDS
-        self._waiting: list[asyncio.Future[None]] = []
+        self._waiting: dict[str, tuple[int | None, asyncio.Future[int | None]]] = {}
+        self._joined = asyncio.Event()
         self._rounds: asyncio.Task[None] | None = None
 
-    async def flush(self) -> None:
-        self._waiting.append(flushed := asyncio.get_running_loop().create_future())
+    async def flush(self, taken: int | None) -> int | None:
+        """Call it after each chunk of the current request, with what it returned the last time.
+        It returns once the proxy has taken one more."""
+        request, flushed = ray_internals.serve_request_id(), asyncio.Future[int | None]()
+        self._waiting[request] = (taken, flushed)
+        self._joined.set()
         if not self._rounds or self._rounds.done():
             self._rounds = asyncio.create_task(self._run())
-        await flushed
+        try:
+            return await flushed
+        finally:
+            self._waiting.pop(request, None)
 
     async def _run(self) -> None:
+        retry = _FIRST_RETRY_SECONDS
         while self._waiting:
-            waiting, self._waiting = self._waiting, []
-            try:
-                with suppress(RayError, TimeoutError):
-                    await asyncio.wait_for(self._round(), _PATIENCE_SECONDS)
-            finally:
-                for flushed in waiting:
-                    if not flushed.done():
-                        flushed.set_result(None)
+            self._joined.clear()
+            counts, waited = await self._counts(), len(self._waiting)
+            for request, (taken, flushed) in list(self._waiting.items()):
+                if (count := counts.get(request)) is None:
+                    covered = None
+                elif taken is None:
+                    covered = count - 1  # One chunk in hand, or each would take two rounds.
+                elif count > taken:
+                    covered = taken + 1
+                else:
+                    continue
+                del self._waiting[request]
+                if not flushed.done():
+                    flushed.set_result(covered)
+            if len(self._waiting) < waited:
+                retry = _FIRST_RETRY_SECONDS
+                continue
+            # A client that has stopped reading must not keep this asking at full speed.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._joined.wait(), retry)
+            retry = min(2 * retry, _LAST_RETRY_SECONDS)
 
-    async def _round(self) -> None:
+    async def _counts(self) -> dict[str, int]:
         if time.monotonic() - self._listed > _LIST_SECONDS:
             self._listed = time.monotonic()
-            self._proxies = await ray_internals.serve_proxies()
-        await ray_internals.ping_serve_proxies(self._proxies)
+            with suppress(RayError, TimeoutError):
+                listing = ray_internals.serve_proxies()
+                self._proxies = await asyncio.wait_for(listing, _PATIENCE_SECONDS)
+        counts: dict[str, int] = {}
+        for asked in [ray_internals.chunks_taken_by(proxy) for proxy in self._proxies]:
+            with suppress(RayError, TimeoutError):
+                counts |= await asyncio.wait_for(asked, _PATIENCE_SECONDS)
+        return counts

@@ -15,8 +15,8 @@ from raysharded.serving.metrics import Stopwatch
 from raysharded.serving.parsing.generation import Parsed
 from raysharded.serving.service import Service
 
-Flush = Callable[[], Awaitable[None]]
-"""Returns when what has been sent has gone, for a transport whose sending does not wait."""
+Flush = Callable[[int | None], Awaitable[int | None]]
+"""`ProxyFlow.flush`, for a request that came through a proxy."""
 
 
 class RequestContext:
@@ -26,6 +26,7 @@ class RequestContext:
         self.service, self._flush, self._arrived = service, flush, time.monotonic()
         self._admitted = self._preparing = False
         self._answers = Answers(0, [])
+        self._taken: int | None = None
         self._stopwatch: Stopwatch | None = None
         self.tenant = ""
         """Requests of different tenants share nothing in the prefix cache."""
@@ -80,8 +81,11 @@ class RequestContext:
         There are none after `keep_alive` seconds without any."""
         while self._answers.unfinished:
             yield await self._take(keep_alive)
-            if self._flush and self._answers.unfinished:
-                await self._flush()
+
+    async def chunk_sent(self) -> None:
+        """Returns when that chunk has gone. Without a proxy, sending has waited for that."""
+        if self._flush and self._answers.unfinished:
+            self._taken = await self._flush(self._taken)
 
     async def outputs(self) -> list[Output]:
         pieces = []

@@ -156,6 +156,7 @@ async def _events(exchange: Exchange[Any], request_context: RequestContext) -> A
         async for pieces in request_context.stream(exchange.keep_alive_seconds):
             if text := await exchange.chunks(pieces):
                 yield text
+                await request_context.chunk_sent()
         last = await exchange.last_chunks()
     except Exception as error:
         request_context.failure = ApiError.of(error)

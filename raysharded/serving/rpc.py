@@ -68,6 +68,7 @@ class Inference:
             started = await _start(messages.generate, request, request_context)
             async for [(_, piece)] in request_context.stream():
                 yield _response(piece, started)
+                await request_context.chunk_sent()
 
     async def Chat(self, request: Received, grpc_context: Context) -> pb.ChatResponse:
         with self._request_context("Chat", grpc_context) as request_context:
@@ -85,6 +86,7 @@ class Inference:
             )
             async for [(_, piece)] in request_context.stream():
                 yield _chat_response(ChatOutput.of(piece, accumulator), started)
+                await request_context.chunk_sent()
 
     async def Tokenize(self, request: Received, grpc_context: Context) -> pb.TokenizeResponse:
         with self._request_context("Tokenize", grpc_context):

@@ -6,6 +6,9 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -106,41 +109,54 @@ def test_a_step_is_one_message_and_a_slow_stream_gets_all_that_waits_in_one_chun
     body = b'{"prompt": [5], "max_tokens": 20, "ignore_eos": true, "n": 4}'
 
     async def run():
-        async def flush():
+        async def flush(_):
             while any(each.completion_tokens < 20 for each in progress):
                 await asyncio.sleep(0.01)
 
         with RequestContext(service, flush) as context:
             progress = await context.generate(await service.parse(completions.parse, body))
-            return [pieces async for pieces in context.stream()]
+            return [await context.chunk_sent() or pieces async for pieces in context.stream()]
 
     chunks = server.run(run())
     assert len(chunks) <= 2 and sum(len(p.token_ids) for c in chunks for _, p in c) == 80
     assert sum(sizes) == 80 and sum(map(bool, sizes)) <= 40  # Two stages, so two batches.
 
 
-def test_streams_share_the_calls_to_the_proxy_and_none_counts_an_earlier_call(monkeypatch):
+def test_a_stream_waits_until_the_proxy_has_taken_its_chunk_and_holds_up_no_other(monkeypatch):
+    from ray.serve import context
+    from ray.serve._private.proxy_response_generator import ProxyResponseGenerator
+    from ray.serve.handle import DeploymentResponseGenerator
+
+    internals = proxy_flow.ray_internals
+    # To undo the patch afterwards.
+    monkeypatch.setattr(ProxyResponseGenerator, "__anext__", ProxyResponseGenerator.__anext__)
+    monkeypatch.setattr(
+        internals, "_counted_responses", cache(internals._counted_responses.__wrapped__)
+    )
+    call = SimpleNamespace(remote=lambda function: asyncio.sleep(0, function(None)))
+    proxies = [SimpleNamespace(__ray_call__=call)]
+    monkeypatch.setattr(internals, "serve_proxies", lambda: asyncio.sleep(0, proxies))
+
+    async def within(request, awaitable):
+        context._serve_request_context.set(context._RequestContext(_internal_request_id=request))
+        return await awaitable
+
     async def run():
-        pings = asyncio.Queue()
-
-        async def ping(_):
-            await pings.put(answer := asyncio.Event())
-            await answer.wait()
-
-        monkeypatch.setattr(proxy_flow, "_PATIENCE_SECONDS", None)
-        monkeypatch.setattr(proxy_flow.ray_internals, "serve_proxies", lambda: asyncio.sleep(0))
-        monkeypatch.setattr(proxy_flow.ray_internals, "ping_serve_proxies", ping)
-        flow = proxy_flow.ProxyFlow()
-        early = asyncio.gather(flow.flush(), flow.flush())
-        first = await pings.get()
-        late = asyncio.gather(flow.flush(), flow.flush())
-        first.set()
-        await early
-        second = await pings.get()
-        assert not late.done()
-        second.set()
-        await late
-        assert pings.empty()
+        flow, replica = proxy_flow.ProxyFlow(), Mock(DeploymentResponseGenerator)
+        replica.__anext__ = AsyncMock()
+        responses = {request: ProxyResponseGenerator(replica) for request in "ab"}
+        assert await within("a", flow.flush(None)) is None
+        for request, response in responses.items():
+            await within(request, anext(response))
+            assert await within(request, flow.flush(None)) == 0
+            assert await within(request, flow.flush(0)) == 1
+        stalled = asyncio.create_task(within("a", flow.flush(1)))
+        for taken in range(1, 5):
+            await within("b", anext(responses["b"]))
+            assert await within("b", flow.flush(taken)) == taken + 1
+        assert not stalled.done()
+        await within("a", anext(responses["a"]))
+        assert await stalled == 2
 
     asyncio.run(run())
 
