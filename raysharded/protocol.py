@@ -1,6 +1,7 @@
 """The messages between the engine and the stages, and their one encoding on every route.
 
-Whatever a stage holds is a cache of the coordinator's tokens, so recovery is a replay.
+A step goes to every stage at once, and carries only what has changed. Whatever a stage holds is a
+cache of the coordinator's tokens, so recovery is a replay.
 """
 
 from __future__ import annotations
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 
 class SamplingParams(NamedTuple):
@@ -42,34 +42,14 @@ class NewRequest(NamedTuple):
     """None if it only wants logits or scores."""
 
 
-class Penalties(NamedTuple):
-    repetition: float
-    presence: float
-    frequency: float
-    history: np.ndarray
-    prompt_length: int
+class NewBlocks(NamedTuple):
+    """Entries of a row's block table."""
 
-
-class SamplingMetadata(NamedTuple):
-    """Choose the token that follows one of the step's sequences."""
-
-    sequence: int
-    position: int
-    seed: int = 0
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    logprobs: int | None = None
-    penalties: Penalties | None = None
-    banned: tuple[int, ...] = ()
-    bias: dict[int, float] | None = None
-    allowed: bytes | None = None
-    """A bit per token id, lowest first."""
-    forced: int | None = None
-    """Take this token whatever the logits say, so as to learn its log-probability."""
-    back: int = 0
-    """How many of the sequence's tokens in the step come after the one that this follows."""
+    windowed: bool
+    """Whether it is the table of the window pool."""
+    row: int
+    first: int
+    blocks: list[int]
 
 
 class Score(NamedTuple):
@@ -118,31 +98,39 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-class SchedulerOutput(_Message):
-    """The next tokens of some sequences; those with a single token come first."""
+Masks = dict[int, list[bytes | None]]
+"""By sequence: a bit for each token id that may be sampled, lowest first. There is a mask for its
+next token, and one after each draft that the grammar allows. None repeats its last first mask."""
 
-    token_ids: np.ndarray
-    """Of all sequences, end to end."""
+
+class SchedulerOutput(_Message):
+    """The next tokens of some sequences: decodes first, then other single tokens, then the rest.
+
+    A decode may be scheduled before the step that samples its token has ended. Its start and its
+    length are upper bounds, which the first stage makes exact.
+    """
+
     spans: np.ndarray
-    """Rows, per sequence: position of its first token here, tokens here, length of its prompt."""
-    blocks: np.ndarray | None = None
-    """Block tables of the full pool, end to end, each just long enough."""
-    window_blocks: np.ndarray | None = None
-    """The same for the window pool. Each table starts at the first block that its tokens see."""
-    rows: list[int] = []
-    """Per sequence: its row in each stage's `RequestTable`, the same for as long as it runs."""
+    """[3, sequences]: each one's row, the position of its first token here, and its tokens here."""
+    num_decodes: int = 0
+    sampled: list[int] = []
+    """The sequences after whose tokens a new one is sampled."""
+    max_drafts: int = 0
+    """How many draft tokens the last stage may then propose for each."""
     state_copies: list[tuple[int, int]] = []
     """Recurrent states to copy from row to row, in this order, before anything else."""
     freed: list[int] = []
     """Rows whose requests have ended or were preempted. They are cleared after the copies."""
-    sampling: list[SamplingMetadata] = []
+    new: list[NewRequest] = []
+    new_blocks: list[NewBlocks] = []
+    forced: dict[int, dict[int, int]] = {}
+    """By sequence and position: tokens to take whatever the logits say."""
+    masks: Masks = {}
+    awaits_masks: bool = False
+    """Whether the sampler must wait for `LateMasks` too."""
     logits_for: list[int] = []
     """Sequences for whose every token the logits are wanted."""
     scores: list[Score] = []
-    adapters: np.ndarray | None = None
-    """Per sequence: its adapter, or 0. None if no sequence has one."""
-    preceding: np.ndarray | None = None
-    """Per sequence: the last few tokens before these, or -1, if the model reads them."""
     images: list[ImageChunk] = []
     """Only for the first stage."""
     last_visible: np.ndarray | None = None
@@ -152,52 +140,61 @@ class SchedulerOutput(_Message):
     grid_positions: np.ndarray | None = None
     """In their place, in a step with an image's tokens. Per token: its time, row and column, and
     then those of the token that is the model's `rope_lookback` before it."""
-    hidden: np.ndarray | None = None
-    """The previous stage's output, as bytes."""
-    stats: tuple[StepStats, ...] = ()
-    """Of the stages so far."""
-    follows: int = 0
-    """Unless 0, the tokens are being sampled this many steps earlier, and `token_ids` are indices
-    into that step's `sampling`."""
 
     @classmethod
     def empty(cls) -> SchedulerOutput:
         """Computes nothing; coming back, it shows that every stage is alive."""
-        return cls(np.empty(0, np.int32), np.empty((3, 0), np.int32))
+        return cls(np.empty((3, 0), np.int32))
 
-    def given(self, sampled: list[int]) -> SchedulerOutput:
-        """With the tokens of the step that it follows. `NOT_FINITE` ends a request anyway."""
-        token_ids = np.array([max(sampled[i], 0) for i in self.token_ids.tolist()], np.int32)
-        return replace(self, token_ids=token_ids, follows=0)
+    @property
+    def is_empty(self) -> bool:
+        return not self.spans.size
 
-    def num_drafts(self) -> list[int]:
-        """Per sequence: how many of its last tokens are draft tokens."""
-        counts = [0] * self.spans.shape[1]
-        for each in self.sampling:
-            counts[each.sequence] = max(counts[each.sequence], each.back)
-        return counts
 
-    def sampled_rows(self) -> list[int]:
-        """Per entry of `sampling`: the token whose logits it takes."""
-        ends = self.spans[1].cumsum().tolist()
-        return [ends[each.sequence] - 1 - each.back for each in self.sampling]
+class LateMasks(_Message):
+    """For the last stage: those of a step that was scheduled before its tokens were known."""
+
+    masks: Masks
+
+
+class StageInput(_Message):
+    """What the first stage has made of a step, with the output of the stage before this one."""
+
+    token_ids: np.ndarray
+    """Of all sequences, end to end."""
+    spans: np.ndarray
+    """[3, sequences]: the exact starts and lengths, and how many of the last tokens are drafts."""
+    preceding: np.ndarray | None = None
+    """Per sequence: the last few tokens before these, or -1, if the model reads them."""
+    hidden: np.ndarray | None = None
+    """As bytes."""
+    stats: tuple[StepStats, ...] = ()
+    """Of the stages so far."""
 
 
 class ModelOutput(_Message):
-    tokens: list[int]
-    """One per entry of `sampling`."""
-    logprobs: dict[int, Logprob]
-    """By index into `sampling`."""
+    tokens: list[list[int]] = []
+    """For each of `sampled`: its accepted drafts, and one token more."""
+    drafts: dict[int, list[int]] = {}
+    """By index into `sampled`: the proposals for its next step."""
+    logprobs: dict[int, list[Logprob]] = {}
+    """By index into `sampled`."""
+    num_checked_drafts: int = 0
     logits: list[np.ndarray] = []
     """One per entry of `logits_for`."""
     scores: list[list[Logprob]] = []
     stats: tuple[StepStats, ...] = ()
 
 
-class SampledTokens(_Message):
-    """From the last stage to the first: a step's tokens, or none if it failed."""
+class Feedback(_Message):
+    """From the last stage to the first: a step's new tokens, or none if it failed."""
 
-    tokens: list[int]
+    tokens: list[list[int]] = []
+    drafts: dict[int, list[int]] = {}
+
+    @classmethod
+    def of(cls, output: object) -> Feedback:
+        return cls(output.tokens, output.drafts) if isinstance(output, ModelOutput) else cls()
 
 
 class Failure(_Message):
@@ -222,7 +219,8 @@ class Closed(_Message):
     """The executor has been given up."""
 
 
-Message = SchedulerOutput | ModelOutput | SampledTokens | Failure | Ping | Echo | Closed
+StepMessage = SchedulerOutput | LateMasks | StageInput | Feedback
+Message = StepMessage | ModelOutput | Failure | Ping | Echo | Closed
 
 _DTYPES = [np.dtype(each) for each in (np.int32, np.uint8, np.float32, np.int64)]
 # The number of dimensions, the first and the last. No array has more than two.

@@ -176,6 +176,8 @@ class PagedContext(ForwardContext):
     window: AttentionMetadata
     states: StateMetadata | None = None
     """For a model with `RecurrentLayer`s."""
+    rows: Tensor | None = None
+    """Per token: its request's row in the stage's tables."""
 
     def select(self, rows: Tensor | slice) -> Self:
         selected = super().select(rows)

@@ -1,20 +1,32 @@
-"""Decode steps as CUDA graphs, one per batch size; a step is padded up to the next."""
+"""A stage's layers as CUDA graphs, in a few sizes; a step is padded up to the next.
+
+In a decode graph each token attends as a sequence of its own, which also suits draft tokens and
+very short prompts. A prompt graph has places for decodes and for a few prompts.
+"""
 
 from __future__ import annotations
 
 import warnings
-from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache, partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import Kernels, blocks_for
+from raysharded.kernels.interface import Kernels
 from raysharded.layers.context import PagedContext
-from raysharded.protocol import SchedulerOutput
-from raysharded.stage.inputs import Layout
-from raysharded.stage.limits import Limits
+from raysharded.protocol import SchedulerOutput, StageInput
+from raysharded.stage.block_tables import BlockTables
+from raysharded.stage.input_batch import InputBatch
+from raysharded.stage.inputs import AdapterIndex, Layout
+from raysharded.stage.limits import CHEAP_ROWS, MOST_REREAD_TOKENS, Limits
+from raysharded.stage.transfer import staged
+
+_PROMPT_PLACES, _PROMPT_GRAPH_STEP = 12, 64
+# A prompt graph does not split a decode's context over the GPU, as few long ones need.
+_FEW_DECODES, _LONG_CONTEXT = 32, 8192
 
 
 class NotCapturableError(Exception):
@@ -24,6 +36,10 @@ class NotCapturableError(Exception):
 def batch_sizes(largest: int) -> list[int]:
     sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
     return [*(size for size in sizes if size < largest), largest]
+
+
+def prompt_sizes(largest: int) -> range:
+    return range(_PROMPT_GRAPH_STEP, largest + 1, _PROMPT_GRAPH_STEP)
 
 
 @cache
@@ -46,68 +62,104 @@ def _check_capturable(run: Callable[[], object]) -> None:
             torch.cuda.set_sync_debug_mode("default")
 
 
-class DecodeGraphs:
+class Graph(NamedTuple):
+    layout: Layout
+    ctx: PagedContext
+    captured: torch.cuda.CUDAGraph
+
+
+class CudaGraphs:
     def __init__(
         self,
-        forward: Callable[[PagedContext, Tensor], Tensor],
+        forward: Callable[[Tensor, PagedContext], Tensor],
         kernels: Kernels,
         limits: Limits,
+        tables: BlockTables,
         hidden: Tensor,
         output: Tensor,
-        adapted: bool,
+        with_adapters: bool,
     ) -> None:
-        """`hidden` and `output` are the buffers that all graphs share, a row per sequence."""
-        self._hidden, self._output = hidden, output
-        largest = len(output)
-        self._sizes = batch_sizes(largest)
+        """`hidden` and `output` are the buffers that all graphs share, a row per token.
+        `with_adapters` adds a second set of graphs, so that the base model's steps pay nothing."""
+        self._hidden, self._output, self._tables = hidden, output, tables
         recurrent = limits.pools.states > 0
-        self._layouts = {size: Layout(size, size, limits.window, recurrent) for size in self._sizes}
-        tables = bool(limits.pools.full) + bool(limits.pools.window)
-        room = self._layouts[largest].header_size + tables * largest * blocks_for(limits.context)
-        self._indices = hidden.new_zeros(room, dtype=torch.int32)
-        # Pinned, so that a copy costs the host no more than a launch.
-        self._staged_indices = torch.empty(room, dtype=torch.int32, pin_memory=True)
-        self._staged_hidden = torch.empty_like(hidden, device="cpu", pin_memory=True)
-        self._index_room = self._staged_indices.numpy()
-        self._hidden_room = self._staged_hidden.view(torch.uint8).numpy()
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        layouts = [Layout(n, n, n, recurrent) for n in batch_sizes(limits.step_sequences)]
+        for tokens in prompt_sizes(limits.graph_tokens):
+            decodes = min(limits.step_sequences, tokens - _PROMPT_PLACES)
+            layouts.append(Layout(tokens, decodes + _PROMPT_PLACES, decodes, recurrent))
+        self._indices = hidden.new_zeros(max(each.size for each in layouts), dtype=torch.int32)
+        self._graphs: dict[tuple[bool, bool], list[Graph]] = {}
+        """By whether they take prompts and adapters; the smallest first."""
 
+        nothing = SchedulerOutput.empty()
+        padding = InputBatch(nothing, [], StageInput(np.empty(0, np.int32), nothing.spans))
         pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(hidden.device)
         stream.wait_stream(torch.cuda.current_stream())
         # Largest first, so that the others fit in the memory that it leaves in the pool.
-        for size in reversed(self._sizes):
-            ctx = self._layouts[size].view(
-                self._indices,
-                kernels,
-                decodes=size,
-                longest_query=1,
-                longest_context=limits.context,
-                adapted=adapted,
-            )
-            graph = self._graphs[size] = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(stream):
-                self._upload(SchedulerOutput.empty(), size)
-                forward(ctx, hidden[:size])  # Compiling cannot be captured.
-                if size in (1, largest):
-                    _check_capturable(partial(forward, ctx, hidden[:size]))
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                output[:size].copy_(forward(ctx, hidden[:size]))
+        for layout in sorted(layouts, key=lambda each: -each.tokens):
+            takes_prompts, rows = layout.decodes < layout.sequences, slice(layout.tokens)
+            for adapted in (False, True)[: 1 + with_adapters]:
+                ctx = layout.view(
+                    self._indices,
+                    tables.blocks,
+                    kernels,
+                    longest_query=layout.tokens if takes_prompts else 1,
+                    longest_context=limits.context,
+                    adapted=adapted,
+                )
+                graph = Graph(layout, ctx, torch.cuda.CUDAGraph())
+                alike = self._graphs.setdefault((takes_prompts, adapted), [])
+                run = partial(forward, hidden[rows], ctx)
+                with torch.cuda.stream(stream):
+                    self.upload(graph, padding, adapter_index=int)
+                    run()  # Compiling cannot be captured.
+                    if not alike or layout.tokens == 1:
+                        _check_capturable(run)
+                    # Not `torch.cuda.graph`, which would empty the allocator's cache each time.
+                    graph.captured.capture_begin(pool, capture_error_mode="thread_local")
+                    try:
+                        output[rows].copy_(run())
+                    finally:
+                        graph.captured.capture_end()
+                alike.insert(0, graph)
+        torch.cuda.current_stream().wait_stream(stream)
 
-    def replay(self, step: SchedulerOutput) -> Tensor:
-        """Wait for the result before the next replay, which reuses its buffers."""
-        rows = len(step.token_ids)
-        size = self._sizes[bisect_left(self._sizes, rows)]
-        self._upload(step, size)
-        if step.hidden is not None:
-            self._hidden_room[:rows] = step.hidden
-            self._hidden[:rows].copy_(self._staged_hidden[:rows], non_blocking=True)
-            if rows < size:  # Rows left from earlier steps would each read experts of their own.
-                self._hidden[rows:size].zero_()
-        self._graphs[size].replay()
-        return self._output[:rows]
+    def find(self, batch: InputBatch) -> Graph | None:
+        """The fastest graph for a step, unless launching it by hand is faster."""
+        step, tokens, adapted = batch.step, batch.num_tokens, bool(batch.adapters)
+        if step.images or step.grid_positions is not None or step.last_visible is not None:
+            return None
+        by_tokens = self._graphs.get((False, adapted), ())
+        graph = next((each for each in by_tokens if each.layout.tokens >= tokens), None)
+        if tokens <= CHEAP_ROWS or tokens == len(batch.requests):
+            return graph
+        contexts = batch.starts + batch.lengths
+        if (batch.lengths - 1) @ contexts.astype(np.int64) > MOST_REREAD_TOKENS:
+            graph = None
+        if batch.num_drafts.any() or (graph and batch.lengths.max() <= CHEAP_ROWS):
+            return graph
+        decodes = batch.num_single
+        if len(batch.requests) - decodes >= _PROMPT_PLACES or (
+            0 < decodes < _FEW_DECODES and contexts[:decodes].max() > _LONG_CONTEXT
+        ):
+            return graph
+        fitting = (
+            each
+            for each in self._graphs.get((True, adapted), ())
+            if each.layout.tokens >= tokens and each.layout.decodes >= decodes
+        )
+        return next(fitting, graph)
 
-    def _upload(self, step: SchedulerOutput, size: int) -> None:
-        packed = self._layouts[size].pack(step, as_decodes=True)
-        used = slice(len(packed))
-        self._index_room[used] = packed
-        self._indices[used].copy_(self._staged_indices[used], non_blocking=True)
+    def upload(self, graph: Graph, batch: InputBatch, adapter_index: AdapterIndex) -> None:
+        packed, device = graph.layout.pack(batch, self._tables, adapter_index), self._hidden.device
+        self._indices[: len(packed)].copy_(staged(packed, device), non_blocking=True)
+        if (hidden := batch.input.hidden) is not None:
+            tokens, size = len(hidden), graph.layout.tokens
+            self._hidden[:tokens].view(torch.uint8).copy_(staged(hidden, device), non_blocking=True)
+            if tokens < size:  # Rows left from earlier steps would each read experts of their own.
+                self._hidden[tokens:size].zero_()
+
+    def replay(self, graph: Graph, tokens: int) -> Tensor:
+        """Launch whatever reads the result before the next upload, which reuses its buffers."""
+        graph.captured.replay()
+        return self._output[:tokens]

@@ -2,112 +2,115 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.kernels.interface import BLOCK_TOKENS, AttentionMetadata, Kernels, blocks_for
+from raysharded.kernels.interface import AttentionMetadata, Kernels
 from raysharded.kernels.recurrent import StateMetadata
 from raysharded.layers.context import PagedContext
-from raysharded.protocol import SchedulerOutput
+from raysharded.stage.block_tables import BlockTables
+from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.limits import CHEAP_ROWS
+from raysharded.stage.transfer import to_device
 
-_PER_TOKEN, _PER_SEQUENCE = 7, 4
+_PER_TOKEN, _PER_SEQUENCE = 8, 4
+
+AdapterIndex = Callable[[int], int]
+"""From an adapter's number to what the kernels know it by."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Room for this many tokens and sequences; a smaller step is padded."""
+    """Room for some tokens and sequences; a smaller step is padded.
+
+    Sequences with one token take the first `decodes` places, and the others those after them.
+    If there are no others, each token attends as a sequence of its own.
+    """
 
     tokens: int
     sequences: int
-    window: int | None
-    """Of the window pool."""
+    decodes: int
     recurrent: bool = False
     """Whether it also has what `StateMetadata` needs."""
 
-    @property
+    @cached_property
     def _widths(self) -> tuple[int, int]:
         # Triton compiles a kernel anew for a pointer that is not on a 16-byte boundary.
         return -(-self.tokens // 4) * 4, (self.sequences // 4 + 1) * 4
 
-    @property
-    def header_size(self) -> int:
+    @cached_property
+    def size(self) -> int:
         per_token, per_sequence = self._widths
         return _PER_TOKEN * per_token + _PER_SEQUENCE * (1 + self.recurrent) * per_sequence
 
-    def pack(self, step: SchedulerOutput, as_decodes: bool = False) -> np.ndarray:
-        """With `as_decodes`, each token becomes a sequence of its own, as a CUDA graph needs."""
-        starts, lengths, prompt_lengths = step.spans
-        tokens, (per_token, per_sequence) = len(step.token_ids), self._widths
-        tables = [table for table in (step.blocks, step.window_blocks) if table is not None]
-        buffer = np.concatenate((np.zeros(self.header_size, np.int32), *tables), dtype=np.int32)
-        end, blocks = _PER_TOKEN * per_token, buffer[self.header_size :]
+    def pack(
+        self, batch: InputBatch, tables: BlockTables, adapter_index: AdapterIndex
+    ) -> np.ndarray:
+        tokens, (per_token, per_sequence) = batch.num_tokens, self._widths
+        buffer, end = np.zeros(self.size, np.int32), _PER_TOKEN * per_token
         by_token = buffer[:end].reshape(-1, per_token)
-        token_ids, positions, shifted, rotary_lengths, adapters, *slots = by_token
-        by_sequence = buffer[end : self.header_size].reshape(-1, per_sequence)
+        by_sequence = buffer[end:].reshape(-1, per_sequence)
+        by_token[-2:] = -1  # Padding has no slots.
+        token_ids, positions, shifted, lengths, adapters, rows, *slots = by_token[:, :tokens]
         query_starts, contexts, *table_starts = by_sequence[:_PER_SEQUENCE]
 
-        owner, stops = np.arange(len(lengths)).repeat(lengths), starts + lengths
-        position = np.arange(tokens) + (stops - lengths.cumsum())[owner]
-        token_ids[:tokens], positions[:tokens] = step.token_ids, position
-        shifts = step.position_shifts
-        shifted[:tokens] = position if shifts is None else position + shifts[owner]
-        rotary_lengths[:tokens] = np.maximum(position + 1, prompt_lengths[owner])
-        if step.adapters is not None:
-            adapters[:tokens] = step.adapters[owner]
+        owners, shifts = batch.owners, batch.step.position_shifts
+        token_ids[:], positions[:], rows[:] = batch.token_ids, batch.positions, batch.rows[owners]
+        shifted[:] = positions if shifts is None else positions + shifts[owners]
+        prompt_lengths = np.array([each.prompt_length for each in batch.requests], np.int32)
+        np.maximum(positions + 1, prompt_lengths[owners], out=lengths)
+        if batch.adapters:
+            adapters[:] = np.array([adapter_index(each.adapter) for each in batch.requests])[owners]
 
-        if self.recurrent:  # A state takes its sequence's tokens in order, in a CUDA graph too.
-            own, count = by_sequence[_PER_SEQUENCE:], len(lengths)
-            own[0, 1 : count + 1], own[0, count + 1 :] = lengths.cumsum(), tokens
-            own[1:, :count] = step.rows, starts, step.num_drafts()
+        places = np.arange(len(batch.requests))
+        if by_tokens := self.decodes == self.sequences:
+            query_starts[:], contexts[:tokens] = np.arange(per_sequence), positions + 1
+        else:
+            places[batch.num_single :] += self.decodes - batch.num_single
+            query_starts[places + 1], contexts[places] = batch.ends, batch.starts + batch.lengths
+            query_starts[self.sequences] = self.tokens  # The last place takes the padding.
+            np.maximum.accumulate(query_starts, out=query_starts)
+        for windowed in (False, True):
+            if (starts := tables.starts(windowed, rows)) is not None:
+                slots[windowed][:] = tables.slots(starts, positions)
+                table_starts[windowed][slice(tokens) if by_tokens else places[owners]] = starts
 
-        count = tokens if as_decodes else len(lengths)
-        query_starts[1 : count + 1] = np.arange(1, count + 1) if as_decodes else lengths.cumsum()
-        query_starts[count + 1 :] = tokens + np.arange(1, per_sequence - count)
-        contexts[:count] = position + 1 if as_decodes else stops
-
-        offset, ends = 0, blocks_for(stops)
-        for pool, table in enumerate((step.blocks, step.window_blocks)):
-            if table is None:
-                slots[pool][:] = -1
-                continue
-            firsts = np.maximum(starts + 1 - (self.window or 0), 0) // BLOCK_TOKENS if pool else 0
-            origins = offset + (ends - firsts).cumsum() - ends
-            table_starts[pool][:count] = origins[owner] if as_decodes else origins
-            block = blocks[origins[owner] + position // BLOCK_TOKENS]
-            slots[pool][:tokens] = block * BLOCK_TOKENS + position % BLOCK_TOKENS
-            slots[pool][tokens:] = -1
-            offset += len(table)
+        if self.recurrent:  # A state takes its sequence's tokens in order, whatever the layout.
+            own = by_sequence[_PER_SEQUENCE:]
+            own[0, places + 1] = batch.ends
+            np.maximum.accumulate(own[0], out=own[0])
+            own[1:, places] = batch.rows, batch.starts, batch.num_drafts
         return buffer
 
     def view(
         self,
         buffer: Tensor,
+        blocks: Tensor,
         kernels: Kernels,
         *,
-        decodes: int,
         longest_query: int,
         longest_context: int,
         adapted: bool,
     ) -> PagedContext:
         end = _PER_TOKEN * self._widths[0]
         by_token = buffer[:end].view(_PER_TOKEN, -1)[:, : self.tokens]
-        token_ids, positions, shifted, lengths, adapters, *slots = by_token
-        by_sequence = buffer[end : self.header_size].view(-1, _PER_SEQUENCE, self._widths[1])
+        token_ids, positions, shifted, lengths, adapters, rows, *slots = by_token
+        by_sequence = buffer[end : self.size].view(-1, _PER_SEQUENCE, self._widths[1])
         bounds, columns = (
             by_sequence[:, 0, : self.sequences + 1],
             by_sequence[:, 1:, : self.sequences],
         )
-        query_starts, (contexts, *table_starts) = bounds[0], columns[0]
-        blocks, states = buffer[self.header_size :], None
+        query_starts, (contexts, *table_starts), states = bounds[0], columns[0], None
         if self.recurrent:
-            stepwise = self.sequences if longest_query <= CHEAP_ROWS else decodes
-            rows, first_positions, num_drafts = columns[1]
+            stepwise = self.sequences if longest_query <= CHEAP_ROWS else self.decodes
+            state_rows, first_positions, num_drafts = columns[1]
             states = StateMetadata(
-                bounds[1], rows, first_positions, num_drafts, stepwise, longest_query
+                bounds[1], state_rows, first_positions, num_drafts, stepwise, longest_query
             )
         full, window = (
             AttentionMetadata(
@@ -116,7 +119,7 @@ class Layout:
                 context_lengths=contexts,
                 table_starts=own_starts,
                 blocks=blocks,
-                decodes=decodes,
+                decodes=self.decodes,
                 longest_query=longest_query,
                 longest_context=longest_context,
             )
@@ -133,31 +136,34 @@ class Layout:
             full=full,
             window=window,
             states=states,
+            rows=rows,
         )
 
 
 def upload(
-    step: SchedulerOutput,
-    window: int | None,
+    batch: InputBatch,
+    tables: BlockTables,
     kernels: Kernels,
-    device: torch.device,
-    as_decodes: bool = False,
+    adapter_index: AdapterIndex,
     recurrent: bool = False,
+    by_tokens: bool = False,
 ) -> PagedContext:
-    lengths = np.ones_like(step.token_ids) if as_decodes else step.spans[1]
-    layout = Layout(len(step.token_ids), len(lengths), window, recurrent)
+    """For a step that is launched by hand. `by_tokens` lays it out as a decode graph does."""
+    step, tokens, device = batch.step, batch.num_tokens, tables.blocks.device
+    places = (tokens, tokens) if by_tokens else (len(batch.requests), batch.num_single)
+    layout = Layout(tokens, *places, recurrent)
     ctx = layout.view(
-        torch.from_numpy(layout.pack(step, as_decodes)).to(device),
+        to_device(layout.pack(batch, tables, adapter_index), device),
+        tables.blocks,
         kernels,
-        decodes=int((lengths == 1).cumprod().sum()),
-        longest_query=int(lengths.max()),
-        longest_context=int(step.spans[:2].sum(0).max()),
-        adapted=step.adapters is not None,
+        longest_query=1 if by_tokens else int(batch.lengths.max()),
+        longest_context=int(batch.positions.max()) + 1,
+        adapted=bool(batch.adapters),
     )
     if step.grid_positions is not None:
-        ctx.grid_positions = torch.tensor(step.grid_positions, device=device)
+        ctx.grid_positions = to_device(batch.exact_positions(step.grid_positions), device)
     if step.last_visible is not None:
-        ctx.window.last_visible = torch.tensor(step.last_visible, device=device)
+        ctx.window.last_visible = to_device(batch.exact_positions(step.last_visible), device)
     return ctx
 
 

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 CHEAP_ROWS = 16
 """A step of up to this many tokens costs little more than one of a single token."""
+MOST_REREAD_TOKENS = 2**16
+"""In a decode graph, each of a sequence's tokens reads its context anew. Up to this many keys in
+all, that costs little."""
 
 
 class Pools(NamedTuple):
@@ -41,3 +44,19 @@ class Limits:
     """The most draft tokens of one request in one step."""
     whole_images: bool = False
     """Whether all of an image's tokens must be in one step, since they attend both ways."""
+    stages: int = 1
+    checked_tokens: int = CHEAP_ROWS
+    """Draft tokens fill a step up to this many."""
+    graph_tokens: int = 0
+    """Steps with prompts replay a CUDA graph if they have at most this many tokens."""
+
+    @property
+    def max_running(self) -> int:
+        """The most requests that run at once."""
+        most = self.step_sequences * self.stages
+        return min(most, self.pools.states or most)
+
+    @property
+    def rows(self) -> int:
+        """Of a stage's tables. Snapshots of recurrent state take rows too."""
+        return self.pools.states or self.max_running

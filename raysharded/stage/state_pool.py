@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raysharded.layers.recurrent import RecurrentLayer
 from raysharded.protocol import SchedulerOutput
+from raysharded.stage.input_batch import InputBatch
 
 
 class StatePool:
@@ -35,16 +36,18 @@ class StatePool:
         """By row: the position of the first draft token, if its last step had any."""
 
     def update(self, step: SchedulerOutput) -> None:
-        """Before a step. Where a sequence goes on shows how many of its drafts were accepted."""
-        if not self._stacks:
-            return
         for source, target in step.state_copies:
             self._first_drafts.pop(target, None)
             for tensor in (tensor for _, tensors in self._stacks for tensor in tensors):
                 tensor[target].copy_(tensor[source])
         for row in step.freed:
             self._first_drafts.pop(row, None)
-        spans = zip(step.rows, *step.spans[:2].tolist(), step.num_drafts(), strict=True)
+
+    def accept_drafts(self, batch: InputBatch) -> None:
+        """Before a step. Where a sequence goes on shows how many of its drafts were accepted."""
+        if not self._stacks:
+            return
+        spans = zip(batch.rows.tolist(), *batch.input.spans.tolist(), strict=True)
         for row, start, count, drafts in spans:
             if (accepted := start - self._first_drafts.pop(row, start)) > 0:
                 for kind, tensors in self._stacks:

@@ -190,6 +190,8 @@ def _scan_chunks(
     lane, i = tl.arange(0, CHUNK), tl.arange(0, KEY_SIZE)
     j = tl.program_id(0) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)
     row, stop = tl.load(rows + sequence).to(tl.int64), tl.load(query_starts + sequence + 1)
+    if tl.load(query_starts + sequence) >= stop:  # Padding has no row of its own.
+        return
     matrix = matrices + row * MATRIX_STRIDE + (head * KEY_SIZE + i[:, None]) * VALUE_SIZE + j
     state = tl.where(tl.load(first_positions + sequence) > 0, tl.load(matrix), 0.0)
     for first in range(tl.load(query_starts + sequence), stop, CHUNK):

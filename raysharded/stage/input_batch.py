@@ -1,0 +1,48 @@
+"""A step as one stage sees it, once its tokens are exact."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from raysharded.protocol import SchedulerOutput, StageInput
+from raysharded.stage.request_table import RunningRequest
+
+
+class InputBatch:
+    def __init__(
+        self, step: SchedulerOutput, requests: list[RunningRequest], given: StageInput
+    ) -> None:
+        self.step, self.requests, self.input = step, requests, given
+        self.rows, self.token_ids = step.spans[0], given.token_ids
+        self.starts, self.lengths, self.num_drafts = given.spans
+        self.ends = self.lengths.cumsum()
+        """Per sequence: where its tokens end among the step's."""
+        self.owners = np.arange(len(requests)).repeat(self.lengths)
+        """Per token: its sequence."""
+        firsts = self.starts + self.lengths - self.ends
+        self.positions = np.arange(len(self.token_ids)) + firsts[self.owners]
+        self.adapters = {request.adapter for request in requests} - {0}
+        self.num_unread = 0
+        """How many leading tokens are only on the device, as the sampler left them."""
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def num_single(self) -> int:
+        """How many leading sequences have one token."""
+        return int((self.lengths == 1).cumprod().sum())
+
+    def sampled_tokens(self) -> np.ndarray | slice:
+        """The tokens whose logits the sampler needs: each sampled sequence's last, and drafts."""
+        if len(self.requests) == self.step.num_decodes:
+            return slice(self.num_tokens)
+        return self.ends[self.step.sampled] - 1  # A step with a prompt has no drafts.
+
+    def exact_positions(self, scheduled: np.ndarray) -> np.ndarray:
+        """From positions that the coordinator gave for each token, by its upper bounds."""
+        _, starts, lengths = self.step.spans
+        skipped = (lengths.cumsum() - lengths) - (self.ends - self.lengths)
+        own = scheduled[np.arange(self.num_tokens) + skipped[self.owners]]
+        return (own.T + (self.starts - starts)[self.owners]).T.astype(np.int32, order="C")

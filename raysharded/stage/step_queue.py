@@ -1,0 +1,234 @@
+"""Run a stage's steps in order, each as soon as what it needs has come.
+
+Nothing here waits, neither for a message nor for the device. So a step is launched while the one
+before it still runs, and a transport only has to pass messages in and outputs on.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple
+
+import torch
+
+from raysharded.errors import RayShardedError
+from raysharded.protocol import (
+    Feedback,
+    LateMasks,
+    ModelOutput,
+    SchedulerOutput,
+    StageInput,
+    StepMessage,
+    StepStats,
+)
+from raysharded.stage.input_batch import InputBatch
+from raysharded.stage.model_runner import ModelRunner
+from raysharded.stage.request_table import RunningRequest
+
+StageOutput = StageInput | ModelOutput | RayShardedError
+"""An error passes down the stages in place of its step's activations."""
+
+_MOST_LAUNCHED = 2
+
+
+class _Stopwatch:
+    """Times what is launched on a device between its making and `stop`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._began = time.perf_counter()
+        self._events = [self._mark()] if device.type == "cuda" else []
+
+    @staticmethod
+    def _mark() -> torch.cuda.Event:
+        (event := torch.cuda.Event(enable_timing=True)).record()
+        return event
+
+    def stop(self) -> None:
+        self._on_host = time.perf_counter() - self._began
+        if self._events:
+            self._events.append(self._mark())
+
+    def has_stopped(self) -> bool:
+        return not self._events or self._events[1].query()
+
+    def seconds(self) -> float:
+        """This waits for the device."""
+        if not self._events:
+            return self._on_host
+        self._events[1].synchronize()
+        return self._events[0].elapsed_time(self._events[1]) / 1e3
+
+
+class _Launched(NamedTuple):
+    stopwatch: _Stopwatch
+    read: Callable[[], StageInput | ModelOutput]
+    stats: tuple[StepStats, ...]
+    """Of the earlier stages."""
+    is_plain: bool = False
+    """Whether it gives each of its requests exactly one token, and no drafts."""
+
+
+class StepQueue:
+    def __init__(self, runner: ModelRunner, blame: Callable[[Exception], RayShardedError]) -> None:
+        self._runner, self._blame = runner, blame
+        self._steps: deque[tuple[int, Generator[None, None, _Launched | RayShardedError]]] = deque()
+        self._inputs: dict[int, StageInput | RayShardedError] = {}
+        self._masks: dict[int, LateMasks] = {}
+        self._launched: deque[tuple[int, _Launched | RayShardedError]] = deque()
+        self.is_mid_step = False
+        """Whether a forward pass has been launched, and its sampler waits for masks."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the device is working, so that `advance` will have more to give."""
+        return bool(self._launched)
+
+    def put(self, number: int, message: StepMessage | RayShardedError) -> None:
+        if isinstance(message, SchedulerOutput):
+            self._steps.append((number, self._launch(number, message)))
+        elif isinstance(message, Feedback):
+            self._runner.requests.record(number, message)
+        elif isinstance(message, LateMasks):
+            self._masks[number] = message
+        else:
+            self._inputs[number] = message
+
+    def advance(self) -> Iterator[tuple[int, StageOutput]]:
+        """Launch all that can be launched, and give the outputs that are ready."""
+        while True:
+            if self._launched and self._has_finished(self._launched[0][1]):
+                yield self._collect()
+            elif not (self._steps and len(self._launched) < _MOST_LAUNCHED and self._resume()):
+                return
+
+    def finish_launched(self) -> Iterator[tuple[int, StageOutput]]:
+        """This waits for the device."""
+        while self._launched:
+            yield self._collect()
+
+    def drain(self) -> Iterator[tuple[int, StageOutput]]:
+        """All that can be done without another message. This waits for the device."""
+        yield from self.advance()
+        while self._launched:
+            yield self._collect()
+            yield from self.advance()
+
+    def _resume(self) -> bool:
+        """Whether the next step could be launched whole."""
+        number, launching = self._steps[0]
+        try:
+            with torch.inference_mode():
+                next(launching)
+        except StopIteration as stop:
+            self._steps.popleft()
+            self._launched.append((number, stop.value))
+            return True
+        return False
+
+    def _launch(
+        self, number: int, step: SchedulerOutput
+    ) -> Generator[None, None, _Launched | RayShardedError]:
+        """It yields while a message is missing. A step that fails still takes its messages."""
+        runner, config = self._runner, self._runner.config
+        outcome: _Launched | RayShardedError | None = None
+        try:
+            requests = runner.update(step)
+        except Exception as error:
+            requests, outcome = [], self._blame(error)
+        given = yield from self._await_input(number, step, requests)
+        decodes = requests[: step.num_decodes]
+        on_device = config.is_first and any(request.num_unread for request in decodes)
+        if requests and (config.is_first or config.is_last):
+            runner.requests.expect(number, [requests[sequence] for sequence in step.sampled])
+        if isinstance(given, RayShardedError):
+            outcome = given
+        elif outcome is None:
+            try:
+                batch = InputBatch(step, requests, given)
+                batch.num_unread = len(decodes) * on_device
+                outcome = yield from self._compute(number, batch)
+            except Exception as error:
+                outcome = self._blame(error)
+        if config.is_last and step.awaits_masks:
+            yield from self._await_masks(number)
+            del self._masks[number]
+        return outcome
+
+    def _await_input(
+        self, number: int, step: SchedulerOutput, requests: list[RunningRequest]
+    ) -> Generator[None, None, StageInput | RayShardedError]:
+        if not self._runner.config.is_first:
+            while number not in self._inputs:
+                yield
+            return self._inputs.pop(number)
+        decodes = requests[: step.num_decodes]
+        while any(request.num_unread for request in decodes) and not self._feeds_itself(decodes):
+            yield
+        if not requests:
+            return StageInput(step.spans[0, :0], step.spans[:, :0])
+        return self._runner.requests.take_tokens(step, requests)
+
+    def _feeds_itself(self, decodes: list[RunningRequest]) -> bool:
+        """Whether their positions are certain, and their tokens will be on this device in time."""
+        return (
+            self._runner.takes_unread_tokens
+            and all(isinstance(each, _Launched) and each.is_plain for _, each in self._launched)
+            and not any(request.drafts for request in decodes)
+        )
+
+    def _await_masks(self, number: int) -> Generator[None, None, LateMasks]:
+        while number not in self._masks:
+            self.is_mid_step = True
+            yield
+        self.is_mid_step = False
+        return self._masks[number]
+
+    def _compute(self, number: int, batch: InputBatch) -> Generator[None, None, _Launched]:
+        runner, step, stats = self._runner, batch.step, batch.input.stats
+        stopwatch = _Stopwatch(runner.device)
+        if step.is_empty:
+            stopwatch.stop()
+            output = ModelOutput() if runner.config.is_last else batch.input
+            return _Launched(stopwatch, lambda: output, stats, is_plain=True)
+        hidden, ctx = runner.forward(batch)
+        if not (head := runner.head):
+            read = runner.pass_on(batch, hidden)
+            stopwatch.stop()
+            return _Launched(stopwatch, read, stats)
+        logits, masks = head.logits(batch, ctx, hidden), step.masks
+        if step.awaits_masks:
+            masks = masks | (yield from self._await_masks(number)).masks
+        read_tokens, read_drafts = head.sample(batch, ctx, hidden, logits, masks)
+        stopwatch.stop()
+
+        def read_output() -> ModelOutput:
+            output = read_tokens()
+            runner.requests.record(number, Feedback(output.tokens))
+            for index, drafts in (read_drafts() if read_drafts else {}).items():
+                batch.requests[step.sampled[index]].drafts = output.drafts[index] = drafts
+            return output
+
+        is_plain = read_drafts is None and not batch.num_drafts.any()
+        return _Launched(stopwatch, read_output, stats, is_plain)
+
+    def _has_finished(self, launched: _Launched | RayShardedError) -> bool:
+        try:
+            return isinstance(launched, RayShardedError) or launched.stopwatch.has_stopped()
+        except RuntimeError:  # The device has failed, which collecting reports.
+            return True
+
+    def _collect(self) -> tuple[int, StageOutput]:
+        number, launched = self._launched.popleft()
+        if isinstance(launched, _Launched):
+            try:
+                stats = StepStats(launched.stopwatch.seconds(), self._runner.memory.read())
+                output = launched.read()
+                output.stats = (*launched.stats, stats)
+                return number, output
+            except Exception as error:
+                launched = self._blame(error)
+        if self._runner.config.is_last:
+            self._runner.requests.record(number, Feedback())
+        return number, launched
