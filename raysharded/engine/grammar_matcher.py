@@ -6,7 +6,7 @@ import itertools
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from raysharded.engine.matchers import Mask, Matchers
@@ -20,7 +20,7 @@ _IDLE_WORKERS = 32
 _IDLE_MEMORY = 256 * 2**20
 _REUSED_MEMORY = 8 * 2**20
 
-OnMask = Callable[[Mask | Exception], object]
+OnMasks = Callable[[list[Mask] | Exception], object]
 
 _keys = itertools.count()
 
@@ -92,7 +92,8 @@ class Workers:
 class _Move(NamedTuple):
     key: int
     tokens: list[int]
-    on_mask: OnMask
+    drafts: list[int]
+    on_masks: OnMasks
 
 
 class _Session:
@@ -118,18 +119,18 @@ class _Session:
                 break
             moves = [move for move in backlog if move]
             for move, mask in zip(moves, self._masks(moves), strict=True):
-                move.on_mask(mask)
+                move.on_masks(mask)
         if self._compiled and self._failure:
             self._compiled.worker.kill()
         elif self._compiled:
             self._workers.keep(self._compiled)
 
-    def _masks(self, moves: list[_Move]) -> list[Mask | Exception]:
+    def _masks(self, moves: list[_Move]) -> list[list[Mask] | Exception]:
         if not self._failure:
             try:
                 if not self._compiled:
                     self._compiled = self._workers.take(self._lark, self._cancellation)
-                worker, news = self._compiled.worker, [(move.key, move.tokens) for move in moves]
+                worker, news = self._compiled.worker, [move[:3] for move in moves]
                 with self._cancellation.covering(worker):
                     live = self.live.copy()
                     return list(worker.call(Matchers.advance, news, live, seconds=BUDGET_SECONDS))
@@ -145,10 +146,10 @@ class Grammar:
         self._workers, self._lark, self.first_mask = workers, lark, first_mask
         self._session: _Session | None = None
 
-    def advance(self, key: int, tokens: list[int], on_mask: OnMask) -> None:
+    def advance(self, key: int, tokens: list[int], drafts: list[int], on_masks: OnMasks) -> None:
         self._session = self._session or _Session(self._workers, self._lark)
         self._session.live.add(key)
-        self._session.moves.put(_Move(key, tokens, on_mask))
+        self._session.moves.put(_Move(key, tokens, drafts, on_masks))
 
     def release(self, key: int) -> None:
         if session := self._session:
@@ -167,18 +168,25 @@ class GrammarMatcher:
     def __init__(self, grammar: Grammar) -> None:
         self._grammar, self.first_mask = grammar, grammar.first_mask
         self._key: int | None = None
+        self._consumed = 0
 
     def copy(self) -> GrammarMatcher:
         """For another answer of the same request, from the start."""
         return GrammarMatcher(self._grammar)
 
-    def advance(self, tokens: list[int], start: int, token: int, on_mask: OnMask) -> None:
+    def advance(
+        self, tokens: list[int], start: int, token: int, drafts: Sequence[int], on_masks: OnMasks
+    ) -> None:
         """Ask what may follow the answer `tokens[start:]` and then `token`. Another thread calls
-        `on_mask`. The next call must have that token in its answer, or follow a `release`."""
-        news = [token]
+        `on_masks` with that mask, and one after each draft as far as the grammar allows them.
+
+        The next call must come after that and have `token` in its answer, or follow a `release`.
+        """
         if self._key is None:
-            self._key, news = next(_keys), [*tokens[start:], token]
-        self._grammar.advance(self._key, news, on_mask)
+            self._key, self._consumed = next(_keys), 0
+        news = [*tokens[start + self._consumed :], token]
+        self._consumed += len(news)
+        self._grammar.advance(self._key, news, list(drafts), on_masks)
 
     def release(self) -> None:
         """Forget the place. With the request's last, any work under way for it ends."""

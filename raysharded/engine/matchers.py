@@ -3,7 +3,7 @@ slow, large or fatal."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from raysharded.errors import InputError, summary
@@ -34,6 +34,7 @@ class Matchers:
             raise InputError(
                 f"This model's tokenizer cannot follow a JSON Schema: {summary(error)}"
             ) from None
+        self._end_tokens = end_tokens
         self._answers: dict[int, LLMatcher] = {}
         # What llguidance builds at its first use is then inherited by every worker.
         self._start = self._matcher(_WARM_UP)
@@ -43,16 +44,31 @@ class Matchers:
         return _next_mask(self._start)
 
     def advance(
-        self, moves: list[tuple[int, list[int]]], live: Collection[int]
-    ) -> list[Mask | InputError]:
-        """Each move is an answer's key and its new tokens. Answers not in `live` are dropped."""
+        self, moves: list[tuple[int, list[int], list[int]]], live: Collection[int]
+    ) -> list[list[Mask] | InputError]:
+        """Each move is an answer's key, new tokens and drafts. Those not in `live` are dropped."""
         masks = []
-        for key, tokens in moves:
+        for key, tokens, drafts in moves:
             if key not in self._answers:
                 self._answers[key] = self._start.deep_copy()
             self._answers[key].consume_tokens(tokens)
-            masks.append(_next_mask(self._answers[key]))
+            masks.append(self._masks(self._answers[key], drafts))
         self._answers = {key: each for key, each in self._answers.items() if key in live}
+        return masks
+
+    def _masks(self, matcher: LLMatcher, drafts: Sequence[int]) -> list[Mask] | InputError:
+        mask = _next_mask(matcher)
+        if isinstance(mask, InputError):
+            return mask
+        masks, trial = [mask], matcher.deep_copy() if drafts else matcher
+        for draft in drafts:
+            allowed = mask.allowed[draft // 8] >> draft % 8 & 1
+            if mask.complete or draft in self._end_tokens or not allowed:
+                break
+            trial.consume_token(draft)
+            if isinstance(mask := _next_mask(trial), InputError):
+                break
+            masks.append(mask)
         return masks
 
     def _matcher(self, lark: str) -> LLMatcher:
