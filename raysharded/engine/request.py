@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from raysharded.config import Sampling
-from raysharded.engine.grammar_matcher import GrammarMatcher, OnMask
+from raysharded.engine.grammar_matcher import GrammarMatcher
 from raysharded.engine.matchers import Mask
 from raysharded.engine.ngram_proposer import NgramProposer
 from raysharded.engine.sequence import Sequence
@@ -196,12 +196,16 @@ class Generation(Request):
         if self._matcher:
             self._matcher.release()
 
-    def ask_mask(self, token: int, on_mask: OnMask) -> bool:
+    def ask_mask(self, token: int, on_mask: Callable[[Mask | Exception], object]) -> bool:
         """Whether the token can be accepted only with the mask that follows it. If so, another
         thread will give that to `on_mask`."""
         if not self._matcher or token in self._end_tokens:
             return False
-        self._matcher.advance(self.tokens, self.prompt_length, token, on_mask)
+
+        def on_masks(masks: list[Mask] | Exception) -> None:
+            on_mask(masks if isinstance(masks, Exception) else masks[0])
+
+        self._matcher.advance(self.tokens, self.prompt_length, token, (), on_masks)
         return True
 
     def accept(self, token: int, logprob: Logprob | None, mask: Mask | None = None) -> bool:
