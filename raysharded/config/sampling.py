@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from raysharded.config.schema import Count, Schema
 
 MAX_LOGPROBS = 20
-_MOST_IDS = 1024
+MAX_TOKEN_IDS = 1024
 
 
 def _to_seed(seed: int | None) -> int | None:
@@ -23,13 +23,13 @@ def _to_stops(value: Any) -> Any:
 
 def _to_token_ids(value: Any) -> Any:
     """From a flag's `ID,ID`."""
-    return value.split(",", _MOST_IDS) if isinstance(value, str) else value
+    return value.split(",", MAX_TOKEN_IDS) if isinstance(value, str) else value
 
 
 def _to_biases(value: Any) -> Any:
     """From a flag's `ID=BIAS,ID=BIAS`."""
     if isinstance(value, str):
-        return dict(item.partition("=")[::2] for item in value.split(",", _MOST_IDS))
+        return dict(item.partition("=")[::2] for item in value.split(",", MAX_TOKEN_IDS))
     return value
 
 
@@ -65,7 +65,7 @@ class Sampling(Schema):
     ] = Field((), max_length=64, description="stop strings, which are left out of the output")
     stop_token_ids: Annotated[
         tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_token_ids)
-    ] = Field((), max_length=_MOST_IDS, description="more token ids that end the output")
+    ] = Field((), max_length=MAX_TOKEN_IDS, description="more token ids that end the output")
     ignore_eos: bool = Field(False, description="keep generating after an EOS token")
     logprobs: int | None = Field(
         None,
@@ -94,7 +94,7 @@ class Sampling(Schema):
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_to_biases)
     ] = Field(
-        default_factory=dict, max_length=_MOST_IDS, description="added to these tokens' logits"
+        default_factory=dict, max_length=MAX_TOKEN_IDS, description="added to these tokens' logits"
     )
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:

@@ -1,136 +1,234 @@
-"""Choose tokens from logits.
-
-Sampling is Gumbel-max with noise that depends only on (seed, position, token id). A request's
-tokens therefore do not depend on its batch, and the last-bit differences of a replay change a token
-only where the two best candidates tie to within them.
-"""
+"""Keep each request's sampling state on the device, and choose tokens without waiting for it."""
 
 from __future__ import annotations
+
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raysharded.protocol import NOT_FINITE, Logprob, Penalties, SamplingMetadata
+from raysharded.config.sampling import MAX_LOGPROBS, MAX_TOKEN_IDS
+from raysharded.kernels.reference.sampling import (
+    BYTES_PER_LOGIT,
+    ROWS_AT_ONCE,
+    TorchSampler,
+    logprob_records,
+    signed,
+)
+from raysharded.kernels.sampling import (
+    BANNED,
+    COUNT_SHIFT,
+    IN_PROMPT,
+    RECORD_WORDS,
+    SETTINGS,
+    Column,
+    SamplerKernels,
+    SamplerTables,
+    mask_words,
+)
+from raysharded.protocol import NOT_FINITE, Logprob, NewRequest, SamplingParams
+from raysharded.stage.transfer import staged, to_device, to_host
 
-ROWS_AT_ONCE = 16
-BYTES_PER_LOGIT = 56
-"""Of scratch memory, for the rows that are sampled at once."""
+__all__ = ["ROWS_AT_ONCE", "Sampled", "Sampler", "SamplingBatch", "planned_bytes", "score"]
 
 GREEDY_BELOW = 1e-5
+_NO_LOGPROBS = -1
 
 
-def sample(
-    logits: Tensor, sampling: list[SamplingMetadata]
-) -> tuple[list[int], dict[int, Logprob]]:
-    """One row of `logits` per entry of `sampling`."""
-    best, tokens = logits.max(dim=-1)
-    for rows in _batches([row for row, metadata in enumerate(sampling) if _is_shaped(metadata)]):
-        index = torch.tensor(rows, device=logits.device)
-        tokens[index] = _choose(logits[index].float(), [sampling[row] for row in rows])
-    chosen: list[int] = torch.where(best.isfinite(), tokens, NOT_FINITE).tolist()
-    for row, metadata in enumerate(sampling):
-        if metadata.forced is not None and chosen[row] != NOT_FINITE:
-            chosen[row] = metadata.forced
-    logprobs: dict[int, Logprob] = {}
-    asking = [row for row, metadata in enumerate(sampling) if metadata.logprobs is not None]
-    for rows in _batches([row for row in asking if chosen[row] != NOT_FINITE]):
-        counts = [sampling[row].logprobs or 0 for row in rows]
-        scores = score(logits[rows], [chosen[row] for row in rows], counts)
-        logprobs.update(zip(rows, scores, strict=True))
-    return chosen, logprobs
+class SamplingBatch(NamedTuple):
+    rows: list[int]
+    """Per sequence: its row in the sampler's tables."""
+    positions: list[int]
+    """Per sequence: the position of the first token to be sampled."""
+    drafts: list[list[int]]
+    """Per sequence, which has one row of logits more than it has drafts."""
+    forced: dict[int, int]
+    """By row of logits: take this token whatever the logits say."""
+    masks: dict[int, bytes]
+    """By row of logits: a bit per token id, lowest first."""
+
+
+class Sampled:
+    """A step's tokens, on the device and on their way to the host."""
+
+    def __init__(self, outputs: Tensor, jobs: np.ndarray, sequences: int) -> None:
+        self._outputs, self._on_host = outputs, to_host(outputs)
+        self._jobs, self._sequences = jobs, sequences
+
+    @property
+    def tokens(self) -> Tensor:
+        """Per row of logits; `NOT_FINITE` where they are not finite."""
+        return self._outputs[: len(self._jobs)]
+
+    @property
+    def num_accepted(self) -> Tensor:
+        """Per sequence: how many of its leading drafts equal the sampled tokens."""
+        return self._outputs[len(self._jobs) : len(self._jobs) + self._sequences]
+
+    def read(self) -> tuple[list[list[int]], dict[int, list[Logprob]]]:
+        """Once the device has run the step: each sequence's accepted drafts and the token after
+        them, and their log-probabilities by the index of each sequence that asked."""
+        jobs, outputs = self._jobs, self._on_host.numpy()
+        count, end = len(jobs), len(jobs) + self._sequences
+        flat, accepted = outputs[:count].tolist(), outputs[count:end].tolist()
+        starts = np.flatnonzero(jobs[:, Column.DEPTH] == 0).tolist()
+        tokens = [flat[start : start + n + 1] for start, n in zip(starts, accepted, strict=True)]
+        logprobs: dict[int, list[Logprob]] = {}
+        if len(records := outputs[end:].reshape(-1, RECORD_WORDS)):
+            asking = np.flatnonzero(jobs[:, Column.RECORD])
+            columns = jobs[asking][:, [Column.SEQUENCE, Column.DEPTH, Column.ALTERNATIVES]].tolist()
+            for record, (sequence, depth, alternatives) in zip(records, columns, strict=True):
+                own = logprobs.setdefault(sequence, [])
+                if depth <= accepted[sequence] and tokens[sequence][depth] != NOT_FINITE:
+                    own.append(_logprob(record, alternatives))
+        return tokens, logprobs
+
+
+class Sampler:
+    def __init__(self, rows: int, vocab_size: int, device: torch.device, fused: bool) -> None:
+        """`fused` takes the Triton kernels, which are for 16-bit logits."""
+        self._vocab_size, self._device, self._fused = vocab_size, device, fused
+        self._settings = np.zeros(rows, SETTINGS)
+        self._alternatives = np.full(rows, _NO_LOGPROBS, np.int32)
+        self.last_tokens = torch.zeros(rows, dtype=torch.int32, device=device)
+        """Each row's newest token, or 0 for `NOT_FINITE`."""
+        self._tables = SamplerTables(
+            settings=torch.zeros(rows, SETTINGS.itemsize // 4, dtype=torch.int32, device=device),
+            # A CPU commits only the pages of the rows that use them.
+            entries=torch.empty(rows, vocab_size, dtype=torch.int32, device=device),
+            biases=torch.zeros(rows, 1 + MAX_TOKEN_IDS, dtype=torch.float32, device=device),
+            last_tokens=self.last_tokens,
+        )
+        self._kernels: SamplerKernels
+        self._kernels = TorchSampler(
+            self._tables, self._settings, partial(to_device, device=device)
+        )
+
+    def add(self, request: NewRequest) -> None:
+        """Its row starts afresh. Tokens after the prompt count as its answer so far."""
+        row, params = request.row, request.sampling or SamplingParams()
+        penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+        banned = params.banned if params.banned_until > request.prompt_length else ()
+        has_entries = bool(penalties != (1, 0, 0) or params.bias or banned)
+        self._settings[row] = (
+            signed(params.seed),
+            0 if params.temperature < GREEDY_BELOW else min(params.temperature, 1e30),
+            params.top_k if 0 < params.top_k < self._vocab_size else 0,
+            params.top_p,
+            params.min_p,
+            *penalties,
+            min(params.banned_until, 2**31 - 1),
+            has_entries,
+            bool(params.bias),
+        )
+        self._write(self._tables.settings[row], self._settings[row : row + 1].view(np.int32))
+        asked = params.logprobs
+        self._alternatives[row] = _NO_LOGPROBS if asked is None else min(asked, self._vocab_size)
+        if has_entries:
+            self._fill_entries(request, params)
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
+        """Each row of logits is penalized as if the drafts before it had been generated. The
+        accepted drafts and the token after them are then committed."""
+        jobs, records = self._jobs(batch)
+        words = mask_words(self._vocab_size)
+        size, pinned = jobs.size + len(batch.masks) * words, self._device.type == "cuda"
+        inputs = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
+        array = inputs.numpy()
+        array[: jobs.size] = jobs.ravel()
+        if batch.masks:
+            places = array[jobs.size :].view(np.uint8).reshape(-1, 4 * words)
+            for place, mask in zip(places, batch.masks.values(), strict=True):
+                place[: len(mask)] = np.frombuffer(mask, np.uint8)[: len(place)]
+                place[len(mask) :] = 0
+        size = len(jobs) + len(batch.rows) + records * RECORD_WORDS
+        outputs = torch.empty(size, dtype=torch.int32, device=self._device)
+        if len(jobs):
+            self._kernels.sample(logits, jobs, inputs.to(self._device, non_blocking=True), outputs)
+        return Sampled(outputs, jobs, len(batch.rows))
+
+    def draft(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        """What `sample` would choose after the committed tokens, but always a valid id. It changes
+        nothing, and a CUDA graph can capture it. `logits` may cover only the first token ids."""
+        zeros = [torch.zeros_like(rows)] * (len(Column) - 2)
+        return self._kernels.draft(logits, torch.stack((rows, positions, *zeros), dim=1))
+
+    def warm_up(self, dtype: torch.dtype) -> None:
+        """Compile and load every kernel that a request may need."""
+        if self._device.type != "cuda":
+            return
+        spare = Sampler(1, self._vocab_size, self._device, self._fused)
+        params = SamplingParams(
+            temperature=1, top_p=0.5, logprobs=1, repetition_penalty=2, bias={0: 1}
+        )
+        spare.add(NewRequest(0, np.zeros(2, np.int32), prompt_length=1, sampling=params))
+        logits = torch.zeros(2, self._vocab_size, dtype=dtype, device=self._device)
+        spare.sample(logits, SamplingBatch([0], [2], [[0]], forced={}, masks={0: b"\1"}))
+        row = torch.zeros_like(spare.last_tokens)
+        spare.draft(logits[:1], rows=row, positions=row)
+
+    def _write(self, target: Tensor, array: np.ndarray) -> None:
+        target.copy_(staged(array, self._device), non_blocking=True)
+
+    def _fill_entries(self, request: NewRequest, params: SamplingParams) -> None:
+        entries, bias = self._tables.entries[request.row].zero_(), params.bias or {}
+        prompt, answer = np.split(request.tokens, [request.prompt_length])
+        if params.repetition_penalty != 1:
+            entries.index_fill_(0, to_device(prompt.astype(np.int64), self._device), IN_PROMPT)
+        if bias:
+            values = np.array([0, *bias.values()], np.float32)
+            self._write(self._tables.biases[request.row, : len(values)], values)
+        banned = set(params.banned)
+        if len(tokens := np.concatenate((answer, [*banned, *bias]))):
+            counts = np.full(len(answer), 1 << COUNT_SHIFT)
+            bits = np.concatenate((counts, [BANNED] * len(banned), np.arange(len(bias)) + 1))
+            entries.index_add_(0, *to_device(np.array((tokens, bits), np.int32), self._device))
+
+    def _jobs(self, batch: SamplingBatch) -> tuple[np.ndarray, int]:
+        """And how many of them ask for log-probabilities."""
+        jobs = np.zeros((len(batch.rows), len(Column)), np.int32)
+        jobs[:, Column.ROW], jobs[:, Column.POSITION] = batch.rows, batch.positions
+        jobs[:, Column.SEQUENCE], jobs[:, Column.LENGTH] = np.arange(len(jobs)), 1
+        if any(batch.drafts):
+            jobs[:, Column.LENGTH] = lengths = np.array([1 + len(each) for each in batch.drafts])
+            jobs = jobs.repeat(lengths, axis=0)
+            depth = np.arange(len(jobs)) - (lengths.cumsum() - lengths).repeat(lengths)
+            jobs[:, Column.DEPTH] = depth
+            jobs[:, Column.POSITION] += depth
+            jobs[depth > 0, Column.DRAFT] = list(chain.from_iterable(batch.drafts))
+        for job, token in batch.forced.items():
+            jobs[job, Column.FORCED] = token + 1
+        if batch.masks:
+            jobs[list(batch.masks), Column.MASK] = np.arange(len(batch.masks)) + 1
+        alternatives = self._alternatives[jobs[:, Column.ROW]]
+        [asking] = (alternatives != _NO_LOGPROBS).nonzero()
+        if len(asking):
+            jobs[asking, Column.RECORD] = np.arange(len(asking)) + 1
+            jobs[asking, Column.ALTERNATIVES] = alternatives[asking]
+        return jobs, len(asking)
+
+
+def planned_bytes(rows: int, logit_rows: int, vocab_size: int, fused: bool) -> int:
+    """The tables, and the most scratch memory of `sample`, `draft` and `score`."""
+    tables = rows * (4 * vocab_size + 4 * (1 + MAX_TOKEN_IDS) + SETTINGS.itemsize + 4)
+    # Two steps may be under way.
+    messages = 2 * 4 * logit_rows * (len(Column) + mask_words(vocab_size) + 2 + RECORD_WORDS)
+    return tables + messages + ROWS_AT_ONCE * BYTES_PER_LOGIT * vocab_size
 
 
 def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprob]:
-    """For at most ROWS_AT_ONCE rows, each with its token and its number of alternatives."""
-    table = logits.float().log_softmax(dim=-1).clamp_(min=torch.finfo(torch.float32).min)
-    own = table.gather(1, torch.tensor(tokens, device=table.device)[:, None])[:, 0].tolist()
-    values, ids = (x.tolist() for x in table.topk(min(max(alternatives), table.shape[1])))
-    return [
-        Logprob(own[row], dict(zip(ids[row][:count], values[row], strict=False)))
-        for row, count in enumerate(alternatives)
-    ]
+    """For at most ROWS_AT_ONCE rows, each with its token and its number of alternatives. It waits
+    for the device."""
+    targets = torch.tensor(tokens, device=logits.device)
+    records = logprob_records(logits, targets, max(alternatives)).cpu().numpy()
+    counts = [min(count, logits.shape[1]) for count in alternatives]
+    return [_logprob(record, count) for record, count in zip(records, counts, strict=True)]
 
 
-def _batches(rows: list[int]) -> list[list[int]]:
-    return [rows[start : start + ROWS_AT_ONCE] for start in range(0, len(rows), ROWS_AT_ONCE)]
-
-
-def is_reshaped(metadata: SamplingMetadata) -> bool:
-    return bool(metadata.penalties or metadata.bias or metadata.banned or metadata.allowed)
-
-
-def _is_shaped(metadata: SamplingMetadata) -> bool:
-    return is_reshaped(metadata) or metadata.temperature >= GREEDY_BELOW
-
-
-def _choose(logits: Tensor, sampling: list[SamplingMetadata]) -> Tensor:
-    for row, metadata in zip(logits, sampling, strict=True):
-        if metadata.penalties:
-            _penalize(row, metadata.penalties)
-        if metadata.bias:
-            row[list(metadata.bias)] += row.new_tensor(list(metadata.bias.values()))
-        if metadata.banned:
-            row[list(metadata.banned)] = -torch.inf
-        if metadata.allowed:
-            bits = np.unpackbits(np.frombuffer(metadata.allowed, np.uint8), bitorder="little")
-            row.masked_fill_(torch.from_numpy(bits[: len(row)] == 0).to(row.device), -torch.inf)
-    greedy = logits.argmax(dim=-1)
-    if all(metadata.temperature < GREEDY_BELOW for metadata in sampling):
-        return greedy
-
-    size = logits.shape[1]
-    settings = [
-        (d.temperature, d.top_k if 0 < d.top_k < size else size, d.top_p, d.min_p) for d in sampling
-    ]
-    temperature, top_k, top_p, min_p = logits.new_tensor(settings).T[:, :, None]
-    logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(temperature.clamp(GREEDY_BELOW, 1e30))
-    floor = min_p.log()
-    if any(d.top_k > 0 or d.top_p < 1 for d in sampling):
-        floor = torch.maximum(floor, _lowest_kept(logits, top_k.long(), top_p))
-    logits.masked_fill_(logits < floor, -torch.inf).add_(
-        _gumbel_noise(sampling, size, logits.device)
-    )
-    return torch.where(temperature[:, 0] < GREEDY_BELOW, greedy, logits.argmax(dim=-1))
-
-
-def _penalize(row: Tensor, penalties: Penalties) -> None:
-    history = torch.tensor(penalties.history, dtype=torch.long, device=row.device)
-    seen = row[history]
-    row[history] = torch.where(seen > 0, seen / penalties.repetition, seen * penalties.repetition)
-    output = history[penalties.prompt_length :]
-    counts = torch.zeros_like(row).index_add_(0, output, row.new_ones(len(output)))
-    row.sub_(counts, alpha=penalties.frequency).sub_(counts.sign(), alpha=penalties.presence)
-
-
-def _lowest_kept(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Top-k, then top-p over what is left, as transformers orders them."""
-    ranked = logits.sort(dim=-1, descending=True).values
-    kth = ranked.gather(1, top_k - 1)
-    mass = ranked.masked_fill(ranked < kth, -torch.inf).softmax(dim=-1).cumsum(dim=-1)
-    last = (mass < top_p).sum(dim=-1, keepdim=True).clamp_(max=logits.shape[1] - 1)
-    return torch.where(top_p < 1, torch.maximum(kth, ranked.gather(1, last)), kth)
-
-
-def _gumbel_noise(sampling: list[SamplingMetadata], size: int, device: torch.device) -> Tensor:
-    keys = torch.tensor([(_signed(d.seed), d.position) for d in sampling])
-    streams = _mix(_mix(keys[:, 0].clone()) + keys[:, 1] * _GOLDEN).to(device)
-    bits = _mix(streams[:, None] + torch.arange(1, size + 1, device=device) * _GOLDEN)
-    # Counted up from zero, where float32 is finest: the small values make the rare winners.
-    uniform = bits.bitwise_and_(2**48 - 1).float().add_(0.5).mul_(2.0**-48).clamp_(max=1 - 2**-24)
-    return uniform.neg_().log1p_().neg_().log_().neg_()
-
-
-def _signed(value: int) -> int:
-    return (value + 2**63) % 2**64 - 2**63
-
-
-_GOLDEN = _signed(0x9E3779B97F4A7C15)
-
-
-def _mix(state: Tensor) -> Tensor:
-    """SplitMix64's output function, in place."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        state ^= (state >> shift).bitwise_and_(2 ** (64 - shift) - 1)
-        state *= _signed(factor)
-    return state
+def _logprob(record: np.ndarray, alternatives: int) -> Logprob:
+    own, *values = record[: 1 + alternatives].view(np.float32).tolist()
+    ids = record[1 + MAX_LOGPROBS :][:alternatives].tolist()
+    return Logprob(own, dict(zip(ids, values, strict=True)))
