@@ -32,7 +32,7 @@ from raysharded.stage.inputs import as_bytes, from_bytes, upload
 from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import CHEAP_ROWS, Pools
 from raysharded.stage.request_table import RequestTable
-from raysharded.stage.sampler import ROWS_AT_ONCE, sample, score
+from raysharded.stage.sampler import ROWS_AT_ONCE, score
 from raysharded.stage.state_pool import StatePool
 from raysharded.stage.trainer import StageTrainer
 
