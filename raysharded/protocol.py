@@ -112,6 +112,8 @@ class SchedulerOutput(_Message):
 
     spans: np.ndarray
     """[3, sequences]: each one's row, the position of its first token here, and its tokens here."""
+    number: int = 0
+    """The other messages of the step carry it too."""
     num_decodes: int = 0
     sampled: list[int] = []
     """The sequences after whose tokens a new one is sampled."""
@@ -229,7 +231,8 @@ _ARRAY_HEADER = struct.Struct("<QQQ")
 
 def _encode_array(array: np.ndarray) -> msgspec.msgpack.Ext:
     header = _ARRAY_HEADER.pack(array.ndim, array.shape[0], array.shape[-1])
-    return msgspec.msgpack.Ext(_DTYPES.index(array.dtype), header + array.tobytes())
+    data = header + np.ascontiguousarray(array).data
+    return msgspec.msgpack.Ext(_DTYPES.index(array.dtype), data)
 
 
 def _decode_array(code: int, data: memoryview) -> np.ndarray:
@@ -245,5 +248,5 @@ def encode(number: int, message: Message) -> bytes:
     return msgspec.msgpack.encode((number, message), enc_hook=_encode_array)
 
 
-def decode(data: bytes) -> tuple[int, Message]:
+def decode(data: bytes | bytearray | memoryview) -> tuple[int, Message]:
     return _DECODER.decode(data)

@@ -52,7 +52,6 @@ class Runtime:
     ) -> None:
         """`replan` plans for a pipeline that replaces a lost one."""
         self.checkpoint, self._workers, self.engine = checkpoint, workers, engine
-        self.max_draft_tokens = options.speculate
         self.capacity_seconds = options.placement_timeout
         """How long a training run waits for a lost device."""
         self.adapters = Adapters(engine)
@@ -129,7 +128,6 @@ class Runtime:
             reader.context,
             self.adapters.number(adapter),
             matcher,
-            max_draft_tokens=self.max_draft_tokens,
             continues_text=continues_text,
             images=images,
         )

@@ -50,14 +50,16 @@ def logged(caplog, monkeypatch):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Make the sampler of stages in this process emit these tokens."""
+    """Make each answer in this process consist of these tokens, over and over."""
 
     def install(*tokens):
         ids = [support.VOCABULARY.get(token, token) for token in tokens]
-        remaining = iter(ids * 10)
         monkeypatch.setattr(
-            "raysharded.stage.model_runner.sample",
-            lambda _, sampling: ([next(remaining) for _ in sampling], {}),
+            "raysharded.engine.request.Generation.forced_tokens",
+            lambda request, positions: {
+                position: ids[(position - request.prompt_length) % len(ids)]
+                for position in positions
+            },
         )
         return ids
 

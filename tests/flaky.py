@@ -77,7 +77,7 @@ class FlakyExecutor(LocalExecutor):
         for index, handle in enumerate(self._handles):
             self._reach(index, "load")
             config = plan.stages[index].config
-            if handle.stage and handle.stage._config == config:
+            if handle.stage and handle.stage.config == config:
                 handle.stage.reset()
             else:
                 handle.stage, handle.adapters = ModelRunner(config, self._devices[0]), set()
@@ -89,7 +89,7 @@ class FlakyExecutor(LocalExecutor):
             self._reach(index, "probe")
 
     def submit(self, step):
-        call = "step" if len(step.token_ids) else "heartbeat"
+        call = "heartbeat" if step.is_empty else "step"
         for index in range(len(self.worker_infos)):
             if lost := self._lost_answer(index, call, step):
                 return lost
@@ -169,6 +169,13 @@ def nth(count, call, pp_rank=1, fate="dies"):
 
 def poison(token, pp_rank=1):
     """A hazard: a stage dies of every step with that token."""
-    return lambda at, call, step: (
-        "dies" if (at, call) == (pp_rank, "step") and token in step.token_ids else None
-    )
+    prompts = {}
+
+    def hazard(at, call, step):
+        if (at, call) != (pp_rank, "step"):
+            return None
+        prompts.update({request.row: request.tokens for request in step.new})
+        chunks = (prompts[row][start : start + count] for row, start, count in step.spans.T)
+        return "dies" if any(token in chunk for chunk in chunks) else None
+
+    return hazard

@@ -70,15 +70,14 @@ class Script:
 
     def __init__(self, monkeypatch, tokenizer):
         self.tokenizer, self.replies, self.prompts = tokenizer, [], []
-        own = Generation.sampling_metadata
 
-        def dictate(request, sequence, position, back):
+        def dictate(request, positions):
             if not hasattr(request, "reply"):
                 request.reply = self._next_reply(request.tokens[: request.prompt_length])
-            index = min(position - request.prompt_length, len(request.reply) - 1)
-            return own(request, sequence, position, back)._replace(forced=request.reply[index])
+            last, start = len(request.reply) - 1, request.prompt_length
+            return {position: request.reply[min(position - start, last)] for position in positions}
 
-        monkeypatch.setattr(Generation, "sampling_metadata", dictate)
+        monkeypatch.setattr(Generation, "forced_tokens", dictate)
 
     def say(self, *replies):
         self.replies += replies

@@ -30,19 +30,19 @@ _CASES = {
 
 
 def compare(runtime: Runtime, new_tokens: int, repeats: int) -> Iterator[Comparison]:
-    most = runtime.max_draft_tokens
+    scheduler, most = runtime.engine.scheduler, runtime.plan.limits.max_drafts
     for case, (text, temperature) in _CASES.items():
         prompt = runtime.prompts.read(text, room=new_tokens + 1)
-        speeds: dict[int, list[float]] = {most: [], 0: []}
+        speeds: dict[bool, list[float]] = {True: [], False: []}
         for seed in range(repeats):
             sampling = Sampling(
                 max_tokens=new_tokens + 1, temperature=temperature, seed=seed, ignore_eos=True
             )
-            for runtime.max_draft_tokens in speeds:
-                speeds[runtime.max_draft_tokens].append(_speed(runtime, prompt, sampling))
+            for scheduler.speculates in speeds:
+                speeds[scheduler.speculates].append(_speed(runtime, prompt, sampling))
         label = f"{case}, with and without --speculate {most}"
-        yield Comparison(label, "tokens/s", median(speeds[most]), median(speeds[0]))
-    runtime.max_draft_tokens = most
+        yield Comparison(label, "tokens/s", median(speeds[True]), median(speeds[False]))
+    scheduler.speculates = True
 
 
 def _speed(runtime: Runtime, prompt: list[int], sampling: Sampling) -> float:

@@ -14,11 +14,7 @@ from raysharded.chat.events import Event, Finish, Text, ToolCallEnd, ToolCallSta
 from raysharded.chat.parsers import OutputParser
 from raysharded.chat.prompt import AnswerFormat
 from raysharded.engine.request import Generation, Output
-from raysharded.protocol import SamplingMetadata
 from raysharded.tokenization.tokenizer import Tokenizer
-
-# With async scheduling, a step is built this many tokens ahead of the parser.
-_LOOKAHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -56,23 +52,15 @@ class ChatGeneration(Generation):
         self._enforce_budget()
 
     @property
-    def supports_async(self) -> bool:
-        return super().supports_async and self._within_budget(1) > 0
-
-    def propose(self, room: int) -> list[int]:
-        room = self._within_budget(room)
-        return super().propose(room) if room > 0 else []
-
-    def _within_budget(self, count: int) -> int:
-        """How many of that many tokens may be scheduled before the parser has seen them."""
+    def tokens_ahead(self) -> int:
+        """No token past the thinking budget may be sampled before it is known what to force."""
         budget = self._format.thinking_budget
         if budget is None or not (self._forced or self._parser.may_reason):
-            return count
-        return min(count, budget - self.reasoning_tokens - _LOOKAHEAD)
+            return self.tokens_left
+        return min(self.tokens_left, max(budget - self.reasoning_tokens, len(self._forced), 1))
 
-    def sampling_metadata(self, sequence: int, position: int, back: int) -> SamplingMetadata:
-        metadata = super().sampling_metadata(sequence, position, back)
-        return metadata._replace(forced=self._forced.get(position)) if self._forced else metadata
+    def forced_tokens(self, positions: range) -> dict[int, int]:
+        return super().forced_tokens(positions) | self._forced
 
     def _read(self, token: int | None, piece: Output) -> Output:
         parser, reason = self._parser, piece.finish_reason

@@ -18,22 +18,21 @@ import numpy as np
 import psutil
 import ray
 import torch
-import zmq
 
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.checkpoint.vision import Vision
 from raysharded.cluster import wire
 from raysharded.cluster.links import Address
-from raysharded.cluster.worker import Neighbours, Passing, Worker
+from raysharded.cluster.worker import Neighbours, Worker
 from raysharded.engine.executor import PipelineDownError, share_out, stage_failure
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.layers.linear import Lora
 from raysharded.layers.moe import ExpertReads, expert_reads
 from raysharded.planning.plan import StagePlan
-from raysharded.protocol import SchedulerOutput
 from raysharded.stage import container, device, device_memory
 from raysharded.stage.limits import Pools
 from raysharded.stage.model_runner import ModelRunner
+from raysharded.stage.step_queue import StepQueue
 from raysharded.stage.train_commands import TrainCommand
 
 log = logging.getLogger(__name__)
@@ -61,7 +60,7 @@ class StageActor:
         self._loading: Iterator[None] = iter(())
         self._stage: ModelRunner | None = None
         self._meter = device_memory.Meter(self._device)
-        self._worker = Worker(self._run_step, _GPU_ALERT_SECONDS if on_gpu else 0)
+        self._worker = Worker(self._new_queue, _GPU_ALERT_SECONDS if on_gpu else 0)
         self._gpu = os.environ.get("CUDA_VISIBLE_DEVICES") if forced_gpu is None else forced_gpu
         if forced_gpu is not None:
             device.choose_gpu(forced_gpu)
@@ -78,7 +77,7 @@ class StageActor:
     def listen(self) -> Address | None:
         try:
             return self._worker.listen(ray.util.get_node_ip_address())
-        except zmq.ZMQError:
+        except OSError:
             log.exception("Stage %d cannot open its link", self._index)
             return None
 
@@ -135,25 +134,28 @@ class StageActor:
         return stage_failure(self._index, error) if isinstance(error, Exception) else True
 
     def load_next(self) -> RayShardedError | None:
+        self._worker.unlink()
         try:
             return self._worker.call(partial(next, self._loading, None))
         except Exception as error:
             return self._worker.call(partial(self._failure, error))
 
     def reset(self) -> RayShardedError | None:
+        self._worker.unlink()
         return self._call(ModelRunner.reset)
 
-    def run(self, data: bytes, number: int | None = None) -> bytes:
-        _, message = wire.decode(data)
-        assert isinstance(message, SchedulerOutput | RayShardedError)
-        return wire.encode(0, self._worker.in_turn(number, message))
+    def probe(self) -> RayShardedError | None:
+        return self._call(ModelRunner.probe)
+
+    def run(self, *messages: bytes) -> bytes:
+        """A step, and the output of the stage before this one or, for the first, any feedback."""
+        return wire.encode(*self._worker.run(map(wire.decode, messages)))
 
     def set_adapter(self, adapter: int, loras: dict[str, Lora]) -> RayShardedError | None:
         return self._call(lambda stage: stage.set_adapter(adapter, loras))
 
-    def resize_pool(self, pools: Pools, number: int | None) -> RayShardedError | None:
-        resize = partial(self._attempt, lambda stage: stage.resize_pool(pools))
-        return self._worker.in_turn(number, resize)
+    def resize_pool(self, pools: Pools) -> RayShardedError | None:
+        return self._call(lambda stage: stage.resize_pool(pools))
 
     @ray.method(num_returns=2)
     def train(self, command: TrainCommand, carried: np.ndarray | None) -> tuple[object, object]:
@@ -185,8 +187,9 @@ class StageActor:
         self._stage = ModelRunner(replace(plan.config, vision=vision), self._device)
         yield from self._stage.load(files)
 
-    def _run_step(self, step: SchedulerOutput) -> Passing:
-        return self._attempt(lambda stage: stage.run(step))
+    def _new_queue(self) -> StepQueue:
+        assert self._stage is not None
+        return StepQueue(self._stage, self._failure)
 
     def _call(self, action: Callable[[ModelRunner], T]) -> T | RayShardedError:
         return self._worker.call(partial(self._attempt, action))

@@ -1,11 +1,11 @@
-"""A row of actors. Small steps go round a ring of links, if it has one. The others are a chain
-of calls, each of which takes the object reference of the one before it."""
+"""A row of actors. Steps go over links if those work. Otherwise each step is a chain of calls,
+each of which takes the object reference of the one before it."""
 
 from __future__ import annotations
 
-import itertools
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
@@ -13,21 +13,19 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-import numpy as np
 import ray
-import zmq
 
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.cluster import wire
 from raysharded.cluster.nodes import check_connected
 from raysharded.cluster.ring import Ring
 from raysharded.cluster.worker_handle import Deadlines, Task, WorkerHandle
-from raysharded.engine.executor import Executor, PipelineDownError, WorkerInfo
+from raysharded.engine.executor import Executor, PipelineDownError, WorkerInfo, settle
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.layers.linear import Lora
 from raysharded.layers.moe import ExpertReads
 from raysharded.planning.plan import Plan
-from raysharded.protocol import ModelOutput, SchedulerOutput
+from raysharded.protocol import Echo, Feedback, LateMasks, ModelOutput, SchedulerOutput
 from raysharded.stage.device_memory import MemoryUse
 from raysharded.stage.limits import Pools
 from raysharded.stage.train_commands import TrainCommand
@@ -59,7 +57,9 @@ class RayExecutor(Executor):
         """Has the actors report their devices; the plan is made from those reports."""
         self._handles, self._deadlines, self._wants_links = handles, deadlines, links
         self._ring: Ring | None = None
-        self._numbers, self._hidden_bytes = itertools.count(), 0
+        self._feedback: deque[bytes] = deque()
+        """Without links, the first stage gets it with the next step."""
+        self._latest_step: Future[ModelOutput] | None = None
         self._checks: Calls = {}
         hosts, calls = [handle.reservation.node.host for handle in handles], {}
         for stage, host in enumerate(hosts):
@@ -99,7 +99,6 @@ class RayExecutor(Executor):
         super().reject(stages, reason)
 
     def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
-        self._hidden_bytes = max(plan.footprint.spec.cuts.values()) * plan.dtype.itemsize
         wanted = [(stage.config, stage.allocator_bytes) for stage in plan.stages]
         changing = [stage for stage, m in enumerate(self._handles) if m.holds != wanted[stage]]
         self._fetch(changing, plan, files)
@@ -120,9 +119,7 @@ class RayExecutor(Executor):
                     self._handles[stage].holds = wanted[stage]
 
     def probe(self) -> None:
-        self._gather(
-            self._call_each("run", wire.encode(0, SchedulerOutput.empty())), "load", vital=True
-        )
+        self._gather(self._call_each("probe"), "load", vital=True)
         self._link()
         self._deadlines.note_success()
         for handle in self._handles:
@@ -130,13 +127,28 @@ class RayExecutor(Executor):
 
     def submit(self, step: SchedulerOutput) -> Future[ModelOutput]:
         self._check_usable()
-        number = self._next_number()
-        if self._ring and (answer := self._ring.offer(number or 0, step, self._hidden_bytes)):
-            return self._settled(answer)
-        message: Any = wire.encode(0, step)
-        for handle in self._handles:
-            message = handle.actor.run.remote(message, number)
-        return self._outcome(message)
+        call = self._ring.submit(step) if self._ring else self._call_in_turn(step)
+        self._latest_step = self._settled(call)
+        return self._latest_step
+
+    def send_masks(self, number: int, masks: LateMasks) -> None:
+        assert self._ring is not None
+        self._ring.send_masks(number, masks)
+
+    def _call_in_turn(self, step: SchedulerOutput) -> Future[Any]:
+        def keep_feedback(call: Future[bytes]) -> None:
+            if not call.exception():
+                feedback = Feedback.of(wire.decode(call.result())[1])
+                self._feedback.append(wire.encode(step.number, feedback))
+
+        inputs: list[Any] = [self._feedback.popleft() for _ in range(len(self._feedback))]
+        steps = wire.encode_step(step, len(self._handles))
+        for handle, own in zip(self._handles, steps, strict=True):
+            inputs = [handle.actor.run.remote(own, *inputs)]
+        last: Future[Any] = inputs[0].future()
+        if step.sampled and len(self._handles) > 1:
+            last.add_done_callback(keep_feedback)
+        return last
 
     def time_hop(self, hidden_bytes: int) -> float:
         """Of a decode step that is only passed on."""
@@ -144,10 +156,9 @@ class RayExecutor(Executor):
         if ring := self._ring:
             rounds = (ring.time_round(hidden_bytes, _LINKING_SECONDS) for _ in range(_TIMED_ROUNDS))
             return median(_LINKING_SECONDS if t is None else t for t in rounds) / len(self._handles)
-        step, times = SchedulerOutput.empty(), []
-        step.hidden = np.zeros(hidden_bytes, np.uint8)
+        times = []
         for _ in range(_TIMED_ROUNDS):
-            began, message = time.perf_counter(), wire.encode(0, step)
+            began, message = time.perf_counter(), wire.encode(0, Echo(bytes(hidden_bytes)))
             for handle in self._handles:
                 message = handle.actor.echo.remote(message)
             self._gather({len(self._handles) - 1: self._outcome(message)})
@@ -188,7 +199,11 @@ class RayExecutor(Executor):
             held.discard(adapter)
 
     def resize_pool(self, pools: Pools) -> None:
-        self._gather(self._call_each("resize_pool", pools, self._next_number()))
+        if step := self._latest_step:  # Calls may overtake the steps on the links.
+            ended: Future[None] = Future()
+            step.add_done_callback(lambda _: ended.set_result(None))
+            self._gather({len(self._handles) - 1: ended})
+        self._gather(self._call_each("resize_pool", pools))
 
     def train(
         self, stage: int, command: TrainCommand, carried: Any = None
@@ -215,9 +230,9 @@ class RayExecutor(Executor):
     def _link(self) -> None:
         if self._ring or not self._wants_links:
             return
-        self.feeds_back = self._close_the_ring()
+        self.lookahead = int(self._close_the_ring())
         self._gather(self._call_each("ping"), "start")  # Raises if a stage is to blame.
-        if not self.feeds_back:
+        if not self.lookahead:
             ring, self._ring = self._ring, None
             if ring:
                 ring.close(PipelineDownError("The links are not used."))
@@ -229,15 +244,12 @@ class RayExecutor(Executor):
             return False
         try:
             self._ring = ring = Ring(ray.util.get_node_ip_address(), addresses, self._look_for_dead)
-        except zmq.ZMQError:
+        except OSError:
             return False
         stages = range(len(self._handles))
         self._gather({s: self._call(s, "connect", ring.neighbours(s)) for s in stages}, "start")
         silent = ring.silent_stages(_LINKING_SECONDS)
         return not silent and ring.time_round(0, _LINKING_SECONDS) is not None
-
-    def _next_number(self) -> int | None:
-        return next(self._numbers) if self._ring else None
 
     def _look_for_dead(self) -> None:
         def judge(ping: Future[Any]) -> None:
@@ -321,10 +333,8 @@ class RayExecutor(Executor):
         elif isinstance(answer, PipelineDownError):  # It names its pp_rank.
             stage = [handle.pp_rank for handle in self._handles].index(answer.stage or 0)
             result.set_exception(PipelineDownError(str(answer), stage))
-        elif isinstance(answer, RayShardedError):
-            result.set_exception(answer)
         else:
-            result.set_result(answer)
+            settle(result, answer)
 
     def _loss(self, error: BaseException, called: int | None) -> PipelineDownError:
         ids, actor_id = [handle.id for handle in self._handles], getattr(error, "actor_id", None)

@@ -11,14 +11,12 @@ from typing import Any
 
 from raysharded import protocol
 from raysharded.cluster import wire
-from raysharded.cluster.links import LARGEST_MESSAGE, Address, Inbox, Outbox
+from raysharded.cluster.links import Address, Inbox, Outbox
 from raysharded.cluster.worker import Neighbours
 from raysharded.engine.executor import PipelineDownError
-from raysharded.protocol import SchedulerOutput
+from raysharded.protocol import LateMasks, SchedulerOutput
 
-# Past this, the object store is the faster way.
-_LARGEST_HIDDEN = 2**20
-_QUIET_MILLISECONDS = 250
+_QUIET_SECONDS = 0.25
 
 
 class Ring:
@@ -39,13 +37,13 @@ class Ring:
         following = (stage + 1) % len(self._addresses)
         return Neighbours(self._inbox.address, self._addresses[following], not stage, not following)
 
-    def offer(self, number: int, step: SchedulerOutput, hidden_bytes: int) -> Future[Any] | None:
-        """Send a step, unless it is too large. `hidden_bytes` are those of one token."""
-        travelling = len(step.token_ids) * hidden_bytes * (len(self._stages) > 1)
-        if step.logits_for or travelling > _LARGEST_HIDDEN:
-            return None
-        data = wire.encode(number, step)
-        return self._send(0, number, data) if len(data) < LARGEST_MESSAGE // 2 else None
+    def submit(self, step: SchedulerOutput) -> Future[Any]:
+        """To every stage at once."""
+        return self._send(step.number, dict(enumerate(wire.encode_step(step, len(self._stages)))))
+
+    def send_masks(self, number: int, masks: LateMasks) -> None:
+        with self._sending:
+            self._stages[-1].send(wire.encode(number, masks))
 
     def silent_stages(self, seconds: float) -> list[int]:
         pings = [self._probe(stage, protocol.Ping()) for stage in range(len(self._stages))]
@@ -68,34 +66,36 @@ class Ring:
                 return
             self._closed = cause
             for stage in self._stages:
-                stage.send(0, protocol.Closed())
+                stage.send(wire.encode(0, protocol.Closed()))
                 stage.close()
             awaited, self._awaited = self._awaited, {}
+        self._inbox.wake()
         for answer in awaited.values():
             answer.set_exception(cause)
 
     def _probe(self, stage: int, message: wire.Message) -> Future[Any]:
         number = next(self._probes)
-        return self._send(stage, number, wire.encode(number, message))
+        return self._send(number, {stage: wire.encode(number, message)})
 
-    def _send(self, stage: int, number: int, data: bytes) -> Future[Any]:
+    def _send(self, number: int, by_stage: dict[int, bytes]) -> Future[Any]:
         answer: Future[Any] = Future()
         with self._sending:
             if self._closed:
                 answer.set_exception(self._closed)
             else:
                 self._awaited[number] = answer
-                self._stages[stage].send_encoded(data)
+                for stage, data in by_stage.items():
+                    self._stages[stage].send(data)
         return answer
 
     def _listen(self) -> None:
         while not self._closed:
-            if self._inbox.socket.poll(_QUIET_MILLISECONDS):
-                number, message = self._inbox.receive()
+            received = self._inbox.receive(_QUIET_SECONDS)
+            for number, message in map(wire.decode, received):
                 with self._sending:
                     answer = self._awaited.pop(number, None)
                 if answer:
                     answer.set_result(message)
-            elif self._awaited:
+            if self._awaited and not received:
                 self._on_quiet()
         self._inbox.close()

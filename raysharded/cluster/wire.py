@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from raysharded import protocol
 from raysharded.engine.executor import PipelineDownError
 from raysharded.errors import InputError, RayShardedError, StageError
-from raysharded.protocol import Failure
+from raysharded.protocol import Failure, SchedulerOutput
 
 Message = protocol.Message | RayShardedError
 
@@ -20,7 +22,14 @@ def encode(number: int, message: Message) -> bytes:
     return protocol.encode(number, message)
 
 
-def decode(data: bytes) -> tuple[int, Message]:
+def encode_step(step: SchedulerOutput, stages: int) -> list[bytes]:
+    """For each stage. Only the first gets the pixels of images."""
+    first = encode(step.number, step)
+    later = encode(step.number, replace(step, images=[])) if step.images else first
+    return [first, *[later] * (stages - 1)]
+
+
+def decode(data: bytes | bytearray | memoryview) -> tuple[int, Message]:
     number, message = protocol.decode(data)
     if not isinstance(message, Failure):
         return number, message

@@ -200,7 +200,7 @@ class LoadOptions(Schema):
         "steps, and object-store always uses Ray",
     )
     max_batch: Annotated[int, Field(ge=1, le=1024)] | None = Field(
-        None, description="maximum requests in one step; default: 64, or 16 if memory is short"
+        None, description="maximum requests in one step; default: 16 to 256, as memory allows"
     )
     step_tokens: Annotated[int, Field(ge=1, le=16384)] | None = Field(
         None,

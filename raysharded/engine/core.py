@@ -1,7 +1,8 @@
-"""The loop that keeps a step in flight for every stage."""
+"""The loop that keeps every stage supplied with steps."""
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import os
@@ -20,10 +21,11 @@ from raysharded.engine.crash_isolation import CrashIsolator
 from raysharded.engine.executor import ActivePlan, Executor, Handover, PipelineDownError
 from raysharded.engine.images import add_images, check_images
 from raysharded.engine.load import StageLoad
+from raysharded.engine.mask_relay import MaskRelay
 from raysharded.engine.matchers import Mask
 from raysharded.engine.request import Generation, Request
 from raysharded.engine.scheduler import ScheduledRequest, Scheduler
-from raysharded.engine.steps import build_async_step, build_step, preceding_tokens
+from raysharded.engine.steps import Spans, build_step
 from raysharded.errors import InputError, RayShardedError, StageError, UnknownModelError, summary
 from raysharded.planning.plan import Plan
 from raysharded.protocol import NOT_FINITE, Logprob, ModelOutput, SchedulerOutput, StepStats
@@ -31,12 +33,10 @@ from raysharded.protocol import NOT_FINITE, Logprob, ModelOutput, SchedulerOutpu
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 2.0
-# Most masks take far less than a step, which their request would otherwise sit out.
-_MASK_GRACE_SECONDS = 0.01
 
 
 class _InFlight(NamedTuple):
-    spans: list[ScheduledRequest[Request]]
+    spans: Spans
     step: SchedulerOutput
     result: Future[ModelOutput]
     trial: bool
@@ -52,7 +52,7 @@ class Engine:
         self.active, self._step_timeout = active, step_timeout
         plan = active.plan
         self.scheduler: Scheduler[Request] = Scheduler(
-            plan.limits, len(plan.stages), prefix_cache, plan.footprint.spec.max_draft_tokens
+            plan.limits, plan.micro_batches, active.executor.lookahead, prefix_cache
         )
         self.loads: defaultdict[int, StageLoad] = defaultdict(StageLoad)
         """By the stage's number."""
@@ -73,9 +73,8 @@ class Engine:
         self._retired: set[int] = set()
         self._awaited: list[tuple[set[Request], Future[None]]] = []
         self._in_flight: deque[_InFlight] = deque()
-        self._masks_due: set[ScheduledRequest[Request]] = set()
-        """The next step is put off for these, until the grace ends."""
-        self._grace_ends = 0.0
+        self._numbers = itertools.count()
+        self._masks = MaskRelay(self.scheduler)
         self._silence = 0.0
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="raysharded-engine", daemon=True)
@@ -193,9 +192,9 @@ class Engine:
             if not self.paused.is_set():
                 self._collect()
                 self.active.executor.check()
-                if not self._masks_due:
+                self._masks.send_ready(self.active.executor)
+                if self.active.executor.lookahead or not self._masks.are_due:
                     self._launch()
-                    self._schedule_async()
             elif self.outage:
                 self._fail_all(self.outage)
         except PipelineDownError as error:
@@ -209,6 +208,7 @@ class Engine:
         cause = executor.down or cause
         spans = [span for each in self._in_flight for span in each.spans if span.current]
         self._in_flight.clear()
+        self._masks = MaskRelay(self.scheduler)
         if not isinstance(cause, Handover):
             self.losses += 1
             log.warning("%s", self.trouble)
@@ -218,7 +218,8 @@ class Engine:
         self.paused.set()
 
     def _resume(self, active: ActivePlan, done: Future[None]) -> None:
-        self.scheduler.restart(active.plan.limits, len(active.plan.stages))
+        plan = active.plan
+        self.scheduler.restart(plan.limits, plan.micro_batches, active.executor.lookahead)
         self.active, self.outage = active, None
         for request in list(self._live):
             self._confine(request)
@@ -227,24 +228,23 @@ class Engine:
 
     def _receive(self) -> None:
         """Wait for a command, a finished step or a mask."""
-        began = time.monotonic()
-        timeout = max(self._grace_ends - began, 0) if self._masks_due else _HEARTBEAT_SECONDS
+        began, deadline = time.monotonic(), self._masks.deadline
+        timeout = max(deadline - began, 0) if deadline else _HEARTBEAT_SECONDS
         try:
             command = self._inbox.get(timeout=timeout)
         except queue.Empty:
-            command = None if self._masks_due else self._heartbeat
+            command = None if deadline else self._heartbeat
         # Capped, because time that this process spent suspended is not a stage's fault.
         self._silence += min(time.monotonic() - began, _HEARTBEAT_SECONDS)
         if command:
             command()
         self._drain()
-        if time.monotonic() >= self._grace_ends:
-            self._masks_due.clear()
+        self._masks.expire()
 
     def _heartbeat(self) -> None:
         if not (self._in_flight or self.paused.is_set()):
             self.scheduler.audit()
-            self._send([], build_step([], self.scheduler.cache))
+            self._send([])
 
     def _drain(self) -> None:
         while not self._inbox.empty():
@@ -277,59 +277,40 @@ class Engine:
 
     def _launch(self) -> None:
         scheduler, in_flight = self.scheduler, self._in_flight
-        while len(in_flight) < len(self.active.plan.stages):
+        while len(in_flight) < scheduler.most_in_flight:
             if in_flight and (in_flight[0].trial or self.crash_isolator.next_suspect()):
                 return
             if suspect := self.crash_isolator.next_suspect():
                 if spans := scheduler.take_suspect(suspect):
-                    self._send(spans, build_step(spans, scheduler.cache), trial=True)
+                    self._send(spans, trial=True)
             elif spans := scheduler.schedule():
-                self._send(spans, build_step(spans, scheduler.cache))
+                self._send(spans)
             elif not (scheduler.outgrown or self.crash_isolator.next_suspect()):
                 return
             if request := scheduler.outgrown:
                 room = scheduler.cache.room_if_short(len(request.tokens))
                 self._fail(request, RayShardedError(_OUTGROWN.format(room)))
 
-    def _schedule_async(self) -> None:
-        in_flight, most = self._in_flight, 2 * len(self.active.plan.stages)
-        for index in range(len(in_flight) if self.active.executor.feeds_back else 0):
-            earlier = in_flight[index]
-            if len(in_flight) < most and (spans := self.scheduler.schedule_async(earlier.spans)):
-                distance = len(in_flight) - index
-                cache = self.scheduler.cache
-                self._send(
-                    spans, build_async_step(spans, cache, earlier.spans, earlier.step, distance)
-                )
-
-    def _send(
-        self, spans: list[ScheduledRequest[Request]], step: SchedulerOutput, trial: bool = False
-    ) -> None:
+    def _send(self, spans: Spans, trial: bool = False) -> None:
         if not self._in_flight:
             self._silence = 0.0
-        if lookbehind := self.scheduler.limits.lookbehind:
-            step.preceding = preceding_tokens(spans, lookbehind)
+        step = build_step(next(self._numbers), spans, self.scheduler)
+        self._masks.attach(step, spans)
         if self.active.plan.vision and any(span.sequence.images for span in spans):
             add_images(step, spans, self.active.plan)
         result = self.active.executor.submit(step)
         self._in_flight.append(_InFlight(spans, step, result, trial))
         result.add_done_callback(lambda _: self._inbox.put(None))
 
-    def _deliver(
-        self, spans: list[ScheduledRequest[Request]], step: SchedulerOutput, result: ModelOutput
-    ) -> None:
+    def _deliver(self, spans: Spans, step: SchedulerOutput, result: ModelOutput) -> None:
         for stage, stats in enumerate(result.stats):
             self.loads[stage].record(stats)
-        for index, (metadata, token) in enumerate(zip(step.sampling, result.tokens, strict=True)):
-            span = spans[metadata.sequence]
-            premise = span.draft_tokens[: len(span.draft_tokens) - metadata.back]
-            if not premise or span.sequence.tokens[span.start + 1 :] == list(premise):
-                self.generated_tokens += span.current
-                self.accepted_draft_tokens += bool(premise)
-                self._take_token(span, token, result.logprobs.get(index))
-            if span.draft_tokens and not metadata.back:
-                self.draft_tokens += len(span.draft_tokens)
-                self.scheduler.settle_drafts(span)
+        seconds = sum(stats.seconds for stats in result.stats) / self.active.plan.micro_batches
+        self.scheduler.prefill_budget.record(step, seconds)
+        self.draft_tokens += result.num_checked_drafts
+        for index, (sequence, tokens) in enumerate(zip(step.sampled, result.tokens, strict=True)):
+            drafts, logprobs = result.drafts.get(index, []), result.logprobs.get(index, [])
+            self._take_tokens(spans[sequence], tokens, logprobs, drafts)
         for sequence, logits in zip(step.logits_for, result.logits, strict=True):
             span = spans[sequence]
             self._advance(span, np.isfinite(logits).all().item(), span.start, logits)
@@ -338,41 +319,53 @@ class Engine:
             finite = all(math.isfinite(entry.logprob) for entry in logprobs)
             self._advance(span, finite, span.start, logprobs)
 
-    def _take_token(
-        self, span: ScheduledRequest[Request], token: int, logprob: Logprob | None
-    ) -> None:
-        """Under a grammar, a token stays in flight until the mask that follows it has come. So
-        its request is not scheduled, and if it is pre-empted meanwhile, the token is void."""
-
-        def on_mask(mask: Mask | Exception) -> None:
-            self._inbox.put(partial(self._take_mask, span, token, logprob, mask))
-
-        request, finite = span.sequence, token != NOT_FINITE
-        assert isinstance(request, Generation)
-        try:
-            asked = span.current and finite and request.ask_mask(token, on_mask)
-        except RuntimeError as error:  # No thread could be started.
-            self._fail(request, error)
-            return
-        if not asked:
-            self._advance(span, finite, token, logprob)
-            return
-        if not self._masks_due:
-            self._grace_ends = time.monotonic() + _MASK_GRACE_SECONDS
-        self._masks_due.add(span)
-
-    def _take_mask(
+    def _take_tokens(
         self,
         span: ScheduledRequest[Request],
+        tokens: list[int],
+        logprobs: list[Logprob],
+        drafts: list[int],
+    ) -> None:
+        """Under a grammar, the last token stays in flight until the masks that follow it have
+        come. If its request is preempted meanwhile, the token is void."""
+        request, last = span.sequence, len(tokens) - 1
+        assert isinstance(request, Generation)
+        for index, token in enumerate(tokens):
+            if not span.current:
+                return
+            self.generated_tokens += 1
+            self.accepted_draft_tokens += index < last
+            logprob = logprobs[index] if index < len(logprobs) else None
+            if index == last and token != NOT_FINITE and request.has_grammar:
+                take = partial(self._take_masks, span, len(tokens), token, logprob)
+                try:
+                    if request.ask_masks(token, drafts, partial(self._post, take)):
+                        self._masks.expect(span, self.active.executor.lookahead)
+                        return
+                except RuntimeError as error:  # No thread could be started.
+                    self._fail(request, error)
+            self._advance(span, token != NOT_FINITE, token, logprob)
+        if span.current:
+            self.scheduler.settle(span, len(tokens))
+
+    def _post(self, command: Callable[..., object], *arguments: object) -> None:
+        self._inbox.put(partial(command, *arguments))
+
+    def _take_masks(
+        self,
+        span: ScheduledRequest[Request],
+        num_tokens: int,
         token: int,
         logprob: Logprob | None,
-        mask: Mask | Exception,
+        masks: list[Mask] | Exception,
     ) -> None:
-        self._masks_due.discard(span)
-        if not isinstance(mask, Exception):
-            self._advance(span, True, token, logprob, mask)
+        self._masks.arrived(span)
+        if not isinstance(masks, Exception):
+            self._advance(span, True, token, logprob, masks)
         elif span.current:
-            self._fail(span.sequence, mask)
+            self._fail(span.sequence, masks)
+        if span.current:
+            self.scheduler.settle(span, num_tokens)
 
     def _advance(self, span: ScheduledRequest[Request], finite: bool, *answer: Any) -> None:
         request = span.sequence
@@ -433,6 +426,8 @@ class Engine:
             return
         try:
             if pools != before:
+                self.scheduler.resize(before)  # So that no step in flight still waits for a mask.
+                self._masks.send_ready(executor)
                 executor.resize_pool(pools)
         except RayShardedError as error:
             done.set_exception(error)

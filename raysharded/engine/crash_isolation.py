@@ -38,10 +38,11 @@ class CrashIsolator:
         self, spans: list[ScheduledRequest[Request]], loss: PipelineDownError
     ) -> Iterator[tuple[Request, str]]:
         """Given what was in flight, the requests that must fail, each with the reason."""
+        # A decode that ran ahead has no tokens but the last known one to be blamed for.
         spans = [
-            replace(span, stop=min(span.stop, known))
+            replace(span, start=min(span.start, known - 1), stop=min(span.stop, known))
             for span in spans
-            if span.start < (known := len(span.sequence.tokens))
+            if (known := len(span.sequence.tokens))
         ]
         # What precedes the suspect tokens has run before without harm.
         replaying = all(s.sequence.suspect and s.stop <= s.sequence.suspect.start for s in spans)

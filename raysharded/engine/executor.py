@@ -17,7 +17,7 @@ from raysharded.errors import InputError, RayShardedError, StageError, summary
 from raysharded.layers.linear import Lora
 from raysharded.layers.moe import ExpertReads
 from raysharded.planning.plan import Plan
-from raysharded.protocol import ModelOutput, SchedulerOutput
+from raysharded.protocol import LateMasks, ModelOutput, SchedulerOutput
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.device_memory import MemoryUse
 from raysharded.stage.limits import Pools
@@ -60,8 +60,9 @@ class Executor(ABC):
 
     worker_infos: list[WorkerInfo]
     down: PipelineDownError | None = None
-    feeds_back = False
-    """Whether the last stage hands its tokens to the first, so that a step may follow another."""
+    lookahead = 0
+    """1 if the last stage hands its tokens straight to the first, so that a request's next step
+    may be submitted before they are known."""
 
     def abandon(self, cause: PipelineDownError) -> None:
         self.down = self.down or cause
@@ -85,6 +86,10 @@ class Executor(ABC):
     @abstractmethod
     def submit(self, step: SchedulerOutput) -> Future[ModelOutput]:
         """The future fails with `StageError`, or `PipelineDownError` if nothing more will work."""
+
+    @abstractmethod
+    def send_masks(self, number: int, masks: LateMasks) -> None:
+        """For the step with that number, which `awaits_masks`. Only with a lookahead."""
 
     @abstractmethod
     def silent_stage(self) -> int | None:
@@ -151,6 +156,14 @@ def stage_failure(index: int, error: Exception) -> RayShardedError:
             f"room with --gpu-memory. {summary(error)}"
         )
     return StageError(f"Stage {index} failed with {type(error).__name__}: {summary(error)}")
+
+
+def settle(future: Future[Any], answer: object) -> None:
+    """Stages return their errors."""
+    if isinstance(answer, RayShardedError):
+        future.set_exception(answer)
+    else:
+        future.set_result(answer)
 
 
 def share_out(items: Sequence[T], rank: int, takers: int) -> list[T]:

@@ -11,13 +11,14 @@ within one, every key is stored before any is read.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from raysharded.engine import snapshots
 from raysharded.engine.block_pool import BlockPool
 from raysharded.engine.sequence import BlockTable, Sequence
 from raysharded.kernels.interface import BLOCK_TOKENS, blocks_for
 from raysharded.layers.caches import first_block, window_blocks
+from raysharded.protocol import NewBlocks
 from raysharded.stage.limits import Limits
 
 
@@ -58,10 +59,11 @@ class PagedGroup:
         replaced = slice(hit - len(cached) - table.first, hit - table.first)
         self.pool.release(table.blocks[replaced])
         table.blocks[replaced] = cached
+        table.num_sent = min(table.num_sent, hit - len(cached))
 
 
 class KVCacheManager:
-    def __init__(self, limits: Limits, max_running: int, prefix_cache: bool) -> None:
+    def __init__(self, limits: Limits, prefix_cache: bool) -> None:
         pools, self._prefix_cache = limits.pools, prefix_cache and limits.shares_prefixes
         self.full = PagedGroup(pools.full, None, 0) if pools.full else None
         self.window = (
@@ -69,7 +71,7 @@ class KVCacheManager:
         )
         self.groups = [group for group in (self.full, self.window) if group]
         self.is_recurrent, self._whole_images = pools.states > 0, limits.whole_images
-        self.rows = BlockPool(pools.states or max_running)
+        self.rows = BlockPool(limits.rows)
         """A row that no request holds may hold a snapshot, as a free block holds a prefix."""
         self._state_copies: list[tuple[int, int]] = []
         self._freed: set[int] = set()
@@ -177,6 +179,8 @@ class KVCacheManager:
 
     def allocate(self, sequence: Sequence, num_tokens: int) -> bool:
         """In all groups or in none. The window group holds one step's worth ahead at most."""
+        if not self.window and num_tokens <= len(sequence.block_table.blocks) * BLOCK_TOKENS:
+            return True
         # Draft tokens in flight count as computed, but may yet be rejected.
         computed = min(sequence.num_computed_tokens, len(sequence.tokens) - 1)
         missing = []
@@ -191,15 +195,25 @@ class KVCacheManager:
             table.blocks += group.pool.allocate(count)
         return True
 
+    def room(self, sequence: Sequence, wanted: int) -> int:
+        """For how many of that many next tokens it has blocks."""
+        for group in self.groups:
+            stop = group.table(sequence).stop * BLOCK_TOKENS
+            wanted = min(wanted, stop - sequence.num_computed_tokens)
+        return wanted
+
     def chunk_limit(self, sequence: Sequence) -> int:
         """The most tokens of a prompt that its next step may have."""
-        stops = [
-            len(sequence.tokens),
-            *(g.table(sequence).stop * BLOCK_TOKENS for g in self.groups),
-        ]
-        if snapshot := snapshots.next_stop(sequence):
-            stops.append(snapshot)
-        return min(stops) - sequence.num_computed_tokens
+        stop = min(snapshots.next_stop(sequence) or len(sequence.tokens), len(sequence.tokens))
+        return self.room(sequence, stop - sequence.num_computed_tokens)
+
+    def next_shared_block(self, sequence: Sequence) -> bytes | None:
+        """The hash of the block that a prompt computes next, if a twin could take it from there."""
+        index = sequence.num_computed_tokens // BLOCK_TOKENS
+        shares = self._prefix_cache and sequence.reads_prefix_cache and not self.is_recurrent
+        if shares and index < (len(sequence.tokens) - 1) // BLOCK_TOKENS:
+            return sequence.block_hashes(index, index + 1)[0]
+        return None
 
     def cache_blocks(self, sequence: Sequence, start: int, stop: int) -> None:
         """For a step that is about to compute these tokens."""
@@ -243,6 +257,15 @@ class KVCacheManager:
         updates = self._state_copies, sorted(self._freed)
         self._state_copies, self._freed = [], set()
         return updates
+
+    def take_new_blocks(self, sequence: Sequence) -> Iterator[NewBlocks]:
+        """What has changed in its tables since the last call."""
+        for group in self.groups:
+            if (table := group.table(sequence)).num_sent < table.stop:
+                assert sequence.row is not None
+                first, table.num_sent = max(table.num_sent, table.first), table.stop
+                blocks = table.blocks[first - table.first :]
+                yield NewBlocks(group is self.window, sequence.row, first, blocks)
 
     def _copy_state(self, source: int, target: int) -> None:
         self._freed.discard(target)

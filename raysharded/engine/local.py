@@ -8,21 +8,22 @@ import threading
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.engine.executor import Executor, WorkerInfo, stage_failure
-from raysharded.errors import RayShardedError
+from raysharded.engine.executor import Executor, WorkerInfo, settle, stage_failure
 from raysharded.layers.linear import Lora
 from raysharded.layers.moe import ExpertReads, expert_reads
 from raysharded.planning.plan import Plan
-from raysharded.protocol import ModelOutput, SchedulerOutput
+from raysharded.protocol import Feedback, LateMasks, ModelOutput, SchedulerOutput
 from raysharded.stage import device_memory
 from raysharded.stage.device import cuda_ordinal, describe_cpu, describe_gpu, usable_cores
 from raysharded.stage.limits import Pools
 from raysharded.stage.model_runner import ModelRunner
+from raysharded.stage.step_queue import StepQueue
 from raysharded.stage.train_commands import TrainCommand
 from raysharded.terminal import OnProgress
 
@@ -60,6 +61,7 @@ class LocalExecutor(Executor):
         ]
         self._gpus = gpus
         self.stages: list[ModelRunner] = []
+        self._answers: dict[int, Future[ModelOutput]] = {}
         self._meters = [device_memory.Meter(device) for device in self._devices]
         self._busy, self._next = threading.Lock(), threading.Lock()
 
@@ -78,22 +80,41 @@ class LocalExecutor(Executor):
                     on_progress(done, total)
 
     def submit(self, step: SchedulerOutput) -> Future[ModelOutput]:
-        future: Future[ModelOutput] = Future()
-        for index in range(len(self.stages)):
-            try:
-                with self._turn(index) as stage:
-                    output = stage.run(step)
-            except RayShardedError as error:
-                future.set_exception(error)
-                break
-            if isinstance(output, ModelOutput):
-                future.set_result(output)
-            else:
-                step = output
-        return future
+        answer = self._answers[step.number] = Future()
+        for queue in self._queues:
+            queue.put(step.number, step)
+        self._run()
+        return answer
+
+    def send_masks(self, number: int, masks: LateMasks) -> None:
+        self._queues[-1].put(number, masks)
+        self._run()
 
     def probe(self) -> None:
-        self.submit(SchedulerOutput.empty()).result()
+        for index in range(len(self.stages)):
+            with self._turn(index) as stage:
+                stage.probe()
+
+    @cached_property
+    def _queues(self) -> list[StepQueue]:
+        return [StepQueue(stage, partial(stage_failure, i)) for i, stage in enumerate(self.stages)]
+
+    def _run(self) -> None:
+        """All that can be run."""
+        queues, moved = self._queues, True
+        while moved:
+            moved = False
+            for index, queue in enumerate(queues):
+                with self._turn(index):
+                    outputs = list(queue.drain())
+                for number, output in outputs:
+                    if queue is not queues[-1]:
+                        assert not isinstance(output, ModelOutput)
+                        queues[index + 1].put(number, output)
+                        continue
+                    queues[0].put(number, Feedback.of(output))
+                    settle(self._answers.pop(number), output)
+                    moved = bool(self._answers)
 
     def silent_stage(self) -> int | None:
         return None
@@ -142,6 +163,7 @@ class LocalExecutor(Executor):
 
     def close(self) -> None:
         self.stages.clear()
+        vars(self).pop("_queues", None)
         for gpu in set(self._gpus):
             device_memory.limit(gpu, None)
         if self._gpus:

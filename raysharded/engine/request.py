@@ -11,12 +11,12 @@ from typing import Literal
 import numpy as np
 
 from raysharded.config import Sampling
-from raysharded.engine.grammar_matcher import GrammarMatcher
+from raysharded.engine.grammar_matcher import GrammarMatcher, OnMasks
+from raysharded.engine.mask_pace import MaskPace
 from raysharded.engine.matchers import Mask
-from raysharded.engine.ngram_proposer import NgramProposer
 from raysharded.engine.sequence import Sequence
 from raysharded.engine.text import Decode, Detokenizer, StopFilter
-from raysharded.protocol import Logprob, Penalties, SamplingMetadata, Score
+from raysharded.protocol import Logprob, SamplingParams, Score
 from raysharded.tokenization.images import PromptImage
 
 FinishReason = Literal["stop", "length"]
@@ -124,22 +124,17 @@ class Generation(Request):
         adapter: int,
         matcher: GrammarMatcher | None,
         sink: Sink,
-        max_draft_tokens: int = 0,
         continues_text: bool = True,
         images: tuple[PromptImage, ...] = (),
     ) -> None:
         """Unless the answer `continues_text`, it is decoded as a text of its own."""
         super().__init__(prompt, adapter, sink, images)
         self._sampling, self._matcher, self._sink = sampling, matcher, sink
-        self._mask = matcher.first_mask if matcher else None
+        self._masks = [matcher.first_mask] if matcher else []
+        """For its next token, and after each of its drafts."""
+        self._sent_mask: Mask | None = None
+        self.mask_pace = MaskPace()
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**64
-        penalties = (sampling.presence_penalty, sampling.frequency_penalty)
-        strengths = (sampling.repetition_penalty, *penalties)
-        self._strengths = None if strengths == (1, 0, 0) else strengths
-        # With those, sampling depends on the last token.
-        self._memoryless = not (self._strengths or matcher)
-        drafts = max_draft_tokens and self._memoryless
-        self._proposer = NgramProposer(max_draft_tokens) if drafts else None
         own_ends = frozenset() if sampling.ignore_eos and not matcher else end_tokens
         self._own_ends, self._turn_ends = own_ends, end_tokens
         self._end_tokens = own_ends.union(sampling.stop_token_ids)
@@ -159,35 +154,50 @@ class Generation(Request):
         return min((prompt.index(end) + 2 for end in self._turn_ends if end in prompt), default=0)
 
     @property
-    def supports_async(self) -> bool:
-        return self._memoryless
+    def has_grammar(self) -> bool:
+        return self._matcher is not None
+
+    @property
+    def runs_ahead(self) -> bool:
+        return self._matcher is None or self.mask_pace.keeps_up
 
     @property
     def tokens_left(self) -> int:
         return self._longest - len(self.tokens)
 
-    def propose(self, room: int) -> list[int]:
-        return self._proposer.propose(self.tokens, room) if self._proposer else []
-
-    def sampling_metadata(self, sequence: int, position: int, back: int) -> SamplingMetadata:
-        s, penalties = self._sampling, None
-        if self._strengths:
-            history = np.array(self.tokens, np.int32)
-            penalties = Penalties(*self._strengths, history, self.prompt_length)
-        filters = (s.temperature, min(s.top_k, 2**31 - 1), s.top_p, s.min_p)
+    def sampling_params(self) -> SamplingParams:
+        sampling = self._sampling
         # One of `stop_token_ids` may be the only token that a grammar allows.
-        ends = self._own_ends if self._mask else self._end_tokens
-        banned = tuple(ends) if position - self.prompt_length < s.min_tokens else ()
-        shaping = (penalties, banned, s.logit_bias, self._allowed())
-        return SamplingMetadata(
-            sequence, position, self._seed, *filters, s.logprobs, *shaping, back=back
+        ends = self._own_ends if self._matcher else self._end_tokens
+        return SamplingParams(
+            seed=self._seed,
+            temperature=sampling.temperature,
+            top_k=min(sampling.top_k, 2**31 - 1),
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            logprobs=sampling.logprobs,
+            repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            bias=sampling.logit_bias,
+            banned=tuple(ends) if sampling.min_tokens else (),
+            banned_until=min(self.prompt_length + sampling.min_tokens, 2**31 - 1),
         )
 
-    def _allowed(self) -> bytes | None:
+    def forced_tokens(self, positions: range) -> dict[int, int]:
+        """Those that it must get at any of these positions, whatever the logits say."""
+        return {}
+
+    def take_masks(self) -> list[bytes | None]:
+        """For its next step; see `Masks`."""
+        sent, self._sent_mask = self._sent_mask, next(iter(self._masks), None)
+        return [None if mask == sent else self._allowed(mask) for mask in self._masks]
+
+    def _allowed(self, mask: Mask) -> bytes:
         """A grammar knows the model's end tokens, but not an adapter's."""
-        if not (self._mask and self._mask.may_end):
-            return self._mask.allowed if self._mask else None
-        allowed = bytearray(self._mask.allowed)
+        if not mask.may_end:
+            return mask.allowed
+        allowed = bytearray(mask.allowed)
         for token in self._own_ends:
             allowed[token // 8] |= 1 << token % 8
         return bytes(allowed)
@@ -195,24 +205,22 @@ class Generation(Request):
     def release(self) -> None:
         if self._matcher:
             self._matcher.release()
+            self._sent_mask = None
 
-    def ask_mask(self, token: int, on_mask: Callable[[Mask | Exception], object]) -> bool:
-        """Whether the token can be accepted only with the mask that follows it. If so, another
-        thread will give that to `on_mask`."""
+    def ask_masks(self, token: int, drafts: list[int], on_masks: OnMasks) -> bool:
+        """Whether the token can be accepted only with the masks that follow it. If so, another
+        thread will give those to `on_masks`."""
         if not self._matcher or token in self._end_tokens:
             return False
-
-        def on_masks(masks: list[Mask] | Exception) -> None:
-            on_mask(masks if isinstance(masks, Exception) else masks[0])
-
-        self._matcher.advance(self.tokens, self.prompt_length, token, (), on_masks)
+        self._matcher.advance(self.tokens, self.prompt_length, token, drafts, on_masks)
         return True
 
-    def accept(self, token: int, logprob: Logprob | None, mask: Mask | None = None) -> bool:
+    def accept(self, token: int, logprob: Logprob | None, masks: list[Mask] | None = None) -> bool:
+        """An accepted draft needs no `masks`, since they came before its step."""
         self.tokens.append(token)
-        is_end, self._mask = token in self._end_tokens, mask or self._mask
+        is_end, self._masks = token in self._end_tokens, masks or self._masks[1:]
         reason: FinishReason | None = "length" if len(self.tokens) >= self._longest else None
-        if is_end or (mask and mask.complete):
+        if is_end or (self._masks and self._masks[0].complete):
             reason = "stop"
         piece = Output("", [token], reason, [logprob] if logprob else None)
         self._sink(piece := self._read(None if is_end else token, piece))
@@ -237,9 +245,5 @@ class TeacherForced(Generation):
         super().__init__(text[:1], sampling, None, frozenset(), len(text), adapter, None, sink)
         self._text = text
 
-    def sampling_metadata(self, sequence: int, position: int, back: int) -> SamplingMetadata:
-        return (
-            super()
-            .sampling_metadata(sequence, position, back)
-            ._replace(forced=self._text[position])
-        )
+    def forced_tokens(self, positions: range) -> dict[int, int]:
+        return {position: self._text[position] for position in positions}

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from raysharded.engine.kv_cache_manager import KVCacheManager
+from raysharded.engine.prefill import PrefillBudget, fair_share
 from raysharded.engine.sequence import Sequence
-from raysharded.stage.limits import CHEAP_ROWS, Limits, Pools
-
-# Shorter chunks lose more to dequantizing than they gain from overlapping.
-_LEAST_PREFILL_CHUNK = 256
+from raysharded.stage.limits import CHEAP_ROWS, MOST_REREAD_TOKENS, Limits, Pools
 
 S = TypeVar("S", bound=Sequence)
 
+_LONGEST_WAITING_FIRST = attrgetter("last_step")
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False, slots=True)
 class ScheduledRequest(Generic[S]):
-    """A sequence's tokens in one step."""
+    """A sequence's tokens in one step. For a decode, `start` and `stop` are upper bounds."""
 
     sequence: S
     start: int
     stop: int
     epoch: int
-    draft_tokens: tuple[int, ...] = ()
-    """Its last tokens, which are accepted as far as the model then samples the same."""
+    is_new: bool
+    """Whether the stages have yet to learn of it."""
+    is_decode: bool
+    sample: int = 0
+    """Which of the sequence's `samples_sent` this is, from 1; 0 if its prompt goes on."""
 
     @property
     def current(self) -> bool:
@@ -33,28 +37,37 @@ class ScheduledRequest(Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """Continuous batching with chunked prefill, first come, first served.
+    """Continuous batching with chunked prefill. Each step has decodes, and then a fair share of
+    what is left for each prompt.
 
     When blocks run out, the youngest sequence is preempted, and is later replayed from its tokens.
     The pools hold a whole context, so the oldest always ends.
     """
 
     def __init__(
-        self, limits: Limits, depth: int, prefix_cache: bool = True, max_drafts: int | None = None
+        self, limits: Limits, depth: int, lookahead: int = 0, prefix_cache: bool = True
     ) -> None:
-        """`depth` is the number of steps in flight. `max_drafts` is for each sequence."""
-        self._max_drafts = CHEAP_ROWS if max_drafts is None else max_drafts
-        self.limits, self._depth, self._prefix_cache = limits, depth, prefix_cache
-        self.cache = KVCacheManager(limits, self.capacity, prefix_cache)
+        """`depth` is the number of steps that the devices run at once. With a `lookahead` of 1,
+        a decode is scheduled while the step that samples its token is still in flight."""
+        self.limits, self._depth, self._lookahead = limits, depth, lookahead
+        self._prefix_cache = prefix_cache
+        self.cache = KVCacheManager(limits, prefix_cache)
+        self.prefill_budget = PrefillBudget()
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self.max_drafts = 0
+        """What the load leaves room for, for each sequence of the latest step."""
+        self.speculates = True
+        self._steps = 0
 
     @property
     def capacity(self) -> int:
-        """The most sequences that run at once."""
-        most = self.limits.step_sequences * self._depth
-        return min(most, self.limits.pools.states or most)
+        return self.limits.max_running
+
+    @property
+    def most_in_flight(self) -> int:
+        return max(self._depth * (1 + self._lookahead), self.limits.stages)
 
     def add(self, sequence: S) -> None:
         self.waiting.append(sequence)
@@ -63,28 +76,33 @@ class Scheduler(Generic[S]):
         (self.running if sequence.is_running else self.waiting).remove(sequence)
         self.cache.free(sequence)
         sequence.num_computed_tokens = sequence.num_hashed_blocks = 0
-        sequence.has_prefix_hit = False
+        sequence.has_prefix_hit = sequence.is_decoding = False
+        sequence.last_step, sequence.samples_settled = -1, sequence.samples_sent
         sequence.epoch += 1
         sequence.release()
+
+    def preempt(self, sequence: S) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
 
     def distrust_cache(self) -> None:
         """After a step went wrong, any shared block may be spoilt. Sequences that had a prefix hit
         start over without the cache."""
         for sequence in [each for each in reversed(self.running) if each.has_prefix_hit]:
             sequence.reads_prefix_cache = False
-            self._preempt(sequence)
+            self.preempt(sequence)
         self.cache.reset_prefix_cache()
 
     def resize(self, pools: Pools) -> None:
         """Whatever runs is replayed into the new pools."""
-        self.restart(replace(self.limits, pools=pools), self._depth)
+        self.restart(replace(self.limits, pools=pools), self._depth, self._lookahead)
 
-    def restart(self, limits: Limits, depth: int) -> None:
+    def restart(self, limits: Limits, depth: int, lookahead: int) -> None:
         """For another executor."""
         for sequence in self.running[::-1]:
-            self._preempt(sequence)
-        self.limits, self._depth = limits, depth
-        self.cache = KVCacheManager(limits, self.capacity, self._prefix_cache)
+            self.preempt(sequence)
+        self.limits, self._depth, self._lookahead = limits, depth, lookahead
+        self.cache = KVCacheManager(limits, self._prefix_cache)
 
     @property
     def outgrown(self) -> S | None:
@@ -96,59 +114,35 @@ class Scheduler(Generic[S]):
         self.cache.audit(self.running)
 
     def schedule(self) -> list[ScheduledRequest[S]]:
-        """The next step, with single tokens first. Empty if nothing can run now."""
+        """The next step, in the order that `SchedulerOutput` wants. Empty if nothing can run."""
         self._extend_running()
         self._admit()
         limits = self.limits
-        prefills = [sequence for sequence in self.running if sequence.pending > 1]
-        decodes = [sequence for sequence in self.running if sequence.pending == 1]
+        decoding = [each for each in self.running if each.is_decoding]
+        prompts = [each for each in self.running if not each.is_decoding and each.pending > 0]
+        waiting_longest = min(prompts, key=_LONGEST_WAITING_FIRST, default=None)
 
-        decodes = decodes[: self._decodes_per_step(len(self.running) - len(prefills))]
-        if prefills and limits.whole_images:  # Or decodes could keep an image waiting for ever.
-            decodes = decodes[
-                : limits.step_tokens - self._chunk(prefills[0], 1, limits.step_tokens)
-            ]
-        spare = 0 if prefills else self._room_for_drafts(len(decodes))
-        spans = [self._take(s, 1, self._drafts(s, spare)) for s in decodes]
-        backlog = sum(sequence.pending for sequence in prefills)
-        even = max(-(-backlog // self._depth), _LEAST_PREFILL_CHUNK)
-        room = min(left := limits.step_tokens - len(spans), even)
-        for sequence in prefills[: limits.step_sequences - len(spans)]:
-            if room > 0:
-                # What this very step computes is cached too, so prompts that come together share.
-                if spans and self._take_cached_prefix(sequence):
-                    self.cache.allocate(sequence, len(sequence.tokens))
-                most = min(sequence.pending, left, self.cache.chunk_limit(sequence))
-                if (count := self._chunk(sequence, min(room, most), most)) > 0:
-                    spans.append(self._take(sequence, count))
-                    room, left = room - count, left - count
-        return sorted(spans, key=lambda span: span.stop - span.start > 1)
+        # Each of the steps that run at once should take about as long as the others.
+        most = min(-(-len(decoding) // self._depth), limits.step_sequences, limits.step_tokens)
+        if waiting_longest and limits.whole_images:  # Or an image could wait for ever.
+            most = min(
+                most, limits.step_tokens - self._chunk(waiting_longest, 1, limits.step_tokens)
+            )
+        decodes = self._due(decoding, can_fill_otherwise=bool(prompts))[:most]
+        self.max_drafts = 0 if prompts else self._room_for_drafts(decodes)
+        spans = [span for each in decodes if (span := self._take_decode(each))]
+        if prompts:
+            chunks = self._take_prompts(prompts, len(spans), is_anyone_decoding=bool(decoding))
+            spans += sorted(chunks, key=lambda span: span.stop - span.start > 1)
+        self._steps += bool(spans)
+        return spans
 
-    def schedule_async(self, spans: list[ScheduledRequest[S]]) -> list[ScheduledRequest[S]]:
-        """The step after one in flight, with the tokens that it is yet to sample. Empty if there
-        is any reason to wait and `schedule` instead."""
-        latest = (
-            s.sequence for s in spans if s.current and s.stop == s.sequence.num_computed_tokens
-        )
-        going = [s for s in latest if s.num_computed_tokens == len(s.tokens) and s.tokens_left > 1]
-        if not going or len(going) > self._decodes_per_step(len(self.running)):
-            return []
-        self._admit()
-        if self.outgrown or any(
-            s.pending > 0 or s.suspect or not s.supports_async for s in self.running
-        ):
-            return []
-        # Draft tokens gain more, and can be proposed only once the token is known.
-        if self._room_for_drafts(len(going)) and any(s.propose(1) for s in going):
-            return []
-        if not all(self.cache.allocate(s, s.num_computed_tokens + 1) for s in going):
-            return []
-        return [self._take(sequence, 1) for sequence in going]
-
-    def settle_drafts(self, span: ScheduledRequest[S]) -> None:
-        """Once its draft tokens have been checked. The next step overwrites the rejected ones."""
-        if span.current:
-            span.sequence.num_computed_tokens = len(span.sequence.tokens) - 1
+    def settle(self, span: ScheduledRequest[S], num_tokens: int) -> None:
+        """Its sequence has got that many tokens. The next step overwrites rejected drafts."""
+        sequence = span.sequence
+        sequence.samples_settled = span.sample
+        if span.is_decode:
+            sequence.num_computed_tokens -= span.stop - span.start - num_tokens
 
     def take_suspect(self, sequence: S) -> list[ScheduledRequest[S]]:
         """For a step of its own. It is running, and has nothing else pending."""
@@ -156,8 +150,84 @@ class Scheduler(Generic[S]):
         if not sequence.is_running:
             return []
         left = max(sequence.suspect.stop - sequence.num_computed_tokens, 1)
-        most = self.limits.step_tokens
+        most, self.max_drafts = self.limits.step_tokens, 0
         return [self._take(sequence, self._chunk(sequence, min(left, most), most))]
+
+    def _due(self, decoding: list[S], can_fill_otherwise: bool) -> list[S]:
+        """Those to decode next. A step cannot start before all that it depends on have ended, so
+        it takes nobody from the latest steps while there is other work."""
+        ready = [each for each in decoding if each.pending == 1 or self._can_run_ahead(each)]
+        ready.sort(key=_LONGEST_WAITING_FIRST)
+        ended = self._steps - self._depth
+        due = [each for each in ready if each.last_step <= ended or each.pending == 1]
+        if due or can_fill_otherwise:
+            return due
+        return [each for each in ready if each.last_step == ready[0].last_step]
+
+    def _can_run_ahead(self, sequence: S) -> bool:
+        return (
+            0 < sequence.samples_sent - sequence.samples_settled <= self._lookahead
+            and sequence.runs_ahead
+            and sequence.tokens_ahead > 1 - sequence.pending
+        )
+
+    def _room_for_drafts(self, decodes: list[S]) -> int:
+        """For each of a step's decodes. The busier the device, the more a wrong draft costs."""
+        limits = self.limits
+        if not (decodes and limits.max_drafts and self.speculates):
+            return 0
+        rows = min(limits.checked_tokens, limits.step_sequences, limits.step_tokens)
+        if (room := rows // len(decodes) - 1) <= 0:
+            return 0
+        affordable = MOST_REREAD_TOKENS // sum(len(each.tokens) for each in decodes)
+        return min(room, max(affordable, CHEAP_ROWS // len(decodes) - 1), limits.max_drafts)
+
+    def _take_decode(self, sequence: S) -> ScheduledRequest[S] | None:
+        """Only one that runs ahead can lack a block. It then waits, rather than preempt."""
+        start, drafts = sequence.num_computed_tokens, 0
+        if self.max_drafts and sequence.takes_drafts:
+            drafts = min(self.max_drafts, sequence.tokens_ahead + sequence.pending - 2)
+            # A proposer with a cache of its own also writes past the step's tokens.
+            stop = min(start + 1 + drafts + self.max_drafts, self.limits.context)
+            drafts *= self.cache.allocate(sequence, stop)
+        if not self.cache.allocate(sequence, start + 1):
+            return None
+        count = self.cache.room(sequence, 1 + drafts) if drafts or self.cache.window else 1
+        return self._take(sequence, count) if count > 0 else None
+
+    def _take_prompts(
+        self, prompts: list[S], decodes: int, is_anyone_decoding: bool
+    ) -> list[ScheduledRequest[S]]:
+        """`prompts` are in the order of their arrival."""
+        cache, limits, budget = self.cache, self.limits, self.prefill_budget
+        left = limits.step_tokens - decodes
+        whole = sum(len(each.tokens) - each.cached_tokens for each in prompts)
+        room = min(left, budget.to_overlap(whole, self._depth))
+        if is_anyone_decoding:
+            room = min(room, budget.beside(decodes))
+
+        # Of prompts with one beginning, the oldest computes it and the others find it cached.
+        computing = {cache.next_shared_block(each): each for each in reversed(prompts)}
+
+        def is_twin(sequence: S) -> bool:
+            block = cache.next_shared_block(sequence)
+            return block is not None and computing.get(block, sequence) is not sequence
+
+        share = fair_share([each.pending for each in prompts if not is_twin(each)], room)
+        spans: list[ScheduledRequest[S]] = []
+        for sequence in sorted(prompts, key=_LONGEST_WAITING_FIRST):
+            if room <= 0 or decodes + len(spans) == limits.step_sequences:
+                break
+            # What this very step computes is cached too.
+            if spans and self._take_cached_prefix(sequence):
+                cache.allocate(sequence, len(sequence.tokens))
+            most = min(sequence.pending, left, cache.chunk_limit(sequence))
+            count = 0 if is_twin(sequence) else self._chunk(sequence, min(share, room, most), most)
+            if count > 0:
+                spans.append(self._take(sequence, count))
+                computing[cache.next_shared_block(sequence)] = sequence
+                room, left = room - count, left - count
+        return spans
 
     def _chunk(self, sequence: S, wanted: int, most: int) -> int:
         """How many tokens to take next. An image that must stay whole is finished if `most` allows
@@ -167,28 +237,13 @@ class Scheduler(Generic[S]):
             return image.stop - start if image.stop - start <= most else image.start - start
         return wanted
 
-    def _decodes_per_step(self, decodes: int) -> int:
-        """Each of the steps in flight should take about as long as the others."""
-        return min(-(-decodes // self._depth), self.limits.step_sequences)
-
-    def _room_for_drafts(self, decodes: int) -> int:
-        """For each of a step's decodes."""
-        rows = min(CHEAP_ROWS, self.limits.step_sequences, self.limits.step_tokens)
-        return min(max(rows // max(decodes, 1) - 1, 0), self._max_drafts)
-
-    def _drafts(self, sequence: S, room: int) -> tuple[int, ...]:
-        if not room or sequence.suspect:
-            return ()
-        drafts = tuple(sequence.propose(min(room, sequence.tokens_left - 1)))
-        return drafts if self.cache.allocate(sequence, len(sequence.tokens) + len(drafts)) else ()
-
     def _extend_running(self) -> None:
         # Preempting shortens the list from its end, behind the loop's position.
         for sequence in self.running:
             if sequence.pending > 1:
                 self._take_cached_prefix(sequence)
             while not self.cache.allocate(sequence, len(sequence.tokens)):
-                self._preempt(youngest := self.running[-1])
+                self.preempt(youngest := self.running[-1])
                 self.preemptions += 1
                 if youngest is sequence:
                     return
@@ -211,12 +266,13 @@ class Scheduler(Generic[S]):
             sequence.cached_tokens += skipped
             self.cached_tokens += skipped
 
-    def _take(self, sequence: S, count: int, drafts: tuple[int, ...] = ()) -> ScheduledRequest[S]:
+    def _take(self, sequence: S, count: int) -> ScheduledRequest[S]:
         start = sequence.num_computed_tokens
-        stop = sequence.num_computed_tokens = start + count + len(drafts)
+        stop = sequence.num_computed_tokens = start + count
+        is_new, sequence.last_step = sequence.last_step < 0, self._steps
+        span = ScheduledRequest(sequence, start, stop, sequence.epoch, is_new, sequence.is_decoding)
+        if stop >= len(sequence.tokens):
+            sequence.is_decoding = True
+            span.sample = sequence.samples_sent = sequence.samples_sent + 1
         self.cache.cache_blocks(sequence, start, stop)
-        return ScheduledRequest(sequence, start, stop, sequence.epoch, drafts)
-
-    def _preempt(self, sequence: S) -> None:
-        self.remove(sequence)
-        self.waiting.appendleft(sequence)
+        return span

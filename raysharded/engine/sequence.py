@@ -17,6 +17,8 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     first: int = 0
     """How many leading blocks have fallen behind the window and been freed."""
+    num_sent: int = 0
+    """Up to this index, the stages have the same entries."""
 
     @property
     def stop(self) -> int:
@@ -38,7 +40,15 @@ class Sequence:
     block_table: BlockTable = field(default_factory=BlockTable, init=False)
     window_table: BlockTable = field(default_factory=BlockTable, init=False)
     num_computed_tokens: int = field(default=0, init=False)
-    """Tokens in the steps sent so far, draft tokens and those still being sampled included."""
+    """Tokens in the steps sent so far. Drafts in flight count as accepted."""
+    is_decoding: bool = field(default=False, init=False)
+    """Whether the end of its prompt, or of its replay, has been scheduled."""
+    last_step: int = field(default=-1, init=False)
+    """The scheduler's count of the latest step that it was in; -1 for none since it got its row."""
+    samples_sent: int = field(default=0, init=False)
+    """Steps that sample for it."""
+    samples_settled: int = field(default=0, init=False)
+    """Those of them whose tokens it has."""
     num_hashed_blocks: int = field(default=0, init=False)
     """Leading blocks that the prefix cache has been told of."""
     epoch: int = field(default=0, init=False)
@@ -71,18 +81,24 @@ class Sequence:
         return 0
 
     @property
-    def supports_async(self) -> bool:
-        """Whether its next step can be scheduled before its last token is known."""
-        return False
-
-    @property
     def tokens_left(self) -> int:
         """The most that it may still generate."""
         return 0
 
-    def propose(self, room: int) -> list[int]:
-        """Up to that many draft tokens."""
-        return []
+    @property
+    def tokens_ahead(self) -> int:
+        """The most that steps may sample for it before it has seen any of them."""
+        return self.tokens_left
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether its next step may be scheduled before its last token is known."""
+        return True
+
+    @property
+    def takes_drafts(self) -> bool:
+        """Just after an image, the coordinator must know a token's position exactly."""
+        return not self.images or len(self.tokens) > self.images[-1].stop + BLOCK_TOKENS
 
     def release(self) -> None:
         """It no longer runs. Give up whatever a replay can make again."""

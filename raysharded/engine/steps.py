@@ -2,71 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from itertools import chain
-
 import numpy as np
 
-from raysharded.engine.kv_cache_manager import KVCacheManager, PagedGroup
 from raysharded.engine.request import Generation, LogitsRequest, Request, Scoring
-from raysharded.engine.scheduler import ScheduledRequest
-from raysharded.kernels.interface import blocks_for
-from raysharded.layers.caches import first_block
-from raysharded.protocol import SchedulerOutput
+from raysharded.engine.scheduler import ScheduledRequest, Scheduler
+from raysharded.protocol import NewRequest, SchedulerOutput
 
 Spans = list[ScheduledRequest[Request]]
 
 
-def build_step(spans: Spans, cache: KVCacheManager) -> SchedulerOutput:
-    tokens = ((*s.sequence.tokens[s.start : s.stop], *s.draft_tokens) for s in spans)
-    return _describe(spans, cache, chain.from_iterable(tokens))
-
-
-def build_async_step(
-    spans: Spans, cache: KVCacheManager, earlier: Spans, its_step: SchedulerOutput, distance: int
-) -> SchedulerOutput:
-    """A step of the tokens that another is sampling, `distance` steps before it."""
-    indices = {earlier[each.sequence].sequence: i for i, each in enumerate(its_step.sampling)}
-    step = _describe(spans, cache, (indices[span.sequence] for span in spans))
-    step.follows = distance
-    return step
-
-
-def _describe(spans: Spans, cache: KVCacheManager, tokens: Iterable[int]) -> SchedulerOutput:
-    extents = [(s.start, s.stop - s.start, s.sequence.prompt_length) for s in spans]
+def build_step(number: int, spans: Spans, scheduler: Scheduler[Request]) -> SchedulerOutput:
+    """Without the masks of grammars, and without images."""
+    extents = [(span.sequence.row, span.start, span.stop - span.start) for span in spans]
     step = SchedulerOutput(
-        token_ids=np.fromiter(tokens, np.int32),
         spans=np.array(extents, np.int32).reshape(-1, 3).T,
-        blocks=_block_tables(spans, cache.full),
-        window_blocks=_block_tables(spans, cache.window),
-        rows=[span.sequence.row for span in spans if span.sequence.row is not None],
+        number=number,
+        num_decodes=sum(span.is_decode for span in spans),
+        max_drafts=scheduler.max_drafts,
     )
-    step.state_copies, step.freed = cache.take_updates()
-    if any(adapters := [span.sequence.adapter for span in spans]):
-        step.adapters = np.array(adapters, np.int32)
+    step.state_copies, step.freed = scheduler.cache.take_updates()
     for index, span in enumerate(spans):
         request = span.sequence
+        if span.is_new:
+            step.new.append(_announce(request))
+        step.new_blocks += scheduler.cache.take_new_blocks(request)
         if isinstance(request, LogitsRequest):
             step.logits_for.append(index)
         elif isinstance(request, Scoring):
             step.scores.append(request.score(index, span.start, span.stop))
-        elif isinstance(request, Generation) and span.stop >= len(request.tokens):
-            for back in range(len(span.draft_tokens), -1, -1):
-                step.sampling.append(request.sampling_metadata(index, span.stop - back, back))
+        elif isinstance(request, Generation) and span.sample:
+            step.sampled.append(index)
+            if forced := request.forced_tokens(range(len(request.tokens), span.stop + 1)):
+                step.forced[index] = forced
     return step
 
 
-def preceding_tokens(spans: Spans, count: int) -> np.ndarray:
-    """They are always known, since a sequence has at most one token that is yet to be sampled."""
-    rows = (([-1] * count + s.sequence.tokens[max(s.start - count, 0) : s.start]) for s in spans)
-    return np.array([row[-count:] for row in rows], np.int32).reshape(-1, count)
-
-
-def _block_tables(spans: Spans, group: PagedGroup | None) -> np.ndarray | None:
-    if group is None:
-        return None
-    blocks: list[int] = []
-    for span in spans:
-        table, first = group.table(span.sequence), first_block(span.start, group.window)
-        blocks += table.blocks[first - table.first : blocks_for(span.stop) - table.first]
-    return np.array(blocks, np.int32)
+def _announce(request: Request) -> NewRequest:
+    assert request.row is not None
+    return NewRequest(
+        row=request.row,
+        tokens=np.array(request.tokens, np.int32),
+        prompt_length=request.prompt_length,
+        adapter=request.adapter,
+        sampling=request.sampling_params() if isinstance(request, Generation) else None,
+    )

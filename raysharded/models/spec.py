@@ -117,6 +117,11 @@ class ModelSpec(ModelInfo):
         return 0 if self.model.runs_requests_apart else MAX_DRAFT_TOKENS
 
     @cached_property
+    def has_prompt_graphs(self) -> bool:
+        """Latent attention and indexers choose their kernels by a prompt's exact lengths."""
+        return not (self.model.indexers() or any(each.latent_dim for each in self.paged_caches))
+
+    @cached_property
     def has_growing_state(self) -> bool:
         """Such state is a request's alone, so the model has no prefix cache."""
         return any(cache.grows for cache in self.recurrent_caches)

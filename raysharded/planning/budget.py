@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from raysharded.config import LoadOptions
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.footprint import Footprint
@@ -14,6 +16,8 @@ SPARE_ADAPTERS = 3
 
 _STEP_TOKENS = {"cuda": (2048, 1024, 512, 256), "cpu": (512, 256)}
 _ACTIVATION_SHARE = 0.02
+_AMPLE_BATCHES = (256, 128, 64)
+_GRAPH_TOKENS = 512
 _FLAGS = {
     "spare_adapters": "--max-adapters",
     "step_sequences": "--max-batch",
@@ -57,6 +61,16 @@ def budget_levels(
         level(tokens, 64, 128, 0),
         level(tokens, 16, 128, 0),
         level(choices[-1], 16, 32, 0),
+    ]
+
+
+def ample_levels(roomy: PlanBudget, spec: ModelSpec, options: LoadOptions) -> list[PlanBudget]:
+    """For GPUs with memory to spare: larger batches, and CUDA graphs for prompts."""
+    graph_tokens = min(_GRAPH_TOKENS, roomy.step_tokens) * spec.has_prompt_graphs
+    batches = {min(options.max_batch or batch, roomy.step_tokens) for batch in _AMPLE_BATCHES}
+    return [
+        replace(roomy, step_sequences=batch, graph_tokens=graph_tokens)
+        for batch in sorted(batches, reverse=True)
     ]
 
 

@@ -17,7 +17,7 @@ from raysharded.stage.limits import Pools
 
 TYPICAL_REQUEST = 4096
 """Tokens. The pools are sized to admit equally many requests of this length."""
-_SNAPSHOTS = 2
+SNAPSHOTS = 2
 
 
 class PoolCosts(NamedTuple):
@@ -80,7 +80,7 @@ class PoolSizer:
         spec, blocks = self.spec, blocks_for(tokens)
         has_full = spec.has_growing_state or any(not cache.window for cache in spec.paged_caches)
         window = min(blocks, window_blocks(spec.window, self.step_tokens)) if spec.window else 0
-        snapshots = _SNAPSHOTS * self.shares_prefixes
+        snapshots = SNAPSHOTS * self.shares_prefixes
         return Pools(has_full * blocks, window, bool(spec.recurrent_caches) * (1 + snapshots))
 
     def for_requests(self, context: int, count: int) -> Pools:

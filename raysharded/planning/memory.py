@@ -13,10 +13,10 @@ from raysharded.kernels.reference import attention, matmul
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.interface import MAX_SCORES, MAX_SLICE
 from raysharded.models.spec import ModelSpec
-from raysharded.planning.caches import CacheMemory
+from raysharded.planning.caches import SNAPSHOTS, CacheMemory
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.stage import sampler
-from raysharded.stage.cuda_graphs import batch_sizes
+from raysharded.stage.cuda_graphs import batch_sizes, prompt_sizes
 from raysharded.stage.image_encoder import KEPT_IMAGES
 
 # Outside PyTorch's allocator an H100 showed 680 MiB for the context and its kernels. Graphs added
@@ -39,6 +39,7 @@ class PlanBudget:
     slab_bytes: int
     spare_adapters: int
     spare_rank: int
+    graph_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class MemoryModel:
     plan_budget: PlanBudget
     kv_int8: bool = False
     vision: Vision | None = None
+    stages: int = 1
 
     @cached_property
     def pool_costs(self) -> CacheMemory:
@@ -71,11 +73,12 @@ class MemoryModel:
         return given + ranks * self.footprint.adapter_per_rank(layers)
 
     def workspace(self, layers: range, context: int) -> int:
-        """The most that loading or a step needs for a while. With the paged cache, it does not
-        grow with the context."""
+        """The most that loading or a step needs for a while. With the paged cache, only the block
+        tables grow with the context."""
         last = layers.stop == self.footprint.spec.num_layers
         own = self._last_workspace if last else self._inner_workspace
         scratch, tokens = self.footprint.spec.scratch, self.plan_budget.step_tokens
+        own += 4 * (2 if self.footprint.spec.window else 1) * self._rows * blocks_for(context)
         own += scratch.per_stage + scratch.per_key * context
         own += scratch.per_score * min(min(tokens, MAX_SLICE) * context, max(MAX_SCORES, context))
         return own + (self.device_kind == "cuda") * _CUDA_LIBRARY_BYTES
@@ -120,7 +123,14 @@ class MemoryModel:
 
     @cached_property
     def _graph_count(self) -> int:
-        return len(batch_sizes(self.plan_budget.step_sequences))
+        budget = self.plan_budget
+        sizes = len(batch_sizes(budget.step_sequences)) + len(prompt_sizes(budget.graph_tokens))
+        return sizes * (2 if budget.spare_adapters or self.given_adapters else 1)
+
+    @property
+    def _rows(self) -> int:
+        """An upper bound on `Limits.rows`."""
+        return self.plan_budget.step_sequences * self.stages + SNAPSHOTS
 
     @cached_property
     def _step(self) -> int:
@@ -132,12 +142,11 @@ class MemoryModel:
             total = min(tokens, MAX_SLICE) * per_token + kept
         else:
             total = tokens * per_token
-        tables = 2 if spec.window else 1
-        total += 2 * 4 * tables * sequences * blocks_for(spec.longest_context)
         if self.kernels == "Triton":
             slab = min(footprint.largest_packed * self._size, self.plan_budget.slab_bytes)
-            graphs = sequences * per_token
-            if sequences > FUSED_ROWS or not footprint.all_fused:
+            graphed = max(sequences, self.plan_budget.graph_tokens)
+            graphs = graphed * per_token
+            if graphed > FUSED_ROWS or not footprint.all_fused:
                 graphs += slab
             return total + slab + self.graphs * graphs + _SPLIT_BYTES
         keys = spec.longest_context * sequences
@@ -157,12 +166,13 @@ class MemoryModel:
 
     @cached_property
     def _last_workspace(self) -> int:
-        # Graphs hold two more copies of the logits: in their pool, and in their output buffer.
-        logits = self.plan_budget.step_sequences * self._size * (3 if self.graphs else 1)
-        per_token_id = logits + sampler.ROWS_AT_ONCE * sampler.BYTES_PER_LOGIT
-        return max(
-            self._inner_workspace, self._step + self.footprint.spec.vocab_size * per_token_id
+        vocab_size, sequences = self.footprint.spec.vocab_size, self.plan_budget.step_sequences
+        # A step's logits may be made before those of the step before it are freed.
+        logits = 2 * sequences * vocab_size * self._size
+        sampling = sampler.planned_bytes(
+            self._rows, sequences, vocab_size, self.kernels == "Triton"
         )
+        return max(self._inner_workspace, self._step + logits) + sampling
 
 
 def expert_width(linear: LinearSpec, spec: ModelSpec) -> int:

@@ -17,7 +17,13 @@ from raysharded.config import GIB, LoadOptions
 from raysharded.errors import InputError
 from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet
 from raysharded.models.spec import ModelSpec
-from raysharded.planning.budget import budget_levels, default_context, flags_for, useful_context
+from raysharded.planning.budget import (
+    ample_levels,
+    budget_levels,
+    default_context,
+    flags_for,
+    useful_context,
+)
 from raysharded.planning.caches import PoolCosts, PoolSizer
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.planning.memory import MemoryModel, PlanBudget
@@ -25,7 +31,7 @@ from raysharded.planning.partition import can_partition_at, partition_at
 from raysharded.planning.timing import TimeModel, bandwidths, busy_batch
 from raysharded.stage.config import StageConfig
 from raysharded.stage.device import DeviceInfo
-from raysharded.stage.limits import Limits, Pools
+from raysharded.stage.limits import CHEAP_ROWS, Limits, Pools
 from raysharded.terminal import format_bytes
 
 _USEFUL_REQUESTS = 8
@@ -35,6 +41,10 @@ _SPEED_WEIGHT = 1.25
 """At 1, filling a slow card would gain as much KV cache as it loses speed, however slow it is."""
 _POOL_GROWTH = 1.02
 _CPU_POOL_CONTEXTS = 8
+_KEPT_KV_SHARE = 0.9
+"""Of the KV cache, where a larger batch and graphs for prompts take from it."""
+_SHORT_REQUEST = 512
+_GPU_CHECKED_TOKENS = 64
 _LEAST_DEFAULT_CONTEXT = 4 * BLOCK_TOKENS
 # Two readings of an idle GPU differ a little, which the workspace's margin covers.
 _FREE_MEMORY_JITTER = 64 * 2**20
@@ -113,6 +123,12 @@ class Plan:
         return PoolSizer(
             self.footprint.spec, self.limits.step_tokens, running, self.limits.shares_prefixes
         )
+
+    @property
+    def micro_batches(self) -> int:
+        """How many steps run at once. Stages that share a GPU take turns on it."""
+        gpus = {stage.device.identity for stage in self.stages if stage.device.kind == "cuda"}
+        return len(gpus) or len(self.stages)
 
     @property
     def typical_requests(self) -> int:
@@ -254,7 +270,10 @@ def make_plan(
         context = max(roomy.longest_context(_USEFUL_REQUESTS), useful)
     for planner in planners if context else ():
         if split := planner.split(context, _USEFUL_REQUESTS) or planner.split(context):
-            return replace(planner.plan(split, context, levels[0]), given_adapters=len(adapters))
+            plan = planner.plan(split, context, levels[0])
+            if planner is roomy and devices[0].kind == "cuda":
+                plan = planner.with_spare_memory(plan)
+            return replace(plan, given_adapters=len(adapters))
     raise frugal.shortfall(context or min(_LEAST_DEFAULT_CONTEXT, spec.context))
 
 
@@ -269,7 +288,7 @@ class Planner:
         plan_budget: PlanBudget,
         vision: Vision | None = None,
     ) -> None:
-        self._vision = vision
+        self._vision, self._adapters = vision, adapters
         self._footprint, self._spec, self._options = footprint, footprint.spec, options
         self._devices, self._budgets, self._plan_budget = devices, budgets, plan_budget
         self._kv_cap = None if options.kv_memory is None else round(options.kv_memory * GIB)
@@ -284,7 +303,9 @@ class Planner:
             graphs = kernels == "Triton" and options.cuda_graphs and footprint.routable
             graphs &= not self._spec.model.why_no_graphs
             given = (footprint, adapters, device.kind, kernels, graphs, plan_budget)
-            self.memory.append(MemoryModel(*given, options.kv_dtype == "int8", vision))
+            self.memory.append(
+                MemoryModel(*given, options.kv_dtype == "int8", vision, len(devices))
+            )
 
     def plan(self, split: list[range], context: int, defaults: PlanBudget) -> Plan:
         plan_budget, spec = self._plan_budget, self._spec
@@ -297,11 +318,47 @@ class Planner:
             lookbehind=spec.lookbehind,
             shares_prefixes=self._sizer.shares_prefixes,
             whole_images=bool(self._vision and self._vision.tower.bidirectional),
+            max_drafts=min(
+                self._options.speculate,
+                15 if spec.max_draft_tokens is None else spec.max_draft_tokens,
+            ),
+            stages=len(split),
+            checked_tokens=_GPU_CHECKED_TOKENS
+            if all(m.graphs for m in self.memory)
+            else CHEAP_ROWS,
+            graph_tokens=plan_budget.graph_tokens,
         )
         stages = [self.stage(stage, layers, limits) for stage, layers in enumerate(split)]
         check_host_memory(stages)
         economies = flags_for(plan_budget, defaults)
         return Plan(stages, limits, self._footprint, plan_budget.spare_adapters, economies)
+
+    def with_spare_memory(self, plan: Plan) -> Plan:
+        """With the largest batch that the KV cache could fill, if that takes little from it."""
+        split, context = [stage.config.layers for stage in plan.stages], plan.limits.context
+        for level in ample_levels(self._plan_budget, self._spec, self._options):
+            planner = Planner(
+                self._footprint,
+                self._adapters,
+                self._options,
+                self._devices,
+                self._budgets,
+                level,
+                self._vision,
+            )
+            ample = planner.plan(split, context, defaults=level)
+            short = ample.sizer.while_decoding(min(context, _SHORT_REQUEST))
+            fills_it = all(
+                need * level.step_sequences <= size
+                for need, size in zip(short, ample.limits.pools, strict=True)
+            )
+            if (
+                (fills_it or level.step_sequences == plan.limits.step_sequences)
+                and ample.kv_bytes >= _KEPT_KV_SHARE * plan.kv_bytes
+                and all(stage.peak_bytes <= stage.budget_bytes for stage in ample.stages)
+            ):
+                return ample
+        return plan
 
     def _kernels(self, device: DeviceInfo) -> KernelSet:
         if self._options.kernels == "torch" or device.obstacle:

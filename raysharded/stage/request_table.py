@@ -80,7 +80,8 @@ class RequestTable:
 
     def record(self, number: int, feedback: Feedback) -> None:
         """A request whose step failed has ended, but steps in flight still need a token for it."""
-        requests = self._unread.pop(number, [])
+        if not (requests := self._unread.pop(number, None)):
+            return
         for request, tokens in zip(requests, feedback.tokens or [[0]] * len(requests), strict=True):
             request.tokens += [max(token, 0) for token in tokens]
             request.num_unread -= 1

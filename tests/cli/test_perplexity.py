@@ -100,14 +100,13 @@ def test_the_token_by_token_benchmark(run, tiny, oracle, text):
 
 
 def test_the_benchmark_needs_no_text_and_fills_the_plan(run, tiny, monkeypatch):
-    steps, stage_run = [], ModelRunner.run
+    steps, forward = [], ModelRunner.forward
     monkeypatch.setattr(
-        ModelRunner, "run", lambda s, step: steps.append(step.spans) or stage_run(s, step)
+        ModelRunner, "forward", lambda s, b: steps.append(b.input.spans) or forward(s, b)
     )
     flags = ["--tokens", 40, "--check", "--memory", "--max-batch", 5, "--step-tokens", 30]
     code, out, _ = run("bench", "--model", tiny, *flags)
     assert code == 0 and all(word in out for word in ("Median: ", "Perplexity: ", "planned peak"))
-    steps = [spans for spans in steps if spans.size]
     assert max(spans.shape[1] for spans in steps) == 5
     assert max(spans[1].sum() for spans in steps) == 30
     assert max((spans[0] + spans[1]).max() for spans in steps) == 39

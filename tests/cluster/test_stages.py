@@ -3,7 +3,6 @@
 import os
 from contextlib import closing
 
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -11,9 +10,9 @@ from safetensors.torch import load_file
 
 from raysharded import InputError, RayShardedError, Sampling, ShardedModel, StageError
 from raysharded.engine.executor import share_out
-from raysharded.protocol import SchedulerOutput
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
+from tests.steps import step_of
 from tests.support import greedy, oracle_greedy, oracle_logits, relative_error
 
 ray = pytest.importorskip("ray")
@@ -35,7 +34,7 @@ def test_actors_match_transformers(tiny, method, stages, transport):
     prompts = [support.random_prompt(length, length) for length in (200, 3, 40, 17)]
     options = {"stages": stages, "transport": transport, "step_tokens": 64, "speculate": 4}
     with load(tiny, quantize=method, **options) as model:
-        assert model._runtime.executor.feeds_back == (transport == "auto")
+        assert model._runtime.executor.lookahead == (transport == "auto")
         assert relative_error(model.logits(prompts[0]), oracle_logits(oracle, prompts[0])) < 1e-4
         outputs = model.generate(prompts, greedy(16))
         assert [o.token_ids for o in outputs] == [oracle_greedy(oracle, p, 16) for p in prompts]
@@ -84,9 +83,8 @@ def test_a_stage_that_raises_lives_on_even_if_its_links_are_blocked(
         monkeypatch.setattr("raysharded.cluster.ring.Ring.time_round", lambda *_: None)
     with load(tiny, stages=1) as model:
         assert ("cannot reach each other's links" in logged.text) == blocked
-        nonsense = SchedulerOutput(
-            np.array([5], np.int32), np.array([[0], [1], [1]]), np.empty(0, np.int32)
-        )
+        nonsense = step_of([(0, 1)])
+        nonsense.number, nonsense.new[0].tokens[0] = 10**9, 10**6
         stages = model.stages
         with pytest.raises(StageError, match="Stage 0 failed with IndexError"):
             model._runtime.executor.submit(nonsense).result()

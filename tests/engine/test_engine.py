@@ -11,7 +11,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from raysharded import InputError, RayShardedError, Sampling, StageError
-from raysharded.stage import model_runner as stage_module
 from tests import support
 from tests.support import VOCABULARY, byte_tokens, greedy, load_in_process, random_prompt
 
@@ -166,7 +165,7 @@ def test_a_huge_text_is_refused_after_tokenizing_only_its_start(model, monkeypat
 def test_a_stage_that_raises_fails_only_that_step(model, monkeypatch):
     expected = model.generate(["the"], greedy(5))
     with monkeypatch.context() as patch:
-        patch.setattr(stage_module, "sample", lambda *_: 1 / 0)
+        patch.setattr("raysharded.stage.sampler.Sampler.sample", lambda *_: 1 / 0)
         with pytest.raises(StageError, match="Stage 1 failed with ZeroDivisionError"):
             model.generate(["the", "a"], greedy(5))
     assert model.generate(["the"], greedy(5)) == expected

@@ -53,7 +53,7 @@ def test_prompts_that_rotate_differently_share_nothing(tmp_path):
 def test_a_failed_step_leaves_nothing_to_share(tiny, oracle, monkeypatch):
     with load_in_process(tiny, stages=2) as model:
         with monkeypatch.context() as patch:
-            patch.setattr(ModelRunner, "run", lambda *_: 1 / 0)
+            patch.setattr(ModelRunner, "forward", lambda *_: 1 / 0)
             with pytest.raises(StageError):
                 model.generate([STEM], greedy(1))
         assert_as_transformers(model, oracle, [STEM])

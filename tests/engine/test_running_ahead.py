@@ -6,8 +6,8 @@ import pytest
 
 from raysharded import Sampling
 from raysharded.engine.local import LocalExecutor
-from raysharded.engine.ngram_proposer import NgramProposer
-from raysharded.protocol import ModelOutput
+from raysharded.engine.scheduler import Scheduler
+from raysharded.stage.proposers.ngram import NgramLookup
 from tests import flaky, support
 from tests.support import greedy, load_in_process, oracle_greedy
 
@@ -18,20 +18,16 @@ def followers(monkeypatch):
 
 
 def feed_back(monkeypatch):
-    """Pipelines in this process feed tokens back. Gives the steps that made use of that."""
-    followed, submit = [], LocalExecutor.submit
+    """Pipelines in this process take a lookahead. Gives the decodes that made use of it."""
+    followed, take = [], Scheduler._take_decode
 
-    def feeding_back(executor, step):
-        earlier = vars(executor).setdefault("earlier", [])
-        if step.follows:
-            followed.append(step)
-            step = step.given(earlier[-step.follows].tokens)
-        answer = submit(executor, step)
-        earlier.append(ModelOutput([], {}) if answer.exception() else answer.result())
-        return answer
+    def noting(scheduler, sequence):
+        if sequence.pending < 1:
+            followed.append(sequence)
+        return take(scheduler, sequence)
 
-    monkeypatch.setattr(LocalExecutor, "feeds_back", True)
-    monkeypatch.setattr(LocalExecutor, "submit", feeding_back)
+    monkeypatch.setattr(LocalExecutor, "lookahead", 1)
+    monkeypatch.setattr(Scheduler, "_take_decode", noting)
     return followed
 
 
@@ -45,7 +41,7 @@ def requests(tiny):
         own |= {"temperature": chance.choice([0, 0.3]), "presence_penalty": 0.5 * (index == 4)}
         bias = dict.fromkeys(range(40, 40 + chance.choice([1, 2, 3])), 20.0)
         settings.append(Sampling(**own, logit_bias=bias, stop=["!!!!!!"] if index % 2 else []))
-    with load_in_process(tiny, prefix_cache=False) as plain:
+    with load_in_process(tiny, prefix_cache=False, speculate=0) as plain:
         return prompts, settings, plain.generate(prompts, settings)
 
 
@@ -92,7 +88,7 @@ def test_a_stage_may_die_at_any_step(tiny, requests, followers, monkeypatch, ste
 
 def steps_to_write(text, prompt_length):
     """And the wrong guesses."""
-    proposer, known, steps, wrong = NgramProposer(15), prompt_length, 0, 0
+    proposer, known, steps, wrong = NgramLookup(), prompt_length, 0, 0
     while known < len(text):
         draft_tokens = proposer.propose(text[:known], 15)
         pairs = zip([*draft_tokens, None], text[known:], strict=False)

@@ -76,7 +76,8 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
         sizes = zip(names, least, strict=True)
         pools = Pools(*((name in groups) * (size + rng.randint(0, 8)) for name, size in sizes))
         sizes = (context, pools, tokens, rng.randint(1, tokens), window)
-        return Limits(*sizes, whole_images=whole_images), rng.randint(1, 4)
+        depth = rng.randint(1, 4)
+        return Limits(*sizes, whole_images=whole_images, stages=depth), depth
 
     def next_step():
         for sequence in scheduler.running:
@@ -111,7 +112,7 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
                 if span.current:
                     span.sequence.suspect = range(span.start, span.stop)
             losses, stage, in_flight, (limits, depth) = losses - 1, Stage(), deque(), any_pipeline()
-            scheduler.restart(limits, depth)
+            scheduler.restart(limits, depth, lookahead=0)
         # Asked again, since a call may only admit or preempt a suspect.
         while len(in_flight) < depth and (spans := next_step() or next_step() or next_step()):
             sizes = [span.stop - span.start for span in spans]
@@ -137,18 +138,24 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
     assert not live and scheduler.cache.used == 0
 
 
-def test_decodes_make_room_for_an_image_that_must_be_whole():
-    scheduler = Scheduler(Limits(64, Pools(100), 20, 8, whole_images=True), depth=1)
-    for _ in range(4):
+def decoding(scheduler, count):
+    """That many sequences, each with a first token."""
+    for _ in range(count):
         scheduler.add(Sequence([0]))
+    for span in scheduler.schedule():
+        span.sequence.tokens.append(0)
+        scheduler.settle(span, 1)
+    return scheduler
+
+
+def test_decodes_make_room_for_an_image_that_must_be_whole():
+    scheduler = decoding(Scheduler(Limits(64, Pools(100), 20, 8, whole_images=True), depth=1), 4)
     scheduler.add(Sequence([0] * 30, images=(PromptImage(0, 18, 1, 1, b"", b"x"),)))
     assert [span.stop - span.start for span in scheduler.schedule()] == [1, 1, 18]
 
 
 def test_decodes_are_spread_over_the_steps_in_flight():
-    scheduler = Scheduler(Limits(64, Pools(100), 64, 64), depth=3)
-    for _ in range(11):
-        scheduler.add(Sequence([0]))
+    scheduler = decoding(Scheduler(Limits(64, Pools(100), 64, 64), depth=3), 11)
     assert [len(scheduler.schedule()) for _ in range(4)] == [4, 4, 3, 0]
 
 

@@ -1,6 +1,5 @@
 """Inputs for the kernels, and the plainest possible references."""
 
-import numpy as np
 import torch
 
 from raysharded.checkpoint.formats import ggml
@@ -8,8 +7,7 @@ from raysharded.checkpoint.quantize import Quantization
 from raysharded.kernels.encoding import Encoding, fp8, nvfp4, whole_row
 from raysharded.kernels.interface import BLOCK_TOKENS, PLAIN_SCORES, LowRank, blocks_for
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.protocol import SchedulerOutput
-from raysharded.stage.inputs import upload
+from tests.steps import context_of
 
 FORMATS = (*ggml.ENCODINGS, "nvfp4", "fp8", "nf4", "int8", "2bit", "3bit", "4bit", "8bit")
 
@@ -85,9 +83,7 @@ def paged_case(
         seen &= behind < (window or before + new)
         last_visible.append(last[before:])
         expected.append((attention_weights(scores, seen, size, options) @ values).transpose(0, 1))
-    extents = np.array([(before, new, before + new) for before, new in spans], np.int32).T
-    step = SchedulerOutput(np.zeros(extents[1].sum(), np.int32), extents, blocks.numpy())
-    batch = upload(step, None, None, device).full
+    batch = context_of(spans, device, blocks=blocks).full
     if images:
         batch.last_visible = torch.cat(last_visible).to(device)
     return torch.cat(queries).to(device), cache.to(device), batch, torch.cat(expected)

@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
@@ -18,9 +17,8 @@ from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.moe import FusedMoE, expert_reads
 from raysharded.layers.router import Router
 from raysharded.layers.weights import LinearSpec, load_weights, weights_of
-from raysharded.protocol import SchedulerOutput
-from raysharded.stage.inputs import upload
 from tests.kernels.cases import FORMATS, encoding_for
+from tests.steps import context_of
 from tests.support import DEVICE, relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -215,8 +213,7 @@ def random_block(method, group, hidden, width, dtype, dense=()):
 
 
 def context(tokens, kernels):
-    spans = np.array([[0], [tokens], [tokens]], np.int32)
-    return upload(SchedulerOutput(np.zeros(tokens, np.int32), spans), None, kernels, DEVICE)
+    return context_of([(0, tokens)], DEVICE, kernels)
 
 
 @grouped

@@ -21,6 +21,7 @@ from raysharded.stage.model_runner import ModelRunner
 from raysharded.training.lora import choose_targets
 from tests import flaky, support
 from tests.planning.test_memory import step_of, traced
+from tests.steps import propose_with
 from tests.support import greedy, load_in_process, oracle_logits
 from tests.training import reference
 
@@ -132,12 +133,12 @@ class Conformance:
             outputs = model.generate(PROMPTS, greedy(12))
             known = {p[0]: p + o.token_ids for p, o in zip(PROMPTS, outputs, strict=True)}
 
-            def propose(_, tokens, room):
+            def propose(tokens, room):
                 """None, some or all of them are right."""
                 right = known[tokens[0]][len(tokens) :][: len(tokens) % 4]
                 return [*right, 7, 7, 7][: min(room, 3)]
 
-            monkeypatch.setattr("raysharded.engine.ngram_proposer.NgramProposer.propose", propose)
+            propose_with(monkeypatch, propose)
             assert logprob_errors(model, saved[1], count=12).max() < TOLERANCE
             engine = model._runtime.engine
             assert 5 < engine.accepted_draft_tokens < engine.draft_tokens - 5

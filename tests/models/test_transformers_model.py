@@ -24,7 +24,8 @@ from raysharded.training.lora import choose_targets
 from tests import flaky, support
 from tests.models.conformance import MODERN, PROMPTS, assert_matches, logprob_errors, quantize_like
 from tests.models.tiny_models import save_tiny
-from tests.planning.test_memory import step_of, traced
+from tests.planning.test_memory import traced
+from tests.steps import run_step, step_of
 from tests.support import greedy, oracle_logits
 from tests.training import reference
 from tests.training.reference import random_rows, read_log, with_adapter
@@ -195,15 +196,15 @@ def test_stages_stay_within_their_plan(saved, model_type):
     paged_bytes = planned.kv_bytes * (model_type == "gemma2")
     assert 0 <= held - planned.weight_bytes - paged_bytes < 2**13
 
-    steps = [step_of([span], planned.config) for span in ((0, 100), (100, 100), (200, 1))]
-    _, kept, peak = traced(lambda: [stage.run(step).tokens for step in steps])
+    steps = [step_of([span]) for span in ((0, 100), (100, 100), (200, 1))]
+    _, kept, peak = traced(lambda: [run_step(stage, step).tokens for step in steps])
     one = planned.pool_costs.of(
         make_plan(checkpoint.spec, checkpoint.storage, options, cpus).sizer.for_one_request(201)
     )
     assert kept <= one and peak <= planned.workspace_bytes + one
     freeing = SchedulerOutput.empty()
     freeing.freed = [0]
-    assert (len(stage.requests), stage.run(freeing) and len(stage.requests)) == (
+    assert (len(stage.requests), run_step(stage, freeing) and len(stage.requests)) == (
         model_type == "qwen3_5",
         0,
     )

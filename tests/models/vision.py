@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace
 
 from raysharded.config import LoadOptions
 from raysharded.engine.streams import gather, stream
@@ -18,6 +17,7 @@ from tests import flaky, support
 from tests.engine.test_running_ahead import feed_back
 from tests.models.conformance import TOLERANCE, save_random
 from tests.planning.test_memory import traced
+from tests.steps import propose_with
 from tests.support import greedy, load_in_process
 
 TEXT_TOKENS = 150
@@ -217,12 +217,12 @@ class VisionConformance:
             pairs = zip(prompts, generate(model, prompts, 10), strict=True)
             known = {tuple(p.tokens[:3]): p.tokens + output.token_ids for p, output in pairs}
 
-            def propose(_, tokens, room):
+            def propose(tokens, room):
                 """None, some or all of them are right."""
                 right = known[tuple(tokens[:3])][len(tokens) :][: len(tokens) % 4]
                 return [*right, 7, 7, 7][: min(room, 3)]
 
-            monkeypatch.setattr("raysharded.engine.ngram_proposer.NgramProposer.propose", propose)
+            propose_with(monkeypatch, propose)
             assert self.errors(model, saved[1], prompts, count=10).max() < TOLERANCE
             engine = model._runtime.engine
             assert 0 < engine.accepted_draft_tokens < engine.draft_tokens
@@ -240,12 +240,11 @@ class VisionConformance:
     def test_images_with_async_scheduling_and_the_inputs_of_graphs(self, saved, monkeypatch):
         followers, as_graphs = feed_back(monkeypatch), []
 
-        def like_a_graph(step, *given, **named):
-            if not model._runtime.executor.stages[-1]._fits_a_graph(replace(step, images=[])):
-                return upload(step, *given, **named)
-            as_graphs.append(step.spans[1].max())
-            bare = replace(step, grid_positions=None, last_visible=None)
-            return upload(bare, *given, **named, as_decodes=True)
+        def like_a_graph(batch, *given):
+            if batch.step.grid_positions is not None or batch.step.last_visible is not None:
+                return upload(batch, *given)
+            as_graphs.append(batch.lengths.max())
+            return upload(batch, *given, by_tokens=True)
 
         with load_in_process(saved[0], stages=2, step_tokens=self.short_step(saved[0])) as model:
             monkeypatch.setattr("raysharded.stage.model_runner.upload", like_a_graph)

@@ -66,7 +66,7 @@ class Saboteur:
             stack.enter_context(patch.object(RayExecutor, method, hooked))
 
         def of_a_step(executor, step):
-            kind = "prefill" if len(step.token_ids) > step.spans.shape[1] else "decode"
+            kind = "prefill" if (step.spans[2, step.num_decodes :] > 1).any() else "decode"
             return [kind, *["replaying"] * (executor is not self._first)] * bool(step.spans.size)
 
         hook("submit", of_a_step)

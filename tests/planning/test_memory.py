@@ -17,13 +17,13 @@ from raysharded.kernels.reference import matmul
 from raysharded.launch import Launcher
 from raysharded.planning.plan import make_plan
 from raysharded.planning.training import Needs, plan_training
-from raysharded.protocol import SamplingMetadata, SchedulerOutput
 from raysharded.stage import train_commands
 from raysharded.stage.device import describe_cpu
 from raysharded.stage.model_runner import ModelRunner
 from raysharded.training.lora import choose_targets
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
+from tests.steps import run_step, step_of
 
 SHAPE = {"hidden_size": 128, "max_position_embeddings": 16384}
 
@@ -35,22 +35,6 @@ def traced(action):
     events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
     held = np.cumsum([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())])
     return result, held[-1], held.max()
-
-
-def step_of(spans, config):
-    spans = np.array([(before, new, new) for before, new in spans], np.int32).T
-    tokens, blocks = spans[1].sum(), np.zeros((-(-(spans[0] + spans[1]) // 16)).sum(), np.int32)
-    sampling = [
-        SamplingMetadata(row, 0, temperature=1, top_p=0.9, logprobs=3)
-        for row in range(spans.shape[1])
-    ]
-    step = SchedulerOutput(np.zeros(tokens, np.int32), spans, sampling=sampling)
-    step.blocks = blocks if config.limits.pools.full else None
-    step.window_blocks = blocks if config.limits.pools.window else None
-    step.preceding = np.zeros((spans.shape[1], config.limits.lookbehind), np.int32)
-    step.rows = list(range(spans.shape[1]))
-    step.hidden = np.zeros((tokens, config.input_width), np.float32).view(np.uint8)
-    return step
 
 
 def check_stages(folder, slack=1024, stages=2, steps=True, **options):
@@ -69,7 +53,7 @@ def check_stages(folder, slack=1024, stages=2, steps=True, **options):
             continue
 
         peaks = [
-            traced(lambda s=stage, spans=spans: s.run(step_of(spans, s._config)))[2]
+            traced(lambda s=stage, spans=spans: run_step(s, step_of(spans)))[2]
             for spans in ([(2000, 160)], [(16000, 160)], [(500, 1)] * 19 + [(0, 141)])
         ]
         assert max(peaks) <= planned.workspace_bytes

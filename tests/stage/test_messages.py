@@ -17,9 +17,7 @@ def test_a_step_cut_into_single_tokens_computes_the_same(family, tmp_path, monke
     settings = {"adapter": {"a": tmp_path}, "step_tokens": 24, "prefix_cache": False}
     with support.load_in_process(folder, **settings) as model:
         expected = model.generate(prompts, support.greedy(4), adapter="a")
-        monkeypatch.setattr(
-            "raysharded.stage.model_runner.upload", partial(upload, as_decodes=True)
-        )
+        monkeypatch.setattr("raysharded.stage.model_runner.upload", partial(upload, by_tokens=True))
         for layer in model._runtime.executor.stages[0].model.attention_layers():
             layer.kv_cache.zero_()
         assert model.generate(prompts, support.greedy(4), adapter="a") == expected

@@ -161,15 +161,13 @@ def test_a_stream_s_events_are_in_order(thinker, replies):
 def test_a_silent_stream_gets_pings_and_a_failed_one_an_error(thinker, client, monkeypatch):
     pings, keep_alive = [], Messages._keep_alive
 
-    def fail(stage, step, run=ModelRunner.run):
-        if not len(step.token_ids):
-            return run(stage, step)
+    def fail(stage, batch):
         support.wait_until(lambda: pings)
         raise RuntimeError("broken")
 
     monkeypatch.setattr(Messages, "keep_alive_seconds", 0.01)
     monkeypatch.setattr(Messages, "_keep_alive", lambda self: pings.append(1) or keep_alive(self))
-    monkeypatch.setattr(ModelRunner, "run", fail)
+    monkeypatch.setattr(ModelRunner, "forward", fail)
     start, *middle, last = events_of(thinker, HELLO)
     assert start["type"] == "message_start" and {event["type"] for event in middle} == {"ping"}
     checked(anthropic.types.ErrorResponse.model_validate(last))

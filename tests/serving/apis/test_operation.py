@@ -19,14 +19,14 @@ LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 @pytest.fixture
 def steps(monkeypatch):
     """Steps wait for this semaphore."""
-    gate, run = threading.Semaphore(0), ModelRunner.run
+    gate, forward = threading.Semaphore(0), ModelRunner.forward
 
-    def gated(stage, step):
-        if len(step.token_ids) and step.hidden is None:
+    def gated(stage, batch):
+        if stage.config.is_first:
             assert gate.acquire(timeout=60)
-        return run(stage, step)
+        return forward(stage, batch)
 
-    monkeypatch.setattr(ModelRunner, "run", gated)
+    monkeypatch.setattr(ModelRunner, "forward", gated)
     yield gate
     gate.release(1000)
 
@@ -121,7 +121,7 @@ def test_a_stalled_stage_fails_health_but_idleness_does_not(tiny, monkeypatch):
         assert (server.call("/health").status, server.metrics()["up"]) == (200, 1)
         runtime = server.service.runtime
         executor, submit = runtime.executor, runtime.executor.submit
-        executor.submit = lambda step: Future() if len(step.token_ids) else submit(step)
+        executor.submit = lambda step: submit(step) if step.is_empty else Future()
         executor.silent_stage = lambda: 1
         with runtime.adapters.changing:  # Recovery waits for that.
             answer = server.send("/v1/completions", ASK)

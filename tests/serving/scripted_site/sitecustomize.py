@@ -13,15 +13,14 @@ import wrapt
 
 @wrapt.when_imported("raysharded.engine.request")
 def dictate(module):
-    own, file = module.Generation.sampling_metadata, Path(os.environ["SCRIPTED_REPLY"])
+    file = Path(os.environ["SCRIPTED_REPLY"])
 
-    def dictated(request, sequence, position, back):
+    def dictated(request, positions):
         if not hasattr(request, "reply"):
             request.reply = json.loads(file.read_text()) if file.exists() else None
-        metadata = own(request, sequence, position, back)
         if request.reply is None:
-            return metadata
-        index = min(position - request.prompt_length, len(request.reply) - 1)
-        return metadata._replace(forced=request.reply[index])
+            return {}
+        last, start = len(request.reply) - 1, request.prompt_length
+        return {position: request.reply[min(position - start, last)] for position in positions}
 
-    module.Generation.sampling_metadata = dictated
+    module.Generation.forced_tokens = dictated
