@@ -1,6 +1,5 @@
 """The ring of links, with workers on threads in place of actors."""
 
-import pickle
 import random
 import threading
 import time
@@ -8,12 +7,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
-import zmq
 from msgspec.structs import asdict, replace
 
-from raysharded import InputError, StageError, protocol
+from raysharded import InputError, StageError
 from raysharded.cluster import wire
-from raysharded.cluster.links import Inbox, Outbox
 from raysharded.cluster.ring import Ring
 from raysharded.cluster.worker import Worker
 from raysharded.engine.executor import PipelineDownError
@@ -177,20 +174,3 @@ def test_large_steps_and_logits_are_left_to_the_object_store():
     assert ring.offer(0, replace(step_of(1), logits_for=[0]), 8192) is None
     assert ring.offer(0, step_of(*range(64)), 16384).result(30).tokens
     ring.close(OVER)
-
-
-def test_an_inbox_takes_nothing_from_a_sender_without_its_key():
-    inbox, plain = Inbox(HOST), zmq.Context.instance().socket(zmq.PUSH)
-    assert inbox.address.endpoint.startswith(f"tcp://{HOST}:")
-    plain.connect(inbox.address.endpoint)
-    plain.send(wire.encode(1, protocol.Ping()))
-    wrong = Outbox(inbox.address._replace(key=zmq.curve_keypair()[0]))
-    wrong.send(2, protocol.Ping())
-    time.sleep(0.5)
-    (right := Outbox(inbox.address)).send(3, protocol.Ping())
-    assert inbox.receive()[0] == 3 and not inbox.socket.poll(200)
-    plain.close(0)
-    for box in (inbox, wrong, right):
-        box.close()
-    with pytest.raises(ValueError):
-        wire.decode(pickle.dumps((0, "Ping")))

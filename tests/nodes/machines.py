@@ -12,6 +12,7 @@ import psutil
 import ray
 
 from raysharded.cluster import embedded
+from raysharded.cluster.links import local
 from tests import support
 from tests.nodes import enclosure
 
@@ -41,6 +42,7 @@ class Machine:
         inherited = os.environ.copy()
         for name in ("RAY_OVERRIDE_RESOURCES", "CUDA_VISIBLE_DEVICES"):
             inherited.pop(name, None)
+        inherited[local.MACHINE] = uuid.uuid4().hex  # Its links to other nodes take TCP.
         self.process = psutil.Popen(
             [sys.executable, "-c", NODE, json.dumps(settings)],
             env=inherited | environment,

@@ -68,7 +68,8 @@ class Sender:
             sent = 0
             if not self._flusher:
                 with suppress(OSError):  # If it lasts, the flusher meets it too.
-                    sent = self._socket.sendmsg(parts, (), socket.MSG_DONTWAIT)
+                    flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+                    sent = self._socket.sendmsg(parts, (), flags)
             for part in parts:
                 if sent < len(part):
                     self._backlog.append(memoryview(bytes(part))[sent:])
@@ -97,7 +98,7 @@ class Sender:
                     self._flusher = None
                     return
             try:
-                self._socket.sendall(self._backlog.popleft())
+                self._socket.sendall(self._backlog.popleft(), socket.MSG_NOSIGNAL)
             except OSError:
                 self._receiver_gone = True
 

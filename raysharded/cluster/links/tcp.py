@@ -35,6 +35,7 @@ _CHUNK_BYTES = 256 * 2**10
 _WINDOW_BYTES = 16 * 2**20
 # How long a sender waits for an acknowledgement. It grows on a connection that is slow.
 _MIN_TIMEOUT, _MAX_TIMEOUT = 0.3, 10.0
+_TIMEOUT_DECAY = 0.9
 # Several are open at once, since a handshake with a distant node outlasts the timeout.
 _MAX_PROBES = 8
 _KEEPALIVE_SECONDS = 60
@@ -185,7 +186,9 @@ class Sender:
     def _advance(self) -> None:
         """Act on what has been acknowledged, or on the timeout."""
         if (needed := _latest_ack(self._connection)) is not None and self._release(needed):
-            self._restart_timer(timeout=2 * (time.monotonic() - self._waiting_since))
+            # Within a transfer it shrinks gradually, since acknowledgements come in bursts.
+            floor = self._timeout * _TIMEOUT_DECAY if self._in_flight else 0
+            self._restart_timer(max(2 * (time.monotonic() - self._waiting_since), floor))
             self._close_probes()
         for probe in self._probes:
             if (needed := _latest_ack(probe)) is not None:
@@ -211,13 +214,15 @@ class Sender:
         self._restart_timer(self._timeout)
 
     def _switch_to(self, probe: zmq.Socket[bytes]) -> None:
+        is_open = self._connection.events & zmq.POLLOUT
+        may_be_slow = is_open and self._in_flight
+        self._restart_timer(2 * self._timeout if may_be_slow else _MIN_TIMEOUT)
         self._probes.remove(probe)
         self._close_probes()
         self._connection.close()
         self._connection = probe
         for chunk in self._in_flight:
             self._transmit(probe, chunk)
-        self._restart_timer(2 * self._timeout)  # The old one may only have been slow.
 
     def _close_probes(self) -> None:
         while self._probes:
