@@ -214,7 +214,7 @@ class Sender:
         self._restart_timer(self._timeout)
 
     def _switch_to(self, probe: zmq.Socket[bytes]) -> None:
-        is_open = self._connection.events & zmq.POLLOUT
+        is_open = int(self._connection.events) & zmq.POLLOUT
         may_be_slow = is_open and self._in_flight
         self._restart_timer(2 * self._timeout if may_be_slow else _MIN_TIMEOUT)
         self._probes.remove(probe)
@@ -241,4 +241,4 @@ def _latest_ack(connection: zmq.Socket[bytes]) -> int | None:
 
 
 def _is_readable(connection: zmq.Socket[bytes]) -> bool:
-    return bool(connection.events & zmq.POLLIN)
+    return bool(int(connection.events) & zmq.POLLIN)
