@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import queue
 import resource
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 from raysharded.errors import InputError, RayShardedError, SettingError
-from raysharded.isolation import BudgetError, ForkServer, Pool
+from raysharded.isolation import BudgetError, Channel, ForkServer, Pool
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -182,3 +183,72 @@ def test_an_urgent_worker_loses_its_priority_once_it_is_busy_for_long():
     spin = f"next(n for n in iter(lambda: os.nice(0), None) if n != {own})"
     assert worker.call(evaluate, spin, seconds=30) == min(own + 10, 19)
     server.close()
+
+
+@pytest.fixture(scope="module")
+def server():
+    server = ForkServer(list, task="The test", memory=100 * MIB, urgent=True)
+    yield server
+    server.close()
+
+
+def stopped_worker(server):
+    worker = server.fork()
+    process = psutil.Process(worker.call(evaluate, "os.getpid()", seconds=30))
+    process.suspend()
+    return worker, process
+
+
+def test_a_channel_waits_for_no_worker_and_keeps_calls_of_any_size_in_order(server):
+    worker, process = stopped_worker(server)
+    channel, replies = Channel(worker, 30), queue.SimpleQueue()
+    values = [*range(400), os.urandom(2 * MIB), *range(400), os.urandom(MIB)]
+    for value in values:
+        channel.call(evaluate, "given", value, on_reply=replies.put)
+    Channel(server.fork(), 30).call(evaluate, "'other'", on_reply=replies.put)
+    assert replies.get() == "other"
+    process.resume()
+    assert [replies.get() for _ in values] == values
+
+
+@pytest.mark.parametrize(
+    ("expression", "seconds", "cause"),
+    [
+        ("sum(range(10**15))", 0.2, "too long: over 0.2 s"),
+        ("bytearray(300 * MIB)", 30, "too much memory"),
+        ("crash()", 30, "crashed"),
+        ("1 / 0", 30, "division"),
+    ],
+)
+def test_a_failed_call_fails_the_later_ones_of_its_channel(server, expression, seconds, cause):
+    worker, process = stopped_worker(server)
+    channel, replies = Channel(worker, seconds), queue.SimpleQueue()
+    for each in (expression, "2"):
+        channel.call(evaluate, each, on_reply=replies.put)
+    process.resume()
+    error = replies.get()
+    assert cause in str(error) and replies.get() is error
+    channel.call(evaluate, "3", on_reply=replies.put)
+    assert replies.get() is error
+    channel.close(0, lambda: pytest.fail("The worker is not fit for use."))
+    until(lambda: has_ended(process.pid))
+
+
+def test_a_callback_that_raises_loses_no_other_reply(server):
+    channel, replies = Channel(server.fork(), 30), queue.SimpleQueue()
+    channel.call(evaluate, "0", on_reply=lambda zero: 1 / zero)
+    channel.call(evaluate, "1", on_reply=replies.put)
+    assert replies.get() == 1
+
+
+def test_a_closed_channel_gives_back_a_worker_that_finishes_in_time(server, monkeypatch):
+    worker, process = stopped_worker(server)
+    channel, events, timers = Channel(worker, 30), queue.SimpleQueue(), []
+    monkeypatch.setattr(channel._poller, "call_later", lambda _, *call: timers.append(call))
+    channel.call(evaluate, "1", on_reply=events.put)
+    channel.close(1, lambda: events.put("idle"))
+    process.resume()
+    assert events.get() == 1
+    [(function, *arguments)] = timers
+    function(*arguments)
+    assert events.get() == "idle" and worker.call(evaluate, "2", seconds=30) == 2

@@ -87,7 +87,7 @@ class Grammars:
     def _compiler(self, cancellation: Cancellation, spent: float) -> Compiler:
         if not self._indexed:
             # Waits for the vocabulary to be indexed, which is no part of a request's budget.
-            self._workers.fresh().call(Matchers.advance, [], (), seconds=BUDGET_SECONDS)
+            self._workers.fresh().call(id, seconds=BUDGET_SECONDS)
             self._indexed = True
         return Compiler(self._workers, self._end_tokens, cancellation, spent)
 

@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 import itertools
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 
-from raysharded.engine.matchers import Mask, Matchers
-from raysharded.isolation import Cancellation, ForkServer, Worker
+from raysharded.engine.matchers import EncodedMask, Mask, MaskDecoder, Matchers
+from raysharded.errors import RayShardedError
+from raysharded.isolation import Cancellation, Channel, ForkServer, Worker, shared_poller
 
 BUDGET_SECONDS = 10.0
 """For all that one request compiles, and then for each of its masks."""
 WORKER_MEMORY = 512 * 2**20
 TOTAL_MEMORY = 2 * 2**30
-_IDLE_WORKERS = 32
+_IDLE_WORKERS = 64
 _IDLE_MEMORY = 256 * 2**20
 _REUSED_MEMORY = 8 * 2**20
+# An answer often ends with a mask under way, which is no reason to lose its worker.
+_GRACE_SECONDS = 0.02
+# The model is closed, or there is no descriptor or thread to be had.
+_NO_WORKER = (RayShardedError, OSError, RuntimeError)
 
 OnMasks = Callable[[list[Mask] | Exception], object]
 
 _keys = itertools.count()
 
 
-class Compiled(NamedTuple):
+@dataclass(eq=False)
+class Compiled:
     lark: str
     first_mask: Mask
     worker: Worker
+    decoder: MaskDecoder = field(default_factory=MaskDecoder)
+    released: list[int] = field(default_factory=list)
+    """The keys of answers that the worker is to forget at its next call."""
 
 
 class Workers:
@@ -57,17 +67,26 @@ class Workers:
             worker, self._spare = self._spare, successor
         return worker if worker.alive else self._server.fork()
 
-    def take(self, lark: str, cancellation: Cancellation, spent: float = 0.0) -> Compiled:
-        """A worker for the caller alone."""
+    def take_idle(self, lark: str) -> Compiled | None:
         with self._lock:
             for compiled in reversed(self._idle):
                 if compiled.lark == lark and compiled.worker.alive:
                     self._idle.remove(compiled)
                     return compiled
+        return None
+
+    def take_any(self) -> Worker:
+        with self._lock:
             oldest = self._idle.popleft().worker if len(self._idle) >= _IDLE_WORKERS else None
         # One that has compiled before is several times faster at it than a new one.
         reusable = oldest and oldest.alive and oldest.memory <= _REUSED_MEMORY
-        worker = oldest if oldest and reusable else self.fresh()
+        return oldest if oldest and reusable else self.fresh()
+
+    def take(self, lark: str, cancellation: Cancellation, spent: float) -> Compiled:
+        """A worker for the caller alone. This waits for it to compile."""
+        if compiled := self.take_idle(lark):
+            return compiled
+        worker = self.take_any()
         try:
             with cancellation.covering(worker):
                 mask = worker.call(Matchers.compile, lark, seconds=BUDGET_SECONDS, spent=spent)
@@ -89,107 +108,85 @@ class Workers:
         self._server.close()
 
 
-class _Move(NamedTuple):
-    key: int
-    tokens: list[int]
-    drafts: list[int]
-    on_masks: OnMasks
-
-
-class _Session:
-    """A thread that holds a worker while any answer of one request runs."""
-
-    def __init__(self, workers: Workers, lark: str) -> None:
-        self._workers, self._lark = workers, lark
-        self.live: set[int] = set()
-        self.moves: queue.SimpleQueue[_Move | None] = queue.SimpleQueue()
-        self._cancellation = Cancellation()
-        self._compiled: Compiled | None = None
-        self._failure: Exception | None = None
-        threading.Thread(target=self._run, name="raysharded-grammar", daemon=True).start()
-
-    def end(self) -> None:
-        self._cancellation.cancel()
-        self.moves.put(None)
-
-    def _run(self) -> None:
-        while True:
-            backlog = [self.moves.get(), *(self.moves.get() for _ in range(self.moves.qsize()))]
-            if backlog[-1] is None:
-                break
-            moves = [move for move in backlog if move]
-            for move, mask in zip(moves, self._masks(moves), strict=True):
-                move.on_masks(mask)
-        if self._compiled and self._failure:
-            self._compiled.worker.kill()
-        elif self._compiled:
-            self._workers.keep(self._compiled)
-
-    def _masks(self, moves: list[_Move]) -> list[list[Mask] | Exception]:
-        if not self._failure:
-            try:
-                if not self._compiled:
-                    self._compiled = self._workers.take(self._lark, self._cancellation)
-                worker, news = self._compiled.worker, [move[:3] for move in moves]
-                with self._cancellation.covering(worker):
-                    live = self.live.copy()
-                    return list(worker.call(Matchers.advance, news, live, seconds=BUDGET_SECONDS))
-            except Exception as error:
-                self._failure = error
-        return [self._failure] * len(moves)
-
-
 class Grammar:
-    """What the answers of one request share."""
+    """What the answers of one request share: a worker, while any of them runs."""
 
     def __init__(self, workers: Workers, lark: str, first_mask: Mask) -> None:
         self._workers, self._lark, self.first_mask = workers, lark, first_mask
-        self._session: _Session | None = None
+        self._session: tuple[Compiled, Channel] | None = None
+        self._live: set[int] = set()
+
+    def join(self, key: int) -> tuple[Compiled, Channel]:
+        self._session = self._session or self._open()
+        self._live.add(key)
+        return self._session
 
     def advance(self, key: int, tokens: list[int], drafts: list[int], on_masks: OnMasks) -> None:
-        self._session = self._session or _Session(self._workers, self._lark)
-        self._session.live.add(key)
-        self._session.moves.put(_Move(key, tokens, drafts, on_masks))
+        try:
+            compiled, channel = self.join(key)
+        except _NO_WORKER as error:
+            shared_poller().call_later(0, on_masks, error)
+            return
+
+        def on_reply(reply: list[EncodedMask] | Exception) -> None:
+            decode = compiled.decoder.decode
+            on_masks(reply if isinstance(reply, Exception) else list(map(decode, reply)))
+
+        channel.call(Matchers.advance, key, tokens, drafts, compiled.released, on_reply=on_reply)
+        compiled.released.clear()
 
     def release(self, key: int) -> None:
-        if session := self._session:
-            session.live.discard(key)
-            if not session.live:
-                session.end()
+        if self._session and key in self._live:
+            compiled, channel = self._session
+            self._live.remove(key)
+            compiled.released.append(key)
+            if not self._live:
                 self._session = None
+                channel.close(_GRACE_SECONDS, partial(self._workers.keep, compiled))
+
+    def _open(self) -> tuple[Compiled, Channel]:
+        if compiled := self._workers.take_idle(self._lark):
+            return compiled, Channel(compiled.worker, BUDGET_SECONDS)
+        compiled = Compiled(self._lark, self.first_mask, self._workers.take_any())
+        channel = Channel(compiled.worker, BUDGET_SECONDS)
+        # If this fails, so do the calls that follow it.
+        channel.call(Matchers.compile, self._lark, on_reply=lambda _: None)
+        return compiled, channel
 
 
 class GrammarMatcher:
-    """One answer's place in a grammar. It needs a worker only from its first token on.
+    """One answer's place in a grammar. It holds a worker from `prepare` or `advance` to `release`.
 
-    `advance` and `release` are for the engine's thread, and neither waits.
+    Those three are for the engine's thread, and none of them waits or raises.
     """
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar, self.first_mask = grammar, grammar.first_mask
-        self._key: int | None = None
-        self._consumed = 0
+        self._key, self._consumed = next(_keys), 0
 
     def copy(self) -> GrammarMatcher:
         """For another answer of the same request, from the start."""
         return GrammarMatcher(self._grammar)
 
+    def prepare(self) -> None:
+        """Have a worker forked and the grammar compiled in it while the prompt is computed."""
+        with suppress(*_NO_WORKER):  # `advance` will tell.
+            self._grammar.join(self._key)
+
     def advance(
         self, tokens: list[int], start: int, token: int, drafts: Sequence[int], on_masks: OnMasks
     ) -> None:
         """Ask what may follow the answer `tokens[start:]` and then `token`. Another thread calls
-        `on_masks` with that mask, and one after each draft as far as the grammar allows them.
+        `on_masks` once, with that mask and one after each draft as far as the grammar allows them.
+        It must not block, since that thread serves all requests.
 
         The next call must come after that and have `token` in its answer, or follow a `release`.
         """
-        if self._key is None:
-            self._key, self._consumed = next(_keys), 0
         news = [*tokens[start + self._consumed :], token]
         self._consumed += len(news)
         self._grammar.advance(self._key, news, list(drafts), on_masks)
 
     def release(self) -> None:
         """Forget the place. With the request's last, any work under way for it ends."""
-        if self._key is not None:
-            self._grammar.release(self._key)
-            self._key = None
+        self._grammar.release(self._key)
+        self._key, self._consumed = next(_keys), 0

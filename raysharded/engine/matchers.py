@@ -3,7 +3,7 @@ slow, large or fatal."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from raysharded.errors import InputError, summary
@@ -11,6 +11,7 @@ from raysharded.errors import InputError, summary
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+MASK_SLOTS = 32
 _WARM_UP = 'start: %json {"properties": {"a": {"type": "string"}}}'
 
 
@@ -20,6 +21,43 @@ class Mask(NamedTuple):
     complete: bool
     """Whether the answer must end here."""
     may_end: bool
+
+    def allows(self, token: int) -> bool:
+        return 0 <= token < 8 * len(self.allowed) and bool(
+            self.allowed[token // 8] >> token % 8 & 1
+        )
+
+
+EncodedMask = int | tuple[int, bytes, bool, bool]
+"""The slot of a mask that was sent before, or a slot and the mask that takes it over."""
+
+
+class MaskEncoder:
+    """Remembers the masks that a worker has sent last, since an answer's masks repeat."""
+
+    def __init__(self) -> None:
+        self._slots: dict[Mask, int] = {}
+
+    def encode(self, mask: Mask) -> EncodedMask:
+        slots = self._slots
+        if mask in slots:
+            slots[mask] = slot = slots.pop(mask)
+            return slot
+        slots[mask] = slot = len(slots) if len(slots) < MASK_SLOTS else slots.pop(next(iter(slots)))
+        return (slot, *mask)
+
+
+class MaskDecoder:
+    """Must get all that one `MaskEncoder` gives, in order. A repeated mask is the same object."""
+
+    def __init__(self) -> None:
+        self._masks: dict[int, Mask] = {}
+
+    def decode(self, encoded: EncodedMask) -> Mask:
+        if isinstance(encoded, int):
+            return self._masks[encoded]
+        mask = self._masks[encoded[0]] = Mask(*encoded[1:])
+        return mask
 
 
 class Matchers:
@@ -36,40 +74,43 @@ class Matchers:
             ) from None
         self._end_tokens = end_tokens
         self._answers: dict[int, LLMatcher] = {}
+        self._encoder = MaskEncoder()
         # What llguidance builds at its first use is then inherited by every worker.
         self._start = self._matcher(_WARM_UP)
 
     def compile(self, lark: str) -> Mask | InputError:
+        self._answers, self._encoder = {}, MaskEncoder()
         self._start = self._matcher(lark)
         return _next_mask(self._start)
 
     def advance(
-        self, moves: list[tuple[int, list[int], list[int]]], live: Collection[int]
-    ) -> list[list[Mask] | InputError]:
-        """Each move is an answer's key, new tokens and drafts. Those not in `live` are dropped."""
-        masks = []
-        for key, tokens, drafts in moves:
-            if key not in self._answers:
-                self._answers[key] = self._start.deep_copy()
-            self._answers[key].consume_tokens(tokens)
-            masks.append(self._masks(self._answers[key], drafts))
-        self._answers = {key: each for key, each in self._answers.items() if key in live}
-        return masks
-
-    def _masks(self, matcher: LLMatcher, drafts: Sequence[int]) -> list[Mask] | InputError:
+        self, key: int, tokens: list[int], drafts: Sequence[int], released: Sequence[int]
+    ) -> list[EncodedMask] | InputError:
+        """The masks after an answer's new `tokens` and after its drafts, for a `MaskDecoder`."""
+        for other in released:
+            self._answers.pop(other, None)
+        if key not in self._answers:
+            self._answers[key] = self._start.deep_copy()
+        matcher = self._answers[key]
+        matcher.consume_tokens(tokens)
         mask = _next_mask(matcher)
         if isinstance(mask, InputError):
             return mask
-        masks, trial = [mask], matcher.deep_copy() if drafts else matcher
+        masks = [mask, *self._draft_masks(matcher, mask, drafts)]
+        return [self._encoder.encode(each) for each in masks]
+
+    def _draft_masks(self, matcher: LLMatcher, mask: Mask, drafts: Sequence[int]) -> Iterator[Mask]:
+        trial = None
         for draft in drafts:
-            allowed = mask.allowed[draft // 8] >> draft % 8 & 1
-            if mask.complete or draft in self._end_tokens or not allowed:
-                break
+            if mask.complete or draft in self._end_tokens or not mask.allows(draft):
+                return
+            # After a `rollback`, llguidance can answer with a mask that it cached for the drafts.
+            trial = trial or matcher.deep_copy()
             trial.consume_token(draft)
-            if isinstance(mask := _next_mask(trial), InputError):
-                break
-            masks.append(mask)
-        return masks
+            following = _next_mask(trial)
+            if isinstance(following, InputError):
+                return  # The answer may never get there.
+            yield (mask := following)
 
     def _matcher(self, lark: str) -> LLMatcher:
         from llguidance import LLMatcher

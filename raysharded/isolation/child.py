@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import io
 import mmap
 import os
 import pickle
@@ -15,6 +16,7 @@ import resource
 import select
 import signal
 import socket
+import struct
 import sys
 import time
 import traceback
@@ -30,6 +32,8 @@ _MOST_BUSY_TICKS = 0.25 * os.sysconf("SC_CLK_TCK")
 _PR_SET_PDEATHSIG = 1
 _OUT_OF_MEMORY = 12
 """A worker's exit code."""
+LENGTH = struct.Struct("Q")
+"""It precedes each reply."""
 
 
 class Reply(NamedTuple):
@@ -39,6 +43,14 @@ class Reply(NamedTuple):
     memory: int = 0
     """Bytes that the worker has allocated since it was forked."""
 
+    def encode(self) -> bytes:
+        # Written in place, since a copy of a large result would count towards the memory budget.
+        stream = io.BytesIO()
+        stream.seek(LENGTH.size)
+        pickle.dump(tuple(self), stream)  # Unpickling a class would cost an import.
+        LENGTH.pack_into(stream.getbuffer(), 0, stream.tell() - LENGTH.size)
+        return stream.getvalue()
+
 
 @dataclass
 class _Child:
@@ -46,6 +58,19 @@ class _Child:
     evicted: bool = False
     rested_at: int = 0
     """Its CPU time, in clock ticks, when it was last found asleep."""
+
+
+class _PollingReader(socket.SocketIO):
+    """A process that waits in `recv` is also woken whenever its peer reads, at the peer's cost."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection, "rb")
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+
+    def readinto(self, buffer: Any) -> int | None:
+        self._poll.poll()
+        return super().readinto(buffer)
 
 
 def main() -> None:
@@ -119,8 +144,7 @@ class _Server:
         try:
             pid = os.fork()
         except OSError as error:
-            failure = RayShardedError(f"Cannot start a worker process: {summary(error)}")
-            _send_last(connection, Reply("error", failure))
+            refuse_worker(connection, error)
             return
         if pid == 0:
             self._become_worker(connection, server)
@@ -174,17 +198,18 @@ class _Server:
             # A library's last words may quote a client's input.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             size = _address_space()
+            statm = os.open("/proc/self/statm", os.O_RDONLY)  # Opening costs more than most calls.
             with suppress(ValueError):  # The user's own limit is lower.
                 resource.setrlimit(resource.RLIMIT_AS, (size + self._memory,) * 2)
-            stream = connection.makefile("rb")
+            stream = io.BufferedReader(_PollingReader(connection))
             while os.getppid() == server:
-                connection.sendall(self._answer(stream, size))
+                connection.sendall(self._answer(stream, statm, size))
         except MemoryError:
             code = _OUT_OF_MEMORY
         finally:
             os._exit(code)
 
-    def _answer(self, stream: BinaryIO, initial_size: int) -> bytes:
+    def _answer(self, stream: BinaryIO, statm: int, initial_size: int) -> bytes:
         try:
             function, arguments, seconds = pickle.load(stream)
             # The signal's default action ends the process, even inside native code.
@@ -199,21 +224,31 @@ class _Server:
                 error.add_note("".join(traceback.format_tb(error.__traceback__, -8)))
             reply = Reply("error", error)
         try:
-            message = pickle.dumps(reply._replace(memory=_address_space() - initial_size))
+            memory = _total_size(os.pread(statm, 256, 0)) - initial_size
+            message = reply._replace(memory=memory).encode()
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             problem = reply.value if reply.kind == "error" else error
-            message = pickle.dumps(Reply("error", RayShardedError(summary(problem))))
+            message = Reply("error", RayShardedError(summary(problem))).encode()
         signal.setitimer(signal.ITIMER_REAL, 0)
         return message
 
 
+def refuse_worker(connection: socket.socket, error: OSError) -> None:
+    failure = RayShardedError(f"Cannot start a worker process: {summary(error)}")
+    _send_last(connection, Reply("error", failure))
+
+
 def _send_last(connection: socket.socket, reply: Reply) -> None:
     with connection, suppress(OSError):
-        connection.send(pickle.dumps(reply), socket.MSG_DONTWAIT)
+        connection.send(reply.encode(), socket.MSG_DONTWAIT)
 
 
 def _address_space(pid: int | str = "self") -> int:
-    return int(_read(f"/proc/{pid}/statm").split()[0]) * mmap.PAGESIZE
+    return _total_size(_read(f"/proc/{pid}/statm"))
+
+
+def _total_size(statm: bytes) -> int:
+    return int(statm.split()[0]) * mmap.PAGESIZE
 
 
 def _read(path: str) -> bytes:

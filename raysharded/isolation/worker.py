@@ -11,11 +11,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from raysharded.errors import InputError, RayShardedError
-from raysharded.isolation.child import Reply
+from raysharded.isolation.child import LENGTH, refuse_worker
 
 T = TypeVar("T")
 
@@ -57,27 +58,35 @@ class ForkServer:
         self._settings = (memory, total_memory, int(urgent))
         self._setup = pickle.dumps((initializer, arguments))
         self._lock, self._closed = threading.Lock(), False
+        self._requests = ThreadPoolExecutor(1, "raysharded-fork")
         self._start()
 
     def fork(self) -> Worker:
-        """Does not wait for the worker, whose first call does."""
-        with self._lock:
-            if self._closed:
-                raise RayShardedError("The model is closed.")
-            if self._process.poll() is not None:
-                self._stop()
-                self._start()
-            ours, theirs = socket.socketpair()
-            with theirs, suppress(OSError):  # The worker's first call will tell.
-                socket.send_fds(self._control, [b"f"], [theirs.fileno()])
+        """Waits neither for the server nor for the worker. The worker's first call does."""
+        if self._closed:
+            raise RayShardedError("The model is closed.")
+        ours, theirs = socket.socketpair()
+        self._requests.submit(self._request_fork, theirs)
         return Worker(ours, self)
 
     def close(self) -> None:
         """Kills all workers. Their calls under way fail."""
         self._closed = True
-        self._stop()  # First without the lock, which a blocked `fork` may hold.
+        self._stop()  # First without the lock, which a blocked request may hold.
         with self._lock:
             self._stop()
+
+    def _request_fork(self, connection: socket.socket) -> None:
+        with self._lock, connection:
+            if self._closed:
+                return
+            try:
+                if self._process.poll() is not None:
+                    self._stop()
+                    self._start()
+                socket.send_fds(self._control, [b"f"], [connection.fileno()])
+            except OSError as error:
+                refuse_worker(connection, error)
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
@@ -146,33 +155,49 @@ class Worker:
         except BaseException:
             self.kill()  # It may have half a message.
             raise
-        self.memory, task = reply.memory, self._server.task
-        if reply.kind == "result":
-            return reply.value
-        if reply.kind == "error":
+        try:
+            return self.result(reply, seconds)
+        finally:
+            del reply  # Or a traceback would keep the arguments until a collection.
+
+    def result(self, reply: tuple[Any, ...], seconds: float) -> Any:
+        """Returns or raises what the fields of a `Reply` say."""
+        kind, value, self.memory = reply
+        if kind == "result":
+            return value
+        if kind == "error":
             try:
-                raise reply.value
+                raise value
             finally:
-                del reply  # Or the traceback would keep the arguments until a collection.
+                del reply, value
         self.kill()
-        if reply.kind == "time":
+        task = self._server.task
+        if kind == "time":
             raise BudgetError(f"{task} takes too long: over {seconds:g} s.")
-        if reply.kind == "memory":
+        if kind == "memory":
             most = self._server.memory // 2**20
             raise BudgetError(f"{task} takes too much memory: the most is {most} MiB.")
-        raise BudgetError(f"{task} crashed ({reply.value}). The input may be nested too deeply.")
+        raise BudgetError(f"{task} crashed ({value}). The input may be nested too deeply.")
+
+    def cut_short(self) -> RayShardedError:
+        """The error for a connection that ends without a reply."""
+        return RayShardedError(f"{self._server.task} was cut short. Try again.")
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
 
     def kill(self) -> None:
         """Does not wait. A call under way fails at once."""
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
-    def _exchange(self, message: tuple[Any, ...]) -> Reply:
+    def _exchange(self, message: tuple[Any, ...]) -> tuple[Any, ...]:
         # Pickling to a stream does not copy large bytes, so it does not hold the GIL for them.
         with suppress(ConnectionError):
             pickle.dump(message, self._writer)
             self._writer.flush()
         try:
+            self._reader.read(LENGTH.size)
             return pickle.load(self._reader)
         except (ConnectionError, EOFError, pickle.UnpicklingError):
-            raise RayShardedError(f"{self._server.task} was cut short. Try again.") from None
+            raise self.cut_short() from None
