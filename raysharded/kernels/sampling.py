@@ -80,6 +80,29 @@ def mask_words(vocab_size: int) -> int:
     return -(-vocab_size // 32)
 
 
+GROUP_TOKENS, TILE_GROUPS, GROUP_SUMMARIES = 64, 32, 7
+
+
+class FusedScratch(NamedTuple):
+    """The sizes of what the Triton kernels pass to each other."""
+
+    slots: int
+    """Rows of logits per launch."""
+    tokens: int
+    groups: int
+
+    @classmethod
+    def of(cls, rows: int, vocab_size: int) -> FusedScratch:
+        """With room for a few drafts per row, up to what fills a large GPU."""
+        groups = -(-vocab_size // GROUP_TOKENS)
+        padded = max(1 << (groups - 1).bit_length(), TILE_GROUPS)
+        return cls(slots=min(4 * rows, 256), tokens=groups * GROUP_TOKENS, groups=padded)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.slots * (self.tokens + (GROUP_SUMMARIES + 1) * self.groups)
+
+
 class SamplerKernels(Protocol):
     def sample(self, logits: Tensor, jobs: np.ndarray, inputs: Tensor, outputs: Tensor) -> None:
         """`inputs` holds `jobs` and then the masks. Into `outputs` go each job's token, each

@@ -13,6 +13,7 @@ from torch import Tensor
 from raysharded.config.sampling import MAX_LOGPROBS, MAX_TOKEN_IDS
 from raysharded.kernels.reference.sampling import (
     BYTES_PER_LOGIT,
+    BYTES_PER_SCORED_LOGIT,
     ROWS_AT_ONCE,
     TorchSampler,
     logprob_records,
@@ -25,6 +26,7 @@ from raysharded.kernels.sampling import (
     RECORD_WORDS,
     SETTINGS,
     Column,
+    FusedScratch,
     SamplerKernels,
     SamplerTables,
     mask_words,
@@ -103,9 +105,13 @@ class Sampler:
             last_tokens=self.last_tokens,
         )
         self._kernels: SamplerKernels
-        self._kernels = TorchSampler(
-            self._tables, self._settings, partial(to_device, device=device)
-        )
+        if fused:
+            from raysharded.kernels.cuda.sampling import TritonSampler
+
+            self._kernels = TritonSampler(self._tables)
+        else:
+            upload = partial(to_device, device=device)
+            self._kernels = TorchSampler(self._tables, self._settings, upload)
 
     def add(self, request: NewRequest) -> None:
         """Its row starts afresh. Tokens after the prompt count as its answer so far."""
@@ -168,7 +174,8 @@ class Sampler:
         logits = torch.zeros(2, self._vocab_size, dtype=dtype, device=self._device)
         spare.sample(logits, SamplingBatch([0], [2], [[0]], forced={}, masks={0: b"\1"}))
         row = torch.zeros_like(spare.last_tokens)
-        spare.draft(logits[:1], rows=row, positions=row)
+        for size in (16, 17):  # Triton tells a shortened head's sizes apart by their alignment.
+            spare.draft(logits[:1, :size], rows=row, positions=row)
 
     def _write(self, target: Tensor, array: np.ndarray) -> None:
         target.copy_(staged(array, self._device), non_blocking=True)
@@ -216,7 +223,10 @@ def planned_bytes(rows: int, logit_rows: int, vocab_size: int, fused: bool) -> i
     tables = rows * (4 * vocab_size + 4 * (1 + MAX_TOKEN_IDS) + SETTINGS.itemsize + 4)
     # Two steps may be under way.
     messages = 2 * 4 * logit_rows * (len(Column) + mask_words(vocab_size) + 2 + RECORD_WORDS)
-    return tables + messages + ROWS_AT_ONCE * BYTES_PER_LOGIT * vocab_size
+    if not fused:
+        return tables + messages + ROWS_AT_ONCE * BYTES_PER_LOGIT * vocab_size
+    scoring = ROWS_AT_ONCE * BYTES_PER_SCORED_LOGIT * vocab_size
+    return tables + messages + FusedScratch.of(rows, vocab_size).nbytes + scoring
 
 
 def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprob]:

@@ -22,3 +22,10 @@ def await_predecessor() -> None:
     if _OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def await_predecessor_only() -> None:
+    """Without letting the next kernel start early."""
+    if _OVERLAP:
+        gdc_wait()

@@ -33,6 +33,8 @@ from raysharded.kernels.sampling import (
 ROWS_AT_ONCE = 16
 BYTES_PER_LOGIT = 56
 """Of scratch memory, for the rows that are sampled at once."""
+BYTES_PER_SCORED_LOGIT = 12
+"""Likewise for `logprob_records`."""
 
 
 class _Work(NamedTuple):
