@@ -140,20 +140,10 @@ class Sampler:
         """Each row of logits is penalized as if the drafts before it had been generated. The
         accepted drafts and the token after them are then committed."""
         jobs, records = self._jobs(batch)
-        words = mask_words(self._vocab_size)
-        size, pinned = jobs.size + len(batch.masks) * words, self._device.type == "cuda"
-        inputs = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
-        array = inputs.numpy()
-        array[: jobs.size] = jobs.ravel()
-        if batch.masks:
-            places = array[jobs.size :].view(np.uint8).reshape(-1, 4 * words)
-            for place, mask in zip(places, batch.masks.values(), strict=True):
-                place[: len(mask)] = np.frombuffer(mask, np.uint8)[: len(place)]
-                place[len(mask) :] = 0
         size = len(jobs) + len(batch.rows) + records * RECORD_WORDS
         outputs = torch.empty(size, dtype=torch.int32, device=self._device)
         if len(jobs):
-            self._kernels.sample(logits, jobs, inputs.to(self._device, non_blocking=True), outputs)
+            self._kernels.sample(logits, jobs, self._upload(jobs, batch.masks), outputs)
         return Sampled(outputs, jobs, len(batch.rows))
 
     def draft(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
@@ -179,6 +169,18 @@ class Sampler:
 
     def _write(self, target: Tensor, array: np.ndarray) -> None:
         target.copy_(staged(array, self._device), non_blocking=True)
+
+    def _upload(self, jobs: np.ndarray, masks: dict[int, bytes]) -> Tensor:
+        """Masks are large, so they are copied straight into the staging buffer."""
+        width, pinned = 4 * mask_words(self._vocab_size), self._device.type == "cuda"
+        size = jobs.size + len(masks) * width // 4
+        inputs = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
+        target, start = inputs.numpy().data.cast("B"), jobs.nbytes
+        target[:start] = jobs.tobytes()
+        for mask in masks.values():
+            target[start : start + width] = memoryview(mask.ljust(width, b"\0"))[:width]
+            start += width
+        return inputs.to(self._device, non_blocking=True)
 
     def _fill_entries(self, request: NewRequest, params: SamplingParams) -> None:
         entries, bias = self._tables.entries[request.row].zero_(), params.bias or {}

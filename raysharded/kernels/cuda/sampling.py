@@ -4,6 +4,8 @@
 of a sequence's programs accepts drafts and commits.
 """
 
+from collections.abc import Hashable
+
 import numpy as np
 import torch
 import triton
@@ -129,6 +131,25 @@ def _choose(
         tl.store(last_tokens + row, tl.maximum(token, 0))
 
 
+class _Launcher:
+    """No graph holds these launches, and Triton's dispatch checks every global constant in each.
+    So only a variant's first launch goes through it."""
+
+    def __init__(self, kernel: triton.JITFunction, warps: int) -> None:
+        self._kernel, self._warps = kernel, warps
+        self._compiled: dict[Hashable, triton.compiler.CompiledKernel] = {}
+
+    def __call__(
+        self, variant: Hashable, grid: tuple[int, int, int], *arguments: Tensor | int
+    ) -> None:
+        """`variant` must cover all that Triton specializes on."""
+        if (compiled := self._compiled.get(variant)) is not None:
+            compiled[grid](*arguments)
+        else:  # The interpreter returns None.
+            launch = self._kernel[grid]
+            self._compiled[variant] = launch(*arguments, num_warps=self._warps, launch_pdl=OVERLAP)
+
+
 class TritonSampler:
     def __init__(self, tables: SamplerTables) -> None:
         self._tables, device = tables, tables.entries.device
@@ -137,6 +158,7 @@ class TritonSampler:
         self._shaped = torch.empty(self._slots, tokens, dtype=torch.float32, device=device)
         self._summaries = self._shaped.new_empty(self._slots, SUMMARIES.value, self._groups)
         self._listed = torch.empty(self._slots, self._groups, dtype=torch.int32, device=device)
+        self._scan, self._choose = _Launcher(scan, warps=8), _Launcher(_choose, warps=16)
 
     def sample(self, logits: Tensor, jobs: np.ndarray, inputs: Tensor, outputs: Tensor) -> None:
         self._launch(logits, inputs, outputs, sequences=int(jobs[-1, Column.SEQUENCE]) + 1)
@@ -147,19 +169,20 @@ class TritonSampler:
         return tokens
 
     def _launch(self, logits: Tensor, inputs: Tensor, outputs: Tensor, sequences: int) -> None:
-        if logits.data_ptr() % 16 or not logits.is_contiguous():  # Triton would compile again.
+        if logits.data_ptr() % 16 or not logits.is_contiguous():  # That would be another variant.
             logits = logits.clone(memory_format=torch.contiguous_format)
         (jobs, size), (settings, entries, biases, last_tokens) = logits.shape, self._tables
+        variant, constants = (logits.dtype, size), (self._vocab_size, self._groups)
         for first in range(0, jobs, self._slots):
             count = min(self._slots, jobs - first)
-            scan[-(-size // _TILE), count](
+            self._scan(
+                variant, (-(-size // _TILE), count, 1),
                 logits, inputs, settings, entries, biases, self._shaped, self._summaries,
-                size, first, jobs, self._vocab_size, self._groups,
-                num_warps=8, launch_pdl=OVERLAP,
+                size, first, jobs, *constants,
             )  # fmt: skip
-            _choose[(count,)](
+            self._choose(
+                variant, (count, 1, 1),
                 logits, inputs, outputs, settings, entries, last_tokens,
                 self._shaped, self._summaries, self._listed,
-                size, first, jobs, sequences, self._vocab_size, self._groups,
-                num_warps=16, launch_pdl=OVERLAP,
+                size, first, jobs, sequences, *constants,
             )  # fmt: skip

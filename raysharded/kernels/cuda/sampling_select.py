@@ -1,8 +1,8 @@
 """How one program finds a row's token and log-probabilities from the summaries of its groups.
 
 Each pass over the logits first lists the groups that can matter, and reads only those. `top_k`'s
-threshold comes from a bisection. `top_p` needs none: the token with the best score stands unless the
-likelier tokens already hold that much probability, and then only those compete again.
+threshold comes from a bisection. `top_p` needs none: the token with the best score stands unless
+the likelier tokens already hold that much probability, and then only those compete again.
 """
 
 import triton
