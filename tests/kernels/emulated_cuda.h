@@ -1,11 +1,11 @@
-// Stands in for ptx.cuh and for CUDA's built-ins, so that g++ can run the GEMV without a GPU.
-// A block's threads are coroutines, which take turns at every barrier and warp-wide instruction.
+// Stands in for ptx.cuh and for CUDA's built-ins, so that g++ can run the CUDA matmuls without a GPU.
+// A cluster's threads are coroutines, which take turns at every barrier and warp-wide instruction.
 
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <memory>
 #include <ucontext.h>
-#include <vector>
 
 typedef unsigned int u32;
 struct uint2 { u32 x, y; };
@@ -19,25 +19,26 @@ struct uint4 { u32 x, y, z, w; };
 #define __align__(n) __attribute__((aligned(n)))
 #define __expf expf
 
-static uint2 threadIdx, blockIdx;
-static ucontext_t scheduler, contexts[1024];
-static int threads, block_arrivals, warp_arrivals[32];
-static bool done[1024];
+constexpr int MOST_THREADS = 2048;
+static uint2 threadIdx, blockIdx, gridDim;
+static ucontext_t scheduler, contexts[MOST_THREADS];
+static int self, threads, running, block_arrivals[MOST_THREADS / 32], warp_arrivals[MOST_THREADS / 32];
+static bool done[MOST_THREADS];
 
+static void yield() { swapcontext(&contexts[self], &scheduler); }
 static void meet(int &arrivals, int parties) {
-    for (const int goal = (arrivals++ / parties + 1) * parties; arrivals < goal;)
-        swapcontext(&contexts[threadIdx.x], &scheduler);
+    for (const int goal = (arrivals++ / parties + 1) * parties; arrivals < goal;) yield();
 }
-static void __syncthreads() { meet(block_arrivals, threads); }
+static void __syncthreads() { meet(block_arrivals[self / threads], threads); }
 
 // Every lane's value. Two buffers take turns, so that one barrier is enough.
 template <typename T> static const T *gather(const T &own) {
-    static T values[2][1024];
-    static int turns[1024];
-    T *now = values[turns[threadIdx.x]++ % 2];
-    now[threadIdx.x] = own;
-    meet(warp_arrivals[threadIdx.x / 32], 32);
-    return now + threadIdx.x / 32 * 32;
+    static T values[2][MOST_THREADS];
+    static int turns[MOST_THREADS];
+    T *now = values[turns[self]++ % 2];
+    now[self] = own;
+    meet(warp_arrivals[self / 32], 32);
+    return now + self / 32 * 32;
 }
 template <typename T> static T __shfl_sync(u32, T own, int lane) { return gather(own)[lane]; }
 template <typename T> static T __shfl_xor_sync(u32, T own, int mask) { return gather(own)[threadIdx.x % 32 ^ mask]; }
@@ -89,19 +90,21 @@ static void mma(float (&sums)[4], const u32 (&a)[4], const u32 *b) {
     }
 }
 
-static void launch(u32 across, u32 down, int block_threads, std::function<void()> kernel) {
+static void launch(u32 across, u32 down, int cluster, int block_threads, std::function<void()> kernel) {
     static std::function<void()> body;
-    body = kernel, threads = block_threads;
-    std::vector<char> stacks(threads << 16);
-    for (u32 block = 0; block < across * down; block++) {
-        blockIdx = {block % across, block / across};
-        for (int i = 0; i < threads; i++) {
+    body = kernel, threads = block_threads, gridDim = {across, down};
+    const int count = cluster * threads;
+    const std::unique_ptr<char[]> stacks(new char[count << 16]);
+    for (u32 first = 0; first < across * down; first += cluster) {
+        for (int i = 0; i < count; i++) {
             getcontext(&contexts[i]);
             contexts[i].uc_stack = {&stacks[i << 16], 0, 1 << 16}, contexts[i].uc_link = &scheduler, done[i] = false;
-            makecontext(&contexts[i], [] { body(), done[threadIdx.x] = true; }, 0);
+            makecontext(&contexts[i], [] { body(), done[self] = true, running--; }, 0);
         }
-        for (bool busy = true; busy;)
-            for (busy = false, threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
-                if (!done[threadIdx.x]) busy = true, swapcontext(&scheduler, &contexts[threadIdx.x]);
+        for (running = count; running;)
+            for (self = 0; self < count; self++) {
+                threadIdx.x = self % threads, blockIdx = {first % across + self / threads, first / across};
+                if (!done[self]) swapcontext(&scheduler, &contexts[self]);
+            }
     }
 }

@@ -8,7 +8,7 @@
 //   inputs are zero for the other strips. A thread then receives the sums of its own strip.
 // - Otherwise the weights are scaled, and rounded to the activations' dtype as in a prefill.
 
-constexpr int BLOCK_OUTPUTS = 16 * TILES, THREADS = 32 * WARPS, STEPS = ceil_div(STRIPS, 4);
+constexpr int STRIPS = INPUTS / 32, BLOCK_OUTPUTS = 16 * TILES, THREADS = 32 * WARPS, STEPS = ceil_div(STRIPS, 4);
 // With GATED, half of a block's outputs are gates, and the other half are their partners.
 constexpr int COLUMNS = GATED ? BLOCK_OUTPUTS / 2 : BLOCK_OUTPUTS;
 constexpr bool ONE_GROUP_A_STEP = GROUP % 128 == 0 || GROUP >= INPUTS;
@@ -19,6 +19,50 @@ constexpr u32 EVERY_LANE = 0xffffffff;
 typedef Strip Weights[TILES][2];
 typedef u32 Inputs[OCTETS][16];
 typedef float Totals[OCTETS][TILES][4];
+
+// One matrix of a stack.
+__device__ inline Tables select(const Tables &w, int index) {
+    const size_t before = (size_t)index * OUTPUTS;
+    const size_t scales = before * (ceil_div(INPUTS, SCALE_SPAN) * size_of(SCALES));
+    const size_t supers = before * (ceil_div(INPUTS, SUPER) * size_of(SUPERS));
+    return {w.codes + before * (STRIPS * 4 * LOW_BITS), w.scales + scales,
+            w.zeros + before * (ceil_div(INPUTS, GROUP) * size_of(ZEROS)), w.mins + scales,
+            w.super_scales + supers, w.super_mins + supers, w.high_codes + before * (STRIPS * 4 * HIGH_BITS),
+            w.high_indices + before * ceil_div(INPUTS, INDEX_SPAN)};
+}
+
+template <Number TYPE> __device__ inline u32 load_number(const char *table, u32 at, int further) {
+    if (size_of(TYPE) == 4) return __ldg((const u32 *)table + at + further);
+    if (size_of(TYPE) == 2) return __ldg((const unsigned short *)table + at + further);
+    if (TYPE == INT8) return __ldg((const signed char *)table + at + further);
+    return __ldg((const unsigned char *)table + at + further);
+}
+
+// Of output `output + further`. The latter is a constant, and so costs no address arithmetic.
+__device__ inline Strip load_strip(const Tables &w, u32 strip, u32 output, int further) {
+    auto at = [&](int span) { return (span >= 32 ? strip / (span / 32) : 2 * strip) * OUTPUTS + output; };
+    Strip s;
+    load_once(s.low, (const u32 *)w.codes + (size_t)at(32) * LOW_BITS + further * LOW_BITS);
+    if (HIGH_BITS) load_once(s.high, (const u32 *)w.high_codes + (size_t)at(32) * HIGH_BITS + further * HIGH_BITS);
+    if (INDEX_HIGH_BITS) s.high_indices = load_number<UINT8>(w.high_indices, at(INDEX_SPAN), further);
+#pragma unroll
+    for (int i = 0; i < HALVES; i++) {
+        const int own = further + i * OUTPUTS;
+        if (i < SCALE_LOADS) s.scales[i % SCALE_LOADS] = load_number<SCALES>(w.scales, at(SCALE_SPAN), own);
+        if (i < SCALE_LOADS && HAS_MINS) s.mins[i % SCALE_LOADS] = load_number<SCALES>(w.mins, at(SCALE_SPAN), own);
+        if (ZEROS) s.zeros[i] = load_number<ZEROS>(w.zeros, at(GROUP), own);
+    }
+    if (SUPERS) s.super_scale = load_number<SUPERS>(w.super_scales, at(SUPER), further);
+    if (SUPERS && HAS_MINS) s.super_min = load_number<SUPERS>(w.super_mins, at(SUPER), further);
+    return s;
+}
+
+// Puts a strip's inputs into the order of `decode`'s pairs.
+__device__ inline void match_inputs(u32 (&x)[16]) {
+    if (ELEMENT != LOOKED_UP) return;
+#pragma unroll
+    for (int i = 0; i < 8; i++) swap_halves(x[i / 4 * 8 + i % 4], x[i / 4 * 8 + i % 4 + 4]);
+}
 
 __device__ inline void add_scaled_sums(Totals &totals, const Weights &w, u32 strip, const Inputs &x, const u32 *lookup) {
     // float16's bias is large enough to cost the sums digits, and so is taken off the weights.
@@ -65,30 +109,16 @@ __device__ inline void add_scaled_sums(Totals &totals, const Weights &w, u32 str
 }
 
 __device__ inline void add_scaled_weights(Totals &totals, const Weights &w, u32 strip, const Inputs &x, const u32 *lookup) {
-    constexpr bool SCALE_LIFTS = BFLOAT16 || BITS == 8;  // In float16, a 4-bit float's scale would overflow.
 #pragma unroll
     for (int half = 0; half < HALVES; half++)
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++) {
-            u32 shifts[2], scales[2], offsets[2];
-#pragma unroll
-            for (int j = 0; j < 2; j++) {
-                const Group group = group_of(w[tile][j], strip, half);
-                // Codes are centred first, which keeps the scale's rounding error small.
-                shifts[j] = pair_of(-BIAS - (HAS_MINS ? MIDDLE : group.zero));
-                scales[j] = pair_of(SCALE_LIFTS ? group.scale * LIFT : group.scale);
-                offsets[j] = HAS_MINS ? pair_of(MIDDLE * group.scale - group.min) : SIGNS;
-            }
+            const Scaling scalings[2] = {scaling_of(group_of(w[tile][0], strip, half)), scaling_of(group_of(w[tile][1], strip, half))};
 #pragma unroll
             for (int i = 8 * half; i < 8 * half + 16 / HALVES; i += 2) {
                 u32 pairs[4];
 #pragma unroll
-                for (int j = 0; j < 4; j++) {
-                    pairs[j] = decode(w[tile][j % 2], strip, i + j / 2, lookup);
-                    if (ELEMENT == INTEGER) pairs[j] = fma_pair(pairs[j], ONES, shifts[j % 2]);
-                    if (LIFT != 1 && !SCALE_LIFTS) pairs[j] = fma_pair(pairs[j], pair_of(LIFT), SIGNS);
-                    pairs[j] = fma_pair(pairs[j], scales[j % 2], offsets[j % 2]);
-                }
+                for (int j = 0; j < 4; j++) pairs[j] = scaled(decode(w[tile][j % 2], strip, i + j / 2, lookup), scalings[j % 2]);
 #pragma unroll
                 for (int octet = 0; octet < OCTETS; octet++) mma(totals[octet][tile], pairs, x[octet] + i);
             }

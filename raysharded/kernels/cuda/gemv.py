@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import math
 from bisect import bisect_left
@@ -14,24 +13,14 @@ import torch
 from torch import Tensor
 
 from raysharded.errors import summary
-from raysharded.kernels.cuda import nvrtc
-from raysharded.kernels.encoding import UINT4, Encoding, Tables
+from raysharded.kernels.cuda import nvrtc, strip
+from raysharded.kernels.cuda.strip import TableAddresses
+from raysharded.kernels.encoding import Encoding
 from raysharded.kernels.quantized import QuantizedWeight, grid_on
 
 log = logging.getLogger(__name__)
 
 STEP, WIDEST_BLOCK = 128, 64
-_FOLDER = Path(__file__).parent
-_NUMBERS = {
-    None: "NONE",
-    torch.float32: "FLOAT32",
-    torch.float16: "FLOAT16",
-    torch.bfloat16: "BRAIN_FLOAT",
-    torch.float8_e4m3fn: "FP8",
-    torch.int8: "INT8",
-    torch.uint8: "UINT8",
-    UINT4: "UINT4",
-}
 # The winners of a sweep on an H100, by octets of rows and by whether codes have more than 4 bits,
 # and so need more registers. Each has one tiling for each limit on the outputs per processor.
 _WIDTHS = (32, 64, math.inf)
@@ -86,14 +75,6 @@ def multiply(x: Tensor, weight: QuantizedWeight, tiling: Tiling, out: Tensor) ->
     return kernel is not None
 
 
-class TableAddresses(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_void_p) for name in Tables._fields)
-
-    @classmethod
-    def of(cls, weight: QuantizedWeight) -> TableAddresses:
-        return cls(*[None if table is None else table.data_ptr() for table in weight.tables])
-
-
 def grid_of(weight: QuantizedWeight) -> Tensor | None:
     grid = weight.encoding.grid
     return grid_on(grid, weight.device) if grid else None
@@ -121,43 +102,14 @@ class Variant(NamedTuple):
         shape = (weight.outputs, weight.inputs)
         return cls(name, tiling, weight.encoding, *shape, dtype, tuple(options.items()))
 
-    def source(self, instructions: Path = _FOLDER / "ptx.cuh") -> str:
+    def source(self, instructions: tuple[str | Path, ...] = ("ptx.cuh",)) -> str:
         definitions = {
-            **{"GATED": 0, "BFLOAT16": int(self.dtype == torch.bfloat16)},
-            **{"OUTPUTS": self.outputs, "INPUTS": self.inputs},
-            **{name.upper(): value for name, value in self.tiling._asdict().items()},
-            **{name.upper(): value for name, value in self.options},
-            **_describe(self.encoding, self.dtype),
+            **{"gated": 0, "outputs": self.outputs, "inputs": self.inputs},
+            **self.tiling._asdict(),
+            **dict(self.options),
         }
-        files = (_FOLDER / name for name in ("strip.cuh", "gemv.cuh", f"{self.name}.cu"))
-        lines = (f"#define {name} {value}\n" for name, value in definitions.items())
-        return "".join((*lines, instructions.read_text(), *map(Path.read_text, files)))
-
-
-def _describe(encoding: Encoding, dtype: torch.dtype) -> dict[str, object]:
-    """For strip.cuh."""
-    grid, codebook, fours = encoding.grid, encoding.codebook, []
-    if encoding.has_table:
-        element = "LOOKED_UP"
-        fours = torch.tensor(codebook, dtype=dtype).view(torch.uint64).tolist()
-    else:
-        element = "MINIFLOAT" if codebook else "GRID" if grid else "INTEGER"
-    return {
-        "ELEMENT": element,
-        "CODEBOOK": ", ".join(f"{four}ull" for four in fours),
-        "LOW_BITS": encoding.planes[0],
-        "HIGH_BITS": encoding.planes[1],
-        "GROUP": encoding.group_size,
-        "SCALES": _NUMBERS[encoding.scale_dtype].replace("UINT8", "EXPONENT"),
-        "ZEROS": _NUMBERS[encoding.zero_dtype],
-        "ZERO": encoding.zero,
-        "HAS_MINS": int(encoding.has_mins),
-        "SUPER": encoding.super_size or STEP,
-        "SUPERS": _NUMBERS[encoding.super_dtype if encoding.super_size else None],
-        "GRID_SIZE": grid.size if grid else 0,
-        "INDEX_HIGH_BITS": grid.high_bits if grid else 0,
-        "SCALE_STEP": f"float({grid.scale_step if grid else 1})",
-    }
+        files = (*instructions, "strip.cuh", "gemv.cuh", f"{self.name}.cu")
+        return strip.source(files, self.encoding, self.dtype, definitions)
 
 
 @cache

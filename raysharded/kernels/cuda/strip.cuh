@@ -1,5 +1,5 @@
-// Load one strip of one output, in any encoding, and decode it in registers, a pair at a time.
-// quantized.py describes the layout, and gemv.py defines the names in capitals.
+// Decode one strip of one output, in any encoding, in registers, a pair at a time.
+// quantized.py describes the layout, and strip.py defines the names in capitals.
 
 enum Number { NONE, FLOAT32, FLOAT16, BRAIN_FLOAT, INT8, UINT8, UINT4, EXPONENT, FP8 };
 enum Element { INTEGER, MINIFLOAT, LOOKED_UP, GRID };
@@ -7,7 +7,7 @@ enum Element { INTEGER, MINIFLOAT, LOOKED_UP, GRID };
 constexpr int size_of(Number kind) { return kind == FLOAT32 ? 4 : kind == FLOAT16 || kind == BRAIN_FLOAT ? 2 : 1; }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-constexpr int STRIPS = INPUTS / 32, BITS = LOW_BITS + HIGH_BITS, MIDDLE = 1 << (BITS - 1);
+constexpr int BITS = LOW_BITS + HIGH_BITS, MIDDLE = 1 << (BITS - 1);
 constexpr int HALVES = GROUP == 16 ? 2 : 1;  // Groups in a strip.
 constexpr int SCALE_SPAN = SCALES == UINT4 ? 2 * GROUP : GROUP;  // Inputs per stored element.
 constexpr int SCALE_LOADS = SCALE_SPAN == 16 ? 2 : 1;
@@ -30,29 +30,11 @@ struct Tables {
     const char *codes, *scales, *zeros, *mins, *super_scales, *super_mins, *high_codes, *high_indices;
 };
 
-// One matrix of a stack.
-__device__ inline Tables select(const Tables &w, int index) {
-    const size_t before = (size_t)index * OUTPUTS;
-    const size_t scales = before * (ceil_div(INPUTS, SCALE_SPAN) * size_of(SCALES));
-    const size_t supers = before * (ceil_div(INPUTS, SUPER) * size_of(SUPERS));
-    return {w.codes + before * (STRIPS * 4 * LOW_BITS), w.scales + scales,
-            w.zeros + before * (ceil_div(INPUTS, GROUP) * size_of(ZEROS)), w.mins + scales,
-            w.super_scales + supers, w.super_mins + supers, w.high_codes + before * (STRIPS * 4 * HIGH_BITS),
-            w.high_indices + before * ceil_div(INPUTS, INDEX_SPAN)};
-}
-
 // As it is stored, so that loading waits for nothing.
 struct Strip {
     u32 low[LOW_BITS], high[HIGH_BITS + !HIGH_BITS], high_indices;
     u32 scales[SCALE_LOADS], mins[SCALE_LOADS], zeros[HALVES], super_scale, super_min;
 };
-
-template <Number TYPE> __device__ inline u32 load_number(const char *table, u32 at, int further) {
-    if (size_of(TYPE) == 4) return __ldg((const u32 *)table + at + further);
-    if (size_of(TYPE) == 2) return __ldg((const unsigned short *)table + at + further);
-    if (TYPE == INT8) return __ldg((const signed char *)table + at + further);
-    return __ldg((const unsigned char *)table + at + further);
-}
 
 template <Number TYPE> __device__ inline float to_float(u32 bits) {
     if (TYPE == FLOAT32) return __uint_as_float(bits);
@@ -61,25 +43,6 @@ template <Number TYPE> __device__ inline float to_float(u32 bits) {
     if (TYPE == EXPONENT) return __uint_as_float(bits << 23);
     if (TYPE == FP8) return half_to_float((bits + (bits & 128)) << 7) * 256;
     return __uint_as_float(0x4b400000 + bits) - 0x1.8p23f;  // Faster than a conversion.
-}
-
-// Of output `output + further`. The latter is a constant, and so costs no address arithmetic.
-__device__ inline Strip load_strip(const Tables &w, u32 strip, u32 output, int further) {
-    auto at = [&](int span) { return (span >= 32 ? strip / (span / 32) : 2 * strip) * OUTPUTS + output; };
-    Strip s;
-    load_once(s.low, (const u32 *)w.codes + (size_t)at(32) * LOW_BITS + further * LOW_BITS);
-    if (HIGH_BITS) load_once(s.high, (const u32 *)w.high_codes + (size_t)at(32) * HIGH_BITS + further * HIGH_BITS);
-    if (INDEX_HIGH_BITS) s.high_indices = load_number<UINT8>(w.high_indices, at(INDEX_SPAN), further);
-#pragma unroll
-    for (int i = 0; i < HALVES; i++) {
-        const int own = further + i * OUTPUTS;
-        if (i < SCALE_LOADS) s.scales[i % SCALE_LOADS] = load_number<SCALES>(w.scales, at(SCALE_SPAN), own);
-        if (i < SCALE_LOADS && HAS_MINS) s.mins[i % SCALE_LOADS] = load_number<SCALES>(w.mins, at(SCALE_SPAN), own);
-        if (ZEROS) s.zeros[i] = load_number<ZEROS>(w.zeros, at(GROUP), own);
-    }
-    if (SUPERS) s.super_scale = load_number<SUPERS>(w.super_scales, at(SUPER), further);
-    if (SUPERS && HAS_MINS) s.super_min = load_number<SUPERS>(w.super_mins, at(SUPER), further);
-    return s;
 }
 
 struct Group {
@@ -123,8 +86,8 @@ template <int WORDS> __device__ inline u32 aligned(const u32 (&plane)[WORDS], in
     return shifted(plane[word % WORDS], to - 4 * octet - word / WORDS * WORDS);
 }
 
-// Inputs 2 * index and the next. A lookup gives others: see `match_inputs`. What several pairs have in
-// common is computed once, since `index` is a constant.
+// Inputs 2 * index and the next. A lookup gives two that are 8 apart: see `swap_halves`. What several
+// pairs have in common is computed once, since `index` is a constant.
 __device__ inline u32 decode(const Strip &s, u32 strip, int index, const u32 *lookup) {
     const int word = index % 4, octet = index / 4;
     if constexpr (ELEMENT == LOOKED_UP) {
@@ -168,13 +131,27 @@ __device__ inline u32 decode(const Strip &s, u32 strip, int index, const u32 *lo
     }
 }
 
-// Puts a strip's inputs into the order of `decode`'s pairs. A looked-up byte holds two that are 8 apart.
-__device__ inline void match_inputs(u32 (&x)[16]) {
-    if (ELEMENT != LOOKED_UP) return;
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-        u32 &near = x[i / 4 * 8 + i % 4], &far = x[i / 4 * 8 + i % 4 + 4];
-        const u32 firsts = __byte_perm(near, far, 0x5410);
-        far = __byte_perm(near, far, 0x7632), near = firsts;
-    }
+// Turns the looked-up pairs of two neighbouring octets into natural ones, and back.
+__device__ inline void swap_halves(u32 &near, u32 &far) {
+    const u32 firsts = __byte_perm(near, far, 0x5410);
+    far = __byte_perm(near, far, 0x7632), near = firsts;
+}
+
+// Pairs that take decoded codes to weights in the activations' dtype, which lack only DEFERRED_FACTOR.
+struct Scaling {
+    u32 shift, scale, offset;
+};
+constexpr bool SCALE_LIFTS = BFLOAT16 || BITS == 8;  // In float16, a 4-bit float's scale would overflow.
+
+__device__ inline Scaling scaling_of(const Group &group) {
+    // Codes are centred first, on a whole number, which keeps the scale's rounding error small.
+    constexpr bool HAS_OFFSET = HAS_MINS || ZEROS == FLOAT32;
+    return {pair_of(-BIAS - (HAS_OFFSET ? MIDDLE : group.zero)), pair_of(SCALE_LIFTS ? group.scale * LIFT : group.scale),
+            HAS_OFFSET ? pair_of((MIDDLE - group.zero) * group.scale - group.min) : SIGNS};
+}
+
+__device__ inline u32 scaled(u32 pair, const Scaling &by) {
+    if (ELEMENT == INTEGER) pair = fma_pair(pair, ONES, by.shift);
+    if (LIFT != 1 && !SCALE_LIFTS) pair = fma_pair(pair, pair_of(LIFT), SIGNS);
+    return fma_pair(pair, by.scale, by.offset);
 }
