@@ -7,9 +7,9 @@
 //
 // Where there are too few tiles to fill the GPU, a cluster of blocks takes one tile and splits its inputs.
 
-constexpr int BLOCK_OUTPUTS = 64 * WARPGROUPS, CONSUMERS = 128 * WARPGROUPS, THREADS = CONSUMERS + 128;
+constexpr int CONSUMERS = BLOCK_OUTPUTS / 64 * 128, THREADS = CONSUMERS + 128;
 constexpr int OCTETS = ROWS / 8, STEP_STRIPS = STEP / 32, X_TILE_BYTES = ROWS * 128;
-constexpr bool MOVES_REGISTERS = ROWS > 192;
+constexpr bool MOVES_REGISTERS = ROWS > 192;  // From the copying warps to those whose sums need them.
 
 // The part of a table that a stage holds, from byte START on. An entry has SIZE bytes, and serves SPAN inputs.
 template <int START, int SPAN, int SIZE> struct Slice {
@@ -51,16 +51,19 @@ constexpr int LOOKUP_BYTES = 4 * LOOKUP_WORDS, STAGE_BYTES = ceil_div(SuperMins:
 constexpr int STAGES = (SHARED_BYTES - LOOKUP_BYTES) / (STAGE_BYTES + 2 * sizeof(Barrier));
 static_assert(STAGES >= 2, "a stage is released only once the next one is in use");
 
+// For each stage one that says that it is full, then for each one that says that it is empty.
+__device__ inline Barrier *barriers() { return (Barrier *)(shared_memory() + LOOKUP_BYTES + STAGES * STAGE_BYTES); }
+
 // A thread's place in the ring.
 struct Ring {
-    int index = 0;
-    u32 parity = 0;
+    u32 offset = LOOKUP_BYTES, index = 0, parity = 0;
 
-    __device__ char *stage() const { return shared_memory() + LOOKUP_BYTES + index * STAGE_BYTES; }
-    __device__ Barrier *full() const { return (Barrier *)(shared_memory() + LOOKUP_BYTES + STAGES * STAGE_BYTES) + index; }
+    __device__ char *stage() const { return shared_memory() + offset; }
+    __device__ Barrier *full() const { return barriers() + index; }
     __device__ Barrier *empty() const { return full() + STAGES; }
     __device__ void advance() {
-        if (++index == STAGES) index = 0, parity ^= 1;
+        offset += STAGE_BYTES;
+        if (++index == STAGES) offset = LOOKUP_BYTES, index = 0, parity ^= 1;
     }
 };
 
@@ -144,7 +147,7 @@ __device__ inline int own_output(int which) {
 __device__ inline void multiply_tile(float (&sums)[ROWS / 2], Ring &ring, int steps) {
     const int outputs[2] = {own_output(0), own_output(1)};
     const bool releases = threadIdx.x % 32 == 0;
-    Barrier *previous = nullptr;
+    Ring previous;
 #pragma unroll
     for (float &sum : sums) sum = 0, pin(sum);
 #pragma unroll 1
@@ -170,13 +173,13 @@ __device__ inline void multiply_tile(float (&sums)[ROWS / 2], Ring &ring, int st
             for (int i = 0; i < STEP / 32; i++) wgmma(sums, operands[i], ring.stage() + first / 64 * X_TILE_BYTES, first % 64 + 16 * i);
             commit_products();
             await_products<1>();
-            if (first == 0 && step > 0 && releases) arrive(previous);
+            if (first == 0 && step > 0 && releases) arrive(previous.empty());
         }
-        previous = ring.empty();
+        previous = ring;
         ring.advance();
     }
     await_products<0>();
-    if (releases) arrive(previous);
+    if (releases) arrive(previous.empty());
 #pragma unroll
     for (float &sum : sums) pin(sum);
 }
@@ -211,7 +214,6 @@ __device__ inline void consume(const Work &work, unsigned short *out, int out_st
     work.for_each_tile([&](int first_row, int first_output) {
         float sums[ROWS / 2];
         multiply_tile(sums, ring, work.last_step - work.first_step);
-        if (TRIGGER == 2) launch_successor();
         const int row = first_row + lane / 4, output = first_output + threadIdx.x / 32 * 16 + lane % 4 * 4;
         unsigned short *own = out + (size_t)row * out_stride + output;
         auto store = [&](int octet, const float *four) {
@@ -227,16 +229,12 @@ __device__ inline void consume(const Work &work, unsigned short *out, int out_st
 }
 
 // The grid is [splits, clusters]. With several splits, there must be a cluster for every tile.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 gemm(const __grid_constant__ TensorMap x, const Tables w, unsigned short *out, int out_stride, int rows, int outputs, int inputs) {
     const u32 steps = inputs / STEP;
     const Work work = {rows, outputs, int(steps * blockIdx.x / gridDim.x), int(steps * (blockIdx.x + 1) / gridDim.x)};
     const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);  // So that it counts as uniform.
-    if (TRIGGER == 1) launch_successor();
-    if (threadIdx.x < STAGES) {
-        const Ring ring = {int(threadIdx.x)};
-        initialize(ring.full(), 4), initialize(ring.empty(), CONSUMERS / 32);
-    }
+    if (threadIdx.x < 2 * STAGES) initialize(barriers() + threadIdx.x, threadIdx.x < STAGES ? 4 : CONSUMERS / 32);
     fill_lookup((u32 *)shared_memory(), nullptr, THREADS);
     __syncthreads();
     if (warp >= CONSUMERS / 32) {

@@ -85,7 +85,8 @@ template <int PENDING> __device__ inline void await_products() { asm volatile("w
 // `copy_tile`. gemm.py spells out the operands, whose number depends on ROWS.
 __device__ inline void wgmma(float (&sums)[ROWS / 2], const u32 (&a)[4], const char *tile, int column) {
     constexpr unsigned long long SWIZZLED = 1ull << 62 | 1024ull / 16 << 32;  // 1,024 bytes for 8 rows.
-    const unsigned long long b = SWIZZLED | (shared_address(tile) % (1 << 18) / 16 + column / 8);
+    const u32 start = shared_address(shared_memory()) % (1 << 18) / 16;  // Without the block's place in its cluster.
+    const unsigned long long b = SWIZZLED | (start + u32(tile - shared_memory()) / 16 + column / 8);
     asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE ".f32." KIND "." KIND " " WGMMA_OPERANDS ", 1, 1, 1, 0;"
                  : WGMMA_SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
