@@ -22,6 +22,12 @@ BLOCK_TOKENS = 16
 FUSED_ROWS = 128
 """Up to this many rows, the Triton matmul reads packed weights directly."""
 
+HOPPER_FUSED_ROWS = 2048
+"""The same for the wgmma matmul, which needs compute capability 9.0 and no scratch memory."""
+
+WARM_UP_ROWS = (8, 16, 32, 64, FUSED_ROWS, HOPPER_FUSED_ROWS + 1)
+"""These row counts, each cut down to the largest step, compile every variant of the matmuls."""
+
 EXPANDED_KEYS = 2048
 """How many latents the Triton kernels turn into keys and values at a time."""
 

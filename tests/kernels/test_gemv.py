@@ -1,9 +1,7 @@
 """The CUDA GEMV's own source, run on the CPU by emulated_cuda.h. The GPU tests run it for real."""
 
-import ctypes
 import shutil
-import subprocess
-from pathlib import Path
+from functools import cache
 
 import pytest
 import torch
@@ -15,7 +13,8 @@ from tests.kernels.cases import encoding_for, random_weight
 from tests.support import relative_error
 
 pytest.importorskip("triton")
-from raysharded.kernels.cuda import gemv, gemv_experts, nvrtc
+from raysharded.kernels.cuda import gemv, gemv_experts
+from tests.kernels import emulation
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 CPU, BF16, F16 = torch.device("cpu"), torch.bfloat16, torch.float16
@@ -26,22 +25,10 @@ TOLERANCE = {F16: 1e-3, BF16: 5e-3}
 def emulate(monkeypatch, tmp_path):
     torch.manual_seed(0)
 
+    @cache
     def kernel_for(variant, device):
-        source = variant.source(Path(__file__).with_name("emulated_cuda.h"))
-        parameters = source.rpartition(f"\n{variant.name}(")[2].partition(")")[0]
-        names = ", ".join(each.split()[-1].strip("*") for each in parameters.split(","))
-        source += f"""extern "C" void run(int across, int down, {parameters}) {{
-            launch(across, down, THREADS, [=] {{ {variant.name}({names}); }}); }}"""
-        library = tmp_path / f"{hash(variant)}.so"
-        command = ["g++", "-std=c++17", "-w", "-shared", "-fPIC", "-xc++", "-", "-o", library]
-        if not library.exists():
-            subprocess.run(command, input=source, text=True, check=True)
-
-        def run(grid, *arguments):
-            typed = (kind(x) if kind else x for x, kind in map(nvrtc._with_type, arguments))
-            ctypes.CDLL(library).run(*grid, *typed)
-
-        return run
+        source = variant.source((emulation.FOLDER / "emulated_cuda.h",))
+        return emulation.kernel(source, variant.name, tmp_path)
 
     monkeypatch.setattr(gemv, "kernel_for", kernel_for)
 

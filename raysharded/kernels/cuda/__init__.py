@@ -12,6 +12,7 @@ from raysharded.kernels.cuda import (
     causal_conv,
     elementwise,
     gated_delta,
+    gemm,
     gemv,
     hyper_connection,
     indexer,
@@ -71,15 +72,20 @@ class TritonKernels:
         """`slab_bytes` is the most of one matrix to hold dequantized."""
         self._gpu, self._slab_bytes = gpu, slab_bytes
         self._fused = FusedMatmul(device, gpu)
+        capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+        self._has_wgmma = gpu.is_roomy and capability == gemm.CAPABILITY
         self.moe = TritonMoe(device, gpu)
 
     def linear(self, x: Tensor, weight: QuantizedWeight, out: Tensor | None = None) -> Tensor:
         x, rows = elementwise.reorder(x.contiguous(), weight.order), x.shape[0]
         out = x.new_empty(rows, weight.outputs) if out is None else out
+        is_aligned = x.is_cuda and x.data_ptr() % 16 == 0
+        suits_gemm = self._has_wgmma and is_aligned and gemm.takes(weight, out)
+        if suits_gemm and gemm.multiply(x, weight, out):
+            return out
         if rows > FUSED_ROWS or not weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
             dequantized_linear(x, weight, self._slab_bytes, out)
             return out
-        is_aligned = x.is_cuda and x.data_ptr() % 16 == 0
         tiling = is_aligned and gemv.choose(rows, weight, self._gpu.processors)
         if not (tiling and gemv.multiply(x, weight, tiling, out)):
             self._fused(x, weight, out)

@@ -1,4 +1,5 @@
-// Quantized matmul for tens to hundreds of rows, on compute capability 9.0. It follows strip.cuh.
+// Quantized matmul for more rows than the GEMV's, on compute capability 9.0. It follows strip.cuh,
+// and gemm.py defines the names in capitals that are not defined here.
 //
 // It computes the transposed product, so that the weights are the operand that wgmma takes from registers.
 // A block works through tiles of ROWS rows and BLOCK_OUTPUTS outputs, STEP inputs at a time. Its last

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from bisect import bisect_left
 from functools import cache
@@ -12,13 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from raysharded.errors import summary
 from raysharded.kernels.cuda import nvrtc, strip
 from raysharded.kernels.cuda.strip import TableAddresses
 from raysharded.kernels.encoding import Encoding
 from raysharded.kernels.quantized import QuantizedWeight, grid_on
-
-log = logging.getLogger(__name__)
 
 STEP, WIDEST_BLOCK = 128, 64
 # The winners of a sweep on an H100, by octets of rows and by whether codes have more than 4 bits,
@@ -118,10 +114,5 @@ def kernel_for(variant: Variant, device: torch.device) -> nvrtc.Kernel | None:
         binary = nvrtc.compile_for(variant.source(), torch.cuda.get_device_capability(device))
         return nvrtc.Kernel(binary, variant.name, 32 * variant.tiling.warps)
     except (ImportError, RuntimeError) as error:
-        _warn_once(summary(error))
+        nvrtc.warn_of(error)
         return None
-
-
-@cache
-def _warn_once(reason: str) -> None:
-    log.warning("Decoding uses the slower Triton matmul, since NVRTC failed: %s", reason)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from raysharded.kernels.cuda import gemv
 from raysharded.kernels.cuda.gemv import STEP, Tiling, Variant
-from raysharded.kernels.cuda.strip import TableAddresses
 from raysharded.kernels.cuda.moe_routing import size_class
+from raysharded.kernels.cuda.strip import TableAddresses
 from raysharded.kernels.encoding import MXFP4
 from raysharded.kernels.moe import Activation, Stack, Tiles
 from raysharded.kernels.quantized import QuantizedWeight

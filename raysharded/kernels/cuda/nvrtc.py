@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-from functools import lru_cache
+import logging
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from raysharded.errors import summary
 from raysharded.kernels.cuda.overlap import OVERLAP
+
+log = logging.getLogger(__name__)
 
 Argument = Tensor | int | ctypes.Structure | None
 """None is a null pointer."""
@@ -33,6 +37,16 @@ def compile_for(source: str, capability: tuple[int, int], specific: bool = False
         return bytes(binary)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def warn_of(error: Exception) -> None:
+    """That a kernel could not be built. Each reason is logged once."""
+    _warn_once(summary(error))
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    log.warning("Packed weights use the slower Triton matmul, since NVRTC failed: %s", reason)
 
 
 class Kernel:
