@@ -22,7 +22,7 @@ BLOCK_TOKENS = 16
 FUSED_ROWS = 128
 """Up to this many rows, the Triton matmul reads packed weights directly."""
 
-HOPPER_FUSED_ROWS = 2048
+HOPPER_FUSED_ROWS = 3072
 """The same for the wgmma matmul, which needs compute capability 9.0 and no scratch memory."""
 
 WARM_UP_ROWS = (8, 16, 32, 64, FUSED_ROWS, HOPPER_FUSED_ROWS + 1)

@@ -126,7 +126,7 @@ def test_every_encoding_in_every_tile(kernels, method, dtype, monkeypatch):
 )
 def test_a_graph_repeats_the_result(kernels, outputs, inputs):
     weight = random_weight("int4", 128, outputs, inputs, DEVICE)
-    for rows in (17, 64, 100, 256, 320, 500, HOPPER_FUSED_ROWS):
+    for rows in (33, 64, 100, 256, 320, 500, HOPPER_FUSED_ROWS):
         check(lambda x, out: kernels.linear(x, weight, out), weight, rows, BF16)
         gate_up, graph = torch.empty(rows, 2 * inputs).to(DEVICE, BF16), torch.cuda.CUDAGraph()
         kernels.gated_silu(gate_up)

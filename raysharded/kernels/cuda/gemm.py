@@ -18,7 +18,6 @@ from raysharded.kernels.quantized import QuantizedWeight
 
 CAPABILITY = (9, 0)
 TILE_ROWS = (32, 64, 96, 128, 160, 192, 256)
-_GEMV_ROWS = 16
 _BLOCK_OUTPUTS, _THREADS, _SHARED_BYTES, _MOST_SPLITS = 128, 384, 227 * 1024, 8
 
 
@@ -60,11 +59,14 @@ class _Compiled(NamedTuple):
 
 def takes(weight: QuantizedWeight, out: Tensor) -> bool:
     """Whether it can compute this product, and is the fastest to."""
+    encoding = weight.encoding
+    # The other kernels keep up for longer with plain integers, and the GEMV with 2 bits.
+    is_plain = encoding.bits in (4, 8) and not (encoding.codebook or encoding.super_size)
     return (
-        _GEMV_ROWS < len(out) <= HOPPER_FUSED_ROWS
+        (32 if is_plain or encoding.bits == 2 else 16) < len(out) <= HOPPER_FUSED_ROWS
         and weight.outputs % 16 == 0
         and out.data_ptr() % 8 == out.stride(0) % 4 == 0
-        and longest_step(weight.encoding, weight.inputs) is not None
+        and longest_step(encoding, weight.inputs) is not None
     )
 
 
