@@ -15,7 +15,13 @@ from torch.nn.functional import gelu, rms_norm
 from raysharded.kernels.reference.attention import rotate_in_place
 from raysharded.layers.context import Angles
 from raysharded.layers.weights import TensorSpec, WeightedModule, WeightLoader, WeightSpec
-from raysharded.models.vision import Affine, VisionTower, patch_attention, squares
+from raysharded.models.vision import (
+    Affine,
+    VisionTower,
+    attention_bytes_per_thread,
+    patch_attention,
+    squares,
+)
 from raysharded.tokenization.images import ImageFormat
 
 _TOWER, _EMBEDDER = "model.vision_tower", "model.embed_vision"
@@ -189,7 +195,7 @@ class Gemma4VisionTower(VisionTower):
         self._patch_values, self._mlp_width = 3 * vision.patch_size**2, vision.intermediate_size
         self._width = max(vision.hidden_size, vision.num_attention_heads * vision.head_dim)
 
-    def scratch_bytes(self, tokens: int, itemsize: int) -> int:
+    def scratch_bytes(self, tokens: int, itemsize: int, cpu_threads: int) -> int:
         embedding = (4 + 2 * itemsize) * self._patch_values + (4 + itemsize) * self._width
         # A norm holds up to four float32 tensors.
         attention = (16 + 4 * itemsize) * self._width
@@ -197,7 +203,9 @@ class Gemma4VisionTower(VisionTower):
         # The pixels, the hidden state and the angles.
         throughout = self._patch_values + 4 * self._width + 4 * self._head_dim
         per_patch = throughout + max(embedding, attention, mlp)
-        return tokens * (self._patches_per_token * per_patch + itemsize * self._output_size)
+        patches = tokens * self._patches_per_token
+        tiles = cpu_threads * attention_bytes_per_thread(patches, self._head_dim, itemsize)
+        return patches * per_patch + tiles + tokens * itemsize * self._output_size
 
     def forward(self, pixels: Tensor) -> Tensor:
         grid, dtype = self.patch_embedder(self.normalize(pixels)), self.projection.weight.dtype

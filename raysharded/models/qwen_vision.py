@@ -11,7 +11,13 @@ from torch.nn.functional import gelu, interpolate, layer_norm
 
 from raysharded.kernels.reference.attention import rotate_in_place
 from raysharded.layers.weights import TensorSpec, WeightedModule, WeightLoader, WeightSpec
-from raysharded.models.vision import Affine, VisionTower, patch_attention, squares
+from raysharded.models.vision import (
+    Affine,
+    VisionTower,
+    attention_bytes_per_thread,
+    patch_attention,
+    squares,
+)
 from raysharded.tokenization.images import ImageFormat
 
 _ROOT = "model.visual"
@@ -93,7 +99,7 @@ class QwenVisionTower(VisionTower):
         self.merger_fc1 = Affine(f"{_ROOT}.merger.linear_fc1", merged, merged)
         self.merger_fc2 = Affine(f"{_ROOT}.merger.linear_fc2", self._outputs, merged)
 
-    def scratch_bytes(self, tokens: int, itemsize: int) -> int:
+    def scratch_bytes(self, tokens: int, itemsize: int, cpu_threads: int) -> int:
         patches, values, size = tokens * self._merge**2, 3 * self._patch**2, self._size
         # Before the blocks: the pixels in float32, then the patches and the positions.
         cutting = values * (4 + (1 + self._frames) * itemsize) + size * (4 + 3 * itemsize)
@@ -101,7 +107,8 @@ class QwenVisionTower(VisionTower):
         chunk = min(patches, _PATCHES_AT_ONCE) * max(16 * size, 2 * self._width * itemsize)
         table = 8 * math.prod(self.pos_embed.spec.shape)
         output = tokens * self._outputs * itemsize
-        return patches * (values + max(cutting, attending)) + max(chunk, table) + output
+        tiles = cpu_threads * attention_bytes_per_thread(patches, self._head_dim, itemsize)
+        return patches * (values + max(cutting, attending)) + max(chunk, table, tiles) + output
 
     def forward(self, pixels: Tensor) -> Tensor:
         rows, columns = (length // self._patch for length in pixels.shape[:2])

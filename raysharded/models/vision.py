@@ -50,9 +50,9 @@ class VisionTower(nn.Module, ABC):
         return pixels.float().div_(255).sub_(mean).div_(std)
 
     @abstractmethod
-    def scratch_bytes(self, tokens: int, itemsize: int) -> int:
+    def scratch_bytes(self, tokens: int, itemsize: int, cpu_threads: int) -> int:
         """The most that `forward` holds for an image of that many tokens, its input and its output
-        included. `itemsize` is that of the activations."""
+        included. `itemsize` is that of the activations. `cpu_threads` is 0 on a GPU."""
 
     @abstractmethod
     def forward(self, pixels: Tensor) -> Tensor:
@@ -86,6 +86,14 @@ class Affine(WeightedModule):
 def squares(grid: Tensor, side: int) -> Tensor:
     """A view of [height, width, ...] as [rows, columns, side, side, ...]."""
     return grid.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2)
+
+
+def attention_bytes_per_thread(patches: int, head_dim: int, itemsize: int) -> int:
+    """PyTorch's CPU attention gives each thread the scores and the output of one tile."""
+    queries, keys = 256 if patches >= 768 else 64, min(patches, 512)
+    in_float32 = 4 * queries * (keys + head_dim + 2)
+    # In 16 bits it also keeps the rounded scores, and with AMX the transposed keys.
+    return in_float32 + (itemsize < 4) * itemsize * keys * (queries + head_dim)
 
 
 def patch_attention(

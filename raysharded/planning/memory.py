@@ -53,6 +53,7 @@ class MemoryModel:
     plan_budget: PlanBudget
     kv_int8: bool = False
     vision: Vision | None = None
+    cores: int = 1
 
     @cached_property
     def pool_costs(self) -> CacheMemory:
@@ -114,7 +115,8 @@ class MemoryModel:
         sizes = [(math.prod(x.shape), (x.dtype or dtype).itemsize) for x in tower.tensors()]
         rows = KEPT_IMAGES * tokens + 2 * self.plan_budget.step_tokens
         embeddings = rows * self.footprint.spec.hidden_size * self._size
-        running = tower.scratch_bytes(tokens, self._size) + embeddings
+        threads = self.cores if self.device_kind == "cpu" else 0
+        running = tower.scratch_bytes(tokens, self._size, threads) + embeddings
         loading = loader.scratch_bytes(max(sizes)[0])
         return sum(count * size for count, size in sizes), max(running, loading)
 

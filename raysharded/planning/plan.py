@@ -284,7 +284,8 @@ class Planner:
             graphs = kernels == "Triton" and options.cuda_graphs and footprint.routable
             graphs &= not self._spec.model.why_no_graphs
             given = (footprint, adapters, device.kind, kernels, graphs, plan_budget)
-            self.memory.append(MemoryModel(*given, options.kv_dtype == "int8", vision))
+            kv_int8 = options.kv_dtype == "int8"
+            self.memory.append(MemoryModel(*given, kv_int8, vision, cores=device.cores))
 
     def plan(self, split: list[range], context: int, defaults: PlanBudget) -> Plan:
         plan_budget, spec = self._plan_budget, self._spec

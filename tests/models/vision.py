@@ -1,6 +1,7 @@
 """What every family that takes images must do. A family's tests subclass `VisionConformance`."""
 
 import json
+from functools import partial
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -91,7 +92,8 @@ def assert_tower_within_plan(folder, device, **options):
             measure(lambda s=s: tower(torch.tensor(random_pixels(s, 0), device=device)))[2]
             for s in sizes
         )
-    scratch = tower.scratch_bytes(vision.max_tokens, config.dtype.itemsize)
+    threads = torch.get_num_threads() if device.type == "cpu" else 0
+    scratch = tower.scratch_bytes(vision.max_tokens, config.dtype.itemsize, threads)
     print(f"tower: peak {peak / 2**20:.1f} MiB, planned {scratch / 2**20:.1f} MiB")
     assert 0.3 * scratch < peak <= scratch < planned.tower_workspace_bytes
 
@@ -258,8 +260,14 @@ class VisionConformance:
         with load_in_process(saved[0], kv_dtype="int8") as model:
             assert self.errors(model, saved[1], self.prompts(model)[:2]).median() < 0.03
 
-    def test_the_tower_stays_within_its_plan(self, saved):
-        assert_tower_within_plan(saved[0], torch.device("cpu"), dtype="float32", num_gpus=0)
+    @pytest.mark.parametrize(
+        ("cores", "dtype"), [(1, "float32"), (32, "float32"), (32, "bfloat16")]
+    )
+    def test_the_tower_stays_within_its_plan(self, saved, cores, dtype, monkeypatch, request):
+        monkeypatch.setattr("raysharded.launch.usable_cores", lambda: list(range(cores)))
+        request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(cores)
+        assert_tower_within_plan(saved[0], torch.device("cpu"), dtype=dtype, num_gpus=0)
 
     @pytest.mark.gpu
     @pytest.mark.parametrize(
