@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -5,6 +7,14 @@ from raysharded.kernels import x86
 from raysharded.kernels.interface import GpuTraits
 from raysharded.kernels.reference import TorchKernels
 from tests.support import DEVICE
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    if DEVICE.type == "cpu" and find_spec("triton"):
+        from tests.kernels.interpreter import skip_needless_work
+
+        skip_needless_work()
 
 
 @pytest.fixture(
