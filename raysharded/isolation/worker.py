@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from raysharded.errors import InputError, RayShardedError
 from raysharded.isolation.child import Reply
+from raysharded.isolation.memfd import memfd_create
 
 T = TypeVar("T")
 
@@ -83,7 +84,7 @@ class ForkServer:
         self._control, theirs = socket.socketpair()
         numbers = (os.getpid(), theirs.fileno(), *self._settings)
         # Writing to a pipe instead would wait until the interpreter has started.
-        with theirs, os.fdopen(os.memfd_create("setup"), "w+b") as setup:
+        with theirs, os.fdopen(memfd_create("setup"), "w+b") as setup:
             setup.write(self._setup)
             setup.seek(0)
             self._process = subprocess.Popen(
