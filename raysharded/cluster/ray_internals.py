@@ -26,11 +26,15 @@ class _NewSessionPopen(subprocess.Popen):
 
 
 def init_local(temp_dir: str, **settings: Any) -> None:
-    """Start a cluster on loopback, without the dashboard. `settings` go to `ray.init`."""
+    """Start a cluster on loopback, without the dashboard, the autoscaler and the log monitor.
+    `settings` go to `ray.init`."""
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable at import.
     # The dashboard's process starts even when it is off, and probes cloud metadata addresses.
     with (
         patch("ray._private.services.start_api_server", return_value=("", None)),
+        # One node has nothing to scale, and no logs go to the driver.
+        patch("ray._private.node.Node.start_monitor"),
+        patch("ray._private.node.Node.start_log_monitor"),
         patch("ray._private.services.ConsolePopen", _NewSessionPopen),
     ):
         ray.init(
