@@ -31,14 +31,34 @@ def pytest_xdist_auto_num_workers():
     return 0 if torch.cuda.is_available() else 2
 
 
+def group_of(item):
+    """One worker runs a group's tests, in order. A worker that is free takes the next group."""
+    folder = item.path.parent.name
+    if folder in ("cluster", "serving"):  # They share a Ray cluster.
+        return "ray"
+    if folder == "apis":  # They share servers.
+        return folder
+    return f"{folder}.{item.path.stem}"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # The long groups come first, so that the workers finish together.
+        ranks = {"ray": 0, "tests.test_nodes": 1}
+        items.sort(key=lambda item: ranks.get(group_of(item), len(ranks)))
     for item in items:
-        # One worker takes all that share a Ray cluster, in order. Two more folders even the load.
-        first = item.path.parent.name in ("cluster", "serving", "kubernetes", "planning")
-        item.add_marker(pytest.mark.xdist_group("ray" if first else "rest"))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all imported modules.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton's bindings report leaks at exit.
 
 
 @pytest.fixture
