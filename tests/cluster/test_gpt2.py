@@ -31,7 +31,7 @@ def test_it_gives_transformers_text_survives_a_kill_and_learns(tmp_path):
         assert text == tokenizer.decode(ids)
         support.wait_until(lambda: model._runtime.engine.losses == 1)
 
-        model.finetune(SWAP, tmp_path, name="new", epochs=4, lr=2e-3)
+        model.finetune(SWAP, tmp_path, name="new", epochs=2, batch_size=6, lr=3e-3)
         asked = (["Zib: moon coffee ="], Sampling(max_tokens=8, temperature=0))
         assert model.generate(*asked, adapter="new")[0].text == " coffee zab moon"
         assert model.generate(*asked)[0].text != " coffee zab moon"
