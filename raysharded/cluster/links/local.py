@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
 from raysharded.cluster.links import shared_memory
+from raysharded.isolation.memfd import memfd_create
 
 MACHINE = "RAYSHARDED_MACHINE"
 """Names a variable. Processes that differ in it link as if they were on different machines."""
@@ -43,7 +44,7 @@ def _is_same_user(peer: socket.socket) -> bool:
 class Sender:
     def __init__(self, name: str, key: bytes) -> None:
         """Raises OSError if the receiver cannot be reached this way."""
-        with ExitStack() as stack, os.fdopen(os.memfd_create("raysharded-link"), "rb") as memory:
+        with ExitStack() as stack, os.fdopen(memfd_create("raysharded-link"), "rb") as memory:
             self._socket = stack.enter_context(socket.socket(socket.AF_UNIX))
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
             self._socket.setblocking(False)
