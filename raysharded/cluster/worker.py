@@ -122,6 +122,8 @@ class _Link:
         self._alert_seconds, self._alert_until = alert_seconds, 0.0
         self._outboxes: list[Outbox] = []
         self._has_steps = False
+        self._has_traffic = False
+        """Whether the latest step was more than a heartbeat."""
 
     @cached_property
     def _queue(self) -> StepQueue:
@@ -162,8 +164,9 @@ class _Link:
     def _take(self, number: int, message: wire.Message) -> bool:
         if isinstance(message, StepMessage | RayShardedError):
             self._queue.put(number, message)
-            if isinstance(message, protocol.SchedulerOutput) and not message.is_empty:
-                self._alert_until = time.monotonic() + self._alert_seconds
+            if isinstance(message, protocol.SchedulerOutput):
+                self._has_traffic = not message.is_empty
+                self._stay_alert()
         elif isinstance(message, protocol.Ping):
             self._coordinator.send(wire.encode(number, message))
         elif isinstance(message, protocol.Echo):
@@ -176,3 +179,8 @@ class _Link:
                 self._following.send(wire.encode(number, Feedback.of(output)))
             outbox = self._coordinator if self._is_last else self._following
             outbox.send(wire.encode(number, output))
+            self._stay_alert()
+
+    def _stay_alert(self) -> None:
+        if self._has_traffic:
+            self._alert_until = time.monotonic() + self._alert_seconds

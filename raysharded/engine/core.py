@@ -338,12 +338,9 @@ class Engine:
             logprob = logprobs[index] if index < len(logprobs) else None
             if index == last and token != NOT_FINITE and request.has_grammar:
                 take = partial(self._take_masks, span, len(tokens), token, logprob)
-                try:
-                    if request.ask_masks(token, drafts, partial(self._post, take)):
-                        self._masks.expect(span, self.active.executor.lookahead)
-                        return
-                except RuntimeError as error:  # No thread could be started.
-                    self._fail(request, error)
+                if request.ask_masks(token, drafts, partial(self._post, take)):
+                    self._masks.expect(span, self.active.executor.lookahead)
+                    return
             self._advance(span, token != NOT_FINITE, token, logprob)
         if span.current:
             self.scheduler.settle(span, len(tokens))

@@ -202,6 +202,10 @@ class Generation(Request):
             allowed[token // 8] |= 1 << token % 8
         return bytes(allowed)
 
+    def prepare(self) -> None:
+        if self._matcher:
+            self._matcher.prepare()
+
     def release(self) -> None:
         if self._matcher:
             self._matcher.release()

@@ -255,6 +255,7 @@ class Scheduler(Generic[S]):
                 return
             self._count_cached(sequence, skipped)
             self.running.append(self.waiting.popleft())
+            sequence.prepare()
             self.prompt_tokens += 0 if sequence.epoch else len(sequence.tokens)
 
     def _take_cached_prefix(self, sequence: S) -> bool:

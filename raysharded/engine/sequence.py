@@ -100,6 +100,9 @@ class Sequence:
         """Just after an image, the coordinator must know a token's position exactly."""
         return not self.images or len(self.tokens) > self.images[-1].stop + BLOCK_TOKENS
 
+    def prepare(self) -> None:
+        """It has begun to run."""
+
     def release(self) -> None:
         """It no longer runs. Give up whatever a replay can make again."""
 

@@ -14,7 +14,7 @@ from raysharded.checkpoint.containers import forget_whole_files
 from raysharded.checkpoint.loader import FileWeights, RandomWeights
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import summary
-from raysharded.kernels.interface import FUSED_ROWS, GpuTraits, Kernels
+from raysharded.kernels.interface import WARM_UP_ROWS, GpuTraits, Kernels
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.x86 import Avx2Kernels
 from raysharded.layers.context import PagedContext
@@ -147,9 +147,7 @@ class ModelRunner:
     def forward(self, batch: InputBatch) -> tuple[Tensor, PagedContext]:
         """Launch the layers. The context may have more tokens than the batch, as padding."""
         self._states.accept_drafts(batch)
-        for embedding in self._ngram_embeddings:
-            token_ids, preceding = map(torch.tensor, (batch.token_ids, batch.input.preceding))
-            embedding.prefetch(token_ids, batch.lengths.tolist(), preceding)
+        self._prefetch(batch)
         graphs = self._graphs if self._graphs_take_adapters or not batch.adapters else None
         if not (graphs and (graph := graphs.find(batch))):
             return self._launch_by_hand(batch)
@@ -161,6 +159,11 @@ class ModelRunner:
         """Call the result when the device has finished."""
         given, copied = batch.input, to_host(hidden)
         return lambda: StageInput(given.token_ids, given.spans, given.preceding, as_bytes(copied))
+
+    def _prefetch(self, batch: InputBatch) -> None:
+        for embedding in self._ngram_embeddings:
+            token_ids, preceding = map(torch.tensor, (batch.token_ids, batch.input.preceding))
+            embedding.prefetch(token_ids, batch.lengths.tolist(), preceding)
 
     def _launch_by_hand(self, batch: InputBatch) -> tuple[Tensor, PagedContext]:
         config, hidden = self.config, None
@@ -215,9 +218,9 @@ class ModelRunner:
     def _warm_up(self) -> None:
         """Compiling, and any lack of memory, should come before traffic."""
         limits = self.config.limits
-        # The matmul has a variant for each of these row counts.
-        smaller = (rows for rows in (FUSED_ROWS, 64, 32, 16, 8, 2, 1) if rows < limits.step_tokens)
-        for tokens in (limits.step_tokens, *smaller):
+        # The head is outside the graphs, and has variants for a row or two as well.
+        sizes = {min(rows, limits.step_tokens) for rows in (1, 2, *WARM_UP_ROWS)}
+        for tokens in sorted({*sizes, limits.step_tokens}, reverse=True):
             self._run_dummy_step(tokens)
         if limits.whole_images:
             self._run_dummy_step(limits.step_tokens, bidirectional=True)
@@ -249,7 +252,8 @@ class ModelRunner:
         if not config.is_first:
             width = config.input_width * config.dtype.itemsize
             batch.input.hidden = np.zeros((batch.num_tokens, width), np.uint8)
-        hidden, ctx = self.forward(batch)
+        self._prefetch(batch)
+        hidden, ctx = self._launch_by_hand(batch)
         if head := self.head:
             head.sample(batch, ctx, hidden, head.logits(batch, ctx, hidden), masks={})
         else:

@@ -12,6 +12,8 @@ import pytest
 from raysharded import InputError, RayShardedError, Sampling
 from raysharded.engine.grammar import grammar_of, json_rule
 from raysharded.engine.request import Output
+from tests.engine.test_running_ahead import feed_back
+from tests.steps import propose_with
 from tests.support import alive, greedy, load_in_process, wait_until
 from tests.test_isolation import evaluate
 
@@ -161,6 +163,41 @@ def test_a_failure_at_a_later_token_ends_only_that_request(runtime, ending, caus
     error = outcome(events)
     assert isinstance(error, InputError) and cause in str(error)
     assert len(events) == 4
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_running_ahead_and_drafts_change_no_answer(tiny, runtime, monkeypatch, stages):
+    def answers(runtime):
+        guides = [matcher_for(runtime, FLAGS) for _ in range(3)]
+        return [outcome(events) for events in start(runtime, *guides, None)[1]]
+
+    expected, followers = answers(runtime), feed_back(monkeypatch)
+    # Each draft is right for one of the requests, and for the others often forbidden.
+    propose_with(monkeypatch, lambda t, most: expected[len(t) % 3].token_ids[len(t) - 1 :][:most])
+    with load_in_process(tiny, stages=stages, speculate=3) as model:
+        assert answers(model._runtime) == expected
+        engine = model._runtime.engine
+    assert 0 < engine.accepted_draft_tokens < engine.draft_tokens
+    assert any(request.has_grammar for request in followers)
+
+
+def test_a_mask_that_is_late_for_a_step_in_flight_holds_up_nobody(tiny, runtime, monkeypatch):
+    expected = outcome(start(runtime, matcher_for(runtime, FLAGS))[1][0])
+    followers, events, stopped = feed_back(monkeypatch), [], []
+    with load_in_process(tiny, stages=2) as model:
+        matcher, process = frozen_matcher(ahead := model._runtime, "late")
+        process.resume()
+
+        def sink(event):
+            events.append(event)
+            if followers and not stopped:
+                stopped.append(process.suspend())
+
+        request = ahead.starter([5], Sampling(max_tokens=200, seed=0), matcher=matcher)(sink)
+        ahead.engine.submit(request)
+        wait_until(lambda: stopped and request.epoch)
+        assert_others_are_served(ahead)
+        assert outcome(events) == expected
 
 
 def test_choices_share_a_worker_and_waiting_requests_hold_none(runtime, monkeypatch):

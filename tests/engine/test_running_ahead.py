@@ -7,6 +7,7 @@ import pytest
 from raysharded import Sampling
 from raysharded.engine.local import LocalExecutor
 from raysharded.engine.scheduler import Scheduler
+from raysharded.stage.model_runner import ModelRunner
 from raysharded.stage.proposers.ngram import NgramLookup
 from tests import flaky, support
 from tests.support import greedy, load_in_process, oracle_greedy
@@ -84,6 +85,28 @@ def test_a_stage_may_die_at_any_step(tiny, requests, followers, monkeypatch, ste
         workers.hazard = flaky.nth(step, "step")
         assert_same(model.generate(prompts, settings), expected)
         assert engine.losses == 1
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_p": 0.9, "presence_penalty": 1}])
+def test_a_step_launched_before_its_token_is_known_computes_the_same(tiny, monkeypatch, settings):
+    sampling, prompt = Sampling(max_tokens=40, seed=1, ignore_eos=True, **settings), [5] * 70
+    dtype = "bfloat16" if support.DEVICE.type == "cuda" else "float32"
+    options = {"dtype": dtype, "prefix_cache": False, "speculate": 0}
+    with load_in_process(tiny, **options) as model:
+        expected = model.generate([prompt], sampling)
+    feed_back(monkeypatch)
+    # In this process a step would end before the next is sent, so they are sent in pairs.
+    run, unread, forward = LocalExecutor._run, [], ModelRunner.forward
+    monkeypatch.setattr(LocalExecutor, "_run", lambda e: len(e._answers) > 1 and run(e))
+    monkeypatch.setattr("raysharded.stage.step_queue._Stopwatch.has_stopped", lambda _: False)
+    with load_in_process(tiny, **options) as model:
+        monkeypatch.setattr(
+            ModelRunner,
+            "forward",
+            lambda stage, batch: unread.append(batch.num_unread) or forward(stage, batch),
+        )
+        assert model.generate([prompt], sampling) == expected
+    assert sum(unread) == 20
 
 
 def steps_to_write(text, prompt_length):

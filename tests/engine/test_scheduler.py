@@ -1,56 +1,80 @@
 import random
 from collections import deque
 from itertools import chain
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from raysharded.engine.scheduler import Scheduler
 from raysharded.engine.sequence import Sequence
 from raysharded.kernels.interface import blocks_for
 from raysharded.layers.caches import window_blocks
+from raysharded.protocol import SchedulerOutput
 from raysharded.stage.limits import Limits, Pools
 from raysharded.tokenization.images import PromptImage
 
 GROUPS = ["full", "window", "full window", "recurrent", "full recurrent", "full window recurrent"]
 
 
-class Stage:
-    """A model of what a stage holds. A slot's or a state's value depends on the salt and on every
-    token and image up to its own."""
+class Answer(Sequence):
+    longest = 0
+    tokens_left = property(lambda self: self.longest - len(self.tokens))
 
-    def __init__(self):
-        self.slots, self.states = {}, {}
+
+class Stage:
+    """A model of what a stage holds, which learns of blocks only from the steps' changes. A slot's
+    or a state's value depends on the salt and on every token and image up to its own."""
+
+    def __init__(self, rng):
+        self.slots, self.states, self.tables, self.tokens, self.rng = {}, {}, {}, {}, rng
 
     def run(self, spans, cache):
+        """For each span: its new tokens, of which all but the last are accepted drafts."""
         copies, freed = cache.take_updates()
         for source, target in copies:
             self.states[target] = self.states.get(source)
         for row in freed:
             self.states.pop(row, None)
+        exact, news = [], []
+        for span in spans:
+            sequence, row = span.sequence, span.sequence.row
+            if span.is_new:
+                self.tokens[row] = list(sequence.tokens)
+            for windowed, _, first, blocks in cache.take_new_blocks(sequence):
+                self.tables.update({(windowed, row, i): b for i, b in enumerate(blocks, first)})
+            tokens, count = self.tokens[row], span.stop - span.start
+            start = min(span.start, len(tokens) - 1)
+            accepted = self.rng.randrange(count) if span.is_decode else 0
+            news.append([self.rng.randrange(2) for _ in range(accepted + bool(span.sample))])
+            drafted = tokens + news[-1][:accepted] + [9] * count
+            exact.append((sequence, drafted, start, start + count))
+            tokens += news[-1]
+            if cache.is_recurrent:
+                assert not start or self.states[row] == value(sequence, tokens, start)
+                stop = start + (1 + accepted if span.is_decode else count)
+                self.states[row] = value(sequence, tokens, stop)
         for group in cache.groups:
-            for span in spans:
-                self.slots.update(self._contents(group, span.sequence, span.start, span.stop))
-            for span in spans:
-                oldest = max(span.start + 1 - group.window, 0) if group.window else 0
-                read = self._contents(group, span.sequence, oldest, span.stop)
+            for own in exact:
+                self.slots.update(self._contents(group, *own))
+            for sequence, tokens, start, stop in exact:
+                oldest = max(start + 1 - group.window, 0) if group.window else 0
+                read = self._contents(group, sequence, tokens, oldest, stop)
                 assert read.items() <= self.slots.items()
-        for span in spans if cache.is_recurrent else ():
-            sequence = span.sequence
-            assert not span.start or self.states[sequence.row] == value(sequence, span.start)
-            self.states[sequence.row] = value(sequence, span.stop)
+        return news
 
-    def _contents(self, group, sequence, start, stop):
-        table = group.table(sequence)
-        assert start // 16 >= table.first
+    def _contents(self, group, sequence, tokens, start, stop):
+        table, key = group.table(sequence), (bool(group.window), sequence.row)
+        assert start // 16 >= table.first and stop <= 16 * table.stop
         return {
-            (group.window, table.blocks[p // 16 - table.first], p % 16): value(sequence, p + 1)
+            (group.window, self.tables[*key, p // 16], p % 16): value(sequence, tokens, p + 1)
             for p in range(start, stop)
         }
 
 
-def value(sequence, count):
+def value(sequence, tokens, count):
     images = tuple(image for image in sequence.images if image.start < count)
-    return sequence.cache_salt, bytes(sequence.tokens[:count]), images
+    return sequence.cache_salt, bytes(tokens[:count]), images
 
 
 def some_images(rng, length, longest):
@@ -63,7 +87,7 @@ def some_images(rng, length, longest):
 
 @pytest.mark.parametrize("seed", range(168))
 def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
-    """Steps run against a model of the pools, amid sharing, cancelling, preemption and losses."""
+    """Steps run against a model of the pools, amid sharing, drafts, preemption and losses."""
     rng, groups = random.Random(seed), GROUPS[seed % len(GROUPS)]
     context, losses, window = rng.randint(8, 170), seed // len(GROUPS) % 4, rng.randint(1, 50)
     image_tokens = rng.randint(2, 28) if seed >= 120 else 0
@@ -77,7 +101,11 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
         pools = Pools(*((name in groups) * (size + rng.randint(0, 8)) for name, size in sizes))
         sizes = (context, pools, tokens, rng.randint(1, tokens), window)
         depth = rng.randint(1, 4)
-        return Limits(*sizes, whole_images=whole_images, stages=depth), depth
+        return (
+            Limits(*sizes, whole_images=whole_images, stages=depth, max_drafts=rng.choice([0, 7])),
+            depth,
+            rng.randint(0, 1),
+        )
 
     def next_step():
         for sequence in scheduler.running:
@@ -90,17 +118,16 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
         assert all(s.stop <= s.sequence.suspect.start for s in spans if s.sequence.suspect)
         return spans
 
-    limits, depth = any_pipeline()
-    scheduler, stage, in_flight, live = Scheduler(limits, depth), Stage(), deque(), {}
+    scheduler, stage, in_flight, live = Scheduler(*any_pipeline()), Stage(rng), deque(), {}
     stems = [[rng.randrange(2) for _ in range(context)] for _ in range(2)]
     arrivals = [rng.choice(stems)[: rng.randint(1, context - 1)] for _ in range(20)]
 
     for _ in range(100_000):
         if arrivals and rng.random() < 0.3:
-            sequence = Sequence(arrivals.pop(), rng.choice([b"a", b"b"]), rng.random() < 0.9)
+            sequence = Answer(arrivals.pop(), rng.choice([b"a", b"b"]), rng.random() < 0.9)
             if image_tokens:
                 sequence.images = some_images(rng, len(sequence.tokens), image_tokens)
-            live[sequence] = rng.randint(len(sequence.tokens) + 1, context)
+            live[sequence] = sequence.longest = rng.randint(len(sequence.tokens) + 1, context)
             scheduler.add(sequence)
         if live and rng.random() < 0.005:
             del live[cancelled := rng.choice(list(live))]
@@ -110,25 +137,34 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
         if losses and in_flight and rng.random() < 0.05:
             for span, _ in chain.from_iterable(in_flight):
                 if span.current:
-                    span.sequence.suspect = range(span.start, span.stop)
-            losses, stage, in_flight, (limits, depth) = losses - 1, Stage(), deque(), any_pipeline()
-            scheduler.restart(limits, depth, lookahead=0)
+                    known = len(span.sequence.tokens)
+                    span.sequence.suspect = range(min(span.start, known - 1), min(span.stop, known))
+            losses, stage, in_flight = losses - 1, Stage(rng), deque()
+            scheduler.restart(*any_pipeline())
+        limits = scheduler.limits
         # Asked again, since a call may only admit or preempt a suspect.
-        while len(in_flight) < depth and (spans := next_step() or next_step() or next_step()):
+        while len(in_flight) < scheduler.most_in_flight and (
+            spans := next_step() or next_step() or next_step()
+        ):
             sizes = [span.stop - span.start for span in spans]
             assert min(sizes) > 0 and sum(sizes) <= limits.step_tokens
             assert len(spans) <= limits.step_sequences
-            assert sizes == sorted(sizes, key=lambda size: size > 1)
-            assert all(span.stop <= len(span.sequence.tokens) for span in spans)
+            kinds = [0 if span.is_decode else min(span.stop - span.start, 2) for span in spans]
+            assert kinds == sorted(kinds)
+            if any(kinds):
+                assert all(span.stop == span.start + 1 for span in spans if span.is_decode)
+            for span in spans:
+                own = span.sequence
+                assert span.stop <= (own.longest - 1 if span.is_decode else len(own.tokens))
             for span in spans if whole_images else ():
                 cuts = (span.start, span.stop)
                 assert not any(x.start < cut < x.stop for x in span.sequence.images for cut in cuts)
-            stage.run(spans, scheduler.cache)
-            in_flight.append([(span, span.stop == len(span.sequence.tokens)) for span in spans])
+            in_flight.append(list(zip(spans, stage.run(spans, scheduler.cache), strict=True)))
         assert in_flight or not live, "stalled"
-        for span, samples in in_flight.popleft() if in_flight else ():
-            if span.current and samples:
-                span.sequence.tokens.append(rng.randrange(2))
+        for span, tokens in in_flight.popleft() if in_flight else ():
+            if span.current and tokens:
+                span.sequence.tokens += tokens
+                scheduler.settle(span, len(tokens))
                 if len(span.sequence.tokens) == live[span.sequence]:
                     del live[span.sequence]
                     scheduler.remove(span.sequence)
@@ -157,6 +193,48 @@ def test_decodes_make_room_for_an_image_that_must_be_whole():
 def test_decodes_are_spread_over_the_steps_in_flight():
     scheduler = decoding(Scheduler(Limits(64, Pools(100), 64, 64), depth=3), 11)
     assert [len(scheduler.schedule()) for _ in range(4)] == [4, 4, 3, 0]
+
+
+def test_each_group_of_decodes_runs_one_step_ahead():
+    scheduler = decoding(Scheduler(Limits(64, Pools(100), 64, 64), depth=3, lookahead=1), 11)
+    with patch.object(Sequence, "tokens_left", 9):
+        steps = [[span.sequence for span in scheduler.schedule()] for _ in range(7)]
+    assert [len(step) for step in steps] == [4, 4, 3, 4, 4, 3, 0] and steps[3:6] == steps[:3]
+
+
+def test_a_short_prompt_gets_its_share_beside_a_long_one():
+    scheduler = Scheduler(Limits(32768, Pools(4096), 2048, 8), depth=1)
+    scheduler.add(Sequence([0] * 30000))
+    assert sizes_of(scheduler.schedule()) == [2048]
+    scheduler.add(Sequence([1] * 100))
+    scheduler.add(Sequence([2] * 9000))
+    assert sizes_of(scheduler.schedule()) == [100, 974, 974]
+
+
+def test_chunks_follow_the_measured_time_while_anything_decodes():
+    scheduler = decoding(Scheduler(Limits(32768, Pools(4096), 4096, 8), depth=1), 1)
+    scheduler.add(Sequence([1] * 30000))
+    for seconds_per_token, expected in ((25e-6, 1000), (1e-3, 257)):
+        for _ in range(8):
+            spans = scheduler.schedule()
+            spans[0].sequence.tokens.append(0)
+            scheduler.settle(spans[0], 1)
+            step = SchedulerOutput(np.array([sizes_of(spans)] * 3), num_decodes=1)
+            scheduler.prefill_budget.record(step, seconds_per_token * sum(sizes_of(spans)))
+        assert expected - 128 <= sum(sizes_of(spans)) <= expected
+    scheduler.remove(spans[0].sequence)
+    assert sizes_of(scheduler.schedule()) == [4096]
+
+
+def test_long_twins_compute_their_prefix_once():
+    scheduler = Scheduler(Limits(4096, Pools(2048), 512, 8), depth=1)
+    for question in range(4):
+        scheduler.add(Sequence([7] * 3200 + [question] * 3))
+    assert sum(sum(sizes_of(spans)) for spans in iter(scheduler.schedule, [])) == 3200 + 4 * 3
+
+
+def sizes_of(spans):
+    return [span.stop - span.start for span in spans]
 
 
 def test_one_long_prompt_keeps_every_stage_busy():

@@ -56,7 +56,16 @@ def attention_weights(scores, seen, size, options):
 
 
 def paged_case(
-    spans, heads, kv_heads, size, dtype, device, window=None, options=PLAIN_SCORES, images=()
+    spans,
+    heads,
+    kv_heads,
+    size,
+    dtype,
+    device,
+    window=None,
+    options=PLAIN_SCORES,
+    images=(),
+    layout=None,
 ):
     """`spans` are (tokens cached before, new tokens). Unused slots hold NaN. `images` are the
     (start, stop) within which attention goes both ways, in each sequence that is long enough."""
@@ -83,7 +92,7 @@ def paged_case(
         seen &= behind < (window or before + new)
         last_visible.append(last[before:])
         expected.append((attention_weights(scores, seen, size, options) @ values).transpose(0, 1))
-    batch = context_of(spans, device, blocks=blocks).full
+    batch = context_of(spans, device, blocks=blocks, layout=layout).full
     if images:
         batch.last_visible = torch.cat(last_visible).to(device)
     return torch.cat(queries).to(device), cache.to(device), batch, torch.cat(expected)

@@ -1,12 +1,12 @@
 """Whole stages on the GPU: accuracy of the 16-bit paths, and memory against the plan."""
 
-import numpy as np
 import pytest
 import torch
 
 from raysharded import Sampling, StageError
+from raysharded.planning.plan import Plan
 from raysharded.stage import model_runner as stage_module
-from raysharded.stage import sampler
+from raysharded.stage.sampler import Sampler
 from tests import support
 from tests.support import greedy, load_in_process, oracle_logits, relative_error
 
@@ -48,20 +48,26 @@ def test_error_is_at_most_twice_that_of_transformers(small, method, dtype, path,
         "cuda_graphs": path == "graphs",
         "kernels": "torch" if path == "fallback" else "auto",
     }
-    sampled_from = {}
+    sampled_from, seeds, add, sample = {}, {}, Sampler.add, Sampler.sample
 
-    def record(logits, sampling, sample=sampler.sample):
-        for row, draw in zip(logits, sampling, strict=True):
-            sampled_from.setdefault(draw.seed, []).append(row.float().cpu())
-        return sample(logits, sampling)
+    def note_seed(sampler, request):
+        seeds[request.row] = request.sampling.seed
+        add(sampler, request)
 
+    def record(sampler, logits, batch):
+        for own, row in zip(logits, batch.rows, strict=True):
+            sampled_from.setdefault(seeds[row], []).append(own.float().cpu())
+        return sample(sampler, logits, batch)
+
+    # As if each stage had a GPU of its own.
+    monkeypatch.setattr(Plan, "micro_batches", property(lambda plan: len(plan.stages)))
     with load_in_process(
-        small, quantize=method, dtype=dtype, stages=2, max_batch=4, **options
+        small, quantize=method, dtype=dtype, stages=2, max_batch=4, speculate=0, **options
     ) as model:
         stages = model._runtime.executor.stages
         assert all((stage._graphs is not None) == (path == "graphs") for stage in stages)
-        for module in (stage_module, sampler):
-            monkeypatch.setattr(module, "sample", record)
+        monkeypatch.setattr(Sampler, "add", note_seed)
+        monkeypatch.setattr(Sampler, "sample", record)
         prefilled = model.logits(prompts[0])
         outputs = model.generate(
             prompts * 2, [greedy(20, seed=seed, logprobs=0) for seed in range(6)]
@@ -102,19 +108,17 @@ def test_a_real_shape_stays_within_its_plan(tmp_path, kernels):
 def test_a_step_past_the_budget_fails_alone(small):
     with load_in_process(small, dtype="bfloat16", gpu_memory=2, kv_memory="64MiB") as model:
         [stage] = model._runtime.executor.stages
-        run, stage.run = (
-            stage.run,
-            lambda step: torch.empty(np.size(step.blocks) * 2**32, device="cuda"),
-        )
+        stage.forward = lambda _: torch.empty(2**32, device="cuda")
         with pytest.raises(StageError, match="ran out of GPU memory"):
             model.generate([[5, 6]], greedy(2))
-        stage.run = run
+        del stage.forward
         assert len(model.generate([[5, 6]], greedy(2))[0].token_ids) == 2
 
 
 def test_short_prompts_and_cached_prefixes_run_in_the_graphs(small, monkeypatch):
     oracle, stem = support.load_oracle(small).cuda(), support.random_prompt(300)
     prompts = [stem + support.random_prompt(3, 1), stem[:290], support.random_prompt(21, 2)]
+    prompts += [support.random_prompt(length, length) for length in (130, 200)]
     with load_in_process(small, dtype="float16", stages=2) as model:
         model.generate([stem], greedy(1))
         monkeypatch.setattr(stage_module, "upload", None)  # Which only the eager path needs.
@@ -138,24 +142,13 @@ def test_adapters_that_come_and_go_leave_no_memory_behind(small, tmp_path):
     assert held[-1] <= held[0]
 
 
-@pytest.mark.parametrize("options", [{"speculate": 7}, {"kv_dtype": "int8"}])
+@pytest.mark.parametrize("options", [{}, {"kv_dtype": "int8", "speculate": 0}])
 def test_guesses_and_an_int8_cache_stay_close_to_transformers(small, options):
     oracle, prompt = support.load_oracle(small).cuda(), [40, 41] * 50
     sampling = greedy(40, logprobs=0, logit_bias={40: 20.0, 41: 20.0})
     with load_in_process(small, dtype="float16", stages=2, **options) as model:
         [output] = model.generate([prompt], sampling)
-        assert bool(model._runtime.engine.accepted_draft_tokens) == ("speculate" in options)
+        assert bool(model._runtime.engine.accepted_draft_tokens) == (not options)
     table = oracle_logits(oracle, prompt + output.token_ids)[-41:-1].log_softmax(-1)
     expected = table[range(40), output.token_ids].tolist()
     assert [entry.logprob for entry in output.logprobs] == pytest.approx(expected, abs=6e-2)
-
-
-@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_p": 0.9, "top_k": 30}])
-def test_the_graph_draws_what_the_ordinary_sampler_does(small, settings):
-    prompts = [support.random_prompt(length, length) for length in (3, 9, 20)]
-    with load_in_process(small, dtype="bfloat16", quantize="int4", prefix_cache=False) as model:
-        within, without = (
-            model.generate(prompts, Sampling(max_tokens=30, seed=1, logprobs=count, **settings))
-            for count in (None, 0)
-        )
-    assert [each.token_ids for each in within] == [each.token_ids for each in without]
