@@ -10,7 +10,9 @@ from tests.kernels.test_gated_delta import TOLERANCE, Case
 from tests.steps import context_of
 from tests.support import DEVICE, relative_error
 
-only_triton = pytest.mark.parametrize("setup", ["triton"], indirect=True)
+only_triton = pytest.mark.parametrize(
+    "setup", [("triton", torch.float16)], indirect=True, ids=["triton"]
+)
 
 
 def padded(x, tokens):
