@@ -15,6 +15,8 @@ from raysharded.engine.core import Engine
 from raysharded.engine.executor import Executor, PipelineDownError
 from raysharded.errors import InputError, RayShardedError, StageError, UnknownModelError
 from raysharded.layers.linear import Lora
+from raysharded.layers.packed_loras import pack_loras
+from raysharded.layers.weights import LinearSpec
 from raysharded.planning.plan import Plan
 from raysharded.terminal import format_bytes
 from raysharded.tokenization.prompts import PromptFormat
@@ -113,12 +115,12 @@ class Adapters:
 
     def restore(self, executor: Executor, plan: Plan) -> None:
         """Leave each stage of a new pipeline with exactly its shares."""
-        for stage, linears in enumerate(plan.linears_by_stage()):
+        for stage, linears in enumerate(_linears_by_stage(plan)):
             kept = executor.adapters_on(stage)
             for number in kept - self._held.keys():
-                executor.set_adapter(stage, number, {})
+                executor.set_adapter(stage, number, None)
             for number in sorted(self._held.keys() - kept):
-                if share := _share(self._held[number], linears):
+                if share := pack_loras(linears, self._held[number].loras):
                     executor.set_adapter(stage, number, share)
 
     def _load(self, name: str, adapter: Adapter, executor: Executor, plan: Plan) -> None:
@@ -126,14 +128,14 @@ class Adapters:
         held = _Held(adapter.ranks, adapter.read(adapter.targets, plan.dtype))
         number, touched = next(self._unused_numbers), []
         try:
-            for stage, linears in enumerate(plan.linears_by_stage()):
-                if share := _share(held, linears):
+            for stage, linears in enumerate(_linears_by_stage(plan)):
+                if share := pack_loras(linears, held.loras):
                     touched.append(stage)
                     executor.set_adapter(stage, number, share)
         except RayShardedError:
             for stage in touched:
                 with suppress(RayShardedError):
-                    executor.set_adapter(stage, number, {})
+                    executor.set_adapter(stage, number, None)
             raise
         self.sources[name], self.formats[name] = adapter.where, adapter.prompt_format
         self._held[number], self._numbers[name] = held, number
@@ -142,10 +144,11 @@ class Adapters:
         self._engine.retire(number)
         with self.changing:
             held, (executor, plan, _) = self._held.pop(number), self._engine.active
+            size = plan.footprint.adapter(held.ranks)
             try:
-                for stage, linears in enumerate(plan.linears_by_stage()):
-                    if _share(held, linears):
-                        executor.set_adapter(stage, number, {})
+                for stage, own in enumerate(plan.stages):
+                    if size(own.config.layers):
+                        executor.set_adapter(stage, number, None)
             except PipelineDownError as error:  # `restore` will do the rest.
                 self._engine.give_up(executor, error)
 
@@ -174,5 +177,5 @@ class Adapters:
                 )
 
 
-def _share(held: _Held, linears: list[str]) -> dict[str, Lora]:
-    return {name: held.loras[name] for name in linears if name in held.loras}
+def _linears_by_stage(plan: Plan) -> list[list[LinearSpec]]:
+    return [plan.footprint.spec.linears(stage.config.layers) for stage in plan.stages]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol, TypeVar
@@ -27,6 +27,9 @@ EXPANDED_KEYS = 2048
 
 SCORED_AT_ONCE = 256
 """Tokens. In an indexer, each has a float32 score for every group of keys in its context."""
+
+RANK_BLOCK = 16
+"""Kernels take this many of an adapter's ranks at a time."""
 
 KernelSet = Literal["Triton", "AVX2", "PyTorch"]
 
@@ -138,16 +141,40 @@ class ScoreOptions(NamedTuple):
 PLAIN_SCORES = ScoreOptions()
 
 
-class LowRank(NamedTuple):
-    """The updates of all adapters to one linear, rank after rank."""
+def rank_width(inputs: int, parts: Sequence[int]) -> int:
+    """Values per rank of an adapter's update to a linear, padded so that each rank is aligned."""
+    return -(-(len(parts) * inputs + sum(parts)) // 16) * 16
 
-    lora_a: Tensor
-    """[ranks, parts, inputs]"""
-    lora_b: Tensor
-    """[ranks, outputs], scaled. A part's outputs use that part of `lora_a`."""
-    owners: Tensor
-    """int32 [ranks]: the adapter that each belongs to."""
+
+def split_update(matrix: Tensor, inputs: int, parts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """From [rank, `rank_width`] to A [rank, parts, inputs] and the scaled B [rank, outputs]. A
+    part's outputs use that part of A."""
+    middle = len(parts) * inputs
+    return matrix[:, :middle].unflatten(1, (-1, inputs)), matrix[:, middle : middle + sum(parts)]
+
+
+class LowRank(NamedTuple):
+    """The updates of all adapters to one linear. Slots count from 1."""
+
+    values: Tensor
+    """The flat buffer that holds every adapter of the stage."""
+    table: Tensor
+    """int64 [slots, 2]: where in `values` each slot's update starts, and its rank, which may be 0.
+    Kernels read it as they run, so a CUDA graph serves adapters that are loaded later."""
+    extents: Mapping[int, tuple[int, int]]
+    """The same on the host, by slot, without those of rank 0."""
+    max_rank: int
+    """No slot's rank is higher. It is a multiple of `RANK_BLOCK`."""
+    inputs: int
     parts: tuple[int, ...]
+    width: int
+    """See `rank_width`."""
+
+    def matrices(self, slot: int) -> tuple[Tensor, Tensor]:
+        """See `split_update`."""
+        start, rank = self.extents[slot]
+        matrix = self.values[start : start + rank * self.width].view(rank, -1)
+        return split_update(matrix, self.inputs, self.parts)
 
 
 class PreRope(NamedTuple):
@@ -232,7 +259,12 @@ class Kernels(Protocol):
         """Rows of a packed table."""
 
     def add_low_rank(self, out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
-        """Add to each row of `out` the update of that row's adapter."""
+        """Add to each row of `out` the update in that row's slot, or none for slot 0."""
+
+    def adapted_linear(
+        self, x: Tensor, weight: QuantizedWeight, update: LowRank, adapters: Tensor
+    ) -> Tensor:
+        """`linear`, and then `add_low_rank`."""
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""

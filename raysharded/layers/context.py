@@ -17,6 +17,7 @@ from raysharded.kernels.interface import (
     PLAIN_SCORES,
     AttentionMetadata,
     Kernels,
+    LowRank,
     Norm,
     Sandwich,
     ScoreOptions,
@@ -107,6 +108,14 @@ class ForwardContext(ABC):
         """Whether all routed experts may run in one launch, which knows no adapters."""
         return False
 
+    def lora_of(self, linear: Linear) -> LowRank | None:
+        """What served adapters may add to its output in this step."""
+        return None
+
+    def add_lora(self, linear: Linear, x: Tensor, out: Tensor) -> Tensor:
+        """Add that to `out`, for a linear whose `plain_weight` another kernel has applied."""
+        return out
+
     @abstractmethod
     def linear(self, linear: Linear, x: Tensor, ends_layer: bool) -> Tensor: ...
 
@@ -171,7 +180,7 @@ class ForwardContext(ABC):
 @dataclass
 class PagedContext(ForwardContext):
     adapters: Tensor | None
-    """0 stands for the base model; None means that every token is for it."""
+    """Each token's slot. 0 stands for the base model; None means that every token is for it."""
     full: AttentionMetadata
     window: AttentionMetadata
     states: StateMetadata | None = None
@@ -185,11 +194,18 @@ class PagedContext(ForwardContext):
     def can_group_experts(self, adapted: bool) -> bool:
         return self.kernels.moe is not None and not (adapted and self.adapters is not None)
 
-    def linear(self, linear: Linear, x: Tensor, ends_layer: bool) -> Tensor:
-        out = linear.base_output(x, self.kernels)
+    def lora_of(self, linear: Linear) -> LowRank | None:
+        return None if self.adapters is None else linear.lora
+
+    def add_lora(self, linear: Linear, x: Tensor, out: Tensor) -> Tensor:
         if linear.lora is not None and self.adapters is not None:
             self.kernels.add_low_rank(out, x, linear.lora, self.adapters)
         return out
+
+    def linear(self, linear: Linear, x: Tensor, ends_layer: bool) -> Tensor:
+        if linear.lora is None or self.adapters is None:
+            return linear.base_output(x, self.kernels)
+        return linear.adapted_output(x, self.kernels, linear.lora, self.adapters)
 
     def rotary_attention(
         self,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raysharded.kernels.interface import Kernels, LowRank
+from raysharded.kernels.interface import Kernels, LowRank, rank_width
 from raysharded.layers.context import ForwardContext
 from raysharded.layers.weights import LinearSpec, Weight, WeightedModule, WeightLoader, WeightSpec
 
@@ -28,7 +28,12 @@ def lora_rank(linear: LinearSpec, ranks: Mapping[str, int]) -> int:
 
 def lora_width(linear: LinearSpec) -> int:
     """Values per rank."""
-    return len(linear.parts) * linear.inputs + linear.outputs
+    return rank_width(linear.inputs, linear.parts)
+
+
+def has_slots(linear: LinearSpec, lm_head: str) -> bool:
+    """Whether room is kept on it for adapters that are loaded later."""
+    return linear.lora != "none" and not linear.num_experts and lm_head not in linear.names
 
 
 class Linear(WeightedModule):
@@ -51,9 +56,9 @@ class Linear(WeightedModule):
 
     @property
     def plain_weight(self) -> Tensor | None:
-        """Its matrix, if that is dense and has no adapter, so that another kernel may apply it."""
+        """Its matrix, if that is dense, so that another kernel may apply it. Adapters are extra."""
         matrix, *others = self.matrices
-        return matrix if isinstance(matrix, Tensor) and not (others or self.lora) else None
+        return matrix if isinstance(matrix, Tensor) and not others else None
 
     def forward(self, x: Tensor, ctx: ForwardContext, ends_layer: bool = False) -> Tensor:
         """With `ends_layer`, the result is only added to the layer's output, so that training
@@ -71,6 +76,16 @@ class Linear(WeightedModule):
             out = kernels.linear(x, matrix)
         return out if self.bias is None else out.add_(self.bias)
 
+    def adapted_output(
+        self, x: Tensor, kernels: Kernels, update: LowRank, adapters: Tensor
+    ) -> Tensor:
+        matrix, *others = self.matrices
+        if others or isinstance(matrix, Tensor):
+            kernels.add_low_rank(out := self.base_output(x, kernels), x, update, adapters)
+            return out
+        out = kernels.adapted_linear(x, matrix, update, adapters)
+        return out if self.bias is None else out.add_(self.bias)
+
     def backward(self, gradient: Tensor, kernels: Kernels) -> Tensor:
         """The input's gradient, without any adapter's share."""
         widths = [len(m) if isinstance(m, Tensor) else m.outputs for m in self.matrices]
@@ -79,33 +94,6 @@ class Linear(WeightedModule):
             for part, matrix in zip(gradient.split(widths, 1), self.matrices, strict=True)
         )
         return reduce(Tensor.add_, shares)
-
-    def add_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
-        spec = self.spec
-        own = {name: loras[name] for name in spec.names if name in loras}
-        if not own:
-            return
-        rank = lora_rank(spec, {name: len(lora.lora_a) for name, lora in own.items()})
-        like = next(iter(own.values())).lora_a
-        a = like.new_zeros(rank, len(spec.parts), spec.inputs)
-        b = like.new_zeros(rank, spec.outputs)
-        for part, (name, columns) in enumerate(
-            zip(spec.names, b.split(spec.parts, 1), strict=True)
-        ):
-            if lora := own.get(name):
-                a[: len(lora.lora_a), part] = lora.lora_a
-                columns[: len(lora.lora_a), spec.places(part)] = lora.lora_b.T
-        owners = torch.full((rank,), adapter, dtype=torch.int32)
-        a, b, owners = (tensor.to(self._device) for tensor in (a, b, owners))
-        if old := self.lora:
-            a, b, owners = map(torch.cat, zip(old[:3], (a, b, owners), strict=True))
-        self.lora = LowRank(a, b, owners, spec.parts)
-
-    def remove_adapter(self, adapter: int) -> None:
-        if old := self.lora:
-            kept = old.owners != adapter
-            left = LowRank(old.lora_a[kept], old.lora_b[kept], old.owners[kept], old.parts)
-            self.lora = left if len(left.owners) else None
 
 
 def linear(name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:

@@ -244,7 +244,8 @@ class FusedMoE(nn.Module):
             return out if shared is None else out + shared
 
         tiles, topk_weights = self.router.tiles(routed_by, ctx, kernels, experts.grouped_reads)
-        weight, matrices = gate.plain_weight if gate else None, self._plain_shared_matrices()
+        weight = gate.plain_weight if gate and not ctx.lora_of(gate) else None
+        matrices = self._plain_shared_matrices(ctx)
         if (weight is not None or not gate) and experts.can_fold(x, matrices, tiles, kernels):
             both = experts.grouped(x, tiles, kernels, self._activation, matrices)
             rows, shared = both.split([topk_weights.numel(), len(x)])
@@ -253,12 +254,12 @@ class FusedMoE(nn.Module):
             shared = self._shared_output(x, ctx, gate if weight is None else None)
         return kernels.combine(rows, topk_weights, shared, None if weight is None else (x, weight))
 
-    def _plain_shared_matrices(self) -> list[Weight]:
+    def _plain_shared_matrices(self, ctx: ForwardContext) -> list[Weight]:
         """Empty unless the shared expert computes just what a routed one does."""
         if (shared := self.shared_expert) is None or self._activation.kind != "silu":
             return []
         linears = (shared.gate_up_proj, shared.down_proj)
-        is_plain = all(each.lora is None and each.bias is None for each in linears)
+        is_plain = all(ctx.lora_of(each) is None and each.bias is None for each in linears)
         return [matrix for each in linears for matrix in each.matrices] if is_plain else []
 
     def _shared_output(self, x: Tensor, ctx: ForwardContext, gate: Linear | None) -> Tensor | None:

@@ -54,7 +54,7 @@ class Router(WeightedModule):
         weight = self.gate.plain_weight
         # Models with sigmoid scores were trained with float32 logits.
         if self.rule.scoring == "sigmoid" and weight is not None:
-            logits = reference.router_logits(x, weight, self.gate.bias)
+            logits = ctx.add_lora(self.gate, x, reference.router_logits(x, weight, self.gate.bias))
         else:
             logits = self.gate(x, ctx)
         return reference.route(logits, self.rule, self._correction, self._scales)
@@ -66,5 +66,5 @@ class Router(WeightedModule):
         if (weight := self.gate.plain_weight) is None:
             logits = self.gate(x, ctx).float()
         else:
-            logits = kernels.router_logits(x, weight, self.gate.bias)
+            logits = ctx.add_lora(self.gate, x, kernels.router_logits(x, weight, self.gate.bias))
         return kernels.route(logits, self.rule, self._correction, self._scales, reads)

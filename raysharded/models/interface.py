@@ -15,8 +15,6 @@ from raysharded.layers.attention import Attention
 from raysharded.layers.caches import CacheSpec, Recurrent
 from raysharded.layers.context import ForwardContext
 from raysharded.layers.indexer import Indexer
-from raysharded.layers.linear import Lora, linears_of
-from raysharded.layers.moe import ExpertLinear
 from raysharded.layers.ngram_embedding import NgramEmbedding
 from raysharded.layers.recurrent import RecurrentLayer
 from raysharded.layers.rotary import RotarySpec
@@ -147,18 +145,3 @@ class StageModel(nn.Module, ABC):
 
     def recurrent_layers(self) -> list[RecurrentLayer]:
         return [module for module in self.modules() if isinstance(module, RecurrentLayer)]
-
-    def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
-        """Without any `loras` the adapter is removed."""
-        for linear in linears_of(self):
-            linear.remove_adapter(adapter)
-            linear.add_adapter(adapter, loras)
-        for experts in self._expert_linears():
-            experts.note_adapters()
-
-    @property
-    def experts_adapted(self) -> bool:
-        return any(experts.adapted for experts in self._expert_linears())
-
-    def _expert_linears(self) -> list[ExpertLinear]:
-        return [module for module in self.modules() if isinstance(module, ExpertLinear)]

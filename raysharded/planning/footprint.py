@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 
 from raysharded.checkpoint.storage import Storage
-from raysharded.layers.linear import lora_rank, lora_width
+from raysharded.layers.linear import has_slots, lora_rank, lora_width
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
 from raysharded.models.interface import Outside, Place
 from raysharded.models.spec import ModelSpec
@@ -67,6 +67,8 @@ class Footprint:
         """Of each mixture."""
         self.adapter_per_rank = PerLayer.of_linears(spec, self._adapter_width)
         """Of an adapter on every linear of the layers but the experts'."""
+        self.lora_targets = PerLayer.of_linears(spec, lambda x: x.num_experts or 1)
+        """Linears, expert by expert."""
 
         runs = [(linear, run) for linear, own in self.matrices.items() for run, _ in own]
         encoded = [(run.encoding, run.outputs, x.inputs) for x, run in runs if run.encoding]
@@ -112,7 +114,4 @@ class Footprint:
         return total
 
     def _adapter_width(self, linear: LinearSpec) -> int:
-        is_usual = linear.lora != "none" and not linear.num_experts
-        return (
-            (is_usual and self.spec.lm_head not in linear.names) * lora_width(linear) * self._size
-        )
+        return has_slots(linear, self.spec.lm_head) * lora_width(linear) * self._size

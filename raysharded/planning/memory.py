@@ -16,6 +16,7 @@ from raysharded.models.spec import ModelSpec
 from raysharded.planning.caches import CacheMemory
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.stage import sampler
+from raysharded.stage.config import AdapterRoom
 from raysharded.stage.cuda_graphs import batch_sizes
 from raysharded.stage.image_encoder import KEPT_IMAGES
 
@@ -28,6 +29,8 @@ _GRAPH_LAYER_BYTES = 128 * 2**10
 _CUDA_LIBRARY_BYTES = 160 * 2**20
 # Partial sums of split matmuls and split attention, in a step and again in the graphs' pool.
 _SPLIT_BYTES = 32 * 2**20
+# See `LowRank.table`.
+_SLOT_ENTRY_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,10 @@ class MemoryModel:
         given = sum(adapter(layers) for adapter in self.given_adapters)
         return given + ranks * self.footprint.adapter_per_rank(layers)
 
+    def adapter_room(self, layers: range) -> AdapterRoom:
+        spare_rank = self.plan_budget.spare_rank if self.plan_budget.spare_adapters else 0
+        return AdapterRoom(self._slots, self.adapters(layers), spare_rank)
+
     def workspace(self, layers: range, context: int) -> int:
         """The most that loading or a step needs for a while. With the paged cache, it does not
         grow with the context."""
@@ -78,6 +85,7 @@ class MemoryModel:
         scratch, tokens = self.footprint.spec.scratch, self.plan_budget.step_tokens
         own += scratch.per_stage + scratch.per_key * context
         own += scratch.per_score * min(min(tokens, MAX_SLICE) * context, max(MAX_SCORES, context))
+        own += _SLOT_ENTRY_BYTES * self._slots * self.footprint.lora_targets(layers)
         return own + (self.device_kind == "cuda") * _CUDA_LIBRARY_BYTES
 
     def runtime(self, layers: range) -> int:
@@ -105,6 +113,10 @@ class MemoryModel:
     def _size(self) -> int:
         return self.footprint.dtype.itemsize
 
+    @property
+    def _slots(self) -> int:
+        return len(self.given_adapters) + self.plan_budget.spare_adapters
+
     @cached_property
     def _tower(self) -> tuple[int, int]:
         """Its weights, and its workspace for the largest image, with the embeddings it keeps."""
@@ -120,7 +132,8 @@ class MemoryModel:
 
     @cached_property
     def _graph_count(self) -> int:
-        return len(batch_sizes(self.plan_budget.step_sequences))
+        """Steps with adapters have graphs of their own."""
+        return len(batch_sizes(self.plan_budget.step_sequences)) * (2 if self._slots else 1)
 
     @cached_property
     def _step(self) -> int:

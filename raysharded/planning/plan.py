@@ -420,6 +420,7 @@ class Planner:
                 kernels=memory.kernels,
                 graphs=memory.graphs,
                 slab_bytes=self._plan_budget.slab_bytes,
+                adapters=memory.adapter_room(layers),
                 kv_int8=memory.kv_int8,
                 vision=None if layers.start else self._vision,
             ),

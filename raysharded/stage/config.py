@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,15 @@ from raysharded.checkpoint.vision import Vision
 from raysharded.kernels.interface import KernelSet
 from raysharded.models.spec import ModelSpec
 from raysharded.stage.limits import Limits
+
+
+class AdapterRoom(NamedTuple):
+    slots: int
+    """How many adapters may be loaded at once."""
+    nbytes: int
+    """Of all of them together."""
+    spare_rank: int
+    """That an adapter which is loaded later may have, or 0 if no room is kept for any."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,7 @@ class StageConfig:
     graphs: bool
     slab_bytes: int
     """The most of one matrix that the Triton kernels may hold dequantized."""
+    adapters: AdapterRoom
     kv_int8: bool = False
     vision: Vision | None = None
     """Only for the first stage."""

@@ -56,6 +56,7 @@ static void await_predecessor() {}
 static void launch_successor() {}
 template <int WORDS> static void load_once(u32 (&to)[WORDS], const u32 *from) { memcpy(to, from, 4 * WORDS); }
 static void load_fresh(u32 *to, const u32 *from) { memcpy(to, from, 16); }
+static void prefetch(const void *) {}
 static u32 and_or(u32 a, u32 mask, u32 b) { return a & mask | b; }
 
 static float half_to_float(u32 bits) {

@@ -13,6 +13,7 @@ from raysharded.kernels.cuda import (
     elementwise,
     gated_delta,
     gemv,
+    gemv_low_rank,
     hyper_connection,
     indexer,
     low_rank,
@@ -36,6 +37,7 @@ from raysharded.kernels.interface import (
     Cache,
     GpuTraits,
     LatentCache,
+    LowRank,
     ScoreOptions,
     UpProjection,
 )
@@ -83,6 +85,16 @@ class TritonKernels:
         tiling = is_aligned and gemv.choose(rows, weight, self._gpu.processors)
         if not (tiling and gemv.multiply(x, weight, tiling, out)):
             self._fused(x, weight, out)
+        return out
+
+    def adapted_linear(
+        self, x: Tensor, weight: QuantizedWeight, update: LowRank, adapters: Tensor
+    ) -> Tensor:
+        x, out = x.contiguous(), None
+        if gemv_low_rank.takes(x) and (tiling := gemv.choose(len(x), weight, self._gpu.processors)):
+            out = gemv_low_rank.multiply(x, weight, tiling, update, adapters)
+        if out is None:
+            self.add_low_rank(out := self.linear(x, weight), x, update, adapters)
         return out
 
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:

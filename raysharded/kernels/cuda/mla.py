@@ -23,7 +23,7 @@ from raysharded.kernels.interface import (
     UpProjection,
 )
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.kernels.reference.mla import add_key_updates, add_value_updates
+from raysharded.kernels.cuda.mla_low_rank import add_head_updates
 
 _MAX_SPLITS = 64
 _BLOCK_HEADS = 16
@@ -302,7 +302,7 @@ def latent_attention(
     tiling = _tiling(heads, cache.scales is not None, gpu)
     absorbed = queries.new_empty(tokens, heads, cache.rank)
     _project(queries[:tokens], absorbed, up, absorb=True)
-    add_key_updates(absorbed, queries[:tokens], up)
+    add_head_updates(queries[:tokens], absorbed, up, absorb=True)
 
     def attend(first: int, sequences: int, longest: int, own: Tensor) -> None:
         # All heads share their keys, so only a split context gives every processor some work.
@@ -329,5 +329,5 @@ def latent_attention(
     if prefills:
         attend(decodes, prefills, batch.longest_query, absorbed[decodes:])
     _project(absorbed, out[:tokens], up, absorb=False)
-    add_value_updates(out[:tokens], absorbed, up)
+    add_head_updates(absorbed, out[:tokens], up, absorb=False)
     return out

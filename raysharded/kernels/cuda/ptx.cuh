@@ -38,6 +38,11 @@ __device__ inline void load_fresh(u32 *to, const u32 *from) {
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
 }
 
+// Into the L2 cache, without waiting for it.
+__device__ inline void prefetch(const void *from) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 // (a & mask) | b, which the compiler would make two instructions if both are constants.
 __device__ inline u32 and_or(u32 a, u32 mask, u32 b) {
     asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));

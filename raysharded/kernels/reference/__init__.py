@@ -23,6 +23,7 @@ from raysharded.kernels.interface import (
 )
 from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
+from raysharded.kernels.reference import low_rank
 from raysharded.kernels.reference import (
     causal_conv,
     gated_delta,
@@ -80,15 +81,13 @@ class TorchKernels:
         return quantized_linear_backward(gradient, weight)
 
     def add_low_rank(self, out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
-        shrunk = (update.lora_a.flatten(0, 1) @ x.T).view(*update.lora_a.shape[:2], -1)
-        shrunk.masked_fill_(update.owners[:, None, None] != adapters, 0)
-        pieces = (
-            out.split(update.parts, 1),
-            shrunk.unbind(1),
-            update.lora_b.split(update.parts, 1),
-        )
-        for target, source, up in zip(*pieces, strict=True):
-            target.addmm_(source.T, up)
+        low_rank.add_low_rank(out, x, update, adapters)
+
+    def adapted_linear(
+        self, x: Tensor, weight: QuantizedWeight, update: LowRank, adapters: Tensor
+    ) -> Tensor:
+        self.add_low_rank(out := self.linear(x, weight), x, update, adapters)
+        return out
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual

@@ -6,12 +6,15 @@ latents themselves, and `W_v` is applied once, to their weighted sum. No key or 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from raysharded.kernels.interface import Kernels, LatentCache, Norm, UpProjection
 from raysharded.kernels.reference.attention import rotate_in_place
+from raysharded.kernels.reference.low_rank import updates_in_use
 
 
 def rotate_and_store_latent(
@@ -62,23 +65,20 @@ def project_values(kernels: Kernels, mixed: Tensor, up: UpProjection) -> Tensor:
 
 def add_key_updates(absorbed: Tensor, queries: Tensor, up: UpProjection) -> None:
     """An adapter is absorbed like the weight, since a query and its keys have the same one."""
-    if factors := _factors(up, queries):
-        lora_a, lora_b, foreign = factors
+    for lora_a, lora_b, foreign in _factors(up, queries):
         shrunk = queries[..., : up.nope_dim].transpose(0, 1) @ lora_b[..., : up.nope_dim].mT
         shrunk.masked_fill_(foreign, 0)
         absorbed.transpose(0, 1).baddbmm_(shrunk, lora_a.expand(len(shrunk), -1, -1))
 
 
 def add_value_updates(out: Tensor, mixed: Tensor, up: UpProjection) -> None:
-    if factors := _factors(up, mixed):
-        lora_a, lora_b, foreign = factors
+    for lora_a, lora_b, foreign in _factors(up, mixed):
         shrunk = (mixed @ lora_a.T).transpose(0, 1).masked_fill_(foreign, 0)
         out.transpose(0, 1).baddbmm_(shrunk, lora_b[..., up.nope_dim :])
 
 
-def _factors(up: UpProjection, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
-    """A [ranks, latent], B [heads, ranks, head's rows], and the ranks that each token lacks."""
-    if up.lora is None or up.adapters is None:
-        return None
-    lora_b = up.lora.lora_b.unflatten(1, (x.shape[1], -1)).transpose(0, 1)
-    return up.lora.lora_a[:, 0], lora_b, torch.ne(up.adapters[: len(x), None], up.lora.owners)
+def _factors(up: UpProjection, x: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each adapter's A [rank, latent] and B [heads, rank, head's rows], and others' tokens."""
+    if up.lora is not None and up.adapters is not None:
+        for lora_a, lora_b, foreign in updates_in_use(up.lora, up.adapters[: len(x)]):
+            yield lora_a[:, 0], lora_b.unflatten(1, (x.shape[1], -1)).transpose(0, 1), foreign
