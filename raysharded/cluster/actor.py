@@ -27,7 +27,7 @@ from raysharded.cluster.links import Address
 from raysharded.cluster.worker import Neighbours, Passing, Worker
 from raysharded.engine.executor import PipelineDownError, share_out, stage_failure
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.layers.linear import Lora
+from raysharded.layers.packed_loras import PackedLoras, in_pieces
 from raysharded.layers.moe import ExpertReads, expert_reads
 from raysharded.planning.plan import StagePlan
 from raysharded.protocol import SchedulerOutput
@@ -148,8 +148,11 @@ class StageActor:
         assert isinstance(message, SchedulerOutput | RayShardedError)
         return wire.encode(0, self._worker.in_turn(number, message))
 
-    def set_adapter(self, adapter: int, loras: dict[str, Lora]) -> RayShardedError | None:
-        return self._call(lambda stage: stage.set_adapter(adapter, loras))
+    def set_adapter(self, adapter: int, loras: PackedLoras | None) -> RayShardedError | None:
+        for piece in in_pieces(loras):
+            if error := self._call(partial(ModelRunner.set_adapter, adapter=adapter, loras=piece)):
+                return error
+        return None
 
     def resize_pool(self, pools: Pools, number: int | None) -> RayShardedError | None:
         resize = partial(self._attempt, lambda stage: stage.resize_pool(pools))

@@ -24,7 +24,7 @@ from raysharded.cluster.ring import Ring
 from raysharded.cluster.worker_handle import Deadlines, Task, WorkerHandle
 from raysharded.engine.executor import Executor, PipelineDownError, WorkerInfo
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.layers.linear import Lora
+from raysharded.layers.packed_loras import PackedLoras
 from raysharded.layers.moe import ExpertReads
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
@@ -174,7 +174,7 @@ class RayExecutor(Executor):
     def adapters_on(self, stage: int) -> set[int]:
         return set(self._handles[stage].adapters)
 
-    def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
+    def set_adapter(self, stage: int, adapter: int, loras: PackedLoras | None) -> None:
         held, call = self._handles[stage].adapters, self._call(stage, "set_adapter", adapter, loras)
         held.add(adapter)  # It gets the call even if we stop waiting for the answer.
         try:

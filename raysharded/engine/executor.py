@@ -14,7 +14,7 @@ import torch
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError, RayShardedError, StageError, summary
-from raysharded.layers.linear import Lora
+from raysharded.layers.packed_loras import PackedLoras
 from raysharded.layers.moe import ExpertReads
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
@@ -95,8 +95,8 @@ class Executor(ABC):
         """Those that it may have kept from an earlier pipeline."""
 
     @abstractmethod
-    def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
-        """Give a stage its share of an adapter, between two steps. An empty one removes it."""
+    def set_adapter(self, stage: int, adapter: int, loras: PackedLoras | None) -> None:
+        """Give a stage its share of an adapter, between two steps. None removes it."""
 
     @abstractmethod
     def resize_pool(self, pools: Pools) -> None:

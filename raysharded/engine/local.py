@@ -15,7 +15,7 @@ import torch
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.engine.executor import Executor, WorkerInfo, stage_failure
 from raysharded.errors import RayShardedError
-from raysharded.layers.linear import Lora
+from raysharded.layers.packed_loras import PackedLoras, in_pieces
 from raysharded.layers.moe import ExpertReads, expert_reads
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
@@ -101,9 +101,10 @@ class LocalExecutor(Executor):
     def adapters_on(self, stage: int) -> set[int]:
         return set()
 
-    def set_adapter(self, stage: int, adapter: int, loras: dict[str, Lora]) -> None:
-        with self._turn(stage) as own:
-            own.set_adapter(adapter, loras)
+    def set_adapter(self, stage: int, adapter: int, loras: PackedLoras | None) -> None:
+        for piece in in_pieces(loras):
+            with self._turn(stage) as own:
+                own.set_adapter(adapter, piece)
 
     def resize_pool(self, pools: Pools) -> None:
         for index in range(len(self.stages)):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,7 +22,7 @@ from raysharded.kernels.interface import FUSED_ROWS, GpuTraits, Kernels, blocks_
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.x86 import Avx2Kernels
 from raysharded.layers.context import PagedContext
-from raysharded.layers.linear import Lora
+from raysharded.layers.packed_loras import PackedLoras
 from raysharded.protocol import Logprob, ModelOutput, SamplingMetadata, SchedulerOutput, StepStats
 from raysharded.stage import train_commands
 from raysharded.stage.config import StageConfig
@@ -31,6 +32,7 @@ from raysharded.stage.image_encoder import ImageEncoder
 from raysharded.stage.inputs import as_bytes, from_bytes, upload
 from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import CHEAP_ROWS, Pools
+from raysharded.stage.lora_slots import LoraSlots
 from raysharded.stage.request_table import RequestTable
 from raysharded.stage.sampler import ROWS_AT_ONCE, sample, score
 from raysharded.stage.state_pool import StatePool
@@ -54,7 +56,7 @@ class ModelRunner:
         self._pools: Pools | None = None
         self._graphs: DecodeGraphs | None = None
         self._sampler: GraphSampler | None = None
-        self._graphs_take_adapters = True
+        self._adapter_graphs: DecodeGraphs | None = None
         self._trainer: StageTrainer | None = None
         self._encoder: ImageEncoder | None = None
         self._memory = Gauge(device)
@@ -69,6 +71,7 @@ class ModelRunner:
             self._encoder = ImageEncoder(tower, self._device)
         yield from self.model.load(config.layers, loader)
         forget_whole_files()
+        self._slots = LoraSlots(self.model, config, self._device)
         self._ngram_embeddings = self.model.ngram_embeddings()
         for embedding in self._ngram_embeddings:
             embedding.reserve(config.limits.step_tokens)
@@ -86,6 +89,7 @@ class ModelRunner:
     def resize_pool(self, pools: Pools) -> None:
         """What the pools held is lost."""
         config, self._graphs, self._pools = self._config, None, None
+        self._adapter_graphs = None
         self.requests = RequestTable()
         recurrent = self.model.recurrent_layers()
         # The old states go first, since both may not fit.
@@ -117,13 +121,14 @@ class ModelRunner:
             )
         return None, None
 
-    def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
-        """Without any `loras` the adapter is removed."""
-        self._graphs = None  # They hold the addresses of the updates.
-        self._release_cached_memory()
-        self.model.set_adapter(adapter, loras)
-        self._release_cached_memory()
-        self._capture()
+    def set_adapter(self, adapter: int, loras: PackedLoras | None) -> None:
+        """None removes it."""
+        fits = self._slots.fits(adapter, loras)
+        self._slots.set(adapter, loras)
+        if not fits:
+            self._graphs = self._adapter_graphs = None
+            self._release_cached_memory()
+            self._capture()
 
     @torch.inference_mode()
     def run(self, step: SchedulerOutput) -> SchedulerOutput | ModelOutput:
@@ -145,11 +150,15 @@ class ModelRunner:
         for embedding in self._ngram_embeddings:
             token_ids, preceding = torch.tensor(step.token_ids), torch.tensor(step.preceding)
             embedding.prefetch(token_ids, step.spans[1].tolist(), preceding)
-        if self._graphs and self._fits_a_graph(step):
+        numbers, graphs = step.adapters, self._graphs
+        if numbers is not None:
+            graphs = self._adapter_graphs if self._slots.in_graphs(numbers.tolist()) else None
+            step = replace(step, adapters=np.array([*map(self._slots.index, numbers)], np.int32))
+        if graphs and self._fits_a_graph(step):
             if self._sampler:
                 self._sampler.prepare(sampling := _by_token(step))
-                return self._sampler.collect(self._graphs.replay(step), sampling)
-            output = self._graphs.replay(step)
+                return self._sampler.collect(graphs.replay(step), sampling)
+            output = graphs.replay(step)
         else:
             hidden = None
             if step.hidden is not None and not config.is_first:
@@ -163,7 +172,7 @@ class ModelRunner:
             output = self.model(config.layers, hidden, ctx)
             if config.is_last:
                 return self._finish(step, output, ctx)
-        return replace(step, hidden=as_bytes(output), images=[])
+        return replace(step, hidden=as_bytes(output), images=[], adapters=numbers)
 
     def _fits_a_graph(self, step: SchedulerOutput) -> bool:
         """Short prompts do, such as what is left of one after its cached prefix."""
@@ -171,7 +180,6 @@ class ModelRunner:
         return (
             rows <= self._config.limits.step_sequences
             and (rows <= CHEAP_ROWS or (lengths - 1) @ (starts + lengths) <= _MOST_REREAD_TOKENS)
-            and (step.adapters is None or self._graphs_take_adapters)
             and not (step.logits_for or step.scores or step.images)
             and step.grid_positions is None
             and step.last_visible is None
@@ -223,17 +231,14 @@ class ModelRunner:
             from raysharded.stage.graph_sampler import GraphSampler
 
             self._sampler = GraphSampler(rows, self._device)
-        self._graphs_take_adapters = not self.model.experts_adapted
         width = spec.vocab_size if config.is_last else spec.cuts[config.layers.stop]
+        buffers = (self._zeros(rows, config.input_width), self._zeros(rows, width))
+        capture = partial(DecodeGraphs, forward, self._kernels, config.limits, *buffers)
         try:
-            self._graphs = DecodeGraphs(
-                forward,
-                self._kernels,
-                config.limits,
-                hidden=self._zeros(rows, config.input_width),
-                output=self._zeros(rows, width),
-                adapted=self._graphs_take_adapters,
-            )
+            self._graphs = capture(adapted=False)
+            if self._slots.graphed:
+                with self._slots.capturing():
+                    self._adapter_graphs = capture(adapted=True)
         except NotCapturableError as error:
             log.warning("CUDA graphs are off, since a layer waits for the GPU: %s", summary(error))
         self._release_cached_memory()
