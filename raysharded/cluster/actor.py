@@ -27,8 +27,8 @@ from raysharded.cluster.links import Address
 from raysharded.cluster.worker import Neighbours, Passing, Worker
 from raysharded.engine.executor import PipelineDownError, share_out, stage_failure
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.layers.packed_loras import PackedLoras, in_pieces
 from raysharded.layers.moe import ExpertReads, expert_reads
+from raysharded.layers.packed_loras import PackedLoras, in_pieces
 from raysharded.planning.plan import StagePlan
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage import container, device, device_memory

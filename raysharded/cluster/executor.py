@@ -24,8 +24,8 @@ from raysharded.cluster.ring import Ring
 from raysharded.cluster.worker_handle import Deadlines, Task, WorkerHandle
 from raysharded.engine.executor import Executor, PipelineDownError, WorkerInfo
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.layers.packed_loras import PackedLoras
 from raysharded.layers.moe import ExpertReads
+from raysharded.layers.packed_loras import PackedLoras
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
 from raysharded.stage.device_memory import MemoryUse

@@ -14,8 +14,8 @@ import torch
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError, RayShardedError, StageError, summary
-from raysharded.layers.packed_loras import PackedLoras
 from raysharded.layers.moe import ExpertReads
+from raysharded.layers.packed_loras import PackedLoras
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
 from raysharded.stage.device import DeviceInfo

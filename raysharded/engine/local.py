@@ -15,8 +15,8 @@ import torch
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.engine.executor import Executor, WorkerInfo, stage_failure
 from raysharded.errors import RayShardedError
-from raysharded.layers.packed_loras import PackedLoras, in_pieces
 from raysharded.layers.moe import ExpertReads, expert_reads
+from raysharded.layers.packed_loras import PackedLoras, in_pieces
 from raysharded.planning.plan import Plan
 from raysharded.protocol import ModelOutput, SchedulerOutput
 from raysharded.stage import device_memory

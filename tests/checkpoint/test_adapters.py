@@ -278,7 +278,8 @@ def test_later_adapters_stay_within_the_plan(tiny, saved, tmp_path):
             model._runtime.executor.stages, model._runtime.plan.stages, strict=True
         ):
             updates = updates_of(stage)
-            assert sum(u.lora_a.nbytes + u.lora_b.nbytes for u in updates) == planned.adapter_bytes
+            assert sum(m.nbytes for u in updates for m in u.matrices(1)) == planned.adapter_bytes
+            assert {u.values.nbytes for u in updates} == {planned.adapter_bytes}
 
 
 def test_a_load_that_fails_on_one_stage_leaves_nothing_behind(tiny, saved, monkeypatch):

@@ -6,7 +6,7 @@ import torch
 from raysharded.checkpoint.formats import ggml
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.kernels.encoding import Encoding, fp8, nvfp4, whole_row
-from raysharded.kernels.interface import BLOCK_TOKENS, PLAIN_SCORES, LowRank, blocks_for
+from raysharded.kernels.interface import BLOCK_TOKENS, PLAIN_SCORES, LowRank, blocks_for, rank_width
 from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage.inputs import upload
@@ -38,11 +38,45 @@ def random_weight(method, group_size, outputs, inputs, device, std=0.3):
     return weight
 
 
-def random_update(owners, parts, inputs, dtype, device):
-    down = torch.randn(len(owners), len(parts), inputs) / inputs**0.5
-    up = torch.randn(len(owners), sum(parts))
-    owners = torch.tensor(owners, dtype=torch.int32, device=device)
-    return LowRank(down.to(device, dtype), up.to(device, dtype), owners, parts)
+def random_update(ranks, parts, inputs, dtype, device):
+    """With a rank for each slot. They lie in reverse, and whatever is not theirs is NaN."""
+    width, table = rank_width(inputs, parts), torch.zeros(len(ranks), 3, 2, dtype=torch.int64)
+    values = torch.full(((sum(ranks) + len(ranks)) * width,), torch.nan, dtype=dtype, device=device)
+    extents = {
+        slot: (sum(later + 1 for later in ranks[slot:]) * width, rank)
+        for slot, rank in enumerate(ranks, 1)
+        if rank
+    }
+    for slot, extent in extents.items():
+        table[slot - 1, 1] = torch.tensor(extent)
+    max_rank = -(-max(ranks) // 16) * 16
+    update = LowRank(values, table.to(device)[:, 1], extents, max_rank, inputs, parts, width)
+    for lora_a, lora_b in map(update.matrices, extents):
+        lora_a.copy_(torch.randn(lora_a.shape) / inputs**0.5)
+        lora_b.copy_(torch.randn(lora_b.shape))
+    return update
+
+
+def update_matrix(update, slot):
+    """[outputs, inputs], in float64."""
+    if slot not in update.extents:
+        return update.values.new_zeros(sum(update.parts), update.inputs).double()
+    lora_a, lora_b = (matrix.double() for matrix in update.matrices(slot))
+    parts = enumerate(lora_b.split(update.parts, 1))
+    return torch.cat([own.T @ lora_a[:, part] for part, own in parts])
+
+
+def low_rank_case(rows, parts, inputs, dtype, device):
+    """An update, the rows' slots, their inputs, and what it adds to their outputs."""
+    update = random_update([3, 2, 0, 16, 5, 0, 1, 0, 0, 19], parts, inputs, dtype, device)
+    for matrix in update.matrices(2):  # No row is for it.
+        matrix.fill_(torch.inf)
+    slots = torch.tensor([10, 0, 1, 3, 4, 5] * rows, dtype=torch.int32, device=device)[:rows]
+    x = torch.randn(rows, inputs).to(device, dtype)
+    added = x.new_zeros(rows, sum(parts)).double()
+    for slot in set(slots.tolist()):
+        added[slots == slot] = x[slots == slot].double() @ update_matrix(update, slot).T
+    return update, slots, x, added
 
 
 def attention_weights(scores, seen, size, options):

@@ -11,11 +11,11 @@ import torch
 from raysharded.kernels.moe import Activation, Tiles
 from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference import moe as reference
-from tests.kernels.cases import encoding_for, random_weight
-from tests.support import relative_error
+from tests.kernels.cases import encoding_for, low_rank_case, random_weight
+from tests.support import DEVICE, relative_error
 
 pytest.importorskip("triton")
-from raysharded.kernels.cuda import gemv, gemv_experts, nvrtc
+from raysharded.kernels.cuda import gemv, gemv_experts, gemv_low_rank, nvrtc
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 CPU, BF16, F16 = torch.device("cpu"), torch.bfloat16, torch.float16
@@ -69,6 +69,14 @@ def test_every_kind_of_code_and_scale(method, dtype):
 def test_two_octets_and_a_short_last_step(method, group):
     weight = random_weight(method, group, 32, 288, CPU)
     check(weight, BF16, gemv.Tiling(octets=2, tiles=2, warps=4, resident=1), 19)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="its Triton kernel needs the interpreter")
+def test_each_row_gets_its_adapter_as_it_is_stored():
+    update, slots, x, added = low_rank_case(4, (20, 12), 256, F16, CPU)
+    weight, tiling = random_weight("int4", 128, 32, 256, CPU), gemv.Tiling(1, 1, 2, 1)
+    out = gemv_low_rank.multiply(x, weight, tiling, update, slots)
+    assert relative_error(out, x.double() @ weight.dequantize().double().T + added) < TOLERANCE[F16]
 
 
 @pytest.mark.parametrize("method", ["Q5_K", "IQ2_XS"])

@@ -15,8 +15,8 @@ from raysharded.kernels.reference import TorchKernels, matmul, training
 from tests.kernels.cases import (
     FORMATS,
     attention_weights,
+    low_rank_case,
     paged_case,
-    random_update,
     random_weight,
 )
 from tests.support import DEVICE, relative_error
@@ -131,21 +131,32 @@ def test_linear_in_several_tiles(setup, monkeypatch):
     assert relative_error(back, expected @ weight.dequantize().double()) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize(("rows", "parts"), [(1, (70,)), (35, (130, 24, 24)), (4, (200, 200))])
-def test_low_rank_updates_go_to_their_own_rows(setup, rows, parts):
+@pytest.mark.parametrize(
+    ("rows", "parts", "inputs"),
+    [
+        (1, (70,), 40),
+        (35, (130, 24, 24), 40),
+        (6, (300, 300), 1100),
+        pytest.param(257, (9,), 530, marks=pytest.mark.gpu),
+        pytest.param(100, (512, 64, 64), 4112, marks=pytest.mark.gpu),
+    ],
+)
+def test_low_rank_updates_go_to_their_own_rows(setup, rows, parts, inputs):
     kernels, dtype = setup
-    update = random_update([1] * 3 + [7] * 17 + [2], parts, 40, dtype, DEVICE)
-    update.lora_a[-1] = torch.inf  # No row is for adapter 2.
-    adapters = torch.tensor([7, 0, 1] * rows, dtype=torch.int32, device=DEVICE)[:rows]
-    x, out = (torch.randn(rows, width).to(DEVICE, dtype) for width in (40, sum(parts)))
-    expected = out.double()
-    for row, adapter in enumerate(adapters):
-        down, up = (t[update.owners == adapter].double() for t in update[:2])
-        pieces = [
-            (down[:, part] @ x[row].double()) @ b for part, b in enumerate(up.split(parts, 1))
-        ]
-        expected[row] += torch.cat(pieces)
-    kernels.add_low_rank(out, x, update, adapters)
+    update, slots, x, added = low_rank_case(rows, parts, inputs, dtype, DEVICE)
+    out = torch.randn(rows, sum(parts)).to(DEVICE, dtype)
+    expected = out.double() + added
+    kernels.add_low_rank(out, x, update, slots)
+    assert relative_error(out, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("method", ["int4", pytest.param("int8+order", marks=pytest.mark.gpu)])
+def test_a_packed_matrix_with_updates(setup, method):
+    kernels, dtype = setup
+    update, slots, x, added = low_rank_case(7, (104, 12, 12), 384, dtype, DEVICE)
+    weight = random_weight(method, 128, 128, 384, DEVICE)
+    expected = x.double() @ weight.dequantize().double().T + added
+    out = kernels.adapted_linear(x, weight, update, slots)
     assert relative_error(out, expected) < TOLERANCE[dtype]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from raysharded.kernels.interface import BLOCK_TOKENS, LatentCache, Norm, UpProjection
-from tests.kernels.cases import paged_case, random_update, random_weight
+from tests.kernels.cases import paged_case, random_update, random_weight, update_matrix
 from tests.kernels.test_kernels import TOLERANCE, rms_norm
 from tests.support import DEVICE, relative_error
 
@@ -27,7 +27,7 @@ def latent_case(spans, sizes, method, dtype, adapted=False, int8=False):
     outputs, adapters = heads * (nope + value), [index % 3 for index in range(1, len(spans) + 1)]
     weight = random_weight(method or "int8", 32, outputs, rank, DEVICE)
     dense = weight.dequantize().to(dtype)
-    lora = random_update([1, 2, 2], (outputs,), rank, dtype, DEVICE)
+    lora = random_update([1, 18], (outputs,), rank, dtype, DEVICE)
     by_token = torch.tensor(adapters).repeat_interleave(torch.tensor(spans)[:, 1])
     adaptation = (lora, by_token.to(DEVICE, torch.int32)) if adapted else ()
     up = UpProjection(weight if method else dense, nope, value, *adaptation)
@@ -37,10 +37,8 @@ def latent_case(spans, sizes, method, dtype, adapted=False, int8=False):
     for index, (before, new) in enumerate(spans):
         position = torch.arange(before + new, device=DEVICE)
         block = batch.blocks[batch.table_starts[index] + position // BLOCK_TOKENS]
-        slots, own = block * BLOCK_TOKENS + position % BLOCK_TOKENS, lora.owners == adapters[index]
-        matrix = (
-            dense.double() + adapted * lora.lora_b[own].double().T @ lora.lora_a[own, 0].double()
-        )
+        slots = block * BLOCK_TOKENS + position % BLOCK_TOKENS
+        matrix = dense.double() + adapted * update_matrix(lora, adapters[index])
         k, v = (
             (latents[slots].double() @ matrix.T)
             .view(-1, heads, nope + value)

@@ -52,6 +52,7 @@ def test_tiles_fit_consumer_gpus(architecture, pytestconfig):
         "_reorder",
         "_rotate_heads",
         "_store_kv",
+        "_shrink",
         "_expand",
     }
     assert [entry for entry in used if int(entry[1]) > CONSUMER_SHARED_MEMORY] == []

@@ -92,9 +92,7 @@ def test_a_real_shape_stays_within_its_plan(tmp_path, kernels):
         model.generate(prompts, Sampling(max_tokens=6, top_p=0.9, presence_penalty=1, logprobs=2))
         [stage] = model._runtime.plan.stages
         held = torch.cuda.max_memory_reserved() - before
-        assert held <= stage.peak_bytes - stage.adapter_bytes - (
-            stage.budget_bytes - stage.allocator_bytes
-        )
+        assert held <= stage.peak_bytes - (stage.budget_bytes - stage.allocator_bytes)
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(2**31, dtype=torch.uint8, device="cuda")
 

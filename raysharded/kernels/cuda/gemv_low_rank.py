@@ -32,7 +32,7 @@ def _shrink_by_element(
     rank, part, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     slot, column = tl.load(adapters + row), tl.arange(0, BLOCK)
     start, own_rank = find_update(table, table_stride, slot, slot > 0)
-    stored = (rank < own_rank) & (column < inputs)
+    stored = column < tl.where(rank < own_rank, inputs, 0)
     lora_a = tl.load(values + start + rank * width + part * inputs + column, stored, 0.0)
     await_predecessor()
     total = tl.sum(tl.load(x + row * inputs + column, stored, 0.0).to(tl.float32) * lora_a)

@@ -167,14 +167,14 @@ def _expand(
             changed = (own_rank > 0) & (output < stop)
             base = tl.load(target, changed, 0.0)
             left = _gather_shrunk(
-                source, stride, splits, rank < own_rank, place, MOST_SPLITS, BLOCK_SLOTS
+                source, stride, splits, own_rank > 0, place, MOST_SPLITS, BLOCK_SLOTS
             )
             total = tl.dot(left.to(right.dtype), right)
             for step in tl.range(_RANKS, most_rank, _RANKS, num_stages=1):
-                stored, written = step + lane % _RANKS < lane_rank, step + rank < own_rank
+                stored = step + lane % _RANKS < lane_rank
                 right = tl.load(lora_b + step * width, stored & (output < stop), 0.0)
                 left = _gather_shrunk(
-                    source + step, stride, splits, written, place, MOST_SPLITS, BLOCK_SLOTS
+                    source + step, stride, splits, own_rank > step, place, MOST_SPLITS, BLOCK_SLOTS
                 )
                 total = tl.dot(left.to(right.dtype), right, total)
             tl.store(target, total + base.to(tl.float32), changed)

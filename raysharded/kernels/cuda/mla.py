@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from raysharded.kernels.cuda.attention import Tiling, merge_splits
+from raysharded.kernels.cuda.mla_low_rank import add_head_updates
 from raysharded.kernels.cuda.mla_prefill import attend_expanded, expanding_pays, load_block, padded
 from raysharded.kernels.cuda.norms import unit_rms
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
@@ -23,7 +24,6 @@ from raysharded.kernels.interface import (
     UpProjection,
 )
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.kernels.cuda.mla_low_rank import add_head_updates
 
 _MAX_SPLITS = 64
 _BLOCK_HEADS = 16

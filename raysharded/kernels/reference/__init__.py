@@ -23,12 +23,12 @@ from raysharded.kernels.interface import (
 )
 from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.kernels.reference import low_rank
 from raysharded.kernels.reference import (
     causal_conv,
     gated_delta,
     hyper_connection,
     indexer,
+    low_rank,
     mla,
     norms,
     training,

@@ -1,0 +1,153 @@
+"""Adapters that come and go in a stage's slots, against peft."""
+
+import mmap
+import random
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+
+from raysharded import InputError
+from raysharded.layers import packed_loras
+from raysharded.layers.context import PagedContext
+from raysharded.layers.linear import Lora, linears_of
+from raysharded.layers.packed_loras import pack_loras
+from raysharded.stage import lora_slots
+from raysharded.stage.config import AdapterRoom
+from raysharded.stage.lora_slots import LoraSlots
+from tests import support
+from tests.support import DEVICE, greedy, load_in_process, oracle_logits, relative_error
+
+PROMPT = support.random_prompt(7)
+KINDS = {
+    "small": {"r": 2, "target_modules": "all-linear"},
+    "full": {"r": 4, "target_modules": "all-linear"},
+    "deep": {"r": 20, "target_modules": ["v_proj"]},
+    "head": {"r": 3, "target_modules": ["lm_head", "down_proj"]},
+    "first layer": {"r": 17, "target_modules": ["up_proj"], "layers_to_transform": [0]},
+}
+QUERY, HEAD = "model.layers.0.self_attn.q_proj", "lm_head"
+EXPERT = "model.layers.0.block_sparse_moe.experts.1.w2"
+
+
+@pytest.fixture(scope="module")
+def adapters(tiny, tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp("adapter") for name in KINDS}
+    return {x: (folders[x], support.save_adapter(tiny, folders[x], **KINDS[x])) for x in KINDS}
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    shape = {"model_type": "mixtral", "num_local_experts": 3, "num_hidden_layers": 1}
+    return support.save_llama(tmp_path_factory.mktemp("mixture"), **shape)
+
+
+@pytest.fixture
+def stage(mixture):
+    with load_in_process(mixture, stages=1, max_adapters=0) as model:
+        yield model._runtime.executor.stages[0].model, model._runtime.plan.stages[0].config
+
+
+def packed(config, ranks):
+    shapes = config.spec.matrix_shapes()
+    loras = {
+        name: Lora(torch.ones(rank, shapes[name][1]), torch.ones(shapes[name][0], rank))
+        for name, rank in ranks.items()
+    }
+    return pack_loras(config.spec.linears(), loras)
+
+
+def changed(model):
+    return {linear.spec.names[0] for linear in linears_of(model) if linear.lora}
+
+
+def test_loading_and_unloading_in_any_order(tiny, adapters, monkeypatch):
+    for module in (packed_loras, lora_slots):
+        monkeypatch.setattr(module, "PIECE_BYTES", 6000)
+    moves, move = [], LoraSlots._move
+    monkeypatch.setattr(LoraSlots, "_move", lambda *given: moves.append(move(*given)))
+    expected = {name: oracle_logits(peft, PROMPT) for name, (_, peft) in adapters.items()}
+    chance, refusals = random.Random(0), 0
+    with load_in_process(tiny, stages=2, max_adapters=4, max_lora_rank=2) as model:
+        # The first four leave two gaps that are both too small.
+        for name in ("small", "full", "small", "first layer", *chance.choices(list(KINDS), k=30)):
+            if name in model.adapters:
+                model.unload_adapter(name)
+                continue
+            try:
+                model.load_adapter(name, adapters[name][0])
+            except InputError:
+                refusals += 1
+            for each in model.adapters:
+                assert relative_error(model.logits(PROMPT, adapter=each), expected[each]) < 1e-4
+    assert moves and refusals
+
+
+def test_only_an_adapter_that_exceeds_a_slot_needs_new_graphs(stage):
+    model, config = stage
+    slots = LoraSlots(
+        model, replace(config, graphs=True, adapters=AdapterRoom(4, 2**20, 8)), DEVICE
+    )
+    assert slots.graphed
+    with slots.capturing():
+        assert QUERY in changed(model) and not changed(model) & {HEAD, EXPERT}
+    assert not changed(model)
+
+    for adapter, ranks, fits, in_graphs in (
+        (11, {QUERY: 16}, True, True),
+        (12, {QUERY: 17}, False, False),
+        (13, {HEAD: 1}, False, False),
+        (14, {QUERY: 1, EXPERT: 1}, True, False),
+    ):
+        assert slots.fits(adapter, loras := packed(config, ranks)) == fits
+        slots.set(adapter, loras)
+        assert slots.in_graphs([0, 11, adapter, 99]) == in_graphs
+    assert [slots.index(adapter) for adapter in (0, 11, 14, 99)] == [0, 1, 4, 0]
+    with slots.capturing():
+        assert HEAD in changed(model) and EXPERT not in changed(model)
+    assert changed(model) == {QUERY, HEAD, EXPERT}
+    assert slots.in_graphs([11, 12, 13]) and not slots.in_graphs([14])
+
+    with pytest.raises(ValueError, match="no room"):
+        slots.set(15, packed(config, {QUERY: 1}))
+    assert slots.fits(13, None)
+    slots.set(13, None)
+    assert changed(model) == {QUERY, EXPERT} and slots.fits(15, packed(config, {HEAD: 2}))
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="it is about the host's memory")
+def test_only_slots_in_use_are_resident(stage):
+    (model, config), size = stage, 2**28 + 3 * mmap.PAGESIZE
+    loras, process = packed(config, {HEAD: 2**14}), psutil.Process()
+    before = process.memory_info().rss
+    slots = LoraSlots(model, replace(config, adapters=AdapterRoom(3, size, 16)), DEVICE)
+    assert process.memory_info().rss - before < len(loras.data) / 4
+    slots.set(1, loras)
+    loaded = process.memory_info().rss
+    slots.set(1, None)
+    assert loaded - process.memory_info().rss > 0.9 * len(loras.data)
+
+
+@pytest.mark.gpu
+def test_loading_captures_nothing_and_steps_stay_in_graphs(tiny, oracle, adapters, monkeypatch):
+    def check(name):
+        [output] = model.generate([PROMPT], greedy(5, logprobs=0), adapter=name)
+        logits = oracle_logits(adapters[name][1] if name else oracle, PROMPT + output.token_ids)
+        expected = logits[-6:-1].log_softmax(-1)[range(5), output.token_ids].tolist()
+        assert [entry.logprob for entry in output.logprobs] == pytest.approx(expected, abs=3e-2)
+
+    with load_in_process(tiny, dtype="float16", stages=1, max_batch=8) as model:
+        with monkeypatch.context() as patch:
+            patch.setattr(PagedContext, "attend", None)  # Capturing and eager steps need it.
+            for name in ("small", "full"):
+                model.load_adapter(name, adapters[name][0])
+            check("small")
+            model.unload_adapter("small")
+            check("full")
+            check(None)
+        for name in ("deep", "head"):
+            model.load_adapter(name, adapters[name][0])
+        monkeypatch.setattr(PagedContext, "attend", None)
+        for name in ("deep", "head", "full"):
+            check(name)
