@@ -118,8 +118,9 @@ class LoraSlots:
         from raysharded.kernels.cuda.low_rank import TILINGS, add_low_rank
 
         shapes = {(self._specs[x].inputs, self._specs[x].parts): x for x in self._spare_ranks}
+        most = self._config.limits.step_tokens
         for (inputs, parts), name in shapes.items():
-            for rows in (*TILINGS, max(TILINGS) + 1):
+            for rows in {min(rows, most) for rows in (*TILINGS, max(TILINGS) + 1)}:
                 x, out = (self._values.new_empty(rows, width) for width in (inputs, sum(parts)))
                 add_low_rank(out, x, self._update(name, 1), x.new_zeros(rows, dtype=torch.int32))
 

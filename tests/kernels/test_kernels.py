@@ -137,7 +137,7 @@ def test_linear_in_several_tiles(setup, monkeypatch):
         (1, (70,), 40),
         (35, (130, 24, 24), 40),
         (6, (300, 300), 1100),
-        pytest.param(257, (9,), 530, marks=pytest.mark.gpu),
+        pytest.param(513, (9,), 530, marks=pytest.mark.gpu),
         pytest.param(100, (512, 64, 64), 4112, marks=pytest.mark.gpu),
     ],
 )

@@ -100,7 +100,8 @@ def test_only_an_adapter_that_exceeds_a_slot_needs_new_graphs(stage):
         (13, {HEAD: 1}, False, False),
         (14, {QUERY: 1, EXPERT: 1}, True, False),
     ):
-        assert slots.fits(adapter, loras := packed(config, ranks)) == fits
+        loras = packed(config, ranks)
+        assert slots.fits(adapter, loras) == fits
         slots.set(adapter, loras)
         assert slots.in_graphs([0, 11, adapter, 99]) == in_graphs
     assert [slots.index(adapter) for adapter in (0, 11, 14, 99)] == [0, 1, 4, 0]

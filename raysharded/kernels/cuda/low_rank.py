@@ -30,10 +30,10 @@ class Tiling(NamedTuple):
 
 
 TILINGS = {
-    32: Tiling(rows=16, inputs=1024, splits=8, stages=1, outputs=256, slots=4),
-    256: Tiling(rows=32, inputs=256, splits=8, stages=3, outputs=256, slots=4),
+    32: Tiling(rows=16, inputs=1024, splits=8, stages=1, outputs=128, slots=4),
+    512: Tiling(rows=32, inputs=256, splits=4, stages=3, outputs=128, slots=4),
 }
-"""By the most rows."""
+"""By the most rows. They are the winners of a sweep on an H100."""
 _PREFILL = Tiling(rows=32, inputs=128, splits=4, stages=3, outputs=256, slots=1)
 
 
@@ -190,7 +190,8 @@ def add_low_rank(out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> N
     assert len(set(parts[1:])) <= 1
     tiling, blocks, slots = choose(rows), update.max_rank // RANK_BLOCK, table.shape[0]
     # A high rank has programs enough, and its partial sums would take much memory.
-    span = -(-inputs // (tiling.inputs * -(-tiling.splits // -(-blocks // 4)))) * tiling.inputs
+    most_splits = max(tiling.splits // -(-update.max_rank // 64), 1)
+    span = -(-inputs // (tiling.inputs * most_splits)) * tiling.inputs
     splits, row_tiles = -(-inputs // span), -(-rows // tiling.rows)
     shrunk = x.new_empty(splits, rows, len(parts), update.max_rank, dtype=torch.float32)
     shared = (adapters, update.values, table, table.stride(0), slots, rows, len(parts))
