@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -53,7 +54,6 @@ class LoraSlots:
             for linear in planned
             if room.spare_rank and has_slots(linear, config.spec.lm_head)
         }
-        self._table = torch.zeros(room.slots, len(self._specs), 2, dtype=torch.int64, device=device)
         self._mapping = None
         if device.type == "cpu" and room.nbytes:  # Its pages are resident only while in use.
             self._mapping = mmap.mmap(-1, room.nbytes, flags=mmap.MAP_PRIVATE)
@@ -93,6 +93,7 @@ class LoraSlots:
             return True
         return self._is_captured(loras.ranks) or self._changes_experts(loras.ranks)
 
+    @torch.inference_mode()
     def set(self, adapter: int, loras: PackedLoras | None) -> None:
         """None removes it. Its pieces come in order. Steps that were launched earlier still see
         what was there before."""
@@ -112,6 +113,12 @@ class LoraSlots:
     def in_graphs(self, adapters: Iterable[int]) -> bool:
         """Whether a step with these may replay a graph."""
         return all(self._held[each].in_graphs for each in adapters if each in self._held)
+
+    @cached_property
+    def _table(self) -> Tensor:
+        """[slots, linears, 2]; see `LowRank.table`."""
+        shape = (self._config.adapters.slots, len(self._specs), 2)
+        return torch.zeros(shape, dtype=torch.int64, device=self._device)
 
     def _compile_kernels(self) -> None:
         """Or else the first prompts for an adapter would hold up every stream."""

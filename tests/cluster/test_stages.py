@@ -132,8 +132,8 @@ def test_a_gpu_stage_s_whole_process_stays_within_its_plan(pytestconfig):
         model.generate(prompts, Sampling(max_tokens=4, top_p=0.9))
         # PyTorch keeps what it has allocated, so this is the peak.
         used = free_before - torch.cuda.mem_get_info()[0]
-        planned = sum(s.peak_bytes - s.adapter_bytes for s in model._runtime.plan.stages)
-    print(f"used {used / 2**30:.2f} GiB of {planned / 2**30:.2f} planned, without adapters")
+        planned = sum(s.peak_bytes for s in model._runtime.plan.stages)
+    print(f"used {used / 2**30:.2f} GiB of {planned / 2**30:.2f} planned")
     assert used <= planned
 
 

@@ -14,13 +14,14 @@ from raysharded.kernels.moe import Activation, RoutingRule
 from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.reference import moe as reference
+from raysharded.layers.linear import linears_of
 from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.moe import FusedMoE, expert_reads
 from raysharded.layers.router import Router
 from raysharded.layers.weights import LinearSpec, load_weights, weights_of
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage.inputs import upload
-from tests.kernels.cases import FORMATS, encoding_for
+from tests.kernels.cases import FORMATS, encoding_for, random_update
 from tests.support import DEVICE, relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -233,6 +234,22 @@ def test_the_grouped_kernels_agree_with_experts_that_run_one_by_one(setup, metho
     assert relative_error(block(x, context(3, kernels), routed_by), looped) < 2 * TOLERANCE[dtype]
     assert block.experts.grouped_reads[-1] == 1
     assert expert_reads(block) == (2, 2 * once.experts)
+
+
+@grouped
+def test_adapters_on_the_router_and_the_shared_expert_touch_only_their_steps(setup):
+    kernels, dtype = setup
+    block, x = random_block("none", 32, 64, 32, dtype), torch.randn(2, 64).to(DEVICE, dtype)
+    plain, grouped_ctx, looped_ctx = (context(2, k) for k in (kernels, kernels, TorchKernels()))
+    base = block(x, plain)
+    for linear in (block.router.gate, block.shared_expert_gate, *linears_of(block.shared_expert)):
+        linear.lora = random_update([2], linear.spec.parts, linear.spec.inputs, dtype, DEVICE)
+    assert block(x, plain).equal(base)
+
+    grouped_ctx.adapters = looped_ctx.adapters = torch.tensor([1, 0], device=DEVICE).int()
+    out = block(x, grouped_ctx)
+    assert relative_error(out, block(x, looped_ctx)) < 2 * TOLERANCE[dtype]
+    assert relative_error(out[1], base[1]) < TOLERANCE[dtype] < relative_error(out[0], base[0])
 
 
 @pytest.mark.gpu

@@ -194,8 +194,8 @@ def add_low_rank(out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> N
     span = -(-inputs // (tiling.inputs * most_splits)) * tiling.inputs
     splits, row_tiles = -(-inputs // span), -(-rows // tiling.rows)
     shrunk = x.new_empty(splits, rows, len(parts), update.max_rank, dtype=torch.float32)
-    shared = (adapters, update.values, table, table.stride(0), slots, rows, len(parts))
-    shared += (update.width, inputs)
+    updates = (adapters, update.values, table, table.stride(0), slots)
+    shared = (*updates, rows, len(parts), update.width, inputs)
     _shrink[(row_tiles * splits, len(parts) * blocks, min(slots, _MOST_SLOTS_AT_ONCE))](
         *(x.contiguous(), shrunk, *shared, span, tiling.rows, tiling.inputs, tiling.stages),
         launch_pdl=OVERLAP,
