@@ -1,129 +1,188 @@
-"""Sample a token from each row of 16-bit logits, as `stage/sampler.py` does, in one launch."""
+"""Sample from 16-bit logits as `reference/sampling.py` does, in two launches.
+
+`scan` spreads each row over many programs. Then one program per row chooses its token, and the last
+of a sequence's programs accepts drafts and commits.
+"""
+
+from collections.abc import Hashable
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-SETTINGS = np.dtype(
-    [("seed", "u8"), ("temperature", "f4"), ("top_k", "f4"), ("top_p", "f4"), ("min_p", "f4")]
+from raysharded.kernels import sampling
+from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor_only
+from raysharded.kernels.cuda.sampling_scan import (
+    ALTERNATIVES,
+    COLUMNS,
+    DEPTH,
+    DRAFT,
+    FINISHED,
+    FORCED,
+    GROUP,
+    HAS_ENTRIES,
+    LENGTH,
+    PEAK,
+    PEAK_TOKEN,
+    RAW_PEAK,
+    RECORD,
+    ROW,
+    SEQUENCE,
+    SETTINGS_WORDS,
+    SUMMARIES,
+    TEMPERATURE,
+    TILE_GROUPS,
+    load_float,
+    scan,
 )
-"""Of one row. A temperature of 0 is greedy."""
+from raysharded.kernels.cuda.sampling_select import draw, record_logprobs
+from raysharded.kernels.sampling import Column, FusedScratch, SamplerTables
+
+_NOT_FINITE, _RECORD_WORDS = tl.constexpr(sampling.NOT_FINITE), tl.constexpr(sampling.RECORD_WORDS)
+_COUNT_ONE = tl.constexpr(1 << sampling.COUNT_SHIFT)
+_TILE = GROUP.value * TILE_GROUPS.value
 
 
 @triton.jit
-def _mix(state: tl.tensor) -> tl.tensor:
-    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
-    state = (state ^ (state >> 27)) * 0x94D049BB133111EB
-    return state ^ (state >> 31)
+def _commit(
+    job: tl.tensor, tokens: tl.tensor, token: int, entries: tl.tensor, counted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """From a sequence's first job and token. Returns its last token and its accepted drafts."""
+    length, accepted, going = tl.load(job + LENGTH), tl.zeros((), tl.int32), tl.full((), 1, tl.int1)
+    while going:
+        tl.atomic_add(entries + token, _COUNT_ONE, counted & (token >= 0), sem="relaxed")
+        going = accepted + 1 < length
+        if going:
+            going = token == tl.load(job + (accepted + 1) * COLUMNS + DRAFT)
+        if going:
+            accepted += 1
+            token = tl.load(tokens + accepted, volatile=True)
+    return token, accepted
 
 
-@triton.jit
-def _gumbel(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
-    bits = _mix(stream + (token + 1).to(tl.uint64) * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFF
-    u = tl.minimum((bits.to(tl.float32) + 0.5) * 3.552713678800501e-15, 0.99999994)  # 2 ** -48
-    series = u * (1 + u * (0.5 + u * (1 / 3 + u * (0.25 + u * (0.2 + u / 6)))))
-    return -tl.log(tl.where(u < 0.0625, series, -tl.log(1 - u)))
-
-
-@triton.jit
-def _tile(
-    logits: tl.tensor, first: int, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Token ids, their logits, and 16-bit integers in the same order as those."""
-    token = first + tl.arange(0, BLOCK)
-    values = tl.load(logits + token, token < SIZE, -float("inf"))
-    bits = values.to(tl.int16, bitcast=True).to(tl.int32)
-    return token, values.to(tl.float32), tl.where(bits < 0, -(bits & 0x7FFF), bits)
-
-
-@triton.jit
-def _weigh(
+@triton.jit(do_not_specialize=["size", "first", "num_jobs", "num_sequences"])
+def _choose(
     logits: tl.tensor,
-    floor: int,
-    peak: float,
-    rate: float,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The mass of the logits that rank at `floor` or above; without a `rate`, their number."""
-    total = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, SIZE, BLOCK):
-        _, values, rank = _tile(logits, first, SIZE, BLOCK)
-        weight = 1.0 if rate is None else tl.exp((values - peak) * rate)
-        total += tl.where(rank >= floor, weight, 0.0)
-    return tl.sum(total)
-
-
-@triton.jit
-def _highest_floor(
-    logits: tl.tensor,
-    wanted: float,
-    peak: float,
-    rate: float,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """That leaves the wanted weight. Sixteen halvings cost far less than a sort."""
-    floor = tl.full((), -(2**15), tl.int32)
-    for bit in range(16):
-        higher = floor + (2**15 >> bit)
-        floor = tl.where(_weigh(logits, higher, peak, rate, SIZE, BLOCK) >= wanted, higher, floor)
-    return floor
-
-
-@triton.jit
-def _draw(
-    logits: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
     settings: tl.tensor,
-    positions: tl.tensor,
-    tokens: tl.tensor,
-    NOT_FINITE: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    entries: tl.tensor,
+    last_tokens: tl.tensor,
+    shaped: tl.tensor,
+    summaries: tl.tensor,
+    listed: tl.tensor,
+    size: int,
+    first: int,
+    num_jobs: int,
+    num_sequences: int,
+    VOCABULARY: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
-    logits += row.to(tl.int64) * SIZE
-    floats = settings.to(tl.pointer_type(tl.float32)) + 6 * row + 2
-    temperature = tl.load(floats)
+    await_predecessor_only()  # The next kernel may take these tokens for its step's metadata.
+    slot, group = tl.program_id(0), tl.arange(0, GROUPS)
+    index = first + slot
+    job = inputs + index * COLUMNS
+    row, length, depth = tl.load(job + ROW), tl.load(job + LENGTH), tl.load(job + DEPTH)
+    forced, record = tl.load(job + FORCED) - 1, tl.load(job + RECORD) - 1
+    settings += row * SETTINGS_WORDS
+    temperature, counted = load_float(settings + TEMPERATURE), tl.load(settings + HAS_ENTRIES) != 0
+    shaped += slot * ((VOCABULARY + GROUP - 1) // GROUP * GROUP)
+    summaries += slot * SUMMARIES * GROUPS + group
+    listed += slot * GROUPS
 
-    best, winners = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, SIZE, BLOCK):
-        token, values, _ = _tile(logits, first, SIZE, BLOCK)
-        values = tl.where(values == values, values, float("inf"))
-        best, winners = tl.maximum(best, values), tl.where(values > best, token, winners)
-    peak = tl.max(best)
-    finite = tl.abs(peak) < float("inf")
+    exists = group * GROUP < size
+    raw_peaks = tl.load(summaries + RAW_PEAK * GROUPS, exists, -float("inf"))
+    peaks = tl.load(summaries + PEAK * GROUPS, exists, -float("inf"))
+    peak_tokens = tl.load(summaries + PEAK_TOKEN * GROUPS, exists, 0.0).to(tl.int32, bitcast=True)
+    raw_peak, peak = tl.max(raw_peaks), tl.max(peaks)
+    if forced >= 0:
+        token = forced
+    elif (temperature > 0) & (tl.abs(peak) < float("inf")):
+        token = draw(shaped, summaries, listed, peaks, peak, job, settings)
+    else:
+        token = tl.min(tl.where(peaks == peak, peak_tokens, size - 1))
+    token = tl.where((tl.abs(raw_peak) < float("inf")) | (length == 0), token, _NOT_FINITE)
+    tl.store(outputs + index, token)
 
-    if finite & (temperature > 0):
-        top_k, top_p, min_p = tl.load(floats + 1), tl.load(floats + 2), tl.load(floats + 3)
-        floor, rate = tl.full((), -(2**15), tl.int32), 1 / temperature
-        if (top_k > 0) & (top_k < SIZE):
-            floor = _highest_floor(logits, top_k, peak, None, SIZE, BLOCK)
-        if top_p < 1:
-            mass = tl.maximum(top_p * _weigh(logits, floor, peak, rate, SIZE, BLOCK), 1.0)
-            floor = tl.maximum(floor, _highest_floor(logits, mass, peak, rate, SIZE, BLOCK))
-        seed = tl.load(settings.to(tl.pointer_type(tl.uint64)) + 3 * row)
-        position = (tl.load(positions + row) + 1).to(tl.uint64)
-        stream = _mix(_mix(seed) + position * 0x9E3779B97F4A7C15)
-        best = tl.full((BLOCK,), -float("inf"), tl.float32)
-        for first in range(0, SIZE, BLOCK):
-            token, values, rank = _tile(logits, first, SIZE, BLOCK)
-            values = (values - peak) * rate
-            kept = (rank >= floor) & (values >= tl.log(min_p))
-            values = tl.where(kept, values + _gumbel(stream, token), -float("inf"))
-            best, winners = tl.maximum(best, values), tl.where(values > best, token, winners)
+    if (record >= 0) & (token != _NOT_FINITE):
+        record_logprobs(
+            record=outputs + num_jobs + num_sequences + record * _RECORD_WORDS,
+            logits=logits + index.to(tl.int64) * size,
+            size=size,
+            summaries=summaries,
+            listed=listed,
+            peaks=raw_peaks,
+            peak=raw_peak,
+            chosen=token,
+            alternatives=tl.load(job + ALTERNATIVES),
+        )
 
-    winner = tl.min(tl.where(best == tl.max(best), winners, SIZE))
-    tl.store(tokens + row, tl.where(finite, winner, NOT_FINITE))
+    first_job, tokens, commits = job - depth * COLUMNS, outputs + index - depth, length == 1
+    if length > 1:
+        tl.debug_barrier()
+        commits = tl.atomic_add(first_job + FINISHED, 1, sem="acq_rel") == length - 1
+        token = tl.load(tokens, volatile=True)
+    if commits:
+        entries += row.to(tl.int64) * VOCABULARY
+        token, accepted = _commit(first_job, tokens, token, entries, counted)
+        tl.store(outputs + num_jobs + tl.load(job + SEQUENCE), accepted)
+        tl.store(last_tokens + row, tl.maximum(token, 0))
 
 
-def sample(
-    logits: Tensor, settings: Tensor, positions: Tensor, tokens: Tensor, not_finite: int
-) -> None:
-    """Into `tokens`. `settings` has the bytes of `SETTINGS`, and `positions` are those of the
-    tokens that gave the logits."""
-    rows, size = logits.shape
-    block = min(triton.next_power_of_2(size), 8192)
-    warps = max(block // 256, 1)
-    _draw[(rows,)](logits, settings, positions, tokens, not_finite, size, block, num_warps=warps)
+class _Launcher:
+    """No graph holds these launches, and Triton's dispatch checks every global constant in each.
+    So only a variant's first launch goes through it."""
+
+    def __init__(self, kernel: triton.JITFunction, warps: int) -> None:
+        self._kernel, self._warps = kernel, warps
+        self._compiled: dict[Hashable, triton.compiler.CompiledKernel] = {}
+
+    def __call__(
+        self, variant: Hashable, grid: tuple[int, int, int], *arguments: Tensor | int
+    ) -> None:
+        """`variant` must cover all that Triton specializes on."""
+        if (compiled := self._compiled.get(variant)) is not None:
+            compiled[grid](*arguments)
+        else:  # The interpreter returns None.
+            launch = self._kernel[grid]
+            self._compiled[variant] = launch(*arguments, num_warps=self._warps, launch_pdl=OVERLAP)
+
+
+class TritonSampler:
+    def __init__(self, tables: SamplerTables) -> None:
+        self._tables, device = tables, tables.entries.device
+        rows, self._vocab_size = tables.entries.shape
+        self._slots, tokens, self._groups = FusedScratch.of(rows, self._vocab_size)
+        self._shaped = torch.empty(self._slots, tokens, dtype=torch.float32, device=device)
+        self._summaries = self._shaped.new_empty(self._slots, SUMMARIES.value, self._groups)
+        self._listed = torch.empty(self._slots, self._groups, dtype=torch.int32, device=device)
+        self._scan, self._choose = _Launcher(scan, warps=8), _Launcher(_choose, warps=16)
+
+    def sample(self, logits: Tensor, jobs: np.ndarray, inputs: Tensor, outputs: Tensor) -> None:
+        self._launch(logits, inputs, outputs, sequences=int(jobs[-1, Column.SEQUENCE]) + 1)
+
+    def draft(self, logits: Tensor, jobs: Tensor) -> Tensor:
+        tokens = jobs.new_empty(len(jobs))
+        self._launch(logits, jobs, tokens, sequences=0)
+        return tokens
+
+    def _launch(self, logits: Tensor, inputs: Tensor, outputs: Tensor, sequences: int) -> None:
+        if logits.data_ptr() % 16 or not logits.is_contiguous():  # That would be another variant.
+            logits = logits.clone(memory_format=torch.contiguous_format)
+        (jobs, size), (settings, entries, biases, last_tokens) = logits.shape, self._tables
+        variant, constants = (logits.dtype, size), (self._vocab_size, self._groups)
+        for first in range(0, jobs, self._slots):
+            count = min(self._slots, jobs - first)
+            self._scan(
+                variant, (-(-size // _TILE), count, 1),
+                logits, inputs, settings, entries, biases, self._shaped, self._summaries,
+                size, first, jobs, *constants,
+            )  # fmt: skip
+            self._choose(
+                variant, (count, 1, 1),
+                logits, inputs, outputs, settings, entries, last_tokens,
+                self._shaped, self._summaries, self._listed,
+                size, first, jobs, sequences, *constants,
+            )  # fmt: skip
