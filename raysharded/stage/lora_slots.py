@@ -70,7 +70,9 @@ class LoraSlots:
     @property
     def graphed(self) -> bool:
         """Whether to capture a second set of graphs, for steps with adapters."""
-        return self._config.graphs and bool(self._graph_ranks())
+        room = self._config.adapters
+        only_on_other_stages = room.slots and not room.nbytes
+        return self._config.graphs and bool(self._graph_ranks() or only_on_other_stages)
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
