@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from raysharded.kernels.interface import WARM_UP_ROWS, GpuTraits, Kernels
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.x86 import Avx2Kernels
 from raysharded.layers.context import PagedContext
-from raysharded.layers.linear import Lora
+from raysharded.layers.packed_loras import PackedLoras
 from raysharded.protocol import NewRequest, SamplingParams, SchedulerOutput, StageInput
 from raysharded.stage import train_commands
 from raysharded.stage.block_tables import BlockTables
@@ -30,6 +30,7 @@ from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.inputs import as_bytes, upload
 from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import Pools
+from raysharded.stage.lora_slots import LoraSlots
 from raysharded.stage.model_head import ModelHead
 from raysharded.stage.proposers.ngram import NgramProposer
 from raysharded.stage.request_table import RequestTable, RunningRequest
@@ -54,7 +55,6 @@ class ModelRunner:
         self._states = StatePool([], 0, device, config.dtype)
         self._pools: Pools | None = None
         self._graphs: CudaGraphs | None = None
-        self._graphs_take_adapters = True
         self._trainer: StageTrainer | None = None
         self._encoder: ImageEncoder | None = None
 
@@ -73,6 +73,7 @@ class ModelRunner:
             self._encoder = ImageEncoder(tower, self.device)
         yield from self.model.load(config.layers, loader)
         forget_whole_files()
+        self._slots = LoraSlots(self.model, config, self.device)
         self._ngram_embeddings = self.model.ngram_embeddings()
         for embedding in self._ngram_embeddings:
             embedding.reserve(config.limits.step_tokens)
@@ -126,13 +127,15 @@ class ModelRunner:
             )
         return None, None
 
-    def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
-        """Without any `loras` the adapter is removed."""
-        self._graphs = None  # They hold the addresses of the updates.
-        self._release_cached_memory()
-        self.model.set_adapter(adapter, loras)
-        self._release_cached_memory()
-        self._capture()
+    def set_adapter(self, adapter: int, loras: PackedLoras | None) -> None:
+        """None removes it."""
+        fits = self._slots.fits(adapter, loras)
+        self._slots.set(adapter, loras)
+        if not fits:
+            self.probe()  # Earlier steps may still run in the old graphs.
+            self._graphs = None
+            self._release_cached_memory()
+            self._capture()
 
     def update(self, step: SchedulerOutput) -> list[RunningRequest]:
         """Apply a step's changes, which needs none of its inputs. Returns its requests."""
@@ -148,10 +151,10 @@ class ModelRunner:
         """Launch the layers. The context may have more tokens than the batch, as padding."""
         self._states.accept_drafts(batch)
         self._prefetch(batch)
-        graphs = self._graphs if self._graphs_take_adapters or not batch.adapters else None
+        graphs = self._graphs if self._slots.in_graphs(batch.adapters) else None
         if not (graphs and (graph := graphs.find(batch))):
             return self._launch_by_hand(batch)
-        graphs.upload(graph, batch, int)
+        graphs.upload(graph, batch, self._slots.index)
         self._gather_unread_tokens(batch, graph.ctx)
         return graphs.replay(graph, batch.num_tokens), graph.ctx
 
@@ -169,7 +172,8 @@ class ModelRunner:
         config, hidden = self.config, None
         if batch.input.hidden is not None:
             hidden = to_device(batch.input.hidden, self.device).view(config.dtype)
-        ctx = upload(batch, self._tables, self._kernels, int, config.limits.pools.states > 0)
+        recurrent = config.limits.pools.states > 0
+        ctx = upload(batch, self._tables, self._kernels, self._slots.index, recurrent)
         self._gather_unread_tokens(batch, ctx)
         if self._encoder and batch.step.images:
             ctx.images = self._encoder.embed(batch.step.images)
@@ -192,17 +196,17 @@ class ModelRunner:
             return self.model(config.layers, None if config.is_first else hidden, ctx)
 
         tokens = max(config.limits.step_sequences, config.limits.graph_tokens)
-        self._graphs_take_adapters = not self.model.experts_adapted
         try:
-            self._graphs = CudaGraphs(
-                forward,
-                self._kernels,
-                config.limits,
-                self._tables,
-                hidden=self._zeros(tokens, config.input_width),
-                output=self._zeros(tokens, config.spec.cuts[config.layers.stop]),
-                with_adapters=self._graphs_take_adapters,
-            )
+            with self._slots.capturing():
+                self._graphs = CudaGraphs(
+                    forward,
+                    self._kernels,
+                    config.limits,
+                    self._tables,
+                    hidden=self._zeros(tokens, config.input_width),
+                    output=self._zeros(tokens, config.spec.cuts[config.layers.stop]),
+                    with_adapters=self._slots.graphed,
+                )
         except NotCapturableError as error:
             log.warning("CUDA graphs are off, since a layer waits for the GPU: %s", summary(error))
         self._release_cached_memory()
