@@ -6,8 +6,9 @@ import pytest
 
 from raysharded import Sampling
 from raysharded.engine.local import LocalExecutor
-from raysharded.engine.ngram_proposer import NgramProposer
-from raysharded.protocol import ModelOutput
+from raysharded.engine.scheduler import Scheduler
+from raysharded.stage.model_runner import ModelRunner
+from raysharded.stage.proposers.ngram import NgramLookup
 from tests import flaky, support
 from tests.support import greedy, load_in_process, oracle_greedy
 
@@ -18,20 +19,16 @@ def followers(monkeypatch):
 
 
 def feed_back(monkeypatch):
-    """Pipelines in this process feed tokens back. Gives the steps that made use of that."""
-    followed, submit = [], LocalExecutor.submit
+    """Pipelines in this process take a lookahead. Gives the decodes that made use of it."""
+    followed, take = [], Scheduler._take_decode
 
-    def feeding_back(executor, step):
-        earlier = vars(executor).setdefault("earlier", [])
-        if step.follows:
-            followed.append(step)
-            step = step.given(earlier[-step.follows].tokens)
-        answer = submit(executor, step)
-        earlier.append(ModelOutput([], {}) if answer.exception() else answer.result())
-        return answer
+    def noting(scheduler, sequence):
+        if sequence.pending < 1:
+            followed.append(sequence)
+        return take(scheduler, sequence)
 
-    monkeypatch.setattr(LocalExecutor, "feeds_back", True)
-    monkeypatch.setattr(LocalExecutor, "submit", feeding_back)
+    monkeypatch.setattr(LocalExecutor, "lookahead", 1)
+    monkeypatch.setattr(Scheduler, "_take_decode", noting)
     return followed
 
 
@@ -45,7 +42,7 @@ def requests(tiny):
         own |= {"temperature": chance.choice([0, 0.3]), "presence_penalty": 0.5 * (index == 4)}
         bias = dict.fromkeys(range(40, 40 + chance.choice([1, 2, 3])), 20.0)
         settings.append(Sampling(**own, logit_bias=bias, stop=["!!!!!!"] if index % 2 else []))
-    with load_in_process(tiny, prefix_cache=False) as plain:
+    with load_in_process(tiny, prefix_cache=False, speculate=0) as plain:
         return prompts, settings, plain.generate(prompts, settings)
 
 
@@ -90,9 +87,31 @@ def test_a_stage_may_die_at_any_step(tiny, requests, followers, monkeypatch, ste
         assert engine.losses == 1
 
 
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_p": 0.9, "presence_penalty": 1}])
+def test_a_step_launched_before_its_token_is_known_computes_the_same(tiny, monkeypatch, settings):
+    sampling, prompt = Sampling(max_tokens=40, seed=1, ignore_eos=True, **settings), [5] * 70
+    dtype = "bfloat16" if support.DEVICE.type == "cuda" else "float32"
+    options = {"dtype": dtype, "prefix_cache": False, "speculate": 0}
+    with load_in_process(tiny, **options) as model:
+        expected = model.generate([prompt], sampling)
+    feed_back(monkeypatch)
+    # In this process a step would end before the next is sent, so they are sent in pairs.
+    run, unread, forward = LocalExecutor._run, [], ModelRunner.forward
+    monkeypatch.setattr(LocalExecutor, "_run", lambda e: len(e._answers) > 1 and run(e))
+    monkeypatch.setattr("raysharded.stage.step_queue._Stopwatch.has_stopped", lambda _: False)
+    with load_in_process(tiny, **options) as model:
+        monkeypatch.setattr(
+            ModelRunner,
+            "forward",
+            lambda stage, batch: unread.append(batch.num_unread) or forward(stage, batch),
+        )
+        assert model.generate([prompt], sampling) == expected
+    assert sum(unread) == 20
+
+
 def steps_to_write(text, prompt_length):
     """And the wrong guesses."""
-    proposer, known, steps, wrong = NgramProposer(15), prompt_length, 0, 0
+    proposer, known, steps, wrong = NgramLookup(), prompt_length, 0, 0
     while known < len(text):
         draft_tokens = proposer.propose(text[:known], 15)
         pairs = zip([*draft_tokens, None], text[known:], strict=False)

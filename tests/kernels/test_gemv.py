@@ -1,9 +1,7 @@
 """The CUDA GEMV's own source, run on the CPU by emulated_cuda.h. The GPU tests run it for real."""
 
-import ctypes
 import shutil
-import subprocess
-from pathlib import Path
+from functools import cache
 
 import pytest
 import torch
@@ -11,11 +9,12 @@ import torch
 from raysharded.kernels.moe import Activation, Tiles
 from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference import moe as reference
-from tests.kernels.cases import encoding_for, random_weight
-from tests.support import relative_error
+from tests.kernels.cases import encoding_for, low_rank_case, random_weight
+from tests.support import DEVICE, relative_error
 
 pytest.importorskip("triton")
-from raysharded.kernels.cuda import gemv, gemv_experts, nvrtc
+from raysharded.kernels.cuda import gemv, gemv_experts, gemv_low_rank
+from tests.kernels import emulation
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 CPU, BF16, F16 = torch.device("cpu"), torch.bfloat16, torch.float16
@@ -26,22 +25,10 @@ TOLERANCE = {F16: 1e-3, BF16: 5e-3}
 def emulate(monkeypatch, tmp_path):
     torch.manual_seed(0)
 
+    @cache
     def kernel_for(variant, device):
-        source = variant.source(Path(__file__).with_name("emulated_cuda.h"))
-        parameters = source.rpartition(f"\n{variant.name}(")[2].partition(")")[0]
-        names = ", ".join(each.split()[-1].strip("*") for each in parameters.split(","))
-        source += f"""extern "C" void run(int across, int down, {parameters}) {{
-            launch(across, down, THREADS, [=] {{ {variant.name}({names}); }}); }}"""
-        library = tmp_path / f"{hash(variant)}.so"
-        command = ["g++", "-std=c++17", "-w", "-shared", "-fPIC", "-xc++", "-", "-o", library]
-        if not library.exists():
-            subprocess.run(command, input=source, text=True, check=True)
-
-        def run(grid, *arguments):
-            typed = (kind(x) if kind else x for x, kind in map(nvrtc._with_type, arguments))
-            ctypes.CDLL(library).run(*grid, *typed)
-
-        return run
+        source = variant.source((emulation.FOLDER / "emulated_cuda.h",))
+        return emulation.kernel(source, variant.name, tmp_path)
 
     monkeypatch.setattr(gemv, "kernel_for", kernel_for)
 
@@ -69,6 +56,14 @@ def test_every_kind_of_code_and_scale(method, dtype):
 def test_two_octets_and_a_short_last_step(method, group):
     weight = random_weight(method, group, 32, 288, CPU)
     check(weight, BF16, gemv.Tiling(octets=2, tiles=2, warps=4, resident=1), 19)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="its Triton kernel needs the interpreter")
+def test_each_row_gets_its_adapter_as_it_is_stored():
+    update, slots, x, added = low_rank_case(4, (20, 12), 256, F16, CPU)
+    weight, tiling = random_weight("int4", 128, 32, 256, CPU), gemv.Tiling(1, 1, 2, 1)
+    out = gemv_low_rank.multiply(x, weight, tiling, update, slots)
+    assert relative_error(out, x.double() @ weight.dequantize().double().T + added) < TOLERANCE[F16]
 
 
 @pytest.mark.parametrize("method", ["Q5_K", "IQ2_XS"])

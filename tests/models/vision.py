@@ -1,13 +1,13 @@
 """What every family that takes images must do. A family's tests subclass `VisionConformance`."""
 
 import json
+from functools import partial
 from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace
 
 from raysharded.config import LoadOptions
 from raysharded.engine.streams import gather, stream
@@ -18,6 +18,7 @@ from tests import flaky, support
 from tests.engine.test_running_ahead import feed_back
 from tests.models.conformance import TOLERANCE, save_random
 from tests.planning.test_memory import traced
+from tests.steps import propose_with
 from tests.support import greedy, load_in_process
 
 TEXT_TOKENS = 150
@@ -91,7 +92,8 @@ def assert_tower_within_plan(folder, device, **options):
             measure(lambda s=s: tower(torch.tensor(random_pixels(s, 0), device=device)))[2]
             for s in sizes
         )
-    scratch = tower.scratch_bytes(vision.max_tokens, config.dtype.itemsize)
+    threads = torch.get_num_threads() if device.type == "cpu" else 0
+    scratch = tower.scratch_bytes(vision.max_tokens, config.dtype.itemsize, threads)
     print(f"tower: peak {peak / 2**20:.1f} MiB, planned {scratch / 2**20:.1f} MiB")
     assert 0.3 * scratch < peak <= scratch < planned.tower_workspace_bytes
 
@@ -217,12 +219,12 @@ class VisionConformance:
             pairs = zip(prompts, generate(model, prompts, 10), strict=True)
             known = {tuple(p.tokens[:3]): p.tokens + output.token_ids for p, output in pairs}
 
-            def propose(_, tokens, room):
+            def propose(tokens, room):
                 """None, some or all of them are right."""
                 right = known[tuple(tokens[:3])][len(tokens) :][: len(tokens) % 4]
                 return [*right, 7, 7, 7][: min(room, 3)]
 
-            monkeypatch.setattr("raysharded.engine.ngram_proposer.NgramProposer.propose", propose)
+            propose_with(monkeypatch, propose)
             assert self.errors(model, saved[1], prompts, count=10).max() < TOLERANCE
             engine = model._runtime.engine
             assert 0 < engine.accepted_draft_tokens < engine.draft_tokens
@@ -240,12 +242,11 @@ class VisionConformance:
     def test_images_with_async_scheduling_and_the_inputs_of_graphs(self, saved, monkeypatch):
         followers, as_graphs = feed_back(monkeypatch), []
 
-        def like_a_graph(step, *given, **named):
-            if not model._runtime.executor.stages[-1]._fits_a_graph(replace(step, images=[])):
-                return upload(step, *given, **named)
-            as_graphs.append(step.spans[1].max())
-            bare = replace(step, grid_positions=None, last_visible=None)
-            return upload(bare, *given, **named, as_decodes=True)
+        def like_a_graph(batch, *given):
+            if batch.step.grid_positions is not None or batch.step.last_visible is not None:
+                return upload(batch, *given)
+            as_graphs.append(batch.lengths.max())
+            return upload(batch, *given, by_tokens=True)
 
         with load_in_process(saved[0], stages=2, step_tokens=self.short_step(saved[0])) as model:
             monkeypatch.setattr("raysharded.stage.model_runner.upload", like_a_graph)
@@ -258,8 +259,14 @@ class VisionConformance:
         with load_in_process(saved[0], kv_dtype="int8") as model:
             assert self.errors(model, saved[1], self.prompts(model)[:2]).median() < 0.03
 
-    def test_the_tower_stays_within_its_plan(self, saved):
-        assert_tower_within_plan(saved[0], torch.device("cpu"), dtype="float32", num_gpus=0)
+    @pytest.mark.parametrize(
+        ("cores", "dtype"), [(1, "float32"), (32, "float32"), (32, "bfloat16")]
+    )
+    def test_the_tower_stays_within_its_plan(self, saved, cores, dtype, monkeypatch, request):
+        monkeypatch.setattr("raysharded.launch.usable_cores", lambda: list(range(cores)))
+        request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(cores)
+        assert_tower_within_plan(saved[0], torch.device("cpu"), dtype=dtype, num_gpus=0)
 
     @pytest.mark.gpu
     @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from raysharded.kernels.cuda import (
     causal_conv,
     elementwise,
     gated_delta,
+    gemm,
     gemv,
+    gemv_low_rank,
     hyper_connection,
     indexer,
     low_rank,
@@ -36,6 +38,7 @@ from raysharded.kernels.interface import (
     Cache,
     GpuTraits,
     LatentCache,
+    LowRank,
     ScoreOptions,
     UpProjection,
 )
@@ -71,18 +74,33 @@ class TritonKernels:
         """`slab_bytes` is the most of one matrix to hold dequantized."""
         self._gpu, self._slab_bytes = gpu, slab_bytes
         self._fused = FusedMatmul(device, gpu)
+        capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+        self._has_wgmma = gpu.is_roomy and capability == gemm.CAPABILITY
         self.moe = TritonMoe(device, gpu)
 
     def linear(self, x: Tensor, weight: QuantizedWeight, out: Tensor | None = None) -> Tensor:
         x, rows = elementwise.reorder(x.contiguous(), weight.order), x.shape[0]
         out = x.new_empty(rows, weight.outputs) if out is None else out
+        is_aligned = x.is_cuda and x.data_ptr() % 16 == 0
+        suits_gemm = self._has_wgmma and is_aligned and gemm.takes(weight, out)
+        if suits_gemm and gemm.multiply(x, weight, out):
+            return out
         if rows > FUSED_ROWS or not weight.encoding.tiles_evenly(weight.outputs, weight.inputs):
             dequantized_linear(x, weight, self._slab_bytes, out)
             return out
-        is_aligned = x.is_cuda and x.data_ptr() % 16 == 0
         tiling = is_aligned and gemv.choose(rows, weight, self._gpu.processors)
         if not (tiling and gemv.multiply(x, weight, tiling, out)):
             self._fused(x, weight, out)
+        return out
+
+    def adapted_linear(
+        self, x: Tensor, weight: QuantizedWeight, update: LowRank, adapters: Tensor
+    ) -> Tensor:
+        x, out = x.contiguous(), None
+        if gemv_low_rank.takes(x) and (tiling := gemv.choose(len(x), weight, self._gpu.processors)):
+            out = gemv_low_rank.multiply(x, weight, tiling, update, adapters)
+        if out is None:
+            self.add_low_rank(out := self.linear(x, weight), x, update, adapters)
         return out
 
     def dense_linear(self, x: Tensor, weight: Tensor) -> Tensor:
