@@ -207,7 +207,7 @@ class Tuning:
         engine, limits = self._runtime.engine, plan.limits
         if limits.pools != active.plan.limits.pools:
             log.info("While it trains, the cache is smaller: %s.", describe_pools(limits.pools))
-            if tokens := KVCacheManager(limits, 1, False).room_if_short(limits.context):
+            if tokens := KVCacheManager(limits, prefix_cache=False).room_if_short(limits.context):
                 log.warning("Until training ends, requests of over %d tokens fail.", tokens)
                 self._wait_until(engine.when_live_have_ended().done)
         try:

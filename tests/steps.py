@@ -54,6 +54,7 @@ def context_of(spans, device, kernels=None, blocks=None, layout=None):
     if blocks is not None:
         own = enumerate(blocks.split(sizes))
         tables.update([NewBlocks(False, row, 0, table.tolist()) for row, table in own])
+    tables.flush()
     running = requests.update(step)
     batch = InputBatch(step, running, requests.take_tokens(step, running))
     longest = layout.tokens if layout else int(batch.lengths.max())

@@ -178,7 +178,7 @@ class _Link:
             if self._is_last and not self._is_first:
                 self._following.send(wire.encode(number, Feedback.of(output)))
             outbox = self._coordinator if self._is_last else self._following
-            outbox.send(wire.encode(number, output))
+            outbox.send(*wire.encode_parts(number, output))
             self._stay_alert()
 
     def _stay_alert(self) -> None:

@@ -23,20 +23,26 @@ class BlockTables:
         self.blocks = torch.from_numpy(self._host)
         if device.type != "cpu":
             self.blocks = torch.zeros_like(self.blocks, device=device)
+        self._changed: list[int] = []
         self.capacities = np.zeros(limits.rows, np.int32)
         """By row: for how many tokens it has blocks of the full pool."""
 
     def update(self, changes: list[NewBlocks]) -> None:
-        changed: list[int] = []
+        """The device gets them with `flush`."""
         for windowed, row, first, blocks in changes:
             start = self._origins[windowed] + row * self._width + first
             self._host[start : start + len(blocks)] = blocks
-            changed += range(start, start + len(blocks))
+            self._changed += range(start, start + len(blocks))
             if not windowed:
                 self.capacities[row] = (first + len(blocks)) * BLOCK_TOKENS
+
+    def flush(self) -> None:
+        """Not before the step's turn: a kernel would interrupt a stage that shares the GPU."""
+        changed, self._changed = self._changed, []
         if changed and not self.blocks.is_cpu:
-            places, values = to_device(np.stack((changed, self._host[changed])), self.blocks.device)
-            self.blocks.index_copy_(0, places, values.int())
+            update = np.array((changed, self._host[changed]), np.int32)
+            places, values = to_device(update, self.blocks.device)
+            self.blocks[places] = values
 
     def starts(self, windowed: bool, rows: np.ndarray) -> np.ndarray | None:
         """Where the tables of those rows begin in `blocks`. None if there is no such pool."""

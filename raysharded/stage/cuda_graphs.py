@@ -66,52 +66,65 @@ class Graph(NamedTuple):
     layout: Layout
     ctx: PagedContext
     captured: torch.cuda.CUDAGraph
+    indices: Tensor
+    hidden: Tensor | None
+    """As bytes; None on the first stage."""
+
+
+class Staged(NamedTuple):
+    """A step's inputs in pinned memory, all but its token ids and activations."""
+
+    graph: Graph
+    indices: Tensor
+    hidden: Tensor | None
 
 
 class CudaGraphs:
     def __init__(
         self,
-        forward: Callable[[Tensor, PagedContext], Tensor],
+        forward: Callable[[Tensor | None, PagedContext], Tensor],
         kernels: Kernels,
         limits: Limits,
         tables: BlockTables,
-        hidden: Tensor,
+        hidden: Tensor | None,
         output: Tensor,
         with_adapters: bool,
     ) -> None:
         """`hidden` and `output` are the buffers that all graphs share, a row per token.
         `with_adapters` adds a second set of graphs, so that the base model's steps pay nothing."""
-        self._hidden, self._output, self._tables = hidden, output, tables
+        self._output, self._tables = output, tables
         recurrent = limits.pools.states > 0
         layouts = [Layout(n, n, n, recurrent) for n in batch_sizes(limits.step_sequences)]
         for tokens in prompt_sizes(limits.graph_tokens):
             decodes = min(limits.step_sequences, tokens - _PROMPT_PLACES)
             layouts.append(Layout(tokens, decodes + _PROMPT_PLACES, decodes, recurrent))
-        self._indices = hidden.new_zeros(max(each.size for each in layouts), dtype=torch.int32)
+        indices = output.new_zeros(max(each.size for each in layouts), dtype=torch.int32)
         self._graphs: dict[tuple[bool, bool], list[Graph]] = {}
         """By whether they take prompts and adapters; the smallest first."""
 
         nothing = SchedulerOutput.empty()
         padding = InputBatch(nothing, [], StageInput(np.empty(0, np.int32), nothing.spans))
-        pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(hidden.device)
+        pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(output.device)
         stream.wait_stream(torch.cuda.current_stream())
         # Largest first, so that the others fit in the memory that it leaves in the pool.
         for layout in sorted(layouts, key=lambda each: -each.tokens):
             takes_prompts, rows = layout.decodes < layout.sequences, slice(layout.tokens)
             for adapted in (False, True)[: 1 + with_adapters]:
                 ctx = layout.view(
-                    self._indices,
+                    indices,
                     tables.blocks,
                     kernels,
                     longest_query=layout.tokens if takes_prompts else 1,
                     longest_context=limits.context,
                     adapted=adapted,
                 )
-                graph = Graph(layout, ctx, torch.cuda.CUDAGraph())
+                own = None if hidden is None else hidden[rows]
+                as_bytes = None if own is None else own.view(torch.uint8)
+                graph = Graph(layout, ctx, torch.cuda.CUDAGraph(), indices[: layout.size], as_bytes)
                 alike = self._graphs.setdefault((takes_prompts, adapted), [])
-                run = partial(forward, hidden[rows], ctx)
+                run = partial(forward, own, ctx)
                 with torch.cuda.stream(stream):
-                    self.upload(graph, padding, adapter_index=int)
+                    self.upload(self.stage(graph, padding, adapter_index=int), padding)
                     run()  # Compiling cannot be captured.
                     if not alike or layout.tokens == 1:
                         _check_capturable(run)
@@ -150,14 +163,23 @@ class CudaGraphs:
         )
         return next(fitting, graph)
 
-    def upload(self, graph: Graph, batch: InputBatch, adapter_index: AdapterIndex) -> None:
-        packed, device = graph.layout.pack(batch, self._tables, adapter_index), self._hidden.device
-        self._indices[: len(packed)].copy_(staged(packed, device), non_blocking=True)
-        if (hidden := batch.input.hidden) is not None:
-            tokens, size = len(hidden), graph.layout.tokens
-            self._hidden[:tokens].view(torch.uint8).copy_(staged(hidden, device), non_blocking=True)
-            if tokens < size:  # Rows left from earlier steps would each read experts of their own.
-                self._hidden[tokens:size].zero_()
+    def stage(self, graph: Graph, batch: InputBatch, adapter_index: AdapterIndex) -> Staged:
+        indices = staged(graph.layout.pack(batch, self._tables, adapter_index), self._output.device)
+        if graph.hidden is None:
+            return Staged(graph, indices, None)
+        hidden = torch.empty(graph.hidden.shape, dtype=torch.uint8, pin_memory=True)
+        # Rows left from earlier steps would each read experts of their own.
+        hidden.numpy()[batch.num_tokens :] = 0
+        return Staged(graph, indices, hidden)
+
+    def upload(self, inputs: Staged, batch: InputBatch) -> None:
+        graph, indices, hidden = inputs
+        indices.numpy()[: batch.num_tokens] = batch.token_ids  # They come first in a layout.
+        graph.indices.copy_(indices, non_blocking=True)
+        if hidden is not None and graph.hidden is not None:
+            if batch.num_tokens:
+                hidden.numpy()[: batch.num_tokens] = batch.input.hidden
+            graph.hidden.copy_(hidden, non_blocking=True)
 
     def replay(self, graph: Graph, tokens: int) -> Tensor:
         """Launch whatever reads the result before the next upload, which reuses its buffers."""

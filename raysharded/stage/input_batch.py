@@ -13,7 +13,7 @@ class InputBatch:
         self, step: SchedulerOutput, requests: list[RunningRequest], given: StageInput
     ) -> None:
         self.step, self.requests, self.input = step, requests, given
-        self.rows, self.token_ids = step.spans[0], given.token_ids
+        self.rows = step.spans[0]
         self.starts, self.lengths, self.num_drafts = given.spans
         self.ends = self.lengths.cumsum()
         """Per sequence: where its tokens end among the step's."""
@@ -24,6 +24,10 @@ class InputBatch:
         self.adapters = {request.adapter for request in requests} - {0}
         self.num_unread = 0
         """How many leading tokens are only on the device, as the sampler left them."""
+
+    @property
+    def token_ids(self) -> np.ndarray:
+        return self.input.token_ids
 
     @property
     def num_tokens(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from raysharded.protocol import NewRequest, SamplingParams, SchedulerOutput, Sta
 from raysharded.stage import train_commands
 from raysharded.stage.block_tables import BlockTables
 from raysharded.stage.config import StageConfig
-from raysharded.stage.cuda_graphs import CudaGraphs, NotCapturableError
+from raysharded.stage.cuda_graphs import CudaGraphs, NotCapturableError, Staged
 from raysharded.stage.device_memory import Gauge
 from raysharded.stage.image_encoder import ImageEncoder
 from raysharded.stage.input_batch import InputBatch
@@ -55,6 +56,9 @@ class ModelRunner:
         self._states = StatePool([], 0, device, config.dtype)
         self._pools: Pools | None = None
         self._graphs: CudaGraphs | None = None
+        self._prepared: tuple[InputBatch, Staged | None] | None = None
+        self._next_positions = np.zeros(config.limits.rows, np.int32)
+        """By row: where its next step starts, unless drafts are accepted."""
         self._trainer: StageTrainer | None = None
         self._encoder: ImageEncoder | None = None
 
@@ -90,7 +94,7 @@ class ModelRunner:
 
     def resize_pool(self, pools: Pools) -> None:
         """What the pools held is lost. They may not grow past the plan's."""
-        config, self._graphs, self._pools = self.config, None, None
+        config, self._graphs, self._prepared, self._pools = self.config, None, None, None
         self.requests = RequestTable(config.limits.lookbehind)
         recurrent = self.model.recurrent_layers()
         # The old states go first, since both may not fit.
@@ -129,7 +133,7 @@ class ModelRunner:
 
     def set_adapter(self, adapter: int, loras: PackedLoras | None) -> None:
         """None removes it."""
-        fits = self._slots.fits(adapter, loras)
+        fits, self._prepared = self._slots.fits(adapter, loras), None
         self._slots.set(adapter, loras)
         if not fits:
             self.probe()  # Earlier steps may still run in the old graphs.
@@ -147,21 +151,48 @@ class ModelRunner:
                 self.head.sampler.add(request)
         return requests
 
+    def prepare(self, step: SchedulerOutput, requests: list[RunningRequest]) -> None:
+        """While a step of decodes waits for its input, stage it as if no drafts were in play."""
+        if self._graphs and 0 < step.num_decodes == len(requests):
+            ones = np.ones(len(requests), np.int32)
+            spans = np.stack((self._next_positions[step.spans[0]], ones, 0 * ones))
+            batch = InputBatch(step, requests, StageInput(ones, spans))
+            self._prepared = batch, self._stage(batch)
+
+    def batch_of(
+        self, step: SchedulerOutput, requests: list[RunningRequest], given: StageInput
+    ) -> InputBatch:
+        batch = self._prepared[0] if self._prepared else None
+        if batch and batch.step is step and batch.input.spans.tobytes() == given.spans.tobytes():
+            batch.input = given
+            return batch
+        self._prepared = None
+        return InputBatch(step, requests, given)
+
     def forward(self, batch: InputBatch) -> tuple[Tensor, PagedContext]:
         """Launch the layers. The context may have more tokens than the batch, as padding."""
+        self._tables.flush()
         self._states.accept_drafts(batch)
         self._prefetch(batch)
-        graphs = self._graphs if self._slots.in_graphs(batch.adapters) else None
-        if not (graphs and (graph := graphs.find(batch))):
-            return self._launch_by_hand(batch)
-        graphs.upload(graph, batch, self._slots.index)
-        self._gather_unread_tokens(batch, graph.ctx)
-        return graphs.replay(graph, batch.num_tokens), graph.ctx
+        prepared, self._prepared = self._prepared, None
+        if self._graphs and (inputs := prepared[1] if prepared else self._stage(batch)):
+            self._graphs.upload(inputs, batch)
+            self._gather_unread_tokens(batch, ctx := inputs.graph.ctx)
+            hidden = self._graphs.replay(inputs.graph, batch.num_tokens)
+        else:
+            hidden, ctx = self._launch_by_hand(batch)
+        self._next_positions[batch.rows] = batch.starts + batch.lengths - batch.num_drafts
+        return hidden, ctx
 
     def pass_on(self, batch: InputBatch, hidden: Tensor) -> Callable[[], StageInput]:
         """Call the result when the device has finished."""
         given, copied = batch.input, to_host(hidden)
         return lambda: StageInput(given.token_ids, given.spans, given.preceding, as_bytes(copied))
+
+    def _stage(self, batch: InputBatch) -> Staged | None:
+        graphs = self._graphs if self._slots.in_graphs(batch.adapters) else None
+        graph = graphs.find(batch) if graphs else None
+        return graphs.stage(graph, batch, self._slots.index) if graphs and graph else None
 
     def _prefetch(self, batch: InputBatch) -> None:
         for embedding in self._ngram_embeddings:
@@ -192,18 +223,15 @@ class ModelRunner:
         if not (config := self.config).graphs:
             return
 
-        def forward(hidden: Tensor, ctx: PagedContext) -> Tensor:
-            return self.model(config.layers, None if config.is_first else hidden, ctx)
-
         tokens = max(config.limits.step_sequences, config.limits.graph_tokens)
         try:
             with self._slots.capturing():
                 self._graphs = CudaGraphs(
-                    forward,
+                    partial(self.model, config.layers),
                     self._kernels,
                     config.limits,
                     self._tables,
-                    hidden=self._zeros(tokens, config.input_width),
+                    hidden=None if config.is_first else self._zeros(tokens, config.input_width),
                     output=self._zeros(tokens, config.spec.cuts[config.layers.stop]),
                     with_adapters=self._slots.graphed,
                 )

@@ -135,6 +135,8 @@ class StepQueue:
         outcome: _Launched | RayShardedError | None = None
         try:
             requests = runner.update(step)
+            if not self._has_input(number, step, requests):
+                runner.prepare(step, requests)
         except Exception as error:
             requests, outcome = [], self._blame(error)
         given = yield from self._await_input(number, step, requests)
@@ -146,7 +148,7 @@ class StepQueue:
             outcome = given
         elif outcome is None:
             try:
-                batch = InputBatch(step, requests, given)
+                batch = runner.batch_of(step, requests, given)
                 batch.num_unread = len(decodes) * on_device
                 outcome = yield from self._compute(number, batch)
             except Exception as error:
@@ -159,16 +161,21 @@ class StepQueue:
     def _await_input(
         self, number: int, step: SchedulerOutput, requests: list[RunningRequest]
     ) -> Generator[None, None, StageInput | RayShardedError]:
-        if not self._runner.config.is_first:
-            while number not in self._inputs:
-                yield
-            return self._inputs.pop(number)
-        decodes = requests[: step.num_decodes]
-        while any(request.num_unread for request in decodes) and not self._feeds_itself(decodes):
+        while not self._has_input(number, step, requests):
             yield
+        if not self._runner.config.is_first:
+            return self._inputs.pop(number)
         if not requests:
             return StageInput(step.spans[0, :0], step.spans[:, :0])
         return self._runner.requests.take_tokens(step, requests)
+
+    def _has_input(
+        self, number: int, step: SchedulerOutput, requests: list[RunningRequest]
+    ) -> bool:
+        if not self._runner.config.is_first:
+            return number in self._inputs
+        decodes = requests[: step.num_decodes]
+        return not any(request.num_unread for request in decodes) or self._feeds_itself(decodes)
 
     def _feeds_itself(self, decodes: list[RunningRequest]) -> bool:
         """Whether their positions are certain, and their tokens will be on this device in time."""

@@ -93,7 +93,7 @@ def test_messages_arrive_as_they_were_sent():
         scores=[Score(1, [5], 2)],
     )
     hidden = np.arange(8, dtype=np.uint8).reshape(2, 4)
-    given = StageInput(tokens, tokens[:3, None], hidden=hidden.T, stats=stats)
+    given = StageInput(tokens[:4], tokens[:3, None], hidden=hidden.T, stats=stats)
     result = ModelOutput([[3, 4], [-1]], {0: [6]}, {0: [Logprob(-0.1, {3: -0.1})]}, stats=stats)
     result.logits, result.scores = [np.eye(2, 3, dtype=np.float32)], [[Logprob(-1.0, {})]]
     others = (SchedulerOutput.empty(), LateMasks(step.masks), Feedback.of(result))

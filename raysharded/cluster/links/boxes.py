@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from raysharded.cluster.links import local, tcp
+from raysharded.cluster.links.shared_memory import Part
 from raysharded.cluster.links.wakeup import Wakeup
 
 Received = bytearray | memoryview
@@ -96,10 +97,11 @@ class Outbox:
         except OSError:
             self._sender = tcp.Sender(address.endpoint, address.key)
 
-    def send(self, data: bytes | bytearray) -> None:
-        """Never waits for the peer, and does not tell if it is dead. `data` may be reused."""
+    def send(self, *parts: Part) -> None:
+        """One message, of the parts end to end, which may then be reused. It never waits for the
+        peer, and does not tell if it is dead."""
         if self._sender:
-            self._sender.send(data)
+            self._sender.send(*parts)
 
     def close(self) -> None:
         """Returns at once. What was sent has a second to leave, and later messages are dropped."""

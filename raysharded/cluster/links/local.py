@@ -60,11 +60,12 @@ class Sender:
         self._flusher: threading.Thread | None = None
         self._receiver_gone = False
 
-    def send(self, data: bytes | bytearray) -> None:
+    def send(self, *data: shared_memory.Part) -> None:
         if self._receiver_gone:
             return
-        offset = self._memory.write(data) if len(data) > _LARGEST_INLINE else None
-        parts = [_HEADER.pack(len(data), offset or 0), b"" if offset else data]
+        size = sum(map(len, data))
+        offset = self._memory.write(data) if size > _LARGEST_INLINE else None
+        parts = [_HEADER.pack(size, offset or 0), *(() if offset else data)]
         with self._lock:
             sent = 0
             if not self._flusher:

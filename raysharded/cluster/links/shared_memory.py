@@ -9,8 +9,12 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
+
+Part = bytes | bytearray | memoryview
+"""Of a message. A view must be of flat bytes."""
 
 CAPACITY = 256 * 2**20
 """Of one link. Only pages that have been written take memory."""
@@ -24,15 +28,17 @@ class Writer:
         self._memory = mmap.mmap(descriptor, CAPACITY)
         self._blocks: list[tuple[int, int]] = []
 
-    def write(self, data: bytes | bytearray) -> int | None:
+    def write(self, parts: Sequence[Part]) -> int | None:
         """The message's offset, or None if there is no room."""
-        size = _ALIGNMENT + -(-len(data) // _ALIGNMENT) * _ALIGNMENT
+        size = _ALIGNMENT + -(-sum(map(len, parts)) // _ALIGNMENT) * _ALIGNMENT
         if (start := self._allocate(size)) is None:
             return None
         self._memory[start] = _IN_USE
-        offset = start + _ALIGNMENT
-        # NumPy copies without the GIL.
-        np.frombuffer(self._memory, np.uint8, len(data), offset)[:] = np.frombuffer(data, np.uint8)
+        offset = end = start + _ALIGNMENT
+        for part in (np.frombuffer(each, np.uint8) for each in parts):
+            # NumPy copies without the GIL.
+            np.frombuffer(self._memory, np.uint8, len(part), end)[:] = part
+            end += len(part)
         return offset
 
     def _allocate(self, size: int) -> int | None:

@@ -25,6 +25,7 @@ from typing import NamedTuple
 
 import zmq
 
+from raysharded.cluster.links.shared_memory import Part
 from raysharded.cluster.links.wakeup import Wakeup
 
 # The sender's id, the chunk's number, and whether it ends a message.
@@ -117,8 +118,8 @@ class Sender:
         self._timeout, self._waiting_since, self._close_by = _MIN_TIMEOUT, 0.0, math.inf
         threading.Thread(target=self._run, name="raysharded-link", daemon=True).start()
 
-    def send(self, data: bytes | bytearray) -> None:
-        view = memoryview(bytes(data))
+    def send(self, *parts: Part) -> None:
+        view = memoryview(b"".join(parts))
         with self._lock:
             for start in range(0, len(view) or 1, _CHUNK_BYTES):
                 end = start + _CHUNK_BYTES
