@@ -8,10 +8,12 @@ from __future__ import annotations
 import asyncio
 import socket
 import subprocess
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakValueDictionary
 
 import ray
 from ray.experimental import internal_kv
@@ -45,6 +47,11 @@ def init_local(temp_dir: str, **settings: Any) -> None:
             _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
             **settings,
         )
+
+
+def never_auto_init() -> None:
+    """After `ray.shutdown`, a call from one of Serve's threads would start a plain, open Ray."""
+    ray._private.auto_init_hook.enable_auto_connect = False
 
 
 def without_error_listener() -> AbstractContextManager[Any]:
@@ -91,6 +98,48 @@ def serve_http_host() -> str | None:
 
     client = _get_global_client()
     return client.http_config.host if client else None
+
+
+async def serve_proxies() -> list[Any]:
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    return list((await client._controller.get_proxies.remote()).values())
+
+
+def serve_request_id() -> str:
+    """Of the request being handled. It is the same in the proxy and in the replica."""
+    from ray.serve.context import _get_serve_request_context
+
+    return _get_serve_request_context()._internal_request_id
+
+
+def chunks_taken_by(proxy: Any) -> Awaitable[dict[str, int]]:
+    """By request, for those under way. A proxy counts from the first time that it is asked."""
+    return proxy.__ray_call__.remote(_chunks_taken)
+
+
+def _chunks_taken(_: object) -> dict[str, int]:
+    return {request: response.taken for request, response in _counted_responses().items()}
+
+
+@cache
+def _counted_responses() -> WeakValueDictionary[str, Any]:
+    """Runs in a proxy, which takes a response's next chunk once it has written the last."""
+    from ray.serve._private.proxy_response_generator import ProxyResponseGenerator
+
+    responses = WeakValueDictionary[str, Any]()
+    take = ProxyResponseGenerator.__anext__
+
+    async def take_and_count(self: Any) -> Any:
+        if not hasattr(self, "taken"):
+            self.taken, responses[serve_request_id()] = 0, self
+        chunk = await take(self)
+        self.taken += 1
+        return chunk
+
+    ProxyResponseGenerator.__anext__ = take_and_count  # type: ignore[method-assign]
+    return responses
 
 
 def unchecked_deployment_handle(deployment: str, app_name: str) -> Any:
