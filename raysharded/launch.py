@@ -36,7 +36,12 @@ from raysharded.engine.local import LocalWorkerPool
 from raysharded.errors import InputError, StageError
 from raysharded.planning.advice import Advisor, Remedy
 from raysharded.planning.budget import useful_context
-from raysharded.planning.choice import choose_plan, helpful_gpus, with_tower_if_room
+from raysharded.planning.choice import (
+    choose_plan,
+    helpful_gpus,
+    with_mtp_if_room,
+    with_tower_if_room,
+)
 from raysharded.planning.plan import DoesNotFitError, Plan, check_against_model, make_plan
 from raysharded.planning.replan import hindering, plan_successor
 from raysharded.planning.training import Needs, plan_training
@@ -120,11 +125,11 @@ class Launcher:
         return bool(self.address)
 
     def open_local_weights(self) -> None:
-        self._open(self.checkpoint.weights_are_local)
+        self._open(local_only=True)
 
     def open_weights(self) -> None:
         self.check_type()
-        self._open(weights=True)
+        self._open(local_only=False)
 
     def preflight(self) -> PromptReader:
         """Refuse what cannot fit even on idle devices. The real context may be shorter still."""
@@ -144,7 +149,7 @@ class Launcher:
         Weights that are at hand are checked, but none are downloaded. On a cluster, `on_hop` is
         told the seconds that a step takes to reach a stage.
         """
-        self._open(self.checkpoint.weights_are_local, optional=True)
+        self._open(local_only=True, optional=True)
         if self.address and not self._budgets:
             return self._plan_on_cluster(on_hop)
         devices = self._devices_here()
@@ -344,10 +349,11 @@ class Launcher:
             _log_plan(plan, worker_infos, options)
         return plan
 
-    def _open(self, weights: bool, optional: bool = False) -> None:
+    def _open(self, local_only: bool, optional: bool = False) -> None:
         checkpoint, unseen = self.checkpoint, self.checkpoint.files is None
-        if weights:
+        if checkpoint.weights_are_local or not local_only:
             checkpoint.open_weights(optional, download=not self._on_a_cluster)
+        checkpoint.open_draft_weights(local_only, optional, download=not self._on_a_cluster)
         if not self.adapters or (unseen and checkpoint.files):
             self.adapters = {
                 name: Adapter.open(where, checkpoint.spec, checkpoint.files, checkpoint.locate)
@@ -372,17 +378,29 @@ class Launcher:
         options: LoadOptions,
         devices: list[DeviceInfo],
     ) -> Plan:
-        spec, vision = self.checkpoint.spec, self.checkpoint.vision
+        spec, vision, drafter = (
+            self.checkpoint.spec,
+            self.checkpoint.vision,
+            self.checkpoint.drafter,
+        )
+        mtp, draft_model = (drafter, None) if drafter and drafter.is_mtp else (None, drafter)
         choose = partial(choose_plan, spec, storages, options, devices)
 
         def plan_with(tower: Vision | None) -> Plan:
-            return choose(partial(make_plan, spec, adapters=adapters, vision=tower))
+            return choose(
+                partial(make_plan, spec, adapters=adapters, vision=tower, drafter=draft_model)
+            )
 
         if self.training:
             return choose(partial(plan_training, spec, needs=self.training))
         if vision is None or self.checkpoint.vision_is_required:
-            return plan_with(vision)
-        return with_tower_if_room(vision, useful_context(spec, options), plan_with)
+            plain = plan_with(vision)
+        else:
+            plain = with_tower_if_room(vision, useful_context(spec, options), plan_with)
+        if mtp is None:
+            return plain
+        same = (spec, plain.storage, options, devices, adapters, plain.vision)
+        return with_mtp_if_room(plain, options, partial(make_plan, *same, drafter=mtp))
 
     def _settle_vision(self, plan: Plan) -> None:
         if self.checkpoint.vision and not plan.vision:
@@ -438,6 +456,8 @@ def _log_plan(plan: Plan, worker_infos: list[WorkerInfo], options: LoadOptions) 
         log.info("%s", summary)
     if images := plan.vision_line:
         log.info("%s", images)
+    if speculation := plan.speculation_line:
+        log.info("%s", speculation)
     if options.random_weights:
         log.info("The weights are random, so what the model says means nothing.")
     apart = len({worker.node for worker in worker_infos}) > 1

@@ -52,7 +52,7 @@ class Runtime:
     ) -> None:
         """`replan` plans for a pipeline that replaces a lost one."""
         self.checkpoint, self._workers, self.engine = checkpoint, workers, engine
-        self.max_draft_tokens = options.speculate
+        self.max_draft_tokens = engine.active.plan.limits.max_drafts
         self.capacity_seconds = options.placement_timeout
         """How long a training run waits for a lost device."""
         self.adapters = Adapters(engine)

@@ -38,7 +38,8 @@ log = logging.getLogger(__name__)
 class Suite:
     def __init__(self, options: LoadOptions, adapter: str | None, in_process: bool) -> None:
         # A repeated prompt must be computed again, or prefill would seem to take no time.
-        self._options = options.model_copy(update={"prefix_cache": False, "vision": False})
+        options = options.model_copy(update={"prefix_cache": False, "vision": False})
+        self._options, self._speculate = options.speculating_only_if_asked(), options.speculate
         self._adapter, self._in_process = adapter, in_process
         if (device := self._peer_device).type == "cuda":
             prefer_expandable_segments(device)
@@ -121,7 +122,7 @@ class Suite:
         return report
 
     def speculation(self, workload: Workload) -> Report:
-        options = self._options.model_copy(update={"speculate": self._options.speculate or 8})
+        options = self._options.model_copy(update={"speculate": self._speculate or None})
         (launcher := Launcher(options)).preflight().need_tokenizer()
         with self._running(launcher) as (runtime, report):
             report.comparisons += speculation.compare(

@@ -20,6 +20,7 @@ from raysharded.checkpoint.discovery import (
     has_weight_files,
     with_sibling_shards,
 )
+from raysharded.checkpoint.drafter import Drafter, check_draft_model, check_draft_tokenizer
 from raysharded.checkpoint.formats.settings import Settings, read_settings
 from raysharded.checkpoint.generation_config import (
     gguf_sampling_defaults,
@@ -42,7 +43,7 @@ from raysharded.errors import InputError
 from raysharded.layers.norm import RMSNorm
 from raysharded.models.config import modernize, override, transformers_config
 from raysharded.models.decoder import Decoder
-from raysharded.models.registry import describe
+from raysharded.models.registry import describe, describe_mtp
 from raysharded.models.spec import ModelSpec
 from raysharded.text_files import read_text
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
@@ -91,12 +92,48 @@ class Checkpoint:
         self._choice = StorageChoice(
             options, self.spec, self._settings, self.preset, default_quantize
         )
+        self._mtp: Drafter | None = None
+        if options.speculate != 0 and not options.draft_model:
+            with self._ngrams_on_error():
+                mtp = describe_mtp(self.config, self.spec)
+                self._mtp = mtp and Drafter.declared(mtp, self._settings)
         if self._gguf:
             self._survey_gguf(self._gguf)
+        self._draft = self._open_draft_model()
         self.vision: Vision | None = None
         self._why_no_vision = ""
         with self._text_only_on_error():
             self.vision = self._declare_vision()
+
+    @property
+    def drafter(self) -> Drafter | None:
+        """The draft model if one is given, else the MTP layer if there is one."""
+        if draft := self._draft:
+            return Drafter(draft.spec, draft.storage, draft.files)
+        return self._mtp
+
+    @contextmanager
+    def _ngrams_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._mtp = None
+            log.info("The MTP layer cannot be used, so drafts come from n-grams. %s", error)
+
+    def _open_draft_model(self) -> Checkpoint | None:
+        name, options = self._options.draft_model, self._options
+        if name is None or options.speculate == 0:
+            return None
+        own = LoadOptions(
+            model=name, random_weights=options.random_weights, vision=False, speculate=0
+        )
+        with _naming_the_draft_model():
+            draft = Checkpoint(own, "none", self.locate)
+            tokenizer = draft.tokenizer
+        check_draft_model(name, draft.spec, self.spec)
+        if tokenizer and self.tokenizer:
+            check_draft_tokenizer(name, tokenizer, self.tokenizer)
+        return draft
 
     @property
     def vision_is_required(self) -> bool:
@@ -146,8 +183,16 @@ class Checkpoint:
             if self._options.hf_overrides:
                 error.args = (f"{error} Its metadata was changed by --hf-overrides.",)
             raise
+        if self._mtp:
+            with self._ngrams_on_error():
+                self._survey_mtp(self._mtp, gguf.tensor_files(self._mtp.spec))
         if self._options.random_weights:
-            self.files = None
+            self.files, self._mtp = None, self._mtp and replace(self._mtp, files=None)
+
+    def _survey_mtp(self, mtp: Drafter, files: TensorFiles) -> None:
+        assert self.files is not None
+        embedding = self.files.of_matrix(self.spec.embedding_matrix)
+        self._mtp = mtp.surveyed(files, self._settings, embedding)
 
     def _read_config(self) -> tuple[dict[str, Any], Settings, str]:
         """With the quantization that it declares, and what errors call it."""
@@ -217,6 +262,7 @@ class Checkpoint:
         Without `download`, files stay on the hub if they can be read there in parts.
         """
         if self.files and download:
+            self._mtp = self._mtp and self._mtp.fetched()
             self.files = self.files.fetch_all()
             with self._text_only_on_error():
                 self.vision = self.vision and self.vision.fetched()
@@ -234,11 +280,20 @@ class Checkpoint:
         try:
             files = TensorFiles.open(source, names, download)
             self._survey(files, source.folder / names[0])
+            if self._mtp:
+                with self._ngrams_on_error():
+                    self._survey_mtp(self._mtp, files)
             with self._text_only_on_error():
                 self.vision = self.vision and self.vision.surveyed(files, self._settings)
         finally:
             forget_whole_files()
         self._compare_configs(source)
+
+    def open_draft_weights(self, local_only: bool, optional: bool, download: bool) -> None:
+        """As `open_weights`, for the draft model."""
+        if self._draft and (self._draft.weights_are_local or not local_only):
+            with _naming_the_draft_model():
+                self._draft.open_weights(optional, download)
 
     def _survey(self, files: TensorFiles, path: Path) -> None:
         self.spec, self.files, formats = survey(self.spec, files, self._settings)
@@ -394,6 +449,14 @@ class Checkpoint:
                         *(weights.folder / "config.json", name),
                     )
                     return
+
+
+@contextmanager
+def _naming_the_draft_model() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"--draft-model: {error}") from None
 
 
 def _arithmetic(spec: ModelSpec) -> dict[str, object]:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from raysharded.checkpoint.formats.base import Format, Matrix, Reader
-from raysharded.checkpoint.quantize import BITSANDBYTES_BLOCK, Rounded
+from raysharded.checkpoint.quantize import BITSANDBYTES_BLOCK, Quantization, Rounded
 from raysharded.checkpoint.storage import Run, Storage
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.layers.weights import LinearSpec, TensorSpec, Weight
+from raysharded.layers.weights import LinearSpec, TensorSpec, Weight, WeightLoader
 from raysharded.models.spec import ModelSpec
 
 _CHUNK_WEIGHTS = 2**22
@@ -28,6 +28,30 @@ _ROUTED_EMBEDDING_STD = 8.0
 
 def scratch_bytes(largest_matrix: int) -> int:
     return min(largest_matrix, _CHUNK_WEIGHTS) * _BYTES_PER_CHUNK_WEIGHT
+
+
+def weight_loader(
+    files: TensorFiles | None,
+    spec: ModelSpec,
+    storage: Storage,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> WeightLoader:
+    """Without files the weights are random."""
+    if files is None:
+        return RandomWeights(spec, storage, device, dtype)
+    return FileWeights(files, spec, storage, device, dtype)
+
+
+def packed_copy(matrix: Tensor, quantization: Quantization) -> QuantizedWeight:
+    encoding = quantization.encoding_for(matrix.shape[1])
+    assert encoding is not None
+    target = QuantizedWeight.empty(encoding, matrix.shape, matrix.device)
+    for rows in _chunks(*matrix.shape, BITSANDBYTES_BLOCK):
+        packed = QuantizedWeight.pack(encoding, *quantization.unpacked(matrix[rows]))
+        for ours, theirs in zip(target.tensors(), packed.tensors(), strict=True):
+            ours[:, rows] = theirs
+    return target
 
 
 class _Allocator(ABC):

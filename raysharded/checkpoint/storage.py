@@ -117,8 +117,9 @@ class Storage:
 
     def head_is_embedding(self, spec: ModelSpec) -> bool:
         """Whether a stage that has both holds one matrix."""
-        is_dense = self.formats[spec.lm_head].encoding is None
-        return spec.tied and (is_dense or _packable_embedding(spec) is not None)
+        if not spec.tied:
+            return False
+        return self.formats[spec.lm_head].encoding is None or _packable_embedding(spec) is not None
 
     def format(self, linear: LinearSpec, part: int) -> Format:
         """Of an ordinary linear, or of one expert."""

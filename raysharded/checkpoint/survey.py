@@ -42,24 +42,48 @@ class Survey(NamedTuple):
 
 
 def survey(spec: ModelSpec, files: TensorFiles, settings: Settings) -> Survey:
-    files = _as_declared(spec, files, settings)
+    files = _sliced(spec, _renamed(spec, files, settings), settings)
     _drop_activation_scales(spec, files, settings)
     refuse_foreign_tensors(files)
     spec = _tie(spec, files) if spec.tied else spec
-    formats = _check(spec.tensors(), spec.matrix_shapes(), files, settings)
-    for linear in spec.linears():
-        _merge_like_experts(linear, formats)
-    return Survey(spec, files, formats)
+    return Survey(spec, files, _formats(spec, files, settings))
 
 
 def survey_tensors(
     tensors: list[TensorSpec], files: TensorFiles, settings: Settings
 ) -> tuple[TensorFiles, dict[str, Format]]:
     """For a module without linears. It returns the formats of those that are stored packed."""
-    scales = {*filter(_ACTIVATION_SCALES.search, files.entries)} - {each.name for each in tensors}
-    files = replace(files, entries={k: x for k, x in files.entries.items() if k not in scales})
+    files = _without_activation_scales(tensors, files)
     refuse_foreign_tensors(files)
     return files, _check(tensors, {}, files, settings)
+
+
+def survey_part(
+    spec: ModelSpec, files: TensorFiles, settings: Settings
+) -> tuple[TensorFiles, dict[str, Format]]:
+    """For a small model among another's tensors, which it passes over."""
+    modules = [tensor.matrix_name for tensor in spec.tensors()]
+    modules += [name.partition("{}")[0] for linear in spec.linears() for name in linear.names]
+    prefixes = tuple(modules)
+    own = {name: entry for name, entry in files.entries.items() if name.startswith(prefixes)}
+    if not own:
+        raise InputError("The weights lack its tensors.")
+    files = _sliced(spec, replace(files, entries=own), settings)
+    files = _without_activation_scales(spec.tensors(), files)
+    refuse_foreign_tensors(files)
+    return files, _formats(spec, files, settings)
+
+
+def _without_activation_scales(tensors: Iterable[TensorSpec], files: TensorFiles) -> TensorFiles:
+    scales = {*filter(_ACTIVATION_SCALES.search, files.entries)} - {each.name for each in tensors}
+    return replace(files, entries={k: x for k, x in files.entries.items() if k not in scales})
+
+
+def _formats(spec: ModelSpec, files: TensorFiles, settings: Settings) -> dict[str, Format]:
+    formats = _check(spec.tensors(), spec.matrix_shapes(), files, settings)
+    for linear in spec.linears():
+        _merge_like_experts(linear, formats)
+    return formats
 
 
 def _check(
@@ -98,15 +122,17 @@ def _check(
     return formats
 
 
-def _as_declared(spec: ModelSpec, files: TensorFiles, settings: Settings) -> TensorFiles:
-    """Rename and slice the stored tensors. No value is moved."""
+def _renamed(spec: ModelSpec, files: TensorFiles, settings: Settings) -> TensorFiles:
     if isinstance(spec.model, Decoder):
         renamed = ((spec.model.declared_name(name), x) for name, x in files.entries.items())
-        files = replace(files, entries={name: entry for name, entry in renamed if name})
-    else:
-        from raysharded.checkpoint.conversions import convert_entries
+        return replace(files, entries={name: entry for name, entry in renamed if name})
+    from raysharded.checkpoint.conversions import convert_entries
 
-        files = convert_entries(files, spec, settings)
+    return convert_entries(files, spec, settings)
+
+
+def _sliced(spec: ModelSpec, files: TensorFiles, settings: Settings) -> TensorFiles:
+    """Join, split and transpose the stored tensors into the declared ones. No value is moved."""
     entries, aliases = files.entries, spec.model.aliases()
     declared = {tensor.name for tensor in spec.tensors()}
     declared |= {f"{name}.weight" for linear in spec.linears() for name in linear.names}

@@ -70,6 +70,11 @@ class TensorFiles:
         )
         return self.fetch_tensors(names)
 
+    def of_matrix(self, matrix: str) -> TensorFiles:
+        """With only the tensors that hold it."""
+        own = {name: entry for name, entry in self.entries.items() if _linear_of(name) == matrix}
+        return replace(self, entries=own)
+
     def fetch_tensors(self, names: Iterable[str]) -> TensorFiles:
         return self._fetch({piece.file for name in names for piece in self.entries[name].stored()})
 

@@ -53,7 +53,8 @@ def _finetune_here(
     )
 
     with Output(where, options.resume, options.overwrite) as output:
-        launcher = Launcher(loading.model_copy(update={"adapter": {}, "vision": False}))
+        unused = {"adapter": {}, "vision": False, "speculate": 0}
+        launcher = Launcher(loading.model_copy(update=unused))
         launcher.open_local_weights()
         with logged_progress("Tokenizing", "rows") as report:
             tokenize = partial(encode_rows, rows=rows, on_progress=report)

@@ -8,7 +8,7 @@ _MEMORY = "Use --gpu-memory with one size in GiB per GPU; the default is all fre
 _NO_OFFLOAD = "There is no CPU offloading: a model runs on GPUs, or on CPUs with --num-gpus 0"
 _NO_TLS = "The server has no TLS; put a reverse proxy in front of it"
 _ROPE = "Set rope_scaling or rope_theta with --hf-overrides"
-_SPECULATE = "Use --speculate N, which drafts tokens by n-gram lookup, without a draft model"
+_SPECULATE = "Speculation is on by default; --speculate N and --draft-model MODEL adjust it"
 _TEMPLATE_KWARGS = "Send chat_template_kwargs in each chat request"
 _THINKING = "Leave it out: reasoning is returned apart, in the format that the chat template uses"
 

@@ -65,6 +65,7 @@ _METAVARS = {
     "max_context": "TOKENS",
     "chat_template": "FILE",
     "mmproj": "FILE",
+    "draft_model": "MODEL",
     "dataset": "FILE",
     "stop_token_ids": "ID,...",
     "output": "DIR",

@@ -16,7 +16,8 @@ from raysharded.text_files import read_text
 
 
 def run(arguments: Namespace) -> None:
-    options = options_from(arguments, LoadOptions).model_copy(update={"vision": False})
+    options = options_from(arguments, LoadOptions)
+    options = options.model_copy(update={"vision": False, "speculate": 0})
     adapter = chosen_adapter(arguments, options)
     text = read_text(arguments.text, encoding=arguments.encoding)
     launcher = Launcher(options, default_quantize="none")

@@ -138,6 +138,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         "budget",
         "host",
         "vision",
+        "draft",
     )
     return {
         "max_context": plan.limits.context,
@@ -149,6 +150,8 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         "step_tokens": plan.limits.step_tokens,
         "training_tokens": plan.training_tokens,
         "image_tokens": plan.vision.max_tokens if plan.vision else 0,
+        "proposer": plan.proposer,
+        "max_drafts": plan.limits.max_drafts,
         "quantize": plan.storage.method,
         "weights": plan.storage.label,
         "dtype": str(plan.dtype).removeprefix("torch."),
@@ -181,6 +184,8 @@ def _print_table(plan: Plan) -> None:
     console.print(f"{weights} weights  {kv} {main}  {other} workspace, adapters and CUDA runtime")
     if images := plan.vision_line:
         console.print(images, soft_wrap=True)
+    if speculation := plan.speculation_line:
+        console.print(speculation, soft_wrap=True)
     for index, stage in enumerate(plan.stages):
         if stage.host_bytes:
             console.print(f"Stage {index} keeps {format_bytes(stage.host_bytes)} in host memory.")
@@ -190,7 +195,7 @@ def _print_table(plan: Plan) -> None:
 
 
 def _sizes(stage: StagePlan) -> tuple[int, int, int]:
-    weights = stage.weight_bytes + stage.tower_weight_bytes
+    weights = stage.weight_bytes + stage.tower_weight_bytes + stage.draft_weight_bytes
     main = stage.kv_bytes + stage.training_bytes
     return weights, main, stage.peak_bytes - weights - main
 

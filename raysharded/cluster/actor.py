@@ -21,7 +21,6 @@ import torch
 import zmq
 
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.checkpoint.vision import Vision
 from raysharded.cluster import wire
 from raysharded.cluster.links import Address
 from raysharded.cluster.worker import Neighbours, Passing, Worker
@@ -32,6 +31,7 @@ from raysharded.layers.moe import ExpertReads, expert_reads
 from raysharded.planning.plan import StagePlan
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage import container, device, device_memory
+from raysharded.stage.config import StageConfig
 from raysharded.stage.limits import Pools
 from raysharded.stage.model_runner import ModelRunner
 from raysharded.stage.train_commands import TrainCommand
@@ -39,7 +39,7 @@ from raysharded.stage.train_commands import TrainCommand
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_Fetched = tuple[TensorFiles | None, Vision | None]
+_Fetched = tuple[TensorFiles | None, StageConfig]
 
 _PREDECESSOR_SECONDS = 15
 _FETCH_POLL_SECONDS = 0.5
@@ -120,7 +120,7 @@ class StageActor:
         def fetch() -> None:
             try:
                 own = files and files.fetch_for(config.spec, config.layers)
-                fetched.set_result((own, config.vision and config.vision.fetched()))
+                fetched.set_result((own, config.fetched()))
             except Exception as error:
                 fetched.set_exception(error)
 
@@ -181,8 +181,8 @@ class StageActor:
         if self._on_gpu:
             torch.cuda.empty_cache()
             device_memory.limit(0, plan.allocator_bytes)
-        files, vision = self._files.result()
-        self._stage = ModelRunner(replace(plan.config, vision=vision), self._device)
+        files, config = self._files.result()
+        self._stage = ModelRunner(config, self._device)
         yield from self._stage.load(files)
 
     def _run_step(self, step: SchedulerOutput) -> Passing:

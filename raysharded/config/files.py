@@ -14,7 +14,7 @@ from raysharded.errors import InputError, summary
 
 CONFIG_VERSION = 1
 PATH_SETTINGS = frozenset(
-    ("model", "weights", "tokenizer", "mmproj", "chat_template", "adapter_root")
+    ("model", "weights", "tokenizer", "mmproj", "draft_model", "chat_template", "adapter_root")
 )
 
 

@@ -218,10 +218,15 @@ class LoadOptions(Schema):
         True,
         description="load the vision tower, to take images; default: if memory allows",
     )
-    speculate: Annotated[int, Field(ge=0, le=15)] = Field(
-        0,
-        description="speculative decoding: maximum draft tokens per step, found by n-gram lookup "
-        "in the request's context; default: 0, which is off",
+    speculate: Annotated[int, Field(ge=0, le=15)] | None = Field(
+        None,
+        description="speculative decoding: maximum draft tokens per step, or 0 for none; default: "
+        "3 from the model's MTP layer, 4 from --draft-model, else 7 from n-grams (0 in bench)",
+    )
+    draft_model: Location | None = Field(
+        None,
+        description="a folder, GGUF file or hub id of a small model with the same tokenizer, which "
+        "proposes the draft tokens",
     )
     step_timeout: Annotated[float, Field(gt=0, le=86400)] | None = Field(
         None,
@@ -276,6 +281,10 @@ class LoadOptions(Schema):
         """Whether it is left open which GPUs are used, and how many."""
         stated = self.gpus or self.stages or self.gpu_memory or self.layers
         return not stated and self.num_gpus is None
+
+    def speculating_only_if_asked(self) -> Self:
+        is_asked = self.speculate is not None or self.draft_model
+        return self if is_asked else self.model_copy(update={"speculate": 0})
 
     def step_seconds(self, device_kind: str) -> float:
         return self.step_timeout or (600 if device_kind == "cpu" else 120)

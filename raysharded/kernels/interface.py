@@ -362,6 +362,13 @@ class Kernels(Protocol):
     ) -> Tensor:
         """From the convolution to the gated norm. It advances each sequence's state."""
 
+    def accept_conv_drafts(self, history: Tensor, accepted: Tensor) -> None:
+        """Advance histories over their first drafts. `history` is [rows, layers, ...], and
+        `accepted` is int32 [requests, 2]: a row, and how many of its drafts stay."""
+
+    def accept_delta_drafts(self, state: DeltaState, accepted: Tensor) -> None:
+        """Likewise, for the history and the matrices of the delta rule."""
+
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
         """Like the other backward kernels, it gives the input's gradient: weights are frozen."""
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from raysharded.kernels.interface import Kernels
 from raysharded.kernels.recurrent import MAX_DRAFT_TOKENS, Conv
 from raysharded.kernels.reference import causal_conv as reference
 from raysharded.layers.context import ForwardContext, PagedContext
@@ -42,5 +43,5 @@ class CausalConv(RecurrentLayer):
         return concatenate(outputs, dim=0).to(x.dtype)
 
     @staticmethod
-    def accept_drafts(state: Sequence[Tensor], count: int) -> None:
-        reference.accept_drafts(state[0], count)
+    def accept_drafts(state: Sequence[Tensor], accepted: Tensor, kernels: Kernels) -> None:
+        kernels.accept_conv_drafts(state[0], accepted)

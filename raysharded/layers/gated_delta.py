@@ -13,6 +13,7 @@ from raysharded.kernels.gated_delta import (
     DeltaState,
     DeltaWeights,
 )
+from raysharded.kernels.interface import Kernels
 from raysharded.kernels.recurrent import MAX_DRAFT_TOKENS, Conv
 from raysharded.kernels.reference import gated_delta as reference
 from raysharded.layers.context import ForwardContext, PagedContext
@@ -92,8 +93,8 @@ class GatedDeltaNet(RecurrentLayer):
         return reference.advance(inputs, self._weights, history, matrix)[0]
 
     @staticmethod
-    def accept_drafts(state: Sequence[Tensor], count: int) -> None:
-        reference.accept_drafts(DeltaState(*state), count)
+    def accept_drafts(state: Sequence[Tensor], accepted: Tensor, kernels: Kernels) -> None:
+        kernels.accept_delta_drafts(DeltaState(*state), accepted)
 
     def scratch_bytes(self) -> tuple[int, int, int]:
         """Per served token, per trained token and per stage."""

@@ -19,6 +19,24 @@ from raysharded.layers.training_context import TrainingContext
 from raysharded.layers.weights import LinearSpec
 
 
+class PagedMean(nn.Module):
+    """The mean key of each token's group, from keys that it keeps in the blocks. It is right for
+    the token that ends the group. Unlike a recurrent state, this can take any token back."""
+
+    cache: Tensor
+    """Bound by the stage: [slots of the full pool, head size]."""
+
+    def __init__(self, head_dim: int, group_size: int) -> None:
+        super().__init__()
+        self.spec, self._group_size = PooledKeys(head_dim, 1), group_size
+
+    def forward(self, keys: Tensor, ctx: PagedContext) -> Tensor:
+        # Padding writes the pool's last slot, which at worst costs some request a draft.
+        slots = ctx.full.slot_mapping.long()
+        self.cache[slots] = keys
+        return self.cache.unflatten(0, (-1, self._group_size))[slots // self._group_size].mean(1)
+
+
 class Indexer(nn.Module):
     """A group's key is the mean of its tokens' keys, rotated like its first token."""
 
@@ -35,6 +53,7 @@ class Indexer(nn.Module):
         group_size: int,
         budget: int,
         eps: float,
+        is_mtp: bool = False,
     ) -> None:
         """`budget` counts the keys in the whole groups that a token takes."""
         super().__init__()
@@ -46,7 +65,9 @@ class Indexer(nn.Module):
         )
         names = (f"{prefix}.q_layernorm", f"{prefix}.k_layernorm")
         self.qk_norm = QKNorm(*names, head_dim, eps, order, zero_centered=True)
-        self.pool = CausalConv(None, head_dim, taps=group_size)
+        self.pool = (
+            PagedMean(head_dim, group_size) if is_mtp else CausalConv(None, head_dim, group_size)
+        )
 
     def forward(self, x: Tensor, angles: Angles, ctx: ForwardContext) -> ForwardContext:
         """A context whose attention sees only the chosen keys. `angles` are for each token, and

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from raysharded.kernels.interface import Kernels
 from raysharded.layers.caches import Recurrent
 from raysharded.layers.weights import WeightedModule
 
@@ -33,6 +34,6 @@ class RecurrentLayer(WeightedModule):
         self.spec = Recurrent(per_request=sum(sizes))
 
     @staticmethod
-    def accept_drafts(state: Sequence[Tensor], count: int) -> None:
-        """For one request. Each tensor has a leading dimension of like layers."""
+    def accept_drafts(state: Sequence[Tensor], accepted: Tensor, kernels: Kernels) -> None:
+        """Each tensor is [rows, like layers, ...]; see `Kernels.accept_conv_drafts`."""
         raise NotImplementedError

@@ -9,17 +9,16 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from raysharded.layers.attention import Attention, QKNorm
+from raysharded.layers.attention import QKNorm
 from raysharded.layers.caches import CacheSpec
 from raysharded.layers.context import ForwardContext
 from raysharded.layers.embedding import Embedding
-from raysharded.layers.indexer import Indexer
 from raysharded.layers.linear import Linear
-from raysharded.layers.recurrent import RecurrentLayer
 from raysharded.layers.rotary import Rotary, RotarySpec
 from raysharded.layers.weights import LinearSpec, WeightLoader, WeightSpec, load_weights, weights_of
 from raysharded.models.config import context_limits, head_dim_of, rotary_spec
-from raysharded.models.interface import ModelInfo, Outside, Place, Scratch, StageModel
+from raysharded.models.interface import ModelInfo, Outside, Place, Scratch, StageModel, caches_of
+from raysharded.models.mtp import MtpModel
 from raysharded.models.vision import BuildTower
 
 _TEXT_PREFIX = re.compile(r"^model(\.language_model)?(?=\.)")
@@ -101,10 +100,11 @@ class Decoder(StageModel):
 
     def caches(self) -> Iterator[tuple[int, CacheSpec]]:
         for index, layer in self.layers.items():
-            stateful = (
-                m for m in layer.modules() if isinstance(m, Attention | Indexer | RecurrentLayer)
-            )
-            yield from ((int(index), module.spec) for module in stateful)
+            yield from ((int(index), cache) for cache in caches_of(layer))
+
+    def make_mtp(self, config: Any) -> MtpModel | None:
+        """The family's MTP layer, if it has one. `config` is the text model's."""
+        return None
 
     def unused_tensors(self) -> Set[str]:
         mtp = range(self.info.num_layers, self.info.num_layers + self.num_mtp_layers)
@@ -157,6 +157,9 @@ class Decoder(StageModel):
             x, residual = self.layers[str(index)](x, residual, angles, ctx)
         assert x is not None and residual is not None
         return x + residual
+
+    def mtp_input(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
+        return self.norm(hidden, None, ctx)[0]
 
     def logits(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
         return self.lm_head(self.norm(hidden, None, ctx)[0], ctx)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import nn
@@ -10,11 +11,13 @@ from raysharded.kernels.interface import EXPANDED_KEYS
 from raysharded.layers.mla import LatentAttention, LatentShape
 from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.moe import FusedMoE
+from raysharded.layers.norm import RMSNorm
 from raysharded.layers.rotary import RotarySpec
 from raysharded.layers.router import Router, RoutingRule
 from raysharded.models.config import rotary_spec
 from raysharded.models.interface import Scratch
 from raysharded.models.llama import LlamaModel
+from raysharded.models.mtp import MtpInput, MtpModel
 
 
 class DeepseekMoeModel(LlamaModel):
@@ -35,11 +38,25 @@ class DeepseekMoeModel(LlamaModel):
         # Configs that turn MTP off may still come with its layer.
         self.num_mtp_layers = getattr(config, "num_nextn_predict_layers", 1) or 1
 
+    def make_mtp(self, config: Any) -> MtpModel:
+        index = config.num_hidden_layers
+        prefix = f"model.layers.{index}"
+        norm = partial(RMSNorm, size=config.hidden_size, eps=config.rms_norm_eps)
+        inputs = MtpInput(
+            norm,
+            config.hidden_size,
+            embedding_norm=f"{prefix}.enorm",
+            hidden_norm=f"{prefix}.hnorm",
+            projection=f"{prefix}.eh_proj",
+        )
+        layer = self.make_layer(config, index)
+        return MtpModel(self, inputs, layer, norm(f"{prefix}.shared_head.norm"))
+
     def is_sparse(self, config: Any, index: int) -> bool:
         return bool(index >= config.first_k_dense_replace)
 
     def make_mlp(self, config: Any, layer: str, index: int) -> nn.Module:
-        if not self.is_sparse(config, index):
+        if index < config.num_hidden_layers and not self.is_sparse(config, index):
             return super().make_mlp(config, layer, index)
         experts, groups, top_groups = config.n_routed_experts, config.n_group, config.topk_group
         if not 1 <= top_groups <= groups or experts % groups or experts < 2 * groups:

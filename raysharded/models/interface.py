@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from raysharded.layers.attention import Attention
 from raysharded.layers.caches import CacheSpec, Recurrent
 from raysharded.layers.context import ForwardContext
-from raysharded.layers.indexer import Indexer
+from raysharded.layers.indexer import Indexer, PagedMean
 from raysharded.layers.linear import Lora, linears_of
 from raysharded.layers.moe import ExpertLinear
 from raysharded.layers.ngram_embedding import NgramEmbedding
@@ -46,6 +46,11 @@ def holds(layers: range, num_layers: int, place: Place) -> bool:
     if place is Outside.FIRST:
         return layers.start == 0
     return place is Outside.EVERY or layers.stop == num_layers
+
+
+def caches_of(layer: nn.Module) -> Iterator[CacheSpec]:
+    stateful = Attention | Indexer | PagedMean | RecurrentLayer
+    return (module.spec for module in layer.modules() if isinstance(module, stateful))
 
 
 class Scratch(NamedTuple):
@@ -130,6 +135,10 @@ class StageModel(nn.Module, ABC):
     def logits(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
         """From some rows of the last layer's output. `ctx` is for those rows."""
 
+    def mtp_input(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
+        """What an MTP layer takes, from the last layer's output."""
+        raise NotImplementedError
+
     def attention_layers(self) -> list[Attention]:
         return [module for module in self.modules() if isinstance(module, Attention)]
 
@@ -141,6 +150,10 @@ class StageModel(nn.Module, ABC):
 
     def indexers(self) -> list[Indexer]:
         return [module for module in self.modules() if isinstance(module, Indexer)]
+
+    def key_caches(self) -> list[Indexer | PagedMean]:
+        """The modules that declare `PooledKeys`."""
+        return [module for module in self.modules() if isinstance(module, Indexer | PagedMean)]
 
     def ngram_embeddings(self) -> list[NgramEmbedding]:
         return [module for module in self.modules() if isinstance(module, NgramEmbedding)]

@@ -69,13 +69,14 @@ class LlamaModel(Decoder):
         return raw.get("hidden_act", "silu") in ("silu", "swish")
 
     def __init__(self, config: Any) -> None:
-        def make_layer(index: int) -> LlamaLayer:
-            prefix = f"model.layers.{index}"
-            self_attn = self.make_attention(config, f"{prefix}.self_attn", index)
-            return LlamaLayer(config, prefix, self_attn, self.make_mlp(config, prefix, index))
-
+        make_layer = partial(self.make_layer, config)
         norm = RMSNorm("model.norm", config.hidden_size, config.rms_norm_eps)
         super().__init__(config, "model.embed_tokens", make_layer, norm, self.make_rotary(config))
+
+    def make_layer(self, config: Any, index: int) -> LlamaLayer:
+        prefix = f"model.layers.{index}"
+        self_attn = self.make_attention(config, f"{prefix}.self_attn", index)
+        return LlamaLayer(config, prefix, self_attn, self.make_mlp(config, prefix, index))
 
     def make_rotary(self, config: Any) -> RotarySpec | None:
         """None for one that covers the whole head."""

@@ -22,7 +22,10 @@ from raysharded.layers.weights import LinearSpec
 from raysharded.models.config import partial_rotary
 from raysharded.models.decoder import Decoder, text_prefix
 from raysharded.models.interface import Scratch
+from raysharded.models.mtp import MtpInput, MtpModel
 from raysharded.models.qwen_vision import QwenVisionTower
+
+MTP_ROOT = "mtp"
 
 
 class GatedAttention(RotaryAttention):
@@ -89,7 +92,7 @@ class Qwen3_5Layer(nn.Module):
         norm = partial(ZeroCenteredRMSNorm, size=config.hidden_size, eps=config.rms_norm_eps)
         self.input_layernorm = norm(f"{prefix}.input_layernorm")
         self.mixer: nn.Module
-        if config.layer_types[index] == "linear_attention":
+        if root != MTP_ROOT and config.layer_types[index] == "linear_attention":
             self.mixer = gated_delta_net(config, f"{prefix}.linear_attn")
         else:
             self.mixer = GatedAttention(config, f"{prefix}.self_attn")
@@ -126,6 +129,17 @@ class Qwen3_5Model(Decoder):
             ZeroCenteredRMSNorm(f"{root}.norm", text.hidden_size, text.rms_norm_eps),
             rotary=mrope(text),
         )
+
+    def make_mtp(self, config: Any) -> MtpModel:
+        norm = partial(ZeroCenteredRMSNorm, size=config.hidden_size, eps=config.rms_norm_eps)
+        inputs = MtpInput(
+            norm,
+            config.hidden_size,
+            embedding_norm="mtp.pre_fc_norm_embedding",
+            hidden_norm="mtp.pre_fc_norm_hidden",
+            projection="mtp.fc",
+        )
+        return MtpModel(self, inputs, Qwen3_5Layer(config, MTP_ROOT, 0), norm("mtp.norm"))
 
     def scratch(self) -> Scratch:
         return with_delta_scratch(self, super().scratch())

@@ -18,12 +18,15 @@ from raysharded.layers.hyper_connection import HyperConnection, StreamNorm, Stre
 from raysharded.layers.indexer import Indexer
 from raysharded.layers.linear import linear
 from raysharded.layers.ngram_embedding import NgramEmbedding, primes_from
-from raysharded.layers.rotary import Rotary
+from raysharded.layers.norm import ZeroCenteredRMSNorm
+from raysharded.layers.rotary import Rotary, RotarySpec
 from raysharded.layers.weights import WeightLoader
 from raysharded.models.config import partial_rotary
 from raysharded.models.decoder import Decoder, text_prefix
 from raysharded.models.interface import Scratch
+from raysharded.models.mtp import MtpModel
 from raysharded.models.qwen3_5 import (
+    MTP_ROOT,
     GatedAttention,
     feed_forward,
     gated_delta_net,
@@ -86,14 +89,14 @@ class NgramBlock(nn.Module):
 class Qwen4Layer(nn.Module):
     def __init__(self, config: Any, root: str, index: int) -> None:
         super().__init__()
-        prefix = f"{root}.layers.{index}"
+        prefix, is_mtp = f"{root}.layers.{index}", root == MTP_ROOT
         tables = config.ple_layer_ids if hasattr(type(config), "ple_layer_ids") else []
         self.ple = self.indexer = None
-        if index + 1 in tables:
+        if index + 1 in tables and not is_mtp:
             self.ple = NgramBlock(config, f"{prefix}.ple", tables.index(index + 1))
         self.attn_hyper_connection = _hyper_connection(config, f"{prefix}.attn_hyper_connection")
         self.mixer: nn.Module
-        if config.layer_types[index] == "linear_attention":
+        if config.layer_types[index] == "linear_attention" and not is_mtp:
             is_silu = config.output_gate_type != "sigmoid"
             self.mixer = gated_delta_net(config, f"{prefix}.linear_attn", is_silu)
         else:
@@ -105,6 +108,7 @@ class Qwen4Layer(nn.Module):
                 group_size=config.indexer_compress_ratio,
                 budget=config.indexer_budget,
                 eps=config.rms_norm_eps,
+                is_mtp=is_mtp,
             )
             self.mixer = GatedAttention(config, f"{prefix}.self_attn")
         self.mlp_hyper_connection = _hyper_connection(config, f"{prefix}.mlp_hyper_connection")
@@ -122,6 +126,62 @@ class Qwen4Layer(nn.Module):
             x = self.mixer(x, ctx)
         x, streams = self.mlp_hyper_connection(streams._replace(update=x), ctx)
         return streams._replace(update=self.mlp(x, ctx.needing_outputs()))
+
+
+class _Rotaries:
+    """Attention's, and the indexer's."""
+
+    def __init__(self, spec: RotarySpec, config: Any, device: torch.device) -> None:
+        still_pairs = config.indexer_head_dim // 2 - len(spec.frequencies)
+        self._attention = Rotary(spec, device)
+        self._indexer = Rotary(replace(spec, still_pairs=still_pairs), device)
+        self._lookback = config.indexer_compress_ratio - 1
+
+    def __call__(self, ctx: ForwardContext) -> tuple[Angles, Angles]:
+        positions, group_starts = ctx.rope_positions(), ctx.rope_positions(self._lookback)
+        return (
+            self._attention(positions, ctx.rotary_lengths),
+            self._indexer(torch.cat((positions, group_starts)), ctx.rotary_lengths),
+        )
+
+
+class Qwen4MtpInput(nn.Module):
+    """Each stream is projected by itself, and gets the embedding's projection added."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        size, eps = config.hidden_size, config.rms_norm_eps
+        self.embedding_norm = ZeroCenteredRMSNorm("mtp.pre_fc_norm_embedding", size, eps)
+        self.hidden_norm = StreamNorm("mtp.pre_fc_norm_hidden", config.hc_count, size, eps)
+        self.fc_embedding = linear("mtp.fc_embedding", size, size)
+        self.fc_hidden = linear("mtp.fc_hidden", size, size)
+
+    def forward(self, embeddings: Tensor, hidden: Tensor, ctx: ForwardContext) -> Tensor:
+        tokens, size = embeddings.shape
+        added = self.fc_embedding(self.embedding_norm(embeddings, None, ctx)[0], ctx)
+        streams = self.fc_hidden(self.hidden_norm(Streams(hidden), ctx)[0].view(-1, size), ctx)
+        return (streams.view(tokens, -1, size) + added[:, None]).flatten(1)
+
+
+class Qwen4Mtp(MtpModel):
+    def __init__(self, target: Qwen4Model, config: Any) -> None:
+        mixer = _hyper_connection(config, "mtp.hyper_connection_mixer", injects=False)
+        super().__init__(target, Qwen4MtpInput(config), Qwen4Layer(config, MTP_ROOT, 0), mixer)
+        self._config = config
+
+    def load(self, layers: range, loader: WeightLoader) -> Iterator[None]:
+        self._rotaries = _Rotaries(self.info.rotary, self._config, loader.device)
+        return super().load(layers, loader)
+
+    def forward(self, layers: range, hidden: Tensor | None, ctx: ForwardContext) -> Tensor:
+        streams = Streams(self.inputs(self.embed_tokens(ctx), hidden, ctx))
+        return self.layer(streams, *self._rotaries(ctx), ctx).total()
+
+    def mtp_input(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
+        return hidden
+
+    def logits(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
+        return self.lm_head(self.norm(Streams(hidden), ctx)[0], ctx)
 
 
 class Qwen4Model(Decoder):
@@ -158,6 +218,9 @@ class Qwen4Model(Decoder):
         # An indexer's key rotates like the first token of its group.
         self.rope_lookback = text.indexer_compress_ratio - 1
 
+    def make_mtp(self, config: Any) -> MtpModel:
+        return Qwen4Mtp(self, config)
+
     def cuts(self) -> Mapping[int, int]:
         return {cut: self._config.hc_count * width for cut, width in super().cuts().items()}
 
@@ -177,21 +240,19 @@ class Qwen4Model(Decoder):
         )
 
     def load(self, layers: range, loader: WeightLoader) -> Iterator[None]:
-        spec = self.info.rotary
-        still_pairs = self._config.indexer_head_dim // 2 - len(spec.frequencies)
-        self._index_rotary = Rotary(replace(spec, still_pairs=still_pairs), loader.device)
+        self._rotaries = _Rotaries(self.info.rotary, self._config, loader.device)
         return super().load(layers, loader)
 
     def forward(self, layers: range, hidden: Tensor | None, ctx: ForwardContext) -> Tensor:
         if hidden is None or layers.start == 0:
             hidden = self.embed(ctx).repeat(1, self._config.hc_count)
-        positions, group_starts = ctx.rope_positions(), ctx.rope_positions(self.rope_lookback)
-        angles = self._rotary(positions, ctx.rotary_lengths)
-        index_angles = self._index_rotary(torch.cat((positions, group_starts)), ctx.rotary_lengths)
-        streams = Streams(hidden)
+        (angles, index_angles), streams = self._rotaries(ctx), Streams(hidden)
         for index in layers:
             streams = self.layers[str(index)](streams, angles, index_angles, ctx)
         return streams.total()
+
+    def mtp_input(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
+        return hidden
 
     def logits(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
         return self.lm_head(self.norm(Streams(hidden), ctx)[0], ctx)

@@ -13,6 +13,7 @@ from raysharded.config import ModelImpl
 from raysharded.errors import InputError, summary
 from raysharded.models.config import transformers_config
 from raysharded.models.decoder import Decoder
+from raysharded.models.mtp import announces_mtp
 from raysharded.models.spec import ModelSpec
 
 
@@ -57,6 +58,17 @@ def describe(raw: dict[str, Any], path: str, impl: ModelImpl = "auto") -> ModelS
         raise
     except Exception as error:  # transformers validates with exceptions of many kinds.
         raise InputError(f"{path} is not a usable model config: {summary(error)}") from None
+
+
+def describe_mtp(raw: dict[str, Any], target: ModelSpec) -> ModelSpec | None:
+    """None unless the config announces an MTP layer, and the family has one."""
+    if not (isinstance(target.model, Decoder) and announces_mtp(raw)):
+        return None
+    try:
+        mtp = target.model.make_mtp(transformers_config(raw).get_text_config(decoder=True))
+    except ValueError as error:
+        raise InputError(f"Its config is not usable: {summary(error)}") from None
+    return ModelSpec.of(mtp) if mtp else None
 
 
 def _most_layers(raw: dict[str, Any]) -> int:

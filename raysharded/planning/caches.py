@@ -37,7 +37,12 @@ class PoolCosts(NamedTuple):
 
 
 class CacheMemory:
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, kv_int8: bool) -> None:
+    def __init__(
+        self, spec: ModelSpec, dtype: torch.dtype, kv_int8: bool, draft_block: int = 0
+    ) -> None:
+        """`draft_block` is what a drafter adds to each block of the last stage's full pool."""
+        self._num_layers, self._draft_block = spec.num_layers, draft_block
+
         def costs(cache: CacheSpec) -> PoolCosts:
             if isinstance(cache, PooledKeys):
                 groups = BLOCK_TOKENS // cache.group_size
@@ -63,9 +68,9 @@ class CacheMemory:
 
     def __call__(self, layers: range) -> PoolCosts:
         full, window, state = (total(layers) for total in self._sums)
-        return PoolCosts(
-            full and full + self._full_angles, window and window + self._window_angles, state
-        )
+        full = full and full + self._full_angles
+        full += (layers.stop == self._num_layers) * self._draft_block
+        return PoolCosts(full, window and window + self._window_angles, state)
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,20 @@ def with_tower_if_room(
     return plain
 
 
+def with_mtp_if_room(plain: Plan, options: LoadOptions, plan_with_mtp: Callable[[], Plan]) -> Plan:
+    """An MTP layer may shrink the KV pool, the context down to a useful one, and the room for
+    adapters that nobody expects. Nothing else gives way to it."""
+    with suppress(InputError):
+        plan = plan_with_mtp()
+        if (
+            plan.limits.context >= useful_context(plan.footprint.spec, options)
+            and all(flag.startswith("--max-adapters") for flag in plan.economies)
+            and (plan.spare_adapters >= plain.spare_adapters or not options.expects_adapters)
+        ):
+            return plan
+    return replace(plain, mtp_gave_way=True)
+
+
 def _modest(device: DeviceInfo, options: LoadOptions) -> DeviceInfo:
     """A CPU's memory is also for the other replicas, and for the processes around the tensors."""
     if device.kind != "cpu" or options.gpu_memory:

@@ -52,8 +52,11 @@ class Footprint:
         }
         """Each linear's runs, with the number of experts that have such a run."""
 
-        [head] = (linear for linear in self.linears if spec.lm_head in linear.names)
-        self._shared_bytes = storage.head_is_embedding(spec) * self._matrix_bytes(head)
+        head = sum(self._matrix_bytes(x) for x in self.linears if spec.lm_head in x.names)
+        self._shared_bytes = storage.head_is_embedding(spec) * head
+        embedding = sum(self._bytes(x) for x in spec.tensors() if x.name == spec.embedding)
+        self.embedding_copy = 0 if self._shared_bytes else embedding
+        """What the embedding would add to a stage that has only the head."""
         self._stored = PerLayer.of_weights(spec, self._bytes)
         self.on_host = PerLayer.of_weights(
             spec, lambda x: self._bytes(x) * (isinstance(x, TensorSpec) and x.on_host)

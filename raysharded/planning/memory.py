@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from raysharded.checkpoint import loader
@@ -14,10 +14,12 @@ from raysharded.layers.weights import LinearSpec
 from raysharded.models.interface import MAX_SCORES, MAX_SLICE
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.caches import CacheMemory
+from raysharded.planning.drafts import DraftFootprint
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.stage import sampler
 from raysharded.stage.cuda_graphs import batch_sizes
 from raysharded.stage.image_encoder import KEPT_IMAGES
+from raysharded.stage.limits import DRAFTED_SEQUENCES
 
 # Outside PyTorch's allocator an H100 showed 680 MiB for the context and its kernels. Graphs added
 # 66 MiB, and about 30 KiB for each layer of each; adapters and experts add launches to a layer.
@@ -53,10 +55,12 @@ class MemoryModel:
     plan_budget: PlanBudget
     kv_int8: bool = False
     vision: Vision | None = None
+    draft: DraftFootprint | None = None
 
     @cached_property
     def pool_costs(self) -> CacheMemory:
-        return CacheMemory(self.footprint.spec, self.footprint.dtype, self.kv_int8)
+        draft_block = self.draft.block_bytes(self.kv_int8) if self.draft else 0
+        return CacheMemory(self.footprint.spec, self.footprint.dtype, self.kv_int8, draft_block)
 
     def on_host(self, layers: range) -> int:
         """Weights outside the device's budget."""
@@ -91,6 +95,25 @@ class MemoryModel:
     def tower_workspace(self, layers: range) -> int:
         return 0 if layers.start else self._tower[1]
 
+    def draft_weights(self, layers: range) -> int:
+        is_last = layers.stop == self.footprint.spec.num_layers
+        return self.draft.weights(layers) if self.draft and is_last else 0
+
+    def draft_workspace(self, layers: range, context: int) -> int:
+        """What a drafter's steps take beyond the target's workspace. They follow the target's,
+        whose hidden states and logits are then still held."""
+        spec, budget = self.footprint.spec, self.plan_budget
+        if not self.draft or layers.stop < spec.num_layers:
+            return 0
+        own, its_layers = self._draft_memory, self.draft.drafter.layers
+        held = 2 * budget.step_tokens * spec.cuts[spec.num_layers] * self._size
+        held += budget.step_sequences * spec.vocab_size * self._size
+        passing = max(own.workspace(its_layers, context) + held, self._packing_the_head)
+        graphs = 2 * DRAFTED_SEQUENCES * activations_per_token(own.footprint) + _SPLIT_BYTES
+        graphs += DRAFTED_SEQUENCES * spec.vocab_size * (self._size + 4)
+        graphs += len(its_layers) * len(batch_sizes(DRAFTED_SEQUENCES)) * _GRAPH_LAYER_BYTES
+        return max(passing - self.workspace(layers, context), 0) + self.graphs * graphs
+
     def without_kv(self, layers: range, context: int) -> int:
         return (
             self.weights(layers)
@@ -99,11 +122,23 @@ class MemoryModel:
             + self.runtime(layers)
             + self.tower_weights(layers)
             + self.tower_workspace(layers)
+            + self.draft_weights(layers)
+            + self.draft_workspace(layers, context)
         )
 
     @property
     def _size(self) -> int:
         return self.footprint.dtype.itemsize
+
+    @cached_property
+    def _draft_memory(self) -> MemoryModel:
+        assert self.draft is not None
+        return replace(self, footprint=self.draft.own, draft=None)
+
+    @property
+    def _packing_the_head(self) -> int:
+        spec = self.footprint.spec
+        return loader.scratch_bytes(spec.vocab_size * spec.hidden_size)
 
     @cached_property
     def _tower(self) -> tuple[int, int]:

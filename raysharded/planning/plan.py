@@ -11,6 +11,7 @@ from itertools import accumulate
 
 import torch
 
+from raysharded.checkpoint.drafter import Drafter
 from raysharded.checkpoint.storage import Storage
 from raysharded.checkpoint.vision import Vision
 from raysharded.config import GIB, LoadOptions
@@ -19,6 +20,7 @@ from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.budget import budget_levels, default_context, flags_for, useful_context
 from raysharded.planning.caches import PoolCosts, PoolSizer
+from raysharded.planning.drafts import DraftFootprint, max_drafts
 from raysharded.planning.footprint import Footprint, PerLayer
 from raysharded.planning.memory import MemoryModel, PlanBudget
 from raysharded.planning.partition import can_partition_at, partition_at
@@ -64,6 +66,8 @@ class StagePlan:
     training_bytes: int = 0
     tower_weight_bytes: int = 0
     tower_workspace_bytes: int = 0
+    draft_weight_bytes: int = 0
+    draft_workspace_bytes: int = 0
 
     @property
     def vision_bytes(self) -> int:
@@ -71,10 +75,15 @@ class StagePlan:
         return self.tower_weight_bytes + self.tower_workspace_bytes
 
     @property
+    def draft_bytes(self) -> int:
+        """Of an MTP layer or a draft model, without its share of the KV pool."""
+        return self.draft_weight_bytes + self.draft_workspace_bytes
+
+    @property
     def peak_bytes(self) -> int:
         temporary = self.workspace_bytes + self.runtime_bytes + self.training_bytes
         held = self.weight_bytes + self.kv_bytes + self.adapter_bytes
-        return held + temporary + self.vision_bytes
+        return held + temporary + self.vision_bytes + self.draft_bytes
 
     @property
     def allocator_bytes(self) -> int:
@@ -94,6 +103,8 @@ class Plan:
     training_tokens: int = 0
     """The most in one micro-batch, if there is room to train."""
     given_adapters: int = 0
+    mtp_gave_way: bool = False
+    """Whether the model's MTP layer is left out for lack of memory."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -106,6 +117,19 @@ class Plan:
     @property
     def vision(self) -> Vision | None:
         return self.stages[0].config.vision
+
+    @property
+    def drafter(self) -> Drafter | None:
+        return self.stages[-1].config.drafter
+
+    @property
+    def proposer(self) -> str | None:
+        """Of draft tokens, if there are any."""
+        if not self.limits.max_drafts:
+            return None
+        if self.drafter is None:
+            return "n-grams"
+        return "MTP" if self.drafter.is_mtp else "draft model"
 
     @property
     def sizer(self) -> PoolSizer:
@@ -148,6 +172,19 @@ class Plan:
             f"Stage 0 has the vision tower: {format_bytes(first.tower_weight_bytes)} of weights, "
             f"and {format_bytes(first.tower_workspace_bytes)} for an image of up to "
             f"{self.vision.max_tokens} tokens. --no-vision saves both."
+        )
+
+    @property
+    def speculation_line(self) -> str | None:
+        if self.proposer is None:
+            return None
+        line = f"Speculation: up to {self.limits.max_drafts} draft token(s) a step, from"
+        if self.drafter is None:
+            return f"{line} n-grams." + " There is no room for the MTP layer." * self.mtp_gave_way
+        return (
+            f"{line} the {'MTP layer' if self.drafter.is_mtp else 'draft model'} "
+            f"({self.drafter.storage.label}). It takes {format_bytes(self.stages[-1].draft_bytes)} "
+            f"on stage {len(self.stages) - 1}, which --speculate 0 saves."
         )
 
     def moved_to(self, devices: list[DeviceInfo], options: LoadOptions) -> Plan | None:
@@ -236,6 +273,7 @@ def make_plan(
     devices: list[DeviceInfo],
     adapters: Sequence[Mapping[str, int]] = (),
     vision: Vision | None = None,
+    drafter: Drafter | None = None,
 ) -> Plan:
     """`devices` has one entry per stage; `adapters` has the ranks of each that loads at once."""
     check_against_model(spec, options, len(devices))
@@ -244,7 +282,10 @@ def make_plan(
     given = [footprint.adapter(ranks) for ranks in adapters]
     whole_image = vision.max_tokens if vision and vision.tower.bidirectional else 0
     levels = budget_levels(footprint, options, devices[0].kind, min(budgets), whole_image)
-    planners = [Planner(footprint, given, options, devices, budgets, x, vision) for x in levels]
+    draft = drafter and DraftFootprint(drafter.beside(storage), footprint)
+    planners = [
+        Planner(footprint, given, options, devices, budgets, x, vision, draft) for x in levels
+    ]
 
     roomy, frugal = planners[0], planners[-1]
     context = options.max_context or roomy.longest_context()
@@ -268,8 +309,9 @@ class Planner:
         budgets: list[int],
         plan_budget: PlanBudget,
         vision: Vision | None = None,
+        draft: DraftFootprint | None = None,
     ) -> None:
-        self._vision = vision
+        self._vision, self._drafter = vision, draft.drafter if draft else None
         self._footprint, self._spec, self._options = footprint, footprint.spec, options
         self._devices, self._budgets, self._plan_budget = devices, budgets, plan_budget
         self._kv_cap = None if options.kv_memory is None else round(options.kv_memory * GIB)
@@ -284,7 +326,7 @@ class Planner:
             graphs = kernels == "Triton" and options.cuda_graphs and footprint.routable
             graphs &= not self._spec.model.why_no_graphs
             given = (footprint, adapters, device.kind, kernels, graphs, plan_budget)
-            self.memory.append(MemoryModel(*given, options.kv_dtype == "int8", vision))
+            self.memory.append(MemoryModel(*given, options.kv_dtype == "int8", vision, draft))
 
     def plan(self, split: list[range], context: int, defaults: PlanBudget) -> Plan:
         plan_budget, spec = self._plan_budget, self._spec
@@ -296,6 +338,7 @@ class Planner:
             window=spec.window,
             lookbehind=spec.lookbehind,
             shares_prefixes=self._sizer.shares_prefixes,
+            max_drafts=max_drafts(spec, self._options, self._drafter),
             whole_images=bool(self._vision and self._vision.tower.bidirectional),
         )
         stages = [self.stage(stage, layers, limits) for stage, layers in enumerate(split)]
@@ -422,6 +465,7 @@ class Planner:
                 slab_bytes=self._plan_budget.slab_bytes,
                 kv_int8=memory.kv_int8,
                 vision=None if layers.start else self._vision,
+                drafter=self._drafter if layers.stop == self._spec.num_layers else None,
             ),
             self._devices[stage],
             budget_bytes=self._budgets[stage],
@@ -434,6 +478,8 @@ class Planner:
             runtime_bytes=memory.runtime(layers),
             tower_weight_bytes=memory.tower_weights(layers),
             tower_workspace_bytes=memory.tower_workspace(layers),
+            draft_weight_bytes=memory.draft_weights(layers),
+            draft_workspace_bytes=memory.draft_workspace(layers, limits.context),
             step_read_bytes=footprint.read_per_step(layers),
             busy_step_seconds=self._seconds(stage, layers, limits.context),
         )
@@ -471,9 +517,12 @@ class Planner:
         pairs = list(zip(needs, self._budgets, strict=True))
         short = sum(max(needed - budget, 0) for needed, budget in pairs)
         enough = " ".join(f"{-(-max(pair) // 2**20)}MiB" for pair in pairs)
-        tower = " with its vision tower" * bool(self._vision)
+        extras = ["its vision tower"] * bool(self._vision) + ["the draft model"] * bool(
+            self._drafter
+        )
+        beside = f" with {' and '.join(extras)}" if extras else ""
         return (
-            f"The model ({self._footprint.storage.label}){tower} does not fit in "
+            f"The model ({self._footprint.storage.label}){beside} does not fit in "
             f"{describe_budgets(self._budgets, self._options)} with a context of {context} tokens: "
             f"it is {format_bytes(short)} short. {shorter}Budgets that would fit: --gpu-memory "
             f"{enough}."

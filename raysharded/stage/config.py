@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from raysharded.checkpoint.drafter import Drafter
 from raysharded.checkpoint.storage import Storage
 from raysharded.checkpoint.vision import Vision
 from raysharded.kernels.interface import KernelSet
@@ -27,6 +28,15 @@ class StageConfig:
     kv_int8: bool = False
     vision: Vision | None = None
     """Only for the first stage."""
+    drafter: Drafter | None = None
+    """Only for the last stage. Without one, drafts come from n-grams."""
+
+    def fetched(self) -> StageConfig:
+        """With the files of its tower and its drafter on this node."""
+        vision, drafter = self.vision, self.drafter
+        return replace(
+            self, vision=vision and vision.fetched(), drafter=drafter and drafter.fetched()
+        )
 
     @property
     def is_first(self) -> bool:

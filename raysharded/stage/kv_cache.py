@@ -14,7 +14,7 @@ def bind_kv_caches(
     model: StageModel, pools: Pools, device: torch.device, dtype: torch.dtype, int8: bool
 ) -> None:
     """Give each layer an empty cache. The old ones go first, since both may not fit."""
-    layers, indexers = model.attention_layers(), model.indexers()
+    layers, indexers = model.attention_layers(), model.key_caches()
     for indexer in indexers:
         vars(indexer).pop("cache", None)
     for layer in layers:

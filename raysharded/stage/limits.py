@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 CHEAP_ROWS = 16
 """A step of up to this many tokens costs little more than one of a single token."""
+DRAFTED_SEQUENCES = 32
+"""The most sequences of one step for which an MTP layer or a draft model proposes tokens."""
 
 
 class Pools(NamedTuple):

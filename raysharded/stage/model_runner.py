@@ -130,7 +130,7 @@ class ModelRunner:
         """The step for the next stage or, from the last, its result."""
         began = time.perf_counter()
         self.requests.update(step)
-        self._states.update(step)
+        self._states.update(step, self._kernels)
         output = self._compute(step)
         output.stats = (*step.stats, StepStats(time.perf_counter() - began, self._memory.read()))
         return output

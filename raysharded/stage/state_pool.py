@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from raysharded.kernels.interface import Kernels
 from raysharded.layers.recurrent import RecurrentLayer
 from raysharded.protocol import SchedulerOutput
+from raysharded.stage.transfer import to_device
 
 
 class StatePool:
@@ -17,7 +20,7 @@ class StatePool:
     def __init__(
         self, layers: list[RecurrentLayer], rows: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        alike = defaultdict(list)
+        alike, self._device = defaultdict(list), device
         for layer in layers:
             alike[type(layer), layer.state_tensors].append(layer)
         self._stacks: list[tuple[type[RecurrentLayer], list[Tensor]]] = []
@@ -34,7 +37,7 @@ class StatePool:
         self._first_drafts: dict[int, int] = {}
         """By row: the position of the first draft token, if its last step had any."""
 
-    def update(self, step: SchedulerOutput) -> None:
+    def update(self, step: SchedulerOutput, kernels: Kernels) -> None:
         """Before a step. Where a sequence goes on shows how many of its drafts were accepted."""
         if not self._stacks:
             return
@@ -45,9 +48,17 @@ class StatePool:
         for row in step.freed:
             self._first_drafts.pop(row, None)
         spans = zip(step.rows, *step.spans[:2].tolist(), step.num_drafts(), strict=True)
+        accepted = []
         for row, start, count, drafts in spans:
-            if (accepted := start - self._first_drafts.pop(row, start)) > 0:
-                for kind, tensors in self._stacks:
-                    kind.accept_drafts([tensor[row] for tensor in tensors], accepted)
+            if (kept := start - self._first_drafts.pop(row, start)) > 0:
+                accepted.append((row, kept))
             if drafts:
                 self._first_drafts[row] = start + count - drafts
+        if accepted:
+            self.accept_drafts(accepted, kernels)
+
+    def accept_drafts(self, accepted: list[tuple[int, int]], kernels: Kernels) -> None:
+        """Advance each of these rows over that many of its last step's drafts."""
+        pairs = to_device(np.array(accepted, np.int32), self._device)
+        for kind, tensors in self._stacks:
+            kind.accept_drafts(tensors, pairs, kernels)

@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from raysharded.kernels.cuda import TritonKernels
 from raysharded.kernels.encoding import MXFP4
+from raysharded.kernels.gated_delta import DeltaState
 from raysharded.kernels.interface import (
     GpuTraits,
     Int8Cache,
@@ -135,6 +136,7 @@ def moe():
 def gated_delta():
     case = Case(16, 48, 128, 128, dtype, cpu)
     case.run(kernels, [(0, 0, case.tokens(1), 0), (1, 0, case.tokens(70), 0)], 1)
+    kernels.accept_delta_drafts(DeltaState(*case.stacks), zeros(1, 2, dtype=torch.int32))
 
 
 def qwen4():

@@ -8,7 +8,6 @@ from torch.nn.functional import conv1d, normalize, pad, rms_norm, silu, softplus
 
 from raysharded.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights
 from raysharded.kernels.recurrent import Conv, StateMetadata
-from raysharded.kernels.reference.gated_delta import accept_drafts
 from raysharded.layers.gated_delta import GatedDeltaNet
 from tests.support import DEVICE, relative_error
 
@@ -85,11 +84,13 @@ def test_prompts_decodes_and_drafts(setup, sizes):
     first = case.run(kernels, [(0, 0, c[:1], 0), (3, 0, a[:2], 0), (1, 0, b[:20], 0)], 1)
     second = case.run(kernels, [(0, 1, c[1:2], 0), (3, 2, a[2:140], 0)], 1)
     drafted = [(1, 20, torch.cat((b[20:24], wrong[:4])), 7), (0, 2, torch.cat((c[2:3], wrong)), 7)]
-    third = case.run(kernels, drafted, 2, padding=2)
-    accept_drafts(DeltaState(*(stack[1] for stack in case.stacks)), 3)
-    last = case.run(kernels, [(3, 140, a[140:], 0), (1, 24, b[24:], 0), (0, 3, c[3:], 0)], 3)
+    drafted.append((3, 140, torch.cat((a[140:142], wrong[:1])), 2))
+    third = case.run(kernels, drafted, 3, padding=2)
+    accepted = torch.tensor([[3, 1], [1, 3]], dtype=torch.int32, device=DEVICE)
+    kernels.accept_delta_drafts(DeltaState(*case.stacks), accepted)
+    last = case.run(kernels, [(3, 142, a[142:], 0), (1, 24, b[24:], 0), (0, 3, c[3:], 0)], 3)
     for tokens, pieces in (
-        (a, (first[1], second[1], last[0])),
+        (a, (first[1], second[1], third[2][:2], last[0])),
         (b, (first[2], third[0][:4], last[1])),
         (c, (first[0], second[0], third[1][:1], last[2])),
     ):

@@ -113,6 +113,7 @@ class Architecture:
             "tie_word_embeddings": "output.weight" not in self.header.tensors,
             # The tokenizer has them. transformers would fill in another model's.
             **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+            **({"num_mtp_layers": mtp} if (mtp := self.num_blocks - self.num_layers) else {}),
         }
 
     def llama_config(self, partial_rotary: bool = False) -> dict[str, Any]:

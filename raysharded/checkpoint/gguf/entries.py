@@ -13,6 +13,7 @@ from raysharded.checkpoint.gguf.architecture import Architecture, Converted
 from raysharded.checkpoint.gguf.views import ShapeError, View
 from raysharded.errors import InputError
 from raysharded.layers.weights import LinearSpec, TensorSpec
+from raysharded.models.mtp import MtpModel
 from raysharded.models.spec import ModelSpec
 
 _DECLARED = re.compile(r"(?:model\.|transformer\.)?(?:(?:layers|h)\.(\d+)\.)?(.+)")
@@ -58,7 +59,8 @@ class EntryMapper:
                 entries.update(self._linear(linear, dense=is_narrow))
             elif not spec.tied:
                 entries.update(self._linear(linear, dense=False))
-        self._refuse_leftovers()
+        if not isinstance(spec.model, MtpModel):
+            self._refuse_leftovers()
         return entries
 
     def _tensor(self, tensor: TensorSpec) -> Iterator[tuple[str, Entry]]:
@@ -77,6 +79,8 @@ class EntryMapper:
     def _find(self, declared: str, shape: tuple[int, ...], experts: int = 0) -> list[View]:
         """A view for each expert, or just one."""
         layer, own = _split(_DECLARED, declared)
+        if declared.startswith("mtp."):  # The file has it as one more layer.
+            layer, own = self._architecture.num_layers, declared.removeprefix("mtp.layers.0.")
         module, suffix = _split_suffix(own)
         if (source := self._sources.get(module)) is None:  # Only with --hf-overrides.
             raise self._architecture.lacks(declared)

@@ -11,6 +11,7 @@ from raysharded.checkpoint.gguf.entries import EntryMapper
 from raysharded.checkpoint.gguf.header import Header
 from raysharded.errors import InputError
 from raysharded.models.decoder import Decoder
+from raysharded.models.mtp import MtpModel
 from raysharded.models.registry import FAMILIES, find_subclasses
 from raysharded.models.spec import ModelSpec
 
@@ -31,7 +32,7 @@ def config_of(header: Header) -> dict[str, Any]:
 
 def entries_of(header: Header, spec: ModelSpec) -> dict[str, Entry]:
     """By the names that `spec` declares. A packed matrix or table is `NAME.ggml_TYPE`."""
-    if not isinstance(spec.model, Decoder):
+    if not isinstance(spec.model, Decoder | MtpModel):
         raise InputError(
             f"{header.path} cannot run on transformers' layers, which --model-impl or "
             "--hf-overrides calls for. Use the model's safetensors."

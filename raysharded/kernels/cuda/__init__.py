@@ -58,6 +58,8 @@ class TritonKernels:
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)
     gated_gelu_backward = staticmethod(training.gated_gelu_backward)
+    accept_conv_drafts = staticmethod(causal_conv.accept_drafts)
+    accept_delta_drafts = staticmethod(gated_delta.accept_drafts)
     causal_conv = staticmethod(causal_conv.causal_conv)
     store_index_keys = staticmethod(indexer.store_index_keys)
     select_groups = staticmethod(indexer.select_groups)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
-from raysharded.kernels.recurrent import Conv, StateMetadata
+from raysharded.kernels.recurrent import MAX_DRAFT_TOKENS, Conv, StateMetadata
 
 _STEP_TILE, _PROMPT_TILE = (1, 512), (16, 128)
 """Tokens and channels."""
@@ -107,3 +107,34 @@ def causal_conv(x: Tensor, conv: Conv, history: Tensor, batch: StateMetadata) ->
                 launch_pdl=OVERLAP,
             )
     return out
+
+
+@triton.jit
+def _accept_drafts(
+    history: tl.tensor,
+    accepted: tl.tensor,
+    LENGTH: tl.constexpr,
+    REACH: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK_HISTORY: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    row, count = (
+        tl.load(accepted + 2 * tl.program_id(2)),
+        tl.load(accepted + 2 * tl.program_id(2) + 1),
+    )
+    channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
+    lane, stack = tl.arange(0, BLOCK_HISTORY)[:, None], row.to(tl.int64) * tl.num_programs(1)
+    own = history + ((stack + tl.program_id(1)) * LENGTH + lane) * CHANNELS + channel
+    inside = (lane < REACH) & (channel < CHANNELS)
+    latest = tl.load(own + count * CHANNELS, inside)
+    tl.debug_barrier()
+    tl.store(own, latest, inside)
+
+
+def accept_drafts(history: Tensor, accepted: Tensor) -> None:
+    _, layers, length, channels = history.shape
+    reach, block = length - MAX_DRAFT_TOKENS, _STEP_TILE[1]
+    _accept_drafts[(-(-channels // block), layers, len(accepted))](
+        history, accepted, length, reach, channels, triton.next_power_of_2(reach), block
+    )

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from raysharded.kernels.cuda.causal_conv import accept_drafts as accept_conv_drafts
 from raysharded.kernels.cuda.causal_conv import causal_conv
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
 from raysharded.kernels.gated_delta import (
@@ -273,3 +274,45 @@ def gated_delta(
         launch_pdl=OVERLAP,
     )
     return out
+
+
+@triton.jit
+def _apply_updates(
+    matrices: tl.tensor,
+    draft_keys: tl.tensor,
+    draft_deltas: tl.tensor,
+    draft_log_decays: tl.tensor,
+    accepted: tl.tensor,
+    DRAFTS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    """A program repeats `_delta_steps`' updates on some rows of one head's state."""
+    row, count = (
+        tl.load(accepted + 2 * tl.program_id(2)),
+        tl.load(accepted + 2 * tl.program_id(2) + 1),
+    )
+    matrix = row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    stack, head = matrix // HEADS, matrix % HEADS
+    i, j = tl.program_id(0) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS), tl.arange(0, VALUE_SIZE)
+    own = matrices + (matrix * KEY_SIZE + i[:, None]) * VALUE_SIZE + j
+    state = tl.load(own)
+    for index in range(count):
+        draft = stack * DRAFTS + index
+        k = tl.load(draft_keys + (draft * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_SIZE + i)
+        delta = tl.load(draft_deltas + (draft * HEADS + head) * VALUE_SIZE + j)
+        state *= tl.exp(tl.load(draft_log_decays + draft * HEADS + head))
+        state += k[:, None] * delta[None, :]
+    tl.store(own, state)
+
+
+def accept_drafts(state: DeltaState, accepted: Tensor) -> None:
+    accept_conv_drafts(state.history, accepted)
+    _, layers, heads, key_size, value_size = state.matrix.shape
+    (drafts, key_heads), block = state.draft_keys.shape[2:4], min(_BLOCK_VALUES, key_size)
+    _apply_updates[(key_size // block, layers * heads, len(accepted))](
+        *state[1:], accepted, drafts, key_heads, heads, key_size, value_size, block
+    )

@@ -32,7 +32,7 @@ def causal_conv(x: Tensor, conv: Conv, history: Tensor, batch: StateMetadata) ->
     return out
 
 
-def accept_drafts(history: Tensor, count: int) -> None:
-    """For one row of several layers, which are the leading dimension."""
-    reach = history.shape[1] - MAX_DRAFT_TOKENS
-    history[:, :reach] = history[:, count : count + reach].clone()
+def accept_drafts(history: Tensor, accepted: Tensor) -> None:
+    reach = history.shape[2] - MAX_DRAFT_TOKENS
+    for row, count in accepted.tolist():
+        history[row, :, :reach] = history[row, :, count : count + reach].clone()

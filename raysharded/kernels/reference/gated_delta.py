@@ -110,9 +110,14 @@ def _in_chunks(
     return out, stacked, state
 
 
-def accept_drafts(state: DeltaState, count: int) -> None:
+def accept_drafts(state: DeltaState, accepted: Tensor) -> None:
+    causal_conv.accept_drafts(state.history, accepted)
+    for row, count in accepted.tolist():
+        _apply_updates(DeltaState(*(each[row] for each in state)), count)
+
+
+def _apply_updates(state: DeltaState, count: int) -> None:
     """For one row of several layers, which are the leading dimension."""
-    causal_conv.accept_drafts(state.history, count)
     heads = state.matrix.shape[1]
     totals = state.draft_log_decays[:, :count].cumsum(1)
     keys = state.draft_keys[:, :count].repeat_interleave(heads // state.draft_keys.shape[2], 2)

@@ -41,6 +41,8 @@ class DeepseekMoe(Architecture):
         return super().sources() | {
             "mlp.gate.e_score_correction_bias": CORRECTION_BIAS,
             **mlp("mlp.shared_experts", "_shexp"),
+            **{name: f"nextn.{name}" for name in ("enorm", "hnorm", "eh_proj")},
+            "shared_head.norm": "nextn.shared_head_norm",
         }
 
 

@@ -98,6 +98,10 @@ class Qwen35(Architecture):
             ),
             **mlp("mlp.shared_expert", "_shexp"),
             "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+            "mtp.fc": "nextn.eh_proj",
+            "mtp.pre_fc_norm_embedding": zero_centered("nextn.enorm"),
+            "mtp.pre_fc_norm_hidden": zero_centered("nextn.hnorm"),
+            "mtp.norm": zero_centered("nextn.shared_head_norm"),
         }
 
 
