@@ -11,6 +11,7 @@ from torch import Tensor
 from raysharded.kernels.interface import Kernels
 from raysharded.layers.recurrent import RecurrentLayer
 from raysharded.protocol import SchedulerOutput
+from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.transfer import to_device
 
 
@@ -37,17 +38,19 @@ class StatePool:
         self._first_drafts: dict[int, int] = {}
         """By row: the position of the first draft token, if its last step had any."""
 
-    def update(self, step: SchedulerOutput, kernels: Kernels) -> None:
-        """Before a step. Where a sequence goes on shows how many of its drafts were accepted."""
-        if not self._stacks:
-            return
+    def update(self, step: SchedulerOutput) -> None:
         for source, target in step.state_copies:
             self._first_drafts.pop(target, None)
             for tensor in (tensor for _, tensors in self._stacks for tensor in tensors):
                 tensor[target].copy_(tensor[source])
         for row in step.freed:
             self._first_drafts.pop(row, None)
-        spans = zip(step.rows, *step.spans[:2].tolist(), step.num_drafts(), strict=True)
+
+    def accept_drafts(self, batch: InputBatch, kernels: Kernels) -> None:
+        """Before a step. Where a sequence goes on shows how many of its drafts were accepted."""
+        if not self._stacks:
+            return
+        spans = zip(batch.rows.tolist(), *batch.input.spans.tolist(), strict=True)
         accepted = []
         for row, start, count, drafts in spans:
             if (kept := start - self._first_drafts.pop(row, start)) > 0:
@@ -55,10 +58,13 @@ class StatePool:
             if drafts:
                 self._first_drafts[row] = start + count - drafts
         if accepted:
-            self.accept_drafts(accepted, kernels)
+            self._advance(accepted, kernels)
 
-    def accept_drafts(self, accepted: list[tuple[int, int]], kernels: Kernels) -> None:
-        """Advance each of these rows over that many of its last step's drafts."""
+    def warm_up(self, kernels: Kernels) -> None:
+        """Compile the kernels that accept drafts. It spoils row 0."""
+        self._advance([(0, 1)], kernels)
+
+    def _advance(self, accepted: list[tuple[int, int]], kernels: Kernels) -> None:
         pairs = to_device(np.array(accepted, np.int32), self._device)
         for kind, tensors in self._stacks:
             kind.accept_drafts(tensors, pairs, kernels)
