@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from raysharded.checkpoint.drafter import DRAFT_HEAD, Drafter
 from raysharded.config import LoadOptions
+from raysharded.kernels.interface import KernelSet
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.caches import CacheMemory
 from raysharded.planning.footprint import Footprint
+from raysharded.planning.timing import ONE_STREAM, TimeModel
 
 _MTP_DRAFTS, _MODEL_DRAFTS, _NGRAM_DRAFTS = 3, 4, 7
+# Of a plain step: what one more token adds beyond its reads. A CPU has little compute to spare.
+_TOKEN_COST = {"cuda": 0.02, "cpu": 0.1}
 
 
 def max_drafts(spec: ModelSpec, options: LoadOptions, drafter: Drafter | None) -> int:
@@ -37,6 +41,19 @@ class DraftFootprint:
         """All its caches are in the full pool's blocks, also those with a window."""
         costs = CacheMemory(self.drafter.spec, self.own.dtype, kv_int8)(self.drafter.layers)
         return costs.full + costs.window
+
+    def cost(self, device_kind: str, kernels: KernelSet, graphs: bool, bandwidth: float) -> float:
+        """See `StageConfig.draft_cost`."""
+
+        def seconds(footprint: Footprint, rows: int) -> float:
+            model = TimeModel(
+                footprint, ONE_STREAM._replace(rows=rows), device_kind, kernels, graphs
+            )
+            return model.seconds(range(footprint.spec.num_layers), bandwidth)
+
+        drafting = seconds(self.own, 1) + self.drafter.is_mtp * self._head_copy() / bandwidth
+        both = drafting + seconds(self._target, 2)
+        return both / seconds(self._target, 1) - 1 + _TOKEN_COST[device_kind]
 
     def _head_copy(self) -> int:
         owner = self._target if self.drafter.is_mtp else self.own

@@ -106,13 +106,14 @@ class MemoryModel:
         if not self.draft or layers.stop < spec.num_layers:
             return 0
         own, its_layers = self._draft_memory, self.draft.drafter.layers
-        held = 2 * budget.step_tokens * spec.cuts[spec.num_layers] * self._size
-        held += budget.step_sequences * spec.vocab_size * self._size
+        hidden = budget.step_tokens * spec.cuts[spec.num_layers] * self._size
+        held = 2 * hidden + budget.step_sequences * spec.vocab_size * self._size
+        deferred = self.draft.drafter.is_mtp * hidden
         passing = max(own.workspace(its_layers, context) + held, self._packing_the_head)
         graphs = 2 * DRAFTED_SEQUENCES * activations_per_token(own.footprint) + _SPLIT_BYTES
         graphs += DRAFTED_SEQUENCES * spec.vocab_size * (self._size + 4)
         graphs += len(its_layers) * len(batch_sizes(DRAFTED_SEQUENCES)) * _GRAPH_LAYER_BYTES
-        return max(passing - self.workspace(layers, context), 0) + self.graphs * graphs
+        return max(passing - self.workspace(layers, context), 0) + deferred + self.graphs * graphs
 
     def without_kv(self, layers: range, context: int) -> int:
         return (

@@ -453,6 +453,8 @@ class Planner:
 
     def stage(self, stage: int, layers: range, limits: Limits) -> StagePlan:
         memory, footprint = self.memory[stage], self._footprint
+        draft = memory.draft if layers.stop == self._spec.num_layers else None
+        how = (memory.device_kind, memory.kernels, memory.graphs, self.bandwidths[stage])
         return StagePlan(
             StageConfig(
                 spec=self._spec,
@@ -465,7 +467,8 @@ class Planner:
                 slab_bytes=self._plan_budget.slab_bytes,
                 kv_int8=memory.kv_int8,
                 vision=None if layers.start else self._vision,
-                drafter=self._drafter if layers.stop == self._spec.num_layers else None,
+                drafter=draft.drafter if draft else None,
+                draft_cost=draft.cost(*how) if draft else 0.0,
             ),
             self._devices[stage],
             budget_bytes=self._budgets[stage],

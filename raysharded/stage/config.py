@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -30,6 +30,8 @@ class StageConfig:
     """Only for the first stage."""
     drafter: Drafter | None = None
     """Only for the last stage. Without one, drafts come from n-grams."""
+    draft_cost: float = field(default=0.0, compare=False)
+    """The time to make and check one of its drafts, in plain steps."""
 
     def fetched(self) -> StageConfig:
         """With the files of its tower and its drafter on this node."""

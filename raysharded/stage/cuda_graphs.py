@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.cuda import _POOL_HANDLE
 
 from raysharded.kernels.interface import Kernels
 from raysharded.layers.context import PagedContext
@@ -60,6 +61,28 @@ def _check_capturable(run: Callable[[], object]) -> None:
             raise NotCapturableError(str(error)) from error
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+def capture(run: Callable[[], object], pool: _POOL_HANDLE, check: bool) -> torch.cuda.CUDAGraph:
+    """It runs once first, since compiling cannot be captured. With `check`, it runs once more, to
+    raise `NotCapturableError` if need be."""
+    graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    stream = _capture_stream(current.device)
+    stream.wait_stream(current)
+    try:
+        with torch.cuda.stream(stream):
+            run()
+            if check:
+                _check_capturable(run)
+            # Not `torch.cuda.graph`, which would empty the allocator's cache each time.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+    finally:
+        current.wait_stream(stream)
+    return graph
 
 
 class Graph(NamedTuple):

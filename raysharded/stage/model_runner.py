@@ -5,20 +5,24 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from raysharded.checkpoint.containers import forget_whole_files
-from raysharded.checkpoint.loader import FileWeights, RandomWeights
+from raysharded.checkpoint.loader import weight_loader
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.errors import summary
+from raysharded.errors import InputError, summary
 from raysharded.kernels.interface import FUSED_ROWS, GpuTraits, Kernels
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.x86 import Avx2Kernels
 from raysharded.layers.context import PagedContext
 from raysharded.layers.linear import Lora
+from raysharded.models.decoder import Decoder
+from raysharded.models.interface import StageModel
+from raysharded.models.mtp import MtpModel
 from raysharded.protocol import NewRequest, SamplingParams, SchedulerOutput, StageInput
 from raysharded.stage import train_commands
 from raysharded.stage.block_tables import BlockTables
@@ -31,7 +35,11 @@ from raysharded.stage.inputs import as_bytes, upload
 from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import Pools
 from raysharded.stage.model_head import ModelHead
+from raysharded.stage.proposers.draft_model import DraftModelProposer
+from raysharded.stage.proposers.interface import Proposer
+from raysharded.stage.proposers.mtp import MtpProposer
 from raysharded.stage.proposers.ngram import NgramProposer
+from raysharded.stage.proposers.weights import load_drafter
 from raysharded.stage.request_table import RequestTable, RunningRequest
 from raysharded.stage.sampler import Sampler
 from raysharded.stage.state_pool import StatePool
@@ -57,6 +65,7 @@ class ModelRunner:
         self._graphs_take_adapters = True
         self._trainer: StageTrainer | None = None
         self._encoder: ImageEncoder | None = None
+        self._drafter: StageModel | None = None
 
     @property
     def takes_unread_tokens(self) -> bool:
@@ -66,12 +75,14 @@ class ModelRunner:
     def load(self, files: TensorFiles | None) -> Iterator[None]:
         """Without files the weights are random."""
         config = self.config
-        where = (config.spec, config.storage, self.device, config.dtype)
-        loader = RandomWeights(*where) if files is None else FileWeights(files, *where)
+        loader = weight_loader(files, config.spec, config.storage, self.device, config.dtype)
         if vision := config.vision:
             tower = vision.loaded(config.spec, self.device, config.dtype)
             self._encoder = ImageEncoder(tower, self.device)
+        if config.drafter and config.drafter.is_mtp and not config.is_first:
+            cast(Decoder, self.model).embed_tokens.load(loader)  # First, for a head that is tied.
         yield from self.model.load(config.layers, loader)
+        self._drafter = self._load_drafter()
         forget_whole_files()
         self._ngram_embeddings = self.model.ngram_embeddings()
         for embedding in self._ngram_embeddings:
@@ -81,7 +92,7 @@ class ModelRunner:
         if config.is_last and any(limits.pools):
             fused = config.kernels == "Triton"
             sampler = Sampler(limits.rows, config.spec.vocab_size, self.device, fused)
-            self.head = ModelHead(self.model, sampler, NgramProposer())
+            self.head = ModelHead(self.model, sampler, proposer=None)
         self.resize_pool(limits.pools)
         if self.device.type == "cuda" and any(limits.pools):
             self._warm_up()
@@ -97,6 +108,9 @@ class ModelRunner:
         bind_kv_caches(self.model, pools, self.device, config.dtype, config.kv_int8)
         self._states = StatePool(recurrent, pools.states, self.device, config.dtype)
         self._capture()
+        if self.head:
+            self.head.proposer = None  # Its graphs hold the addresses of the old cache.
+            self.head.proposer = self._make_proposer(pools, self.head.sampler)
         self._pools = pools
 
     def reset(self) -> None:
@@ -161,6 +175,31 @@ class ModelRunner:
         """Call the result when the device has finished."""
         given, copied = batch.input, to_host(hidden)
         return lambda: StageInput(given.token_ids, given.spans, given.preceding, as_bytes(copied))
+
+    def _load_drafter(self) -> StageModel | None:
+        if not (drafter := self.config.drafter):
+            return None
+        try:
+            return load_drafter(drafter, self.model, self.device, self.config.dtype)
+        except InputError as error:
+            if not drafter.is_mtp:
+                raise
+            log.warning("The MTP layer cannot be used, so drafts come from n-grams. %s", error)
+            return None
+
+    @torch.inference_mode()
+    def _make_proposer(self, pools: Pools, sampler: Sampler) -> Proposer:
+        config, drafter = self.config, self._drafter
+        if drafter is None:
+            return NgramProposer()
+        own = Pools(
+            full=pools.full, window=pools.full
+        )  # All its layers use the full pool's blocks.
+        bind_kv_caches(drafter, own, self.device, config.dtype, config.kv_int8)
+        shared = (config, self._kernels, self._tables, sampler)
+        if isinstance(drafter, MtpModel):
+            return MtpProposer(drafter, self.model, *shared)
+        return DraftModelProposer(drafter, *shared)
 
     def _launch_by_hand(self, batch: InputBatch) -> tuple[Tensor, PagedContext]:
         config, hidden = self.config, None
@@ -254,6 +293,8 @@ class ModelRunner:
         hidden, ctx = self.forward(batch)
         if head := self.head:
             head.sample(batch, ctx, hidden, head.logits(batch, ctx, hidden), masks={})
+            if isinstance(head.proposer, DraftModelProposer):
+                head.proposer.fill(batch)
         else:
             self.pass_on(batch, hidden)
 
