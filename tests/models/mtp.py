@@ -4,6 +4,8 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import MtpModel
 
 from tests.checkpoint.gguf_models import FAMILIES, FULL, LINEAR
 from tests.models.conformance import save_random
@@ -20,9 +22,9 @@ SETTINGS = {
 }
 
 
-def save_with_mtp(folder, family):
+def save_with_mtp(folder, family, **settings):
     """A model of three layers is saved, and its last becomes the MTP layer. Returns that model."""
-    whole = save_random(folder, SETTINGS[family])
+    whole = save_random(folder, SETTINGS[family] | settings)
     config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 2}
     config |= {
         name: config[name][:2] for name in ("layer_types", "mlp_layer_types") if name in config
@@ -56,3 +58,19 @@ def save_with_mtp(folder, family):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
     return whole
+
+
+def load_oracles(folder):
+    """transformers' model, and its MtpModel."""
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    # transformers has these only for some of the families, and for their published sizes.
+    config = model.config
+    config.num_mtp_layers, config.mtp_mlp_layer_types = 1, ["sparse"]
+    config.mtp_layer_types = config.layer_types[-1:] if hasattr(config, "layer_types") else None
+    model._keys_to_ignore_on_load_unexpected = [r"^mtp\.", r"model\.layers\.2\."]
+    return model, MtpModel.from_pretrained(model).eval()
+
+
+def mtp_pass(mtp, hidden, next_ids):
+    positions = torch.arange(1, next_ids.shape[1] + 1)[None]
+    return mtp.forward_layer(0, hidden, positions, None, input_ids=next_ids)

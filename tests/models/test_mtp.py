@@ -6,8 +6,6 @@ import logging
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
-from transformers.modeling_layers import MtpModel
 
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.loader import FileWeights
@@ -21,7 +19,7 @@ from raysharded.stage.proposers.weights import load_drafter
 from tests.checkpoint.gguf_converter import convert
 from tests.checkpoint.gguf_models import write
 from tests.models.conformance import MODERN, TOLERANCE
-from tests.models.mtp import SETTINGS, save_with_mtp
+from tests.models.mtp import SETTINGS, load_oracles, mtp_pass, save_with_mtp
 from tests.support import random_prompt, relative_error
 
 CPU, PROMPT = torch.device("cpu"), torch.tensor(random_prompt(41, vocabulary=150))
@@ -60,26 +58,13 @@ def our_logits(path, last_hidden, exact_head=True):
 @torch.no_grad()
 def their_logits(folder):
     """With the last layer's output."""
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    # transformers has these only for some of the families, and for their published sizes.
-    model.config.num_mtp_layers = 1
-    model.config.mtp_layer_types = getattr(model.config, "layer_types", [None])[-1:]
-    model.config.mtp_mlp_layer_types = ["sparse"]
-    if model.config.mtp_layer_types == [None]:
-        model.config.mtp_layer_types = None
-    model._keys_to_ignore_on_load_unexpected = [r"^mtp\.", r"model\.layers\.2\."]
-    mtp, outputs = MtpModel.from_pretrained(model).eval(), []
+    (model, mtp), outputs = load_oracles(folder), []
     for layer in (model.model.layers[-1], mtp.layers[0].mtp_block):
         layer.register_forward_hook(lambda _, __, output: outputs.append(output))
     normed = model.model(PROMPT[None, :-1]).last_hidden_state
     has_streams = outputs[0].shape != normed.shape
-
-    def step(hidden):
-        positions = torch.arange(1, len(PROMPT))[None]
-        return mtp.forward_layer(0, hidden, positions, None, input_ids=PROMPT[None, 1:])
-
-    first = step(outputs[0] if has_streams else normed)
-    second = step(outputs[1] if has_streams else first)
+    first = mtp_pass(mtp, outputs[0] if has_streams else normed, PROMPT[None, 1:])
+    second = mtp_pass(mtp, outputs[1] if has_streams else first, PROMPT[None, 1:])
     return outputs[0][0], model.lm_head(first)[0], model.lm_head(second)[0]
 
 
