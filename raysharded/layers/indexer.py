@@ -31,7 +31,6 @@ class PagedMean(nn.Module):
         self.spec, self._group_size = PooledKeys(head_dim, 1), group_size
 
     def forward(self, keys: Tensor, ctx: PagedContext) -> Tensor:
-        # Padding writes the pool's last slot, which at worst costs some request a draft.
         slots = ctx.full.slot_mapping.long()
         self.cache[slots] = keys
         return self.cache.unflatten(0, (-1, self._group_size))[slots // self._group_size].mean(1)

@@ -108,12 +108,13 @@ class MemoryModel:
         own, its_layers = self._draft_memory, self.draft.drafter.layers
         hidden = budget.step_tokens * spec.cuts[spec.num_layers] * self._size
         held = 2 * hidden + budget.step_sequences * spec.vocab_size * self._size
-        deferred = self.draft.drafter.is_mtp * hidden
+        # Hidden states that wait for an MTP layer, and the cache's spare block.
+        kept = self.draft.drafter.is_mtp * hidden + self.draft.block_bytes(self.kv_int8)
         passing = max(own.workspace(its_layers, context) + held, self._packing_the_head)
         graphs = 2 * DRAFTED_SEQUENCES * activations_per_token(own.footprint) + _SPLIT_BYTES
         graphs += DRAFTED_SEQUENCES * spec.vocab_size * (self._size + 4)
         graphs += len(its_layers) * len(batch_sizes(DRAFTED_SEQUENCES)) * _GRAPH_LAYER_BYTES
-        return max(passing - self.workspace(layers, context), 0) + deferred + self.graphs * graphs
+        return max(passing - self.workspace(layers, context), 0) + kept + self.graphs * graphs
 
     def without_kv(self, layers: range, context: int) -> int:
         return (

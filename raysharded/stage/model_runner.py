@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -35,6 +36,7 @@ from raysharded.stage.inputs import as_bytes, upload
 from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import Pools
 from raysharded.stage.model_head import ModelHead
+from raysharded.stage.proposers.draft_loop import bind_draft_cache
 from raysharded.stage.proposers.draft_model import DraftModelProposer
 from raysharded.stage.proposers.interface import Proposer
 from raysharded.stage.proposers.mtp import MtpProposer
@@ -192,10 +194,8 @@ class ModelRunner:
         config, drafter = self.config, self._drafter
         if drafter is None:
             return NgramProposer()
-        own = Pools(
-            full=pools.full, window=pools.full
-        )  # All its layers use the full pool's blocks.
-        bind_kv_caches(drafter, own, self.device, config.dtype, config.kv_int8)
+        config = replace(config, limits=replace(config.limits, pools=pools))
+        bind_draft_cache(drafter, config, self.device)
         shared = (config, self._kernels, self._tables, sampler)
         if isinstance(drafter, MtpModel):
             return MtpProposer(drafter, self.model, *shared)

@@ -182,9 +182,9 @@ def test_a_trained_mtp_layer_is_accepted(tmp_path):
     save_file(stored | {k: x.detach() for k, x in trained.items()}, tmp_path / "model.safetensors")
 
     expected = texts(3, 24).tolist()
-    with load_in_process(tmp_path, stages=2, speculate=2, max_context=64) as ours:
+    options = {"stages": 2, "speculate": 2, "max_context": 64}
+    with load_in_process(tmp_path, **options) as ours, drafting(ours) as engine:
         outputs = ours.generate([text[:4] for text in expected], greedy(20))
-        engine = ours._runtime.engine
     assert [x.token_ids for x in outputs] == [text[4:] for text in expected]
     assert engine.accepted_draft_tokens > 0.9 * engine.draft_tokens > 25
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from raysharded.errors import summary
-from raysharded.kernels.interface import AttentionMetadata, Kernels
+from raysharded.kernels.interface import BLOCK_TOKENS, AttentionMetadata, Kernels
 from raysharded.layers.context import PagedContext
 from raysharded.models.interface import StageModel
 from raysharded.models.mtp import MtpModel
@@ -23,7 +23,8 @@ from raysharded.stage.block_tables import BlockTables
 from raysharded.stage.config import StageConfig
 from raysharded.stage.cuda_graphs import NotCapturableError, batch_sizes, capture
 from raysharded.stage.input_batch import InputBatch
-from raysharded.stage.limits import DRAFTED_SEQUENCES
+from raysharded.stage.kv_cache import bind_kv_caches
+from raysharded.stage.limits import DRAFTED_SEQUENCES, Pools
 from raysharded.stage.proposers.interface import ReadDrafts
 from raysharded.stage.sampler import Sampled, Sampler
 from raysharded.stage.transfer import staged, to_device, to_host
@@ -45,6 +46,12 @@ class _Indices(NamedTuple):
 _SLOTS = _Indices._fields.index("slots")
 
 
+def bind_draft_cache(model: StageModel, config: StageConfig, device: torch.device) -> None:
+    """All its layers use the full pool's blocks, and a spare one takes what has no slot."""
+    blocks = config.limits.pools.full + 1
+    bind_kv_caches(model, Pools(blocks, blocks), device, config.dtype, config.kv_int8)
+
+
 class DraftLoop:
     """An MTP layer's pass takes one token of each sequence, and the hidden state before it.
 
@@ -60,9 +67,11 @@ class DraftLoop:
         tables: BlockTables,
         sampler: Sampler,
     ) -> None:
+        """The model has its cache from `bind_draft_cache`."""
         self._model, self._kernels, self._tables, self._sampler = model, kernels, tables, sampler
         self._is_mtp, self._vocab_size = isinstance(model, MtpModel), config.spec.vocab_size
         self._width, self._span = 1 if self._is_mtp else 2, 2 * config.limits.max_drafts + 2
+        self._spare_slot = config.limits.pools.full * BLOCK_TOKENS
         self._device, most = tables.blocks.device, DRAFTED_SEQUENCES
         zeros = partial(torch.zeros, dtype=torch.int32, device=self._device)
         self._listed = zeros(most * self._span, len(_Indices._fields))
@@ -115,9 +124,9 @@ class DraftLoop:
         return read
 
     def _list_indices(self, batch: InputBatch, sequences: np.ndarray, size: int) -> None:
-        """Past a row's blocks, a token is not stored and attends to those before it."""
+        """Past a row's blocks, a token goes to a spare slot, and attends only to earlier ones."""
         listed = np.zeros((len(_Indices._fields), size, self._span), np.int32)
-        listed[_SLOTS] = -1
+        listed[_SLOTS] = self._spare_slot
         rows, shifts = batch.rows[sequences, None], batch.step.position_shifts
         positions = batch.starts[sequences, None] + np.arange(self._span)
         starts, capacities = self._tables.starts(False, rows), self._tables.capacities[rows]
@@ -128,7 +137,7 @@ class DraftLoop:
             positions,
             positions + shifts[sequences, None] if has_shifts else positions,
             positions + 1,
-            np.where(positions < capacities, slots, -1),
+            np.where(positions < capacities, slots, self._spare_slot),
             np.minimum(positions + 1, capacities),
             starts,
             rows,
@@ -183,8 +192,7 @@ class DraftLoop:
         self._cursors[:size] += 1
 
     def _capture(self, most: int, context: int) -> None:
-        """On padding, which stores nothing."""
-        self._listed[:, _SLOTS] = -1
+        self._listed[:, _SLOTS] = self._spare_slot
         pool, graphs = torch.cuda.graph_pool_handle(), {}
         try:
             for size in reversed(batch_sizes(most)):
