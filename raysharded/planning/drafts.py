@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from raysharded.checkpoint.drafter import DRAFT_HEAD, Drafter
+from raysharded.checkpoint.quantize import Rounded
 from raysharded.config import LoadOptions
 from raysharded.kernels.interface import KernelSet
 from raysharded.models.spec import ModelSpec
@@ -51,7 +54,13 @@ class DraftFootprint:
             )
             return model.seconds(range(footprint.spec.num_layers), bandwidth)
 
-        drafting = seconds(self.own, 1) + self.drafter.is_mtp * self._head_copy() / bandwidth
+        if self.drafter.is_mtp:
+            drafting = seconds(self.own, 1) + self._head_copy() / bandwidth
+        else:
+            spec, storage = self.own.spec, self.own.storage
+            head = {spec.lm_head: Rounded.by(DRAFT_HEAD, spec.hidden_size)}
+            storage = replace(storage, formats=storage.formats | head)
+            drafting = seconds(Footprint(spec, storage, self.own.dtype), 1)
         both = drafting + seconds(self._target, 2)
         return both / seconds(self._target, 1) - 1 + _TOKEN_COST[device_kind]
 

@@ -3,13 +3,17 @@
 import json
 
 import pytest
+import torch
 
 from raysharded import InputError
 from raysharded.config import LoadOptions
 from raysharded.launch import Launcher
+from raysharded.stage.model_runner import ModelRunner
 from tests import support
 from tests.models.mtp import save_with_mtp
 from tests.planning.plans import CONFIGS
+from tests.planning.test_memory import traced
+from tests.steps import run_step, step_of
 
 QWEN = CONFIGS / "shapes" / "qwen3.5-27b"
 
@@ -53,6 +57,32 @@ def test_mtp_gives_way_after_the_adapters_and_before_all_else():
         seen.append((ours.proposer, ours.spare_adapters))
         assert ("no room for the MTP layer" in ours.speculation_line) == (ours.proposer != "MTP")
     assert seen == [("MTP", 3), ("MTP", 0), ("n-grams", 0)]
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen4_exp", "deepseek_v3", "draft model"])
+def test_the_last_stage_stays_within_its_plan(tmp_path, tiny, kind):
+    if kind == "draft model":
+        options = {
+            "model": tiny,
+            "draft_model": support.save_llama(tmp_path, tie_word_embeddings=True),
+        }
+    else:
+        save_with_mtp(tmp_path, kind)
+        options = {"model": tmp_path}
+    sizes = {"stages": 2, "max_batch": 4, "step_tokens": 64, "max_context": 128}
+    launcher = Launcher(LoadOptions(**options, **sizes, quantize="int4", group_size=32))
+    planned = launcher.plan().stages[-1]
+    without = plan(options["model"], **sizes, quantize="int4", group_size=32, speculate=0)
+
+    def loaded(config):
+        stage = ModelRunner(config, torch.device("cpu"))
+        return stage, *traced(lambda: list(stage.load(launcher.checkpoint.files)))[1:]
+
+    (stage, held, peak), plain = loaded(planned.config), without.stages[-1]
+    added = planned.draft_weight_bytes + planned.kv_bytes - plain.kv_bytes
+    assert 0 <= held - loaded(plain.config)[1] - added < 2**16  # The loop's buffers.
+    step_peak = traced(lambda: run_step(stage, step_of([(64, 64)])))[2]
+    assert max(peak, held + step_peak) <= planned.peak_bytes - planned.adapter_bytes
 
 
 def test_a_draft_model_that_does_not_suit_is_refused(tiny, tmp_path):

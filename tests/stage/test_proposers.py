@@ -1,5 +1,6 @@
 """Drafts from an MTP layer and from a draft model: what they are, and that they change no token."""
 
+import json
 from contextlib import contextmanager
 
 import pytest
@@ -8,11 +9,15 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 
 from raysharded import Sampling
+from raysharded.engine.streams import gather, stream
 from raysharded.stage.proposers.draft_length import DraftLength
 from raysharded.stage.proposers.draft_loop import DraftLoop
 from raysharded.stage.proposers.draft_model import DraftModelProposer
 from tests import flaky, support
+from tests.engine.test_grammar import FLAGS, matcher_for
+from tests.models import test_qwen_vision as qwen
 from tests.models.mtp import load_oracles, mtp_pass, save_with_mtp
+from tests.models.vision import format_of, make_prompt, random_pixels
 from tests.support import greedy, load_in_process, random_prompt
 
 PROMPTS = [random_prompt(length, length, 150) for length in (14, 13, 5)]
@@ -98,6 +103,35 @@ def test_tokens_are_those_of_plain_decoding(options_of, kind, monkeypatch):
             assert [x.token_ids for x in model.generate(PROMPTS, SEEDED)] == expected[1]
             assert engine.losses == 2 and len(engine.active.plan.stages) == 1
             assert engine.accepted_draft_tokens > accepted
+
+
+def test_so_they_are_with_an_image_and_with_a_grammar(tmp_path):
+    settings = qwen.multimodal("qwen3_5", qwen.DENSE | {"mtp_num_hidden_layers": 1})
+    qwen.save_with_processor(tmp_path, settings)
+    support.save_tokenizer(tmp_path)
+    stored, layer = load_file(tmp_path / "model.safetensors"), "model.language_model.layers.1."
+    own = {k.replace(layer, "mtp.layers.0."): x.clone() for k, x in stored.items() if layer in k}
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        own[f"mtp.{name}.weight"] = torch.zeros(64)
+    own["mtp.fc.weight"] = torch.eye(64).repeat(1, 2)
+    save_file(stored | own, tmp_path / "model.safetensors")
+
+    with load_in_process(tmp_path, stages=2, step_tokens=16, max_context=128) as model:
+        runtime, runs = model._runtime, []
+        tokens, images = make_prompt(format_of(model), 5, random_pixels((32, 56), 0), 3)
+        # Drafts know no grammar, so without a bias it would refuse nearly all of them.
+        bias = dict.fromkeys(support.byte_tokens("[true,fals]"), 100)
+        guided = Sampling(max_tokens=40, temperature=8, seed=1, logit_bias=bias)
+        for always in (True, False):
+            starters = [
+                runtime.starter(tokens, SEEDED, images=images),
+                runtime.starter([5], guided, matcher=matcher_for(runtime, FLAGS)),
+            ]
+            with drafting(model, always) as engine:
+                outputs = dict(gather(list(stream(engine, starters))))
+            runs.append([outputs[index].token_ids for index in range(2)])
+        assert runtime.plan.proposer == "MTP" and engine.accepted_draft_tokens > 5
+    assert runs[0] == runs[1] and len(json.loads(outputs[1].text)) == 6
 
 
 def test_mtp_drafts_are_transformers(options_of, proposals, exact_head, monkeypatch):
