@@ -13,6 +13,7 @@ from torch import Tensor
 from raysharded.config.sampling import MAX_LOGPROBS, MAX_TOKEN_IDS
 from raysharded.kernels.reference.sampling import (
     BYTES_PER_LOGIT,
+    BYTES_PER_SCORED_LOGIT,
     ROWS_AT_ONCE,
     TorchSampler,
     logprob_records,
@@ -25,6 +26,7 @@ from raysharded.kernels.sampling import (
     RECORD_WORDS,
     SETTINGS,
     Column,
+    FusedScratch,
     SamplerKernels,
     SamplerTables,
     mask_words,
@@ -103,9 +105,13 @@ class Sampler:
             last_tokens=self.last_tokens,
         )
         self._kernels: SamplerKernels
-        self._kernels = TorchSampler(
-            self._tables, self._settings, partial(to_device, device=device)
-        )
+        if fused:
+            from raysharded.kernels.cuda.sampling import TritonSampler
+
+            self._kernels = TritonSampler(self._tables)
+        else:
+            upload = partial(to_device, device=device)
+            self._kernels = TorchSampler(self._tables, self._settings, upload)
 
     def add(self, request: NewRequest) -> None:
         """Its row starts afresh. Tokens after the prompt count as its answer so far."""
@@ -134,20 +140,10 @@ class Sampler:
         """Each row of logits is penalized as if the drafts before it had been generated. The
         accepted drafts and the token after them are then committed."""
         jobs, records = self._jobs(batch)
-        words = mask_words(self._vocab_size)
-        size, pinned = jobs.size + len(batch.masks) * words, self._device.type == "cuda"
-        inputs = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
-        array = inputs.numpy()
-        array[: jobs.size] = jobs.ravel()
-        if batch.masks:
-            places = array[jobs.size :].view(np.uint8).reshape(-1, 4 * words)
-            for place, mask in zip(places, batch.masks.values(), strict=True):
-                place[: len(mask)] = np.frombuffer(mask, np.uint8)[: len(place)]
-                place[len(mask) :] = 0
         size = len(jobs) + len(batch.rows) + records * RECORD_WORDS
         outputs = torch.empty(size, dtype=torch.int32, device=self._device)
         if len(jobs):
-            self._kernels.sample(logits, jobs, inputs.to(self._device, non_blocking=True), outputs)
+            self._kernels.sample(logits, jobs, self._upload(jobs, batch.masks), outputs)
         return Sampled(outputs, jobs, len(batch.rows))
 
     def draft(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
@@ -168,10 +164,23 @@ class Sampler:
         logits = torch.zeros(2, self._vocab_size, dtype=dtype, device=self._device)
         spare.sample(logits, SamplingBatch([0], [2], [[0]], forced={}, masks={0: b"\1"}))
         row = torch.zeros_like(spare.last_tokens)
-        spare.draft(logits[:1], rows=row, positions=row)
+        for size in (16, 17):  # Triton tells a shortened head's sizes apart by their alignment.
+            spare.draft(logits[:1, :size], rows=row, positions=row)
 
     def _write(self, target: Tensor, array: np.ndarray) -> None:
         target.copy_(staged(array, self._device), non_blocking=True)
+
+    def _upload(self, jobs: np.ndarray, masks: dict[int, bytes]) -> Tensor:
+        """Masks are large, so they are copied straight into the staging buffer."""
+        width, pinned = 4 * mask_words(self._vocab_size), self._device.type == "cuda"
+        size = jobs.size + len(masks) * width // 4
+        inputs = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
+        target, start = inputs.numpy().data.cast("B"), jobs.nbytes
+        target[:start] = jobs.tobytes()
+        for mask in masks.values():
+            target[start : start + width] = memoryview(mask.ljust(width, b"\0"))[:width]
+            start += width
+        return inputs.to(self._device, non_blocking=True)
 
     def _fill_entries(self, request: NewRequest, params: SamplingParams) -> None:
         entries, bias = self._tables.entries[request.row].zero_(), params.bias or {}
@@ -216,7 +225,10 @@ def planned_bytes(rows: int, logit_rows: int, vocab_size: int, fused: bool) -> i
     tables = rows * (4 * vocab_size + 4 * (1 + MAX_TOKEN_IDS) + SETTINGS.itemsize + 4)
     # Two steps may be under way.
     messages = 2 * 4 * logit_rows * (len(Column) + mask_words(vocab_size) + 2 + RECORD_WORDS)
-    return tables + messages + ROWS_AT_ONCE * BYTES_PER_LOGIT * vocab_size
+    if not fused:
+        return tables + messages + ROWS_AT_ONCE * BYTES_PER_LOGIT * vocab_size
+    scoring = ROWS_AT_ONCE * BYTES_PER_SCORED_LOGIT * vocab_size
+    return tables + messages + FusedScratch.of(rows, vocab_size).nbytes + scoring
 
 
 def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprob]:
