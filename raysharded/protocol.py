@@ -119,6 +119,8 @@ class SchedulerOutput(_Message):
     """The sequences after whose tokens a new one is sampled."""
     max_drafts: int = 0
     """How many draft tokens the last stage may then propose for each."""
+    fixes_drafts: bool = False
+    """Whether a drafter must propose that many, however few are accepted."""
     state_copies: list[tuple[int, int]] = []
     """Recurrent states to copy from row to row, in this order, before anything else."""
     freed: list[int] = []

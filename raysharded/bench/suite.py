@@ -123,11 +123,14 @@ class Suite:
 
     def speculation(self, workload: Workload) -> Report:
         options = self._options.model_copy(update={"speculate": self._speculate or None})
-        (launcher := Launcher(options)).preflight().need_tokenizer()
+        reader = (launcher := Launcher(options)).preflight()
+        if not options.random_weights:
+            reader.need_tokenizer()
+        reader.read([0] * workload.prompt_tokens, room=workload.new_tokens + 1)
         with self._running(launcher) as (runtime, report):
-            report.comparisons += speculation.compare(
-                runtime, workload.new_tokens, workload.repeats
-            )
+            if runtime.plan.proposer is None:
+                raise InputError("This model takes no draft tokens, so --speculation cannot run.")
+            report.comparisons += speculation.compare(runtime, workload, options.random_weights)
         return report
 
     def training(self, options: TrainOptions, repeats: int, peers: bool) -> Report:

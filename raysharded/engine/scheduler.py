@@ -58,7 +58,8 @@ class Scheduler(Generic[S]):
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self.max_drafts = 0
         """What the load leaves room for, for each sequence of the latest step."""
-        self.speculates = True
+        self.speculates, self.fixes_drafts = True, False
+        """Measurements switch these."""
         self._steps = 0
 
     @property

@@ -19,6 +19,7 @@ def build_step(number: int, spans: Spans, scheduler: Scheduler[Request]) -> Sche
         number=number,
         num_decodes=sum(span.is_decode for span in spans),
         max_drafts=scheduler.max_drafts,
+        fixes_drafts=scheduler.fixes_drafts,
     )
     step.state_copies, step.freed = scheduler.cache.take_updates()
     for index, span in enumerate(spans):

@@ -574,9 +574,8 @@ class Planner:
         pairs = list(zip(needs, self._budgets, strict=True))
         short = sum(max(needed - budget, 0) for needed, budget in pairs)
         enough = " ".join(f"{-(-max(pair) // 2**20)}MiB" for pair in pairs)
-        extras = ["its vision tower"] * bool(self._vision) + ["the draft model"] * bool(
-            self._draft
-        )
+        parts = {"its vision tower": self._vision, "the draft model": self._draft}
+        extras = [name for name, part in parts.items() if part]
         beside = f" with {' and '.join(extras)}" if extras else ""
         return (
             f"The model ({self._footprint.storage.label}){beside} does not fit in "

@@ -9,12 +9,11 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.cuda import _POOL_HANDLE
 
 from raysharded.kernels.interface import Kernels
 from raysharded.layers.context import PagedContext
@@ -24,6 +23,9 @@ from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.inputs import AdapterIndex, Layout
 from raysharded.stage.limits import CHEAP_ROWS, MOST_REREAD_TOKENS, Limits
 from raysharded.stage.transfer import staged
+
+if TYPE_CHECKING:
+    from torch.cuda import _POOL_HANDLE
 
 _PROMPT_PLACES, _PROMPT_GRAPH_STEP = 12, 64
 # A prompt graph does not split a decode's context over the GPU, as few long ones need.
@@ -116,8 +118,11 @@ class CudaGraphs:
 
         nothing = SchedulerOutput.empty()
         padding = InputBatch(nothing, [], StageInput(np.empty(0, np.int32), nothing.spans))
-        pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(hidden.device)
-        stream.wait_stream(torch.cuda.current_stream())
+        pool = torch.cuda.graph_pool_handle()
+
+        def run(rows: slice, ctx: PagedContext) -> None:
+            output[rows].copy_(forward(hidden[rows], ctx))
+
         # Largest first, so that the others fit in the memory that it leaves in the pool.
         for layout in sorted(layouts, key=lambda each: -each.tokens):
             takes_prompts, rows = layout.decodes < layout.sequences, slice(layout.tokens)
@@ -130,22 +135,10 @@ class CudaGraphs:
                     longest_context=limits.context,
                     adapted=adapted,
                 )
-                graph = Graph(layout, ctx, torch.cuda.CUDAGraph())
                 alike = self._graphs.setdefault((takes_prompts, adapted), [])
-                run = partial(forward, hidden[rows], ctx)
-                with torch.cuda.stream(stream):
-                    self.upload(graph, padding, adapter_index=int)
-                    run()  # Compiling cannot be captured.
-                    if not alike or layout.tokens == 1:
-                        _check_capturable(run)
-                    # Not `torch.cuda.graph`, which would empty the allocator's cache each time.
-                    graph.captured.capture_begin(pool, capture_error_mode="thread_local")
-                    try:
-                        output[rows].copy_(run())
-                    finally:
-                        graph.captured.capture_end()
-                alike.insert(0, graph)
-        torch.cuda.current_stream().wait_stream(stream)
+                self._upload_indices(layout, padding, adapter_index=int)
+                check = not alike or layout.tokens == 1
+                alike.insert(0, Graph(layout, ctx, capture(partial(run, rows, ctx), pool, check)))
 
     def find(self, batch: InputBatch) -> Graph | None:
         """The fastest graph for a step, unless launching it by hand is faster."""
@@ -174,13 +167,19 @@ class CudaGraphs:
         return next(fitting, graph)
 
     def upload(self, graph: Graph, batch: InputBatch, adapter_index: AdapterIndex) -> None:
-        packed, device = graph.layout.pack(batch, self._tables, adapter_index), self._hidden.device
-        self._indices[: len(packed)].copy_(staged(packed, device), non_blocking=True)
+        self._upload_indices(graph.layout, batch, adapter_index)
+        device = self._hidden.device
         if (hidden := batch.input.hidden) is not None:
             tokens, size = len(hidden), graph.layout.tokens
             self._hidden[:tokens].view(torch.uint8).copy_(staged(hidden, device), non_blocking=True)
             if tokens < size:  # Rows left from earlier steps would each read experts of their own.
                 self._hidden[tokens:size].zero_()
+
+    def _upload_indices(
+        self, layout: Layout, batch: InputBatch, adapter_index: AdapterIndex
+    ) -> None:
+        packed = layout.pack(batch, self._tables, adapter_index)
+        self._indices[: len(packed)].copy_(staged(packed, self._hidden.device), non_blocking=True)
 
     def replay(self, graph: Graph, tokens: int) -> Tensor:
         """Launch whatever reads the result before the next upload, which reuses its buffers."""

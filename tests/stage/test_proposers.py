@@ -118,9 +118,9 @@ def test_so_they_are_with_an_image_and_with_a_grammar(tmp_path):
 
     with load_in_process(tmp_path, stages=2, step_tokens=16, max_context=128) as model:
         runtime, runs = model._runtime, []
-        tokens, images = make_prompt(format_of(model), 5, random_pixels((32, 56), 0), 3)
+        tokens, images = make_prompt(format_of(model), 5, random_pixels((32, 56), 0), 14)
         # Drafts know no grammar, so without a bias it would refuse nearly all of them.
-        bias = dict.fromkeys(support.byte_tokens("[true,fals]"), 100)
+        bias = dict.fromkeys((support.VOCABULARY[letter] for letter in "truefals"), 100)
         guided = Sampling(max_tokens=40, temperature=8, seed=1, logit_bias=bias)
         for always in (True, False):
             starters = [

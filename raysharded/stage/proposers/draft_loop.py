@@ -185,7 +185,7 @@ class DraftLoop:
         newest = slice(width - 1, None, width)
         logits = model.logits(hidden[newest].contiguous(), ctx.select(newest))
         token_ids[:, -1] = self._sampler.draft(
-            logits[:, : self._vocab_size].contiguous(),
+            logits[:, : self._vocab_size],
             rows=indices.rows[::width],
             positions=indices.drafted_positions[::width],
         )
