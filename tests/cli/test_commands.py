@@ -169,8 +169,11 @@ def test_bench_times_guessing_and_refuses_what_it_cannot_do(run, tmp_path):
     flags = ["bench", "--model", shape, "--quantize", "none", "--in-process", "--repeats", 1]
     code, out, _ = run(*flags, "--speculation", "--new-tokens", 3, "--json")
     assert (
-        code == 0 and [each["unit"] for each in json.loads(out)["comparisons"]] == ["tokens/s"] * 3
+        code == 0 and [each["unit"] for each in json.loads(out)["comparisons"]] == ["tokens/s"] * 4
     )
+    drafting = ["--random-weights", "--draft-model", shape, "--prompt-tokens", 8, "--json"]
+    out = run(*flags, "--speculation", "--new-tokens", 12, *drafting)[1]
+    assert [each["unit"] for each in json.loads(out)["comparisons"]] == ["tokens/s", "drafts", "ms"]
     assert "needs --stages 2" in run(*flags, "--splitting")[2]
     assert "--matmul does not go with --memory" in run(*flags, "--matmul", "--memory")[2]
 

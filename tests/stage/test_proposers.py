@@ -121,7 +121,7 @@ def test_so_they_are_with_an_image_and_with_a_grammar(tmp_path):
         tokens, images = make_prompt(format_of(model), 5, random_pixels((32, 56), 0), 14)
         # Drafts know no grammar, so without a bias it would refuse nearly all of them.
         bias = dict.fromkeys((support.VOCABULARY[letter] for letter in "truefals"), 100)
-        guided = Sampling(max_tokens=40, temperature=8, seed=1, logit_bias=bias)
+        guided = Sampling(max_tokens=100, temperature=8, seed=1, logit_bias=bias)
         for always in (True, False):
             starters = [
                 runtime.starter(tokens, SEEDED, images=images),

@@ -26,7 +26,7 @@ from raysharded.stage.transfer import to_device
 _MOST_DEFERRED_STEPS = 64
 
 
-class _Stored(Exception):  # noqa: N818
+class _Stored(Exception):
     """Ends a pass once the layer's keys and values are in its cache."""
 
 
