@@ -25,8 +25,8 @@ from raysharded.cluster.links import Address
 from raysharded.cluster.worker import Neighbours, Worker
 from raysharded.engine.executor import PipelineDownError, share_out, stage_failure
 from raysharded.errors import InputError, RayShardedError, summary
-from raysharded.layers.linear import Lora
 from raysharded.layers.moe import ExpertReads, expert_reads
+from raysharded.layers.packed_loras import PackedLoras, in_pieces
 from raysharded.planning.plan import StagePlan
 from raysharded.stage import container, device, device_memory
 from raysharded.stage.config import StageConfig
@@ -151,8 +151,11 @@ class StageActor:
         """A step, and the output of the stage before this one or, for the first, any feedback."""
         return wire.encode(*self._worker.run(map(wire.decode, messages)))
 
-    def set_adapter(self, adapter: int, loras: dict[str, Lora]) -> RayShardedError | None:
-        return self._call(lambda stage: stage.set_adapter(adapter, loras))
+    def set_adapter(self, adapter: int, loras: PackedLoras | None) -> RayShardedError | None:
+        for piece in in_pieces(loras):
+            if error := self._call(partial(ModelRunner.set_adapter, adapter=adapter, loras=piece)):
+                return error
+        return None
 
     def resize_pool(self, pools: Pools) -> RayShardedError | None:
         return self._call(lambda stage: stage.resize_pool(pools))

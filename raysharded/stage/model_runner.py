@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import cast
 
@@ -16,11 +16,11 @@ from raysharded.checkpoint.containers import forget_whole_files
 from raysharded.checkpoint.loader import weight_loader
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError, summary
-from raysharded.kernels.interface import FUSED_ROWS, GpuTraits, Kernels
+from raysharded.kernels.interface import WARM_UP_ROWS, GpuTraits, Kernels
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.x86 import Avx2Kernels
 from raysharded.layers.context import PagedContext
-from raysharded.layers.linear import Lora
+from raysharded.layers.packed_loras import PackedLoras
 from raysharded.models.decoder import Decoder
 from raysharded.models.interface import StageModel
 from raysharded.models.mtp import MtpModel
@@ -35,6 +35,7 @@ from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.inputs import as_bytes, upload
 from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import Pools
+from raysharded.stage.lora_slots import LoraSlots
 from raysharded.stage.model_head import ModelHead
 from raysharded.stage.proposers.draft_loop import bind_draft_cache
 from raysharded.stage.proposers.draft_model import DraftModelProposer
@@ -64,7 +65,6 @@ class ModelRunner:
         self._states = StatePool([], 0, device, config.dtype)
         self._pools: Pools | None = None
         self._graphs: CudaGraphs | None = None
-        self._graphs_take_adapters = True
         self._trainer: StageTrainer | None = None
         self._encoder: ImageEncoder | None = None
         self._drafter: StageModel | None = None
@@ -86,6 +86,7 @@ class ModelRunner:
         yield from self.model.load(config.layers, loader)
         self._drafter = self._load_drafter()
         forget_whole_files()
+        self._slots = LoraSlots(self.model, config, self.device)
         self._ngram_embeddings = self.model.ngram_embeddings()
         for embedding in self._ngram_embeddings:
             embedding.reserve(config.limits.step_tokens)
@@ -142,13 +143,15 @@ class ModelRunner:
             )
         return None, None
 
-    def set_adapter(self, adapter: int, loras: Mapping[str, Lora]) -> None:
-        """Without any `loras` the adapter is removed."""
-        self._graphs = None  # They hold the addresses of the updates.
-        self._release_cached_memory()
-        self.model.set_adapter(adapter, loras)
-        self._release_cached_memory()
-        self._capture()
+    def set_adapter(self, adapter: int, loras: PackedLoras | None) -> None:
+        """None removes it."""
+        fits = self._slots.fits(adapter, loras)
+        self._slots.set(adapter, loras)
+        if not fits:
+            self.probe()  # Earlier steps may still run in the old graphs.
+            self._graphs = None
+            self._release_cached_memory()
+            self._capture()
 
     def update(self, step: SchedulerOutput) -> list[RunningRequest]:
         """Apply a step's changes, which needs none of its inputs. Returns its requests."""
@@ -163,13 +166,11 @@ class ModelRunner:
     def forward(self, batch: InputBatch) -> tuple[Tensor, PagedContext]:
         """Launch the layers. The context may have more tokens than the batch, as padding."""
         self._states.accept_drafts(batch, self._kernels)
-        for embedding in self._ngram_embeddings:
-            token_ids, preceding = map(torch.tensor, (batch.token_ids, batch.input.preceding))
-            embedding.prefetch(token_ids, batch.lengths.tolist(), preceding)
-        graphs = self._graphs if self._graphs_take_adapters or not batch.adapters else None
+        self._prefetch(batch)
+        graphs = self._graphs if self._slots.in_graphs(batch.adapters) else None
         if not (graphs and (graph := graphs.find(batch))):
             return self._launch_by_hand(batch)
-        graphs.upload(graph, batch, int)
+        graphs.upload(graph, batch, self._slots.index)
         self._gather_unread_tokens(batch, graph.ctx)
         return graphs.replay(graph, batch.num_tokens), graph.ctx
 
@@ -201,11 +202,17 @@ class ModelRunner:
             return MtpProposer(drafter, self.model, *shared)
         return DraftModelProposer(drafter, *shared)
 
+    def _prefetch(self, batch: InputBatch) -> None:
+        for embedding in self._ngram_embeddings:
+            token_ids, preceding = map(torch.tensor, (batch.token_ids, batch.input.preceding))
+            embedding.prefetch(token_ids, batch.lengths.tolist(), preceding)
+
     def _launch_by_hand(self, batch: InputBatch) -> tuple[Tensor, PagedContext]:
         config, hidden = self.config, None
         if batch.input.hidden is not None:
             hidden = to_device(batch.input.hidden, self.device).view(config.dtype)
-        ctx = upload(batch, self._tables, self._kernels, int, config.limits.pools.states > 0)
+        recurrent = config.limits.pools.states > 0
+        ctx = upload(batch, self._tables, self._kernels, self._slots.index, recurrent)
         self._gather_unread_tokens(batch, ctx)
         if self._encoder and batch.step.images:
             ctx.images = self._encoder.embed(batch.step.images)
@@ -228,17 +235,17 @@ class ModelRunner:
             return self.model(config.layers, None if config.is_first else hidden, ctx)
 
         tokens = max(config.limits.step_sequences, config.limits.graph_tokens)
-        self._graphs_take_adapters = not self.model.experts_adapted
         try:
-            self._graphs = CudaGraphs(
-                forward,
-                self._kernels,
-                config.limits,
-                self._tables,
-                hidden=self._zeros(tokens, config.input_width),
-                output=self._zeros(tokens, config.spec.cuts[config.layers.stop]),
-                with_adapters=self._graphs_take_adapters,
-            )
+            with self._slots.capturing():
+                self._graphs = CudaGraphs(
+                    forward,
+                    self._kernels,
+                    config.limits,
+                    self._tables,
+                    hidden=self._zeros(tokens, config.input_width),
+                    output=self._zeros(tokens, config.spec.cuts[config.layers.stop]),
+                    with_adapters=self._slots.graphed,
+                )
         except NotCapturableError as error:
             log.warning("CUDA graphs are off, since a layer waits for the GPU: %s", summary(error))
         self._release_cached_memory()
@@ -254,9 +261,9 @@ class ModelRunner:
     def _warm_up(self) -> None:
         """Compiling, and any lack of memory, should come before traffic."""
         limits = self.config.limits
-        # The matmul has a variant for each of these row counts.
-        smaller = (rows for rows in (FUSED_ROWS, 64, 32, 16, 8, 2, 1) if rows < limits.step_tokens)
-        for tokens in (limits.step_tokens, *smaller):
+        # The head is outside the graphs, and has variants for a row or two as well.
+        sizes = {min(rows, limits.step_tokens) for rows in (1, 2, *WARM_UP_ROWS)}
+        for tokens in sorted({*sizes, limits.step_tokens}, reverse=True):
             self._run_dummy_step(tokens)
         if limits.whole_images:
             self._run_dummy_step(limits.step_tokens, bidirectional=True)
@@ -290,7 +297,8 @@ class ModelRunner:
         if not config.is_first:
             width = config.input_width * config.dtype.itemsize
             batch.input.hidden = np.zeros((batch.num_tokens, width), np.uint8)
-        hidden, ctx = self.forward(batch)
+        self._prefetch(batch)
+        hidden, ctx = self._launch_by_hand(batch)
         if head := self.head:
             head.sample(batch, ctx, hidden, head.logits(batch, ctx, hidden), masks={})
             if isinstance(head.proposer, DraftModelProposer):
