@@ -96,7 +96,7 @@ class Checkpoint:
         if options.speculate != 0 and not options.draft_model:
             with self._ngrams_on_error():
                 mtp = describe_mtp(self.config, self.spec)
-                self._mtp = mtp and Drafter.declared(mtp, self._settings)
+                self._mtp = Drafter.declared(mtp, self._settings) if mtp else None
         if self._gguf:
             self._survey_gguf(self._gguf)
         self._draft = self._open_draft_model()

@@ -47,7 +47,7 @@ def packed_copy(matrix: Tensor, quantization: Quantization) -> QuantizedWeight:
     encoding = quantization.encoding_for(matrix.shape[1])
     assert encoding is not None
     target = QuantizedWeight.empty(encoding, matrix.shape, matrix.device)
-    for rows in _chunks(*matrix.shape, BITSANDBYTES_BLOCK):
+    for rows in _chunks(len(matrix), matrix.shape[1], BITSANDBYTES_BLOCK):
         packed = QuantizedWeight.pack(encoding, *quantization.unpacked(matrix[rows]))
         for ours, theirs in zip(target.tensors(), packed.tensors(), strict=True):
             ours[:, rows] = theirs

@@ -298,7 +298,7 @@ def make_plan(
     given = [footprint.adapter(ranks) for ranks in adapters]
     whole_image = vision.max_tokens if vision and vision.tower.bidirectional else 0
     levels = budget_levels(footprint, options, devices[0].kind, min(budgets), whole_image)
-    draft = drafter and DraftFootprint(drafter.beside(storage), footprint)
+    draft = DraftFootprint(drafter.beside(storage), footprint) if drafter else None
     planners = [
         Planner(footprint, given, options, devices, budgets, x, vision, draft) for x in levels
     ]
@@ -362,7 +362,9 @@ class Planner:
             window=spec.window,
             lookbehind=spec.lookbehind,
             shares_prefixes=self._sizer.shares_prefixes,
-            max_drafts=max_drafts(spec, self._options, self._draft and self._draft.drafter),
+            max_drafts=max_drafts(
+                spec, self._options, self._draft.drafter if self._draft else None
+            ),
             whole_images=bool(self._vision and self._vision.tower.bidirectional),
             stages=len(split),
             checked_tokens=_GPU_CHECKED_TOKENS

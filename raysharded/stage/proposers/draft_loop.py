@@ -132,10 +132,10 @@ class DraftLoop:
         starts, capacities = self._tables.starts(False, rows), self._tables.capacities[rows]
         assert starts is not None
         slots = self._tables.slots(starts, np.minimum(positions, capacities - 1))
-        has_shifts = self._is_mtp and shifts is not None
+        shift = shifts[sequences, None] if self._is_mtp and shifts is not None else 0
         listed[:, : len(sequences)] = np.broadcast_arrays(
             positions,
-            positions + shifts[sequences, None] if has_shifts else positions,
+            positions + shift,
             positions + 1,
             np.where(positions < capacities, slots, self._spare_slot),
             np.minimum(positions + 1, capacities),
@@ -193,7 +193,7 @@ class DraftLoop:
 
     def _capture(self, most: int, context: int) -> None:
         self._listed[:, _SLOTS] = self._spare_slot
-        pool, graphs = torch.cuda.graph_pool_handle(), {}
+        pool, graphs = torch.cuda.graph_pool_handle(), dict[int, torch.cuda.CUDAGraph]()
         try:
             for size in reversed(batch_sizes(most)):
                 self._cursors.zero_()
