@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.inputs import AdapterIndex, Layout
 from raysharded.stage.limits import CHEAP_ROWS, MOST_REREAD_TOKENS, Limits
 from raysharded.stage.transfer import staged
+
+if TYPE_CHECKING:
+    from torch.cuda import _POOL_HANDLE
 
 _PROMPT_PLACES, _PROMPT_GRAPH_STEP = 12, 64
 # A prompt graph does not split a decode's context over the GPU, as few long ones need.
@@ -60,6 +63,28 @@ def _check_capturable(run: Callable[[], object]) -> None:
             raise NotCapturableError(str(error)) from error
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+def capture(run: Callable[[], object], pool: _POOL_HANDLE, check: bool) -> torch.cuda.CUDAGraph:
+    """It runs once first, since compiling cannot be captured. With `check`, it runs once more, to
+    raise `NotCapturableError` if need be."""
+    graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    stream = _capture_stream(current.device)
+    stream.wait_stream(current)
+    try:
+        with torch.cuda.stream(stream):
+            run()
+            if check:
+                _check_capturable(run)
+            # Not `torch.cuda.graph`, which would empty the allocator's cache each time.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+    finally:
+        current.wait_stream(stream)
+    return graph
 
 
 class Graph(NamedTuple):
@@ -104,8 +129,11 @@ class CudaGraphs:
 
         nothing = SchedulerOutput.empty()
         padding = InputBatch(nothing, [], StageInput(np.empty(0, np.int32), nothing.spans))
-        pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(output.device)
-        stream.wait_stream(torch.cuda.current_stream())
+        pool = torch.cuda.graph_pool_handle()
+
+        def run(given: Tensor | None, ctx: PagedContext) -> None:
+            output[: len(ctx.token_ids)].copy_(forward(given, ctx))
+
         # Largest first, so that the others fit in the memory that it leaves in the pool.
         for layout in sorted(layouts, key=lambda each: -each.tokens):
             takes_prompts, rows = layout.decodes < layout.sequences, slice(layout.tokens)
@@ -119,23 +147,12 @@ class CudaGraphs:
                     adapted=adapted,
                 )
                 own = None if hidden is None else hidden[rows]
-                as_bytes = None if own is None else own.view(torch.uint8)
-                graph = Graph(layout, ctx, torch.cuda.CUDAGraph(), indices[: layout.size], as_bytes)
                 alike = self._graphs.setdefault((takes_prompts, adapted), [])
-                run = partial(forward, own, ctx)
-                with torch.cuda.stream(stream):
-                    self.upload(self.stage(graph, padding, adapter_index=int), padding)
-                    run()  # Compiling cannot be captured.
-                    if not alike or layout.tokens == 1:
-                        _check_capturable(run)
-                    # Not `torch.cuda.graph`, which would empty the allocator's cache each time.
-                    graph.captured.capture_begin(pool, capture_error_mode="thread_local")
-                    try:
-                        output[rows].copy_(run())
-                    finally:
-                        graph.captured.capture_end()
-                alike.insert(0, graph)
-        torch.cuda.current_stream().wait_stream(stream)
+                packed = torch.from_numpy(layout.pack(padding, tables, adapter_index=int))
+                own_indices = indices[: layout.size].copy_(packed)
+                captured = capture(partial(run, own, ctx), pool, not alike or layout.tokens == 1)
+                as_bytes = None if own is None else own.view(torch.uint8)
+                alike.insert(0, Graph(layout, ctx, captured, own_indices, as_bytes))
 
     def find(self, batch: InputBatch) -> Graph | None:
         """The fastest graph for a step, unless launching it by hand is faster."""
@@ -177,8 +194,7 @@ class CudaGraphs:
         indices.numpy()[: batch.num_tokens] = batch.token_ids  # They come first in a layout.
         graph.indices.copy_(indices, non_blocking=True)
         if hidden is not None and graph.hidden is not None:
-            if batch.num_tokens:
-                hidden.numpy()[: batch.num_tokens] = batch.input.hidden
+            hidden.numpy()[: batch.num_tokens] = batch.input.hidden
             graph.hidden.copy_(hidden, non_blocking=True)
 
     def replay(self, graph: Graph, tokens: int) -> Tensor:

@@ -5,21 +5,26 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from raysharded.checkpoint.containers import forget_whole_files
-from raysharded.checkpoint.loader import FileWeights, RandomWeights
+from raysharded.checkpoint.loader import weight_loader
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.errors import summary
+from raysharded.errors import InputError, summary
 from raysharded.kernels.interface import WARM_UP_ROWS, GpuTraits, Kernels
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.x86 import Avx2Kernels
 from raysharded.layers.context import PagedContext
 from raysharded.layers.packed_loras import PackedLoras
+from raysharded.models.decoder import Decoder
+from raysharded.models.interface import StageModel
+from raysharded.models.mtp import MtpModel
 from raysharded.protocol import NewRequest, SamplingParams, SchedulerOutput, StageInput
 from raysharded.stage import train_commands
 from raysharded.stage.block_tables import BlockTables
@@ -33,7 +38,12 @@ from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import Pools
 from raysharded.stage.lora_slots import LoraSlots
 from raysharded.stage.model_head import ModelHead
+from raysharded.stage.proposers.draft_loop import bind_draft_cache
+from raysharded.stage.proposers.draft_model import DraftModelProposer
+from raysharded.stage.proposers.interface import Proposer
+from raysharded.stage.proposers.mtp import MtpProposer
 from raysharded.stage.proposers.ngram import NgramProposer
+from raysharded.stage.proposers.weights import load_drafter
 from raysharded.stage.request_table import RequestTable, RunningRequest
 from raysharded.stage.sampler import Sampler
 from raysharded.stage.state_pool import StatePool
@@ -61,6 +71,7 @@ class ModelRunner:
         """By row: where its next step starts, unless drafts are accepted."""
         self._trainer: StageTrainer | None = None
         self._encoder: ImageEncoder | None = None
+        self._drafter: StageModel | None = None
 
     @property
     def takes_unread_tokens(self) -> bool:
@@ -70,12 +81,14 @@ class ModelRunner:
     def load(self, files: TensorFiles | None) -> Iterator[None]:
         """Without files the weights are random."""
         config = self.config
-        where = (config.spec, config.storage, self.device, config.dtype)
-        loader = RandomWeights(*where) if files is None else FileWeights(files, *where)
+        loader = weight_loader(files, config.spec, config.storage, self.device, config.dtype)
         if vision := config.vision:
             tower = vision.loaded(config.spec, self.device, config.dtype)
             self._encoder = ImageEncoder(tower, self.device)
+        if config.drafter and config.drafter.is_mtp and not config.is_first:
+            cast(Decoder, self.model).embed_tokens.load(loader)  # First, for a head that is tied.
         yield from self.model.load(config.layers, loader)
+        self._drafter = self._load_drafter()
         forget_whole_files()
         self._slots = LoraSlots(self.model, config, self.device)
         self._ngram_embeddings = self.model.ngram_embeddings()
@@ -86,7 +99,7 @@ class ModelRunner:
         if config.is_last and any(limits.pools):
             fused = config.kernels == "Triton"
             sampler = Sampler(limits.rows, config.spec.vocab_size, self.device, fused)
-            self.head = ModelHead(self.model, sampler, NgramProposer())
+            self.head = ModelHead(self.model, sampler, proposer=None)
         self.resize_pool(limits.pools)
         if self.device.type == "cuda" and any(limits.pools):
             self._warm_up()
@@ -102,6 +115,9 @@ class ModelRunner:
         bind_kv_caches(self.model, pools, self.device, config.dtype, config.kv_int8)
         self._states = StatePool(recurrent, pools.states, self.device, config.dtype)
         self._capture()
+        if self.head:
+            self.head.proposer = None  # Its graphs hold the addresses of the old cache.
+            self.head.proposer = self._make_proposer(pools, self.head.sampler)
         self._pools = pools
 
     def reset(self) -> None:
@@ -155,7 +171,8 @@ class ModelRunner:
         """While a step of decodes waits for its input, stage it as if no drafts were in play."""
         if self._graphs and 0 < step.num_decodes == len(requests):
             ones = np.ones(len(requests), np.int32)
-            spans = np.stack((self._next_positions[step.spans[0]], ones, 0 * ones))
+            starts = np.minimum(self._next_positions[step.spans[0]], step.spans[1])
+            spans = np.stack((starts, ones, 0 * ones))
             batch = InputBatch(step, requests, StageInput(ones, spans))
             self._prepared = batch, self._stage(batch)
 
@@ -172,7 +189,7 @@ class ModelRunner:
     def forward(self, batch: InputBatch) -> tuple[Tensor, PagedContext]:
         """Launch the layers. The context may have more tokens than the batch, as padding."""
         self._tables.flush()
-        self._states.accept_drafts(batch)
+        self._states.accept_drafts(batch, self._kernels)
         self._prefetch(batch)
         prepared, self._prepared = self._prepared, None
         if self._graphs and (inputs := prepared[1] if prepared else self._stage(batch)):
@@ -193,6 +210,29 @@ class ModelRunner:
         graphs = self._graphs if self._slots.in_graphs(batch.adapters) else None
         graph = graphs.find(batch) if graphs else None
         return graphs.stage(graph, batch, self._slots.index) if graphs and graph else None
+
+    def _load_drafter(self) -> StageModel | None:
+        if not (drafter := self.config.drafter):
+            return None
+        try:
+            return load_drafter(drafter, self.model, self.device, self.config.dtype)
+        except InputError as error:
+            if not drafter.is_mtp:
+                raise
+            log.warning("The MTP layer cannot be used, so drafts come from n-grams. %s", error)
+            return None
+
+    @torch.inference_mode()
+    def _make_proposer(self, pools: Pools, sampler: Sampler) -> Proposer:
+        config, drafter = self.config, self._drafter
+        if drafter is None:
+            return NgramProposer()
+        config = replace(config, limits=replace(config.limits, pools=pools))
+        bind_draft_cache(drafter, config, self.device)
+        shared = (config, self._kernels, self._tables, sampler)
+        if isinstance(drafter, MtpModel):
+            return MtpProposer(drafter, self.model, *shared)
+        return DraftModelProposer(drafter, *shared)
 
     def _prefetch(self, batch: InputBatch) -> None:
         for embedding in self._ngram_embeddings:
@@ -256,6 +296,8 @@ class ModelRunner:
             self._run_dummy_step(tokens)
         if limits.whole_images:
             self._run_dummy_step(limits.step_tokens, bidirectional=True)
+        if limits.max_drafts:
+            self._states.warm_up(self._kernels)
         if self.head:
             self.head.sampler.warm_up(self.config.dtype)
         self.probe()
@@ -288,6 +330,8 @@ class ModelRunner:
         hidden, ctx = self._launch_by_hand(batch)
         if head := self.head:
             head.sample(batch, ctx, hidden, head.logits(batch, ctx, hidden), masks={})
+            if isinstance(head.proposer, DraftModelProposer):
+                head.proposer.fill(batch)
         else:
             self.pass_on(batch, hidden)
 
