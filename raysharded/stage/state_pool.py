@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from raysharded.kernels.interface import Kernels
 from raysharded.layers.recurrent import RecurrentLayer
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage.input_batch import InputBatch
+from raysharded.stage.transfer import to_device
 
 
 class StatePool:
@@ -18,7 +21,7 @@ class StatePool:
     def __init__(
         self, layers: list[RecurrentLayer], rows: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        alike = defaultdict(list)
+        alike, self._device = defaultdict(list), device
         for layer in layers:
             alike[type(layer), layer.state_tensors].append(layer)
         self._stacks: list[tuple[type[RecurrentLayer], list[Tensor]]] = []
@@ -43,14 +46,25 @@ class StatePool:
         for row in step.freed:
             self._first_drafts.pop(row, None)
 
-    def accept_drafts(self, batch: InputBatch) -> None:
+    def accept_drafts(self, batch: InputBatch, kernels: Kernels) -> None:
         """Before a step. Where a sequence goes on shows how many of its drafts were accepted."""
         if not self._stacks:
             return
         spans = zip(batch.rows.tolist(), *batch.input.spans.tolist(), strict=True)
+        accepted = []
         for row, start, count, drafts in spans:
-            if (accepted := start - self._first_drafts.pop(row, start)) > 0:
-                for kind, tensors in self._stacks:
-                    kind.accept_drafts([tensor[row] for tensor in tensors], accepted)
+            if (kept := start - self._first_drafts.pop(row, start)) > 0:
+                accepted.append((row, kept))
             if drafts:
                 self._first_drafts[row] = start + count - drafts
+        if accepted:
+            self._advance(accepted, kernels)
+
+    def warm_up(self, kernels: Kernels) -> None:
+        """Compile the kernels that accept drafts. It spoils row 0."""
+        self._advance([(0, 1)], kernels)
+
+    def _advance(self, accepted: list[tuple[int, int]], kernels: Kernels) -> None:
+        pairs = to_device(np.array(accepted, np.int32), self._device)
+        for kind, tensors in self._stacks:
+            kind.accept_drafts(tensors, pairs, kernels)
