@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 
+from raysharded.engine.request import Generation
 from tests import support
 from tests.serving import servers
 
@@ -71,15 +72,11 @@ def page(locked):
 
 
 @pytest.fixture
-def allow(monkeypatch, server):
+def allow(monkeypatch, server, script):
     """The model writes lines of `a`, but only as many tokens as this is given."""
-    permits, tokens = threading.Semaphore(0), iter(support.byte_tokens("a\n") * 256)
-
-    def sample(_, sampling):
-        permits.acquire()
-        return [support.VOCABULARY.get(token := next(tokens), token) for _ in sampling], {}
-
-    monkeypatch.setattr("raysharded.stage.model_runner.sample", sample)
+    permits, accept = threading.Semaphore(0), Generation.accept
+    script(*support.byte_tokens("a\n"))
+    monkeypatch.setattr(Generation, "accept", lambda *given: permits.acquire() and accept(*given))
     yield permits.release
     permits.release(512)
     server.wait_until_idle()
