@@ -132,6 +132,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         "kv",
         "adapter",
         "workspace",
+        "table",
         "runtime",
         "training",
         "peak",

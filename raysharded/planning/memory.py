@@ -20,7 +20,7 @@ from raysharded.stage import sampler
 from raysharded.stage.config import AdapterRoom
 from raysharded.stage.cuda_graphs import batch_sizes, prompt_sizes
 from raysharded.stage.image_encoder import KEPT_IMAGES
-from raysharded.stage.limits import DRAFTED_SEQUENCES
+from raysharded.stage.limits import DRAFTED_SEQUENCES, Limits
 
 # Outside PyTorch's allocator an H100 showed 680 MiB for the context and its kernels. Graphs added
 # 66 MiB, and about 30 KiB for each layer of each; adapters and experts add launches to a layer.
@@ -85,16 +85,28 @@ class MemoryModel:
         return AdapterRoom(self._slots, self.adapters(layers), spare_rank)
 
     def workspace(self, layers: range, context: int) -> int:
-        """The most that loading or a step needs for a while. With the paged cache, only the block
-        tables grow with the context."""
+        """The most that loading or a step needs for a while. With the paged cache, it does not
+        grow with the context."""
         last = layers.stop == self.footprint.spec.num_layers
         own = self._last_workspace if last else self._inner_workspace
         scratch, tokens = self.footprint.spec.scratch, self.plan_budget.step_tokens
-        own += 4 * (2 if self.footprint.spec.window else 1) * self._rows * blocks_for(context)
         own += scratch.per_stage + scratch.per_key * context
         own += scratch.per_score * min(min(tokens, MAX_SLICE) * context, max(MAX_SCORES, context))
         own += _SLOT_ENTRY_BYTES * self._slots * self.footprint.lora_targets(layers)
         return own + (self.device_kind == "cuda") * _CUDA_LIBRARY_BYTES
+
+    def tables(self, layers: range, context: int, limits: Limits | None = None) -> int:
+        """Block tables and, on the last stage, the sampler's. Without `limits`, an upper bound."""
+        spec = self.footprint.spec
+        rows = self.plan_budget.step_sequences * self.stages + SNAPSHOTS
+        pools = 2 if spec.window else 1
+        if limits:
+            rows = limits.rows * any(limits.pools)
+            pools = bool(limits.pools.full) + bool(limits.pools.window)
+        own = 4 * pools * rows * blocks_for(context)
+        if rows and layers.stop == spec.num_layers:
+            own += sampler.table_bytes(rows, spec.vocab_size, self.kernels == "Triton")
+        return own
 
     def runtime(self, layers: range) -> int:
         """What CUDA holds outside PyTorch's allocator."""
@@ -133,6 +145,7 @@ class MemoryModel:
             self.weights(layers)
             + self.adapters(layers)
             + self.workspace(layers, context)
+            + self.tables(layers, context)
             + self.runtime(layers)
             + self.tower_weights(layers)
             + self.tower_workspace(layers)
@@ -178,11 +191,6 @@ class MemoryModel:
         sizes = len(batch_sizes(budget.step_sequences)) + len(prompt_sizes(budget.graph_tokens))
         return sizes * (2 if self._slots else 1)
 
-    @property
-    def _rows(self) -> int:
-        """An upper bound on `Limits.rows`."""
-        return self.plan_budget.step_sequences * self.stages + SNAPSHOTS
-
     @cached_property
     def _step(self) -> int:
         footprint, spec = self.footprint, self.footprint.spec
@@ -220,10 +228,8 @@ class MemoryModel:
         vocab_size, sequences = self.footprint.spec.vocab_size, self.plan_budget.step_sequences
         # A step's logits may be made before those of the step before it are freed.
         logits = 2 * sequences * vocab_size * self._size
-        sampling = sampler.planned_bytes(
-            self._rows, sequences, vocab_size, self.kernels == "Triton"
-        )
-        return max(self._inner_workspace, self._step + logits) + sampling
+        sampling = sampler.scratch_bytes(sequences, vocab_size, self.kernels == "Triton")
+        return max(self._inner_workspace, self._step + logits + sampling)
 
 
 def expert_width(linear: LinearSpec, spec: ModelSpec) -> int:

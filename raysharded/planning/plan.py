@@ -67,6 +67,7 @@ class StagePlan:
     kv_bytes: int
     adapter_bytes: int
     workspace_bytes: int
+    table_bytes: int
     runtime_bytes: int
     step_read_bytes: int
     busy_step_seconds: float
@@ -92,7 +93,7 @@ class StagePlan:
     @property
     def peak_bytes(self) -> int:
         temporary = self.workspace_bytes + self.runtime_bytes + self.training_bytes
-        held = self.weight_bytes + self.kv_bytes + self.adapter_bytes
+        held = self.weight_bytes + self.kv_bytes + self.adapter_bytes + self.table_bytes
         return held + temporary + self.vision_bytes + self.draft_bytes
 
     @property
@@ -399,6 +400,7 @@ class Planner:
             )
             if (
                 (fills_it or level.step_sequences == plan.limits.step_sequences)
+                and ample.typical_requests >= min(plan.typical_requests, _USEFUL_REQUESTS)
                 and ample.kv_bytes >= _KEPT_KV_SHARE * plan.kv_bytes
                 and all(stage.peak_bytes <= stage.budget_bytes for stage in ample.stages)
             ):
@@ -538,6 +540,7 @@ class Planner:
             kv_bytes=memory.pool_costs(layers).of(limits.pools),
             adapter_bytes=memory.adapters(layers),
             workspace_bytes=memory.workspace(layers, limits.context),
+            table_bytes=memory.tables(layers, limits.context, limits),
             runtime_bytes=memory.runtime(layers),
             tower_weight_bytes=memory.tower_weights(layers),
             tower_workspace_bytes=memory.tower_workspace(layers),

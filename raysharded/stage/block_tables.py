@@ -19,10 +19,8 @@ class BlockTables:
         in_use = [windowed for windowed, size in enumerate((pools.full, pools.window)) if size]
         size = limits.rows * self._width
         self._origins = {bool(windowed): index * size for index, windowed in enumerate(in_use)}
-        self._host = np.zeros(max(len(in_use) * size, 1), np.int32)
-        self.blocks = torch.from_numpy(self._host)
-        if device.type != "cpu":
-            self.blocks = torch.zeros_like(self.blocks, device=device)
+        on_host = torch.zeros(len(in_use) * size, dtype=torch.int32)
+        self._host, self.blocks = on_host.numpy(), on_host.to(device)
         self._changed: list[int] = []
         self.capacities = np.zeros(limits.rows, np.int32)
         """By row: for how many tokens it has blocks of the full pool."""

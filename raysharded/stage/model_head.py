@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from torch import Tensor
 
+from raysharded.kernels.reference.sampling import ROWS_AT_ONCE
 from raysharded.layers.context import PagedContext
 from raysharded.models.interface import StageModel
 from raysharded.protocol import Logprob, Masks, ModelOutput
 from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.proposers.interface import Proposer, ReadDrafts
-from raysharded.stage.sampler import ROWS_AT_ONCE, Sampled, Sampler, SamplingBatch, score
+from raysharded.stage.sampler import Sampled, Sampler, SamplingBatch, score
 from raysharded.stage.transfer import to_device
 
 

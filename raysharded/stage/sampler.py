@@ -34,8 +34,6 @@ from raysharded.kernels.sampling import (
 from raysharded.protocol import NOT_FINITE, Logprob, NewRequest, SamplingParams
 from raysharded.stage.transfer import staged, to_device, to_host
 
-__all__ = ["ROWS_AT_ONCE", "Sampled", "Sampler", "SamplingBatch", "planned_bytes", "score"]
-
 GREEDY_BELOW = 1e-5
 _NO_LOGPROBS = -1
 
@@ -220,15 +218,18 @@ class Sampler:
         return jobs, len(asking)
 
 
-def planned_bytes(rows: int, logit_rows: int, vocab_size: int, fused: bool) -> int:
-    """The tables, and the most scratch memory of `sample`, `draft` and `score`."""
+def table_bytes(rows: int, vocab_size: int, fused: bool) -> int:
+    """What a sampler holds."""
     tables = rows * (4 * vocab_size + 4 * (1 + MAX_TOKEN_IDS) + SETTINGS.itemsize + 4)
+    return tables + fused * FusedScratch.of(rows, vocab_size).nbytes
+
+
+def scratch_bytes(logit_rows: int, vocab_size: int, fused: bool) -> int:
+    """The most that `sample`, `draft` and `score` take for a while."""
     # Two steps may be under way.
     messages = 2 * 4 * logit_rows * (len(Column) + mask_words(vocab_size) + 2 + RECORD_WORDS)
-    if not fused:
-        return tables + messages + ROWS_AT_ONCE * BYTES_PER_LOGIT * vocab_size
-    scoring = ROWS_AT_ONCE * BYTES_PER_SCORED_LOGIT * vocab_size
-    return tables + messages + FusedScratch.of(rows, vocab_size).nbytes + scoring
+    per_logit = BYTES_PER_SCORED_LOGIT if fused else BYTES_PER_LOGIT
+    return messages + ROWS_AT_ONCE * per_logit * vocab_size
 
 
 def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprob]:

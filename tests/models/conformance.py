@@ -20,8 +20,8 @@ from raysharded.stage.device import describe_cpu
 from raysharded.stage.model_runner import ModelRunner
 from raysharded.training.lora import choose_targets
 from tests import flaky, support
-from tests.planning.test_memory import step_of, traced
-from tests.steps import propose_with
+from tests.planning.test_memory import traced
+from tests.steps import propose_with, run_step, step_of
 from tests.support import greedy, load_in_process, oracle_logits
 from tests.training import reference
 
@@ -178,9 +178,12 @@ class Conformance:
         [planned] = make_plan(spec, storage, options, cpus).stages
         stage = ModelRunner(planned.config, cpu)
         _, held, _ = traced(lambda: list(stage.load(launcher.checkpoint.files)))
-        assert abs(buffers := held - planned.weight_bytes - planned.kv_bytes) < 2**14
-        steps = [step_of(s, planned.config) for s in ([(0, 100)], [(100, 1), (0, 99)])]
-        peak = traced(lambda: [stage.run(s).tokens for s in steps])[2]
+        assert (
+            abs(buffers := held - planned.weight_bytes - planned.table_bytes - planned.kv_bytes)
+            < 2**14
+        )
+        steps = [step_of(s) for s in ([(0, 100)], [(100, 1), (0, 99)])]
+        peak = traced(lambda: [run_step(stage, s).tokens for s in steps])[2]
         assert buffers + peak <= planned.workspace_bytes
 
         targets, tokens = choose_targets(spec, TrainOptions()), np.arange(200, dtype=np.int32)

@@ -194,7 +194,7 @@ def test_stages_stay_within_their_plan(saved, model_type):
     stage = ModelRunner(planned.config, torch.device("cpu"))
     _, held, _ = traced(lambda: list(stage.load(checkpoint.files)))
     paged_bytes = planned.kv_bytes * (model_type == "gemma2")
-    assert 0 <= held - planned.weight_bytes - paged_bytes < 2**13
+    assert 0 <= held - planned.weight_bytes - planned.table_bytes - paged_bytes < 2**13
 
     steps = [step_of([span]) for span in ((0, 100), (100, 100), (200, 1))]
     _, kept, peak = traced(lambda: [run_step(stage, step).tokens for step in steps])

@@ -47,8 +47,9 @@ def check_stages(folder, slack=1024, stages=2, steps=True, **options):
     for planned in plan.stages:
         stage = ModelRunner(planned.config, torch.device("cpu"))
         _, held, peak = traced(lambda s=stage: list(s.load(checkpoint.files)))
-        assert 0 <= held - planned.weight_bytes - planned.kv_bytes < slack
-        assert peak <= planned.weight_bytes + max(planned.kv_bytes, planned.workspace_bytes) + slack
+        kept = planned.weight_bytes + planned.table_bytes
+        assert 0 <= held - kept - planned.kv_bytes < slack
+        assert peak <= kept + max(planned.kv_bytes, planned.workspace_bytes) + slack
         if not steps:
             continue
 

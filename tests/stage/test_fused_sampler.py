@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from raysharded.protocol import NOT_FINITE, NewRequest, SamplingParams
-from raysharded.stage.sampler import Sampler, SamplingBatch, planned_bytes
+from raysharded.stage.sampler import Sampler, SamplingBatch, scratch_bytes, table_bytes
 from tests.support import DEVICE
 
 ON_GPU = DEVICE.type == "cuda"
@@ -140,7 +140,9 @@ def test_nothing_waits_or_outgrows_the_plan_and_a_graph_captures_drafts(fused):
         expected = sampler.draft(logits[:rows], order, positions)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.max_memory_allocated() - before <= planned_bytes(rows, 2 * rows, size, fused)
+    assert torch.cuda.max_memory_allocated() - before <= table_bytes(
+        rows, size, fused
+    ) + scratch_bytes(2 * rows, size, fused)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         drafts = sampler.draft(logits[:rows], order, positions)
     graph.replay()
