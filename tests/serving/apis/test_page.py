@@ -76,7 +76,13 @@ def allow(monkeypatch, server, script):
     """The model writes lines of `a`, but only as many tokens as this is given."""
     permits, accept = threading.Semaphore(0), Generation.accept
     script(*support.byte_tokens("a\n"))
-    monkeypatch.setattr(Generation, "accept", lambda *given: permits.acquire() and accept(*given))
+
+    def accept_if_allowed(*given):
+        server.runtime.engine.after_delivery()  # The earlier tokens must not wait too.
+        permits.acquire()
+        return accept(*given)
+
+    monkeypatch.setattr(Generation, "accept", accept_if_allowed)
     yield permits.release
     permits.release(512)
     server.wait_until_idle()
