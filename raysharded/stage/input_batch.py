@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from raysharded.protocol import SchedulerOutput, StageInput
-from raysharded.stage.request_table import RunningRequest
+from raysharded.stage.request_table import RunningRequest, UnreadDrafts
 
 
 class InputBatch:
@@ -24,6 +24,8 @@ class InputBatch:
         self.adapters = {request.adapter for request in requests} - {0}
         self.num_unread = 0
         """How many leading tokens are only on the device, as the sampler left them."""
+        self.unread_drafts: list[tuple[slice, UnreadDrafts]] = []
+        """The draft tokens that are only on the device, with their places among the step's."""
 
     @property
     def token_ids(self) -> np.ndarray:
@@ -37,6 +39,19 @@ class InputBatch:
     def num_single(self) -> int:
         """How many leading sequences have one token."""
         return int((self.lengths == 1).cumprod().sum())
+
+    def find_unread_drafts(self) -> None:
+        for request, end, count in zip(
+            self.requests, self.ends.tolist(), self.num_drafts.tolist(), strict=True
+        ):
+            if count and (drafts := request.unread_drafts):
+                own = UnreadDrafts(drafts.on_device[:count], drafts.on_host[:count])
+                self.unread_drafts.append((slice(end - count, end), own))
+
+    def read_drafts(self) -> None:
+        """Once the step before has finished."""
+        for place, drafts in self.unread_drafts:
+            self.token_ids[place] = drafts.on_host.numpy()
 
     def sampled_tokens(self) -> np.ndarray | slice:
         """The tokens whose logits the sampler needs: each sampled sequence's last, and drafts."""

@@ -257,6 +257,8 @@ class ModelRunner:
             assert self.head is not None and ctx.rows is not None
             newest = self.head.sampler.last_tokens
             torch.index_select(newest, 0, ctx.rows[:count], out=ctx.token_ids[:count])
+        for place, drafts in batch.unread_drafts:
+            ctx.token_ids[place] = drafts.on_device
 
     @torch.inference_mode()
     def _capture(self) -> None:

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from raysharded.layers.context import RequestState, SequenceSlice
 from raysharded.protocol import Feedback, SchedulerOutput, StageInput
+
+
+class UnreadDrafts(NamedTuple):
+    """One request's, while a drafter makes them."""
+
+    on_device: Tensor
+    on_host: Tensor
+    """Read it only after their step has finished."""
 
 
 @dataclass(eq=False)
@@ -19,7 +29,8 @@ class RunningRequest:
     prompt_length: int
     adapter: int
     drafts: list[int] = field(default_factory=list)
-    """For its next step."""
+    """For its next step. They are zeros while there are `unread_drafts`."""
+    unread_drafts: UnreadDrafts | None = None
     num_unread: int = 0
     """Its steps that have been launched, and whose tokens have not come back."""
     mask: bytes = b""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from raysharded.protocol import (
 )
 from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.model_runner import ModelRunner
+from raysharded.stage.proposers.interface import DeviceDrafts
 from raysharded.stage.request_table import RunningRequest
 
 StageOutput = StageInput | ModelOutput | RayShardedError
@@ -68,6 +70,8 @@ class _Launched(NamedTuple):
     """Of the earlier stages."""
     is_plain: bool = False
     """Whether it gives each of its requests exactly one token, and no drafts."""
+    read_ahead: Callable[[], bool] | None = None
+    """If its drafter still runs, this takes its tokens, and tells whether they have come."""
 
 
 class StepQueue:
@@ -78,7 +82,9 @@ class StepQueue:
         self._masks: dict[int, LateMasks] = {}
         self._launched: deque[tuple[int, _Launched | RayShardedError]] = deque()
         self.is_mid_step = False
-        """Whether a forward pass has been launched, and its sampler waits for masks."""
+        """Whether a forward pass has been launched, and its sampler waits for masks or drafts."""
+        self._has_read_ahead = False
+        """Whether the tokens of the one launched step have been taken, and its drafts have not."""
 
     @property
     def is_busy(self) -> bool:
@@ -175,7 +181,18 @@ class StepQueue:
         if not self._runner.config.is_first:
             return number in self._inputs
         decodes = requests[: step.num_decodes]
-        return not any(request.num_unread for request in decodes) or self._feeds_itself(decodes)
+        if not any(request.num_unread for request in decodes):
+            return True
+        return self._feeds_itself(decodes) or self._read_ahead()
+
+    def _read_ahead(self) -> bool:
+        """A drafter's passes then hide the time that the host takes to launch the next step."""
+        if self._runner.takes_unread_tokens and len(self._launched) == 1:
+            [(_, launched)] = self._launched
+            if isinstance(launched, _Launched) and launched.read_ahead:
+                with suppress(RuntimeError):  # The device has failed, which collecting reports.
+                    self._has_read_ahead = launched.read_ahead()
+        return self._has_read_ahead
 
     def _feeds_itself(self, decodes: list[RunningRequest]) -> bool:
         """Whether their positions are certain, and their tokens will be on this device in time."""
@@ -192,6 +209,13 @@ class StepQueue:
         self.is_mid_step = False
         return self._masks[number]
 
+    def _await_drafts(self, batch: InputBatch) -> Generator[None, None, None]:
+        while self._has_read_ahead:
+            self.is_mid_step = True
+            yield
+        self.is_mid_step = False
+        batch.read_drafts()
+
     def _compute(self, number: int, batch: InputBatch) -> Generator[None, None, _Launched]:
         runner, step, stats = self._runner, batch.step, batch.input.stats
         stopwatch = _Stopwatch(runner.device)
@@ -199,12 +223,15 @@ class StepQueue:
             stopwatch.stop()
             output = ModelOutput() if runner.config.is_last else batch.input
             return _Launched(stopwatch, lambda: output, stats, is_plain=True)
+        if self._has_read_ahead:
+            batch.find_unread_drafts()
         hidden, ctx = runner.forward(batch)
         if not (head := runner.head):
             read = runner.pass_on(batch, hidden)
             stopwatch.stop()
             return _Launched(stopwatch, read, stats)
         logits, masks = head.logits(batch, ctx, hidden), step.masks
+        yield from self._await_drafts(batch)
         if step.awaits_masks:
             masks = masks | (yield from self._await_masks(number)).masks
         read_tokens, read_drafts = head.sample(batch, ctx, hidden, logits, masks)
@@ -214,11 +241,23 @@ class StepQueue:
             output = read_tokens()
             runner.requests.record(number, Feedback(output.tokens))
             for index, drafts in (read_drafts() if read_drafts else {}).items():
-                batch.requests[step.sampled[index]].drafts = output.drafts[index] = drafts
+                request, output.drafts[index] = batch.requests[step.sampled[index]], drafts
+                if request.drafts or not request.unread_drafts:  # Or a step has taken them.
+                    request.drafts = drafts
+                request.unread_drafts = None
             return output
 
+        def read_ahead() -> bool:
+            if not (isinstance(read_drafts, DeviceDrafts) and read_drafts.sampled.is_reached()):
+                return False
+            runner.requests.record(number, Feedback(read_tokens().tokens))
+            for index, drafts in read_drafts.unread.items():
+                request = batch.requests[step.sampled[index]]
+                request.drafts, request.unread_drafts = [0] * len(drafts.on_device), drafts
+            return True
+
         is_plain = read_drafts is None and not batch.num_drafts.any()
-        return _Launched(stopwatch, read_output, stats, is_plain)
+        return _Launched(stopwatch, read_output, stats, is_plain, read_ahead)
 
     def _has_finished(self, launched: _Launched | RayShardedError) -> bool:
         try:
@@ -227,7 +266,7 @@ class StepQueue:
             return True
 
     def _collect(self) -> tuple[int, StageOutput]:
-        number, launched = self._launched.popleft()
+        (number, launched), self._has_read_ahead = self._launched.popleft(), False
         if isinstance(launched, _Launched):
             try:
                 stats = StepStats(launched.stopwatch.seconds(), self._runner.memory.read())

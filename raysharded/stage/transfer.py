@@ -25,3 +25,15 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 def to_host(tensor: Tensor) -> Tensor:
     """Read the result only after the device has run what has been launched so far."""
     return tensor.to("cpu", non_blocking=True)
+
+
+class Marker:
+    """A point in a device's work: all that has been launched so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = (
+            torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        )
+
+    def is_reached(self) -> bool:
+        return self._event is None or self._event.query()

@@ -9,7 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 
 from raysharded import Sampling
+from raysharded.engine.core import Engine
+from raysharded.engine.local import LocalExecutor
 from raysharded.engine.streams import gather, stream
+from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.proposers.draft_length import DraftLength
 from raysharded.stage.proposers.draft_loop import DraftLoop
 from raysharded.stage.proposers.draft_model import DraftModelProposer
@@ -57,13 +60,13 @@ def proposals(monkeypatch):
     seen, launch = [], DraftLoop.launch
 
     def recording(self, batch, *others):
-        read = launch(self, batch, *others)
+        drafts = launch(self, batch, *others)
 
         def record():
-            seen.extend((batch.requests[i].tokens[:], drafts) for i, drafts in read().items())
-            return read()
+            seen.extend((batch.requests[i].tokens[:], own) for i, own in drafts().items())
+            return drafts()
 
-        return record
+        return drafts._replace(read=record)
 
     monkeypatch.setattr(DraftLoop, "launch", recording)
     return seen
@@ -105,7 +108,27 @@ def test_tokens_are_those_of_plain_decoding(options_of, kind, monkeypatch):
             assert engine.accepted_draft_tokens > accepted
 
 
-def test_so_they_are_with_an_image_and_with_a_grammar(tmp_path):
+@pytest.mark.parametrize("kind", ["qwen3_5", "draft model"])
+def test_a_step_is_launched_before_its_drafts_are_read(options_of, kind, monkeypatch):
+    def run():
+        with load_in_process(**options_of(kind)) as model, drafting(model) as engine:
+            return answers(model), engine.accepted_draft_tokens
+
+    (expected, accepted), unread = run(), []
+    # In this process a step would end before the next is sent, so they are sent in pairs.
+    launch, run_steps, read = Engine._launch, LocalExecutor._run, InputBatch.read_drafts
+    monkeypatch.setattr(LocalExecutor, "lookahead", 1)
+    monkeypatch.setattr(LocalExecutor, "_run", lambda _: None)
+    monkeypatch.setattr(Engine, "_launch", lambda x: launch(x) or run_steps(x.active.executor))
+    monkeypatch.setattr("raysharded.stage.step_queue._Stopwatch.has_stopped", lambda _: False)
+    monkeypatch.setattr(
+        InputBatch, "read_drafts", lambda x: unread.extend(x.unread_drafts) or read(x)
+    )
+    assert run() == (expected, pytest.approx(accepted, rel=0.2))
+    assert len(unread) > 20 and accepted > 10
+
+
+def test_tokens_stay_the_same_with_an_image_and_with_a_grammar(tmp_path):
     settings = qwen.multimodal("qwen3_5", qwen.DENSE | {"mtp_num_hidden_layers": 1})
     qwen.save_with_processor(tmp_path, settings)
     support.save_tokenizer(tmp_path)

@@ -25,9 +25,10 @@ from raysharded.stage.cuda_graphs import NotCapturableError, batch_sizes, captur
 from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import DRAFTED_SEQUENCES, Pools
-from raysharded.stage.proposers.interface import ReadDrafts
+from raysharded.stage.proposers.interface import DeviceDrafts
+from raysharded.stage.request_table import UnreadDrafts
 from raysharded.stage.sampler import Sampled, Sampler
-from raysharded.stage.transfer import staged, to_device, to_host
+from raysharded.stage.transfer import Marker, staged, to_device, to_host
 
 log = logging.getLogger(__name__)
 
@@ -89,8 +90,9 @@ class DraftLoop:
         batch: InputBatch,
         counts: dict[int, int],
         sampled: Sampled,
+        marker: Marker,
         previous: Tensor,
-    ) -> ReadDrafts:
+    ) -> DeviceDrafts:
         """`counts` has the number of drafts by sequence, for some of the step's decodes.
         `previous` has a row for each of the step's tokens: its `mtp_input`, or else its id."""
         sequences, count, passes = np.array([*counts]), len(counts), max(counts.values())
@@ -108,20 +110,21 @@ class DraftLoop:
         else:
             self._token_ids[:count, 0] = previous[last]
 
-        drafts = self._token_ids.new_empty(passes, count)
+        drafts = self._token_ids.new_empty(count, passes)
         for index in range(passes):
             if size in self._graphs:
                 self._graphs[size].replay()
             else:
                 self._run_pass(size, int(batch.starts[sequences].max()) + self._span)
-            drafts[index] = self._token_ids[:count, -1]
+            drafts[:, index] = self._token_ids[:count, -1]
         on_host = to_host(drafts)
-
-        def read() -> dict[int, list[int]]:
-            pairs = zip(counts.items(), on_host.T.tolist(), strict=True)
-            return {sequence: tokens[:wanted] for (sequence, wanted), tokens in pairs}
-
-        return read
+        unread = {
+            sequence: UnreadDrafts(drafts[index, :wanted], on_host[index, :wanted])
+            for index, (sequence, wanted) in enumerate(counts.items())
+        }
+        return DeviceDrafts(
+            marker, unread, lambda: {i: x.on_host.tolist() for i, x in unread.items()}
+        )
 
     def _list_indices(self, batch: InputBatch, sequences: np.ndarray, size: int) -> None:
         """Past a row's blocks, a token goes to a spare slot, and attends only to earlier ones."""

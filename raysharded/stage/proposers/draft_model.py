@@ -20,6 +20,7 @@ from raysharded.stage.proposers.draft_loop import DraftLoop
 from raysharded.stage.proposers.interface import ReadDrafts
 from raysharded.stage.request_table import RunningRequest
 from raysharded.stage.sampler import Sampled, Sampler
+from raysharded.stage.transfer import Marker
 
 
 class DraftModelProposer:
@@ -53,13 +54,14 @@ class DraftModelProposer:
         if batch.step.max_drafts:
             decodes = enumerate(batch.requests[: batch.step.num_decodes])
             counts = {i: 1 for i, request in decodes if request in self._behind} | counts
+        marker = Marker(hidden.device) if counts else None
         counts = self._catch_up(batch, counts)
         for sequence, request in enumerate(batch.requests):
             if sequence not in counts and request in self._cached:  # Its drafts may be rejected.
                 self._cached[request] = min(self._cached[request], int(batch.starts[sequence]) + 1)
-        if not (counts and sampled):
+        if not (counts and sampled and marker):
             return None
-        read_drafts = self._loop.launch(batch, counts, sampled, ctx.token_ids)
+        drafts = self._loop.launch(batch, counts, sampled, marker, ctx.token_ids)
         capacities = self._tables.capacities[batch.rows].tolist()
 
         def read() -> dict[int, list[int]]:
@@ -67,9 +69,9 @@ class DraftModelProposer:
                 request = batch.requests[sequence]
                 written = len(request.tokens) - 1 + max(counts.values())
                 self._cached[request] = min(written, capacities[sequence])
-            return read_drafts()
+            return drafts.read()
 
-        return read
+        return drafts._replace(read=read)
 
     def fill(self, batch: InputBatch) -> None:
         """Put these tokens into the model's cache."""

@@ -21,7 +21,7 @@ from raysharded.stage.proposers.draft_length import DraftLengths
 from raysharded.stage.proposers.draft_loop import DraftLoop
 from raysharded.stage.proposers.interface import ReadDrafts
 from raysharded.stage.sampler import Sampled, Sampler
-from raysharded.stage.transfer import to_device
+from raysharded.stage.transfer import Marker, to_device
 
 _MOST_DEFERRED_STEPS = 64
 
@@ -76,6 +76,7 @@ class MtpProposer:
         self, batch: InputBatch, ctx: PagedContext, hidden: Tensor, sampled: Sampled | None
     ) -> ReadDrafts | None:
         counts = self._lengths.choose(batch)
+        marker = Marker(hidden.device) if counts else None
         tokens = _Tokens(hidden, self._next_ids(batch, hidden, sampled), self._indices(batch))
         # Later steps write over the slots of rejected drafts, so those go in order.
         defers = not counts and batch.num_tokens == batch.step.num_decodes
@@ -91,7 +92,11 @@ class MtpProposer:
             self._num_deferred += batch.num_tokens
             return None
         inputs = self._store(tokens, ctx.grid_positions)
-        return self._loop.launch(batch, counts, sampled, inputs) if counts and sampled else None
+        return (
+            self._loop.launch(batch, counts, sampled, marker, inputs)
+            if marker and sampled
+            else None
+        )
 
     def _next_ids(self, batch: InputBatch, hidden: Tensor, sampled: Sampled | None) -> Tensor:
         """After a rejected draft they are wrong, and so is its hidden state."""
