@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,7 +67,7 @@ def proposals(monkeypatch):
             seen.extend((batch.requests[i].tokens[:], own) for i, own in drafts().items())
             return drafts()
 
-        return drafts._replace(read=record)
+        return replace(drafts, read=record)
 
     monkeypatch.setattr(DraftLoop, "launch", recording)
     return seen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
@@ -71,7 +72,7 @@ class DraftModelProposer:
                 self._cached[request] = min(written, capacities[sequence])
             return drafts.read()
 
-        return drafts._replace(read=read)
+        return replace(drafts, read=read)
 
     def fill(self, batch: InputBatch) -> None:
         """Put these tokens into the model's cache."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
@@ -18,7 +19,8 @@ ReadDrafts = Callable[[], dict[int, list[int]]]
 the step, and its new tokens have been added to the requests."""
 
 
-class DeviceDrafts(NamedTuple):
+@dataclass(frozen=True)
+class DeviceDrafts:
     """`ReadDrafts` whose number is known beforehand. So the next step can be launched as soon as
     the sampler has finished, and take the drafts from the device."""
 
