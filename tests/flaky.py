@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 from raysharded import StageError
 from raysharded.engine.executor import PipelineDownError
@@ -90,10 +91,19 @@ class FlakyExecutor(LocalExecutor):
 
     def submit(self, step):
         call = "heartbeat" if step.is_empty else "step"
+        seen = SimpleNamespace(spans=step.spans, token_ids=self._token_ids(step))
         for index in range(len(self.worker_infos)):
-            if lost := self._lost_answer(index, call, step):
+            if lost := self._lost_answer(index, call, seen):
                 return lost
         return super().submit(step)
+
+    def _token_ids(self, step):
+        """Those that the first stage would know of now."""
+        known = self.stages[0].requests._requests
+        tokens = {row: request.tokens for row, request in known.items()}
+        tokens |= {request.row: request.tokens.tolist() for request in step.new}
+        spans = ((tokens.get(row, []), start, count) for row, start, count in step.spans.T.tolist())
+        return [token for own, start, count in spans for token in own[start : start + count]]
 
     def train(self, stage, command, carried=None):
         lost = self._lost_answer(stage, "train", command)
@@ -169,13 +179,6 @@ def nth(count, call, pp_rank=1, fate="dies"):
 
 def poison(token, pp_rank=1):
     """A hazard: a stage dies of every step with that token."""
-    prompts = {}
-
-    def hazard(at, call, step):
-        if (at, call) != (pp_rank, "step"):
-            return None
-        prompts.update({request.row: request.tokens for request in step.new})
-        chunks = (prompts[row][start : start + count] for row, start, count in step.spans.T)
-        return "dies" if any(token in chunk for chunk in chunks) else None
-
-    return hazard
+    return lambda at, call, step: (
+        "dies" if (at, call) == (pp_rank, "step") and token in step.token_ids else None
+    )

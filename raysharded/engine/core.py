@@ -74,7 +74,7 @@ class Engine:
         self._awaited: list[tuple[set[Request], Future[None]]] = []
         self._in_flight: deque[_InFlight] = deque()
         self._numbers = itertools.count()
-        self._masks = MaskRelay(self.scheduler)
+        self._masks = MaskRelay(self.scheduler, active.executor.lookahead)
         self._silence = 0.0
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="raysharded-engine", daemon=True)
@@ -192,8 +192,8 @@ class Engine:
             if not self.paused.is_set():
                 self._collect()
                 self.active.executor.check()
-                self._masks.send_ready(self.active.executor)
-                if self.active.executor.lookahead or not self._masks.are_due:
+                self._masks.relay(self.active.executor)
+                if not self._masks.holds_next_step:
                     self._launch()
             elif self.outage:
                 self._fail_all(self.outage)
@@ -208,7 +208,7 @@ class Engine:
         cause = executor.down or cause
         spans = [span for each in self._in_flight for span in each.spans if span.current]
         self._in_flight.clear()
-        self._masks = MaskRelay(self.scheduler)
+        self._masks = MaskRelay(self.scheduler, executor.lookahead)
         if not isinstance(cause, Handover):
             self.losses += 1
             log.warning("%s", self.trouble)
@@ -220,6 +220,7 @@ class Engine:
     def _resume(self, active: ActivePlan, done: Future[None]) -> None:
         plan = active.plan
         self.scheduler.restart(plan.limits, plan.micro_batches, active.executor.lookahead)
+        self._masks = MaskRelay(self.scheduler, active.executor.lookahead)
         self.active, self.outage = active, None
         for request in list(self._live):
             self._confine(request)
@@ -339,7 +340,7 @@ class Engine:
             if index == last and token != NOT_FINITE and request.has_grammar:
                 take = partial(self._take_masks, span, len(tokens), token, logprob)
                 if request.ask_masks(token, drafts, partial(self._post, take)):
-                    self._masks.expect(span, self.active.executor.lookahead)
+                    self._masks.expect(span)
                     return
             self._advance(span, token != NOT_FINITE, token, logprob)
         if span.current:
@@ -356,13 +357,14 @@ class Engine:
         logprob: Logprob | None,
         masks: list[Mask] | Exception,
     ) -> None:
-        self._masks.arrived(span)
-        if not isinstance(masks, Exception):
+        def accept() -> None:
             self._advance(span, True, token, logprob, masks)
-        elif span.current:
+            if span.current:
+                self.scheduler.settle(span, num_tokens)
+
+        if isinstance(masks, Exception) and span.current:
             self._fail(span.sequence, masks)
-        if span.current:
-            self.scheduler.settle(span, num_tokens)
+        self._masks.receive(span, [] if isinstance(masks, Exception) else masks, accept)
 
     def _advance(self, span: ScheduledRequest[Request], finite: bool, *answer: Any) -> None:
         request = span.sequence
@@ -424,7 +426,7 @@ class Engine:
         try:
             if pools != before:
                 self.scheduler.resize(before)  # So that no step in flight still waits for a mask.
-                self._masks.send_ready(executor)
+                self._masks.relay(executor)
                 executor.resize_pool(pools)
         except RayShardedError as error:
             done.set_exception(error)

@@ -163,10 +163,11 @@ class Generation(Request):
         """Those that it must get at any of these positions, whatever the logits say."""
         return {}
 
-    def take_masks(self) -> list[bytes | None]:
-        """For its next step; see `Masks`."""
-        sent, self._sent_mask = self._sent_mask, next(iter(self._masks), None)
-        return [None if mask == sent else self._allowed(mask) for mask in self._masks]
+    def take_masks(self, newer: list[Mask] | None) -> list[bytes | None]:
+        """For its next step; see `Masks`. `newer` ones follow a token that it is yet to accept."""
+        masks = newer or self._masks
+        sent, self._sent_mask = self._sent_mask, next(iter(masks), None)
+        return [None if mask == sent else self._allowed(mask) for mask in masks]
 
     def _allowed(self, mask: Mask) -> bytes:
         """A grammar knows the model's end tokens, but not an adapter's."""

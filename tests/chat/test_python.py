@@ -92,8 +92,8 @@ def test_mistakes_are_named(model, messages, options, message):
 def test_the_budget_is_exact_however_steps_are_scheduled(tmp_path, monkeypatch, way):
     opening = scripted.TEMPLATE.replace("enable_thinking is false", "false") + "<think>"
     scripted.save_model(tmp_path, opening)
+    followed = feed_back(monkeypatch) if way == "async" else []
     with support.load_in_process(tmp_path, speculate=4 * (way == "drafts")) as model:
-        followed = feed_back(monkeypatch) if way == "async" else []
         repeats = support.greedy(30, logit_bias={support.VOCABULARY["b"]: 100})
         for budget in (0, 1, 2, 3, 11, 17):
             answer = model.chat(HELLO, repeats, thinking_token_budget=budget)

@@ -18,7 +18,7 @@ def test_generate_as_a_program(tiny, oracle):
     assert answer["token_ids"] == support.oracle_greedy(oracle, [1, support.VOCABULARY["▁the"]], 8)
     assert (result.returncode, answer["finish_reason"]) == (0, "length")
     starts = [line.split()[0] for line in result.stderr.splitlines()]
-    assert starts == ["Weights", "Stage", "Stage", "Loaded"]
+    assert starts == ["Weights", "Speculation:", "Stage", "Stage", "Loaded"]
 
 
 @pytest.mark.parametrize(

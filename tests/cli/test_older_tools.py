@@ -14,7 +14,6 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from raysharded import Sampling
 from raysharded.config import LoadOptions
 from raysharded.launch import Launcher
-from raysharded.stage import model_runner as stage_module
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
 from tests.cli.older_tools import LONG, WITH_INPUT, WITHOUT_INPUT, shrink
@@ -119,9 +118,8 @@ def test_presets_have_the_real_models_sizes(name, billions, monkeypatch):
     assert (linears + embedding) / 1e9 == pytest.approx(billions, abs=0.01)
 
 
-def test_without_a_preset_the_template_is_alpaca_lora_s(run, tmp_path, requests, monkeypatch):
-    script = iter([support.VOCABULARY[token] for token in ("▁", "▁a", "▁", "b", "▁", "</s>")] * 2)
-    monkeypatch.setattr(stage_module, "sample", lambda *_: ([next(script)], {}))
+def test_without_a_preset_the_template_is_alpaca_lora_s(run, tmp_path, requests, script):
+    script("▁", "▁a", "▁", "b", "▁", "</s>")
     line = ["generate", "--model", support.save_llama(tmp_path, **LONG), "--instruction", "Add {x}"]
     assert run(*line)[:2] == run(*line, "--input", "1 2")[:2] == (0, "a b\n")
     texts = [WITHOUT_INPUT.format("Add {x}"), WITH_INPUT.format("Add {x}", "1 2")]

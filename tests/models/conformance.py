@@ -135,7 +135,7 @@ class Conformance:
 
             def propose(tokens, room):
                 """None, some or all of them are right."""
-                right = known[tokens[0]][len(tokens) :][: len(tokens) % 4]
+                right = known[tokens[0]][len(tokens) :][: len(tokens) % 5]
                 return [*right, 7, 7, 7][: min(room, 3)]
 
             propose_with(monkeypatch, propose)

@@ -221,7 +221,7 @@ class VisionConformance:
 
             def propose(tokens, room):
                 """None, some or all of them are right."""
-                right = known[tuple(tokens[:3])][len(tokens) :][: len(tokens) % 4]
+                right = known[tuple(tokens[:3])][len(tokens) :][: len(tokens) % 5]
                 return [*right, 7, 7, 7][: min(room, 3)]
 
             propose_with(monkeypatch, propose)
