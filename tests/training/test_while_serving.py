@@ -52,8 +52,8 @@ def test_generation_goes_on_within_a_pass_and_neither_is_changed(
     with load_in_process(tiny, stages=2) as model, ThreadPoolExecutor() as threads:
         alone = model.finetune(ROWS, tmp_path / "alone", **RUN).losses
         stage, events = model._runtime.executor.stages[0], []
-        run, train = stage.run, stage.train
-        stage.run = lambda step: events.append("step") or run(step)
+        forward, train = stage.forward, stage.train
+        stage.forward = lambda batch: events.append("step") or forward(batch)
         stage.train = lambda order, carried: events.append(order) or train(order, carried)
 
         def ask():
