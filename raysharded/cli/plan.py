@@ -66,7 +66,12 @@ def run(arguments: Namespace) -> None:
     if speed and context > useful and len(plan.stages) > 1:
         shorter = launcher.plan_for(useful)
         is_alike = shorter.storage is plan.storage and len(shorter.stages) == len(plan.stages)
-        rate = is_alike and forecast(shorter, speed.bandwidths, speed.hop_seconds).tokens_per_second
+        rate = (
+            is_alike
+            and forecast(
+                shorter, speed.bandwidths, speed.hop_seconds, speed.runs_ahead
+            ).tokens_per_second
+        )
         if rate > _WORTHWHILE_GAIN * speed.tokens_per_second:
             print(f"--max-context {useful} allows a faster split: {_rounded(rate)} tokens/s.")
 
@@ -96,7 +101,7 @@ def _predict(
         hop, origin = (hops[0], "measured") if hops else (usual, "usual; see --hop-ms")
     listed = " and ".join(dict.fromkeys(_rounded(rate / 1e9) for rate in rates))
     basis = f"{listed} GB/s ({source}) and {_rounded(hop * 1e3)} ms a hop ({origin})"
-    return forecast(plan, rates, hop), basis
+    return forecast(plan, rates, hop, runs_ahead=options.transport == "auto"), basis
 
 
 def _rounded(figure: float) -> str:

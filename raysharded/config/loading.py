@@ -197,8 +197,8 @@ class LoadOptions(Schema):
     )
     transport: Literal["auto", "object-store"] = Field(
         "auto",
-        description="how activations pass between stages; auto uses direct sockets for small "
-        "steps, and object-store always uses Ray",
+        description="how activations pass between stages; auto uses direct sockets and shared "
+        "memory, and object-store always uses Ray",
     )
     max_batch: Annotated[int, Field(ge=1, le=1024)] | None = Field(
         None, description="maximum requests in one step; default: 16 to 256, as memory allows"

@@ -23,7 +23,6 @@ from raysharded.stage.device import DeviceInfo
 # Fitted to the H100 figures in docs/performance.md.
 _USABLE_BANDWIDTH = 0.9
 _CACHE_BANDWIDTH = 0.7
-_STAGE_SECONDS = 150e-6
 _PACKED_MATMUL_SECONDS, _DENSE_MATMUL_SECONDS = 3.8e-6, 6e-6
 # For attention, with the layer's norms. Recurrent layers are assumed to take the same.
 _MIXER_SECONDS = 11e-6
@@ -37,9 +36,9 @@ _PYTHON_LAYER_SECONDS = 470e-6
 # own, or what decoding it takes.
 _PACKED_FACTOR, _DECODING_COST, _SMALL_GROUP_COST, _LOOKUP_COST = 1.04, 0.48, 0.59, 0.69
 _FALLBACK_COST = 63
-HANDOVER_SECONDS = 800e-6
+HANDOVER_SECONDS = 350e-6
 """Of a stage that waits for another: until it has launched its work, no device is busy."""
-USUAL_HOP_SECONDS = {"auto": 0.2e-3, "object-store": 4.3e-3}
+USUAL_HOP_SECONDS = {"auto": 0.05e-3, "object-store": 4.3e-3}
 """By transport, between stages on one machine."""
 
 # Fitted to the EPYC. AVX2 decodes a weight about as fast as a core reads a float32.
@@ -98,7 +97,7 @@ class TimeModel:
         if self.device_kind == "cpu":
             return (weights + caches) / bandwidth + on_host
         reading = (weights / _USABLE_BANDWIDTH + caches / _CACHE_BANDWIDTH) / bandwidth
-        on_gpu = _STAGE_SECONDS + reading + self._launch_nanoseconds(layers) / 1e9
+        on_gpu = reading + self._launch_nanoseconds(layers) / 1e9
         return on_gpu if self.graphs else max(on_gpu, on_host)
 
     @cached_property

@@ -49,7 +49,7 @@ def with_caches(change):
 )
 def test_the_rows_of_the_performance_page(shape, options, stages, hop_ms, measured, error):
     made = plan(shape, gpus(*[78] * stages), **options)
-    predicted = forecast(made, [H100] * stages, hop_ms / 1e3).tokens_per_second
+    predicted = forecast(made, [H100] * stages, hop_ms / 1e3, hop_ms < 1).tokens_per_second
     assert predicted == pytest.approx(measured, rel=error)
 
 
