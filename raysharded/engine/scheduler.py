@@ -216,14 +216,15 @@ class Scheduler(Generic[S]):
 
         share = fair_share([each.pending for each in prompts if not is_twin(each)], room)
         spans: list[ScheduledRequest[S]] = []
-        for sequence in sorted(prompts, key=_LONGEST_WAITING_FIRST):
+        for sequence in sorted(prompts, key=lambda each: (not each.open_image, each.last_step)):
             if room <= 0 or decodes + len(spans) == limits.step_sequences:
                 break
             # What this very step computes is cached too.
             if spans and self._take_cached_prefix(sequence):
                 cache.allocate(sequence, len(sequence.tokens))
             most = min(sequence.pending, left, cache.chunk_limit(sequence))
-            count = 0 if is_twin(sequence) else self._chunk(sequence, min(share, room, most), most)
+            wanted = _to_image_end(sequence, share) if len(prompts) > 1 else share
+            count = 0 if is_twin(sequence) else self._chunk(sequence, min(wanted, room, most), most)
             if count > 0:
                 spans.append(self._take(sequence, count))
                 computing[cache.next_shared_block(sequence)] = sequence
@@ -278,3 +279,11 @@ class Scheduler(Generic[S]):
             span.sample = sequence.samples_sent = sequence.samples_sent + 1
         self.cache.cache_blocks(sequence, start, stop)
         return span
+
+
+def _to_image_end(sequence: Sequence, share: int) -> int:
+    """Prompts compute their images one after another. The first stage keeps the embeddings of only
+    a few, so images that took turns would be encoded anew for every chunk."""
+    start = sequence.num_computed_tokens
+    image = sequence.open_image or sequence.image_across(start + share)
+    return image.stop - start if image else share

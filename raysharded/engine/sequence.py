@@ -100,6 +100,11 @@ class Sequence:
         """Just after an image, the coordinator must know a token's position exactly."""
         return not self.images or len(self.tokens) > self.images[-1].stop + BLOCK_TOKENS
 
+    @property
+    def open_image(self) -> PromptImage | None:
+        """The one of which only a part has been computed."""
+        return self.image_across(self.num_computed_tokens) if self.images else None
+
     def prepare(self) -> None:
         """It has begun to run."""
 

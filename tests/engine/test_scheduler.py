@@ -211,6 +211,20 @@ def test_a_short_prompt_gets_its_share_beside_a_long_one():
     assert sizes_of(scheduler.schedule()) == [100, 974, 974]
 
 
+def test_prompts_that_share_steps_finish_one_image_before_they_begin_another():
+    """The first stage keeps few images' embeddings, and would encode the others for each chunk."""
+    scheduler, chunks = Scheduler(Limits(4096, Pools(1024), 512, 8), depth=1), []
+    for index in range(4):
+        starts = (index + 3, 1500)
+        images = tuple(PromptImage(at, 1200, 1, 1, b"", bytes([index, at % 7])) for at in starts)
+        scheduler.add(Sequence([index] * 2750, images=images))
+    for spans in iter(scheduler.schedule, []):
+        for span in spans:
+            chunks += span.sequence.images_in(span.start, span.stop)
+        assert sum(bool(x.image_across(x.num_computed_tokens)) for x in scheduler.running) <= 1
+    assert len(set(chunks)) == 8 and len(chunks) <= 8 * 4
+
+
 def test_chunks_follow_the_measured_time_while_anything_decodes():
     scheduler = decoding(Scheduler(Limits(32768, Pools(4096), 4096, 8), depth=1), 1)
     scheduler.add(Sequence([1] * 30000))
