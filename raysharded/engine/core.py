@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import math
 import os
 import queue
 import threading
@@ -13,22 +12,20 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from raysharded.engine.crash_isolation import CrashIsolator
 from raysharded.engine.executor import ActivePlan, Executor, Handover, PipelineDownError
 from raysharded.engine.images import add_images, check_images
 from raysharded.engine.load import StageLoad
 from raysharded.engine.mask_relay import MaskRelay
-from raysharded.engine.matchers import Mask
-from raysharded.engine.request import Generation, Request
-from raysharded.engine.scheduler import ScheduledRequest, Scheduler
+from raysharded.engine.output_processor import OutputProcessor
+from raysharded.engine.request import Request
+from raysharded.engine.scheduler import Scheduler
 from raysharded.engine.steps import Spans, build_step
 from raysharded.errors import InputError, RayShardedError, StageError, UnknownModelError, summary
 from raysharded.planning.plan import Plan
-from raysharded.protocol import NOT_FINITE, Logprob, ModelOutput, SchedulerOutput, StepStats
+from raysharded.protocol import ModelOutput, SchedulerOutput, StepStats
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +53,7 @@ class Engine:
         )
         self.loads: defaultdict[int, StageLoad] = defaultdict(StageLoad)
         """By the stage's number."""
-        self.generated_tokens = self.losses = self.draft_tokens = self.accepted_draft_tokens = 0
+        self.losses = 0
         self._rotary = plan.footprint.spec.rotary
         self.paused = threading.Event()
         self.outage: StageError | None = None
@@ -75,6 +72,9 @@ class Engine:
         self._in_flight: deque[_InFlight] = deque()
         self._numbers = itertools.count()
         self._masks = MaskRelay(self.scheduler, active.executor.lookahead)
+        self._outputs = OutputProcessor(
+            self.scheduler, self._masks, post=self._post, finish=self._drop, fail=self._fail
+        )
         self._silence = 0.0
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="raysharded-engine", daemon=True)
@@ -89,6 +89,18 @@ class Engine:
     def waiting(self) -> int:
         """Requests that have been submitted and do not run yet."""
         return self._submitted - self._added + len(self.scheduler.waiting)
+
+    @property
+    def generated_tokens(self) -> int:
+        return self._outputs.generated_tokens
+
+    @property
+    def draft_tokens(self) -> int:
+        return self._outputs.draft_tokens
+
+    @property
+    def accepted_draft_tokens(self) -> int:
+        return self._outputs.accepted_draft_tokens
 
     @property
     def busy(self) -> bool:
@@ -208,7 +220,7 @@ class Engine:
         cause = executor.down or cause
         spans = [span for each in self._in_flight for span in each.spans if span.current]
         self._in_flight.clear()
-        self._masks = MaskRelay(self.scheduler, executor.lookahead)
+        self._masks.restart(executor.lookahead)
         if not isinstance(cause, Handover):
             self.losses += 1
             log.warning("%s", self.trouble)
@@ -220,7 +232,7 @@ class Engine:
     def _resume(self, active: ActivePlan, done: Future[None]) -> None:
         plan = active.plan
         self.scheduler.restart(plan.limits, plan.micro_batches, active.executor.lookahead)
-        self._masks = MaskRelay(self.scheduler, active.executor.lookahead)
+        self._masks.restart(active.executor.lookahead)
         self.active, self.outage = active, None
         for request in list(self._live):
             self._confine(request)
@@ -308,78 +320,10 @@ class Engine:
             self.loads[stage].record(stats)
         seconds = sum(stats.seconds for stats in result.stats) / self.active.plan.micro_batches
         self.scheduler.prefill_budget.record(step, seconds)
-        self.draft_tokens += result.num_checked_drafts
-        for index, (sequence, tokens) in enumerate(zip(step.sampled, result.tokens, strict=True)):
-            drafts, logprobs = result.drafts.get(index, []), result.logprobs.get(index, [])
-            self._take_tokens(spans[sequence], tokens, logprobs, drafts)
-        for sequence, logits in zip(step.logits_for, result.logits, strict=True):
-            span = spans[sequence]
-            self._advance(span, np.isfinite(logits).all().item(), span.start, logits)
-        for score, logprobs in zip(step.scores, result.scores, strict=True):
-            span = spans[score.sequence]
-            finite = all(math.isfinite(entry.logprob) for entry in logprobs)
-            self._advance(span, finite, span.start, logprobs)
-
-    def _take_tokens(
-        self,
-        span: ScheduledRequest[Request],
-        tokens: list[int],
-        logprobs: list[Logprob],
-        drafts: list[int],
-    ) -> None:
-        """Under a grammar, the last token stays in flight until the masks that follow it have
-        come. If its request is preempted meanwhile, the token is void."""
-        request, last = span.sequence, len(tokens) - 1
-        assert isinstance(request, Generation)
-        for index, token in enumerate(tokens):
-            if not span.current:
-                return
-            self.generated_tokens += 1
-            self.accepted_draft_tokens += index < last
-            logprob = logprobs[index] if index < len(logprobs) else None
-            if index == last and token != NOT_FINITE and request.has_grammar:
-                take = partial(self._take_masks, span, len(tokens), token, logprob)
-                if request.ask_masks(token, drafts, partial(self._post, take)):
-                    self._masks.expect(span)
-                    return
-            self._advance(span, token != NOT_FINITE, token, logprob)
-        if span.current:
-            self.scheduler.settle(span, len(tokens))
+        self._outputs.process(spans, step, result)
 
     def _post(self, command: Callable[..., object], *arguments: object) -> None:
         self._inbox.put(partial(command, *arguments))
-
-    def _take_masks(
-        self,
-        span: ScheduledRequest[Request],
-        num_tokens: int,
-        token: int,
-        logprob: Logprob | None,
-        masks: list[Mask] | Exception,
-    ) -> None:
-        def accept() -> None:
-            self._advance(span, True, token, logprob, masks)
-            if span.current:
-                self.scheduler.settle(span, num_tokens)
-
-        if isinstance(masks, Exception) and span.current:
-            self._fail(span.sequence, masks)
-        self._masks.receive(span, [] if isinstance(masks, Exception) else masks, accept)
-
-    def _advance(self, span: ScheduledRequest[Request], finite: bool, *answer: Any) -> None:
-        request = span.sequence
-        if span.current and not finite:
-            # An overflow spoils its whole chunk. A request that took it from the cache starts over.
-            self.scheduler.distrust_cache()
-        if not span.current:
-            return
-        try:
-            if not finite:
-                raise StageError(_NOT_FINITE_ADVICE)
-            if request.accept(*answer):
-                self._drop(request)
-        except Exception as error:  # One request's trouble must not stop the others.
-            self._fail(request, error)
 
     def _add(self, requests: tuple[Request, ...]) -> None:
         for request in requests:
@@ -469,10 +413,6 @@ _OUTGROWN = (
 _CONTEXT_SHRANK = (
     "A device was lost, and the others hold a context of only {} tokens, which this request "
     "exceeds. Send it again when the device is back."
-)
-_NOT_FINITE_ADVICE = (
-    "The model's logits were not finite, which usually means that float16 overflowed. "
-    "Use --dtype bfloat16 or float32."
 )
 
 

@@ -36,6 +36,10 @@ class MaskRelay:
         """By the number of a step, and by sequence: the spans that it lacks masks for."""
         self._arrived: dict[Request, _Arrived] = {}
 
+    def restart(self, lookahead: int) -> None:
+        """Forget the steps of a pipeline that has gone."""
+        self._lookahead, self._deadlines, self._awaiting, self._arrived = lookahead, {}, {}, {}
+
     @property
     def holds_next_step(self) -> bool:
         """A step that was made now would lack these requests, and so split the batch."""

@@ -6,7 +6,6 @@ before it still runs, and a transport only has to pass messages in and outputs o
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -26,8 +25,9 @@ from raysharded.protocol import (
 )
 from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.model_runner import ModelRunner
-from raysharded.stage.proposers.interface import DeviceDrafts
+from raysharded.stage.pending_output import PendingOutput
 from raysharded.stage.request_table import RunningRequest
+from raysharded.stage.stopwatch import Stopwatch
 
 StageOutput = StageInput | ModelOutput | RayShardedError
 """An error passes down the stages in place of its step's activations."""
@@ -35,43 +35,17 @@ StageOutput = StageInput | ModelOutput | RayShardedError
 _MOST_LAUNCHED = 2
 
 
-class _Stopwatch:
-    """Times what is launched on a device between its making and `stop`."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._began = time.perf_counter()
-        self._events = [self._mark()] if device.type == "cuda" else []
-
-    @staticmethod
-    def _mark() -> torch.cuda.Event:
-        (event := torch.cuda.Event(enable_timing=True)).record()
-        return event
-
-    def stop(self) -> None:
-        self._on_host = time.perf_counter() - self._began
-        if self._events:
-            self._events.append(self._mark())
-
-    def has_stopped(self) -> bool:
-        return not self._events or self._events[1].query()
-
-    def seconds(self) -> float:
-        """This waits for the device."""
-        if not self._events:
-            return self._on_host
-        self._events[1].synchronize()
-        return self._events[0].elapsed_time(self._events[1]) / 1e3
-
-
 class _Launched(NamedTuple):
-    stopwatch: _Stopwatch
+    stopwatch: Stopwatch
     read: Callable[[], StageInput | ModelOutput]
     stats: tuple[StepStats, ...]
     """Of the earlier stages."""
-    is_plain: bool = False
-    """Whether it gives each of its requests exactly one token, and no drafts."""
-    read_ahead: Callable[[], bool] | None = None
-    """If its drafter still runs, this takes its tokens, and tells whether they have come."""
+    output: PendingOutput | None = None
+    """On the last stage, unless the step is empty."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.output is None or self.output.is_plain
 
 
 class StepQueue:
@@ -189,9 +163,9 @@ class StepQueue:
         """A drafter's passes then hide the time that the host takes to launch the next step."""
         if self._runner.takes_unread_tokens and len(self._launched) == 1:
             [(_, launched)] = self._launched
-            if isinstance(launched, _Launched) and launched.read_ahead:
+            if isinstance(launched, _Launched) and launched.output:
                 with suppress(RuntimeError):  # The device has failed, which collecting reports.
-                    self._has_read_ahead = launched.read_ahead()
+                    self._has_read_ahead = launched.output.read_ahead()
         return self._has_read_ahead
 
     def _feeds_itself(self, decodes: list[RunningRequest]) -> bool:
@@ -218,11 +192,11 @@ class StepQueue:
 
     def _compute(self, number: int, batch: InputBatch) -> Generator[None, None, _Launched]:
         runner, step, stats = self._runner, batch.step, batch.input.stats
-        stopwatch = _Stopwatch(runner.device)
+        stopwatch = Stopwatch(runner.device)
         if step.is_empty:
             stopwatch.stop()
-            output = ModelOutput() if runner.config.is_last else batch.input
-            return _Launched(stopwatch, lambda: output, stats, is_plain=True)
+            nothing = ModelOutput() if runner.config.is_last else batch.input
+            return _Launched(stopwatch, lambda: nothing, stats)
         if self._has_read_ahead:
             batch.find_unread_drafts()
         hidden, ctx = runner.forward(batch)
@@ -234,30 +208,11 @@ class StepQueue:
         yield from self._await_drafts(batch)
         if step.awaits_masks:
             masks = masks | (yield from self._await_masks(number)).masks
-        read_tokens, read_drafts = head.sample(batch, ctx, hidden, logits, masks)
+        output = PendingOutput(
+            batch, runner.requests, *head.sample(batch, ctx, hidden, logits, masks)
+        )
         stopwatch.stop()
-
-        def read_output() -> ModelOutput:
-            output = read_tokens()
-            runner.requests.record(number, Feedback(output.tokens))
-            for index, drafts in (read_drafts() if read_drafts else {}).items():
-                request, output.drafts[index] = batch.requests[step.sampled[index]], drafts
-                if request.drafts or not request.unread_drafts:  # Or a step has taken them.
-                    request.drafts = drafts
-                request.unread_drafts = None
-            return output
-
-        def read_ahead() -> bool:
-            if not (isinstance(read_drafts, DeviceDrafts) and read_drafts.sampled.is_reached()):
-                return False
-            runner.requests.record(number, Feedback(read_tokens().tokens))
-            for index, drafts in read_drafts.unread.items():
-                request = batch.requests[step.sampled[index]]
-                request.drafts, request.unread_drafts = [0] * len(drafts.on_device), drafts
-            return True
-
-        is_plain = read_drafts is None and not batch.num_drafts.any()
-        return _Launched(stopwatch, read_output, stats, is_plain, read_ahead)
+        return _Launched(stopwatch, output.read, stats, output)
 
     def _has_finished(self, launched: _Launched | RayShardedError) -> bool:
         try:

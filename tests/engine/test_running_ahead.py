@@ -98,7 +98,7 @@ def test_a_step_launched_before_its_token_is_known_computes_the_same(tiny, monke
     # In this process a step would end before the next is sent, so they are sent in pairs.
     run, unread, forward = LocalExecutor._run, [], ModelRunner.forward
     monkeypatch.setattr(LocalExecutor, "_run", lambda e: len(e._answers) > 1 and run(e))
-    monkeypatch.setattr("raysharded.stage.step_queue._Stopwatch.has_stopped", lambda _: False)
+    monkeypatch.setattr("raysharded.stage.stopwatch.Stopwatch.has_stopped", lambda _: False)
     with load_in_process(tiny, **options) as model:
         monkeypatch.setattr(
             ModelRunner,

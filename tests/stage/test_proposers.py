@@ -121,7 +121,7 @@ def test_a_step_is_launched_before_its_drafts_are_read(options_of, kind, monkeyp
     monkeypatch.setattr(LocalExecutor, "lookahead", 1)
     monkeypatch.setattr(LocalExecutor, "_run", lambda _: None)
     monkeypatch.setattr(Engine, "_launch", lambda x: launch(x) or run_steps(x.active.executor))
-    monkeypatch.setattr("raysharded.stage.step_queue._Stopwatch.has_stopped", lambda _: False)
+    monkeypatch.setattr("raysharded.stage.stopwatch.Stopwatch.has_stopped", lambda _: False)
     monkeypatch.setattr(
         InputBatch, "read_drafts", lambda x: unread.extend(x.unread_drafts) or read(x)
     )
