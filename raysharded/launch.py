@@ -1,4 +1,4 @@
-"""From settings to a running engine. Whatever can be refused is refused before Ray starts."""
+"""From settings to a running engine. Whatever can be refused is refused without Ray."""
 
 from __future__ import annotations
 
@@ -136,9 +136,12 @@ class Launcher:
         self._open(local_only=False)
 
     def preflight(self, devices_are_local: bool = False) -> PromptReader:
+        self.check_type()
+        return self.check_fit(devices_are_local)
+
+    def check_fit(self, devices_are_local: bool = False) -> PromptReader:
         """Refuse what cannot fit even on idle devices. The real context may be shorter still."""
         checkpoint, ray = self.checkpoint, sys.modules.get("ray")
-        self.check_type()
         self.open_local_weights()
         context = self.options.max_context or checkpoint.spec.context
         local = not self.address and not (ray and ray.is_initialized())

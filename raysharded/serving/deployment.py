@@ -7,7 +7,6 @@ import uuid
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import ray
@@ -19,7 +18,8 @@ from raysharded.cluster import ray_internals
 from raysharded.config import KEY_VARIABLES, ServeOptions, existing_path, keys_in_environment
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.serving import access, ingress, local_sockets, routes, scaling
-from raysharded.serving.engine_actor import start_engine
+from raysharded.serving.engine_actor import kill_engine, start_engine
+from raysharded.serving.engine_client import ENGINE_DIED
 from raysharded.serving.notes import Notes
 from raysharded.serving.peers import Question, ServePeers
 from raysharded.serving.proxy_flow import ProxyFlow
@@ -30,7 +30,6 @@ APP = "raysharded"
 SERVED_NOTE, DRAINING_NOTE, FAILURE_NOTE = "served", "draining", "failure"
 
 _CLOSE_SECONDS = 10
-_ENGINE_ATTEMPTS = 5
 
 
 @dataclass
@@ -133,16 +132,18 @@ class Server(Inference):
 
     async def _take_engine(self, share: int) -> bytes:
         """The address of the engine that the command started for this share, or of a new one."""
-        start = partial(start_engine, self.service.options, self._application, share, self._watched)
-        for _ in range(_ENGINE_ATTEMPTS):
-            self._engine_actor = actor = await asyncio.to_thread(start)
-            with suppress(RayActorError):
-                if address := await actor.listen.remote():
-                    actor.load.remote()
-                    return address
-            ray.kill(actor)  # It was a dead replica's.
-            await asyncio.sleep(1)
-        raise RayShardedError("The engine's process does not start.")
+        # An earlier replica's engine is not asked anything, since it may hang.
+        if self._watched and not self._notes.write_once(f"engine/{share}", b"taken"):
+            await asyncio.to_thread(kill_engine, self._application, share)
+        self._engine_actor = actor = await asyncio.to_thread(
+            start_engine, self.service.options, self._application, share, self._watched
+        )
+        try:
+            address = await actor.listen.remote()
+        except RayActorError:
+            raise RayShardedError(ENGINE_DIED) from None
+        actor.load.remote()
+        return address
 
     async def answer(self, asker: str, question: Question[Any], *arguments: Any) -> Any:
         if asker != self._peers.name:

@@ -8,14 +8,16 @@ import logging
 import os
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import ray
 
 from raysharded.config import ServeOptions
-from raysharded.errors import InputError, RayShardedError, summary
+from raysharded.errors import RayShardedError
 from raysharded.serving import local_sockets
 from raysharded.serving.channel import Channel
+from raysharded.serving.preflight import plain
 
 _NAMESPACE = "raysharded"
 
@@ -27,7 +29,7 @@ class EngineActor:
         gc.set_threshold(50_000)  # The default spends an eighth of the imports on collecting.
         self._channel = Channel("The replica is gone.", on_close=lambda: os._exit(0))
         self._outcome: Future[RayShardedError | None] = Future()
-        self._arguments, self._taken = (options, application, share), False
+        self._arguments = (options, application, share)
         self._loader: threading.Thread | None = None
         logger = logging.getLogger("raysharded")
         logger.setLevel(options.log_level.upper())
@@ -41,11 +43,9 @@ class EngineActor:
             self._loader.start()
         return await asyncio.wrap_future(self._outcome)
 
-    async def listen(self) -> bytes | None:
-        """The address for its front, or None if it has had one."""
-        if self._taken:
-            return None
-        self._taken, listener, loop = True, local_sockets.listen(), asyncio.get_running_loop()
+    async def listen(self) -> bytes:
+        """The address for its one front."""
+        listener, loop = local_sockets.listen(), asyncio.get_running_loop()
 
         def accept() -> None:
             with listener:
@@ -62,7 +62,7 @@ class EngineActor:
 
             load(*self._arguments, self._channel, loop)
         except Exception as error:
-            self._channel.notify("not_loaded", failure := _plain(error))
+            self._channel.notify("not_loaded", failure := plain(error))
             self._outcome.set_result(failure)
         else:
             self._outcome.set_result(None)
@@ -81,6 +81,12 @@ def start_engine(options: ServeOptions, application: str, share: int, named: boo
     return actor.options(get_if_exists=named, **settings).remote(options, application, share)
 
 
+def kill_engine(application: str, share: int) -> None:
+    """The named one of this share, if there is one."""
+    with suppress(ValueError):
+        ray.kill(ray.get_actor(f"{application}/{share}", _NAMESPACE))
+
+
 class _ToFront(logging.Handler):
     def __init__(self, channel: Channel) -> None:
         super().__init__()
@@ -88,10 +94,3 @@ class _ToFront(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._channel.notify("log", record.levelno, self.format(record))
-
-
-def _plain(error: Exception) -> RayShardedError:
-    """Unpickling another class could import PyTorch."""
-    if not isinstance(error, RayShardedError):
-        return RayShardedError(f"Loading failed: {summary(error)}")
-    return (InputError if isinstance(error, InputError) else RayShardedError)(str(error))

@@ -21,7 +21,7 @@ from raysharded.cluster import embedded, ray_internals, signals
 from raysharded.cluster.loopback import PUBLIC_GRPC, REUSE_PORT
 from raysharded.config import ServeOptions
 from raysharded.errors import RayShardedError, summary
-from raysharded.serving import access, ingress, listeners
+from raysharded.serving import access, ingress, listeners, preflight
 from raysharded.serving.admission import MAX_BODY_BYTES
 from raysharded.serving.application import Application
 from raysharded.serving.deployment import APP, bind, check_adapter_root
@@ -65,8 +65,9 @@ def _deployed(options: ServeOptions) -> Iterator[Application]:
     locate, joins = Locator(), bool(address)
     with ExitStack() as claims:
         grpc_port = options.grpc_port if joins else listeners.claim_ports(options, claims)
-        if "/" in options.model:  # Not a preset. The engine checks the rest, once Ray is up.
+        if "/" in options.model:  # Not a preset.
             locate(options.model, options.revision)
+        wait_for_check = claims.enter_context(preflight.checking(options))
         _connect(address, options.host, grpc_port)
         shared = not embedded.is_embedded()
         if shared:
@@ -84,6 +85,7 @@ def _deployed(options: ServeOptions) -> Iterator[Application]:
         loads = [engine.load.remote() for engine in engines]
         for engine in engines:
             claims.callback(ray.kill, engine)
+        wait_for_check()
         lender = None
         # Serve balances and scales replicas by the requests that pass its proxy.
         if options.copies == 1 and not (shared or joins or running):

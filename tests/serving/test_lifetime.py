@@ -1,9 +1,13 @@
 """`raysharded serve` while it starts, beside a rival, and when its engine or its replica dies."""
 
 import signal
+import socket
 
 import pytest
 
+from raysharded.config import ServeOptions
+from raysharded.errors import InputError
+from raysharded.serving import ingress, preflight
 from tests import support
 from tests.serving import servers
 from tests.serving.servers import descendants
@@ -33,7 +37,21 @@ def test_a_model_that_does_not_exist_is_refused_before_ray_starts(tmp_path):
     assert "no folder" in server.log.read_text() and "Ray" not in server.log.read_text()
 
 
-def test_one_of_two_servers_gets_the_ports_and_outlives_two_replicas(tiny, tmp_path):
+def test_a_model_that_cannot_fit_is_refused_without_ray(tiny):
+    options = ServeOptions(model=str(tiny), num_gpus=0, gpu_memory=[1e-4])
+    with preflight.checking(options) as wait, pytest.raises(InputError, match="not fit"):
+        wait()
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_the_ipv6_wildcard_takes_ipv4_too():
+    with ingress.listen("::", 0) as listener:
+        socket.create_connection(("127.0.0.1", listener.getsockname()[1])).close()
+        with listener.accept()[0] as connection:
+            assert connection.getpeername()[0] == "::ffff:127.0.0.1"
+
+
+def test_one_of_two_servers_gets_the_ports_and_outlives_three_replicas(tiny, tmp_path):
     flags = ["--model", tiny, "--quantize", "none", "--num-gpus", 0, "--adapter-root", tmp_path]
     ports = (support.free_port(), support.free_port())
     with (
@@ -50,9 +68,9 @@ def test_one_of_two_servers_gets_the_ports_and_outlives_two_replicas(tiny, tmp_p
         job = f"{JOBS}/{server.call(JOBS, body).json['id']}"
         support.wait_until(lambda: server.call(job).json["status"] == "succeeded")
         [engine], [stage] = descendants(server, "EngineActor"), descendants(server, "StageActor")
-        engine.kill()
-        support.wait_until(lambda: "engine's process died" in server.call("/health").text)
-        support.wait_until(lambda: not support.alive([stage]))
+        engine.suspend()
+        descendants(server, "ServeReplica")[0].kill()
+        support.wait_until(lambda: not support.alive([engine, stage]), 200)
         support.wait_until(lambda: "has started" in server.log.read_text(), 200)
         [successor] = descendants(server, "ServeReplica")
         assert server.call("/health").status == 503
@@ -66,3 +84,9 @@ def test_one_of_two_servers_gets_the_ports_and_outlives_two_replicas(tiny, tmp_p
         assert server.process.poll() is None, server.log.read_text()
         assert server.call(job).json["status"] == "succeeded"
         assert server.call("/v1/completions", {"model": "kept", "prompt": [5]}).status == 200
+
+        [engine], [stage] = descendants(server, "EngineActor"), descendants(server, "StageActor")
+        engine.kill()
+        support.wait_until(lambda: "engine's process died" in server.call("/health").text)
+        support.wait_until(lambda: not support.alive([stage]))
+        support.wait_until(lambda: server.log.read_text().count("has started") == 3, 200)
