@@ -112,6 +112,8 @@ def _connect(address: str | None, host: str, grpc_port: int | None) -> None:
     os.environ[PUBLIC_GRPC] = listeners.address(host, grpc_port) if grpc_port else ""
     os.environ[REUSE_PORT] = "0"
     os.environ.setdefault("RAY_SERVE_GRPC_MAX_MESSAGE_SIZE", str(2 * MAX_BODY_BYTES))
+    # The proxy starts beside the engines' and the stages' imports. Serve would give up after 15 s.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     embedded.connect(address)
     logging.getLogger("ray.serve").disabled = True
     signals.check()
