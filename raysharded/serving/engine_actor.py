@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -82,9 +83,11 @@ def start_engine(options: ServeOptions, application: str, share: int, named: boo
 
 
 def kill_engine(application: str, share: int) -> None:
-    """The named one of this share, if there is one."""
+    """The named one of this share, if there is one. Returns once its name is free."""
     with suppress(ValueError):
-        ray.kill(ray.get_actor(f"{application}/{share}", _NAMESPACE))
+        while True:
+            ray.kill(ray.get_actor(f"{application}/{share}", _NAMESPACE))
+            time.sleep(0.1)
 
 
 class _ToFront(logging.Handler):
