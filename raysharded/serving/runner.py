@@ -21,7 +21,7 @@ from raysharded.cluster import embedded, ray_internals, signals
 from raysharded.cluster.loopback import PUBLIC_GRPC, REUSE_PORT
 from raysharded.config import ServeOptions
 from raysharded.errors import RayShardedError, summary
-from raysharded.serving import access, ingress, listeners
+from raysharded.serving import access, ingress, listeners, preflight
 from raysharded.serving.admission import MAX_BODY_BYTES
 from raysharded.serving.application import Application
 from raysharded.serving.deployment import APP, bind, check_adapter_root
@@ -65,8 +65,9 @@ def _deployed(options: ServeOptions) -> Iterator[Application]:
     locate, joins = Locator(), bool(address)
     with ExitStack() as claims:
         grpc_port = options.grpc_port if joins else listeners.claim_ports(options, claims)
-        if "/" in options.model:  # Not a preset. The engine checks the rest, once Ray is up.
+        if "/" in options.model:  # Not a preset.
             locate(options.model, options.revision)
+        wait_for_check = claims.enter_context(preflight.checking(options))
         _connect(address, options.host, grpc_port)
         shared = not embedded.is_embedded()
         if shared:
@@ -84,6 +85,7 @@ def _deployed(options: ServeOptions) -> Iterator[Application]:
         loads = [engine.load.remote() for engine in engines]
         for engine in engines:
             claims.callback(ray.kill, engine)
+        wait_for_check()
         lender = None
         # Serve balances and scales replicas by the requests that pass its proxy.
         if options.copies == 1 and not (shared or joins or running):
@@ -110,6 +112,8 @@ def _connect(address: str | None, host: str, grpc_port: int | None) -> None:
     os.environ[PUBLIC_GRPC] = listeners.address(host, grpc_port) if grpc_port else ""
     os.environ[REUSE_PORT] = "0"
     os.environ.setdefault("RAY_SERVE_GRPC_MAX_MESSAGE_SIZE", str(2 * MAX_BODY_BYTES))
+    # The proxy starts beside the engines' and the stages' imports. Serve would give up after 15 s.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     embedded.connect(address)
     logging.getLogger("ray.serve").disabled = True
     signals.check()
