@@ -23,11 +23,12 @@ SETTINGS = {
 
 
 def save_with_mtp(folder, family, **settings):
-    """A model of three layers is saved, and its last becomes the MTP layer. Returns that model."""
+    """A model is saved, and its last layer becomes the MTP layer. Returns that model."""
     whole = save_random(folder, SETTINGS[family] | settings)
-    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 2}
+    last = whole.config.num_hidden_layers - 1
+    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": last}
     config |= {
-        name: config[name][:2] for name in ("layer_types", "mlp_layer_types") if name in config
+        name: config[name][:last] for name in ("layer_types", "mlp_layer_types") if name in config
     }
     tensors, size = load_file(folder / "model.safetensors"), config["hidden_size"]
     generator = torch.Generator().manual_seed(0)
@@ -40,7 +41,8 @@ def save_with_mtp(folder, family, **settings):
 
     if family.startswith("qwen"):
         config["mtp_num_hidden_layers"], prefix = 1, "mtp"
-        tensors = {k.replace("model.layers.2.", "mtp.layers.0."): x for k, x in tensors.items()}
+        layer = f"model.layers.{last}."
+        tensors = {k.replace(layer, "mtp.layers.0."): x for k, x in tensors.items()}
         own = {"pre_fc_norm_embedding": norm(0), "pre_fc_norm_hidden": norm(0)}
         if family == "qwen4_exp":
             own["pre_fc_norm_hidden"] = norm(0, config["hc_count"] * size)
@@ -51,7 +53,7 @@ def save_with_mtp(folder, family, **settings):
         else:
             own |= {"fc": matrix(2 * size), "norm": norm(0)}
     else:
-        config["num_nextn_predict_layers"], prefix = 1, "model.layers.2"
+        config["num_nextn_predict_layers"], prefix = 1, f"model.layers.{last}"
         own = {name: norm(1) for name in ("enorm", "hnorm", "shared_head.norm")}
         own |= {"eh_proj": matrix(2 * size), "shared_head.head": tensors["lm_head.weight"].clone()}
     tensors |= {f"{prefix}.{name}.weight": values for name, values in own.items()}

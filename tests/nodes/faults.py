@@ -1,6 +1,7 @@
 """Kill and freeze stages and nodes under 16 streams, and compare every token with a calm run's.
+The calm run has one stage and no speculation.
 
-python -m tests.nodes.enclosure python -m tests.nodes.faults --faults 72 --seed 0
+python -m tests.nodes.enclosure python -m tests.nodes.faults --faults 72 --seed 0 --proposer MTP
 """
 
 import argparse
@@ -16,24 +17,38 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
 from raysharded import Sampling, ShardedModel
 from raysharded.cluster.executor import RayExecutor
 from tests import support
+from tests.checkpoint.gguf_models import FULL, LINEAR
+from tests.models.mtp import save_with_mtp
 from tests.nodes.machines import Machine, start
 
 STREAMS, STAGES, STEP_TIMEOUT = 16, 3, 3
 TARGETS = ("first", "middle", "last", "node")
 RECOVERY = ("starting", "loading", "replaying")
+PROPOSERS = ("n-grams", "MTP", "draft model")
+VOCABULARY = 150
 
 
 class Fault(NamedTuple):
     target: str
     signal: signal.Signals
     moment: str
-    """`prefill`, `decode`, or a part of the recovery from another stage's death."""
+    """`prefill`, `decode` with room for drafts, or a part of the recovery from another stage's
+    death."""
+
+
+class Outcome(NamedTuple):
+    streams: int
+    pauses: list[float]
+    proposer: str
+    checked_drafts: int
+    accepted_drafts: int
 
 
 def draw_faults(count, seed):
@@ -66,8 +81,13 @@ class Saboteur:
             stack.enter_context(patch.object(RayExecutor, method, hooked))
 
         def of_a_step(executor, step):
-            kind = "prefill" if (step.spans[2, step.num_decodes :] > 1).any() else "decode"
-            return [kind, *["replaying"] * (executor is not self._first)] * bool(step.spans.size)
+            is_long = step.spans[2] > 1
+            moments = {
+                "prefill": is_long[step.num_decodes :].any(),
+                "decode": is_long[: step.num_decodes].any(),
+                "replaying": executor is not self._first and not step.is_empty,
+            }
+            return [moment for moment, has_come in moments.items() if has_come]
 
         hook("submit", of_a_step)
         hook("__init__", lambda *_: ["starting"])
@@ -124,19 +144,33 @@ class Saboteur:
 def make_requests(seed):
     chance, requests = random.Random(seed), []
     for index in range(3 * STREAMS):
-        prompt = support.random_prompt(chance.randint(2, 150), seed * 1000 + index)
-        sampled = {"temperature": 0.9, "top_p": 0.95, "seed": index}
-        sampled["presence_penalty"] = 0 if seed % 2 else 0.5  # It keeps steps from running ahead.
+        prompt = support.random_prompt(chance.randint(2, 150), seed * 1000 + index, VOCABULARY)
+        # When it is hot, the noise decides, which drafts share. So random drafters hit too.
+        sampled = {"temperature": 2.5 if index % 4 == 1 else 0.9, "top_p": 0.95, "seed": index}
+        sampled["presence_penalty"] = 0.5 if index % 5 == 0 else 0
         settings = sampled if index % 2 else {"temperature": 0}
         sampling = Sampling(max_tokens=chance.randint(20, 100), ignore_eos=True, **settings)
         requests.append((prompt, sampling, "tuned" if index % 3 == 0 else None))
     return requests
 
 
+def save_models(folder, proposer):
+    """Returns the options that load them."""
+    if proposer == "MTP":  # With recurrent state, which cannot take a draft back.
+        layers = [LINEAR, FULL, LINEAR, FULL, FULL]
+        save_with_mtp(folder, "qwen3_5", layer_types=layers, num_hidden_layers=len(layers))
+        return {}
+    support.save_llama(folder)
+    if proposer == "n-grams":
+        return {}
+    return {"draft_model": support.save_llama(folder / "draft", num_hidden_layers=1)}
+
+
 def run(folder, adapter, machines, faults, seed, report=lambda *_: None, **given):
-    """How many streams ended, and each fault's pause. Raises if a stream fails or differs."""
+    """Raises if a stream fails or differs."""
     requests, options = make_requests(seed), {"quantize": "none", "dtype": "float32"}
-    with support.load_in_process(folder, adapter={"tuned": adapter}) as calm:
+    plain = {"adapter": {"tuned": adapter}, "speculate": 0, "max_context": 256}
+    with support.load_in_process(folder, **plain) as calm:
         expected = [calm.generate([p], s, adapter=a)[0].token_ids for p, s, a in requests]
     turns, enough = itertools.cycle(range(len(requests))), threading.Event()
 
@@ -150,19 +184,26 @@ def run(folder, adapter, machines, faults, seed, report=lambda *_: None, **given
         return ended
 
     options |= {"stages": STAGES, "step_timeout": STEP_TIMEOUT, "step_tokens": 64}
+    options |= {"max_context": 256}
     with ThreadPoolExecutor(STREAMS) as threads, ExitStack() as stack:
+        # As on a GPU. A CPU's steps would have room for one draft a stream at most.
+        stack.enter_context(patch("raysharded.planning.plan.CHEAP_ROWS", 64))
         model = stack.enter_context(ShardedModel.load(folder, **options, **given))
         assert len({stage.node for stage in model.stages}) == STAGES
         model.load_adapter("tuned", adapter)
         (saboteur := Saboteur(model, machines, seed)).install(stack)
         clients, pauses = [threads.submit(client) for _ in range(STREAMS)], []
         stack.callback(enough.set)
+        engine = model._runtime.engine
         for fault in faults:
             pauses.append(saboteur.inflict(fault))
-            report(fault, pauses[-1])
+            report(fault, pauses[-1], engine)
             assert not any(each.done() and each.result() for each in clients)
         enough.set()
-        return sum(each.result() for each in clients), pauses
+        streams = sum(each.result() for each in clients)
+        drafts = engine.draft_tokens, engine.accepted_draft_tokens
+        assert drafts[0] > drafts[1] > 0, "drafts must be both accepted and rejected"
+        return Outcome(streams, pauses, engine.active.plan.proposer, *drafts)
 
 
 def main():
@@ -170,19 +211,23 @@ def main():
     parser.add_argument("--faults", type=int, default=72)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--transport", default="auto")
+    parser.add_argument("--proposer", choices=PROPOSERS, default="n-grams")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
     os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 0}'  # So that no stage is on the head.
     faults, machines = draw_faults(arguments.faults, arguments.seed), []
 
-    def report(fault, pause):
-        print(f"{fault.signal.name} {fault.target}, {fault.moment}: {pause:.1f} s", flush=True)
+    def report(fault, pause, engine):
+        what = f"{fault.signal.name} {fault.target}, {fault.moment}"
+        drafts = f"{engine.accepted_draft_tokens} of {engine.draft_tokens} drafts accepted so far"
+        print(f"{what}: {pause:.1f} s; {drafts}", flush=True)
 
     with tempfile.TemporaryDirectory() as folder:
-        support.save_adapter(support.save_llama(folder), f"{folder}/adapter")
+        options = save_models(Path(folder), arguments.proposer)
+        support.save_adapter(folder, f"{folder}/adapter")
         try:
             machines += start(*(Machine() for _ in range(STAGES)))
-            ended, pauses = run(
+            outcome = run(
                 folder,
                 f"{folder}/adapter",
                 machines,
@@ -190,13 +235,16 @@ def main():
                 arguments.seed,
                 report,
                 transport=arguments.transport,
+                **options,
             )
         finally:
             for machine in machines:
                 machine.end()
-    print(f"{ended} streams gave the calm run's tokens through {len(faults)} faults.")
+    print(f"{outcome.streams} streams gave the calm run's tokens through {len(faults)} faults.")
+    accepted, checked = outcome.accepted_drafts, outcome.checked_drafts
+    print(f"{accepted} of {checked} draft tokens were accepted ({outcome.proposer}).")
     by_kind = defaultdict(list)
-    for fault, pause in zip(faults, pauses, strict=True):
+    for fault, pause in zip(faults, outcome.pauses, strict=True):
         what = "node" if fault.target == "node" else "stage"
         by_kind[fault.signal.name, what, "recovery" * (fault.moment in RECOVERY)].append(pause)
     for kind, own in sorted(by_kind.items()):

@@ -102,8 +102,7 @@ def test_a_model_on_three_nodes_gives_one_stage_s_tokens_through_faults(tiny, ma
         faults.Fault("last", signal.SIGKILL, "replaying"),
         faults.Fault("node", signal.SIGKILL, "decode"),
     ]
-    ended, _ = faults.run(tiny, tmp_path, machines, few, seed=1)
-    assert ended >= faults.STREAMS
+    assert faults.run(tiny, tmp_path, machines, few, seed=1).streams >= faults.STREAMS
 
 
 def test_a_model_that_needs_a_lost_node_is_down_until_another_joins(
