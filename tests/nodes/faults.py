@@ -99,7 +99,10 @@ class Saboteur:
         """Seconds from the fault until tokens flow again."""
         engine = self._model._runtime.engine
         goal = engine.generated_tokens + self._chance.randint(0, 600)
+        accepted = engine.accepted_draft_tokens
         support.wait_until(lambda: engine.generated_tokens >= goal)
+        # Steps with prompts have no drafts, and a replay makes many such steps.
+        support.wait_until(lambda: engine.accepted_draft_tokens > accepted, 200)
         stages = self._model.stages
         victim, machine = self._choose(fault, stages)
         self._first = engine.active.executor
@@ -149,6 +152,8 @@ def make_requests(seed):
         sampled = {"temperature": 2.5 if index % 4 == 1 else 0.9, "top_p": 0.95, "seed": index}
         sampled["presence_penalty"] = 0.5 if index % 5 == 0 else 0
         settings = sampled if index % 2 else {"temperature": 0}
+        if index % 4 == 0:  # An answer of few different tokens repeats its n-grams.
+            settings["logit_bias"] = dict.fromkeys(range(5, 8), 20)
         sampling = Sampling(max_tokens=chance.randint(20, 100), ignore_eos=True, **settings)
         requests.append((prompt, sampling, "tuned" if index % 3 == 0 else None))
     return requests
