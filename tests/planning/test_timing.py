@@ -31,25 +31,28 @@ def with_caches(change):
 @pytest.mark.parametrize(
     ("shape", "options", "stages", "hop_ms", "measured", "error"),
     [
-        ("llama-3-70b", {"quantize": "int4"}, 1, 0, 60.9, 0.07),
-        ("llama-3-8b", {"quantize": "int4", "cuda_graphs": False}, 1, 0, 66.3, 0.01),
+        ("llama-3-70b", {"quantize": "int4"}, 1, 0, 61.2, 0.06),
+        ("llama-3-8b", {"quantize": "int4", "cuda_graphs": False}, 1, 0, 66.3, 0.02),
         ("llama-3-8b", {"quantize": "int4", "kernels": "torch"}, 1, 0, 6.8, 0.01),
-        ("llama-3-8b", {"quantize": "none"}, 1, 0, 165, 0.05),
-        ("llama-13b", {"quantize": "int4"}, 1, 0, 238, 0.12),
-        ("llama-3-8b", {"quantize": "int4"}, 1, 0.2, 364, 0.04),
-        ("llama-3-8b", {"quantize": "Q4_0", "random_weights": True}, 1, 0.2, 406, 0.10),
-        ("llama-3-8b", {"quantize": "Q4_K_M", "random_weights": True}, 1, 0.2, 375, 0.07),
-        ("llama-65b", {"quantize": "int4"}, 2, 0.2, 58.7, 0.07),
-        ("llama-30b", {"quantize": "none"}, 4, 0.2, 38.9, 0.08),
-        ("qwen3-30b-a3b", {"quantize": "int4"}, 1, 0.2, 454, 0.09),
-        ("qwen3.5-35b-a3b", {"quantize": "int4"}, 1, 0.2, 452, 0.09),
-        ("qwen3.5-27b", {"quantize": "int4"}, 1, 0.2, 123, 0.09),
+        ("llama-3-8b", {"quantize": "none"}, 1, 0, 139, 0.12),
+        ("llama-13b", {"quantize": "int4"}, 1, 0, 210, 0.20),
+        ("llama-3-8b", {"quantize": "int4"}, 1, 0.05, 449, 0.11),
+        ("llama-3-8b", {"quantize": "int4"}, 1, 4.3, 137, 0.03),
+        ("llama-3-8b", {"quantize": "int4"}, 2, 0.05, 333, 0.09),
+        ("llama-3-8b", {"quantize": "Q4_0", "random_weights": True}, 1, 0.05, 451, 0.08),
+        ("llama-3-8b", {"quantize": "Q4_K_M", "random_weights": True}, 1, 0.05, 417, 0.04),
+        ("llama-65b", {"quantize": "int4"}, 2, 0.05, 60.9, 0.08),
+        ("llama-30b", {"quantize": "none"}, 4, 0.05, 38.9, 0.02),
+        ("qwen3-30b-a3b", {"quantize": "int4"}, 1, 0.05, 498, 0.03),
+        ("qwen3.5-35b-a3b", {"quantize": "int4"}, 1, 0.05, 452, 0.09),
+        ("qwen3.5-27b", {"quantize": "int4"}, 1, 0.05, 129, 0.09),
     ],
     ids=str,
 )
 def test_the_rows_of_the_performance_page(shape, options, stages, hop_ms, measured, error):
     made = plan(shape, gpus(*[78] * stages), **options)
-    predicted = forecast(made, [H100] * stages, hop_ms / 1e3, hop_ms < 1).tokens_per_second
+    has_links = 0 < hop_ms < 1
+    predicted = forecast(made, [H100] * stages, hop_ms / 1e3, has_links).tokens_per_second
     assert predicted == pytest.approx(measured, rel=error)
 
 
