@@ -10,7 +10,8 @@ import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
@@ -284,6 +285,7 @@ def test_the_log_has_the_start_the_failures_and_the_load_and_nothing_else(server
         "Starting",
         "Starting",
         "Weights",
+        "Speculation:",
         "Stage",
         "Stage",
         "Stage",
@@ -300,11 +302,23 @@ def test_streams_go_on_when_the_middle_stage_dies(server, stub):
     stage = psutil.Process(server.status()["stages"][1]["pid"])
     assert stage in server.process.children(recursive=True) and health(server) == 200
 
-    rpc = stub.GenerateStream(request, metadata=server.metadata)
-    events = server.openai.completions.create(stream=True, **settings)
-    starts = [next(rpc).text, next(events).choices[0].text]
+    def begin(open_stream):
+        return next(stream := open_stream()), stream
+
+    stage.suspend()  # It runs only a little at a time, so that the answers cannot end too soon.
+    with ThreadPoolExecutor() as pool:
+        begun = [
+            pool.submit(begin, lambda: stub.GenerateStream(request, metadata=server.metadata)),
+            pool.submit(begin, lambda: server.openai.completions.create(stream=True, **settings)),
+        ]
+        while wait(begun, 0.05).not_done:
+            stage.resume()
+            time.sleep(0.005)
+            stage.suspend()
+    (piece, rpc), (event, events) = (each.result() for each in begun)
+    starts = [piece.text, event.choices[0].text]
     stage.kill()
-    support.wait_until(lambda: health(server) == 503)
+    support.wait_until(lambda: health(server) == 503 and not server.status()["running"])
     status = server.status()
     assert (status["state"], status["waiting"]) == ("recovering", 2)
     assert "Stage 1 died" in status["trouble"]
