@@ -42,7 +42,8 @@ from raysharded.planning.choice import (
     with_mtp_if_room,
     with_tower_if_room,
 )
-from raysharded.planning.plan import DoesNotFitError, Plan, check_against_model, make_plan
+from raysharded.planning.plan import DoesNotFitError, Plan
+from raysharded.planning.planner import check_against_model, make_plan
 from raysharded.planning.replan import hindering, plan_successor
 from raysharded.planning.training import Needs, plan_training
 from raysharded.runtime import Runtime

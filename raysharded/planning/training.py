@@ -20,15 +20,14 @@ from raysharded.models.spec import ModelSpec
 from raysharded.planning.footprint import Footprint, PerLayer, routed_share
 from raysharded.planning.memory import PlanBudget, expert_width
 from raysharded.planning.partition import partition_at
-from raysharded.planning.plan import (
-    Plan,
+from raysharded.planning.plan import Plan, stage_budgets
+from raysharded.planning.planner import (
     Planner,
     allowed_cuts,
     check_against_model,
     check_host_memory,
     choose_dtype,
     describe_budgets,
-    stage_budgets,
 )
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.limits import Limits, Pools

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.launch import Launcher
 from raysharded.models.transformers.tiny import randomize
-from raysharded.planning.plan import make_plan
+from raysharded.planning.planner import make_plan
 from raysharded.planning.training import Needs, plan_training
 from raysharded.stage import train_commands
 from raysharded.stage.device import describe_cpu

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from raysharded import InputError
 from raysharded.config import GIB, LoadOptions
 from raysharded.launch import Launcher
-from raysharded.planning.plan import make_plan
+from raysharded.planning.planner import make_plan
 from raysharded.stage.device import Host
 from tests.models import test_qwen3_5
 from tests.models.conformance import (

@@ -14,7 +14,7 @@ from raysharded import Sampling
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.kernels.reference import TorchKernels
 from raysharded.launch import Launcher
-from raysharded.planning.plan import make_plan
+from raysharded.planning.planner import make_plan
 from raysharded.planning.training import Needs, plan_training
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage import train_commands

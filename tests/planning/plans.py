@@ -7,7 +7,7 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.checkpoint.storage import Storage
 from raysharded.config import GIB, LoadOptions
-from raysharded.planning.plan import make_plan
+from raysharded.planning.planner import make_plan
 from raysharded.stage.device import DeviceInfo
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -15,7 +15,7 @@ from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.kernels.reference import matmul
 from raysharded.launch import Launcher
-from raysharded.planning.plan import make_plan
+from raysharded.planning.planner import make_plan
 from raysharded.planning.training import Needs, plan_training
 from raysharded.stage import train_commands
 from raysharded.stage.device import describe_cpu

@@ -11,7 +11,7 @@ from raysharded.config import GIB, LoadOptions, ServeOptions
 from raysharded.engine.executor import assign_gpus
 from raysharded.launch import Launcher
 from raysharded.models.registry import FAMILIES
-from raysharded.planning.plan import make_plan
+from raysharded.planning.planner import make_plan
 from raysharded.stage.device import DeviceInfo
 from tests import support
 from tests.planning.plans import CONFIGS, counts, gpus, plan, spec_of

@@ -9,7 +9,7 @@ import pytest
 from raysharded import InputError
 from raysharded.config import GIB, LoadOptions
 from raysharded.planning.choice import helpful_gpus, token_seconds_under_load
-from raysharded.planning.plan import make_plan
+from raysharded.planning.planner import make_plan
 from raysharded.planning.replan import plan_successor
 from raysharded.stage.device import DeviceInfo
 from tests.planning.plans import counts, gpus, plan, spec_of

@@ -10,7 +10,7 @@ import pytest
 from raysharded import InputError
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import LoadOptions, TrainOptions
-from raysharded.planning.plan import make_plan
+from raysharded.planning.planner import make_plan
 from raysharded.planning.training import Needs, make_room, plan_training
 from raysharded.stage.device import DeviceInfo
 from raysharded.training.lora import choose_targets
