@@ -75,11 +75,20 @@ class ImageChunk(NamedTuple):
     """They come with every chunk, so the coordinator need not know what the stage has kept."""
 
 
+class ExpertCacheStats(NamedTuple):
+    hits: int = 0
+    misses: int = 0
+    """Like hits, they count each layer's distinct experts, unless the step streams all of them."""
+    fetched_bytes: int = 0
+
+
 class StepStats(NamedTuple):
     """What one step cost one stage."""
 
     seconds: float
     memory_bytes: int
+    experts: ExpertCacheStats | None = None
+    """If the stage offloads any: what has been added since its last report."""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ EXAMPLES = {
     "bench": "raysharded bench Qwen/Qwen3-8B --quantize int4 --batches 1 32",
 }
 
-_NUMBER_LISTS = ("gpus", "gpu_memory", "layers", "bandwidth")
+_NUMBER_LISTS = ("gpus", "gpu_memory", "cpu_memory", "layers", "bandwidth")
 _NUMBERS = re.compile(r"(-?[\d.]+\s*[a-z]{0,3}[,\s]*)*+", re.IGNORECASE)
 _LISTS = (*_NUMBER_LISTS, "target_modules", "allowed_hosts")
 _REPEATABLE_LISTS = ("served_name", "cors_origins")
@@ -57,6 +57,7 @@ _METAVARS = {
     "cors_origins": "ORIGIN",
     "quantize": "FORMAT",
     "gpu_memory": "SIZE",
+    "cpu_memory": "SIZE",
     "kv_memory": "SIZE",
     "gpus": "INDEX",
     "layers": "N",

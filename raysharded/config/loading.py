@@ -23,6 +23,7 @@ from raysharded.config.schema import (
     ContextLength,
     Count,
     Gibibytes,
+    GibibytesOrZero,
     Location,
     Schema,
     existing_path,
@@ -157,6 +158,13 @@ class LoadOptions(Schema):
         min_length=1,
         description="memory budget of each stage, in GiB unless a unit is given; default: all "
         "free memory",
+    )
+    cpu_memory: Annotated[tuple[GibibytesOrZero, ...], BeforeValidator(_to_list)] | None = Field(
+        None,
+        min_length=1,
+        description="host memory for weights that do not fit, for every stage or for each, in GiB "
+        "unless a unit is given; 0 turns offloading off; default: a mixture's stages share 0.7 of "
+        "their node's available memory",
     )
     bandwidth: Annotated[tuple[_Bandwidth, ...], BeforeValidator(_to_list)] | None = Field(
         None,

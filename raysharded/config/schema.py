@@ -83,6 +83,7 @@ def to_adapters(value: Any, beside: Path | None = None) -> Any:
 
 AdapterName = Annotated[str, AfterValidator(_check_adapter_name)]
 Gibibytes = Annotated[float, Field(gt=0, le=2**20), BeforeValidator(_to_gib)]
+GibibytesOrZero = Annotated[float, Field(ge=0, le=2**20), BeforeValidator(_to_gib)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_to_text)]
 Count = Annotated[int, Field(ge=1)]
 ContextLength = Annotated[int, Field(ge=2), BeforeValidator(_to_tokens)]

@@ -24,6 +24,18 @@ class AdapterRoom(NamedTuple):
     """That an adapter which is loaded later may have, or 0 if no room is kept for any."""
 
 
+class Offload(NamedTuple):
+    """What a stage keeps in pinned host memory."""
+
+    layers: range
+    """Those whose routed experts are there. The other layers' are resident."""
+    slots: int
+    """Of the cache on the device, each the size of the largest record. There are at least as many
+    as one layer has experts, and a prompt streams ahead if there are twice as many."""
+    embedding: bool = False
+    """Whether the embedding is there too. It must be one that `may_be_packed`, and not the head."""
+
+
 @dataclass(frozen=True)
 class StageConfig:
     spec: ModelSpec
@@ -41,6 +53,9 @@ class StageConfig:
     """Only for the first stage."""
     drafter: Drafter | None = None
     """Only for the last stage. Without one, drafts come from n-grams."""
+    offload: Offload | None = None
+    maps_tables: bool = False
+    """Whether tables that are `on_host` are read from the checkpoint's files as steps need them."""
     draft_cost: float = field(default=0.0, compare=False)
     """The time to make and check one of its drafts, in plain steps."""
 

@@ -27,6 +27,9 @@ _SMALLEST_CONTEXT_BYTES = 256 * 2**20
 class Host(NamedTuple):
     name: str
     available_bytes: int
+    """The most that this pipeline's stages there can take in all, without swapping."""
+    default_bytes: int
+    """Their share of that for offloading, unless `--cpu-memory` is given."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class DeviceInfo:
     """Why the fast kernels for this kind of device cannot run on it."""
     host: Host | None = field(default=None, compare=False)
     """Of a GPU that exists."""
+    link_bandwidth: float = field(default=0, compare=False)
+    """Of copies from the host to a GPU, in bytes per second. 0 if unknown."""
 
     @property
     def has_bfloat16(self) -> bool:
@@ -108,7 +113,7 @@ def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
         bandwidth=bandwidth,
         capability=capability,
         obstacle=_triton_obstacle(capability),
-        host=Host(socket.gethostname(), _available_host_memory()),
+        host=Host(socket.gethostname(), free := _available_host_memory(), int(0.7 * free)),
     )
 
 

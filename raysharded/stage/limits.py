@@ -51,6 +51,9 @@ class Limits:
     """Draft tokens fill a step up to this many."""
     graph_tokens: int = 0
     """Steps with prompts replay a CUDA graph if they have at most this many tokens."""
+    streamed_tokens: int = 0
+    """With offloaded experts, a step with a prompt waits for most of them, and takes about as long
+    as one of this many tokens however short it is."""
 
     @property
     def max_running(self) -> int:

@@ -87,7 +87,7 @@ def test_the_ngram_table_is_planned_in_host_memory(tmp_path):
     checkpoint = Launcher(options).checkpoint
 
     def plan(host_gib):
-        devices = gpus(2, 2, host=Host("node-1", host_gib * GIB))
+        devices = gpus(2, 2, host=Host("node-1", host_gib * GIB, 0))
         return make_plan(checkpoint.spec, checkpoint.storage, options, devices)
 
     assert [each.host_bytes / GIB for each in plan(9).stages] == pytest.approx([0, 8], abs=1e-3)
