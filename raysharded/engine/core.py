@@ -296,7 +296,7 @@ class Engine:
             if suspect := self.crash_isolator.next_suspect():
                 if spans := scheduler.take_suspect(suspect):
                     self._send(spans, trial=True)
-            elif spans := scheduler.schedule():
+            elif spans := scheduler.schedule(is_idle=not in_flight):
                 self._send(spans)
             elif not (scheduler.outgrown or self.crash_isolator.next_suspect()):
                 return
@@ -319,7 +319,7 @@ class Engine:
         for stage, stats in enumerate(result.stats):
             self.loads[stage].record(stats)
         seconds = sum(stats.seconds for stats in result.stats) / self.active.plan.micro_batches
-        self.scheduler.prefill_budget.record(step, seconds)
+        self.scheduler.record_time(step, seconds)
         self._outputs.process(spans, step, result)
 
     def _post(self, command: Callable[..., object], *arguments: object) -> None:

@@ -71,6 +71,7 @@ class KVCacheManager:
         )
         self.groups = [group for group in (self.full, self.window) if group]
         self.is_recurrent, self._whole_images = pools.states > 0, limits.whole_images
+        self._streamed_tokens = limits.streamed_tokens
         self.rows = BlockPool(limits.rows)
         """A row that no request holds may hold a snapshot, as a free block holds a prefix."""
         self._state_copies: list[tuple[int, int]] = []
@@ -128,9 +129,15 @@ class KVCacheManager:
 
     def admit(self, sequence: Sequence, running: Collection[Sequence]) -> int | None:
         """Give it a row and its blocks, unless it has to wait. Returns its cached tokens."""
+        if self._streamed_tokens:  # So that it shares a step with the one whose state it awaits.
+            for each in running:
+                if not each.is_decoding:
+                    self._save_state(each, each.num_computed_tokens, each.num_computed_tokens + 1)
         hit, saves_state = self.match(sequence), self.is_recurrent and self._prefix_cache
         resumes = saves_state and sequence.reads_prefix_cache
-        if resumes and any(snapshots.awaits(sequence, hit, each) for each in running):
+        if resumes and any(
+            snapshots.awaits(sequence, hit, each, self._streamed_tokens) for each in running
+        ):
             return None
         for group in self.groups:
             needed = len(group.needed(hit * BLOCK_TOKENS, len(sequence.tokens)))
@@ -204,8 +211,15 @@ class KVCacheManager:
 
     def chunk_limit(self, sequence: Sequence) -> int:
         """The most tokens of a prompt that its next step may have."""
-        stop = min(snapshots.next_stop(sequence) or len(sequence.tokens), len(sequence.tokens))
+        length = len(sequence.tokens)
+        stop = min(snapshots.next_stop(sequence, self._streamed_tokens) or length, length)
         return self.room(sequence, stop - sequence.num_computed_tokens)
+
+    def overhang(self, sequence: Sequence, count: int) -> int:
+        """By how many tokens a chunk should be shorter, to end where a snapshot can be taken."""
+        stop = sequence.num_computed_tokens + count
+        aligns = self._streamed_tokens and sequence.snapshots and stop < len(sequence.tokens)
+        return min(stop % BLOCK_TOKENS, count) if aligns else 0
 
     def next_shared_block(self, sequence: Sequence) -> bytes | None:
         """The hash of the block that a prompt computes next, if a twin could take it from there."""
@@ -227,7 +241,10 @@ class KVCacheManager:
                 table = group.table(sequence)
                 for index in range(max(first, table.first), last):
                     group.pool.cache(hashes[index], table.blocks[index - table.first])
-        if start and not start % BLOCK_TOKENS and start // BLOCK_TOKENS in sequence.snapshots:
+        self._save_state(sequence, start, stop)
+
+    def _save_state(self, sequence: Sequence, start: int, stop: int) -> None:
+        if sequence.snapshots and snapshots.is_due(sequence, start, stop, self._streamed_tokens):
             [key] = sequence.block_hashes(start // BLOCK_TOKENS - 1, start // BLOCK_TOKENS)
             if key not in self.rows and self.rows.free and sequence.row is not None:
                 [snapshot] = self.rows.allocate(1)

@@ -34,6 +34,11 @@ class PrefillBudget:
             self._step_tokens = (self._step_tokens + fitting) // 2 // _GRANULE * _GRANULE
 
 
+def with_tail(count: int, need: int, most: int, streamed_tokens: int) -> int:
+    """`count` of `need` tokens, or all if the rest is not worth a step and `most` allows."""
+    return need if count < need < count + streamed_tokens and need <= most else count
+
+
 def fair_share(needs: list[int], room: int) -> int:
     """The most that any prompt gets. Those that need less leave the rest to the others."""
     for index, need in enumerate(sorted(needs)):

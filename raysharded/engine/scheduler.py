@@ -8,8 +8,9 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from raysharded.engine.kv_cache_manager import KVCacheManager
-from raysharded.engine.prefill import PrefillBudget, fair_share
+from raysharded.engine.prefill import PrefillBudget, fair_share, with_tail
 from raysharded.engine.sequence import Sequence
+from raysharded.protocol import SchedulerOutput
 from raysharded.stage.limits import CHEAP_ROWS, MOST_REREAD_TOKENS, Limits, Pools
 
 S = TypeVar("S", bound=Sequence)
@@ -42,6 +43,9 @@ class Scheduler(Generic[S]):
 
     When blocks run out, the youngest sequence is preempted, and is later replayed from its tokens.
     The pools hold a whole context, so the oldest always ends.
+
+    With `Limits.streamed_tokens`, a step with prompts is slow however short it is. Prompts then
+    take few and full steps, and decodes get as much time in steps of their own.
     """
 
     def __init__(
@@ -61,6 +65,8 @@ class Scheduler(Generic[S]):
         self.speculates, self.fixes_drafts = True, False
         """Measurements switch these."""
         self._steps = 0
+        self._owed_seconds = 0.0
+        """To decodes, for the streaming steps that they have waited for."""
 
     @property
     def capacity(self) -> int:
@@ -114,13 +120,19 @@ class Scheduler(Generic[S]):
     def audit(self) -> None:
         self.cache.audit(self.running)
 
-    def schedule(self) -> list[ScheduledRequest[S]]:
-        """The next step, in the order that `SchedulerOutput` wants. Empty if nothing can run."""
+    def schedule(self, is_idle: bool = False) -> list[ScheduledRequest[S]]:
+        """The next step, in the order that `SchedulerOutput` wants. Empty if nothing can run.
+        `is_idle` says that no step is in flight."""
         self._extend_running()
         self._admit()
         limits = self.limits
         decoding = [each for each in self.running if each.is_decoding]
         prompts = [each for each in self.running if not each.is_decoding and each.pending > 0]
+        if not decoding:
+            self._owed_seconds = 0.0
+        # Devices do not stand idle for decodes that cannot run, as behind a slow grammar.
+        if self._owed_seconds and (not is_idle or self._due(decoding, can_fill_otherwise=False)):
+            prompts = []
         waiting_longest = min(prompts, key=_LONGEST_WAITING_FIRST, default=None)
 
         # Each of the steps that run at once should take about as long as the others.
@@ -129,6 +141,9 @@ class Scheduler(Generic[S]):
             most = min(
                 most, limits.step_tokens - self._chunk(waiting_longest, 1, limits.step_tokens)
             )
+        if prompts and limits.streamed_tokens:  # Or decodes could push a tail into another step.
+            room = self._room_for_prompts(prompts, 0, is_anyone_decoding=bool(decoding))
+            most = min(most, limits.step_tokens - min(room, sum(each.pending for each in prompts)))
         decodes = self._due(decoding, can_fill_otherwise=bool(prompts))[:most]
         self.max_drafts = 0 if prompts else self._room_for_drafts(decodes)
         spans = [span for each in decodes if (span := self._take_decode(each))]
@@ -144,6 +159,16 @@ class Scheduler(Generic[S]):
         sequence.samples_settled = span.sample
         if span.is_decode:
             sequence.num_computed_tokens -= span.stop - span.start - num_tokens
+
+    def record_time(self, step: SchedulerOutput, seconds: float) -> None:
+        """Of a step that has ended, before any of its spans is settled."""
+        self.prefill_budget.record(step, seconds)
+        if not self.limits.streamed_tokens:
+            return
+        if step.spans.shape[1] == step.num_decodes:
+            self._owed_seconds = max(self._owed_seconds - seconds, 0.0)
+        elif any(each.is_decoding and each.samples_settled for each in self.running):
+            self._owed_seconds += seconds
 
     def take_suspect(self, sequence: S) -> list[ScheduledRequest[S]]:
         """For a step of its own. It is running, and has nothing else pending."""
@@ -196,16 +221,23 @@ class Scheduler(Generic[S]):
         count = self.cache.room(sequence, 1 + drafts) if drafts or self.cache.window else 1
         return self._take(sequence, count) if count > 0 else None
 
+    def _room_for_prompts(self, prompts: list[S], decodes: int, is_anyone_decoding: bool) -> int:
+        limits, budget = self.limits, self.prefill_budget
+        whole = sum(len(each.tokens) - each.cached_tokens for each in prompts)
+        room = budget.to_overlap(whole, self._depth)
+        if is_anyone_decoding:
+            room = min(room, budget.beside(decodes))
+        left, streamed = limits.step_tokens - decodes, limits.streamed_tokens
+        need = sum(each.pending for each in prompts)
+        return with_tail(min(max(room, streamed), left), need, left, streamed)
+
     def _take_prompts(
         self, prompts: list[S], decodes: int, is_anyone_decoding: bool
     ) -> list[ScheduledRequest[S]]:
         """`prompts` are in the order of their arrival."""
-        cache, limits, budget = self.cache, self.limits, self.prefill_budget
+        cache, limits, streamed = self.cache, self.limits, self.limits.streamed_tokens
         left = limits.step_tokens - decodes
-        whole = sum(len(each.tokens) - each.cached_tokens for each in prompts)
-        room = min(left, budget.to_overlap(whole, self._depth))
-        if is_anyone_decoding:
-            room = min(room, budget.beside(decodes))
+        room = self._room_for_prompts(prompts, decodes, is_anyone_decoding)
 
         # Of prompts with one beginning, the oldest computes it and the others find it cached.
         computing = {cache.next_shared_block(each): each for each in reversed(prompts)}
@@ -215,6 +247,7 @@ class Scheduler(Generic[S]):
             return block is not None and computing.get(block, sequence) is not sequence
 
         share = fair_share([each.pending for each in prompts if not is_twin(each)], room)
+        share = max(share, streamed)
         spans: list[ScheduledRequest[S]] = []
         for sequence in sorted(prompts, key=lambda each: (not each.open_image, each.last_step)):
             if room <= 0 or decodes + len(spans) == limits.step_sequences:
@@ -223,8 +256,11 @@ class Scheduler(Generic[S]):
             if spans and self._take_cached_prefix(sequence):
                 cache.allocate(sequence, len(sequence.tokens))
             most = min(sequence.pending, left, cache.chunk_limit(sequence))
-            wanted = _to_image_end(sequence, share) if len(prompts) > 1 else share
-            count = 0 if is_twin(sequence) else self._chunk(sequence, min(wanted, room, most), most)
+            wanted = _to_image_end(sequence, share, streamed) if len(prompts) > 1 else share
+            wanted = with_tail(min(wanted, room, most), sequence.pending, most, streamed)
+            if (overhang := cache.overhang(sequence, wanted)) < wanted or spans:
+                wanted -= overhang
+            count = 0 if is_twin(sequence) else self._chunk(sequence, wanted, most)
             if count > 0:
                 spans.append(self._take(sequence, count))
                 computing[cache.next_shared_block(sequence)] = sequence
@@ -281,9 +317,11 @@ class Scheduler(Generic[S]):
         return span
 
 
-def _to_image_end(sequence: Sequence, share: int) -> int:
+def _to_image_end(sequence: Sequence, share: int, least: int) -> int:
     """Prompts compute their images one after another. The first stage keeps the embeddings of only
     a few, so images that took turns would be encoded anew for every chunk."""
     start = sequence.num_computed_tokens
-    image = sequence.open_image or sequence.image_across(start + share)
+    image = sequence.open_image
+    if not image or image.stop - start < least:
+        image = sequence.image_across(start + share)
     return image.stop - start if image else share

@@ -55,6 +55,8 @@ class Sequence:
     """Rises when the sequence loses its blocks, which voids its steps in flight."""
     snapshots: set[int] = field(default_factory=set, init=False)
     """After how many blocks its recurrent state is to be saved."""
+    num_shared_blocks: int = field(default=0, init=False)
+    """Leading blocks that another prompt is known to have too, where that decides snapshots."""
     has_prefix_hit: bool = field(default=False, init=False)
     cached_tokens: int = field(default=0, init=False)
     """Of its prompt, that it never had to compute."""

@@ -85,12 +85,13 @@ def some_images(rng, length, longest):
     )
 
 
-@pytest.mark.parametrize("seed", range(168))
+@pytest.mark.parametrize("seed", range(216))
 def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
-    """Steps run against a model of the pools, amid sharing, drafts, preemption and losses."""
+    """Steps run against a model of the pools, amid sharing, drafts, preemption and losses.
+    The last seeds have offloaded experts."""
     rng, groups = random.Random(seed), GROUPS[seed % len(GROUPS)]
     context, losses, window = rng.randint(8, 170), seed // len(GROUPS) % 4, rng.randint(1, 50)
-    image_tokens = rng.randint(2, 28) if seed >= 120 else 0
+    image_tokens = rng.randint(2, 28) if 120 <= seed < 168 or seed >= 204 else 0
     whole_images = image_tokens > 0 and "recurrent" not in groups
 
     def any_pipeline():
@@ -101,11 +102,14 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
         pools = Pools(*((name in groups) * (size + rng.randint(0, 8)) for name, size in sizes))
         sizes = (context, pools, tokens, rng.randint(1, tokens), window)
         depth = rng.randint(1, 4)
-        return (
-            Limits(*sizes, whole_images=whole_images, stages=depth, max_drafts=rng.choice([0, 7])),
-            depth,
-            rng.randint(0, 1),
+        limits = Limits(
+            *sizes,
+            whole_images=whole_images,
+            stages=depth,
+            max_drafts=rng.choice([0, 7]),
+            streamed_tokens=rng.randint(1, 50) if seed >= 168 else 0,
         )
+        return limits, depth, rng.randint(0, 1)
 
     def next_step():
         for sequence in scheduler.running:
@@ -114,7 +118,7 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
                 if spans and spans[0].stop >= sequence.suspect.stop:
                     sequence.suspect = range(0)
                 return spans
-        spans = scheduler.schedule()
+        spans = scheduler.schedule(is_idle=not in_flight)
         assert all(s.stop <= s.sequence.suspect.start for s in spans if s.sequence.suspect)
         return spans
 
@@ -161,6 +165,8 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
                 assert not any(x.start < cut < x.stop for x in span.sequence.images for cut in cuts)
             in_flight.append(list(zip(spans, stage.run(spans, scheduler.cache), strict=True)))
         assert in_flight or not live, "stalled"
+        if in_flight and limits.streamed_tokens:
+            record_time(scheduler, [span for span, _ in in_flight[0]], decode=0.25)
         for span, tokens in in_flight.popleft() if in_flight else ():
             if span.current and tokens:
                 span.sequence.tokens += tokens
@@ -172,6 +178,14 @@ def test_every_step_reads_its_own_tokens_and_every_sequence_ends(seed):
         if not arrivals and not live:
             break
     assert not live and scheduler.cache.used == 0
+
+
+def record_time(scheduler, spans, decode):
+    """A step with a prompt takes a second."""
+    step = SchedulerOutput(
+        np.array([sizes_of(spans)] * 3), num_decodes=sum(s.is_decode for s in spans)
+    )
+    scheduler.record_time(step, decode if step.num_decodes == len(spans) else 1.0)
 
 
 def decoding(scheduler, count):
@@ -326,3 +340,113 @@ def test_a_finished_request_s_row_is_reported_once():
     scheduler = Scheduler(Limits(64, Pools(full=8, states=2), 64, 8, shares_prefixes=False), 1)
     assert [run_alone(scheduler, [1] * 40) for _ in range(2)] == [0, 0]
     assert [scheduler.cache.take_updates() for _ in range(2)] == [([], [0]), ([], [])]
+
+
+def offloading(streamed=8192, depth=1, lookahead=0, **pools):
+    limits = Limits(2**16, Pools(2**13, **pools), 8192, 16, 128, streamed_tokens=streamed)
+    return Scheduler(limits, depth, lookahead)
+
+
+def prefill(scheduler, *prompts):
+    """Each step's chunks."""
+    for sequence in (sequences := [Sequence(tokens) for tokens in prompts]):
+        scheduler.add(sequence)
+    steps = [[s for s in spans if not s.is_decode] for spans in iter(scheduler.schedule, [])]
+    for sequence in sequences:
+        scheduler.remove(sequence)
+    return [sizes_of(spans) for spans in steps if spans]
+
+
+@pytest.mark.parametrize("pools", [{}, {"states": 8}, {"window": 600}])
+@pytest.mark.parametrize(("streamed", "depth"), [(8192, 1), (8192, 2), (5000, 1), (5000, 2)])
+@pytest.mark.parametrize("decodes", [0, 3])
+def test_a_prompt_that_fits_a_step_streams_experts_once(pools, streamed, depth, decodes):
+    scheduler = decoding(offloading(streamed, depth, **pools), decodes)
+    for length in (8192, 8191, 24):
+        assert prefill(scheduler, [length] * length) == [[length]]
+
+
+def test_chunks_overlap_the_stages_if_each_is_worth_streaming_for():
+    assert prefill(offloading(2048, depth=2), [1] * 8192) == [[4096], [4096]]
+
+
+def test_chunks_beside_decodes_are_worth_streaming_for():
+    assert prefill(decoding(offloading(2048), 1), [1] * 7000) == [[2048], [2048], [2904]]
+
+
+def test_prompts_take_turns_at_whole_streaming_steps():
+    steps = prefill(offloading(), [1] * 16384, [2] * 8000, [3] * 100)
+    assert steps == [[8192], [8000, 100, 92], [8100]]
+
+
+def test_an_open_image_does_not_cut_a_streaming_step_short():
+    scheduler = offloading()
+    for index in range(2):
+        scheduler.add(Sequence([index] * 16384, images=(PromptImage(8000, 400, 1, 1, b"", b"x"),)))
+    assert [sizes_of(spans) for spans in iter(scheduler.schedule, [])] == [[8192]] * 4
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_conversation_resumes_within_a_streaming_step_of_its_end(seed):
+    """The template rewrites each answer, and a short prompt makes chunks end between blocks."""
+    rng = random.Random(seed)
+    scheduler, chat = offloading(rng.choice([3000, 8192]), rng.randint(1, 2), states=6), []
+    for turn in range(12):
+        new = rng.randint(20, 5000)
+        chat += [turn] * new
+        short = [100 + turn] * rng.randint(1, 15)
+        computed = sum(map(sum, prefill(scheduler, short, [*chat, 99, 99])))
+        assert computed - new < 8192 + 64
+    assert len(chat) > 2 * 8192
+
+
+def test_a_streaming_step_ends_early_only_for_a_shared_prefix_that_repays_it():
+    scheduler = offloading(2048, states=8)
+    asked = [
+        [prefix] * prefix + [question] * 50 for prefix in (1600, 3200) for question in range(3)
+    ]
+    steps = [prefill(scheduler, tokens) for tokens in asked]
+    assert steps == [[[1650]], [[1650]], [[1650]], [[3250]], [[3200], [50]], [[50]]]
+
+
+def test_prompts_wait_for_their_prefix_s_state_only_if_that_repays_a_streaming_step():
+    for prefix, expected in ((1600, [[1650] * 3]), (3200, [[3200], [50] * 3])):
+        asked = ([7] * prefix + [question] * 50 for question in range(3))
+        assert prefill(offloading(2048, states=8), *asked) == expected
+
+
+def kinds_of_steps(scheduler, count):
+    """P for each step with a prompt, which takes as long as four of the others."""
+    in_flight, kinds = deque(), ""
+    while len(kinds) < count:
+        while len(in_flight) < scheduler.most_in_flight and (
+            spans := scheduler.schedule(is_idle=not in_flight)
+        ):
+            in_flight.append(spans)
+        record_time(scheduler, spans := in_flight.popleft(), decode=0.25)
+        kinds += "d" if all(span.is_decode for span in spans) else "P"
+        for span in (span for span in spans if span.sample):
+            span.sequence.tokens.append(0)
+            scheduler.settle(span, 1)
+    return kinds
+
+
+@pytest.mark.parametrize(("depth", "lookahead"), [(1, 0), (1, 1), (2, 0), (2, 1)])
+@patch.object(Sequence, "tokens_left", 999)
+def test_decodes_get_as_much_time_as_streaming_steps(depth, lookahead):
+    scheduler = decoding(offloading(8192, depth, lookahead), 3)
+    scheduler.add(Sequence([1] * 65000))
+    kinds = kinds_of_steps(scheduler, 50).rstrip("d")
+    burst = scheduler.most_in_flight
+    assert kinds.count("P") == 8 and "P" * (burst + 1) not in kinds
+    assert 4 * (8 - burst) <= kinds.count("d") <= 5 * 8
+
+
+def test_a_prompt_does_not_wait_for_decodes_that_did_not_wait_or_cannot_run():
+    scheduler = offloading()
+    scheduler.add(Sequence([1] * 100))
+    assert kinds_of_steps(scheduler, 1) == "P"
+    scheduler.add(Sequence([2] * 20000))
+    assert kinds_of_steps(scheduler, 2) == "Pd"
+    assert sizes_of(scheduler.schedule(is_idle=True)) == [1]  # Its token never comes.
+    assert sizes_of(scheduler.schedule(is_idle=True)) == [8192]
