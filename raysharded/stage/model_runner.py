@@ -226,7 +226,7 @@ class ModelRunner:
     def _make_proposer(self, pools: Pools, sampler: Sampler) -> Proposer:
         config, drafter = self.config, self._drafter
         if drafter is None:
-            return NgramProposer()
+            return NgramProposer(config)
         config = replace(config, limits=replace(config.limits, pools=pools))
         bind_draft_cache(drafter, config, self.device)
         shared = (config, self._kernels, self._tables, sampler)
