@@ -109,9 +109,10 @@ def test_a_step_launched_before_its_token_is_known_computes_the_same(tiny, monke
     assert sum(unread) == 20
 
 
-def steps_to_write(text, prompt_length):
+def steps_to_write(text, prompt_length, cost=0.0):
     """And the wrong guesses."""
     proposer, known, steps, wrong = NgramLookup(), prompt_length, 0, 0
+    proposer.cost = cost
     while known < len(text):
         draft_tokens = proposer.propose(text[:known], 15)
         pairs = zip([*draft_tokens, None], text[known:], strict=False)
@@ -128,3 +129,14 @@ def test_a_copy_takes_few_steps():
 def test_guesses_that_never_hold_become_rare():
     text = [token for unique in range(10, 410) for token in (1, 2, unique)]
     assert steps_to_write(text, 6)[1] < len(text) / 20
+
+
+@pytest.mark.parametrize("cost", [0.3, 0.6, 1.0])
+@pytest.mark.parametrize("rate", [0.3, 0.6, 0.8, 0.99])
+def test_costly_guesses_lose_little_and_gain_where_they_can(cost, rate):
+    """A copy, in which that share of the tokens is right."""
+    rng = random.Random(0)
+    copy = [token if rng.random() < rate else 1000 + token for token in range(1000)]
+    steps, wrong = steps_to_write([*range(1000), *copy], 1000, cost)
+    time = steps + cost * (wrong + len(copy) - steps)
+    assert time < (0.8 if rate > 0.9 and cost < 1 else 1.01) * len(copy)

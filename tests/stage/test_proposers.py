@@ -1,8 +1,10 @@
 """Drafts from an MTP layer and from a draft model: what they are, and that they change no token."""
 
 import json
+import random
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from raysharded.engine.core import Engine
 from raysharded.engine.local import LocalExecutor
 from raysharded.engine.streams import gather, stream
 from raysharded.stage.input_batch import InputBatch
-from raysharded.stage.proposers.draft_length import DraftLength
+from raysharded.stage.proposers.draft_length import DraftLength, draft_cost
 from raysharded.stage.proposers.draft_loop import DraftLoop
 from raysharded.stage.proposers.draft_model import DraftModelProposer
 from tests import flaky, support
@@ -262,6 +264,28 @@ def test_the_length_follows_acceptance_down_to_rare_probes_and_back():
     assert set(counts[:100]) == {3} == set(counts[-100:])
     assert 0 < sum(counts[130:900]) <= 4
     assert sum(simulate(DraftLength(cost=1.0), 1000, lambda _: True)) < 10
+
+
+@pytest.mark.parametrize(
+    ("cost", "rate", "least_speed"),
+    [(0.5, 0.3, 0.99), (0.5, 0.6, 0.98), (0.5, 0.9, 1.25), (0.7, 0.7, 0.98), (0.7, 0.97, 1.15)],
+)
+def test_costly_drafts_lose_little_and_gain_where_they_can(cost, rate, least_speed):
+    rng, length = random.Random(0), DraftLength(cost)
+    start = drafts = time = 0
+    for _ in range(3000):
+        length.observe(start, drafts)
+        start += 1 + next((index for index in range(drafts) if rng.random() > rate), drafts)
+        time += 1 + (drafts and 0.1 + cost * drafts)
+        drafts = length.choose(3)
+    assert start / time > least_speed
+
+
+def test_with_offloaded_experts_drafts_cost_more_in_a_batch():
+    """Half of one token's step is its own fetching, and so 8 of 9 parts of eight tokens' step."""
+    for streamed_tokens, expected in ((0, [0.5, 0.5]), (8192, [0.5, 8 / 9])):
+        config = Mock(draft_cost=0.5, limits=Mock(streamed_tokens=streamed_tokens))
+        assert [draft_cost(config, decodes) for decodes in (1, 8)] == pytest.approx(expected)
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
+from raysharded.stage.config import StageConfig
 from raysharded.stage.input_batch import InputBatch
 from raysharded.stage.limits import DRAFTED_SEQUENCES
 from raysharded.stage.request_table import RunningRequest
@@ -13,6 +14,24 @@ _PRIOR_HITS, _PRIOR_MISSES, _DECAY = 2.0, 1.0, 0.9
 _WAITING_COST = 0.1
 """In plain steps. After a step with drafts, the next cannot be launched ahead."""
 _FIRST_REST, _LONGEST_REST, _LONGEST_INHERITED_REST = 16, 512, 128
+
+
+def draft_cost(config: StageConfig, decodes: int) -> float:
+    """Of one more draft for each of that many decodes, in plain steps of them all."""
+    if not config.limits.streamed_tokens:
+        return config.draft_cost
+    # Every token fetches its own experts, so the larger the batch, the more of a step that is.
+    return decodes * config.draft_cost / (1 + (decodes - 1) * config.draft_cost)
+
+
+def best_length(rate: float, cost: float, most: int) -> int:
+    """That with the most tokens for its time, if `rate` of the drafts that are reached hold."""
+    best, best_speed, tokens = 0, 1.0, 1.0
+    for count in range(1, most + 1):
+        tokens += rate**count
+        if (speed := tokens / (1 + _WAITING_COST + count * cost)) > best_speed:
+            best, best_speed = count, speed
+    return best
 
 
 @dataclass
@@ -47,29 +66,26 @@ class DraftLength:
 
     def _judge(self, accepted: int, checked: int) -> None:
         if accepted and not self._best(1):
-            self.hits, self.misses = _PRIOR_HITS, _PRIOR_MISSES
-            return
+            if best_length(_PRIOR_HITS / (_PRIOR_HITS + _PRIOR_MISSES), self.cost, 1):
+                self.hits, self.misses = _PRIOR_HITS, _PRIOR_MISSES
+                return
+            if best_length(1.0, self.cost, 1):  # Only a run of hits shows that such drafts pay.
+                self.resting = 0
         self.hits = _DECAY * self.hits + accepted
         self.misses = _DECAY * self.misses + (accepted < checked)
         if accepted == checked:
             self.rest = max(self.rest // 2, _FIRST_REST)
 
     def _best(self, most: int) -> int:
-        rate = self.hits / (self.hits + self.misses)
-        best, best_speed, tokens = 0, 1.0, 1.0
-        for count in range(1, most + 1):
-            tokens += rate**count
-            if (speed := tokens / (1 + _WAITING_COST + count * self.cost)) > best_speed:
-                best, best_speed = count, speed
-        return best
+        return best_length(self.hits / (self.hits + self.misses), self.cost, most)
 
 
 class DraftLengths:
     """A new request starts from what the latest has learnt, so that a drafter that never pays is
     not tried afresh for each."""
 
-    def __init__(self, cost: float) -> None:
-        self._latest = DraftLength(cost)
+    def __init__(self, config: StageConfig) -> None:
+        self._config, self._latest = config, DraftLength(config.draft_cost)
         self._by_request: WeakKeyDictionary[RunningRequest, DraftLength] = WeakKeyDictionary()
 
     def choose(self, batch: InputBatch) -> dict[int, int]:
@@ -83,6 +99,7 @@ class DraftLengths:
         for sequence, (request, start, drafts) in zip(range(step.num_decodes), spans, strict=False):
             own = self._latest = self._by_request.get(request) or self._inherited()
             self._by_request[request] = own
+            own.cost = draft_cost(self._config, step.num_decodes)
             own.observe(start, drafts)
             if count := most if step.fixes_drafts else most and own.choose(most):
                 counts[sequence] = count

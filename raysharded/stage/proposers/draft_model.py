@@ -38,7 +38,7 @@ class DraftModelProposer:
     ) -> None:
         self._model, self._kernels, self._tables = model, kernels, tables
         self._step_tokens = config.limits.step_tokens
-        self._lengths = DraftLengths(config.draft_cost)
+        self._lengths = DraftLengths(config)
         self._loop = DraftLoop(model, config, kernels, tables, sampler)
         self._cached: WeakKeyDictionary[RunningRequest, int] = WeakKeyDictionary()
         """How many of a request's tokens, and then of its drafts, are in the model's cache."""

@@ -67,7 +67,7 @@ class MtpProposer:
         sampler: Sampler,
     ) -> None:
         self._mtp, self._target, self._kernels, self._tables = mtp, target, kernels, tables
-        self._lengths = DraftLengths(config.draft_cost)
+        self._lengths = DraftLengths(config)
         self._loop = DraftLoop(mtp, config, kernels, tables, sampler)
         self._deferred: list[_Tokens] = []
         self._num_deferred, self._most_deferred = 0, config.limits.step_tokens

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from raysharded.layers.context import PagedContext
+from raysharded.stage.config import StageConfig
 from raysharded.stage.input_batch import InputBatch
+from raysharded.stage.proposers.draft_length import best_length, draft_cost
 from raysharded.stage.proposers.interface import ReadDrafts
 from raysharded.stage.request_table import RunningRequest
 from raysharded.stage.sampler import Sampled
@@ -15,6 +18,7 @@ from raysharded.stage.sampler import Sampled
 _MATCH_LENGTHS = (2, 4, 8)
 _FIRST_LENGTH = 2
 _LONGEST_REST = 48
+_PRIOR_RATE, _DECAY = 0.5, 0.9
 
 
 class NgramLookup:
@@ -22,6 +26,10 @@ class NgramLookup:
     Drafts grow longer while they are accepted, and rarer while they are rejected."""
 
     def __init__(self) -> None:
+        self.cost = 0.0
+        """Of checking one draft, in plain steps. If any, it drafts only as many as pay."""
+        self._rate = _PRIOR_RATE
+        """A moving average of whether a prediction holds, given that the one before it did."""
         self._text = ""
         """A character for each token, since `rfind` beats any index that Python could keep."""
         self._source: int | None = None
@@ -35,19 +43,30 @@ class NgramLookup:
             self._text += news
             self._judge(news)
             source = self._source
+            if self.cost and self._holds and source is not None:
+                self._note_rate(self._text[source : source + len(news)], news)
             if source is not None and self._text.startswith(news, source):
                 self._source, self._holds = source + len(news), True
             else:
                 self._source, self._holds = self._search(), False
-        return self._holds and len(self._text) >= self._resting_until
+        return self._holds and len(self._text) >= self._resting_until and self._paying(1) > 0
 
     def propose(self, tokens: list[int], most: int) -> list[int]:
         if not self.follow(tokens) or self._source is None:
             return []
-        self._length = count = min(self._length, most)
+        self._length = count = self._paying(min(self._length, most))
         # What reaches the end is a cycle, and may go round again.
         self._proposed = (self._text[self._source : self._source + count] * count)[:count]
         return list(map(ord, self._proposed))
+
+    def _paying(self, most: int) -> int:
+        return best_length(self._rate, self.cost, most) if self.cost else most
+
+    def _note_rate(self, predicted: str, news: str) -> None:
+        for expected, token in zip(predicted, news, strict=True):
+            self._rate = _DECAY * self._rate + (1 - _DECAY) * (expected == token)
+            if expected != token:
+                return
 
     def _search(self) -> int | None:
         """After the latest of the longest matches."""
@@ -72,7 +91,9 @@ class NgramLookup:
 
 
 class NgramProposer:
-    def __init__(self) -> None:
+    def __init__(self, config: StageConfig) -> None:
+        # Otherwise any cost is that of an MTP layer which could not be loaded.
+        self._config = config if config.limits.streamed_tokens else replace(config, draft_cost=0.0)
         self._lookups: WeakKeyDictionary[RunningRequest, NgramLookup] = WeakKeyDictionary()
 
     def launch(
@@ -82,6 +103,7 @@ class NgramProposer:
         for index, sequence in enumerate(batch.step.sampled if most else ()):
             if (request := batch.requests[sequence]) not in self._lookups:
                 self._lookups[request] = NgramLookup()
+            self._lookups[request].cost = draft_cost(self._config, len(batch.step.sampled))
             if self._lookups[request].follow(request.tokens):
                 drafting.append((index, request))
         if not drafting:
