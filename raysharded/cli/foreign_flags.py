@@ -5,8 +5,11 @@ from __future__ import annotations
 import re
 
 _MEMORY = "Use --gpu-memory with one size in GiB per GPU; the default is all free memory"
-_NO_OFFLOAD = "There is no CPU offloading: a model runs on GPUs, or on CPUs with --num-gpus 0"
 _NO_TLS = "The server has no TLS; put a reverse proxy in front of it"
+_OFFLOAD = (
+    "Leave it out: a mixture's experts that do not fit are offloaded to host memory automatically. "
+    "--cpu-memory SIZE limits that memory, and lets a dense model's last layers run on the CPU"
+)
 _ROPE = "Set rope_scaling or rope_theta with --hf-overrides"
 _SPECULATE = "Speculation is on by default; --speculate N and --draft-model MODEL adjust it"
 _TEMPLATE_KWARGS = "Send chat_template_kwargs in each chat request"
@@ -32,7 +35,7 @@ _VLLM = {
     "--kv-cache-memory-bytes --num-gpu-blocks-override": "Use --kv-memory, such as 4GiB",
     "--kv-cache-dtype": "Use --kv-dtype, which is auto or int8",
     "--block-size": "Leave it out: a KV block always holds 16 tokens",
-    "--cpu-offload-gb": _NO_OFFLOAD,
+    "--cpu-offload-gb": _OFFLOAD,
     "--swap-space": "Leave it out: a preempted request is recomputed, not swapped",
     "--quantization -q": (
         "Leave it out for a quantized checkpoint, whose format is detected; for a dense one, use "
@@ -87,10 +90,11 @@ _LLAMA_CPP = {
         "or in --model"
     ),
     "-c --ctx-size": "Use --max-context, which is per request, such as --max-context 32k",
-    "-ngl --gpu-layers --n-gpu-layers": (
-        "Leave it out: all layers run on the GPUs, or all on CPUs with --num-gpus 0"
+    "-ngl --gpu-layers --n-gpu-layers": f"{_OFFLOAD}. --num-gpus 0 runs all layers on CPUs",
+    "-ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe": _OFFLOAD,
+    "-nkvo --no-kv-offload": (
+        "Leave it out: a layer's KV cache stays on its device. --kv-dtype int8 makes it smaller"
     ),
-    "-ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -nkvo --no-kv-offload": _NO_OFFLOAD,
     "-sm --split-mode": "Leave it out: the model is always split by layers, into --stages",
     "-ts --tensor-split": (
         "Use --layers with a number of layers per GPU, or --gpu-memory with a size in GiB per GPU"
