@@ -10,6 +10,8 @@ from typing import Any
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from raysharded.engine.load import StageLoad
+from raysharded.planning.plan import StagePlan
 from raysharded.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ def status(runtime: Runtime) -> dict[str, Any]:
                 "budget_bytes": stage.budget_bytes,
             },
         }
+        | ({"offload": _offload(stage, load)} if stage.config.offload else {})
         for stage, worker, load in zip(plan.stages, executor.worker_infos, loads, strict=True)
     ]
     return {
@@ -49,6 +52,18 @@ def status(runtime: Runtime) -> dict[str, Any]:
         "kv_blocks_used": pool.used,
         "kv_blocks_cached": pool.cached,
         "kv_blocks_total": pool.size,
+    }
+
+
+def _offload(stage: StagePlan, load: StageLoad) -> dict[str, Any]:
+    return {
+        "resident_share": stage.resident_share,
+        "cache_bytes": stage.cache_bytes,
+        "host_bytes": stage.host_bytes,
+        "hit_rate": load.expert_hit_rate,
+        "hits": load.expert_hits,
+        "misses": load.expert_misses,
+        "fetched_bytes": load.expert_fetched_bytes,
     }
 
 
@@ -89,6 +104,29 @@ def metrics(runtime: Runtime) -> Iterator[Metric]:
         metric = family(f"raysharded_stage_{name}", meaning, labels=["stage"])
         for stage in range(len(runtime.plan.stages)):
             metric.add_metric([str(stage)], getattr(engine.loads[stage], name))
+        yield metric
+    yield from _offload_metrics(runtime)
+
+
+def _offload_metrics(runtime: Runtime) -> Iterator[Metric]:
+    engine = runtime.engine
+    stages = {
+        str(index): _offload(stage, engine.loads[index])
+        for index, stage in enumerate(engine.active.plan.stages)
+        if stage.config.offload
+    }
+    if not stages:
+        return
+    for family, name, key, meaning in (
+        (CounterMetricFamily, "expert_hits", "hits", "Experts found in the cache"),
+        (CounterMetricFamily, "expert_misses", "misses", "Experts not found in the cache"),
+        (CounterMetricFamily, "expert_fetched_bytes", "fetched_bytes", "From host memory"),
+        (GaugeMetricFamily, "expert_resident_share", "resident_share", "On the device at a time"),
+        (GaugeMetricFamily, "host_memory_bytes", "host_bytes", "Of weights in host memory"),
+    ):
+        metric = family(f"raysharded_stage_{name}", meaning, labels=["stage"])
+        for stage, figures in stages.items():
+            metric.add_metric([stage], figures[key])
         yield metric
 
 

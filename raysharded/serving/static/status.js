@@ -6,7 +6,12 @@ const POLL_MS = 1000, STATUS_TIMEOUT_MS = 8000;
 let served = null;
 
 function size(bytes) {
+  if (bytes >= 2 ** 40) return `${(bytes / 2 ** 40).toFixed(1)} TiB`;
   return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.ceil(bytes / 2 ** 20)} MiB`;
+}
+
+function percent(share) {
+  return `${Math.round(100 * share)}%`;
 }
 
 function fill(bar, share) {
@@ -16,19 +21,30 @@ function fill(bar, share) {
 function drawStage(card, stage, index) {
   const [start, end] = stage.layers, layers = served.stages.at(-1).layers[1];
   const memory = stage.memory, budget = memory.budget_bytes;
+  const weights = memory.weight_bytes + (stage.offload?.cache_bytes ?? 0);
   setText($("h3", card), `Stage ${index}`);
   setText($(".range", card), `layers ${start}–${end - 1}`);
   $(".own", card).style.marginLeft = `${100 * start / layers}%`;
   fill($(".own", card), (end - start) / layers);
   setText($(".where", card), `${stage.device_name} · ${stage.device} · ${stage.node} · pid ${stage.pid}`);
   setText($(".planned", card), `${size(memory.peak_bytes)} of ${size(budget)}`);
-  fill($(".weights", card), memory.weight_bytes / budget);
+  fill($(".weights", card), weights / budget);
   fill($(".kv", card), memory.kv_bytes / budget);
-  fill($(".other", card), (memory.peak_bytes - memory.weight_bytes - memory.kv_bytes) / budget);
+  fill($(".other", card), (memory.peak_bytes - weights - memory.kv_bytes) / budget);
   setText($(".measure", card), stage.device === "cpu" ? "Whole process" : "Held by PyTorch");
   setText($(".used", card), memory.used_bytes ? size(memory.used_bytes) : "not measured yet");
-  setText($(".load", card), `${Math.round(100 * stage.busy_share)}%`);
+  setText($(".load", card), percent(stage.busy_share));
   fill($(".busy", card), stage.busy_share);
+  $(".offload", card).hidden = !stage.offload;
+  if (stage.offload) drawOffload(card, stage.offload);
+}
+
+function drawOffload(card, offload) {
+  setText($(".resident", card), percent(offload.resident_share));
+  setText($(".host", card), size(offload.host_bytes));
+  setText($(".fetched", card), size(offload.fetched_bytes));
+  setText($(".hit-rate", card), offload.hit_rate === null ? "not measured yet" : percent(offload.hit_rate));
+  fill($(".hits", card), offload.hit_rate ?? 0);
 }
 
 function drawPipeline() {

@@ -312,6 +312,19 @@ def test_the_box_is_in_view_and_grows(server, page):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+def test_only_a_stage_that_offloads_shows_its_cache(server, page):
+    first, second = server.status()["stages"]
+    planned = {"resident_share": 0.25, "cache_bytes": 1, "host_bytes": 3 * 2**30}
+    for counted, texts in (
+        ({"hit_rate": None, "fetched_bytes": 0}, ["0 MiB", "not measured yet"]),
+        ({"hit_rate": 0.874, "fetched_bytes": 2**41}, ["2.0 TiB", "87%"]),
+    ):
+        report(page, server, stages=[first | {"offload": planned | counted}, second])
+        expect(page.locator(".offload:visible dd")).to_have_text(["25%", "3.0 GiB", *texts])
+    report(page, server)
+    expect(page.locator(".offload:visible")).to_have_count(0)
+
+
 def test_states_of_the_server(server, page):
     queue, trouble = page.locator("#queue"), page.locator("#trouble")
     report(page, server, state="recovering", trouble=MARKUP, running=1)
