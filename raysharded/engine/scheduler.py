@@ -110,6 +110,7 @@ class Scheduler(Generic[S]):
             self.preempt(sequence)
         self.limits, self._depth, self._lookahead = limits, depth, lookahead
         self.cache = KVCacheManager(limits, self._prefix_cache)
+        self._owed_seconds = 0.0
 
     @property
     def outgrown(self) -> S | None:

@@ -366,6 +366,26 @@ def test_a_prompt_that_fits_a_step_streams_experts_once(pools, streamed, depth, 
         assert prefill(scheduler, [length] * length) == [[length]]
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_streaming_step_is_short_only_if_no_prompt_is_left(seed):
+    """Prompts arrive at any time, and stay as decodes."""
+    rng = random.Random(seed)
+    streamed, pools = rng.choice([2000, 8192, 20000]), rng.choice([{}, {"states": 16}])
+    scheduler = offloading(streamed, rng.randint(1, 3), **pools)
+    arrivals = [[index] * rng.randint(1, rng.choice([50, 12000])) for index in range(10)]
+    while arrivals or not all(each.is_decoding for each in scheduler.running):
+        while arrivals and rng.random() < 0.6:
+            scheduler.add(Sequence(arrivals.pop()))
+        spans = scheduler.schedule(is_idle=True)
+        chunks = sizes_of(span for span in spans if not span.is_decode)
+        if chunks and not all(each.is_decoding for each in scheduler.running):
+            assert sum(chunks) > min(streamed, 8192) - 16
+        record_time(scheduler, spans, decode=0.25)
+        for span in (span for span in spans if span.sample):
+            span.sequence.tokens.append(0)
+            scheduler.settle(span, 1)
+
+
 def test_chunks_overlap_the_stages_if_each_is_worth_streaming_for():
     assert prefill(offloading(2048, depth=2), [1] * 8192) == [[4096], [4096]]
 
