@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from raysharded.checkpoint.formats import DENSE
 from raysharded.checkpoint.formats.base import Format, Matrix, Reader
 from raysharded.checkpoint.quantize import BITSANDBYTES_BLOCK, Quantization, Rounded
+from raysharded.checkpoint.records import Form, forms_of, placed
 from raysharded.checkpoint.storage import Run, Storage
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
@@ -36,11 +38,18 @@ def weight_loader(
     storage: Storage,
     device: torch.device,
     dtype: torch.dtype,
+    places: Mapping[str, Tensor] | None = None,
 ) -> WeightLoader:
-    """Without files the weights are random."""
-    if files is None:
-        return RandomWeights(spec, storage, device, dtype)
-    return FileWeights(files, spec, storage, device, dtype)
+    """Without files the weights are random. `places` has the bytes in which to lay some weights
+    out: a table by its name, and experts, with a row for each, by their linear's first name."""
+    common = (spec, storage, device, dtype)
+    loader = RandomWeights(*common) if files is None else FileWeights(files, *common)
+    loader.places = places or {}
+    return loader
+
+
+def _empty(forms: list[Form], device: torch.device, memory: Tensor | None) -> list[Weight]:
+    return [form.empty(device) for form in forms] if memory is None else placed(forms, memory)
 
 
 def packed_copy(matrix: Tensor, quantization: Quantization) -> QuantizedWeight:
@@ -62,10 +71,11 @@ class _Allocator(ABC):
     ) -> None:
         self._spec, self._storage, self.device, self.dtype = spec, storage, device, dtype
         self._tied_embedding: Weight | None = None
+        self.places: Mapping[str, Tensor] = {}
 
     def tensor(self, spec: TensorSpec) -> Tensor:
-        device = "cpu" if spec.on_host else self.device
-        target = torch.empty(spec.shape, dtype=spec.dtype or self.dtype, device=device)
+        target = self._empty_table(spec, DENSE)
+        assert isinstance(target, Tensor)
         if (stored := self._storage.table_format(spec)).encoding:
             self._fill_dequantized(spec.matrix_name, stored, target)
         elif target.numel():
@@ -77,11 +87,16 @@ class _Allocator(ABC):
         stored = self._storage.table_format(spec)
         if stored.encoding is None:
             return self.tensor(spec)
-        device = torch.device("cpu") if spec.on_host else self.device
-        target = QuantizedWeight.empty(stored.encoding, spec.shape, device, bool(stored.order))
+        target = self._empty_table(spec, stored)
+        assert isinstance(target, QuantizedWeight)
         self._fill_quantized(spec.matrix_name, stored, target, None)
         self._share_with_head(spec, target)
         return target
+
+    def _empty_table(self, spec: TensorSpec, held: Format) -> Weight:
+        device = torch.device("cpu") if spec.on_host else self.device
+        form = Form(spec.shape, spec.dtype or self.dtype, held.encoding, bool(held.order))
+        return _empty([form], device, self.places.get(spec.name))[0]
 
     def _share_with_head(self, spec: TensorSpec, table: Weight) -> None:
         if spec.name == self._spec.embedding and self._storage.head_is_embedding(self._spec):
@@ -90,26 +105,25 @@ class _Allocator(ABC):
     def matrices(self, linear: LinearSpec) -> list[Weight]:
         if self._tied_embedding is not None and linear.names == (self._spec.lm_head,):
             return [self._tied_embedding]
-        matrices = []
-        for run in self._storage.runs(linear):
-            matrices.append(self._allocate(run, (run.outputs, linear.inputs)))
-            self._fill(matrices[-1], linear, run)
+        matrices = self._empty_runs(linear)
+        for matrix, run in zip(matrices, self._storage.runs(linear), strict=True):
+            self._fill(matrix, linear, run)
         return matrices
 
     def stacks(self, linear: LinearSpec) -> list[Weight] | None:
         if not self._storage.stackable(linear):
             return None
-        stacks = []
-        for run in self._storage.runs(linear):
-            stacks.append(self._allocate(run, (linear.num_experts, run.outputs, linear.inputs)))
+        stacks = self._empty_runs(linear)
+        for stack, run in zip(stacks, self._storage.runs(linear), strict=True):
             for index, expert in enumerate(linear.members()):
-                self._fill(stacks[-1][index], expert, run)
+                self._fill(stack[index], expert, run)
         return stacks
 
-    def _allocate(self, run: Run, shape: tuple[int, ...]) -> Weight:
-        if run.encoding is None:
-            return torch.empty(shape, dtype=self.dtype, device=self.device)
-        return QuantizedWeight.empty(run.encoding, shape, self.device, run.ordered)
+    def _empty_runs(self, linear: LinearSpec) -> list[Weight]:
+        memory = self.places.get((linear.stack or linear).names[0])
+        if memory is not None and linear.stack:
+            memory = memory[linear.index]
+        return _empty(forms_of(linear, self._storage, self.dtype), self.device, memory)
 
     def _fill(self, target: Weight, linear: LinearSpec, run: Run) -> None:
         start = 0

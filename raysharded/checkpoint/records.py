@@ -7,7 +7,6 @@ bias and its act-order are small, and stay on the device.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,12 +14,46 @@ import torch
 from torch import Tensor
 
 from raysharded.checkpoint.storage import Storage
-from raysharded.kernels.encoding import Encoding, Tables
+from raysharded.kernels.encoding import Encoding
+from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.layers.weights import LinearSpec, TensorSpec, Weight
 from raysharded.models.spec import ModelSpec
 
 _ALIGNMENT = 128
 """Of every table: a GPU reads host memory in lines of this size."""
+
+
+class Form(NamedTuple):
+    """How a tensor, a matrix or a stack is held."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    """If it is dense."""
+    encoding: Encoding | None = None
+    ordered: bool = False
+
+    def empty(self, device: torch.device) -> Weight:
+        if self.encoding is None:
+            return torch.empty(self.shape, dtype=self.dtype, device=device)
+        return QuantizedWeight.empty(self.encoding, self.shape, device, self.ordered)
+
+    @property
+    def placed_bytes(self) -> int:
+        """Of one matrix."""
+        outputs, inputs = self.shape[-2:]
+        if self.encoding is None:
+            return _aligned(outputs * inputs * self.dtype.itemsize)
+        tables = filter(None, self.encoding.shapes(inputs))
+        return sum(_aligned(outputs * each.elements * each.dtype.itemsize) for each in tables)
+
+
+def forms_of(linear: LinearSpec, storage: Storage, dtype: torch.dtype) -> list[Form]:
+    """One for each run. Those of experts are stacks."""
+    stack = (linear.num_experts,) if linear.num_experts else ()
+    return [
+        Form((*stack, run.outputs, linear.inputs), dtype, run.encoding, run.ordered)
+        for run in storage.runs(linear)
+    ]
 
 
 class Mixture(NamedTuple):
@@ -37,8 +70,7 @@ class Mixture(NamedTuple):
         """Of each linear in a record. Where experts differ, the largest counts."""
 
         def size(linear: LinearSpec) -> int:
-            runs = storage.runs(linear)
-            return sum(_bytes(run.encoding, (run.outputs, linear.inputs), dtype) for run in runs)
+            return sum(form.placed_bytes for form in forms_of(linear, storage, dtype))
 
         return [
             size(linear) if storage.stackable(linear) else max(map(size, linear.members()))
@@ -57,12 +89,13 @@ def mixtures(spec: ModelSpec, layers: range) -> list[Mixture]:
 
 def table_bytes(table: TensorSpec, storage: Storage, dtype: torch.dtype) -> int:
     """Of a table that `may_be_packed`."""
-    return _bytes(storage.table_format(table).encoding, table.shape, table.dtype or dtype)
+    return Form(
+        table.shape, table.dtype or dtype, storage.table_format(table).encoding
+    ).placed_bytes
 
 
-def placed(weights: Iterable[Weight], memory: Tensor) -> Iterator[Weight]:
-    """Views of bytes with the shapes of weights on the meta device. For stacks, `memory` has a row
-    per expert."""
+def placed(forms: list[Form], memory: Tensor) -> list[Weight]:
+    """Weights that lie in these bytes in turn. For stacks, the bytes have a row per expert."""
     stacked, offset = memory.dim() - 1, 0
 
     def take(like: Tensor) -> Tensor:
@@ -72,22 +105,14 @@ def placed(weights: Iterable[Weight], memory: Tensor) -> Iterator[Weight]:
         offset += _aligned(size)
         return memory[..., start : start + size].view(like.dtype).unflatten(-1, shape)
 
-    for weight in weights:
-        if isinstance(weight, Tensor):
-            yield take(weight)
-        else:
-            tables = Tables._make(None if each is None else take(each) for each in weight.tables)
-            order = weight.order
-            order = None if order is None else torch.empty_like(order, device=memory.device)
-            yield replace(weight, tables=tables, order=order)
+    def place(form: Form) -> Weight:
+        like = form.empty(torch.device("meta"))
+        if isinstance(like, Tensor):
+            return take(like)
+        order = None if like.order is None else torch.empty_like(like.order, device=memory.device)
+        return replace(like, tables=like.map_tables(take), order=order)
 
-
-def _bytes(encoding: Encoding | None, shape: tuple[int, ...], dtype: torch.dtype) -> int:
-    if encoding is None:
-        return _aligned(math.prod(shape) * dtype.itemsize)
-    outputs, inputs = shape
-    tables = filter(None, encoding.shapes(inputs))
-    return sum(_aligned(outputs * each.elements * each.dtype.itemsize) for each in tables)
+    return [place(form) for form in forms]
 
 
 def _aligned(size: int) -> int:

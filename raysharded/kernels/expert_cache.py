@@ -10,6 +10,7 @@ than there are slots would evict each just before its next use. A layer never ev
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import NamedTuple
 
 import torch
@@ -17,9 +18,18 @@ from torch import Tensor
 
 MAX_SLOTS = 2**15
 """One block of threads holds a key for each."""
-MAX_AGE = 2**20
+MAX_AGE = 2**18
 """In passes. Older experts rank alike, and only an empty slot goes before them."""
 NONE = -1
+
+
+class Access(Enum):
+    DECODE = 0
+    PROMPT = 1
+    """It counts as no use, and what it fetches is evicted first. So a prompt, which needs most
+    experts once, leaves those of the decodes in the cache."""
+    AHEAD = 2
+    """The same, for experts that no router has chosen yet."""
 
 
 class CacheTables(NamedTuple):
@@ -30,7 +40,7 @@ class CacheTables(NamedTuple):
     last_used: Tensor
     """int32 [slots]: the clock's value then. Only differences count, so it may wrap."""
     clock: Tensor
-    """int32 [1]: the steps that have counted as uses."""
+    """int32 [1]: the decode steps so far."""
     counts: Tensor
     """int64 [layers, 3]: hits, misses, and experts fetched ahead."""
     misses: Tensor

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raysharded.kernels.expert_cache import Access, CacheTables
 from raysharded.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights
 from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
@@ -253,6 +254,18 @@ class Kernels(Protocol):
     @property
     def moe(self) -> MoeKernels | None:
         """Without them, experts run one by one."""
+
+    def look_up_experts(
+        self, tables: CacheTables, layer: int, wanted: Tensor, access: Access, spared: int
+    ) -> Tensor:
+        """The slot in the cache for each entry of `wanted`, which is like `Tiles.slots`. Misses
+        get slots, none of them the `spared` layer's, and are listed for `fetch_experts`."""
+
+    def fetch_experts(
+        self, records: Tensor, cache: Tensor, misses: Tensor, beside_others: bool
+    ) -> None:
+        """Copy a layer's listed records to their slots. `beside_others` is for a stream of its
+        own."""
 
     def linear(self, x: Tensor, weight: QuantizedWeight) -> Tensor: ...
 

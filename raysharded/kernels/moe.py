@@ -14,7 +14,7 @@ from torch import Tensor
 from raysharded.kernels.quantized import QuantizedWeight
 
 Stack = Tensor | QuantizedWeight
-"""The same matrix of every expert: [experts, outputs, inputs]."""
+"""The same matrix of every expert: [experts, outputs, inputs], with any stride between them."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,10 @@ class Tiles(NamedTuple):
     """[slots, 2]: an expert and its number of pairs here, which is 0 in an empty slot."""
     pairs: Tensor
     """[slots, tile height]"""
+    num_experts: int
+    matrices: Tensor | None = None
+    """[slots]: where the stacks have each one's expert, if they are a cache. Biases and act-orders
+    still go by the expert."""
 
 
 class MoeKernels(Protocol):
@@ -80,8 +84,10 @@ class MoeKernels(Protocol):
         correction_bias: Tensor | None,
         expert_scales: Tensor | None,
         reads: Tensor,
+        lengths: Tensor | None = None,
     ) -> tuple[Tiles, Tensor]:
-        """With the weights, [tokens, top_k]. They and the logits are float32."""
+        """With the weights, [tokens, top_k]. They and the logits are float32. A token whose
+        entry in `lengths` is 0 is padding, and takes the first token's experts."""
 
     def sort(self, topk_ids: Tensor, reads: Tensor) -> Tiles:
         """For experts that are already chosen."""

@@ -100,6 +100,10 @@ class QuantizedWeight:
         return self.tables.codes.shape[-2]
 
     @property
+    def is_stack(self) -> bool:
+        return self.tables.codes.dim() == 4
+
+    @property
     def device(self) -> torch.device:
         return self.tables.codes.device
 
@@ -107,23 +111,23 @@ class QuantizedWeight:
         """The tables that it has."""
         return [table for table in self.tables if table is not None]
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Tables[Tensor]:
+    def map_tables(self, change: Callable[[Tensor], Tensor]) -> Tables[Tensor]:
         return Tables._make(None if table is None else change(table) for table in self.tables)
 
     def __getitem__(self, index: int) -> QuantizedWeight:
         """A view of one matrix of a stack."""
         order = None if self.order is None else self.order[index]
-        return replace(self, tables=self._map(lambda table: table[index]), order=order)
+        return replace(self, tables=self.map_tables(lambda table: table[index]), order=order)
 
     def rows(self, start: int, stop: int) -> QuantizedWeight:
         """A view of some outputs."""
         if start == 0 and stop >= self.outputs:
             return self
-        return replace(self, tables=self._map(lambda table: table[:, start:stop]))
+        return replace(self, tables=self.map_tables(lambda table: table[:, start:stop]))
 
     def take_rows(self, outputs: Tensor) -> QuantizedWeight:
         """A copy of these outputs."""
-        return replace(self, tables=self._map(lambda table: table.index_select(1, outputs)))
+        return replace(self, tables=self.map_tables(lambda table: table.index_select(1, outputs)))
 
     def float_scales(self) -> Tensor:
         """[groups, outputs], with both levels applied."""

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from raysharded.layers.linear import Linear
     from raysharded.layers.mla import LatentAttention
 
+_LONGEST_DECODE = 16
+
 Angles = tuple[Tensor, Tensor]
 """Cosines and sines."""
 
@@ -68,6 +70,7 @@ class ForwardContext(ABC):
     token_ids: Tensor
     positions: Tensor
     rotary_lengths: Tensor
+    """0 for padding."""
     sequences: list[SequenceSlice]
     """Only for models with recurrent layers."""
     _: KW_ONLY
@@ -90,6 +93,11 @@ class ForwardContext(ABC):
     def lengths(self) -> list[int]:
         """Of the `sequences`."""
         return [each.tokens.stop - each.tokens.start for each in self.sequences]
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether any sequence is longer than a decode with its drafts."""
+        return True
 
     def needing_outputs(self) -> Self:
         """For a layer whose backward pass reads its last linear's output; see `Linear.forward`."""
@@ -187,6 +195,10 @@ class PagedContext(ForwardContext):
     """For a model with `RecurrentLayer`s."""
     rows: Tensor | None = None
     """Per token: its request's row in the stage's tables."""
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.full.longest_query > _LONGEST_DECODE
 
     def select(self, rows: Tensor | slice) -> Self:
         selected = super().select(rows)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from raysharded.kernels.moe import Activation, MoeKernels, Tiles
 from raysharded.kernels.reference import moe as reference
 from raysharded.layers.context import ForwardContext
+from raysharded.layers.expert_cache import CachedLayer
 from raysharded.layers.linear import Linear, concatenate, linears_of
 from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.router import Router
@@ -41,6 +42,23 @@ class ExpertReads(NamedTuple):
     passes: int
     experts: int
     """The distinct ones of each pass."""
+
+
+class _CachedLinear(Linear):
+    """One expert's. It looks for its matrices at each use, since a backward pass comes later."""
+
+    def __init__(self, loaded: Linear, cached: CachedLayer, expert: int) -> None:
+        super().__init__(loaded.spec)
+        self.matrices, self.bias = loaded.matrices, loaded.bias
+        self._cached, self._expert = cached, expert
+
+    @property
+    def matrices(self) -> list[Weight]:
+        return self._cached.if_held(self._expert, self._in_host)
+
+    @matrices.setter
+    def matrices(self, in_host: list[Weight]) -> None:
+        self._in_host = in_host
 
 
 class ExpertLinear(WeightedModule):
@@ -75,6 +93,11 @@ class ExpertLinear(WeightedModule):
             member.load(loader, [stack[index] for stack in self.stacks])
             member.bias = None if self.bias is None else self.bias[index]
 
+    def use_cache(self, cached: CachedLayer) -> None:
+        self.stacks = [cached.in_slots(stack) for stack in self.stacks]
+        members = enumerate(linears_of(self.members))
+        self.members = nn.ModuleList([_CachedLinear(own, cached, index) for index, own in members])
+
     def note_adapters(self) -> None:
         self.adapted = any(member.lora for member in linears_of(self.members))
 
@@ -98,6 +121,7 @@ class Experts(WeightedModule):
         super().__init__()
         self.up_proj, self.down_proj = ExpertLinear(up_proj, bias), ExpertLinear(down_proj, bias)
         self._looped = ExpertReads(0, 0)
+        self.cached: CachedLayer | None = None
 
     def weights(self) -> list[WeightSpec]:
         return []
@@ -106,6 +130,12 @@ class Experts(WeightedModule):
         size = self.up_proj.spec.num_experts + 1
         self.grouped_reads = torch.zeros(size, dtype=torch.int64, device=loader.device)
         """See `MoeKernels`."""
+
+    def use_cache(self, cached: CachedLayer) -> None:
+        """For experts that were loaded into that layer's records."""
+        self.cached = cached
+        self.up_proj.use_cache(cached)
+        self.down_proj.use_cache(cached)
 
     def reads(self) -> ExpertReads:
         """It waits for the device."""
@@ -130,14 +160,16 @@ class Experts(WeightedModule):
         """`finish` follows the second linear."""
         if kernels := self.grouped_kernels(ctx):
             tiles = kernels.sort(topk_ids, self.grouped_reads)
-            rows = self.grouped(x, tiles, kernels, activation)
+            rows = self.grouped(x, self.acquire(tiles, ctx), kernels, activation)
             rows = finish(rows, topk_ids.flatten()) if finish else rows
             return kernels.combine(rows, topk_weights)
 
         experts, pairs = topk_ids.flatten().sort(stable=True)
         counts = experts.bincount(minlength=len(self.up_proj.members)).tolist()
-        passes, used = self._looped
-        self._looped = ExpertReads(passes + 1, used + len(counts) - counts.count(0))
+        used = [expert for expert, count in enumerate(counts) if count]
+        self._looped = ExpertReads(self._looped.passes + 1, self._looped.experts + len(used))
+        if self.cached:
+            self.cached.cache.hold(self.cached.layer, used, ctx)
         tokens = pairs // topk_ids.shape[1]
         rows = self.up_proj(x.index_select(0, tokens), tokens, counts, ctx)
         if not isinstance(activation, Activation):
@@ -150,6 +182,10 @@ class Experts(WeightedModule):
         rows = finish(rows, experts) if finish else rows
         # Put back in place and summed, since atomic adds would round differently from run to run.
         return reference.combine(torch.empty_like(rows).index_copy_(0, pairs, rows), topk_weights)
+
+    def acquire(self, tiles: Tiles, ctx: ForwardContext) -> Tiles:
+        """Bring the tiles' experts to the device, unless they are resident."""
+        return self.cached.cache.acquire(self.cached.layer, tiles, ctx) if self.cached else tiles
 
     def can_fold(
         self, x: Tensor, shared: Sequence[Weight], tiles: Tiles, kernels: MoeKernels
@@ -243,7 +279,10 @@ class FusedMoE(nn.Module):
             shared = self._shared_output(x, ctx, gate)
             return out if shared is None else out + shared
 
-        tiles, topk_weights = self.router.tiles(routed_by, ctx, kernels, experts.grouped_reads)
+        # Padding would otherwise fetch experts of its own.
+        reads, lengths = experts.grouped_reads, ctx.rotary_lengths if experts.cached else None
+        tiles, topk_weights = self.router.tiles(routed_by, ctx, kernels, reads, lengths)
+        tiles = experts.acquire(tiles, ctx)
         weight = gate.plain_weight if gate and not ctx.lora_of(gate) else None
         matrices = self._plain_shared_matrices(ctx)
         if (weight is not None or not gate) and experts.can_fold(x, matrices, tiles, kernels):

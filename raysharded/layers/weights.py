@@ -60,6 +60,8 @@ class LinearSpec:
     """Of the tensor that holds all experts, in checkpoints that do not store them one by one."""
     stack: LinearSpec | None = None
     """For one expert: the spec of all."""
+    index: int = 0
+    """For one expert: its place among them."""
 
     @property
     def outputs(self) -> int:
@@ -67,7 +69,7 @@ class LinearSpec:
 
     def expert(self, index: int) -> LinearSpec:
         names = tuple(name.format(index) for name in self.names)
-        return replace(self, names=names, num_experts=0, top_k=0, stack=self)
+        return replace(self, names=names, num_experts=0, top_k=0, stack=self, index=index)
 
     def members(self) -> list[LinearSpec]:
         """Each expert's own spec, or itself if it is an ordinary linear."""

@@ -57,13 +57,13 @@ class DeviceInfo:
         return self.kind == "cpu" or self.capability >= (8, 0)
 
 
-def _available_host_memory() -> int:
+def available_host_memory() -> int:
     available, allowed = psutil.virtual_memory().available, container.free_memory()
     return available if allowed is None else min(available, allowed)
 
 
 def describe_cpu(cores: int, node: str = "") -> DeviceInfo:
-    available = _available_host_memory()
+    available = available_host_memory()
     return DeviceInfo("cpu", "CPU", node, available, cores=cores, obstacle=library.obstacle())
 
 
@@ -113,7 +113,7 @@ def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
         bandwidth=bandwidth,
         capability=capability,
         obstacle=_triton_obstacle(capability),
-        host=Host(socket.gethostname(), free := _available_host_memory(), int(0.7 * free)),
+        host=Host(socket.gethostname(), free := available_host_memory(), int(0.7 * free)),
     )
 
 

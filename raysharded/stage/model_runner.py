@@ -38,6 +38,7 @@ from raysharded.stage.kv_cache import bind_kv_caches
 from raysharded.stage.limits import Pools
 from raysharded.stage.lora_slots import LoraSlots
 from raysharded.stage.model_head import ModelHead
+from raysharded.stage.offload import OffloadedWeights
 from raysharded.stage.proposers.draft_loop import bind_draft_cache
 from raysharded.stage.proposers.draft_model import DraftModelProposer
 from raysharded.stage.proposers.interface import Proposer
@@ -63,6 +64,7 @@ class ModelRunner:
         self.head: ModelHead | None = None
         """On the last stage of a model that serves."""
         self.memory = Gauge(device)
+        self.offloaded: OffloadedWeights | None = None
         self._states = StatePool([], 0, device, config.dtype)
         self._pools: Pools | None = None
         self._graphs: CudaGraphs | None = None
@@ -80,14 +82,21 @@ class ModelRunner:
 
     def load(self, files: TensorFiles | None) -> Iterator[None]:
         """Without files the weights are random."""
-        config = self.config
-        loader = weight_loader(files, config.spec, config.storage, self.device, config.dtype)
+        config, places = self.config, None
+        if config.offload:
+            self.offloaded = OffloadedWeights(config.offload, config, self.device, self._kernels)
+            places = self.offloaded.places
+        loader = weight_loader(
+            files, config.spec, config.storage, self.device, config.dtype, places
+        )
         if vision := config.vision:
             tower = vision.loaded(config.spec, self.device, config.dtype)
             self._encoder = ImageEncoder(tower, self.device)
         if config.drafter and config.drafter.is_mtp and not config.is_first:
             cast(Decoder, self.model).embed_tokens.load(loader)  # First, for a head that is tied.
         yield from self.model.load(config.layers, loader)
+        if self.offloaded:
+            self.offloaded.attach(self.model)
         self._drafter = self._load_drafter()
         forget_whole_files()
         self._slots = LoraSlots(self.model, config, self.device)
@@ -189,6 +198,8 @@ class ModelRunner:
     def forward(self, batch: InputBatch) -> tuple[Tensor, PagedContext]:
         """Launch the layers. The context may have more tokens than the batch, as padding."""
         self._tables.flush()
+        if self.offloaded:
+            self.offloaded.cache.synchronize()
         self._states.accept_drafts(batch, self._kernels)
         self._prefetch(batch)
         prepared, self._prepared = self._prepared, None
@@ -302,6 +313,8 @@ class ModelRunner:
             self._states.warm_up(self._kernels)
         if self.head:
             self.head.sampler.warm_up(self.config.dtype)
+        if self.offloaded:
+            self.offloaded.cache.tables.counts.zero_()
         self.probe()
         self.requests = RequestTable(limits.lookbehind)
 

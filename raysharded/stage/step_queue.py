@@ -15,6 +15,7 @@ import torch
 
 from raysharded.errors import RayShardedError
 from raysharded.protocol import (
+    ExpertCacheStats,
     Feedback,
     LateMasks,
     ModelOutput,
@@ -42,6 +43,7 @@ class _Launched(NamedTuple):
     """Of the earlier stages."""
     output: PendingOutput | None = None
     """On the last stage, unless the step is empty."""
+    read_experts: Callable[[], ExpertCacheStats] | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -200,10 +202,11 @@ class StepQueue:
         if self._has_read_ahead:
             batch.find_unread_drafts()
         hidden, ctx = runner.forward(batch)
+        experts = runner.offloaded.stats() if runner.offloaded else None
         if not (head := runner.head):
             read = runner.pass_on(batch, hidden)
             stopwatch.stop()
-            return _Launched(stopwatch, read, stats)
+            return _Launched(stopwatch, read, stats, read_experts=experts)
         logits, masks = head.logits(batch, ctx, hidden), step.masks
         yield from self._await_drafts(batch)
         if step.awaits_masks:
@@ -212,7 +215,7 @@ class StepQueue:
             batch, runner.requests, *head.sample(batch, ctx, hidden, logits, masks)
         )
         stopwatch.stop()
-        return _Launched(stopwatch, output.read, stats, output)
+        return _Launched(stopwatch, output.read, stats, output, experts)
 
     def _has_finished(self, launched: _Launched | RayShardedError) -> bool:
         try:
@@ -224,7 +227,9 @@ class StepQueue:
         (number, launched), self._has_read_ahead = self._launched.popleft(), False
         if isinstance(launched, _Launched):
             try:
-                stats = StepStats(launched.stopwatch.seconds(), self._runner.memory.read())
+                seconds, read_experts = launched.stopwatch.seconds(), launched.read_experts
+                experts = read_experts() if read_experts else None
+                stats = StepStats(seconds, self._runner.memory.read(), experts)
                 output = launched.read()
                 output.stats = (*launched.stats, stats)
                 return number, output

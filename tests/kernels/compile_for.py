@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from raysharded.kernels.cuda import TritonKernels
 from raysharded.kernels.encoding import MXFP4
+from raysharded.kernels.expert_cache import MAX_SLOTS, Access, CacheTables
 from raysharded.kernels.gated_delta import DeltaState
 from raysharded.kernels.interface import (
     GpuTraits,
@@ -50,7 +51,7 @@ def linears(cases=(("int4", 1), ("int4", 32), ("int4", 64), ("nf4", 64), ("early
 
 
 def formats():
-    tiles = Tiles(*(torch.zeros(n, width).int() for n, width in ((200, 2), (4, 2), (4, 128))))
+    tiles = Tiles(*(torch.zeros(n, width).int() for n, width in ((200, 2), (4, 2), (4, 128))), 1)
     for method in ("Q2_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_XS", "IQ3_S", "nvfp4", "fp8"):
         stack = QuantizedWeight.empty(encoding_for(method, 128, 2048), (1, 1024, 2048), cpu)
         kernels.linear(zeros(64, 2048), stack[0])
@@ -137,6 +138,14 @@ def gated_delta():
     case = Case(16, 48, 128, 128, dtype, cpu)
     case.run(kernels, [(0, 0, case.tokens(1), 0), (1, 0, case.tokens(70), 0)], 1)
     kernels.accept_delta_drafts(DeltaState(*case.stacks), zeros(1, 2, dtype=torch.int32))
+
+
+def expert_cache():
+    records, wanted = torch.zeros(1, 2**15, dtype=torch.uint8), torch.zeros(8, 2).int()
+    for slots in (600, MAX_SLOTS):
+        tables = CacheTables.empty(slots, 60, 512, cpu)
+        kernels.look_up_experts(tables, 1, wanted, Access.DECODE, 1)
+    kernels.fetch_experts(records, records, tables.misses[1], beside_others=False)
 
 
 def qwen4():

@@ -75,7 +75,7 @@ def test_gated_experts_with_a_shared_one(method):
     pairs = torch.zeros(4, 8, dtype=torch.int32)
     pairs[:, :3] = torch.tensor([[0, 5, 0], [1, 2, 4], [0, 0, 0], [3, 0, 0]])
 
-    out = gemv_experts.multiply(x, both, Tiles(ids, slots, pairs), None, silu, both[2], 2, 8)
+    out = gemv_experts.multiply(x, both, Tiles(ids, slots, pairs, 3), None, silu, both[2], 2, 8)
 
     experts, tokens = [*ids.flatten().tolist(), 2, 2, 2], [0, 0, 1, 1, 2, 2, 0, 1, 2]
     rows = [both[e].dequantize() @ x[t].float() for e, t in zip(experts, tokens, strict=True)]

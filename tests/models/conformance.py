@@ -20,6 +20,7 @@ from raysharded.stage.device import describe_cpu
 from raysharded.stage.model_runner import ModelRunner
 from raysharded.training.lora import choose_targets
 from tests import flaky, support
+from tests.offload import cache_counts, offload_experts, results_of
 from tests.planning.test_memory import traced
 from tests.steps import propose_with, run_step, step_of
 from tests.support import greedy, load_in_process, oracle_logits
@@ -117,6 +118,16 @@ class Conformance:
             assert logprob_errors(model, saved[1], count=3).max() < TOLERANCE
             assert_matches(model, saved[1])
             assert model._runtime.engine.scheduler.cached_tokens >= 16
+
+    def test_offloaded_experts_give_the_same_logits(self, saved, monkeypatch):
+        with load_in_process(saved[0], stages=2) as model:
+            if not any(linear.num_experts for linear in model._runtime.checkpoint.spec.linears()):
+                pytest.skip("it has no experts")
+            resident = results_of(model)
+        offload_experts(monkeypatch)
+        with load_in_process(saved[0], stages=2) as model:
+            assert results_of(model) == resident
+            assert cache_counts(model).misses
 
     def test_preemption(self, saved):
         with load_in_process(saved[0], stages=2, max_context=64) as model:

@@ -11,6 +11,7 @@ from torch import Tensor
 from raysharded.kernels.cuda import (
     causal_conv,
     elementwise,
+    expert_cache,
     gated_delta,
     gemm,
     gemv,
@@ -47,6 +48,8 @@ from raysharded.kernels.quantized import QuantizedWeight
 
 class TritonKernels:
     add_low_rank = staticmethod(low_rank.add_low_rank)
+    look_up_experts = staticmethod(expert_cache.look_up)
+    fetch_experts = staticmethod(expert_cache.fetch)
     embedding = staticmethod(embedding)
     add_norm = staticmethod(elementwise.add_norm)
     sandwich_norm = staticmethod(norms.sandwich_norm)

@@ -20,17 +20,6 @@ typedef Strip Weights[TILES][2];
 typedef u32 Inputs[OCTETS][16];
 typedef float Totals[OCTETS][TILES][4];
 
-// One matrix of a stack.
-__device__ inline Tables select(const Tables &w, int index) {
-    const size_t before = (size_t)index * OUTPUTS;
-    const size_t scales = before * (ceil_div(INPUTS, SCALE_SPAN) * size_of(SCALES));
-    const size_t supers = before * (ceil_div(INPUTS, SUPER) * size_of(SUPERS));
-    return {w.codes + before * (STRIPS * 4 * LOW_BITS), w.scales + scales,
-            w.zeros + before * (ceil_div(INPUTS, GROUP) * size_of(ZEROS)), w.mins + scales,
-            w.super_scales + supers, w.super_mins + supers, w.high_codes + before * (STRIPS * 4 * HIGH_BITS),
-            w.high_indices + before * ceil_div(INPUTS, INDEX_SPAN)};
-}
-
 template <Number TYPE> __device__ inline u32 load_number(const char *table, u32 at, int further) {
     if (size_of(TYPE) == 4) return __ldg((const u32 *)table + at + further);
     if (size_of(TYPE) == 2) return __ldg((const unsigned short *)table + at + further);

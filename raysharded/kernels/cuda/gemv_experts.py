@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from functools import cache
 
 import torch
@@ -11,7 +12,7 @@ from raysharded.kernels.cuda import gemv
 from raysharded.kernels.cuda.gemv import STEP, Tiling, Variant
 from raysharded.kernels.cuda.moe_routing import size_class
 from raysharded.kernels.cuda.strip import TableAddresses
-from raysharded.kernels.encoding import MXFP4
+from raysharded.kernels.encoding import MXFP4, Tables
 from raysharded.kernels.moe import Activation, Stack, Tiles
 from raysharded.kernels.quantized import QuantizedWeight
 
@@ -22,6 +23,14 @@ _TILINGS = {
     "wide": ((2, 8, 2), (1, 2, 12), (2, 1, 16), (2, 4, 4)),
     "codebook": ((2, 8, 2), (4, 4, 4), (4, 4, 4), (4, 4, 4)),
 }
+
+
+class _Strides(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_uint32) for name in Tables._fields)
+
+    @classmethod
+    def of(cls, stack: QuantizedWeight) -> _Strides:
+        return cls(*[0 if x is None else x.stride(0) * x.itemsize for x in stack.tables])
 
 
 def takes(x: Tensor, stack: Stack, tiles: Tiles) -> bool:
@@ -50,7 +59,7 @@ def choose(stack: QuantizedWeight, tiles: Tiles, processors: int) -> Tiling:
     if tiles.pairs.shape[1] > 8:
         return Tiling(octets=2, tiles=2 if is_wide else 4, warps=4, resident=3)
     few, more, short, long = _TILINGS["wide" if is_wide else "codebook" if has_table else "plain"]
-    outputs = min(size_class(tokens) * top_k, len(stack.tables.codes)) * stack.outputs
+    outputs = min(size_class(tokens) * top_k, tiles.num_experts) * stack.outputs
     if outputs > 512 * processors:
         return Tiling(1, *(short if stack.inputs < 8 * STEP else long))
     return Tiling(1, *(few if outputs <= 64 * processors and stack.inputs >= 8 * STEP else more))
@@ -97,8 +106,8 @@ def multiply(
     out = x.new_empty(tokens * (top_k + bool(shared)), width)
     kernel(
         (stack.outputs // (16 * tiling.tiles), shared_tiles + num_slots),
-        *(TableAddresses.of(stack), TableAddresses.of(shared or stack), gemv.grid_of(stack)),
-        *(x, bias, tiles.slots, tiles.pairs, out),
+        *(TableAddresses.of(stack), _Strides.of(stack), TableAddresses.of(shared or stack)),
+        *(gemv.grid_of(stack), x, bias, tiles.slots, tiles.pairs, tiles.matrices, out),
         *(tokens, top_k, pairs_per_row or 1, shared_tiles),
     )
     return out

@@ -69,7 +69,9 @@ def _grouped_matmul(
     out: tl.tensor,
     slots: tl.tensor,
     pairs: tl.tensor,
+    matrices: tl.tensor,
     height: int,
+    DENSE_STRIDE: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -97,10 +99,11 @@ def _grouped_matmul(
         output = tl.minimum(output, WIDTH - 1)
     if KIND is not None:
         output += index // 8 % 2 * WIDTH
+    matrix = expert if matrices is None else tl.load(matrices + slot).to(tl.int64)
     if dense is not None:
-        dense += expert * (OUTPUTS * INPUTS)
+        dense += matrix * DENSE_STRIDE
     else:
-        tables = select(tables, expert, W)
+        tables = select(tables, matrix, W)
 
     # An expert's last tile is seldom full. The code exists for several heights, of which the least
     # that holds the tile runs; none does for an empty slot.
@@ -155,7 +158,9 @@ def grouped_matmul(
         out,
         tiles.slots,
         tiles.pairs,
+        tiles.matrices,
         height,
+        stack.stride(0) if isinstance(stack, Tensor) else 0,
         num_pairs // len(x),
         outputs,
         inputs,

@@ -91,6 +91,7 @@ def _claim_slots(
 @triton.jit(do_not_specialize=["height"])
 def _route(
     logits: tl.tensor,
+    lengths: tl.tensor,
     correction_bias: tl.tensor,
     expert_scales: tl.tensor,
     topk_ids: tl.tensor,
@@ -115,8 +116,11 @@ def _route(
     exists = expert < EXPERTS
     if correction_bias is not None:
         correction = tl.load(correction_bias + expert, exists, 0.0)
+    row = token
+    if lengths is not None:
+        row = tl.where(tl.load(lengths + token) == 0, 0, token)
     await_predecessor()
-    scores = tl.load(logits + token * EXPERTS + expert, exists, 0.0)
+    scores = tl.load(logits + row * EXPERTS + expert, exists, 0.0)
     scores = tl.where(exists, scores, -float("inf"))
     if SOFTMAX:
         scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
@@ -192,12 +196,14 @@ def route(
     correction_bias: Tensor | None,
     expert_scales: Tensor | None,
     reads: Tensor,
+    lengths: Tensor | None = None,
 ) -> tuple[Tiles, Tensor]:
     tokens = len(logits)
     tiles = _empty_tiles(logits.new_empty(tokens, rule.top_k, dtype=torch.int32), rule.num_experts)
     topk_weights = logits.new_empty(tokens, rule.top_k, dtype=torch.float32)
     _route[(tokens,)](
         logits,
+        None if tokens == 1 else lengths,
         correction_bias,
         expert_scales,
         tiles.topk_ids,
@@ -228,13 +234,16 @@ def sort(topk_ids: Tensor, reads: Tensor) -> Tiles:
 def _empty_tiles(topk_ids: Tensor, num_experts: int) -> Tiles:
     height = tile_height(len(topk_ids), topk_ids.shape[1], num_experts)
     count = first_slot(topk_ids.numel(), num_experts, height)
-    return Tiles(topk_ids, topk_ids.new_empty(count, 2), topk_ids.new_empty(count, height))
+    slots, pairs = topk_ids.new_empty(count, 2), topk_ids.new_empty(count, height)
+    return Tiles(topk_ids, slots, pairs, num_experts)
 
 
 def _sorted(tiles: Tiles, reads: Tensor) -> Tiles:
     block, warps = (256, 4) if size_class(len(tiles.topk_ids)) <= 128 else (2048, 8)
     _sort[(len(reads) - 1,)](
-        *tiles,
+        tiles.topk_ids,
+        tiles.slots,
+        tiles.pairs,
         reads,
         tiles.topk_ids.numel(),
         tiles.pairs.shape[1],

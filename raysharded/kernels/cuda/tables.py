@@ -32,13 +32,13 @@ class Layout:
     grid_size: int
     index_high_bits: int
     scale_step: float
-    sizes: tuple[int, ...]
-    """The elements of each table."""
+    strides: tuple[int, ...]
+    """In a stack: the elements from one matrix to the next, in each table."""
 
 
 @cache
-def _layout(encoding: Encoding, outputs: int, inputs: int) -> Layout:
-    grid, shapes = encoding.grid, encoding.shapes(inputs)
+def _layout(encoding: Encoding, outputs: int, inputs: int, strides: tuple[int, ...]) -> Layout:
+    grid = encoding.grid
     return Layout(
         outputs=outputs,
         inputs=inputs,
@@ -54,7 +54,7 @@ def _layout(encoding: Encoding, outputs: int, inputs: int) -> Layout:
         grid_size=grid.size if grid else 0,
         index_high_bits=grid.high_bits if grid else 0,
         scale_step=grid.scale_step if grid else 0.0,
-        sizes=tuple(outputs * x.elements if x else 0 for x in shapes),
+        strides=strides,
     )
 
 
@@ -67,15 +67,16 @@ def operands(
     lookup = grid_on(grid, device, dtype) if grid else codebook_on(encoding.codebook, device)
     # Triton's tuples cannot hold None.
     tables = tuple(weight.tables.codes if table is None else table for table in weight.tables)
-    return tables, lookup, _layout(encoding, weight.outputs, weight.inputs)
+    strides = tuple(table.stride(0) for table in tables) if weight.is_stack else ()
+    return tables, lookup, _layout(encoding, weight.outputs, weight.inputs, strides)
 
 
 @triton.jit
 def select(stack: tl.tuple, index: tl.tensor, W: tl.constexpr) -> tl.tuple:
     """The tables of one matrix."""
-    tables = (stack[0] + index * W.sizes[0],)
+    tables = (stack[0] + index * W.strides[0],)
     for i in tl.static_range(1, len(stack)):
-        tables += (stack[i] + index * W.sizes[i],)  # type: ignore[assignment]
+        tables += (stack[i] + index * W.strides[i],)  # type: ignore[assignment]
     return tables
 
 

@@ -25,6 +25,7 @@ from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference import (
     causal_conv,
+    expert_cache,
     gated_delta,
     hyper_connection,
     indexer,
@@ -58,6 +59,8 @@ class TorchKernels:
     packed_attention = staticmethod(training.packed_attention)
 
     moe: MoeKernels | None = None
+    look_up_experts = staticmethod(expert_cache.look_up)
+    fetch_experts = staticmethod(expert_cache.fetch)
 
     def __init__(self) -> None:
         # Every layer of a step shares one tiling for each of the two pools.
