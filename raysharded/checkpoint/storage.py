@@ -115,6 +115,10 @@ class Storage:
         """How it is stored. It is held dense unless it `may_be_packed`."""
         return self.formats.get(table.matrix_name, DENSE)
 
+    def can_map(self, table: TensorSpec) -> bool:
+        """Whether steps can read its rows from the files, so that a stage need not hold it."""
+        return self.table_format(table).is_by_row
+
     def head_is_embedding(self, spec: ModelSpec) -> bool:
         """Whether a stage that has both holds one matrix."""
         if not spec.tied:

@@ -34,6 +34,10 @@ class Awq(Format):
         size = base.group_size(matrix, "scales", groups, settings)
         return cls(integers(bits, size, scale_dtype), bits=bits)
 
+    @property
+    def is_by_row(self) -> bool:
+        return False
+
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
         words, scales = matrix.read("qweight"), matrix.read("scales").to(device).T
         zeros = _by_output(matrix.read("qzeros").to(device), self.bits)

@@ -106,6 +106,11 @@ class Format:
     groups_suffix: ClassVar[str] = ""
     """Of the tensor that gives each input's group."""
 
+    @property
+    def is_by_row(self) -> bool:
+        """Whether an output can be read alone, from one row of each of its tensors."""
+        return True
+
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
         raise NotImplementedError
 

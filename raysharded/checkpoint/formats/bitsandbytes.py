@@ -63,6 +63,10 @@ class FourBit(Format):
             raise matrix.refusal("weight.quant_map", "has values beyond 1. The file is damaged")
         return cls(four_bit_encoding(matrix.inputs, state["blocksize"], codebook))
 
+    @property
+    def is_by_row(self) -> bool:
+        return False
+
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
         state, inputs = _state(matrix), matrix.inputs
         packed, absmax = matrix.read("weight").flatten(), matrix.read("weight.absmax")

@@ -24,6 +24,8 @@ class CompressedTensors(Format):
 
     bits: int = 8
     block_rows: int = 1
+    packs_zeros: bool = False
+    """Whether the zero points of several outputs share a word."""
 
     method = title = "compressed-tensors"
     suffixes = (*_CODES, _SCALES, "weight_shape", _ZEROS, _GROUPS)
@@ -44,11 +46,18 @@ class CompressedTensors(Format):
             blocks = Blocks(1, size)
         else:
             blocks = Blocks.inspect(matrix, _SCALES, settings)
+        packs_zeros = False
         if matrix.has(_ZEROS) and matrix.dtype(_ZEROS) == torch.int8:
             matrix.expect(_ZEROS, shape, (torch.int8,))
         elif matrix.has(_ZEROS) or settings.asymmetric:
             matrix.expect(_ZEROS, (base.words_for(outputs, bits), *shape[1:]), WORDS)
-        return cls(integers(bits, blocks.inputs, scale_dtype), order, bits, blocks.rows)
+            packs_zeros = True
+        encoding = integers(bits, blocks.inputs, scale_dtype)
+        return cls(encoding, order, bits, blocks.rows, packs_zeros)
+
+    @property
+    def is_by_row(self) -> bool:
+        return not self.packs_zeros
 
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
         assert self.encoding is not None

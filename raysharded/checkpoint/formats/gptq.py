@@ -58,6 +58,10 @@ class Gptq(Format):
         encoding, version = integers(bits, size, scale_dtype), settings.gptq_version or 1
         return cls(encoding, order, bits, version, _subtracted(bits, settings), settings.symmetric)
 
+    @property
+    def is_by_row(self) -> bool:
+        return False
+
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
         bits = self.bits
         words, scales = matrix.read("qweight"), matrix.read("scales").to(device).T
@@ -121,6 +125,10 @@ class OldestGptq(Format):
         scale_dtype = matrix.expect("scales", (matrix.outputs, 1), SCALES)
         matrix.expect("zeros", (matrix.outputs, 1), SCALES)
         return cls(Encoding(bits, whole_row(matrix.inputs), scale_dtype, torch.float32))
+
+    @property
+    def is_by_row(self) -> bool:
+        return False
 
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
         assert self.encoding is not None
