@@ -265,7 +265,7 @@ class LoadOptions(Schema):
         if self.gpus and self.num_gpus is not None:
             raise ValueError("--gpus and --num-gpus exclude each other")
         named, stages = len(self.gpus or ()), self.stage_count(0)
-        if self.layers and len(self.layers) != stages:
+        if self.layers and len(self.layers) != stages + self.states_cpu_stage:
             raise ValueError(
                 f"--layers takes one count per stage: got {len(self.layers)} for {stages} stage(s)"
             )
@@ -286,10 +286,16 @@ class LoadOptions(Schema):
         return False
 
     @property
+    def states_cpu_stage(self) -> bool:
+        """Whether --layers has a count for a CPU stage, after one for each of the GPUs' stages."""
+        has_budget = bool(self.cpu_memory and self.cpu_memory[-1]) and self.num_gpus != 0
+        return has_budget and len(self.layers or ()) == self.stage_count(0) + 1
+
+    @property
     def chooses_gpus(self) -> bool:
         """Whether it is left open which GPUs are used, and how many."""
         stated = self.gpus or self.stages or self.gpu_memory or self.layers
-        return not stated and self.num_gpus is None
+        return not stated and self.num_gpus is None and len(self.cpu_memory or ()) <= 1
 
     def with_absolute_paths(self) -> Self:
         """For a process that may have another working directory."""

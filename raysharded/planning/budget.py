@@ -6,15 +6,17 @@ from dataclasses import replace
 
 from raysharded.config import LoadOptions
 from raysharded.models.spec import ModelSpec
-from raysharded.planning.footprint import Footprint
+from raysharded.planning.inputs import PlanInputs
 from raysharded.planning.memory import PlanBudget, activations_per_token
 
 USEFUL_CONTEXT = 32768
 """What an agent needs."""
+RESIDENT_CONTEXT = 8192
 ESSENTIAL_CONTEXT = 2048
 SPARE_ADAPTERS = 3
 
 _STEP_TOKENS = {"cuda": (2048, 1024, 512, 256), "cpu": (512, 256)}
+_OFFLOAD_STEP_TOKENS = (8192, 4096, 2048, 1024, 512, 256)
 _ACTIVATION_SHARE = 0.02
 _AMPLE_BATCHES = (256, 128, 64)
 _GRAPH_TOKENS = 512
@@ -35,33 +37,40 @@ def default_context(roomy: int, frugal: int, useful: int) -> int:
     return useful if frugal >= useful else max(roomy, min(frugal, ESSENTIAL_CONTEXT))
 
 
-def budget_levels(
-    footprint: Footprint,
-    options: LoadOptions,
-    device_kind: str,
-    least_budget: int,
-    least_step: int = 0,
-) -> list[PlanBudget]:
+def resident_context(spec: ModelSpec, options: LoadOptions) -> int:
+    """A model that holds this much with resident weights does not offload, which is far slower."""
+    useful = useful_context(spec, options)
+    is_asked = options.max_context or any(options.cpu_memory or ())
+    return useful if is_asked else min(useful, RESIDENT_CONTEXT)
+
+
+def budget_levels(inputs: PlanInputs) -> list[PlanBudget]:
     """From roomy to frugal. What the options state holds on every level."""
-
-    def level(tokens: int, batch: int, slab_mib: int, adapters: int) -> PlanBudget:
-        batch = options.max_batch or batch
-        tokens = options.step_tokens or max(tokens, batch, least_step)
-        adapters = adapters if options.max_adapters is None else options.max_adapters
-        return PlanBudget(
-            tokens, min(batch, tokens), slab_mib * 2**20, adapters, options.max_lora_rank
-        )
-
     # Long steps prefill faster, but should not crowd out the KV pool.
-    affordable = _ACTIVATION_SHARE * least_budget / activations_per_token(footprint)
-    choices = _STEP_TOKENS[device_kind]
+    affordable = _ACTIVATION_SHARE * min(inputs.budgets) / activations_per_token(inputs.footprint)
+    choices = _STEP_TOKENS[inputs.devices[-1].kind]
     tokens = next((count for count in choices if count <= affordable), choices[-1])
     return [
-        level(tokens, 64, 128, SPARE_ADAPTERS),
-        level(tokens, 64, 128, 0),
-        level(tokens, 16, 128, 0),
-        level(choices[-1], 16, 32, 0),
+        _level(inputs, tokens, 64, 128, SPARE_ADAPTERS),
+        _level(inputs, tokens, 64, 128, 0),
+        _level(inputs, tokens, 16, 128, 0),
+        _level(inputs, choices[-1], 16, 32, 0),
     ]
+
+
+def offload_levels(inputs: PlanInputs, context: int) -> list[PlanBudget]:
+    """The same for stages that offload. Each step of a prompt streams the absent experts."""
+    steps = [min(tokens, max(context, _OFFLOAD_STEP_TOKENS[-1])) for tokens in _OFFLOAD_STEP_TOKENS]
+    levels = [_level(inputs, tokens, 16, 128, SPARE_ADAPTERS) for tokens in steps]
+    return [*dict.fromkeys([*levels, _level(inputs, steps[-1], 16, 32, 0)])]
+
+
+def _level(inputs: PlanInputs, tokens: int, batch: int, slab_mib: int, adapters: int) -> PlanBudget:
+    options = inputs.options
+    batch = options.max_batch or batch
+    tokens = options.step_tokens or max(tokens, batch, inputs.least_step)
+    adapters = adapters if options.max_adapters is None else options.max_adapters
+    return PlanBudget(tokens, min(batch, tokens), slab_mib * 2**20, adapters, options.max_lora_rank)
 
 
 def ample_levels(roomy: PlanBudget, spec: ModelSpec, options: LoadOptions) -> list[PlanBudget]:

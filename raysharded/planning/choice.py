@@ -14,15 +14,20 @@ from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.budget import (
     ESSENTIAL_CONTEXT,
+    RESIDENT_CONTEXT,
     SPARE_ADAPTERS,
     USEFUL_CONTEXT,
     useful_context,
 )
+from raysharded.planning.hosts import has_cpu_stage
 from raysharded.planning.plan import Plan
 from raysharded.planning.timing import HANDOVER_SECONDS
 from raysharded.stage.device import DeviceInfo
 
 _CPU_SHARE = 0.8
+_KEPT_RESIDENT_SHARE = 0.9
+_MOST_DRAFT_COST = 0.5
+"""In plain steps. A dearer draft must nearly always be accepted to gain anything."""
 # Each choice of GPUs takes a plan, so only this many of the weakest are tried in all combinations.
 _MOST_COMBINED = 4
 
@@ -36,7 +41,8 @@ def choose_plan(
     devices: list[DeviceInfo],
     make: MakePlan,
 ) -> Plan:
-    """With the first of the storages that holds a useful context, or else with the last."""
+    """With the first of the storages that holds a useful context, or else with the last. Only
+    that one may offload, or put layers on a CPU."""
     useful = useful_context(spec, options)
     if options.expects_adapters and options.max_adapters is None:
         # Their room then outranks the precision, and all but an essential context.
@@ -46,11 +52,13 @@ def choose_plan(
             if plan.limits.context >= min(useful, ESSENTIAL_CONTEXT):
                 return plan
     modest = [_modest(device, options) for device in devices]
-    for storage in storages[:-1]:
+    resident = options.model_copy(update={"cpu_memory": (0,)})
+    for storage in () if has_cpu_stage(devices) else storages[:-1]:
         with suppress(InputError):
-            trial = make(storage, options, modest)
+            trial = make(storage, resident, modest)
             if trial.training_tokens or trial.limits.context >= useful:
-                return trial if modest == devices else make(storage, options, devices)
+                is_final = modest == devices and not options.cpu_memory
+                return trial if is_final else make(storage, options, devices)
     return make(storages[-1], options, devices)
 
 
@@ -58,7 +66,7 @@ def with_tower_if_room(
     vision: Vision, useful: int, plan_with: Callable[[Vision | None], Plan]
 ) -> Plan:
     """A tower that nobody asked for may shrink the KV pool, and the context down to a `useful`
-    one. Nothing else gives way to it."""
+    one. It may take a little from a cache of experts. Nothing else gives way to it."""
     plain = plan_with(None)
     with suppress(InputError):
         plan = plan_with(vision)
@@ -67,6 +75,7 @@ def with_tower_if_room(
             and plan.limits.context >= min(plain.limits.context, useful)
             and plan.spare_adapters >= plain.spare_adapters
             and len(plan.economies) <= len(plain.economies)
+            and _is_as_resident(plan, plain)
         ):
             return plan
     return plain
@@ -74,16 +83,30 @@ def with_tower_if_room(
 
 def with_mtp_if_room(plain: Plan, options: LoadOptions, plan_with_mtp: Callable[[], Plan]) -> Plan:
     """An MTP layer may shrink the KV pool, the context down to a useful one, and the room for
-    adapters that nobody expects. Nothing else gives way to it."""
+    adapters that nobody expects. It may take a little from a cache of experts, if its drafts are
+    asked for or would gain. Nothing else gives way to it."""
     with suppress(InputError):
         plan = plan_with_mtp()
+        given_up = plain.economies if plain.offloads or plain.cpu_layers else []
+        gains = not plan.offloads or plan.stages[-1].config.draft_cost < _MOST_DRAFT_COST
         if (
             plan.limits.context >= useful_context(plan.footprint.spec, options)
-            and all(flag.startswith("--max-adapters") for flag in plan.economies)
+            and all(flag.startswith("--max-adapters") for flag in {*plan.economies} - {*given_up})
+            and (gains or options.speculate)
+            and _is_as_resident(plan, plain)
             and (plan.spare_adapters >= plain.spare_adapters or not options.expects_adapters)
         ):
             return plan
     return replace(plain, mtp_gave_way=True)
+
+
+def _is_as_resident(plan: Plan, plain: Plan) -> bool:
+    return (
+        plan.offloads <= plain.offloads
+        and plan.resident_share >= _KEPT_RESIDENT_SHARE * plain.resident_share
+        and (plan.limits.step_tokens >= plain.limits.step_tokens or not plan.offloads)
+        and plan.cpu_layers <= plain.cpu_layers
+    )
 
 
 def _modest(device: DeviceInfo, options: LoadOptions) -> DeviceInfo:
@@ -126,7 +149,7 @@ def _choices(gpus: list[DeviceInfo]) -> Iterator[list[int]]:
     for count in range(len(gpus)):
         for left_out in combinations(order[: max(count, _MOST_COMBINED)], count):
             kept = [index for index in range(len(gpus)) if index not in left_out]
-            traits = tuple(replace(gpus[index], identity="") for index in kept)
+            traits = tuple((replace(gpus[i], identity=""), gpus[i].link_bandwidth) for i in kept)
             if traits not in seen:
                 seen.add(traits)
                 yield kept
@@ -138,7 +161,9 @@ def _merit(plan: Plan) -> tuple[float, ...]:
     modern = all(s.device.has_bfloat16 and not s.device.obstacle for s in plan.stages)
     capacity = plan.kv_bytes / token_seconds_under_load(plan)
     context = plan.limits.context
-    return -loss, min(context, USEFUL_CONTEXT), bool(plan.vision), context, modern, capacity
+    residence = min(context, RESIDENT_CONTEXT), not plan.offloads
+    useful = min(context, USEFUL_CONTEXT), plan.resident_share
+    return -loss, *residence, *useful, bool(plan.vision), context, modern, capacity
 
 
 def token_seconds_under_load(plan: Plan) -> float:

@@ -11,7 +11,7 @@ from raysharded.kernels.interface import KernelSet
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.caches import CacheMemory
 from raysharded.planning.footprint import Footprint
-from raysharded.planning.timing import ONE_STREAM, TimeModel
+from raysharded.planning.timing import ONE_DRAFT, ONE_STREAM, TimeModel
 
 _MTP_DRAFTS, _MODEL_DRAFTS, _NGRAM_DRAFTS = 3, 4, 7
 # Of a plain step: what one more token adds beyond its reads. A CPU has little compute to spare.
@@ -26,6 +26,11 @@ def max_drafts(spec: ModelSpec, options: LoadOptions, drafter: Drafter | None) -
             _NGRAM_DRAFTS if drafter is None else _MTP_DRAFTS if drafter.is_mtp else _MODEL_DRAFTS
         )
     return most if spec.max_draft_tokens is None else min(most, spec.max_draft_tokens)
+
+
+def draft_cost(device_kind: str, drafted_seconds: float, plain_seconds: float) -> float:
+    """From the time of a step with one draft, and without."""
+    return drafted_seconds / plain_seconds - 1 + _TOKEN_COST[device_kind]
 
 
 class DraftFootprint:
@@ -46,23 +51,25 @@ class DraftFootprint:
         return costs.full + costs.window
 
     def cost(self, device_kind: str, kernels: KernelSet, graphs: bool, bandwidth: float) -> float:
-        """See `StageConfig.draft_cost`."""
+        """See `StageConfig.draft_cost`. For a resident target on devices like this one."""
+        how, layers = (device_kind, kernels, graphs), range(self._target.spec.num_layers)
+        plain, checking = (
+            TimeModel(self._target, batch, *how).seconds(layers, bandwidth)
+            for batch in (ONE_STREAM, ONE_DRAFT)
+        )
+        return draft_cost(device_kind, self.seconds(*how, bandwidth) + checking, plain)
 
-        def seconds(footprint: Footprint, rows: int) -> float:
-            model = TimeModel(
-                footprint, ONE_STREAM._replace(rows=rows), device_kind, kernels, graphs
-            )
-            return model.seconds(range(footprint.spec.num_layers), bandwidth)
-
-        if self.drafter.is_mtp:
-            drafting = seconds(self.own, 1) + self._head_copy() / bandwidth
-        else:
-            spec, storage = self.own.spec, self.own.storage
-            head = {spec.lm_head: Rounded.by(DRAFT_HEAD, spec.hidden_size)}
-            storage = replace(storage, formats=storage.formats | head)
-            drafting = seconds(Footprint(spec, storage, self.own.dtype), 1)
-        both = drafting + seconds(self._target, 2)
-        return both / seconds(self._target, 1) - 1 + _TOKEN_COST[device_kind]
+    def seconds(
+        self, device_kind: str, kernels: KernelSet, graphs: bool, bandwidth: float
+    ) -> float:
+        """To make one draft."""
+        own, head_seconds = self.own, self._head_copy() / bandwidth
+        if not self.drafter.is_mtp:
+            head = {own.spec.lm_head: Rounded.by(DRAFT_HEAD, own.spec.hidden_size)}
+            storage = replace(own.storage, formats=own.storage.formats | head)
+            own, head_seconds = Footprint(own.spec, storage, own.dtype), 0
+        model = TimeModel(own, ONE_STREAM, device_kind, kernels, graphs)
+        return model.seconds(self.drafter.layers, bandwidth) + head_seconds
 
     def _head_copy(self) -> int:
         owner = self._target if self.drafter.is_mtp else self.own

@@ -52,7 +52,7 @@ class Footprint:
         }
         """Each linear's runs, with the number of experts that have such a run."""
 
-        head = sum(self._matrix_bytes(x) for x in self.linears if spec.lm_head in x.names)
+        head = sum(self._linear_bytes(x) for x in self.linears if spec.lm_head in x.names)
         self._shared_bytes = storage.head_is_embedding(spec) * head
         embedding = sum(self._bytes(x) for x in spec.tensors() if x.name == spec.embedding)
         self.embedding_copy = 0 if self._shared_bytes else embedding
@@ -61,13 +61,18 @@ class Footprint:
         self.on_host = PerLayer.of_weights(
             spec, lambda x: self._bytes(x) * (isinstance(x, TensorSpec) and x.on_host)
         )
-        """What a stage on a GPU leaves in the host's memory."""
+        """Tables that a stage on a GPU leaves in the host's memory."""
+        self.can_map_tables = all(storage.can_map(x) for x in spec.tensors() if x.on_host)
+        self.has_experts = any(linear.num_experts for linear in self.linears)
         self.read_per_step = PerLayer.of_linears(spec, lambda x: self._bytes(x) * routed_share(x))
         """Weights that one token's decode step reads."""
         self.one_expert = PerLayer.of_linears(
             spec, lambda x: self._bytes(x) / x.num_experts if x.num_experts else 0
         )
         """Of each mixture."""
+        self.experts_per_token = PerLayer.of_linears(
+            spec, lambda x: self._bytes(x) * routed_share(x) if x.num_experts else 0
+        )
         self.adapter_per_rank = PerLayer.of_linears(spec, self._adapter_width)
         """Of an adapter on every linear of the layers but the experts'."""
         self.lora_targets = PerLayer.of_linears(spec, lambda x: x.num_experts or 1)
@@ -84,6 +89,9 @@ class Footprint:
         self.routable = all(storage.stackable(x) for x in self.linears if x.num_experts)
         """Whether no mixture needs to ask the device which experts were chosen."""
 
+    def in_dtype(self, dtype: torch.dtype) -> Footprint:
+        return self if dtype == self.dtype else Footprint(self.spec, self.storage, dtype)
+
     def weights(self, layers: range) -> int:
         return self._stored(layers) - (len(layers) == self.spec.num_layers) * self._shared_bytes
 
@@ -97,9 +105,17 @@ class Footprint:
 
         return PerLayer.of_linears(self.spec, size)
 
+    def matrix_bytes(self, weight: WeightSpec) -> int:
+        """Without a bias or an act-order, which stay on the device when it is offloaded."""
+        if isinstance(weight, TensorSpec):
+            stored = self.storage.table_format(weight)
+            return self._bytes(weight) - bool(stored.order) * 4 * weight.shape[1]
+        orders = sum(count * run.ordered for run, count in self.matrices[weight])
+        return self._linear_bytes(weight) - orders * 4 * weight.inputs
+
     def _bytes(self, weight: WeightSpec) -> int:
         if isinstance(weight, LinearSpec):
-            return self._matrix_bytes(weight) + weight.bias * weight.outputs * self._size
+            return self._linear_bytes(weight) + weight.bias * weight.outputs * self._size
         stored = self.storage.table_format(weight)
         if stored.encoding and weight.may_be_packed:
             rows, width = weight.shape
@@ -108,7 +124,7 @@ class Footprint:
         is_there = not weight.optional or self.storage.method == "awq"
         return is_there * math.prod(weight.shape) * (weight.dtype or self.dtype).itemsize
 
-    def _matrix_bytes(self, linear: LinearSpec) -> int:
+    def _linear_bytes(self, linear: LinearSpec) -> int:
         total = 0
         for run, count in self.matrices[linear]:
             dense = run.outputs * linear.inputs * self._size

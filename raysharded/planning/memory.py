@@ -62,6 +62,7 @@ class MemoryModel:
     stages: int = 1
     draft: DraftFootprint | None = None
     cores: int = 1
+    maps_tables: bool = False
 
     @cached_property
     def pool_costs(self) -> CacheMemory:
@@ -69,8 +70,8 @@ class MemoryModel:
         return CacheMemory(self.footprint.spec, self.footprint.dtype, self.kv_int8, draft_block)
 
     def on_host(self, layers: range) -> int:
-        """Weights outside the device's budget."""
-        return self.footprint.on_host(layers) * (self.device_kind == "cuda")
+        """Tables outside the device's budget, in host memory or mapped from disk."""
+        return self.footprint.on_host(layers) * (self.device_kind == "cuda" or self.maps_tables)
 
     def weights(self, layers: range) -> int:
         return self.footprint.weights(layers) - self.on_host(layers)

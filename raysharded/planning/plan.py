@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,11 +9,13 @@ import torch
 from raysharded.checkpoint.drafter import Drafter
 from raysharded.checkpoint.storage import Storage
 from raysharded.checkpoint.vision import Vision
-from raysharded.config import GIB, LoadOptions
+from raysharded.config import LoadOptions
 from raysharded.errors import InputError
 from raysharded.kernels.interface import BLOCK_TOKENS
 from raysharded.planning.caches import PoolCosts, PoolSizer
 from raysharded.planning.footprint import Footprint
+from raysharded.planning.hosts import HostBudgets, has_cpu_stage, stage_budgets
+from raysharded.planning.placement import Placement
 from raysharded.stage.config import StageConfig
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.limits import Limits, Pools
@@ -45,7 +46,9 @@ class StagePlan:
     busy_step_seconds: float
     """Of the step that the split balances; see `busy_batch`."""
     host_bytes: int
-    """Weights of a GPU stage that stay in its host's memory."""
+    """All that it keeps in host memory outside its budget: experts, the embedding and tables."""
+    placement: Placement | None = None
+    """If it offloads."""
     training_bytes: int = 0
     tower_weight_bytes: int = 0
     tower_workspace_bytes: int = 0
@@ -63,10 +66,21 @@ class StagePlan:
         return self.draft_weight_bytes + self.draft_workspace_bytes
 
     @property
+    def cache_bytes(self) -> int:
+        """Of the cache of experts."""
+        return self.placement.cache_bytes if self.placement else 0
+
+    @property
+    def resident_share(self) -> float:
+        """Of its experts, those that are on the device at a time."""
+        own = self.placement
+        return 1 - own.absent_experts / own.all_experts if own else 1.0
+
+    @property
     def peak_bytes(self) -> int:
         temporary = self.workspace_bytes + self.runtime_bytes + self.training_bytes
         held = self.weight_bytes + self.kv_bytes + self.adapter_bytes + self.table_bytes
-        return held + temporary + self.vision_bytes + self.draft_bytes
+        return held + self.cache_bytes + temporary + self.vision_bytes + self.draft_bytes
 
     @property
     def allocator_bytes(self) -> int:
@@ -124,8 +138,35 @@ class Plan:
     @property
     def micro_batches(self) -> int:
         """How many steps run at once. Stages that share a GPU take turns on it."""
-        gpus = {stage.device.identity for stage in self.stages if stage.device.kind == "cuda"}
-        return len(gpus) or len(self.stages)
+        gpus = [stage.device.identity for stage in self.stages if stage.device.kind == "cuda"]
+        return len(set(gpus)) + len(self.stages) - len(gpus)
+
+    @property
+    def offloads(self) -> bool:
+        return any(stage.placement for stage in self.stages)
+
+    @property
+    def absent_experts(self) -> int:
+        return sum(stage.placement.absent_experts for stage in self.stages if stage.placement)
+
+    @property
+    def resident_share(self) -> float:
+        """Of all experts, those that are on the devices at a time."""
+        experts = sum(linear.num_experts for linear in self.footprint.linears) // 2
+        return 1 - self.absent_experts / max(experts, 1)
+
+    @property
+    def host_needs(self) -> list[int]:
+        """What each stage takes of the memory that `HostBudgets` counts."""
+        *others, last = self.stages
+        on_cpu = last.peak_bytes if self.cpu_layers else 0
+        return [*(stage.host_bytes for stage in others), last.host_bytes + on_cpu]
+
+    @property
+    def cpu_layers(self) -> int:
+        """How many are on a CPU stage after GPUs."""
+        devices = [stage.device for stage in self.stages]
+        return has_cpu_stage(devices) * len(self.stages[-1].config.layers)
 
     @property
     def typical_requests(self) -> int:
@@ -153,6 +194,34 @@ class Plan:
         return f"Weights {self.storage.label}, activations {dtype}, {room}.{short}"
 
     @property
+    def offload_line(self) -> str | None:
+        """What is not on the devices, if anything."""
+        sentences = []
+        short = f"Even after quantizing ({self.storage.label}), the model does not fit"
+        if self.storage.method == "none":
+            short = "With its weights not quantized, the model does not fit"
+        if self.offloads:
+            held = format_bytes(sum(s.placement.host_bytes for s in self.stages if s.placement))
+            embedding = any(s.config.offload and s.config.offload.embedding for s in self.stages)
+            sentences.append(
+                f"{short}, so it offloads experts{' and the embedding' * embedding} to {held} of "
+                f"host memory. {self.resident_share:.0%} of the experts are resident at a time. "
+                "--cpu-memory 0 turns that off."
+            )
+        if self.cpu_layers:
+            sentences.append(
+                f"{short} the GPUs, so its last {self.cpu_layers} layer(s) and the LM head run on "
+                "the CPU, which is far slower."
+            )
+        sentences += [
+            f"Stage {index} reads {format_bytes(self.footprint.on_host(stage.config.layers))} of "
+            "lookup tables from the checkpoint's files, for lack of memory."
+            for index, stage in enumerate(self.stages)
+            if stage.config.maps_tables
+        ]
+        return " ".join(sentences) or None
+
+    @property
     def vision_line(self) -> str | None:
         if self.vision is None:
             return None
@@ -178,7 +247,9 @@ class Plan:
 
     def moved_to(self, devices: list[DeviceInfo], options: LoadOptions) -> Plan | None:
         """The same plan on other devices, if they can run it."""
-        if len(devices) != len(self.stages):
+        if [device.kind for device in devices] != [stage.device.kind for stage in self.stages]:
+            return None
+        if HostBudgets.of(options, devices).overdrawn(self.host_needs):
             return None
         stages = []
         for stage, device, budget in zip(
@@ -204,22 +275,3 @@ def describe_pools(pools: Pools) -> str:
         pools.states and f"{pools.states} recurrent states",
     ]
     return ", ".join(part for part in parts if part)
-
-
-def stage_budgets(options: LoadOptions, devices: list[DeviceInfo]) -> list[int]:
-    """What was asked for, scaled down where a device has less than its stages' sum."""
-    available: dict[str, int] = {}
-    for device in devices:
-        known = available.get(device.identity, device.available_bytes)
-        available[device.identity] = min(known, device.available_bytes)
-    if options.gpu_memory:
-        asked = [round(size * GIB) for size in options.gpu_memory]
-    else:
-        asked = [available[device.identity] for device in devices]
-    totals: Counter[str] = Counter()
-    for device, size in zip(devices, asked, strict=True):
-        totals[device.identity] += size
-    return [
-        min(size, size * available[device.identity] // max(totals[device.identity], 1))
-        for device, size in zip(devices, asked, strict=True)
-    ]

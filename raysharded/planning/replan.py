@@ -24,9 +24,16 @@ def plan_successor(
     An earlier plan is best, since the stages that survive then keep their weights. A new one keeps
     the dtype, so that answers go on as they began, and if it can the context, then a stated split.
     """
-    budgets = options.gpu_memory and tuple(options.gpu_memory[pp_rank] for pp_rank in devices)
+    on_gpus = [pp_rank for pp_rank in devices if pp_rank < len(options.gpu_memory or ())]
+    budgets = options.gpu_memory and tuple(options.gpu_memory[pp_rank] for pp_rank in on_gpus)
+    on_host = options.cpu_memory
+    if on_host and first.cpu_layers:
+        on_host = on_host[-1:]
+    elif on_host and len(on_host) > 1:
+        on_host = tuple(on_host[pp_rank] for pp_rank in devices)
     dtype, listed = str(first.dtype).removeprefix("torch."), list(devices.values())
-    options = options.model_copy(update={"gpu_memory": budgets, "dtype": dtype})
+    changes = {"gpu_memory": budgets or None, "cpu_memory": on_host, "dtype": dtype}
+    options = options.model_copy(update=changes)
     for earlier in (first, last):
         if (moved := earlier.moved_to(listed, options)) and holds_adapters(moved):
             return moved

@@ -47,6 +47,13 @@ _AVX2_LAYER_SECONDS, _AVX2_COST = 130e-6, 3.78
 # Assumed where a device's bandwidth is unknown: about an RTX 3090's or 4090's, and a CPU core's.
 _GPU_BANDWIDTH, _CORE_BANDWIDTH = 1e12, 12e9
 
+# PCIe 4.0 x16.
+_LINK_BANDWIDTH = 25e9
+
+OPERATIONS_PER_BYTE = {"cuda": 80, "cpu": 4}
+"""What a device computes of a long prompt in the time that it takes to read a byte. The GPU's is
+fitted to the H100's prefill of mixtures."""
+
 _BUSY_ROWS = 8
 
 
@@ -57,7 +64,7 @@ class DecodeBatch(NamedTuple):
     """The tokens that each already has."""
 
 
-ONE_STREAM = DecodeBatch(1, 512)
+ONE_STREAM, ONE_DRAFT = DecodeBatch(1, 512), DecodeBatch(2, 512)
 
 
 def busy_batch(device_kind: str, max_batch: int, context: int) -> DecodeBatch:
@@ -70,9 +77,17 @@ def busy_batch(device_kind: str, max_batch: int, context: int) -> DecodeBatch:
 
 def bandwidths(devices: Sequence[DeviceInfo]) -> list[float]:
     """In bytes per second. An assumed figure is never weighed against a known one."""
-    if all(device.bandwidth for device in devices):
-        return [device.bandwidth for device in devices]
-    return [_CORE_BANDWIDTH * d.cores if d.kind == "cpu" else _GPU_BANDWIDTH for d in devices]
+    unknown = {device.kind for device in devices if not device.bandwidth}
+    assumed = [_CORE_BANDWIDTH * d.cores if d.kind == "cpu" else _GPU_BANDWIDTH for d in devices]
+    return [
+        rate if device.kind in unknown else device.bandwidth
+        for device, rate in zip(devices, assumed, strict=True)
+    ]
+
+
+def link_bandwidth(device: DeviceInfo) -> float:
+    """From host memory to a stage's cache of experts."""
+    return device.link_bandwidth or (_CORE_BANDWIDTH if device.kind == "cpu" else _LINK_BANDWIDTH)
 
 
 def experts_read(linear: LinearSpec, rows: int) -> float:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+
+import torch
 
 from raysharded.checkpoint.storage import Storage
 from raysharded.config import LoadOptions
@@ -17,18 +19,19 @@ from raysharded.layers.lora import Target, bytes_per_value, count_values
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.interface import Outside, Place
 from raysharded.models.spec import ModelSpec
+from raysharded.planning.fetching import seconds_to_fetch
 from raysharded.planning.footprint import Footprint, PerLayer, routed_share
+from raysharded.planning.hosts import has_cpu_stage
+from raysharded.planning.inputs import PlanInputs
 from raysharded.planning.memory import PlanBudget, expert_width
+from raysharded.planning.offload import Offloader, offloading
 from raysharded.planning.partition import partition_at
-from raysharded.planning.plan import Plan, stage_budgets
-from raysharded.planning.planner import (
-    Planner,
-    allowed_cuts,
-    check_against_model,
-    check_host_memory,
-    choose_dtype,
-    describe_budgets,
-)
+from raysharded.planning.plan import DoesNotFitError, Plan
+from raysharded.planning.planner import check_against_model, check_cpu_memory, choose_dtype
+from raysharded.planning.refusal import host_shortfall, in_mib, least_budgets
+from raysharded.planning.resident import Planner
+from raysharded.planning.tables import with_tables_placed
+from raysharded.planning.timing import OPERATIONS_PER_BYTE
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.limits import Limits, Pools
 from raysharded.stage.trainer import loss_rows
@@ -120,13 +123,15 @@ class TrainingMemory:
 
 def make_room(plan: Plan, needs: Needs) -> Plan:
     """The plan of a loaded model while it trains: the KV pool gives up what training takes."""
-    kind, pools, context = plan.stages[0].device.kind, plan.limits.pools, plan.limits.context
-    memory = TrainingMemory(plan.footprint, needs, len(plan.stages), kind)
+    kind, pools, context = plan.stages[-1].device.kind, plan.limits.pools, plan.limits.context
+    memory = _training_memory(plan.footprint, [stage.device for stage in plan.stages], needs)
 
     def attempt(tokens: int, least: Pools) -> Plan:
         """With the largest pools that fit, but no less than `least`."""
         stages = [
-            replace(s, training_bytes=memory.of_stage(i, s.config.layers, s.config.kernels, tokens))
+            replace(
+                s, training_bytes=memory[i].of_stage(i, s.config.layers, s.config.kernels, tokens)
+            )
             for i, s in enumerate(plan.stages)
         ]
 
@@ -166,47 +171,122 @@ def plan_training(
     """For a model that only trains: no KV pool, and a split that evens out training's work."""
     check_against_model(spec, options, len(devices))
     footprint = Footprint(spec, storage, choose_dtype(options, devices))
-    budgets, kind = stage_budgets(options, devices), devices[0].kind
-    options, cuts = options.model_copy(update={"cuda_graphs": False}), allowed_cuts(spec, options)
-    memory, work = TrainingMemory(footprint, needs, len(devices), kind), _work(footprint, needs)
-    roomy, frugal = (
-        Planner(footprint, [], options, devices, budgets, PlanBudget(1, 1, slab_mib * 2**20, 0, 0))
-        for slab_mib in (128, 32)
-    )
+    inputs = PlanInputs(footprint, options.model_copy(update={"cuda_graphs": False}), devices)
+    check_cpu_memory(inputs)
+    planner = _TrainingPlanner(inputs, needs)
+    plan = planner.resident()
+    if plan is None and (mapping := inputs.mapping_tables()):
+        planner = _TrainingPlanner(mapping, needs)
+        plan = planner.resident()
+    if plan is None and inputs.may_offload:
+        plan = planner.offloaded()
+    if plan is None:
+        raise planner.refusal()
+    return with_tables_placed(make_room(plan, needs), inputs)
 
-    def need(planner: Planner, tokens: int, stage: int, layers: range) -> int:
-        model = planner.memory[stage]
-        return model.without_kv(layers, needs.longest) + memory.of_stage(
-            stage, layers, model.kernels, tokens
+
+class _TrainingPlanner:
+    def __init__(self, inputs: PlanInputs, needs: Needs) -> None:
+        self._inputs, self._needs, self._work = inputs, needs, _work(inputs.footprint, needs)
+        self._memory = _training_memory(inputs.footprint, inputs.devices, needs)
+        roomy, self._frugal = (
+            Planner(inputs, PlanBudget(1, 1, slab_mib * 2**20, 0, 0)) for slab_mib in (128, 32)
+        )
+        sizes = needs.micro_batch_sizes(inputs.devices[-1].kind)
+        self._choices = [*((roomy, tokens) for tokens in sizes), (self._frugal, needs.longest)]
+
+    def resident(self) -> Plan | None:
+        splits = ((own, self._split(own, tokens)) for own, tokens in self._choices)
+        plans = (self._plan(planner, split) for planner, split in splits if split)
+        if has_cpu_stage(self._inputs.devices):
+            return min(plans, key=lambda plan: plan.cpu_layers, default=None)
+        return next(plans, None)
+
+    def offloaded(self) -> Plan | None:
+        """Each pass of a micro-batch streams the absent experts, so the longest is the best."""
+        for cached_layers in (2, 1):
+            for planner, tokens in self._choices:
+                offloader = self._offloader(planner, tokens, cached_layers)
+                split = offloader.split(partial(self._offloaded_cost, offloader, tokens))
+                if split and (placements := offloader.place(split)):
+                    plan = self._plan(planner, split)
+                    return replace(plan, stages=[*map(offloading, plan.stages, placements)])
+        return None
+
+    def refusal(self) -> DoesNotFitError:
+        inputs, longest = self._inputs, self._needs.longest
+
+        def excess(stage: int, layers: range) -> int:
+            return max(-self._spare(self._frugal, longest, stage, layers), 0)
+
+        def offloader(own: PlanInputs) -> Offloader:
+            planner = _TrainingPlanner(own, self._needs)
+            return planner._offloader(planner._frugal, longest)
+
+        def fits(tokens: int) -> bool:
+            if inputs.may_offload:
+                return bool(self._offloader(self._frugal, tokens).split())
+            return bool(self._split(self._frugal, tokens))
+
+        split = partition_at(inputs.cuts, len(inputs.devices), excess) or []
+        enough = [inputs.budgets[stage] + excess(stage, own) for stage, own in enumerate(split)]
+        on_host = None
+        if inputs.may_offload:
+            enough = least_budgets(inputs, enough, offloader)
+            on_host = host_shortfall(offloader(inputs))
+        short = on_host or f": it is {format_bytes(sum(enough) - sum(inputs.budgets))} short. "
+        cpu = f"--cpu-memory {in_mib([enough.pop()])} " if has_cpu_stage(inputs.devices) else ""
+        return DoesNotFitError(
+            f"Training the model ({inputs.footprint.storage.label}) on examples of {longest} "
+            f"tokens does not fit in {inputs.describe_budgets()}{short}"
+            f"{_shorter(self._needs, fits)}Budgets that would fit: {cpu}--gpu-memory "
+            f"{in_mib(enough)}."
         )
 
-    def split(planner: Planner, tokens: int) -> list[range] | None:
-        def time(stage: int, layers: range) -> float | None:
-            fits = need(planner, tokens, stage, layers) <= budgets[stage]
-            return work(layers) / planner.bandwidths[stage] if fits else None
+    def _spare(self, planner: Planner, tokens: int, stage: int, layers: range) -> int:
+        model = planner.memory[stage]
+        training = self._memory[stage].of_stage(stage, layers, model.kernels, tokens)
+        need = model.without_kv(layers, self._needs.longest) + training
+        return self._inputs.budgets[stage] - need
 
-        return partition_at(cuts, len(devices), time)
+    def _seconds(self, stage: int, layers: range) -> float:
+        """For each token."""
+        rate = OPERATIONS_PER_BYTE[self._inputs.devices[stage].kind]
+        return 2 * self._work(layers) / self._frugal.bandwidths[stage] / rate
 
-    choices = [(roomy, tokens) for tokens in needs.micro_batch_sizes(kind)]
-    for planner, tokens in (*choices, (frugal, needs.longest)):
-        if ranges := split(planner, tokens):
-            limits = Limits(needs.longest, Pools(), 1, 1)
-            stages = [planner.stage(stage, layers, limits) for stage, layers in enumerate(ranges)]
-            check_host_memory(stages)
-            return make_room(Plan(stages, limits, footprint, 0, []), needs)
+    def _split(self, planner: Planner, tokens: int) -> list[range] | None:
+        def seconds(stage: int, layers: range) -> float | None:
+            fits = self._spare(planner, tokens, stage, layers) >= 0
+            return self._seconds(stage, layers) if fits else None
 
-    def excess(stage: int, layers: range) -> int:
-        return max(need(frugal, needs.longest, stage, layers) - budgets[stage], 0)
+        return partition_at(self._inputs.cuts, len(self._inputs.devices), seconds)
 
-    ranges = partition_at(cuts, len(devices), excess) or []
-    excesses = [excess(stage, layers) for stage, layers in enumerate(ranges)]
-    enough = (-(-(budget + more) // 2**20) for budget, more in zip(budgets, excesses, strict=True))
-    raise InputError(
-        f"Training the model ({storage.label}) on examples of {needs.longest} tokens does not fit "
-        f"in {describe_budgets(budgets, options)}: it is {format_bytes(sum(excesses))} short. "
-        f"{_shorter(needs, lambda tokens: bool(split(frugal, tokens)))}Budgets that would fit: "
-        f"--gpu-memory {' '.join(f'{mib}MiB' for mib in enough)}."
-    )
+    def _offloader(self, planner: Planner, tokens: int, cached_layers: int = 1) -> Offloader:
+        spare = cache(partial(self._spare, planner, tokens))
+        return Offloader(self._inputs, self._inputs.hosts, spare, cached_layers)
+
+    def _offloaded_cost(
+        self, offloader: Offloader, tokens: int, stage: int, layers: range
+    ) -> float:
+        """A square, so that the least sum evens the stages out. There is a pass each way."""
+        absent = max(-offloader.spare(stage, layers), 0)
+        streaming = 2 * seconds_to_fetch(self._inputs.devices[stage], absent)
+        return (tokens * self._seconds(stage, layers) + streaming) ** 2
+
+    def _plan(self, planner: Planner, split: list[range]) -> Plan:
+        limits = Limits(self._needs.longest, Pools(), 1, 1)
+        stages = [planner.stage(stage, layers, limits) for stage, layers in enumerate(split)]
+        return Plan(stages, limits, self._inputs.footprint, 0, [])
+
+
+def _training_memory(
+    footprint: Footprint, devices: list[DeviceInfo], needs: Needs
+) -> list[TrainingMemory]:
+    """By stage."""
+    own = [TrainingMemory(footprint, needs, len(devices), devices[0].kind)] * len(devices)
+    if has_cpu_stage(devices):
+        own[-1] = TrainingMemory(footprint.in_dtype(torch.float32), needs, len(devices), "cpu")
+    return own
 
 
 def _work(footprint: Footprint, needs: Needs) -> PerLayer:

@@ -56,6 +56,8 @@ class StageConfig:
     offload: Offload | None = None
     maps_tables: bool = False
     """Whether tables that are `on_host` are read from the checkpoint's files as steps need them."""
+    wire_dtype: torch.dtype | None = None
+    """Of the activations between stages, where the stages do not all compute in one dtype."""
     draft_cost: float = field(default=0.0, compare=False)
     """The time to make and check one of its drafts, in plain steps."""
 

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from raysharded import InputError
+from raysharded.checkpoint.formats.gptq import Gptq
 from raysharded.config import GIB, LoadOptions
 from raysharded.launch import Launcher
 from raysharded.planning.planner import make_plan
@@ -91,5 +92,9 @@ def test_the_ngram_table_is_planned_in_host_memory(tmp_path):
         return make_plan(checkpoint.spec, checkpoint.storage, options, devices)
 
     assert [each.host_bytes / GIB for each in plan(9).stages] == pytest.approx([0, 8], abs=1e-3)
+    mapped = [(each.config.maps_tables, each.host_bytes) for each in plan(7).stages]
+    assert mapped == [(False, 0), (True, 0)]
+    table = next(each for each in checkpoint.spec.tensors() if each.on_host)
+    checkpoint.storage.formats[table.matrix_name] = Gptq(None)
     with pytest.raises(InputError, match=r"8\.00 GiB .* host memory, and node-1 has 7\.00 GiB"):
         plan(7)
