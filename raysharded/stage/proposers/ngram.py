@@ -92,8 +92,9 @@ class NgramLookup:
 
 class NgramProposer:
     def __init__(self, config: StageConfig) -> None:
-        # Otherwise any cost is that of an MTP layer which could not be loaded.
-        self._config = config if config.limits.streamed_tokens else replace(config, draft_cost=0.0)
+        # In place of an MTP layer that could not be loaded, the cost is mostly that layer's.
+        is_free = config.drafter is not None and not config.limits.streamed_tokens
+        self._config = replace(config, draft_cost=0.0) if is_free else config
         self._lookups: WeakKeyDictionary[RunningRequest, NgramLookup] = WeakKeyDictionary()
 
     def launch(

@@ -8,7 +8,7 @@ import pytest
 
 from raysharded.engine import core
 from raysharded.stage.model_runner import ModelRunner
-from tests import support
+from tests import flaky, support
 from tests.serving import servers
 
 ASK = {"prompt": support.random_prompt(50), "max_tokens": 12, "temperature": 0, "logprobs": 0}
@@ -155,6 +155,43 @@ def test_status_and_metrics_count_what_happened(tiny):
     }
     assert {name: metrics[name] for name in expected} == expected
     assert metrics["time_per_token_seconds_sum"] > 0 < metrics["stage_busy_seconds_total 1"]
+    assert not any("offload" in stage for stage in status["stages"])
+    assert not any("expert" in name or "host" in name for name in metrics)
+
+
+def test_status_and_metrics_count_offloaded_experts_through_a_recovery(tmp_path, monkeypatch):
+    config = {"model_type": "qwen3_moe", "vocab_size": 320, "num_hidden_layers": 6}
+    config |= {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    config |= {"intermediate_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    support.save_tokenizer(tmp_path)
+    flaky.hurry(monkeypatch)
+    budgets = {"gpu_memory": ["20MiB"] * 2, "cpu_memory": 1, "max_context": 128}
+    with servers.in_process(tmp_path, random_weights=True, **budgets) as server:
+        assert [x["offload"]["hit_rate"] for x in server.status()["stages"]] == [None, None]
+        server.call("/v1/completions", ASK | {"ignore_eos": True})
+        server.wait_until_idle()
+        workers, _ = flaky.parts(server.model)
+        lost = server.runtime.executor.stages[1].offloaded.cache
+        workers.kill(1)
+        assert server.call("/v1/completions", ASK | {"ignore_eos": True}).status == 200
+        server.wait_until_idle()
+        stages, metrics = server.status()["stages"], server.metrics()
+        caches = [stage.offloaded.cache for stage in server.runtime.executor.stages]
+    assert metrics["pipeline_losses_total"] == 1 and caches[1] is not lost
+    hits, misses, ahead = (lost.tables.counts + caches[1].tables.counts).sum(0).tolist()
+    record_bytes, offload = 3 * 128 * 256 * 4, stages[1]["offload"]
+    counted = {"hits": hits, "misses": misses, "fetched_bytes": (misses + ahead) * record_bytes}
+    assert offload == counted | {
+        "hit_rate": hits / (hits + misses),
+        "resident_share": pytest.approx(len(lost.slots) / (3 * 16)),
+        "cache_bytes": pytest.approx(lost.slots.nbytes, rel=0.01),
+        "host_bytes": 3 * 16 * record_bytes,
+    }
+    assert {name: metrics[f"stage_expert_{name}_total 1"] for name in counted} == counted
+    assert metrics["stage_expert_resident_share 1"] == offload["resident_share"]
+    assert metrics["stage_host_memory_bytes 1"] == offload["host_bytes"]
 
 
 def test_an_adapter_replaced_under_its_name_gets_no_stale_prefix(server, tiny, root):
