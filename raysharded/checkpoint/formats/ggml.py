@@ -200,6 +200,7 @@ class Ggml(Format):
 
     method, title = "gguf", "GGUF"
     suffixes = (*(f"ggml_{kind}" for kind in _TYPES), _ORDER)
+    inspected = (_ORDER,)
 
     @staticmethod
     def kind_of(matrix: Matrix) -> str | None:
