@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from raysharded.checkpoint.formats.base import Format, Matrix, Reader
+from raysharded.checkpoint.mapped_table import MappedTable
 from raysharded.checkpoint.quantize import BITSANDBYTES_BLOCK, Quantization, Rounded
 from raysharded.checkpoint.storage import Run, Storage
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.layers.weights import LinearSpec, TensorSpec, Weight, WeightLoader
+from raysharded.kernels.reference.matmul import quantized_embedding
+from raysharded.layers.weights import LinearSpec, Lookup, TensorSpec, Weight, WeightLoader
 from raysharded.models.spec import ModelSpec
 
 _CHUNK_WEIGHTS = 2**22
@@ -56,6 +58,8 @@ def packed_copy(matrix: Tensor, quantization: Quantization) -> QuantizedWeight:
 
 class _Allocator(ABC):
     """Allocates each weight as the storage says, and has a subclass fill it."""
+
+    maps_tables = False
 
     def __init__(
         self, spec: ModelSpec, storage: Storage, device: torch.device, dtype: torch.dtype
@@ -151,6 +155,9 @@ class FileWeights(_Allocator):
     def has(self, name: str) -> bool:
         return name in self._files
 
+    def mapped_table(self, spec: TensorSpec) -> Lookup:
+        return MappedTable(self._files, spec, self._storage.table_format(spec), self.dtype)
+
     def _fill_dense(self, name: str, target: Tensor, places: Tensor | None) -> None:
         if not target.dim():
             target.copy_(self._files.read(name))
@@ -235,6 +242,14 @@ class RandomWeights(_Allocator):
 
     def has(self, name: str) -> bool:
         return False
+
+    def mapped_table(self, spec: TensorSpec) -> Lookup:
+        """It holds only the first chunk, which the whole table would repeat."""
+        length = next(_chunks(*spec.shape)).stop
+        first = self.table(replace(spec, shape=(length, spec.shape[1])))
+        if isinstance(first, Tensor):
+            return lambda rows: first.index_select(0, rows % length)
+        return lambda rows: quantized_embedding(first, rows % length, self.dtype)
 
     def _generator(self, name: str, device: torch.device) -> torch.Generator:
         seed = zlib.crc32(self._aliases.get(name, name).encode())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
@@ -13,6 +13,8 @@ from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.layers.row_orders import RowOrder
 
 Weight = Tensor | QuantizedWeight
+Lookup = Callable[[Tensor], Tensor]
+"""From indices to those rows of a table, both on the host."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class WeightLoader(Protocol):
 
     device: torch.device
     dtype: torch.dtype
+    maps_tables: bool
 
     def has(self, name: str) -> bool:
         """For optional tensors."""
@@ -100,6 +103,9 @@ class WeightLoader(Protocol):
 
     def table(self, spec: TensorSpec) -> Weight:
         """Dense or packed, as it is stored."""
+
+    def mapped_table(self, spec: TensorSpec) -> Lookup:
+        """With `maps_tables`, in place of `table` for one that is `on_host`. No row is held."""
 
     def matrices(self, linear: LinearSpec) -> list[Weight]:
         """One matrix or, where its parts are stored differently, one per run of like parts."""

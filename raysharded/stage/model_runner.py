@@ -85,6 +85,7 @@ class ModelRunner:
         if vision := config.vision:
             tower = vision.loaded(config.spec, self.device, config.dtype)
             self._encoder = ImageEncoder(tower, self.device)
+        loader.maps_tables = config.maps_tables
         if config.drafter and config.drafter.is_mtp and not config.is_first:
             cast(Decoder, self.model).embed_tokens.load(loader)  # First, for a head that is tied.
         yield from self.model.load(config.layers, loader)

@@ -19,7 +19,7 @@ from raysharded.kernels.reference import TorchKernels
 from raysharded.layers.attention import Attention
 from raysharded.layers.context import ForwardContext, RequestState, SequenceSlice
 from raysharded.layers.linear import Linear
-from raysharded.layers.weights import LinearSpec, TensorSpec
+from raysharded.layers.weights import LinearSpec, Lookup, TensorSpec
 
 _MOST_VALUES = 2**22
 
@@ -77,6 +77,7 @@ def same(actual: Tensor, expected: Tensor) -> bool:
 
 class PlaceholderLoader:
     device, dtype = torch.device("cpu"), torch.float32
+    maps_tables = False
 
     def has(self, name: str) -> bool:
         return False
@@ -87,6 +88,9 @@ class PlaceholderLoader:
         return placeholder(spec.shape, spec.is_table)
 
     table = tensor
+
+    def mapped_table(self, spec: TensorSpec) -> Lookup:
+        return self.table(spec).__getitem__
 
     def matrices(self, linear: LinearSpec) -> list[Any]:
         return []
