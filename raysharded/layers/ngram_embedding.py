@@ -1,4 +1,4 @@
-"""Embeddings of the n-grams that end in each token, from a hashed table in host memory."""
+"""Embeddings of the n-grams that end in each token, from a hashed table on the host."""
 
 from __future__ import annotations
 
@@ -9,9 +9,17 @@ import torch
 from torch import Tensor
 
 from raysharded.errors import InputError
+from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference.matmul import quantized_embedding
 from raysharded.layers.context import ForwardContext, PagedContext
-from raysharded.layers.weights import TensorSpec, WeightedModule, WeightLoader, WeightSpec
+from raysharded.layers.weights import (
+    Lookup,
+    TensorSpec,
+    Weight,
+    WeightedModule,
+    WeightLoader,
+    WeightSpec,
+)
 
 
 def primes_from(least: int, skip: int, wanted: int) -> list[int]:
@@ -48,7 +56,9 @@ class NgramEmbedding(WeightedModule):
 
     def load(self, loader: WeightLoader) -> None:
         table, *integers = self._specs
-        self._table, self._device, self._dtype = loader.table(table), loader.device, loader.dtype
+        take = loader.mapped_table if loader.maps_tables else loader.table
+        self._table: Weight | Lookup = take(table)
+        self._device, self._dtype = loader.device, loader.dtype
         self._multipliers, self._sizes, self._offsets = map(loader.tensor, integers)
         ends = self._offsets + self._sizes
         if self._sizes.min() < 1 or self._offsets.min() < 0 or ends.max() > table.shape[0]:
@@ -60,7 +70,12 @@ class NgramEmbedding(WeightedModule):
 
     def prefetch(self, token_ids: Tensor, lengths: list[int], preceding: Tensor) -> None:
         """`preceding` is [sequences, lookbehind], with -1 before a sequence's start."""
-        self._fetched[: len(token_ids)].copy_(self._look_up(token_ids, lengths, preceding))
+        embedded = self._look_up(token_ids, lengths, preceding)
+        if self._fetched.is_cuda:
+            # The pinned allocator reuses this buffer only once its copy has run, and the stream
+            # runs that copy only once the step before has read its own rows.
+            embedded = embedded.pin_memory()
+        self._fetched[: len(token_ids)].copy_(embedded, non_blocking=True)
 
     def forward(self, ctx: ForwardContext) -> Tensor:
         if isinstance(ctx, PagedContext):
@@ -80,6 +95,11 @@ class NgramEmbedding(WeightedModule):
         for older in range(1, terms.shape[1]):
             terms[:, older] ^= terms[:, older - 1]
         rows = terms[:, 1:].repeat_interleave(self._heads, 1) % self._sizes + self._offsets
+        return self._take(rows.flatten()).view(len(rows), -1)
+
+    def _take(self, rows: Tensor) -> Tensor:
         if isinstance(self._table, Tensor):
-            return self._table.index_select(0, rows.flatten()).view(len(rows), -1)
-        return quantized_embedding(self._table, rows.flatten(), self._dtype).view(len(rows), -1)
+            return self._table.index_select(0, rows)
+        if isinstance(self._table, QuantizedWeight):
+            return quantized_embedding(self._table, rows, self._dtype)
+        return self._table(rows)
