@@ -64,6 +64,23 @@ class LoadRow:
     """Between two chunks of a stream."""
 
 
+@dataclass(frozen=True)
+class OffloadRow:
+    """An average step of one stream."""
+
+    routing: str
+    hit_rate: float
+    lru_hit_rate: float
+    """Of an exact LRU cache of the same size."""
+    fetched_bytes: float
+    step_seconds: float
+    link_seconds: float
+    """What those bytes take at the link's measured bandwidth."""
+    resident_seconds: float | None
+    same_tokens: bool | None
+    """As with resident experts. Both are None if the model does not fit that way."""
+
+
 @dataclass
 class Comparison:
     case: str
@@ -104,6 +121,8 @@ class Report:
     rows: list[Row] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     load: list[LoadRow] = field(default_factory=list)
+    offloading: list[OffloadRow] = field(default_factory=list)
+    link_bytes_per_second: float | None = None
     startup_seconds: float | None = None
     """From the start of `raysharded serve` until `/health` is 200."""
     stepwise: Stepwise | None = None

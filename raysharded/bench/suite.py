@@ -14,7 +14,7 @@ from typing import cast
 
 import torch
 
-from raysharded.bench import memory, speculation, stepwise
+from raysharded.bench import memory, offloading, speculation, stepwise
 from raysharded.bench.llama_cpp import LlamaCpp
 from raysharded.bench.ours import Ours
 from raysharded.bench.perplexity import WINDOW
@@ -26,6 +26,7 @@ from raysharded.checkpoint.quantize import import_bitsandbytes
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.errors import InputError, summary
 from raysharded.launch import Launcher
+from raysharded.planning.plan import DoesNotFitError
 from raysharded.runtime import Runtime
 from raysharded.stage.device import copy_bandwidth, cuda_ordinal, describe_gpu, usable_cores
 from raysharded.stage.device_memory import prefer_expandable_segments
@@ -94,7 +95,7 @@ class Suite:
             raise InputError("--splitting needs --stages 2 or more, and no --in-process.")
         first_gpu = self._options.gpus and self._options.gpus[:1]
         alone = {"stages": 1, "gpus": first_gpu}
-        alone |= dict.fromkeys(("gpu_memory", "layers", "bandwidth"))
+        alone |= dict.fromkeys(("gpu_memory", "cpu_memory", "layers", "bandwidth"))
         alone["num_gpus"] = self._options.num_gpus and 1
         rows, form = [], None
         for options in (self._options.model_copy(update=alone), self._options):
@@ -131,6 +132,33 @@ class Suite:
             if runtime.plan.proposer is None:
                 raise InputError("This model takes no draft tokens, so --speculation cannot run.")
             report.comparisons += speculation.compare(runtime, workload, options.random_weights)
+        return report
+
+    def offloading(self, workload: Workload) -> Report:
+        """Then with the same split and no budgets, if the devices hold all experts."""
+        options = self._options.model_copy(update={"prefix_cache": True, "speculate": 0})
+        launcher, self._in_process = Launcher(options), True
+        longest = max(workload.prompt_tokens, workload.new_tokens)
+        launcher.preflight().read([0] * longest, room=1)
+        bandwidth, resident = offloading.link_bandwidth(self._peer_device), None
+        with self._running(launcher) as (runtime, report):
+            if not (plan := runtime.plan).offloads:
+                raise InputError("This plan offloads no experts. Give a smaller --gpu-memory.")
+            offloaded = offloading.measure(runtime, workload)
+        layers = tuple(len(stage.config.layers) for stage in plan.stages)
+        changes = {"gpu_memory": None, "cpu_memory": (0,), "layers": layers}
+        launcher = Launcher(options.model_copy(update=changes | {"max_context": report.context}))
+        if plan.storage.quantization:
+            launcher.checkpoint.choose(plan.storage.quantization)
+        _free_memory()
+        try:
+            with self._running(launcher) as (runtime, _):
+                resident = offloading.measure(runtime, workload)
+        except DoesNotFitError as error:
+            report.skipped["resident experts"] = str(error)
+        report.workload, report.link_bytes_per_second = workload, bandwidth
+        report.offloading, prefill = offloading.compare(offloaded, resident, bandwidth)
+        report.comparisons.append(prefill)
         return report
 
     def training(self, options: TrainOptions, repeats: int, peers: bool) -> Report:

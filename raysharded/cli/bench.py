@@ -45,6 +45,8 @@ def run(arguments: Namespace) -> None:
         report = suite.splitting(workload)
     elif arguments.speculation:
         report = suite.speculation(workload)
+    elif arguments.offloading:
+        report = suite.offloading(workload)
     elif arguments.serving is not None:
         report = suite.serving(workload, arguments.serving or SERVING_CASES)
     else:
@@ -57,7 +59,7 @@ def run(arguments: Namespace) -> None:
 
 def _check_modes(arguments: Namespace, options: LoadOptions) -> None:
     given = vars(arguments) | {"serving": arguments.serving is not None, "adapter": options.adapter}
-    modes = ("train", "serving", "matmul", "splitting", "speculation")
+    modes = ("train", "serving", "matmul", "splitting", "speculation", "offloading")
     alone = [name for name in modes if given[name]]
     others = [name for name in ("tokens", "check", "memory", "adapter") if given[name]]
     if alone and (clashes := alone[1:] + others):
@@ -74,6 +76,8 @@ def _print(report: Report) -> None:
         console.print(_table(report))
     if report.load:
         console.print(_load_table(report))
+    if link := report.link_bytes_per_second:
+        console.print(f"From the host: {link / 1e9:,.1f} GB/s", _offloading_table(report), sep="\n")
     if report.startup_seconds:
         console.print(f"From the command to /health: {report.startup_seconds:.1f} s")
     for each in report.comparisons:
@@ -122,6 +126,23 @@ def _load_table(report: Report) -> Table:
             f"{1000 * row.first_token_seconds:,.1f}",
             "" if row.gap_p99_seconds is None else f"{1000 * row.gap_p99_seconds:,.1f}",
         )
+    return table
+
+
+def _offloading_table(report: Report) -> Table:
+    table = Table("generated routing", box=None, pad_edge=False)
+    titles = ("hits", "exact LRU", "MB a step", "tokens/s", "step, ms", "resident + link, ms")
+    for title in (*titles, "ratio", "same tokens"):
+        table.add_column(title, justify="right")
+    for row in report.offloading:
+        cells = [row.routing, f"{row.hit_rate:.1%}", f"{row.lru_hit_rate:.1%}"]
+        cells += [f"{row.fetched_bytes / 1e6:,.0f}", f"{1 / row.step_seconds:,.1f}"]
+        cells.append(f"{1000 * row.step_seconds:.2f}")
+        if resident := row.resident_seconds:
+            cells.append(f"{1000 * resident:.2f} + {1000 * row.link_seconds:.2f}")
+            cells.append(f"{row.step_seconds / (resident + row.link_seconds):.2f}")
+            cells.append("yes" if row.same_tokens else "no")
+        table.add_row(*cells)
     return table
 
 

@@ -329,6 +329,11 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     )
     add("--speculation", action="store_true", help="measure speculative decoding (--speculate)")
     add(
+        "--offloading",
+        action="store_true",
+        help="measure offloaded experts against their hit rate, on generated routings",
+    )
+    add(
         "--memory",
         action="store_true",
         help="measure memory at a full context and batch, and compare it with the plan",

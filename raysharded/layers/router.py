@@ -47,7 +47,7 @@ class Router(WeightedModule):
         return [spec for spec in self._specs if spec]
 
     def load(self, loader: WeightLoader) -> None:
-        self._correction, self._scales = (loader.tensor(s) if s else None for s in self._specs)
+        self.correction_bias, self._scales = (loader.tensor(s) if s else None for s in self._specs)
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
         """The experts and their weights, each [tokens, top_k]."""
@@ -57,7 +57,7 @@ class Router(WeightedModule):
             logits = ctx.add_lora(self.gate, x, reference.router_logits(x, weight, self.gate.bias))
         else:
             logits = self.gate(x, ctx)
-        return reference.route(logits, self.rule, self._correction, self._scales)
+        return reference.route(logits, self.rule, self.correction_bias, self._scales)
 
     def tiles(
         self,
@@ -72,4 +72,4 @@ class Router(WeightedModule):
             logits = self.gate(x, ctx).float()
         else:
             logits = ctx.add_lora(self.gate, x, kernels.router_logits(x, weight, self.gate.bias))
-        return kernels.route(logits, self.rule, self._correction, self._scales, reads, lengths)
+        return kernels.route(logits, self.rule, self.correction_bias, self._scales, reads, lengths)

@@ -10,7 +10,6 @@ from raysharded.checkpoint.formats import DENSE
 from raysharded.checkpoint.storage import Storage
 from raysharded.config import RANDOM_FORMATS
 from raysharded.kernels.interface import GpuTraits
-from raysharded.planning.planner import Planner
 from raysharded.stage import offload
 from raysharded.stage.pinned import host_memory
 from raysharded.stage.step_queue import StepQueue
@@ -119,9 +118,11 @@ def test_the_pytorch_kernels_on_a_gpu(saved, monkeypatch):
 def test_the_triton_kernels_stream_a_long_prompt(tmp_path, monkeypatch):
     pytest.importorskip("triton", minversion="3.6" if ON_GPU else "3.8")
     if not ON_GPU:  # In the interpreter.
-        monkeypatch.setattr(Planner, "_kernels", lambda *_: "Triton")
+        from raysharded.kernels.cuda import TritonKernels
+
+        kernels = TritonKernels(DEVICE, GpuTraits(8, 99 * 1024), slab_bytes=2**27)
+        monkeypatch.setattr("raysharded.stage.model_runner._kernels", lambda *_: kernels)
         monkeypatch.setattr("raysharded.layers.expert_cache.STREAMED_PAIRS", 1)
-        monkeypatch.setattr(GpuTraits, "of", lambda _: GpuTraits(8, 99 * 1024))
     folder = config_only(tmp_path, num_experts=4, num_hidden_layers=3)
     options = {"random_weights": True, "quantize": "int4", "group_size": 32, "dtype": "float16"}
     prompt, logits = random_prompt(LENGTH if ON_GPU else 17), []
