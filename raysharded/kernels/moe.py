@@ -87,7 +87,7 @@ class MoeKernels(Protocol):
         lengths: Tensor | None = None,
     ) -> tuple[Tiles, Tensor]:
         """With the weights, [tokens, top_k]. They and the logits are float32. A token whose
-        entry in `lengths` is 0 is padding, and takes the first token's experts."""
+        entry in `lengths` is 0 is padding. It takes the first token's experts, to add none."""
 
     def sort(self, topk_ids: Tensor, reads: Tensor) -> Tiles:
         """For experts that are already chosen."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import islice, product
 from typing import NamedTuple
 
 import torch
@@ -37,6 +38,22 @@ class ExpertCache:
         """The layer whose experts are on their way."""
         self.held: dict[tuple[int, int], int] = {}
         """By layer and expert: the slots that the host knows of, until the next look-up."""
+
+    def fill(self) -> None:
+        """With an equal share of each layer, so that a prompt's fetching and computing overlap
+        throughout. Each layer's experts differ in age, so evictions are spread too."""
+        tables, (layers, experts) = self.tables, self.tables.slot_of.shape
+        every = product(range(experts), range(layers))
+        existing = (pair for pair in every if pair[0] < len(self.records[pair[1]]))
+        chosen = tables.owners.new_tensor(list(islice(existing, len(self.slots))))
+        slots = torch.arange(len(chosen), dtype=torch.int32, device=chosen.device)
+        expert_of, layer_of = chosen.T
+        tables.slot_of[layer_of, expert_of] = slots
+        tables.owners[slots], tables.last_used[slots] = layer_of * experts + expert_of, -expert_of
+        for layer, misses in enumerate(tables.misses):
+            pairs = torch.stack((expert_of, slots), 1)[layer_of == layer]
+            misses[0], misses[1 : 1 + pairs.numel()] = len(pairs), pairs.flatten()
+            self._fetch(layer, beside_others=False)
 
     def acquire(self, layer: int, tiles: Tiles, ctx: ForwardContext) -> Tiles:
         """The tiles with their experts' slots. It does not wait for the device."""

@@ -279,9 +279,7 @@ class FusedMoE(nn.Module):
             shared = self._shared_output(x, ctx, gate)
             return out if shared is None else out + shared
 
-        # Padding would otherwise fetch experts of its own.
-        reads, lengths = experts.grouped_reads, ctx.rotary_lengths if experts.cached else None
-        tiles, topk_weights = self.router.tiles(routed_by, ctx, kernels, reads, lengths)
+        tiles, topk_weights = self.router.tiles(routed_by, ctx, kernels, experts.grouped_reads)
         tiles = experts.acquire(tiles, ctx)
         weight = gate.plain_weight if gate and not ctx.lora_of(gate) else None
         matrices = self._plain_shared_matrices(ctx)

@@ -60,16 +60,13 @@ class Router(WeightedModule):
         return reference.route(logits, self.rule, self.correction_bias, self._scales)
 
     def tiles(
-        self,
-        x: Tensor,
-        ctx: ForwardContext,
-        kernels: MoeKernels,
-        reads: Tensor,
-        lengths: Tensor | None,
+        self, x: Tensor, ctx: ForwardContext, kernels: MoeKernels, reads: Tensor
     ) -> tuple[Tiles, Tensor]:
         """The same for the grouped kernels."""
         if (weight := self.gate.plain_weight) is None:
             logits = self.gate(x, ctx).float()
         else:
             logits = ctx.add_lora(self.gate, x, kernels.router_logits(x, weight, self.gate.bias))
-        return kernels.route(logits, self.rule, self.correction_bias, self._scales, reads, lengths)
+        return kernels.route(
+            logits, self.rule, self.correction_bias, self._scales, reads, ctx.rotary_lengths
+        )

@@ -50,6 +50,7 @@ class OffloadedWeights:
         for module in list(model.modules()):
             if isinstance(module, Experts) and module.up_proj.spec in layers:
                 module.use_cache(CachedLayer(self.cache, layers[module.up_proj.spec]))
+        self.cache.fill()
 
     def stats(self) -> Callable[[], ExpertCacheStats]:
         """Call the results in their order, each when the device has come to this point."""

@@ -130,7 +130,7 @@ def test_the_triton_kernels_stream_a_long_prompt(tmp_path, monkeypatch):
         with load_in_process(folder, cuda_graphs=ON_GPU, **options) as model:
             logits.append(model.logits(prompt))
             if len(logits) == 2:
-                assert cache_counts(model)[:2] == (0, 0) and cache_counts(model)[2] >= 4
+                assert cache_counts(model)[:2] == (0, 0) and cache_counts(model)[2] >= 3 * 4 - 8
         offload_experts(monkeypatch, 2)
     assert logits[0].equal(logits[1])
 
