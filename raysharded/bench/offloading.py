@@ -29,6 +29,7 @@ from raysharded.stage.pinned import host_memory
 
 _ROUTINGS = ((0.0, 1.0), (2.0, 0.9), (1.5, 0.6), (1.2, 0.3), (1.0, 0.0), (0.0, 0.0))
 """Each one's `skew` and `repeat`, from always the same experts to no locality."""
+_COPIES = 10
 _CHOSEN = 1e3
 """A correction bias that outweighs any score."""
 
@@ -50,12 +51,15 @@ class Measured(NamedTuple):
 
 def link_bandwidth(device: torch.device) -> float:
     """Bytes per second, of a large copy from the host's memory."""
-    source, times = host_memory(2**28, device).fill_(1), []
+    size = 2**29 if device.type == "cuda" else 2**26
+    source, times = host_memory(size, device).fill_(1), []
     target = torch.empty_like(source)
-    for _ in range(7):
+    for _ in range(3):
         began = time.perf_counter()
-        target.copy_(source)[0].item()
-        times.append(time.perf_counter() - began)
+        for _ in range(_COPIES):
+            target.copy_(source)
+        target[0].item()
+        times.append((time.perf_counter() - began) / _COPIES)
     return source.nbytes / median(times)
 
 
