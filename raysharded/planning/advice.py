@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
@@ -66,11 +66,15 @@ class Advisor:
     def remedies(self, context: int) -> list[Remedy]:
         """The smallest sets of changes that give a useful context, those that keep the weights'
         precision first. If none does, the one that comes nearest, provided that it beats `context`.
-        After them comes a longer context that only needs to be asked for.
+        After them comes a longer context that only needs to be asked for. Where offloading alone
+        would give a useful context, these are the ways to one without it.
         """
         useful = useful_context(self.spec, self.options)
         enough: list[Changes] = []
         nearest, longest = None, self._reach({}, useful)
+        if longest == useful and self._plan({"max_context": useful}, self.storages[-1:]).offloads:
+            resident = self.options.model_copy(update={"cpu_memory": (0,)})
+            return replace(self, options=resident).remedies(context)
         is_shorter = context * _WORTHWHILE_GAIN < longest < useful and context > 0
         as_it_is = [self._checked({}, longest)] if is_shorter else []
         for changes in self._candidates():
@@ -112,6 +116,8 @@ class Advisor:
             return {}
         stage = budgets.index(min(budgets))
         by_stage = {"gpu_memory": budgets, "bandwidth": options.bandwidth or ()}
+        if len(options.cpu_memory or ()) == len(budgets):
+            by_stage["cpu_memory"] = options.cpu_memory or ()
         return {n: own[:stage] + own[stage + 1 :] for n, own in by_stage.items() if len(own) > 1}
 
     def _reach(self, changes: Changes, useful: int) -> int:

@@ -19,12 +19,14 @@ from raysharded.planning.budget import (
     USEFUL_CONTEXT,
     useful_context,
 )
+from raysharded.planning.fetching import fetch_seconds, stream_seconds
 from raysharded.planning.hosts import has_cpu_stage
 from raysharded.planning.plan import Plan
 from raysharded.planning.timing import HANDOVER_SECONDS
 from raysharded.stage.device import DeviceInfo
 
 _CPU_SHARE = 0.8
+_PROMPT_TOKENS, _ANSWER_TOKENS = 8192, 512
 _KEPT_RESIDENT_SHARE = 0.9
 _MOST_DRAFT_COST = 0.5
 """In plain steps. A dearer draft must nearly always be accepted to gain anything."""
@@ -53,10 +55,17 @@ def choose_plan(
                 return plan
     modest = [_modest(device, options) for device in devices]
     resident = options.model_copy(update={"cpu_memory": (0,)})
+
+    def quantizing_holds_tables() -> bool:
+        with suppress(InputError):
+            return not _maps_tables(make(storages[-1], resident, devices))
+        return False
+
     for storage in () if has_cpu_stage(devices) else storages[:-1]:
         with suppress(InputError):
             trial = make(storage, resident, modest)
-            if trial.training_tokens or trial.limits.context >= useful:
+            is_enough = trial.training_tokens or trial.limits.context >= useful
+            if is_enough and not (_maps_tables(trial) and quantizing_holds_tables()):
                 is_final = modest == devices and not options.cpu_memory
                 return trial if is_final else make(storage, options, devices)
     return make(storages[-1], options, devices)
@@ -100,12 +109,17 @@ def with_mtp_if_room(plain: Plan, options: LoadOptions, plan_with_mtp: Callable[
     return replace(plain, mtp_gave_way=True)
 
 
+def _maps_tables(plan: Plan) -> bool:
+    return any(stage.config.maps_tables for stage in plan.stages)
+
+
 def _is_as_resident(plan: Plan, plain: Plan) -> bool:
     return (
         plan.offloads <= plain.offloads
         and plan.resident_share >= _KEPT_RESIDENT_SHARE * plain.resident_share
         and (plan.limits.step_tokens >= plain.limits.step_tokens or not plan.offloads)
         and plan.cpu_layers <= plain.cpu_layers
+        and _maps_tables(plan) <= _maps_tables(plain)
     )
 
 
@@ -162,8 +176,17 @@ def _merit(plan: Plan) -> tuple[float, ...]:
     capacity = plan.kv_bytes / token_seconds_under_load(plan)
     context = plan.limits.context
     residence = min(context, RESIDENT_CONTEXT), not plan.offloads
-    useful = min(context, USEFUL_CONTEXT), plan.resident_share
+    useful = min(context, USEFUL_CONTEXT), -plan.cpu_layers, -_waiting_seconds(plan)
     return -loss, *residence, *useful, bool(plan.vision), context, modern, capacity
+
+
+def _waiting_seconds(plan: Plan) -> float:
+    """Of a typical request, for absent experts. A small card may raise the resident share, and yet
+    force short steps on all the others."""
+    steps = -(-_PROMPT_TOKENS // plan.limits.step_tokens)
+    return sum(
+        steps * stream_seconds(s) + _ANSWER_TOKENS * fetch_seconds(s, 1) for s in plan.stages
+    )
 
 
 def token_seconds_under_load(plan: Plan) -> float:

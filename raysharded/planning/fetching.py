@@ -26,13 +26,18 @@ def lookup_seconds(stage: StagePlan) -> float:
 
 
 def fetch_seconds(stage: StagePlan, rows: int, locality: float = 1) -> float:
-    """What a decode step of that many tokens waits for."""
+    """What a decode step of that many tokens waits for its misses."""
     if not (own := stage.placement):
         return 0
     linear = next(x for x in stage.config.spec.linears(own.offload.layers) if x.num_experts)
     chosen = own.all_experts * experts_read(linear, rows) / linear.num_experts
     missed = chosen * miss_rate(1 - stage.resident_share, locality)
-    return seconds_to_fetch(stage.device, missed * own.slot_bytes) + lookup_seconds(stage)
+    return seconds_to_fetch(stage.device, missed * own.slot_bytes)
+
+
+def stream_seconds(stage: StagePlan) -> float:
+    """What a step with a prompt waits for the absent experts."""
+    return seconds_to_fetch(stage.device, stage.placement.absent_bytes) if stage.placement else 0
 
 
 def streamed_tokens(plan: Plan, bandwidths: list[float]) -> int:
@@ -40,9 +45,8 @@ def streamed_tokens(plan: Plan, bandwidths: list[float]) -> int:
     operations = _operations_per_token(plan.footprint)
 
     def seconds(stage: StagePlan, bandwidth: float) -> tuple[float, float]:
-        absent = stage.placement.absent_bytes if stage.placement else 0
         rate = OPERATIONS_PER_BYTE[stage.device.kind] * bandwidth
-        return seconds_to_fetch(stage.device, absent), operations(stage.config.layers) / rate
+        return stream_seconds(stage), operations(stage.config.layers) / rate
 
     streaming, per_token = max(map(seconds, plan.stages, bandwidths))
     return min(round(streaming / per_token), plan.limits.step_tokens)

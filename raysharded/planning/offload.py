@@ -12,6 +12,13 @@ from raysharded.planning.placement import Placement
 from raysharded.planning.plan import StagePlan
 
 
+class HostNeeds(NamedTuple):
+    """Bytes, by stage."""
+
+    experts: list[int]
+    tables: list[int]
+
+
 class _Prefix(NamedTuple):
     """The first stages of a split."""
 
@@ -91,9 +98,9 @@ class Offloader:
             placements.append(own)
         return placements
 
-    def least_needs(self) -> tuple[list[int], list[int]] | None:
-        """Host memory with which the model would fit, for each stage's experts and for its tables.
-        It is as near to what the hosts have as can be. None if the devices are too small anyway."""
+    def least_needs(self) -> HostNeeds | None:
+        """Host memory with which the model would fit, as near to what the hosts have as can be.
+        None if the devices are too small anyway."""
         hosts, unlimited = self.hosts, replace(self, hosts=self.hosts.unlimited())
         fair = [
             min(most, hosts.shared[node] // hosts.nodes.count(node))
@@ -107,7 +114,7 @@ class Offloader:
         if (split := unlimited.split(cost)) is None:
             return None
         experts = [self.least_host_bytes(*own) or 0 for own in enumerate(split)]
-        return experts, [*map(self._held_tables, split)]
+        return HostNeeds(experts, [*map(self._held_tables, split)])
 
     def _held_tables(self, layers: range) -> int:
         """Those in host memory that cannot be mapped from disk instead."""

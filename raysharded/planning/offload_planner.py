@@ -30,7 +30,8 @@ def plan_offloaded(inputs: PlanInputs) -> Plan | None:
     context = inputs.options.max_context or longest_offloaded(inputs)
     levels = offload_levels(inputs, context)
     *others, frugal = (OffloadPlanner(inputs, level, context, levels[0]) for level in levels)
-    if not context or not (lean := frugal.least_plan(2) or frugal.least_plan(1)):
+    lean = (frugal.least_plan(2) or frugal.least_plan(1)) if context else None
+    if lean is None or not lean.offloads:
         return None
     for planner in others if _streams_ahead(lean) else ():
         if (plan := planner.least_plan(2)) and _is_affordable(plan, lean):

@@ -6,13 +6,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from raysharded.config import GIB
 from raysharded.planning.budget import budget_levels, useful_context
-from raysharded.planning.hosts import UNLIMITED, has_cpu_stage, total_by
+from raysharded.planning.hosts import UNLIMITED, HostBudgets, has_cpu_stage, total_by
 from raysharded.planning.inputs import PlanInputs
-from raysharded.planning.mixed import plan_mixed
-from raysharded.planning.offload import Offloader
+from raysharded.planning.offload import HostNeeds, Offloader
 from raysharded.planning.offload_planner import frugal_offloader, longest_offloaded
 from raysharded.planning.partition import partition_at
 from raysharded.planning.plan import DoesNotFitError
@@ -21,8 +21,17 @@ from raysharded.stage.device import DeviceInfo
 from raysharded.terminal import format_bytes
 
 _BUDGET_STEPS = 256
+_MOST_ADVISED_CPU_SHARE = 0.5
 _GPU_WEIGHT = 2**20
 """Of what a GPU lacks, against what a CPU stage after it does."""
+
+
+class _Shortfall(NamedTuple):
+    context: int
+    text: str
+    """The end of the sentence that says what does not fit, and advice on host memory."""
+    budgets: list[int]
+    """Of the devices, that would fit."""
 
 
 class _Deferred:
@@ -52,25 +61,38 @@ def refusal(inputs: PlanInputs) -> DoesNotFitError:
 def _describe(frugal: Planner, longest: int) -> str:
     inputs, options = frugal.inputs, frugal.inputs.options
     context = options.max_context or min(LEAST_DEFAULT_CONTEXT, inputs.spec.context)
-    shorter = f"--max-context {longest} would fit. " if longest else ""
-    if (needs := _resident_needs(frugal, context)) is None:
-        return f"{_describe_kv_cap(frugal, context)} {shorter}".strip()
-    enough = [*map(max, needs, inputs.budgets)]
-    short = f": it is {format_bytes(sum(enough) - sum(inputs.budgets))} short. "
+    shorter = f" --max-context {longest} would fit." if longest else ""
+    if not _least_short_split(frugal, context):
+        return _describe_kv_cap(frugal, context) + shorter
     if inputs.may_offload:
-        context, short, enough = _with_offloading(frugal, context)
+        shortfall = _with_offloading(frugal, context)
     elif has_cpu_stage(inputs.devices):
-        short += _cpu_stage_advice(inputs, enough.pop(), enough == inputs.budgets[:-1])
-    elif inputs.devices[0].kind == "cuda":
-        short += _host_advice(inputs)
+        shortfall = _with_cpu_stage(frugal, context)
+    else:
+        enough = _resident_budgets(frugal, context)
+        advice = _host_advice(inputs) if inputs.devices[0].kind == "cuda" else ""
+        shortfall = _Shortfall(context, short_by(inputs, enough) + advice, enough)
     parts = {"its vision tower": inputs.vision, "the draft model": inputs.drafter}
     extras = [name for name, part in parts.items() if part]
     beside = f" with {' and '.join(extras)}" if extras else ""
     return (
         f"The model ({inputs.footprint.storage.label}){beside} does not fit in "
-        f"{inputs.describe_budgets()} with a context of {context} tokens{short}{shorter}"
-        f"Budgets that would fit: --gpu-memory {in_mib(enough)}."
+        f"{inputs.describe_budgets()} with a context of {shortfall.context} tokens"
+        f"{shortfall.text}{shorter}{budget_advice(inputs, shortfall.budgets)}"
     )
+
+
+def short_by(inputs: PlanInputs, enough: list[int]) -> str:
+    return f": it is {format_bytes(sum(enough) - sum(inputs.budgets))} short."
+
+
+def budget_advice(inputs: PlanInputs, enough: list[int]) -> str:
+    if not has_cpu_stage(inputs.devices):
+        return f" Budgets that would fit: --gpu-memory {in_mib(enough)}."
+    (*on_gpus, on_cpu), cpu = enough, inputs.devices[-1]
+    gpus = f" --gpu-memory {in_mib(on_gpus)}" * (on_gpus != inputs.budgets[:-1])
+    more = {cpu.host.name if cpu.host else "": on_cpu - cpu.available_bytes}
+    return f" Budgets that would fit: --cpu-memory {in_mib([on_cpu])}{gpus}{_with_more_ram(more)}."
 
 
 def in_mib(sizes: Sequence[int]) -> str:
@@ -81,22 +103,29 @@ def _kv_bytes(frugal: Planner, context: int, stage: int, layers: range) -> int:
     return frugal.memory[stage].pool_costs(layers).of(frugal.sizer.for_one_request(context))
 
 
-def _resident_needs(frugal: Planner, context: int) -> list[int] | None:
-    """Of each stage, on the split that lacks the least. None if --kv-memory allows none."""
-    inputs = frugal.inputs
+def _resident_bytes(frugal: Planner, context: int, stage: int, layers: range) -> int:
+    kv_bytes = _kv_bytes(frugal, context, stage, layers)
+    return frugal.memory[stage].without_kv(layers, context) + kv_bytes
 
-    def need(stage: int, layers: range) -> int:
-        kv_bytes = _kv_bytes(frugal, context, stage, layers)
-        return frugal.memory[stage].without_kv(layers, context) + kv_bytes
+
+def _least_short_split(frugal: Planner, context: int) -> list[range]:
+    """With resident weights. It is empty if --kv-memory allows none."""
+    inputs = frugal.inputs
 
     def lack(stage: int, layers: range) -> int | None:
         if frugal.kv_cap is not None and _kv_bytes(frugal, context, stage, layers) > frugal.kv_cap:
             return None
         weight = _GPU_WEIGHT if inputs.devices[stage].kind != inputs.devices[-1].kind else 1
-        return weight * max(need(stage, layers) - inputs.budgets[stage], 0)
+        need = _resident_bytes(frugal, context, stage, layers)
+        return weight * max(need - inputs.budgets[stage], 0)
 
-    split = partition_at(inputs.cuts, len(inputs.devices), lack)
-    return split and [need(*own) for own in enumerate(split)]
+    return partition_at(inputs.cuts, len(inputs.devices), lack) or []
+
+
+def _resident_budgets(frugal: Planner, context: int) -> list[int]:
+    split = _least_short_split(frugal, context)
+    needs = (_resident_bytes(frugal, context, *own) for own in enumerate(split))
+    return [*map(max, needs, frugal.inputs.budgets)]
 
 
 def _describe_kv_cap(frugal: Planner, context: int) -> str:
@@ -111,57 +140,62 @@ def _describe_kv_cap(frugal: Planner, context: int) -> str:
     )
 
 
-def _with_offloading(frugal: Planner, least_context: int) -> tuple[int, str, list[int]]:
-    """The context that the advice is for, the shortfall, and device budgets that would fit."""
+def _with_offloading(frugal: Planner, least_context: int) -> _Shortfall:
+    """For the useful context, if host memory alone would give it."""
     inputs, context = frugal.inputs, useful_context(frugal.inputs.spec, frugal.inputs.options)
-    if not (short := host_shortfall(frugal_offloader(inputs, context))):
+    if not (text := host_shortfall(frugal_offloader(inputs, context))):
         context = least_context
-        short = host_shortfall(frugal_offloader(inputs, context))
-    resident = [*map(max, _resident_needs(frugal, context) or [], inputs.budgets)]
+        text = host_shortfall(frugal_offloader(inputs, context))
+    resident = _resident_budgets(frugal, context)
     enough = least_budgets(inputs, resident, lambda own: frugal_offloader(own, context))
-    lack = format_bytes(sum(enough) - sum(inputs.budgets))
-    return context, short or f", even with its experts offloaded: it is {lack} short. ", enough
+    text = text or f", even with its experts offloaded{short_by(inputs, enough)}"
+    return _Shortfall(context, text, enough)
+
+
+def _with_cpu_stage(frugal: Planner, least_context: int) -> _Shortfall:
+    """For the useful context, if host memory alone would give it."""
+    inputs, context = frugal.inputs, useful_context(frugal.inputs.spec, frugal.inputs.options)
+    if _resident_budgets(frugal, context)[:-1] != inputs.budgets[:-1]:
+        context = least_context
+    enough = _resident_budgets(frugal, context)
+    return _Shortfall(context, short_by(inputs, enough), enough)
 
 
 def host_shortfall(offloader: Offloader) -> str | None:
-    """The end of a sentence that says what does not fit, and the advice. None if no amount of host
-    memory would do."""
+    """See `_Shortfall.text`. None if no amount of host memory would do."""
     if (needs := offloader.least_needs()) is None:
         return None
-    (experts, tables), hosts = needs, offloader.hosts
-    totals = total_by(hosts.nodes, experts)
-    over_own = total_by(
-        hosts.nodes, (max(a - b, 0) for a, b in zip(experts, hosts.stages, strict=True))
-    )
-    overdrawn = hosts.overdrawn([*map(sum, zip(experts, tables, strict=True))])
+    hosts, lacking = offloader.hosts, _lacking_ram(offloader.hosts, needs)
+    excesses = (max(need - most, 0) for need, most in zip(needs.experts, hosts.stages, strict=True))
+    over_own = total_by(hosts.nodes, excesses)
     short = sum(
-        max(
-            total - hosts.shared[node],
-            over_own[node],
-            overdrawn.get(node, 0) - hosts.available[node],
-        )
-        for node, total in totals.items()
+        max(total - hosts.shared[node], over_own[node], lacking[node])
+        for node, total in total_by(hosts.nodes, needs.experts).items()
     )
     return (
-        f": offloading its experts takes {format_bytes(sum(experts))} of host memory or more, and "
-        f"it is {format_bytes(short)} short. {_cpu_memory_advice(offloader, *needs)}"
+        f": offloading its experts takes at least {format_bytes(sum(needs.experts))} of host "
+        f"memory, and it is {format_bytes(short)} short. {_cpu_memory_advice(hosts, needs)}"
     )
 
 
-def _cpu_memory_advice(offloader: Offloader, experts: list[int], tables: list[int]) -> str:
-    hosts = offloader.hosts
-    overdrawn = hosts.overdrawn([*map(sum, zip(experts, tables, strict=True))])
-    more = {node: need - hosts.available[node] for node, need in overdrawn.items()}
-    return f"--cpu-memory {in_mib(experts)} would fit{_with_more_ram(more)}. "
+def _lacking_ram(hosts: HostBudgets, needs: HostNeeds) -> dict[str, int]:
+    totals = total_by(hosts.nodes, map(sum, zip(*needs, strict=True)))
+    return {node: total - hosts.available[node] for node, total in totals.items()}
 
 
-def _with_more_ram(by_node: dict[str, int]) -> str:
+def _cpu_memory_advice(hosts: HostBudgets, needs: HostNeeds) -> str:
+    more_ram = _with_more_ram(_lacking_ram(hosts, needs))
+    return f"--cpu-memory {in_mib(needs.experts)} would fit{more_ram}."
+
+
+def _with_more_ram(lacking: dict[str, int]) -> str:
     """Rounded up, so that it is enough."""
-    sizes = (
+    sizes = [
         f"{-(-100 * size // GIB) / 100:.2f} GiB more RAM free on {node or 'this machine'}"
-        for node, size in by_node.items()
-    )
-    return f", with {' and '.join(sizes)}" if by_node else ""
+        for node, size in lacking.items()
+        if size > 0
+    ]
+    return f", with {' and '.join(sizes)}" if sizes else ""
 
 
 def least_budgets(
@@ -186,29 +220,28 @@ def least_budgets(
     return between(bisect_left(range(_BUDGET_STEPS), True, key=fits))
 
 
-def _cpu_stage_advice(inputs: PlanInputs, need: int, gpus_suffice: bool) -> str:
-    cpu, more = inputs.devices[-1], need - inputs.devices[-1].available_bytes
-    ram = _with_more_ram({cpu.host.name if cpu.host else "": more} if more > 0 else {})
-    if gpus_suffice:
-        return f"--cpu-memory {in_mib([need])} would fit{ram}. "
-    return f"The CPU stage needs --cpu-memory {in_mib([need])}{ram}, and the GPUs more too. "
-
-
 def _host_advice(inputs: PlanInputs) -> str:
-    """For GPUs that use no host memory, how that would help."""
-    options, spec = inputs.options, inputs.spec
+    """For GPUs that use no host memory, how that would give them the useful context."""
+    options, spec, hosts = inputs.options, inputs.spec, inputs.hosts
+    context = useful_context(spec, options)
     if inputs.footprint.has_experts:
-        offloader = frugal_offloader(inputs, useful_context(spec, options))
-        needs = offloader.least_needs()
-        return f"By offloading experts, {_cpu_memory_advice(offloader, *needs)}" if needs else ""
+        needs = frugal_offloader(inputs, context).least_needs()
+        return f" By offloading experts, {_cpu_memory_advice(hosts, needs)}" if needs else ""
     if options.layers or len(inputs.devices) == spec.max_stages:
         return ""
-    cpu = DeviceInfo("cpu", "CPU", "", inputs.hosts.available[inputs.hosts.nodes[-1]])
-    options = options.model_copy(update={"cpu_memory": (UNLIMITED / GIB,)})
-    plan = plan_mixed(replace(inputs, options=options, devices=[*inputs.devices, cpu]))
-    if plan is None or plan.cpu_layers > spec.num_layers / 2:
+    mixed = replace(
+        inputs,
+        options=options.model_copy(update={"cpu_memory": None}),
+        devices=[*inputs.devices, DeviceInfo("cpu", "CPU", "", 0)],
+    )
+    frugal = Planner(mixed.mapping_tables() or mixed, budget_levels(mixed)[-1])
+    if not (split := _least_short_split(frugal, context)):
+        return ""
+    *on_gpus, on_cpu = _resident_budgets(frugal, context)
+    fits = on_gpus == inputs.budgets and on_cpu <= hosts.available[hosts.nodes[-1]]
+    if not fits or len(split[-1]) > _MOST_ADVISED_CPU_SHARE * spec.num_layers:
         return ""
     return (
-        f"With its last {plan.cpu_layers} layer(s) on the CPU, which is far slower, --cpu-memory "
-        f"{in_mib([plan.stages[-1].peak_bytes])} would fit. "
+        f" With its last {len(split[-1])} layer(s) on the CPU, which is far slower, --cpu-memory "
+        f"{in_mib([on_cpu])} would fit."
     )

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import product
 
 import torch
 
@@ -23,12 +24,12 @@ from raysharded.planning.fetching import seconds_to_fetch
 from raysharded.planning.footprint import Footprint, PerLayer, routed_share
 from raysharded.planning.hosts import has_cpu_stage
 from raysharded.planning.inputs import PlanInputs
-from raysharded.planning.memory import PlanBudget, expert_width
+from raysharded.planning.memory import PlanBudget, activations_per_token, expert_width
 from raysharded.planning.offload import Offloader, offloading
 from raysharded.planning.partition import partition_at
 from raysharded.planning.plan import DoesNotFitError, Plan
 from raysharded.planning.planner import check_against_model, check_cpu_memory, choose_dtype
-from raysharded.planning.refusal import host_shortfall, in_mib, least_budgets
+from raysharded.planning.refusal import budget_advice, host_shortfall, least_budgets, short_by
 from raysharded.planning.resident import Planner
 from raysharded.planning.tables import with_tables_placed
 from raysharded.planning.timing import OPERATIONS_PER_BYTE
@@ -41,6 +42,7 @@ LEAST_SERVING_CONTEXT = 512
 """A loaded model keeps KV for this many tokens while it trains."""
 
 _MICRO_BATCH_TOKENS = {"cuda": (4096, 2048, 1024, 512), "cpu": (1024, 512)}
+_SHORTER_STEPS = (2048, 256)
 # The small operations around a layer's matmuls, as multiplications per value that they touch.
 _PER_ACTIVATION = 200
 # Partly filled pages, since tensors of many sizes come and go.
@@ -122,22 +124,23 @@ class TrainingMemory:
 
 
 def make_room(plan: Plan, needs: Needs) -> Plan:
-    """The plan of a loaded model while it trains: the KV pool gives up what training takes."""
+    """The plan of a loaded model while it trains: the KV pool gives up what training takes.
+    Where experts are offloaded, the pool is small and the steps are long, so those shrink too."""
     kind, pools, context = plan.stages[-1].device.kind, plan.limits.pools, plan.limits.context
     memory = _training_memory(plan.footprint, [stage.device for stage in plan.stages], needs)
 
-    def attempt(tokens: int, least: Pools) -> Plan:
+    def attempt(tokens: int, least: Pools, serving: Plan) -> Plan:
         """With the largest pools that fit, but no less than `least`."""
         stages = [
             replace(
                 s, training_bytes=memory[i].of_stage(i, s.config.layers, s.config.kernels, tokens)
             )
-            for i, s in enumerate(plan.stages)
+            for i, s in enumerate(serving.stages)
         ]
 
         def resized(own: Pools) -> Plan:
             smaller = [replace(stage, kv_bytes=stage.pool_costs.of(own)) for stage in stages]
-            limits = replace(plan.limits, pools=own)
+            limits = replace(serving.limits, pools=own)
             return replace(plan, stages=smaller, limits=limits, training_tokens=tokens)
 
         return resized(
@@ -152,17 +155,34 @@ def make_room(plan: Plan, needs: Needs) -> Plan:
     # Longer micro-batches gain a little speed, which is not worth more than half of the pools.
     half = Pools(*(max(one, size // 2) for one, size in zip(whole, pools, strict=True)))
     choices = [(tokens, half) for tokens in needs.micro_batch_sizes(kind)]
-    for tokens, floor in (*choices, (needs.longest, least)):
-        if not lack(attempted := attempt(tokens, floor)):
+    servings = [plan, *(_with_shorter_steps(plan, n) for n in _SHORTER_STEPS if plan.offloads)]
+    for (tokens, floor), serving in product((*choices, (needs.longest, least)), servings):
+        if not lack(attempted := attempt(tokens, floor, serving)):
             return attempted
     raise InputError(
         f"Training on examples of {needs.longest} tokens does not fit beside the loaded model: it "
-        f"is {format_bytes(lack(attempted))} short. "
-        f"{_shorter(needs, lambda tokens: not lack(attempt(tokens, least)))}A lower --lora-r needs "
-        "less, and so does `raysharded finetune`, which keeps no room for serving."
+        f"is {format_bytes(lack(attempted))} short."
+        f"{_shorter(needs, lambda tokens: not lack(attempt(tokens, least, servings[-1])))} A lower "
+        "--lora-r needs less, and so does `raysharded finetune`, which keeps no room for serving."
+        + " A larger --kv-memory keeps room that training can take." * plan.offloads
         + " So do weights in --quantize nf4." * (plan.storage.method in ("none", "int8"))
         + " --no-vision leaves more room." * bool(plan.vision)
     )
+
+
+def _with_shorter_steps(plan: Plan, tokens: int) -> Plan:
+    """The stages need not know: the scheduler keeps to the limits."""
+    limits, vision = plan.limits, plan.vision
+    whole_image = vision.max_tokens if vision and limits.whole_images else 0
+    tokens = min(max(tokens, limits.step_sequences, whole_image), limits.step_tokens)
+    saved = (limits.step_tokens - tokens) * activations_per_token(plan.footprint)
+    saved *= not plan.footprint.spec.model.runs_requests_apart
+    stages = [
+        replace(stage, workspace_bytes=stage.workspace_bytes - saved) for stage in plan.stages
+    ]
+    streamed = min(limits.streamed_tokens, tokens)
+    limits = replace(limits, step_tokens=tokens, streamed_tokens=streamed)
+    return replace(plan, stages=stages, limits=limits)
 
 
 def plan_training(
@@ -230,17 +250,14 @@ class _TrainingPlanner:
 
         split = partition_at(inputs.cuts, len(inputs.devices), excess) or []
         enough = [inputs.budgets[stage] + excess(stage, own) for stage, own in enumerate(split)]
-        on_host = None
+        short = short_by(inputs, enough)
         if inputs.may_offload:
             enough = least_budgets(inputs, enough, offloader)
-            on_host = host_shortfall(offloader(inputs))
-        short = on_host or f": it is {format_bytes(sum(enough) - sum(inputs.budgets))} short. "
-        cpu = f"--cpu-memory {in_mib([enough.pop()])} " if has_cpu_stage(inputs.devices) else ""
+            short = host_shortfall(offloader(inputs)) or short_by(inputs, enough)
         return DoesNotFitError(
             f"Training the model ({inputs.footprint.storage.label}) on examples of {longest} "
             f"tokens does not fit in {inputs.describe_budgets()}{short}"
-            f"{_shorter(self._needs, fits)}Budgets that would fit: {cpu}--gpu-memory "
-            f"{in_mib(enough)}."
+            f"{_shorter(self._needs, fits)}{budget_advice(inputs, enough)}"
         )
 
     def _spare(self, planner: Planner, tokens: int, stage: int, layers: range) -> int:
@@ -312,4 +329,4 @@ def _work(footprint: Footprint, needs: Needs) -> PerLayer:
 def _shorter(needs: Needs, fits: Callable[[int], bool]) -> str:
     lengths = range(32, needs.longest, 32)
     fitting = bisect_left(lengths, True, key=lambda tokens: not fits(tokens))
-    return f"--cutoff-len {lengths[fitting - 1]} would fit. " if fitting else ""
+    return f" --cutoff-len {lengths[fitting - 1]} would fit." if fitting else ""
