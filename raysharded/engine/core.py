@@ -148,7 +148,7 @@ class Engine:
         return done
 
     def adopt(self, executor: Executor, plan: Plan) -> None:
-        """A plan that differs in its KV pool. Requests under way are replayed into the new pool.
+        """A plan that differs in its KV pool or its longest step. Requests under way are replayed.
         If this raises, the pool has its old size."""
         self._ask(partial(self._adopt, executor, plan))
 
@@ -361,6 +361,7 @@ class Engine:
 
     def _adopt(self, executor: Executor, plan: Plan, done: Future[None]) -> None:
         before, pools = self.scheduler.limits.pools, plan.limits.pools
+        differs = plan.limits != self.scheduler.limits
         try:
             executor.check()
             self.check()
@@ -368,7 +369,7 @@ class Engine:
             done.set_exception(error)
             return
         try:
-            if pools != before:
+            if differs:
                 self.scheduler.resize(before)  # So that no step in flight still waits for a mask.
                 self._masks.relay(executor)
                 executor.resize_pool(pools)
@@ -380,8 +381,8 @@ class Engine:
                 raise PipelineDownError(str(second)) from None
             self.scheduler.resize(before)
         else:
-            if pools != before:
-                self.scheduler.resize(pools)
+            if differs:
+                self.scheduler.restart(plan.limits, plan.micro_batches, executor.lookahead)
             self.active = self.active._replace(plan=plan)
             done.set_result(None)
 
