@@ -92,17 +92,22 @@ def with_tower_if_room(
 
 def with_mtp_if_room(plain: Plan, options: LoadOptions, plan_with_mtp: Callable[[], Plan]) -> Plan:
     """An MTP layer may shrink the KV pool, the context down to a useful one, and the room for
-    adapters that nobody expects. It may take a little from a cache of experts, if its drafts are
-    asked for or would gain. Nothing else gives way to it."""
+    adapters that nobody expects. Nothing else gives way to it, but for a cache of experts: by a
+    little if the drafts would gain, and by what it takes if they are asked for."""
     with suppress(InputError):
         plan = plan_with_mtp()
-        given_up = plain.economies if plain.offloads or plain.cpu_layers else []
-        gains = not plan.offloads or plan.stages[-1].config.draft_cost < _MOST_DRAFT_COST
+        given_up = {*plan.economies} - {
+            *(plain.economies if plain.offloads or plain.cpu_layers else ())
+        }
+        is_cheap = _is_as_resident(plan, plain) and all(
+            flag.startswith("--max-adapters") for flag in given_up
+        )
+        if plain.offloads:
+            gains = plan.stages[-1].config.draft_cost < _MOST_DRAFT_COST
+            is_cheap = bool(options.speculate) or (is_cheap and gains)
         if (
-            plan.limits.context >= useful_context(plan.footprint.spec, options)
-            and all(flag.startswith("--max-adapters") for flag in {*plan.economies} - {*given_up})
-            and (gains or options.speculate)
-            and _is_as_resident(plan, plain)
+            is_cheap
+            and plan.limits.context >= useful_context(plan.footprint.spec, options)
             and (plan.spare_adapters >= plain.spare_adapters or not options.expects_adapters)
         ):
             return plan

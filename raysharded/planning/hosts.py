@@ -17,11 +17,18 @@ def has_cpu_stage(devices: Sequence[DeviceInfo]) -> bool:
     return devices[0].kind != devices[-1].kind
 
 
+def cpu_stage_memory(devices: Sequence[DeviceInfo]) -> int:
+    """What a CPU stage after GPUs can have, by the least of its node's readings."""
+    cpu, hosts = devices[-1], [device.host for device in devices if device.host]
+    readings = [own.available_bytes for own in hosts if cpu.host and own.name == cpu.host.name]
+    return min([cpu.available_bytes, *readings])
+
+
 def stage_budgets(options: LoadOptions, devices: list[DeviceInfo]) -> list[int]:
     """What was asked for, scaled down where a device has less than its stages' sum."""
     if has_cpu_stage(devices):
         stated = round(options.cpu_memory[-1] * GIB) if options.cpu_memory else 0
-        return [*stage_budgets(options, devices[:-1]), min(stated, devices[-1].available_bytes)]
+        return [*stage_budgets(options, devices[:-1]), min(stated, cpu_stage_memory(devices))]
     available = _least((device.identity, device.available_bytes) for device in devices)
     if options.gpu_memory:
         asked = [round(size * GIB) for size in options.gpu_memory]

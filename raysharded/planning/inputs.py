@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 
 import torch
@@ -19,6 +19,9 @@ from raysharded.planning.hosts import HostBudgets, has_cpu_stage, stage_budgets
 from raysharded.planning.placement import ExpertPlacer
 from raysharded.stage.device import DeviceInfo
 from raysharded.terminal import format_bytes
+
+_placer = lru_cache(maxsize=4)(ExpertPlacer)
+"""A search over budgets asks for the same one again and again."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class PlanInputs:
     @cached_property
     def placer(self) -> ExpertPlacer:
         has_mtp = bool(self.drafter and self.drafter.is_mtp)
-        return ExpertPlacer(self.footprint, self.devices[0].kind, has_mtp)
+        return _placer(self.footprint, self.devices[0].kind, has_mtp)
 
     @property
     def least_step(self) -> int:

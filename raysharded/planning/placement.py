@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from raysharded.checkpoint.records import mixtures, table_bytes
 from raysharded.kernels.expert_cache import MAX_SLOTS, CacheTables
@@ -12,7 +13,16 @@ from raysharded.planning.footprint import Footprint
 from raysharded.stage.config import Offload
 
 _PAGE_TABLE_RATIO = 512
-"""A GPU maps pinned memory with 8 bytes of its own for each page of 4 KiB."""
+"""A GPU maps pinned memory with 8 bytes of its own for each page of 4 KiB, and so does the host."""
+
+
+class _Sizes(NamedTuple):
+    moved: int
+    host: int
+    page_tables: int
+
+
+_NO_EMBEDDING = _Sizes(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -64,20 +74,23 @@ class ExpertPlacer:
         per_mixture = CacheTables.nbytes(0, 1, self._layer_experts) - self._fixed_index_bytes
         self._index_per_slot = CacheTables.nbytes(1, 0, 0) - CacheTables.nbytes(0, 0, 0)
 
-        host = [sum(count * record for count, record in own) for own in sizes]
+        pinned = [sum(count * record for count, record in own) for own in sizes]
         moved = [sum(footprint.matrix_bytes(x) for pair in own for x in pair) for own in by_layer]
         index = [per_mixture * len(own) for own in by_layer]
         experts = [sum(count for count, _ in own) for own in sizes]
-        page_tables = [*map(self._page_tables, host)]
+        page_tables = [*map(self._page_tables, pinned)]
+        host = [*map(sum, zip(pinned, page_tables, strict=True))]
         freed = [a - b - c for a, b, c in zip(moved, index, page_tables, strict=True)]
         # Sums over the layers before each.
         self._host, self._moved, self._index, self._experts, self._mapping, self._freed = (
             [0, *accumulate(own)] for own in (host, moved, index, experts, page_tables, freed)
         )
         tables = (x for x in spec.tensors() if x.name == spec.embedding and x.may_be_packed)
-        self._embedding_sizes = next(
-            ((footprint.matrix_bytes(x), table_bytes(x, storage, dtype)) for x in tables), (0, 0)
-        )
+        self._embedding_sizes = _NO_EMBEDDING
+        for table in tables:
+            size = table_bytes(table, storage, dtype)
+            mapping = self._page_tables(size)
+            self._embedding_sizes = _Sizes(footprint.matrix_bytes(table), size + mapping, mapping)
 
     def least_host_bytes(self, layers: range, spare: int, cached_layers: int) -> int | None:
         """With a cache for that many layers' experts. None if the stage cannot fit."""
@@ -86,8 +99,8 @@ class ExpertPlacer:
         slot_bytes = max(self._records[layers.start : layers.stop]) + self._index_per_slot
         to_free = cached_layers * self._layer_experts * slot_bytes + self._fixed_index_bytes - spare
         sizes = []
-        for moved, held in {(0, 0), self._embedding(layers)}:
-            rest = max(to_free - moved + self._page_tables(held), 1)
+        for moved, held, mapping in {_NO_EMBEDDING, self._embedding(layers)}:
+            rest = max(to_free - moved + mapping, 1)
             first = bisect_right(self._freed, self._freed[layers.stop] - rest, hi=layers.stop) - 1
             if first >= layers.start:
                 sizes.append(held + self._host[layers.stop] - self._host[first])
@@ -95,7 +108,7 @@ class ExpertPlacer:
 
     def absent_share(self, layers: range, spare: int) -> float:
         """Of the stage's experts, near enough to choose a split by."""
-        absent = -spare - self._embedding(layers)[0]
+        absent = -spare - self._embedding(layers).moved
         return max(absent, 0) / max(self._freed[layers.stop] - self._freed[layers.start], 1)
 
     def place(self, layers: range, spare: int, host_bytes: int) -> Placement:
@@ -124,9 +137,9 @@ class ExpertPlacer:
         def offloaded(sums: list[int]) -> int:
             return sums[layers.stop] - sums[first]
 
-        moved, held = self._embedding(layers) if embedding else (0, 0)
+        moved, held, mapping = self._embedding(layers) if embedding else _NO_EMBEDDING
         slot_bytes = max(self._records[first : layers.stop]) + self._index_per_slot
-        room = spare + offloaded(self._freed) + moved - self._page_tables(held)
+        room = spare + offloaded(self._freed) + moved - mapping
         experts = offloaded(self._experts)
         slots = min((room - self._fixed_index_bytes) // slot_bytes, experts, MAX_SLOTS)
         if slots < min(self._layer_experts, experts):
@@ -136,7 +149,7 @@ class ExpertPlacer:
             moved_bytes=offloaded(self._moved) + moved,
             embedding_bytes=moved,
             host_bytes=offloaded(self._host) + held,
-            page_table_bytes=offloaded(self._mapping) + self._page_tables(held),
+            page_table_bytes=offloaded(self._mapping) + mapping,
             slot_bytes=slot_bytes,
             index_bytes=offloaded(self._index) + self._fixed_index_bytes,
             layer_experts=self._layer_experts,
@@ -144,13 +157,13 @@ class ExpertPlacer:
             all_experts=self._experts[layers.stop] - self._experts[layers.start],
         )
 
-    def _embedding(self, layers: range) -> tuple[int, int]:
-        """What it takes on the device and on the host, if the stage has one besides its head."""
+    def _embedding(self, layers: range) -> _Sizes:
+        """If the stage has one besides its head."""
         if layers.stop < len(self._records):
             has_own = layers.start == 0
         else:
             has_own = bool(self._footprint.embedding_copy) and (self._has_mtp or layers.start == 0)
-        return self._embedding_sizes if has_own else (0, 0)
+        return self._embedding_sizes if has_own else _NO_EMBEDDING
 
     def _page_tables(self, pinned_bytes: int) -> int:
         return self._on_gpu * -(-pinned_bytes // _PAGE_TABLE_RATIO)

@@ -101,7 +101,7 @@ class Plan:
     """The most in one micro-batch, if there is room to train."""
     given_adapters: int = 0
     mtp_gave_way: bool = False
-    """Whether the model's MTP layer is left out for lack of memory."""
+    """Whether the model's MTP layer is left out, for lack of memory or of gain."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -238,7 +238,10 @@ class Plan:
             return None
         line = f"Speculation: up to {self.limits.max_drafts} draft token(s) a step, from"
         if self.drafter is None:
-            return f"{line} n-grams." + " There is no room for the MTP layer." * self.mtp_gave_way
+            why = " There is no room for the MTP layer."
+            if self.offloads:
+                why = " The MTP layer would cost more than it gains; --speculate 3 asks for it."
+            return f"{line} n-grams." + why * self.mtp_gave_way
         return (
             f"{line} the {'MTP layer' if self.drafter.is_mtp else 'draft model'} "
             f"({self.drafter.storage.label}). It takes {format_bytes(self.stages[-1].draft_bytes)} "

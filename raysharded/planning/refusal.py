@@ -10,7 +10,13 @@ from typing import NamedTuple
 
 from raysharded.config import GIB
 from raysharded.planning.budget import budget_levels, useful_context
-from raysharded.planning.hosts import UNLIMITED, HostBudgets, has_cpu_stage, total_by
+from raysharded.planning.hosts import (
+    UNLIMITED,
+    HostBudgets,
+    cpu_stage_memory,
+    has_cpu_stage,
+    total_by,
+)
 from raysharded.planning.inputs import PlanInputs
 from raysharded.planning.offload import HostNeeds, Offloader
 from raysharded.planning.offload_planner import frugal_offloader, longest_offloaded
@@ -91,7 +97,7 @@ def budget_advice(inputs: PlanInputs, enough: list[int]) -> str:
         return f" Budgets that would fit: --gpu-memory {in_mib(enough)}."
     (*on_gpus, on_cpu), cpu = enough, inputs.devices[-1]
     gpus = f" --gpu-memory {in_mib(on_gpus)}" * (on_gpus != inputs.budgets[:-1])
-    more = {cpu.host.name if cpu.host else "": on_cpu - cpu.available_bytes}
+    more = {cpu.host.name if cpu.host else "": on_cpu - cpu_stage_memory(inputs.devices)}
     return f" Budgets that would fit: --cpu-memory {in_mib([on_cpu])}{gpus}{_with_more_ram(more)}."
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
@@ -23,6 +24,7 @@ def plan_successor(
 
     An earlier plan is best, since the stages that survive then keep their weights. A new one keeps
     the dtype, so that answers go on as they began, and if it can the context, then a stated split.
+    It does not begin to offload for the sake of those two.
     """
     on_gpus = [pp_rank for pp_rank in devices if pp_rank < len(options.gpu_memory or ())]
     budgets = options.gpu_memory and tuple(options.gpu_memory[pp_rank] for pp_rank in on_gpus)
@@ -38,15 +40,14 @@ def plan_successor(
         if (moved := earlier.moved_to(listed, options)) and holds_adapters(moved):
             return moved
     unsplit = options.model_copy(update={"layers": None})
-    same_context = {"max_context": first.limits.context}
+    same_context: dict[str, Any] = {"max_context": first.limits.context}
+    if not (first.offloads or first.cpu_layers):
+        same_context["cpu_memory"] = (0,)
     if options.layers and len(options.layers) == len(listed):
         with suppress(InputError):
             return plan_anew(options.model_copy(update=same_context), listed)
-    try:
+    with suppress(InputError):
         return plan_anew(unsplit.model_copy(update=same_context), listed)
-    except InputError:
-        if options.max_context:
-            raise
     return plan_anew(unsplit, listed)
 
 

@@ -6,13 +6,14 @@ import torch
 from safetensors.torch import save_file
 from torch.profiler import ProfilerActivity, profile
 
+from raysharded import InputError
 from raysharded.checkpoint import loader
 from raysharded.checkpoint.formats import ggml
 from raysharded.checkpoint.formats.base import Matrix
 from raysharded.checkpoint.locate import Source
 from raysharded.checkpoint.quantize import REST, Quantization, Rounded
 from raysharded.checkpoint.tensors import TensorFiles
-from raysharded.config import LoadOptions, TrainOptions
+from raysharded.config import GIB, LoadOptions, TrainOptions
 from raysharded.kernels.reference import matmul
 from raysharded.launch import Launcher
 from raysharded.planning.planner import make_plan
@@ -72,6 +73,51 @@ def test_stages_stay_within_their_plan(tmp_path, method, vocabulary):
     check_stages(
         support.save_llama(tmp_path, intermediate_size=352, **SHAPE, **shape), quantize=method
     )
+
+
+@pytest.mark.parametrize("packing", [None, Packing("gptq", group=32, order="own")], ids=range(2))
+def test_budgets_reach_every_size_of_cache_and_stages_keep_to_them(tmp_path, packing):
+    shape = {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 64}
+    folder = support.save_llama(tmp_path, num_hidden_layers=4, **SHAPE, **shape)
+    if packing:
+        pack_folder(folder, packing)
+    fixed = {"max_batch": 1, "step_tokens": 160, "max_context": 512, "max_adapters": 0}
+    launcher = Launcher(LoadOptions(model=folder, quantize=None if packing else "none", **fixed))
+    launcher.preflight()
+    checkpoint = launcher.checkpoint
+
+    def planned(budget, cpu_memory=1):
+        changes = {"gpu_memory": (budget / GIB,), "cpu_memory": (cpu_memory,)}
+        options = launcher.options.model_copy(update=changes)
+        [stage] = make_plan(checkpoint.spec, checkpoint.storage, options, [describe_cpu(1)]).stages
+        return stage
+
+    resident = planned(GIB)
+    least = resident.peak_bytes - resident.kv_bytes + resident.pool_costs.full * 512 // 16
+    barely = planned(least - 1).placement
+    size = barely.slot_bytes
+    largest = planned(least - barely.embedding_bytes - size)
+    slots = largest.config.offload.slots
+    assert slots >= 30
+    full = largest.budget_bytes + (32 - slots) * size
+    by_slots = {n: planned(full - (32 - n) * size) for n in (8, 9, 16, slots)}
+    assert [stage.config.offload.slots for stage in by_slots.values()] == [*by_slots]
+    with pytest.raises(InputError, match="does not fit"):
+        planned(full - 32 * size)
+    frugal = planned(largest.budget_bytes, cpu_memory=0.9 * largest.host_bytes / GIB)
+    assert frugal.config.offload.layers.start > 0
+
+    for own in (by_slots[8], frugal):
+        stage = ModelRunner(own.config, torch.device("cpu"))
+        _, held, _ = traced(lambda s=stage: list(s.load(checkpoint.files)))
+        kept = own.weight_bytes + own.cache_bytes + own.table_bytes + own.kv_bytes
+        assert 0 <= held - kept < 1024
+        # Host memory is mapped, and so is not among what PyTorch allocates.
+        places = stage.offloaded.places.values()
+        storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in places}
+        assert sum(storages.values()) == own.host_bytes
+        *_, peak = traced(lambda s=stage: run_step(s, step_of([(300, 160)])))
+        assert peak <= own.workspace_bytes
 
 
 def test_so_does_an_int8_cache(tmp_path):
