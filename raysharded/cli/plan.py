@@ -111,7 +111,9 @@ def _describe_contexts(plan: Plan, others: list[Plan]) -> str:
         * (plan.offloads and other.limits.step_tokens != plan.limits.step_tokens)
         for other in others
     )
-    how = "The context takes from the cache" if plan.offloads else "Offloading gives more, slowly"
+    how = "The context takes from the cache"
+    if not plan.offloads:
+        how = "Offloading gives a longer context, at a lower speed"
     return f"{how}: the resident share of experts would be {shares}."
 
 

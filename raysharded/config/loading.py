@@ -162,9 +162,10 @@ class LoadOptions(Schema):
     cpu_memory: Annotated[tuple[GibibytesOrZero, ...], BeforeValidator(_to_list)] | None = Field(
         None,
         min_length=1,
-        description="host memory for weights that do not fit, for every stage or for each, in GiB "
-        "unless a unit is given; 0 turns offloading off; default: a mixture's stages share 0.7 of "
-        "their node's available memory",
+        description="host memory for a mixture's experts that do not fit, for every stage or for "
+        "each, in GiB unless a unit is given; 0 turns offloading off; a dense model puts its last "
+        "layers on a CPU stage of this size; default: a mixture's stages share 0.7 of their node's "
+        "available memory",
     )
     bandwidth: Annotated[tuple[_Bandwidth, ...], BeforeValidator(_to_list)] | None = Field(
         None,

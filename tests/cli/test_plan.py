@@ -122,3 +122,21 @@ def test_advice_may_be_to_leave_an_option_out(run):
         "8192 tokens without --kv-memory."
         in run("plan", model, *flags.split(), "--kv-memory", 0.1)[1]
     )
+
+
+def test_a_plan_shows_what_is_offloaded_and_what_the_context_costs(run):
+    model, flags = SHAPES / "gpt-oss-20b", "--gpu-memory 6 6 --cpu-memory 16"
+    made = planned(run, model, flags)
+    shorter, longer = made["other_contexts"]
+    assert (shorter["max_context"], made["max_context"]) == (8192, 32768)
+    assert 1 > shorter["resident_share"] > made["resident_share"] > longer["resident_share"]
+    speed = made["prediction"]
+    assert speed["tokens_per_second"] < speed["tokens_per_second_all_hits"]
+
+    _, out, _ = run("plan", model, *flags.split())
+    assert "after quantizing" in out and "25 GB/s from the host (assumed" in out
+    for stage in made["stages"]:
+        assert stage["cache_bytes"] < stage["peak_bytes"] <= stage["budget_bytes"]
+        assert stage["offload"]["layers"] == stage["layers"]
+        host, share = stage["host_bytes"] / 2**30, stage["resident_share"]
+        assert re.search(rf"{host:.2f} GiB +{share:.0%}", out)
