@@ -28,6 +28,15 @@ class _Prefix(NamedTuple):
     ranges: tuple[range, ...]
 
 
+class _Extension(NamedTuple):
+    """A prefix with one more stage."""
+
+    cost: float
+    need: int
+    before: _Prefix
+    layers: range
+
+
 @dataclass(frozen=True)
 class Offloader:
     inputs: PlanInputs
@@ -51,7 +60,8 @@ class Offloader:
         nodes = self.hosts.nodes
         reached = {0: [_Prefix(0, dict.fromkeys(nodes, 0), ())]}
         for stage, node in enumerate(nodes):
-            later, longer = len(nodes) - 1 - stage, {}
+            longer: dict[int, list[_Extension]] = {}
+            later = len(nodes) - 1 - stage
             stops = self.inputs.cuts[:-later] if later else self.inputs.cuts[-1:]
             for start, prefixes in reached.items():
                 for stop in (cut for cut in stops if cut > start):
@@ -60,7 +70,7 @@ class Offloader:
                         break
                     price, most = cost(stage, layers), self.hosts.shared[node] - need
                     longer.setdefault(stop, []).extend(
-                        (own.cost + price, need, own, layers)
+                        _Extension(own.cost + price, need, own, layers)
                         for own in prefixes
                         if own.taken[node] <= most
                     )
@@ -131,9 +141,7 @@ class Offloader:
         return need + max(self._held_tables(layers) - rest, 0)
 
 
-def _undominated(
-    candidates: list[tuple[float, int, _Prefix, range]], node: str, following: str
-) -> list[_Prefix]:
+def _undominated(candidates: list[_Extension], node: str, following: str) -> list[_Prefix]:
     """From the cheapest on, each that takes less of the following node than those before it."""
     kept, least = [], UNLIMITED
     for cost, need, before, layers in sorted(candidates, key=lambda own: own[:2]):
