@@ -21,6 +21,8 @@ from raysharded.planning.replan import plan_successor
 from raysharded.planning.training import Needs, make_room, plan_training
 from raysharded.stage.device import DeviceInfo, Host
 from raysharded.training.lora import choose_targets
+from tests import support
+from tests.offload import results_of
 from tests.planning.plans import CONFIGS, counts, gpus, plan, spec_of
 
 MIXTURES = ["gpt-oss-20b", "mixtral-8x7b", "qwen3-30b-a3b", "qwen3.5-35b-a3b", "glm-4.7-flash"]
@@ -301,3 +303,28 @@ def test_cpu_stages_offload_only_with_both_budgets_and_within_the_machine():
     for ram, options in ((64, {"gpu_memory": [6, 6]}), (12, {"cpu_memory": 16})):
         with pytest.raises(InputError, match="does not fit"):
             planned(ram, **options)
+
+
+def test_a_model_that_budgets_offload_answers_alike_and_trains_with_shorter_steps(tmp_path):
+    shape = {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 256}
+    folder = support.save_llama(tmp_path / "model", max_position_embeddings=1024, **shape)
+    support.save_tokenizer(folder)
+    options = {"num_gpus": 0, "quantize": "none", "max_context": 1024}
+    options |= {"step_tokens": 1024, "max_batch": 1, "max_adapters": 1}
+    with support.load_in_process(folder, **options) as model:
+        resident, [stage] = results_of(model), model._runtime.plan.stages
+
+    one_context = stage.peak_bytes - stage.kv_bytes + stage.pool_costs.full * 1024 // 16
+    budgets = {"gpu_memory": (one_context - stage.weight_bytes / 2) / GIB, "cpu_memory": 1}
+    with support.load_in_process(folder, **options, **budgets) as model:
+        engine, seen = model._runtime.engine, set()
+        assert model._runtime.plan.resident_share < 0.7
+        assert results_of(model) == resident
+        model.finetune(
+            [{"text": "the cat " * 8}] * 2,
+            tmp_path / "adapter",
+            steps=1,
+            batch_size=2,
+            on_step=lambda _: seen.add(engine.scheduler.limits.step_tokens),
+        )
+        assert seen == {256} and engine.scheduler.limits.step_tokens == 1024
