@@ -146,7 +146,7 @@ def _predict(
     else:
         is_rated = all(device.bandwidth for device in devices if device.kind == "cuda")
         source = "rated" if is_rated else "assumed; see --bandwidth"
-    source += "; the CPU's is assumed" * bool(plan.cpu_layers)
+    source += "; the CPU's goes by its cores" * bool(plan.cpu_layers)
     if arguments.hop_ms:
         hop, origin = arguments.hop_ms / 1e3, "given"
     else:

@@ -97,7 +97,7 @@ def budget_advice(inputs: PlanInputs, enough: list[int]) -> str:
         return f" Budgets that would fit: --gpu-memory {in_mib(enough)}."
     (*on_gpus, on_cpu), cpu = enough, inputs.devices[-1]
     gpus = f" --gpu-memory {in_mib(on_gpus)}" * (on_gpus != inputs.budgets[:-1])
-    more = {cpu.host.name if cpu.host else "": on_cpu - cpu_stage_memory(inputs.devices)}
+    more = {cpu.host.name: on_cpu - cpu_stage_memory(inputs.devices)} if cpu.host else {}
     return f" Budgets that would fit: --cpu-memory {in_mib([on_cpu])}{gpus}{_with_more_ram(more)}."
 
 

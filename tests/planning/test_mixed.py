@@ -11,13 +11,14 @@ from raysharded.config import GIB, LoadOptions, TrainOptions
 from raysharded.planning.forecast import forecast
 from raysharded.planning.timing import bandwidths
 from raysharded.planning.training import Needs, plan_training
-from raysharded.stage.device import DeviceInfo
+from raysharded.stage.device import DeviceInfo, Host
 from raysharded.training.lora import choose_targets
 from tests.planning.plans import counts, gpus, plan
 
 
 def cpu(gib=64):
-    return DeviceInfo("cpu", "CPU", "", round(gib * GIB), cores=8)
+    size = round(gib * GIB)
+    return DeviceInfo("cpu", "CPU", "", size, cores=8, host=Host("node", size, 0))
 
 
 def test_the_cpu_takes_as_few_layers_as_it_can():
