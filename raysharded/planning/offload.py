@@ -12,6 +12,13 @@ from raysharded.planning.placement import Placement
 from raysharded.planning.plan import StagePlan
 
 
+class HostNeeds(NamedTuple):
+    """Bytes, by stage."""
+
+    experts: list[int]
+    tables: list[int]
+
+
 class _Prefix(NamedTuple):
     """The first stages of a split."""
 
@@ -19,6 +26,15 @@ class _Prefix(NamedTuple):
     taken: dict[str, int]
     """Of each node's memory."""
     ranges: tuple[range, ...]
+
+
+class _Extension(NamedTuple):
+    """A prefix with one more stage."""
+
+    cost: float
+    need: int
+    before: _Prefix
+    layers: range
 
 
 @dataclass(frozen=True)
@@ -44,7 +60,8 @@ class Offloader:
         nodes = self.hosts.nodes
         reached = {0: [_Prefix(0, dict.fromkeys(nodes, 0), ())]}
         for stage, node in enumerate(nodes):
-            later, longer = len(nodes) - 1 - stage, {}
+            longer: dict[int, list[_Extension]] = {}
+            later = len(nodes) - 1 - stage
             stops = self.inputs.cuts[:-later] if later else self.inputs.cuts[-1:]
             for start, prefixes in reached.items():
                 for stop in (cut for cut in stops if cut > start):
@@ -53,7 +70,7 @@ class Offloader:
                         break
                     price, most = cost(stage, layers), self.hosts.shared[node] - need
                     longer.setdefault(stop, []).extend(
-                        (own.cost + price, need, own, layers)
+                        _Extension(own.cost + price, need, own, layers)
                         for own in prefixes
                         if own.taken[node] <= most
                     )
@@ -91,9 +108,9 @@ class Offloader:
             placements.append(own)
         return placements
 
-    def least_needs(self) -> tuple[list[int], list[int]] | None:
-        """Host memory with which the model would fit, for each stage's experts and for its tables.
-        It is as near to what the hosts have as can be. None if the devices are too small anyway."""
+    def least_needs(self) -> HostNeeds | None:
+        """Host memory with which the model would fit, as near to what the hosts have as can be.
+        None if the devices are too small anyway."""
         hosts, unlimited = self.hosts, replace(self, hosts=self.hosts.unlimited())
         fair = [
             min(most, hosts.shared[node] // hosts.nodes.count(node))
@@ -107,7 +124,7 @@ class Offloader:
         if (split := unlimited.split(cost)) is None:
             return None
         experts = [self.least_host_bytes(*own) or 0 for own in enumerate(split)]
-        return experts, [*map(self._held_tables, split)]
+        return HostNeeds(experts, [*map(self._held_tables, split)])
 
     def _held_tables(self, layers: range) -> int:
         """Those in host memory that cannot be mapped from disk instead."""
@@ -124,9 +141,7 @@ class Offloader:
         return need + max(self._held_tables(layers) - rest, 0)
 
 
-def _undominated(
-    candidates: list[tuple[float, int, _Prefix, range]], node: str, following: str
-) -> list[_Prefix]:
+def _undominated(candidates: list[_Extension], node: str, following: str) -> list[_Prefix]:
     """From the cheapest on, each that takes less of the following node than those before it."""
     kept, least = [], UNLIMITED
     for cost, need, before, layers in sorted(candidates, key=lambda own: own[:2]):
