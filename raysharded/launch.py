@@ -32,6 +32,7 @@ from raysharded.engine.executor import (
     assign_gpus,
     share_out,
 )
+from raysharded.engine.hosts import expected_host, idle_host
 from raysharded.engine.local import LocalWorkerPool
 from raysharded.errors import InputError, StageError
 from raysharded.planning.advice import Advisor, Remedy
@@ -53,6 +54,7 @@ from raysharded.tokenization.prompts import PromptReader
 
 if TYPE_CHECKING:
     from raysharded.cluster.executor import RayExecutor
+    from raysharded.cluster.process_registry import SharedNotes
     from raysharded.cluster.worker_pool import RayWorkerPool
 
 log = logging.getLogger(__name__)
@@ -89,6 +91,8 @@ class Launcher:
         """Set for a model that only trains."""
         self.replica = 0
         """Which share of one machine's GPUs or cores it takes, where several run side by side."""
+        self.notes: SharedNotes | None = None
+        """Through which replicas divide the memory of the nodes that they share."""
         self.agree_on_weights: Callable[[Method], Method] = lambda own: own
         """From the form that suits this replica's devices, the one that all replicas take."""
         self.started_workers: RayWorkerPool | None = None
@@ -147,9 +151,16 @@ class Launcher:
         context = self.options.max_context or checkpoint.spec.context
         local = not self.address and not (ray and ray.is_initialized())
         if (local or devices_are_local) and checkpoint.storage_is_certain:
-            _, plan = self._choose(self._local_devices(ask_free=False), [checkpoint.storage])
-            context = plan.limits.context
+            context = self._plan_if_idle().limits.context
         return checkpoint.prompts(context)
+
+    def _plan_if_idle(self) -> Plan:
+        devices, storages = self._local_devices(ask_free=False), [self.checkpoint.storage]
+        host = idle_host(self.options.copies)  # Other replicas may be loading already.
+        try:
+            return self._choose([replace(device, host=host) for device in devices], storages)[1]
+        except InputError:  # The shortfall is to be that of the host as it is.
+            return self._choose(devices, storages)[1]
 
     def plan(self, on_hop: Callable[[float], None] | None = None) -> Plan:
         """For GPUs of the budgets' sizes if those are given, else for the devices as they are.
@@ -176,10 +187,15 @@ class Launcher:
         """GPUs of the budgets' sizes if those are given, else this machine's devices."""
         if not (budgets := self._budgets):
             return self._local_devices(ask_free=True)
-        return [
+        gpus = [
             self._as_stated(i, DeviceInfo("cuda", "GPU", str(i), round(budgets[i] * GIB)))
             for i in range(self._stage_count(0))
         ]
+        return gpus if self.options.cpu_memory else self._on_this_host(gpus)
+
+    def _on_this_host(self, devices: list[DeviceInfo]) -> list[DeviceInfo]:
+        host = expected_host([device.kind for device in devices], self.options.copies)
+        return [replace(device, host=host) for device in devices]
 
     def plan_for(self, context: int) -> Plan:
         """On the devices of the last plan."""
@@ -237,7 +253,7 @@ class Launcher:
             self.on_planned(plan)
             executor.load(plan, self.checkpoint.files, report)
             executor.probe()
-            patience = options.step_seconds(plan.stages[0].device.kind)
+            patience = max(options.step_seconds(stage.device.kind) for stage in plan.stages)
             engine = Engine(ActivePlan(executor, plan, plan), patience, options.prefix_cache)
             undo.callback(engine.close)
             replan = partial(self._replan, plan)
@@ -436,7 +452,7 @@ class Launcher:
         stages, gpus = self._local_placement()
         cores = len(share_out(usable_cores(), 0, stages * self.options.copies))
         devices = [describe_gpu(gpu, ask_free) for gpu in gpus] or [describe_cpu(cores)] * stages
-        return [self._as_stated(pp_rank, device) for pp_rank, device in enumerate(devices)]
+        return self._on_this_host([self._as_stated(*own) for own in enumerate(devices)])
 
     def _ray_workers(self) -> RayWorkerPool:
         from raysharded.cluster import embedded, worker_pool
@@ -448,7 +464,7 @@ class Launcher:
             return started
         if started:  # The model has fewer layers than there are GPUs.
             started.close()
-        return worker_pool.RayWorkerPool(self.options, stages, self.replica)
+        return worker_pool.RayWorkerPool(self.options, stages, self.replica, self.notes)
 
 
 def _places(worker_infos: list[WorkerInfo]) -> str:

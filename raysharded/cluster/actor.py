@@ -7,15 +7,13 @@ import logging
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import psutil
 import ray
 import torch
 
@@ -28,7 +26,7 @@ from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.layers.moe import ExpertReads, expert_reads
 from raysharded.layers.packed_loras import PackedLoras, in_pieces
 from raysharded.planning.plan import StagePlan
-from raysharded.stage import container, device, device_memory
+from raysharded.stage import container, device, device_memory, host_memory
 from raysharded.stage.config import StageConfig
 from raysharded.stage.limits import Pools
 from raysharded.stage.model_runner import ModelRunner
@@ -40,18 +38,24 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 _Fetched = tuple[TensorFiles | None, StageConfig]
 
-_PREDECESSOR_SECONDS = 15
 _FETCH_POLL_SECONDS = 0.5
 # Longer than most rounds of the stages. On a CPU, polling would take a core from the work.
 _GPU_ALERT_SECONDS = 0.05
 
 
+class CoreShare(NamedTuple):
+    """A CPU stage's part of its machine."""
+
+    rank: int = 0
+    takers: int = 1
+    spare: int = 0
+    """Cores of that part that it leaves to GPU stages, each of which keeps one busy."""
+
+
 class StageActor:
     """Errors are returned, not raised: they then pass down the chain like any other message."""
 
-    def __init__(
-        self, pp_rank: int, on_gpu: bool, forced_gpu: int | None, predecessors: list[int]
-    ) -> None:
+    def __init__(self, pp_rank: int, on_gpu: bool, forced_gpu: int | None) -> None:
         self._pp_rank, self._index, self._on_gpu = pp_rank, pp_rank, on_gpu
         self._device = torch.device("cuda:0" if on_gpu else "cpu")
         self._cores = device.usable_cores()
@@ -59,17 +63,21 @@ class StageActor:
         self._files: Future[_Fetched] = Future()
         self._loading: Iterator[None] = iter(())
         self._stage: ModelRunner | None = None
+        self._has_loaded = False
         self._meter = device_memory.Meter(self._device)
         self._worker = Worker(self._new_queue, _GPU_ALERT_SECONDS if on_gpu else 0)
         self._gpu = os.environ.get("CUDA_VISIBLE_DEVICES") if forced_gpu is None else forced_gpu
         if forced_gpu is not None:
             device.choose_gpu(forced_gpu)
-        deadline = time.monotonic() + _PREDECESSOR_SECONDS
-        while on_gpu and any(map(psutil.pid_exists, predecessors)) and time.monotonic() < deadline:
-            time.sleep(0.05)
 
     def ping(self) -> None:
         pass
+
+    def process(self) -> host_memory.ProcessId:
+        return host_memory.this_process()
+
+    def report_memory(self, processes: list[host_memory.ProcessId]) -> host_memory.MemoryReport:
+        return host_memory.report(processes)
 
     def echo(self, data: bytes) -> bytes:
         return data
@@ -85,14 +93,13 @@ class StageActor:
         self._worker.connect(neighbours)
 
     def set_rank(
-        self, index: int, rank: int, neighbours: int
+        self, index: int, cores: CoreShare
     ) -> tuple[str, int, device.DeviceInfo] | RayShardedError:
-        """Its device, its process, and what the device had free before this loaded anything.
-        Of the `neighbours` on its machine, this is number `rank`."""
-        return self._worker.call(partial(self._set_rank, index, rank, neighbours))
+        """Its device, its process, and what the device had free before this loaded anything."""
+        return self._worker.call(partial(self._set_rank, index, cores))
 
     def _set_rank(
-        self, index: int, rank: int, neighbours: int
+        self, index: int, cores: CoreShare
     ) -> tuple[str, int, device.DeviceInfo] | RayShardedError:
         self._index = index
         try:
@@ -101,18 +108,18 @@ class StageActor:
                 if self._info is None:
                     device_memory.prefer_expandable_segments(self._device)
             else:
-                info = device.describe_cpu(self._take_cores(rank, neighbours), socket.gethostname())
+                info = device.describe_cpu(self._take_cores(cores), socket.gethostname())
         except InputError as error:
             return error
         except Exception as error:
             return self._failure(error)
-        if self._stage and self._info:
+        if self._has_loaded and self._info:
             info = replace(info, available_bytes=self._info.available_bytes)
         self._info = info
         return f"cuda:{self._gpu}" if self._on_gpu else "cpu", os.getpid(), info
 
     def assign(self, plan: StagePlan, files: TensorFiles | None) -> bool | RayShardedError:
-        """Start to fetch the weights. What is loaded stays until `load_next`."""
+        """Start to fetch the weights. What is loaded stays until `unload`."""
         fetched: Future[_Fetched] = Future()
         self._files, config = fetched, plan.config
 
@@ -133,8 +140,11 @@ class StageActor:
         error = self._files.exception()
         return stage_failure(self._index, error) if isinstance(error, Exception) else True
 
-    def load_next(self) -> RayShardedError | None:
+    def unload(self) -> None:
         self._worker.unlink()
+        self._worker.call(self._unload)
+
+    def load_next(self) -> RayShardedError | None:
         try:
             return self._worker.call(partial(next, self._loading, None))
         except Exception as error:
@@ -171,23 +181,26 @@ class StageActor:
     def memory_use(self) -> device_memory.MemoryUse:
         return self._worker.call(self._meter.read)
 
-    def _take_cores(self, rank: int, neighbours: int) -> int:
+    def _take_cores(self, share: CoreShare) -> int:
         if (quota := container.core_quota()) and quota < len(self._cores):
             # Other containers see the same cores, and would all choose the first.
-            torch.set_num_threads(threads := max(int(quota) // neighbours, 1))
+            torch.set_num_threads(threads := max(int(quota) // share.takers - share.spare, 1))
             return threads
-        device.pin_to_cores(cores := share_out(self._cores, rank, neighbours))
+        own = share_out(self._cores, share.rank, share.takers)
+        device.pin_to_cores(cores := own[: max(len(own) - share.spare, 1)])
         return len(cores)
 
-    def _load(self, plan: StagePlan) -> Iterator[None]:
+    def _unload(self) -> None:
         if self._stage:
             self._stage = None
             gc.collect()
+
+    def _load(self, plan: StagePlan) -> Iterator[None]:
         if self._on_gpu:
             torch.cuda.empty_cache()
             device_memory.limit(0, plan.allocator_bytes)
         files, config = self._files.result()
-        self._stage = ModelRunner(config, self._device)
+        self._stage, self._has_loaded = ModelRunner(config, self._device), True
         yield from self._stage.load(files)
 
     def _new_queue(self) -> StepQueue:

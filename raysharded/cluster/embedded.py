@@ -28,6 +28,7 @@ import ray
 
 from raysharded.cluster import ray_internals, signals
 from raysharded.errors import InputError, RayShardedError, summary
+from raysharded.stage.host_memory import EMBEDDED_STORE_BYTES
 
 EMBEDDED_RESOURCE = "raysharded_embedded"
 
@@ -105,6 +106,7 @@ def _start_embedded() -> None:
     try:
         ray_internals.init_local(
             folder,
+            most_store_bytes=EMBEDDED_STORE_BYTES,
             num_gpus=_count_gpus(),
             resources={EMBEDDED_RESOURCE: 1},
             logging_level=logging.ERROR,

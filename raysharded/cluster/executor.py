@@ -17,6 +17,8 @@ import ray
 
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.cluster import wire
+from raysharded.cluster.actor import CoreShare
+from raysharded.cluster.host_survey import HostSurvey
 from raysharded.cluster.nodes import check_connected
 from raysharded.cluster.ring import Ring
 from raysharded.cluster.worker_handle import Deadlines, Task, WorkerHandle
@@ -27,6 +29,7 @@ from raysharded.layers.packed_loras import PackedLoras
 from raysharded.planning.plan import Plan
 from raysharded.protocol import Echo, Feedback, LateMasks, ModelOutput, SchedulerOutput
 from raysharded.stage.device_memory import MemoryUse
+from raysharded.stage.host_memory import MemoryReport, ProcessId
 from raysharded.stage.limits import Pools
 from raysharded.stage.train_commands import TrainCommand
 from raysharded.terminal import OnProgress
@@ -50,6 +53,7 @@ class RayExecutor(Executor):
         self,
         handles: list[WorkerHandle],
         deadlines: Deadlines,
+        survey: HostSurvey,
         replica: int,
         replicas: int,
         links: bool,
@@ -61,12 +65,14 @@ class RayExecutor(Executor):
         """Without links, the first stage gets it with the next step."""
         self._latest_step: Future[ModelOutput] | None = None
         self._checks: Calls = {}
-        hosts, calls = [handle.reservation.node.host for handle in handles], {}
-        for stage, host in enumerate(hosts):
-            neighbours = hosts.count(host)
-            rank = replica * neighbours + hosts[:stage].count(host)
-            calls[stage] = self._call(stage, "set_rank", stage, rank, replicas * neighbours)
+        self._survey = survey
         try:
+            processes = self._gather(self._call_each("process"), "start", vital=True)
+            hosts = survey.run(handles, processes, self._report_memory)
+            calls = {
+                stage: self._call(stage, "set_rank", stage, share)
+                for stage, share in enumerate(_core_shares(handles, replica, replicas))
+            }
             reports = self._gather(calls, "start", vital=True)
         except InputError as error:
             raise PipelineDownError(str(error)) from None
@@ -76,6 +82,7 @@ class RayExecutor(Executor):
             free[info.identity] = max(free.get(info.identity, 0), info.available_bytes)
         self.worker_infos = []
         for handle, (device, pid, info) in zip(handles, reports, strict=True):
+            info = replace(info, host=hosts[handle.reservation.node])
             if any(other.holds for other in handles):
                 info = replace(info, available_bytes=free[info.identity])
             handle.set_info(
@@ -102,11 +109,14 @@ class RayExecutor(Executor):
         wanted = [(stage.config, stage.allocator_bytes) for stage in plan.stages]
         changing = [stage for stage, m in enumerate(self._handles) if m.holds != wanted[stage]]
         self._fetch(changing, plan, files)
+        for stage in changing:
+            self._handles[stage].holds, self._handles[stage].adapters = None, set()
+        # All of them first: one stage may be about to pin the experts that another still holds.
+        self._gather({stage: self._call(stage, "unload") for stage in changing}, "load")
         parts = {stage: plan.stages[stage].config.load_parts for stage in changing}
         total, calls = sum(parts.values()), {}
         for stage, handle in enumerate(self._handles):
-            if stage in changing:
-                handle.holds, handle.adapters = None, set()
+            handle.host_bytes = plan.stages[stage].host_bytes
             calls[stage] = self._call(stage, "load_next" if stage in changing else "reset")
         # One part at a time, so that no stage has a queue to work off if this is interrupted.
         for stage, _ in self._answers(calls, "load", vital=True):
@@ -122,6 +132,7 @@ class RayExecutor(Executor):
         self._gather(self._call_each("probe"), "load", vital=True)
         self._link()
         self._deadlines.note_success()
+        self._survey.has_loaded = True
         for handle in self._handles:
             handle.reservation.deaths = 0
 
@@ -219,6 +230,10 @@ class RayExecutor(Executor):
         # One after another: a stage may have to find itself among a GPU's processes by growing.
         stages = range(len(self._handles))
         return [self._gather({stage: self._call(stage, "memory_use")})[0] for stage in stages]
+
+    def _report_memory(self, questions: dict[int, list[ProcessId]]) -> list[MemoryReport]:
+        calls = {stage: self._call(stage, "report_memory", its) for stage, its in questions.items()}
+        return self._gather(calls, "start")
 
     def _fetch(self, stages: list[int], plan: Plan, files: TensorFiles | None) -> None:
         """A download may take any time, as long as its stage keeps answering."""
@@ -349,3 +364,11 @@ class RayExecutor(Executor):
             "host memory or lost its node.",
             stage,
         )
+
+
+def _core_shares(handles: list[WorkerHandle], replica: int, replicas: int) -> Iterator[CoreShare]:
+    places = [(handle.reservation.node.host, handle.reservation.kind) for handle in handles]
+    for stage, place in enumerate(places):
+        alike = places.count(place)
+        rank = replica * alike + places[:stage].count(place)
+        yield CoreShare(rank, replicas * alike, spare=places.count((place[0], "cuda")))

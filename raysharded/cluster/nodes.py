@@ -26,6 +26,8 @@ class Node:
     raylet: tuple[str, int]
     cpus: float
     gpus: int
+    store_bytes: int
+    """The capacity of its object store."""
 
     @property
     def selector(self) -> dict[str, str]:
@@ -46,7 +48,8 @@ def live_nodes() -> list[Node]:
         identity, host, has = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
         name = host if per_host[host] == 1 else f"{host}/{identity[:8]}"
         raylet = (entry["NodeManagerAddress"], entry["NodeManagerPort"])
-        nodes.append(Node(identity, name, host, raylet, has.get("CPU", 0), int(has.get("GPU", 0))))
+        gpus, store_bytes = int(has.get("GPU", 0)), int(has.get("object_store_memory", 0))
+        nodes.append(Node(identity, name, host, raylet, has.get("CPU", 0), gpus, store_bytes))
     here = ray.get_runtime_context().get_node_id()
     return sorted(nodes, key=lambda node: (node.id != here, node.name))
 

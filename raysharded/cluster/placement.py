@@ -32,6 +32,10 @@ class Reservation:
     def on_gpu(self) -> bool:
         return self.group is not None or self.forced_gpu is not None
 
+    @property
+    def kind(self) -> str:
+        return "cuda" if self.on_gpu else "cpu"
+
     def actor_options(self, sharers: int) -> dict[str, Any]:
         if self.group is not None:
             return {
@@ -72,11 +76,12 @@ class Placement(ABC):
                 self._let_go(reservation)
 
     def shun(self, reservations: Collection[Reservation]) -> None:
-        """Stop using these devices for a time, which doubles with each call."""
-        for reservation in reservations:
+        """Stop using those of these devices that it has, for a time that doubles each time."""
+        own = [reservation for reservation in reservations if reservation in self._reservations]
+        for reservation in own:
             self._reservations[self._reservations.index(reservation)] = None
             self._shunned[reservation] = time.monotonic() + self._shun_seconds
-        if reservations:
+        if own:
             self._shun_seconds = min(2 * self._shun_seconds, _LONGEST_SHUN_SECONDS)
 
     def refill(self, doubted: Collection[Node] = ()) -> list[Node]:
@@ -140,6 +145,22 @@ class OnCpus(Placement):
         evenly = [node for turn in range(most) for node in usable if turn < room[node]]
         chosen = sorted(evenly[: len(vacant)], key=usable.index)
         return dict(zip(vacant, map(Reservation, chosen), strict=False))
+
+
+class BesideGpus(Placement):
+    """The CPU stage that follows a pipeline's GPU stages, on the node of the last one if it can."""
+
+    def __init__(self, gpus: Placement) -> None:
+        self._gpus = gpus
+        super().__init__([Reservation(self._candidates()[0])], [0])
+
+    def _candidates(self) -> list[Node]:
+        return [reservation.node for reservation in filter(None, reversed(self._gpus.by_pp_rank))]
+
+    def _find(self, vacant: list[int], nodes: list[Node]) -> dict[int, Reservation]:
+        usable = set(nodes) - {reservation.node for reservation in self._shunned}
+        node = next((node for node in self._candidates() if node in usable), None)
+        return {0: Reservation(node)} if node else {}
 
 
 class OnChosenGpus(Placement):

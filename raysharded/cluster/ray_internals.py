@@ -27,7 +27,7 @@ class _NewSessionPopen(subprocess.Popen):
         super().__init__(*arguments, **settings)
 
 
-def init_local(temp_dir: str, **settings: Any) -> None:
+def init_local(temp_dir: str, most_store_bytes: int, **settings: Any) -> None:
     """Start a cluster on loopback, without the dashboard, the autoscaler and the log monitor.
     `settings` go to `ray.init`."""
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable at import.
@@ -37,6 +37,7 @@ def init_local(temp_dir: str, **settings: Any) -> None:
         # One node has nothing to scale, and no logs go to the driver.
         patch("ray._private.node.Node.start_monitor"),
         patch("ray._private.node.Node.start_log_monitor"),
+        patch("ray._private.ray_constants.DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", most_store_bytes),
         patch("ray._private.services.ConsolePopen", _NewSessionPopen),
     ):
         ray.init(

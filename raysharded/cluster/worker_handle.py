@@ -21,21 +21,20 @@ _UNTRIED_SECONDS: dict[Task, float] = {"start": 300, "load": 3600}
 
 
 class WorkerHandle:
-    def __init__(
-        self, pp_rank: int, reservation: Reservation, sharers: int, predecessors: list[int]
-    ) -> None:
-        """`predecessors` are processes that may still hold memory on the same device."""
+    def __init__(self, pp_rank: int, reservation: Reservation, sharers: int) -> None:
         self.pp_rank, self.reservation = pp_rank, reservation
         # A restarted actor would answer from an empty KV pool, so Ray must never restart one.
         settings: dict[str, Any] = {"num_cpus": 0, "max_restarts": 0, "enable_task_events": False}
         actor: Any = ray.remote(**settings | reservation.actor_options(sharers))(StageActor)
-        self.actor = actor.remote(pp_rank, reservation.on_gpu, reservation.forced_gpu, predecessors)
+        self.actor = actor.remote(pp_rank, reservation.on_gpu, reservation.forced_gpu)
         self.id = ray_internals.actor_id(self.actor)
         self.worker: WorkerInfo | None = None
         self.process: psutil.Process | None = None
         """Set only if the worker runs on this machine."""
         self.holds: tuple[StageConfig, int] | None = None
         """The stage that it has loaded, and the memory limit that it was loaded under."""
+        self.host_bytes = 0
+        """What the plan gives that stage of its node's memory."""
         self.adapters: set[int] = set()
         self.fault: Literal["lost", "unfit"] | None = None
         """Lost: dead, silent or broken. Unfit: it answers that it cannot start or load."""
@@ -57,14 +56,14 @@ class Deadlines:
     """Timeouts for starting a worker and loading a layer, learned from the first success."""
 
     def __init__(self, step_seconds: float) -> None:
-        self._step_seconds = step_seconds
+        self.step_seconds = step_seconds
         self._longest: dict[Task, float] = dict.fromkeys(_UNTRIED_SECONDS, 0.0)
         self._known, self._misses = False, 0
 
     def seconds(self, task: Task) -> float:
         if not self._known:
             return _UNTRIED_SECONDS[task]
-        return (self._step_seconds + 3 * self._longest[task]) * 2 ** min(self._misses, 5)
+        return (self.step_seconds + 3 * self._longest[task]) * 2 ** min(self._misses, 5)
 
     def note_time(self, task: Task, seconds: float) -> None:
         if not self._known:

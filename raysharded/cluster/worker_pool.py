@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Collection
 from weakref import WeakSet
 
@@ -14,8 +13,10 @@ import ray
 from raysharded.cluster.booking import OnBookedGpus
 from raysharded.cluster.embedded import is_embedded
 from raysharded.cluster.executor import RayExecutor
+from raysharded.cluster.host_survey import HostSurvey
 from raysharded.cluster.nodes import check_connected, live_nodes
-from raysharded.cluster.placement import OnChosenGpus, OnCpus, Placement, Reservation
+from raysharded.cluster.placement import BesideGpus, OnChosenGpus, OnCpus, Placement, Reservation
+from raysharded.cluster.process_registry import ProcessRegistry, SharedNotes
 from raysharded.cluster.worker_handle import Deadlines, WorkerHandle
 from raysharded.config import LoadOptions
 from raysharded.engine.executor import PipelineDownError, assign_gpus
@@ -48,12 +49,20 @@ def place(options: LoadOptions, stages: int, replica: int) -> Placement:
 
 
 class RayWorkerPool:
-    def __init__(self, options: LoadOptions, stages: int, replica: int) -> None:
+    def __init__(
+        self, options: LoadOptions, stages: int, replica: int, notes: SharedNotes | None = None
+    ) -> None:
+        """Replicas tell each other of their stages through `notes`."""
+        self._options = options
         self._replica, self._links = (replica, options.copies), options.transport == "auto"
         self._executors: WeakSet[RayExecutor] = WeakSet()
-        self._placement = place(options, stages, replica)
-        kind = "cpu" if isinstance(self._placement, OnCpus) else "cuda"
-        self._deadlines = Deadlines(options.step_seconds(kind))
+        registry = ProcessRegistry(replica, options.copies, notes)
+        self._placements = [place(options, stages, replica)]
+        """The second, if there is one, is of a CPU stage that follows the GPUs."""
+        self._kind = "cpu" if isinstance(self._placements[0], OnCpus) else "cuda"
+        self._deadlines = Deadlines(options.step_seconds(self._kind))
+        booked = {each for each in self._reservations if each and each.group}
+        self._survey = HostSurvey(registry, len(booked))
         self._handles: dict[int, WorkerHandle] = {}
         """Keyed by `pp_rank`."""
         self._dismissed: list[psutil.Process] = []
@@ -62,6 +71,11 @@ class RayWorkerPool:
         self._losses: dict[str, None] = {}
         """Why devices are missing."""
         self._closed, self._changing = False, threading.Lock()
+
+    @property
+    def _reservations(self) -> list[Reservation | None]:
+        """By `pp_rank`."""
+        return [each for placement in self._placements for each in placement.by_pp_rank]
 
     def start(self) -> None:
         """Start the actors without waiting for them. Otherwise `assemble` does."""
@@ -73,9 +87,9 @@ class RayWorkerPool:
             self._check_open()
             self._replace_the_lost()
             handles = [self._handles[pp_rank] for pp_rank in sorted(self._handles)]
-        if not handles:
+        if not any(handle.reservation.kind == self._kind for handle in handles):
             raise StageError(f"No device is left. {' '.join(self._losses)}".strip())
-        executor = RayExecutor(handles, self._deadlines, *self._replica, self._links)
+        executor = RayExecutor(handles, self._deadlines, self._survey, *self._replica, self._links)
         self._executors.add(executor)
         self._width = len(handles)
         return executor
@@ -84,19 +98,23 @@ class RayWorkerPool:
         with self._changing:
             for handle in [m for m in self._handles.values() if m.pp_rank not in pp_ranks]:
                 self._dismiss(handle)
-            self._placement.keep(pp_ranks)
+            self._placements[0].keep(pp_ranks)
             self._full_width = len(pp_ranks)
+
+    def add_cpu_stage(self) -> None:
+        with self._changing:
+            self._placements.append(BesideGpus(self._placements[0]))
+            self._full_width += 1
+            self._deadlines.step_seconds = self._options.step_seconds("cpu")
 
     def can_grow(self) -> bool:
         if self._width == self._full_width or time.monotonic() < self._next_look:
             return False
         with self._changing:
             self._check_open()
-            self._placement.refill()
-            if (
-                sum(reservation is not None for reservation in self._placement.by_pp_rank)
-                > self._width
-            ):
+            for placement in self._placements:
+                placement.refill()
+            if sum(reservation is not None for reservation in self._reservations) > self._width:
                 return True
         self._next_look = time.monotonic() + _LOOK_SECONDS
         return False
@@ -109,7 +127,8 @@ class RayWorkerPool:
             if not closed and ray.is_initialized():
                 for handle in list(self._handles.values()):
                     self._dismiss(handle)
-                self._placement.release()
+                for placement in self._placements:
+                    placement.release()
                 # A GPU's memory is free only once its process is gone.
                 psutil.wait_procs(self._dismissed, timeout=_EXIT_SECONDS)
 
@@ -119,7 +138,7 @@ class RayWorkerPool:
             raise StageError("The model is closed.")
 
     def _replace_the_lost(self) -> None:
-        placement, handles = self._placement, self._handles
+        handles = self._handles
         failed = [handle for handle in handles.values() if handle.fault]
         for reservation in {handle.reservation for handle in failed}:
             reservation.deaths += 1
@@ -128,26 +147,24 @@ class RayWorkerPool:
             for m in failed
             if m.fault == "unfit" or m.reservation.deaths >= _MOST_DEATHS
         }
-        placement.shun(unfit.intersection(placement.by_pp_rank))
+        for placement in self._placements:
+            placement.shun(unfit)
         # Before a node is asked, since that may take seconds and other stages wait on these.
-        predecessors: defaultdict[Reservation, list[int]] = defaultdict(list)
         for handle in failed:
-            predecessors[handle.reservation] += [handle.worker.pid] if handle.worker else []
             self._dismiss(handle)
-        gone = placement.refill({handle.reservation.node for handle in failed})
+        doubted = {handle.reservation.node for handle in failed}
+        gone = [node for placement in self._placements for node in placement.refill(doubted)]
         self._losses |= dict.fromkeys(f"The node {node.name} is gone." for node in gone)
         self._losses |= dict.fromkeys(
             f"Stages fail on {reservation.node.name}." for reservation in unfit
         )
 
-        reservations = placement.by_pp_rank
+        reservations = self._reservations
         for handle in [m for m in handles.values() if m.reservation is not reservations[m.pp_rank]]:
             self._dismiss(handle)
         for pp_rank, its in enumerate(reservations):
             if its and pp_rank not in handles:
-                handles[pp_rank] = WorkerHandle(
-                    pp_rank, its, reservations.count(its), predecessors[its]
-                )
+                handles[pp_rank] = WorkerHandle(pp_rank, its, reservations.count(its))
         self._width = min(self._width, len(handles))
         if len(handles) == self._full_width:
             self._losses.clear()

@@ -132,6 +132,9 @@ class WorkerPool(Protocol):
     def keep(self, pp_ranks: Collection[int]) -> None:
         """Give up the devices of all other stages for good."""
 
+    def add_cpu_stage(self) -> None:
+        """After the GPUs' stages, in every pipeline from now on. `keep` comes first."""
+
     def can_grow(self) -> bool:
         """Whether there is a device for a stage that the last pipeline had to do without."""
 

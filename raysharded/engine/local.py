@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,6 +18,7 @@ import torch
 
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.engine.executor import Executor, WorkerInfo, settle, stage_failure
+from raysharded.engine.hosts import host_in_process
 from raysharded.layers.moe import ExpertReads, expert_reads
 from raysharded.layers.packed_loras import PackedLoras, in_pieces
 from raysharded.planning.plan import Plan
@@ -41,6 +45,9 @@ class LocalWorkerPool:
     def keep(self, pp_ranks: Collection[int]) -> None:
         self._stages, self._gpus = len(pp_ranks), [self._gpus[pp_rank] for pp_rank in pp_ranks]
 
+    def add_cpu_stage(self) -> None:
+        self._stages += 1
+
     def can_grow(self) -> bool:
         return False
 
@@ -51,12 +58,16 @@ class LocalWorkerPool:
 
 class LocalExecutor(Executor):
     def __init__(self, stages: int, gpus: list[int]) -> None:
-        infos = [describe_gpu(gpu) for gpu in gpus] or [describe_cpu(len(usable_cores()))] * stages
+        """The first stages are on the `gpus`, and any others on the CPU."""
+        on_cpu, node = stages - len(gpus), socket.gethostname()
+        infos = [describe_gpu(gpu) for gpu in gpus]
+        infos += [describe_cpu(len(usable_cores()))] * on_cpu if on_cpu else []
+        host = host_in_process([info.kind for info in infos])
         gpus = list(map(cuda_ordinal, gpus))
         cards = [torch.device("cuda", gpu) for gpu in gpus]
-        self._devices = cards or [torch.device("cpu")] * stages
+        self._devices = cards + [torch.device("cpu")] * on_cpu
         self.worker_infos = [
-            WorkerInfo(str(device), socket.gethostname(), os.getpid(), infos[pp_rank], pp_rank)
+            WorkerInfo(str(device), node, os.getpid(), replace(infos[pp_rank], host=host), pp_rank)
             for pp_rank, device in enumerate(self._devices)
         ]
         self._gpus = gpus
@@ -67,7 +78,7 @@ class LocalExecutor(Executor):
 
     def load(self, plan: Plan, files: TensorFiles | None, on_progress: OnProgress) -> None:
         for gpu in set(self._gpus):
-            sharing = [s for s, its in zip(plan.stages, self._gpus, strict=True) if its == gpu]
+            sharing = [s for s, its in zip(plan.stages, self._gpus, strict=False) if its == gpu]
             torch.cuda.reset_peak_memory_stats(gpu)
             held = torch.cuda.memory_reserved(gpu)
             device_memory.limit(gpu, held + sum(stage.allocator_bytes for stage in sharing))
@@ -163,8 +174,13 @@ class LocalExecutor(Executor):
         return [meter.read() if alone else None for meter in self._meters]
 
     def close(self) -> None:
+        runners = [weakref.ref(stage) for stage in self.stages]
         self.stages.clear()
         vars(self).pop("_queues", None)
+        # A runner frees its pinned memory when it goes. A step that was under way, or the
+        # traceback of one that failed, keeps it in a cycle.
+        if any(runner() for runner in runners):
+            gc.collect()
         for gpu in set(self._gpus):
             device_memory.limit(gpu, None)
         if self._gpus:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import socket
 import sysconfig
 import time
 from contextlib import suppress
@@ -19,9 +18,12 @@ import torch
 
 from raysharded.errors import InputError, summary
 from raysharded.kernels.x86 import library
-from raysharded.stage import container
+from raysharded.stage.host_memory import free_by_limit
 
 _SMALLEST_CONTEXT_BYTES = 256 * 2**20
+_PCIE_LANE_RATES = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
+"""Bytes per second, by generation."""
+_PCIE_EFFICIENCY = 0.87
 
 
 class Host(NamedTuple):
@@ -48,7 +50,7 @@ class DeviceInfo:
     obstacle: str | None = None
     """Why the fast kernels for this kind of device cannot run on it."""
     host: Host | None = field(default=None, compare=False)
-    """Of a GPU that exists."""
+    """None if budgets are all that is known of it."""
     link_bandwidth: float = field(default=0, compare=False)
     """Of copies from the host to a GPU, in bytes per second. 0 if unknown."""
 
@@ -57,13 +59,13 @@ class DeviceInfo:
         return self.kind == "cpu" or self.capability >= (8, 0)
 
 
-def _available_host_memory() -> int:
-    available, allowed = psutil.virtual_memory().available, container.free_memory()
-    return available if allowed is None else min(available, allowed)
+def available_host_memory() -> int:
+    """What this process can take now without swapping, and without being killed for it."""
+    return min(free_by_limit().values())
 
 
 def describe_cpu(cores: int, node: str = "") -> DeviceInfo:
-    available = _available_host_memory()
+    available = available_host_memory()
     return DeviceInfo("cpu", "CPU", node, available, cores=cores, obstacle=library.obstacle())
 
 
@@ -113,8 +115,22 @@ def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
         bandwidth=bandwidth,
         capability=capability,
         obstacle=_triton_obstacle(capability),
-        host=Host(socket.gethostname(), free := _available_host_memory(), int(0.7 * free)),
+        link_bandwidth=_link_bandwidth(f"GPU-{properties.uuid}"),
     )
+
+
+def _link_bandwidth(uuid: str) -> float:
+    """From the most that the card and its slot allow, since an idle link slows down."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        generation = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(gpu)
+        lanes = pynvml.nvmlDeviceGetMaxPcieLinkWidth(gpu)
+    except pynvml.NVMLError:
+        return 0
+    return _PCIE_EFFICIENCY * _PCIE_LANE_RATES.get(generation, 0) * lanes
 
 
 def _why_unusable(error: Exception) -> str:

@@ -27,6 +27,8 @@ class MemoryUse(NamedTuple):
     """The most that PyTorch's allocator has held, slack included."""
     transient_peak: int | None = None
     """The most that tensors have taken above those that stay, since this was last asked."""
+    host_peak: int | None = None
+    """On a GPU: the process's peak resident size, with its pinned memory and its mapped files."""
 
 
 def prefer_expandable_segments(device: torch.device) -> None:
@@ -67,7 +69,8 @@ class Meter:
         transient = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         outside = _outside_allocator(device)
         torch.cuda.reset_peak_memory_stats(device)
-        return MemoryUse(None if outside is None else self._peak + outside, self._peak, transient)
+        process_peak = None if outside is None else self._peak + outside
+        return MemoryUse(process_peak, self._peak, transient, peak_resident_bytes())
 
 
 class Gauge:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from raysharded import InputError, ShardedModel
-from raysharded.cluster.actor import StageActor
+from raysharded.cluster.actor import CoreShare, StageActor
 from raysharded.cluster.placement import Reservation
 from raysharded.stage.device import describe_gpu
 
@@ -65,7 +65,7 @@ def worker_on(gpu):
     """What a stage's process reports, once it has the variables that its placement gives it."""
     options = Reservation(SimpleNamespace(selector={}), forced_gpu=gpu).actor_options(1)
     os.environ.update(options["runtime_env"]["env_vars"])
-    return StageActor(0, True, gpu, []).set_rank(0, 0, 1)
+    return StageActor(0, True, gpu).set_rank(0, CoreShare())
 
 
 @pytest.mark.parametrize(
@@ -102,10 +102,24 @@ def test_expandable_segments_are_used_where_they_work(mixed_cards, allocator, su
     assert allocator.settings[-1] == f"expandable_segments:{supported}"
 
 
+@pytest.mark.parametrize(("link", "rate"), [((5, 16), 55), ((4, 4), 7), (None, 0)])
+def test_a_gpu_s_link_is_rated_by_its_generation_and_width(mixed_cards, monkeypatch, link, rate):
+    def handle(uuid):
+        if not link:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return {"GPU-slow": link}[uuid]
+
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxPcieLinkGeneration", lambda link: link[0])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxPcieLinkWidth", lambda link: link[1])
+    assert round(describe_gpu(0).link_bandwidth / 1e9) == rate
+
+
 ON_A_REAL_GPU = """
 import torch
-from raysharded.cluster.actor import StageActor
-_, _, info = StageActor(0, True, 0, []).set_rank(0, 0, 1)
+from raysharded.cluster.actor import CoreShare, StageActor
+_, _, info = StageActor(0, True, 0).set_rank(0, CoreShare())
 held = torch.empty(2**24, device="cuda")
 print(info.identity, {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()})
 """

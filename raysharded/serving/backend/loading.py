@@ -37,11 +37,11 @@ def load(
     notes, local = Notes(application), embedded.is_embedded() and len(live_nodes()) == 1
     with ExitStack() as undo:
         # A shared cluster's devices are booked only for a model that has passed its checks.
-        workers = _start_workers(options, share) if local else None
+        workers = _start_workers(options, share, notes) if local else None
         if workers:
             undo.callback(workers.close)
         launcher = Launcher(options, locate=Locator(notes.agree))
-        launcher.replica, launcher.started_workers = share, workers
+        launcher.replica, launcher.notes, launcher.started_workers = share, notes, workers
         launcher.agree_on_weights = partial(agree_on_weights, notes, options, share)
         launcher.on_planned = lambda plan: channel.notify(
             "planned", launcher.checkpoint.prompts(plan.limits.context)
@@ -56,12 +56,14 @@ def load(
     threading.Thread(target=_keep_up, args=(runtime, server), daemon=True).start()
 
 
-def _start_workers(options: ServeOptions, share: int) -> worker_pool.RayWorkerPool | None:
+def _start_workers(
+    options: ServeOptions, share: int, notes: Notes
+) -> worker_pool.RayWorkerPool | None:
     """They import PyTorch while this process opens the checkpoint."""
     stages = options.stage_count(worker_pool.count_gpus())
     if stages > (os.cpu_count() or 1):  # The number has not been checked yet.
         return None
-    workers = worker_pool.RayWorkerPool(options, stages, share)
+    workers = worker_pool.RayWorkerPool(options, stages, share, notes)
     workers.start()
     return workers
 
