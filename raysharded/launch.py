@@ -6,8 +6,8 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -19,6 +19,7 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.gguf.choices import ChoiceError, Fit
 from raysharded.checkpoint.locate import Locator
 from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.records import mixtures
 from raysharded.checkpoint.storage import AUTO_METHODS, Storage
 from raysharded.checkpoint.vision import Vision
 from raysharded.config import GIB, LoadOptions, Method
@@ -32,9 +33,10 @@ from raysharded.engine.executor import (
     assign_gpus,
     share_out,
 )
-from raysharded.engine.hosts import expected_host, idle_host
+from raysharded.engine.hosts import PROCESS_BYTES, expected_host, idle_host
 from raysharded.engine.local import LocalWorkerPool
 from raysharded.errors import InputError, StageError
+from raysharded.models.spec import ModelSpec
 from raysharded.planning.advice import Advisor, Remedy
 from raysharded.planning.budget import useful_context
 from raysharded.planning.choice import (
@@ -48,7 +50,7 @@ from raysharded.planning.planner import check_against_model, make_plan
 from raysharded.planning.replan import hindering, plan_successor
 from raysharded.planning.training import Needs, plan_training
 from raysharded.runtime import Runtime
-from raysharded.stage.device import DeviceInfo, describe_cpu, describe_gpu, usable_cores
+from raysharded.stage.device import DeviceInfo, Host, describe_cpu, describe_gpu, usable_cores
 from raysharded.terminal import OnProgress, format_bytes, progress_bar
 from raysharded.tokenization.prompts import PromptReader
 
@@ -82,7 +84,8 @@ class Launcher:
         except ChoiceError as error:
             can_tell = self._budgets or not self._on_a_cluster
             raise InputError(error.listing(self._fit_of if can_tell else None)) from None
-        check_against_model(self.checkpoint.spec, options, options.stage_count(0))
+        stages = options.stage_count(0) + options.states_cpu_stage
+        check_against_model(self.checkpoint.spec, options, stages)
         self._type_is_checked = False
         self._devices: list[DeviceInfo] = []
         """Those that the last plan could choose from."""
@@ -158,7 +161,7 @@ class Launcher:
         devices, storages = self._local_devices(ask_free=False), [self.checkpoint.storage]
         host = idle_host(self.options.copies)  # Other replicas may be loading already.
         try:
-            return self._choose([replace(device, host=host) for device in devices], storages)[1]
+            return self._choose([self._on_host(device, host) for device in devices], storages)[1]
         except InputError:  # The shortfall is to be that of the host as it is.
             return self._choose(devices, storages)[1]
 
@@ -195,7 +198,13 @@ class Launcher:
 
     def _on_this_host(self, devices: list[DeviceInfo]) -> list[DeviceInfo]:
         host = expected_host([device.kind for device in devices], self.options.copies)
-        return [replace(device, host=host) for device in devices]
+        return [self._on_host(device, host) for device in devices]
+
+    def _on_host(self, device: DeviceInfo, host: Host | None) -> DeviceInfo:
+        """Under `--cpu-memory`, a CPU stage too is held to its pipeline's share of the node."""
+        if host and device.kind == "cpu" and any(self.options.cpu_memory or ()):
+            device = replace(device, available_bytes=host.available_bytes)
+        return replace(device, host=host)
 
     def plan_for(self, context: int) -> Plan:
         """On the devices of the last plan."""
@@ -269,28 +278,39 @@ class Launcher:
         """The first pipeline. It settles which GPUs are used, and how the weights are held."""
         executor = self._working_stages(workers)
         worker_infos, checkpoint = executor.worker_infos, self.checkpoint
-        devices = [self._device_of(worker) for worker in worker_infos]
-        try:
+        devices = self._devices_of(worker_infos)
+        with self._naming_places(worker_infos):
             kept, plan = self._choose(devices, checkpoint.storages)
             if len(checkpoint.storages) > 1 and (own := plan.storage.quantization):
                 self._log_choice(plan, agreed := self.agree_on_weights(own.method))
                 checkpoint.choose(replace(own, method=agreed))
                 if agreed != own.method:
                     kept, plan = self._choose(devices, checkpoint.storages)
-        except InputError as error:
-            if len({worker.node for worker in worker_infos}) == 1 and not self.address:
-                raise
-            error.args = (f"{error} The stages are on {_places(worker_infos)}.",)
-            raise
         if self.options.chooses_gpus and worker_infos[0].info.kind == "cuda":
             workers.keep([worker_infos[stage].pp_rank for stage in kept])
         if len(kept) < len(worker_infos):
             _log_left_out(
                 [_places([worker]) for i, worker in enumerate(worker_infos) if i not in kept]
             )
+        if plan.cpu_layers:
+            workers.add_cpu_stage()
+            executor = workers.assemble()
+            with self._naming_places(executor.worker_infos):  # Its CPU was only assumed so far.
+                devices = self._devices_of(executor.worker_infos)
+                plan = self._make_plan([plan.storage], self._ranks, self.options, devices)
+        elif len(kept) < len(worker_infos):
             executor = workers.assemble()
         self._settle_vision(plan)
         return executor, plan
+
+    @contextmanager
+    def _naming_places(self, worker_infos: list[WorkerInfo]) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if len({worker.node for worker in worker_infos}) > 1 or self.address:
+                error.args = (f"{error} The stages are on {_places(worker_infos)}.",)
+            raise
 
     def _working_stages(self, workers: WorkerPool) -> Executor:
         """A GPU that nobody asked for may be too full to start on. It is then left out."""
@@ -316,14 +336,52 @@ class Launcher:
     def _plan_among(
         self, storages: list[Storage], options: LoadOptions, devices: list[DeviceInfo]
     ) -> tuple[list[int], Plan]:
-        ranks = [adapter.ranks for adapter in self.adapters.values()]
-        plan_on = partial(self._make_plan, storages, ranks, options)
-        if options.chooses_gpus:
-            return helpful_gpus(devices, plan_on)
-        return list(range(len(devices))), plan_on(devices)
+        """The plan may have one stage more than it uses of these devices, on a CPU."""
+        spec = self.checkpoint.spec
 
-    def _device_of(self, worker: WorkerInfo) -> DeviceInfo:
-        return self._as_stated(worker.pp_rank, worker.info)
+        def best(plan_on: Callable[[list[DeviceInfo]], Plan]) -> tuple[list[int], Plan]:
+            if options.chooses_gpus:
+                return helpful_gpus(devices, plan_on)
+            return list(range(len(devices))), plan_on(devices)
+
+        def with_cpu(gpus: list[DeviceInfo]) -> Plan:
+            mixed = [*gpus, self._cpu_after(gpus, options)]
+            return self._make_plan(storages[-1:], self._ranks, options, mixed)
+
+        if options.states_cpu_stage and devices[0].kind == "cuda":
+            return best(with_cpu)
+        may_add_cpu = _allows_cpu_stage(spec, options, devices)
+        try:
+            kept, plan = best(partial(self._make_plan, storages, self._ranks, options))
+        except InputError:
+            if may_add_cpu:
+                return best(with_cpu)
+            raise
+        context = plan.limits.context
+        if may_add_cpu and not self.training and context < useful_context(spec, options):
+            with suppress(InputError):
+                return max((kept, plan), best(with_cpu), key=lambda own: own[1].limits.context)
+        return kept, plan
+
+    @property
+    def _ranks(self) -> list[dict[str, int]]:
+        return [adapter.ranks for adapter in self.adapters.values()]
+
+    def _cpu_after(self, gpus: list[DeviceInfo], options: LoadOptions) -> DeviceInfo:
+        """Before it has a process: like this machine's, with the memory of the last GPU's node."""
+        cpu = describe_cpu(max(len(usable_cores()) // options.copies - len(gpus), 1))
+        if host := gpus[-1].host:
+            available = max(host.available_bytes - PROCESS_BYTES["cpu"], 0)
+            return replace(cpu, available_bytes=available, host=host)
+        return replace(cpu, available_bytes=round(max(options.cpu_memory or [0]) * GIB))
+
+    def _devices_of(self, worker_infos: list[WorkerInfo]) -> list[DeviceInfo]:
+        """`--bandwidth` is not of a CPU stage that follows GPUs."""
+        infos = [self._on_host(worker.info, worker.info.host) for worker in worker_infos]
+        return [
+            self._as_stated(worker.pp_rank, info) if info.kind == infos[0].kind else info
+            for worker, info in zip(worker_infos, infos, strict=True)
+        ]
 
     def _as_stated(self, pp_rank: int, device: DeviceInfo) -> DeviceInfo:
         if not (rates := self.options.bandwidth):
@@ -357,7 +415,8 @@ class Launcher:
             options = options.model_copy(update={"max_adapters": left})
         anew = partial(self._make_plan, [first.storage], ranks)
         plan_on = partial(plan_successor, first, last, options, adapters.fit, anew)
-        devices = {worker.pp_rank: self._device_of(worker) for worker in worker_infos}
+        pp_ranks = [worker.pp_rank for worker in worker_infos]
+        devices = dict(zip(pp_ranks, self._devices_of(worker_infos), strict=True))
         try:
             plan = plan_on(devices)
         except InputError as error:
@@ -467,6 +526,13 @@ class Launcher:
         return worker_pool.RayWorkerPool(self.options, stages, self.replica, self.notes)
 
 
+def _allows_cpu_stage(spec: ModelSpec, options: LoadOptions, devices: list[DeviceInfo]) -> bool:
+    """A mixture offloads its experts instead, and a stated split leaves it no layer."""
+    is_dense = not mixtures(spec, range(spec.num_layers))
+    is_asked = bool(options.cpu_memory and options.cpu_memory[-1]) and not options.layers
+    return is_asked and is_dense and devices[0].kind == "cuda" and len(devices) < spec.max_stages
+
+
 def _places(worker_infos: list[WorkerInfo]) -> str:
     return ", ".join(f"{worker.node} ({worker.device})" for worker in worker_infos)
 
@@ -483,6 +549,8 @@ def _log_plan(plan: Plan, worker_infos: list[WorkerInfo], options: LoadOptions) 
     log.info("%s", plan.headline)
     if summary := plan.footprint.spec.model.summary:
         log.info("%s", summary)
+    if offload := plan.offload_line:
+        log.info("%s", offload)
     if images := plan.vision_line:
         log.info("%s", images)
     if speculation := plan.speculation_line:
@@ -500,9 +568,8 @@ def _log_plan(plan: Plan, worker_infos: list[WorkerInfo], options: LoadOptions) 
         )
         if device.obstacle and options.kernels == "auto":
             log.warning("Stage %d uses the slower PyTorch kernels: %s.", index, device.obstacle)
-        if options.gpu_memory and stage.budget_bytes < round(
-            options.gpu_memory[worker.pp_rank] * GIB
-        ):
+        stated = dict(enumerate(options.gpu_memory or ())).get(worker.pp_rank, 0)
+        if stage.budget_bytes < round(stated * GIB):
             log.warning(
                 "Stage %d has a budget of %s: its device has no more free.",
                 *(index, format_bytes(stage.budget_bytes)),

@@ -116,7 +116,8 @@ class RayExecutor(Executor):
         parts = {stage: plan.stages[stage].config.load_parts for stage in changing}
         total, calls = sum(parts.values()), {}
         for stage, handle in enumerate(self._handles):
-            handle.host_bytes = plan.stages[stage].host_bytes
+            own = plan.stages[stage]
+            handle.host_bytes = own.host_bytes + own.peak_bytes * (own.device.kind == "cpu")
             calls[stage] = self._call(stage, "load_next" if stage in changing else "reset")
         # One part at a time, so that no stage has a queue to work off if this is interrupted.
         for stage, _ in self._answers(calls, "load", vital=True):

@@ -10,14 +10,16 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.engine.core import Engine
 from raysharded.engine.executor import Executor, PipelineDownError
 from raysharded.errors import InputError, RayShardedError, StageError, UnknownModelError
 from raysharded.layers.linear import Lora
-from raysharded.layers.packed_loras import pack_loras
-from raysharded.layers.weights import LinearSpec
+from raysharded.layers.packed_loras import PackedLoras, pack_loras
 from raysharded.planning.plan import Plan
+from raysharded.stage.config import StageConfig
 from raysharded.terminal import format_bytes
 from raysharded.tokenization.prompts import PromptFormat
 
@@ -115,12 +117,12 @@ class Adapters:
 
     def restore(self, executor: Executor, plan: Plan) -> None:
         """Leave each stage of a new pipeline with exactly its shares."""
-        for stage, linears in enumerate(_linears_by_stage(plan)):
+        for stage, own in enumerate(plan.stages):
             kept = executor.adapters_on(stage)
             for number in kept - self._held.keys():
                 executor.set_adapter(stage, number, None)
             for number in sorted(self._held.keys() - kept):
-                if share := pack_loras(linears, self._held[number].loras):
+                if share := _share(own.config, self._held[number].loras):
                     executor.set_adapter(stage, number, share)
 
     def _load(self, name: str, adapter: Adapter, executor: Executor, plan: Plan) -> None:
@@ -128,8 +130,8 @@ class Adapters:
         held = _Held(adapter.ranks, adapter.read(adapter.targets, plan.dtype))
         number, touched = next(self._unused_numbers), []
         try:
-            for stage, linears in enumerate(_linears_by_stage(plan)):
-                if share := pack_loras(linears, held.loras):
+            for stage, own in enumerate(plan.stages):
+                if share := _share(own.config, held.loras):
                     touched.append(stage)
                     executor.set_adapter(stage, number, share)
         except RayShardedError:
@@ -144,17 +146,16 @@ class Adapters:
         self._engine.retire(number)
         with self.changing:
             held, (executor, plan, _) = self._held.pop(number), self._engine.active
-            size = plan.footprint.adapter(held.ranks)
             try:
-                for stage, own in enumerate(plan.stages):
-                    if size(own.config.layers):
+                for stage, size in enumerate(_sizes(plan, held.ranks)):
+                    if size:
                         executor.set_adapter(stage, number, None)
             except PipelineDownError as error:  # `restore` will do the rest.
                 self._engine.give_up(executor, error)
 
     def _room(self, plan: Plan) -> list[int]:
-        sizes = [plan.footprint.adapter(ranks) for ranks in self.ranks]
-        return [s.adapter_bytes - sum(size(s.config.layers) for size in sizes) for s in plan.stages]
+        sizes = [_sizes(plan, ranks) for ranks in self.ranks]
+        return [s.adapter_bytes - sum(own[i] for own in sizes) for i, s in enumerate(plan.stages)]
 
     def _check_room(self, name: str, ranks: Ranks, label: str) -> None:
         if name in self._numbers:
@@ -167,9 +168,9 @@ class Adapters:
                 f"The plan has room for {plan.spare_adapters} adapter(s) loaded later, and "
                 f"none is left for {name!r}. Unload one, or raise --max-adapters."
             )
-        size = plan.footprint.adapter(ranks)
+        sizes = _sizes(plan, ranks)
         for stage, room in enumerate(self._room(plan)):
-            if (need := size(plan.stages[stage].config.layers)) > room:
+            if (need := sizes[stage]) > room:
                 raise InputError(
                     f"{label} (rank {max(ranks.values())}) needs "
                     f"{format_bytes(need)} on stage {stage}, where {format_bytes(room)} is left. "
@@ -177,5 +178,15 @@ class Adapters:
                 )
 
 
-def _linears_by_stage(plan: Plan) -> list[list[LinearSpec]]:
-    return [plan.footprint.spec.linears(stage.config.layers) for stage in plan.stages]
+def _share(config: StageConfig, loras: dict[str, Lora]) -> PackedLoras | None:
+    """In the stage's own dtype, which is wider on a CPU stage that follows GPUs."""
+    if not (packed := pack_loras(config.spec.linears(config.layers), loras)):
+        return None
+    values = torch.from_numpy(packed.data).view(next(iter(loras.values())).lora_a.dtype)
+    return packed._replace(data=values.to(config.dtype).view(torch.uint8).numpy())
+
+
+def _sizes(plan: Plan, ranks: Ranks) -> list[int]:
+    """By stage."""
+    size, configs = plan.footprint.adapter(ranks), (stage.config for stage in plan.stages)
+    return [size(own.layers) * own.dtype.itemsize // plan.dtype.itemsize for own in configs]

@@ -55,6 +55,7 @@ class StageTrainer:
         device: torch.device,
     ) -> None:
         self._model, self._config, self._kernels, self._device = model, config, kernels, device
+        self._wire_dtype = config.wire_dtype or config.dtype
         self._segments = config.spec.segments(config.layers)
         self._dropout, self._memory = begin.dropout, Gauge(device)
         linears = config.spec.linears(config.layers)
@@ -101,7 +102,7 @@ class StageTrainer:
                     break
         except StopIteration as end:
             self._pass, (loss, tensor) = None, end.value
-            passed_on = None if tensor is None else as_bytes(tensor)
+            passed_on = None if tensor is None else as_bytes(tensor.to(self._wire_dtype))
         stats = StepStats(time.perf_counter() - began, self._memory.read())
         return commands.Progress(self._pass is None, loss, stats), passed_on
 
@@ -194,7 +195,7 @@ class StageTrainer:
 
     def _take(self, carried: np.ndarray | None) -> Tensor:
         assert carried is not None
-        return from_bytes(carried, self._config.dtype).to(self._device)
+        return from_bytes(carried, self._wire_dtype).to(self._device, self._config.dtype)
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, device=self._device)
