@@ -242,7 +242,8 @@ class ModelRunner:
     def _launch_by_hand(self, batch: InputBatch) -> tuple[Tensor, PagedContext]:
         config, hidden = self.config, None
         if batch.input.hidden is not None:
-            hidden = to_device(batch.input.hidden, self.device).view(config.dtype)
+            received = to_device(batch.input.hidden, self.device)
+            hidden = received.view(config.wire_dtype or config.dtype).to(config.dtype)
         recurrent = config.limits.pools.states > 0
         ctx = upload(batch, self._tables, self._kernels, self._slots.index, recurrent)
         self._gather_unread_tokens(batch, ctx)
