@@ -413,7 +413,12 @@ class Launcher:
         if options.max_adapters:  # Those that were loaded later have taken some of that room.
             left = max(first.given_adapters + options.max_adapters - len(ranks), 0)
             options = options.model_copy(update={"max_adapters": left})
-        anew = partial(self._make_plan, [first.storage], ranks)
+
+        def anew(options: LoadOptions, devices: list[DeviceInfo]) -> Plan:
+            if devices[0].kind != first.stages[0].device.kind:
+                raise InputError("A CPU stage does not take over from all GPUs.")
+            return self._make_plan([first.storage], ranks, options, devices)
+
         plan_on = partial(plan_successor, first, last, options, adapters.fit, anew)
         pp_ranks = [worker.pp_rank for worker in worker_infos]
         devices = dict(zip(pp_ranks, self._devices_of(worker_infos), strict=True))

@@ -1,14 +1,13 @@
 """A dense model's last layers on a CPU stage, after a GPU or a stand-in for one."""
 
 import re
-from contextlib import closing
 
 import psutil
 import pytest
 import torch
 
 from raysharded import InputError, ShardedModel
-from raysharded.config import GIB, LoadOptions
+from raysharded.config import LoadOptions
 from raysharded.launch import Launcher
 from tests import support
 from tests.support import greedy, oracle_logits, relative_error
@@ -79,7 +78,8 @@ def test_it_generates_adapts_trains_and_recovers(folder, tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
-def test_it_is_added_to_gpus_that_are_a_little_too_small(folder, monkeypatch, logged, gpus):
+def test_it_is_added_to_gpus_that_are_a_little_too_small(tmp_path, monkeypatch, logged, gpus):
+    folder = support.save_llama(tmp_path, **SHAPE | {"num_hidden_layers": 6})
     logged.set_level("INFO", "raysharded")
     stand_in_gpu.install(monkeypatch, gpus)
     with pytest.raises(InputError) as caught:
