@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
@@ -13,6 +13,8 @@ from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.layers.row_orders import RowOrder
 
 Weight = Tensor | QuantizedWeight
+Lookup = Callable[[Tensor], Tensor]
+"""From indices to those rows of a table, both on the host."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class LinearSpec:
     """Of the tensor that holds all experts, in checkpoints that do not store them one by one."""
     stack: LinearSpec | None = None
     """For one expert: the spec of all."""
+    index: int = 0
+    """For one expert: its place among them."""
 
     @property
     def outputs(self) -> int:
@@ -67,7 +71,7 @@ class LinearSpec:
 
     def expert(self, index: int) -> LinearSpec:
         names = tuple(name.format(index) for name in self.names)
-        return replace(self, names=names, num_experts=0, top_k=0, stack=self)
+        return replace(self, names=names, num_experts=0, top_k=0, stack=self, index=index)
 
     def members(self) -> list[LinearSpec]:
         """Each expert's own spec, or itself if it is an ordinary linear."""
@@ -91,6 +95,7 @@ class WeightLoader(Protocol):
 
     device: torch.device
     dtype: torch.dtype
+    maps_tables: bool
 
     def has(self, name: str) -> bool:
         """For optional tensors."""
@@ -100,6 +105,9 @@ class WeightLoader(Protocol):
 
     def table(self, spec: TensorSpec) -> Weight:
         """Dense or packed, as it is stored."""
+
+    def mapped_table(self, spec: TensorSpec) -> Lookup:
+        """With `maps_tables`, in place of `table` for one that is `on_host`. No row is held."""
 
     def matrices(self, linear: LinearSpec) -> list[Weight]:
         """One matrix or, where its parts are stored differently, one per run of like parts."""
