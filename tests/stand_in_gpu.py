@@ -9,7 +9,7 @@ from raysharded.stage.device import DeviceInfo
 
 
 def describe(index, ask_free=True):
-    return DeviceInfo("cuda", "stand-in", str(index), 4 * 2**30, obstacle="it is a CPU")
+    return DeviceInfo("cuda", "stand-in", str(index), 8 * 2**30, obstacle="it is a CPU")
 
 
 class StandInExecutor(LocalExecutor):

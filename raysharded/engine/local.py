@@ -175,11 +175,12 @@ class LocalExecutor(Executor):
 
     def close(self) -> None:
         runners = [weakref.ref(stage) for stage in self.stages]
+        offloads = any(stage.offloaded for stage in self.stages)
         self.stages.clear()
         vars(self).pop("_queues", None)
-        # A runner frees its pinned memory when it goes. A step that was under way, or the
-        # traceback of one that failed, keeps it in a cycle.
-        if any(runner() for runner in runners):
+        # A step that was under way, or the traceback of one that failed, keeps a runner in a cycle.
+        # Pinned memory is too dear to leave to any cycle.
+        if offloads or any(runner() for runner in runners):
             gc.collect()
         for gpu in set(self._gpus):
             device_memory.limit(gpu, None)

@@ -17,7 +17,12 @@ pytest.importorskip("ray")
 
 from tests import stand_in_gpu
 
-SHAPE = {"hidden_size": 256, "num_hidden_layers": 3, "initializer_range": 0.05}
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 3,
+    "initializer_range": 0.05,
+}
 SMALL = {"quantize": "none", "dtype": "float16", "max_batch": 2, "kv_memory": "16MiB"}
 PROMPT = support.random_prompt(30)
 ROWS, RUN = reference.random_rows(4), {"steps": 3, "batch_size": 2, "lr": 1e-3}
