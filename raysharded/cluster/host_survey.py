@@ -32,7 +32,7 @@ Ask = Callable[[dict[int, list[ProcessId]]], list[MemoryReport]]
 
 
 class _Stage(NamedTuple):
-    index: int
+    number: int
     handle: WorkerHandle
     process: ProcessId
 
@@ -59,7 +59,7 @@ class HostSurvey:
             earlier = self._registry.own.get(node.id, _UNUSED).processes
             leaving[node] = [process for process in earlier if process not in present]
             theirs = [process for use in uses[node] for process in use.processes]
-            questions[own[0].index] = [*present, *leaving[node], *theirs]
+            questions[own[0].number] = [*present, *leaving[node], *theirs]
 
         deadline = time.monotonic() + _EXIT_SECONDS
         while True:
