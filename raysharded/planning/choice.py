@@ -19,12 +19,14 @@ from raysharded.planning.budget import (
     USEFUL_CONTEXT,
     useful_context,
 )
+from raysharded.planning.fetching import fetch_seconds, stream_seconds
 from raysharded.planning.hosts import has_cpu_stage
 from raysharded.planning.plan import Plan
 from raysharded.planning.timing import HANDOVER_SECONDS
 from raysharded.stage.device import DeviceInfo
 
 _CPU_SHARE = 0.8
+_PROMPT_TOKENS, _ANSWER_TOKENS = 8192, 512
 _KEPT_RESIDENT_SHARE = 0.9
 _MOST_DRAFT_COST = 0.5
 """In plain steps. A dearer draft must nearly always be accepted to gain anything."""
@@ -53,10 +55,17 @@ def choose_plan(
                 return plan
     modest = [_modest(device, options) for device in devices]
     resident = options.model_copy(update={"cpu_memory": (0,)})
+
+    def quantizing_holds_tables() -> bool:
+        with suppress(InputError):
+            return not _maps_tables(make(storages[-1], resident, devices))
+        return False
+
     for storage in () if has_cpu_stage(devices) else storages[:-1]:
         with suppress(InputError):
             trial = make(storage, resident, modest)
-            if trial.training_tokens or trial.limits.context >= useful:
+            is_enough = trial.training_tokens or trial.limits.context >= useful
+            if is_enough and not (_maps_tables(trial) and quantizing_holds_tables()):
                 is_final = modest == devices and not options.cpu_memory
                 return trial if is_final else make(storage, options, devices)
     return make(storages[-1], options, devices)
@@ -83,21 +92,30 @@ def with_tower_if_room(
 
 def with_mtp_if_room(plain: Plan, options: LoadOptions, plan_with_mtp: Callable[[], Plan]) -> Plan:
     """An MTP layer may shrink the KV pool, the context down to a useful one, and the room for
-    adapters that nobody expects. It may take a little from a cache of experts, if its drafts are
-    asked for or would gain. Nothing else gives way to it."""
+    adapters that nobody expects. Nothing else gives way to it, but for a cache of experts: by a
+    little if the drafts would gain, and by what it takes if they are asked for."""
     with suppress(InputError):
         plan = plan_with_mtp()
-        given_up = plain.economies if plain.offloads or plain.cpu_layers else []
-        gains = not plan.offloads or plan.stages[-1].config.draft_cost < _MOST_DRAFT_COST
+        given_up = {*plan.economies} - {
+            *(plain.economies if plain.offloads or plain.cpu_layers else ())
+        }
+        is_cheap = _is_as_resident(plan, plain) and all(
+            flag.startswith("--max-adapters") for flag in given_up
+        )
+        if plain.offloads:
+            gains = plan.stages[-1].config.draft_cost < _MOST_DRAFT_COST
+            is_cheap = bool(options.speculate) or (is_cheap and gains)
         if (
-            plan.limits.context >= useful_context(plan.footprint.spec, options)
-            and all(flag.startswith("--max-adapters") for flag in {*plan.economies} - {*given_up})
-            and (gains or options.speculate)
-            and _is_as_resident(plan, plain)
+            is_cheap
+            and plan.limits.context >= useful_context(plan.footprint.spec, options)
             and (plan.spare_adapters >= plain.spare_adapters or not options.expects_adapters)
         ):
             return plan
     return replace(plain, mtp_gave_way=True)
+
+
+def _maps_tables(plan: Plan) -> bool:
+    return any(stage.config.maps_tables for stage in plan.stages)
 
 
 def _is_as_resident(plan: Plan, plain: Plan) -> bool:
@@ -106,6 +124,7 @@ def _is_as_resident(plan: Plan, plain: Plan) -> bool:
         and plan.resident_share >= _KEPT_RESIDENT_SHARE * plain.resident_share
         and (plan.limits.step_tokens >= plain.limits.step_tokens or not plan.offloads)
         and plan.cpu_layers <= plain.cpu_layers
+        and _maps_tables(plan) <= _maps_tables(plain)
     )
 
 
@@ -162,8 +181,17 @@ def _merit(plan: Plan) -> tuple[float, ...]:
     capacity = plan.kv_bytes / token_seconds_under_load(plan)
     context = plan.limits.context
     residence = min(context, RESIDENT_CONTEXT), not plan.offloads
-    useful = min(context, USEFUL_CONTEXT), plan.resident_share
+    useful = min(context, USEFUL_CONTEXT), -plan.cpu_layers, -_waiting_seconds(plan)
     return -loss, *residence, *useful, bool(plan.vision), context, modern, capacity
+
+
+def _waiting_seconds(plan: Plan) -> float:
+    """Of a typical request, for absent experts. A small card may raise the resident share, and yet
+    force short steps on all the others."""
+    steps = -(-_PROMPT_TOKENS // plan.limits.step_tokens)
+    return sum(
+        steps * stream_seconds(s) + _ANSWER_TOKENS * fetch_seconds(s, 1) for s in plan.stages
+    )
 
 
 def token_seconds_under_load(plan: Plan) -> float:
