@@ -192,7 +192,7 @@ def run(folder, adapter, machines, faults, seed, report=lambda *_: None, **given
     options |= {"max_context": 256}
     with ThreadPoolExecutor(STREAMS) as threads, ExitStack() as stack:
         # As on a GPU. A CPU's steps would have room for one draft a stream at most.
-        stack.enter_context(patch("raysharded.planning.planner.CHEAP_ROWS", 64))
+        stack.enter_context(patch("raysharded.planning.resident.CHEAP_ROWS", 64))
         model = stack.enter_context(ShardedModel.load(folder, **options, **given))
         assert len({stage.node for stage in model.stages}) == STAGES
         model.load_adapter("tuned", adapter)
