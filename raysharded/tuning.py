@@ -210,6 +210,10 @@ class Tuning:
             if tokens := KVCacheManager(limits, prefix_cache=False).room_if_short(limits.context):
                 log.warning("Until training ends, requests of over %d tokens fail.", tokens)
                 self._wait_until(engine.when_live_have_ended().done)
+        if plan.resident_share < active.plan.resident_share:
+            log.info(
+                "While it trains, %.0f%% of the experts are resident.", 100 * plan.resident_share
+            )
         try:
             engine.adopt(active.executor, plan)
             self.training = True

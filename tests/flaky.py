@@ -121,10 +121,10 @@ class FlakyExecutor(LocalExecutor):
         held = self._handles[stage].adapters
         (held.add if loras else held.discard)(adapter)
 
-    def resize_pool(self, pools):
+    def resize_pool(self, plan):
         for index in range(len(self.worker_infos)):
             self._reach(index, "resize_pool")
-        super().resize_pool(pools)
+        super().resize_pool(plan)
 
     def _lost_answer(self, index, call, argument=None):
         self.check()

@@ -22,6 +22,8 @@ def read_stages(runtime: Runtime) -> list[StageMemory]:
             stage.budget_bytes,
             use.process_peak if use else None,
             use.allocator_peak if use else None,
+            planned_host_bytes=stage.host_bytes,
+            measured_host_bytes=use.host_peak if use else None,
         )
         for stage, use in zip(runtime.plan.stages, runtime.executor.memory_use(), strict=True)
     ]

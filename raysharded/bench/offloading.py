@@ -70,7 +70,7 @@ def measure(runtime: Runtime, workload: Workload) -> Measured:
     )
     stages = cast(LocalExecutor, runtime.executor).stages
     replays = [_Replay(stage, index, workload.new_tokens) for index, stage in enumerate(stages)]
-    runtime.executor.resize_pool(runtime.plan.limits.pools)  # It captures the graphs again.
+    runtime.executor.resize_pool(runtime.plan)  # It captures the graphs again.
     decodes = [_decode(runtime, replays, workload.new_tokens, *each) for each in _ROUTINGS]
     return Measured(median(prefills), sum(each.absent_bytes for each in replays), decodes)
 

@@ -110,6 +110,10 @@ class StageMemory:
     short_workspace_bytes: int | None = None
     """What tensors took for a while, with prompts of 2,048 tokens and then of the full context."""
     full_workspace_bytes: int | None = None
+    planned_host_bytes: int = 0
+    """Of weights that a GPU stage keeps in host memory."""
+    measured_host_bytes: int | None = None
+    """The peak resident size of a GPU stage's whole process."""
 
 
 @dataclass

@@ -153,6 +153,10 @@ def _memory(stage: StageMemory, context: int) -> str:
         line += f", {what} {format_bytes(stage.measured_bytes)}"
     elif stage.allocator_peak_bytes:
         line += f", PyTorch's allocator alone {format_bytes(stage.allocator_peak_bytes)}"
+    if stage.planned_host_bytes:
+        line += f"; in host memory {format_bytes(stage.planned_host_bytes)} planned"
+        if stage.measured_host_bytes:
+            line += f", {format_bytes(stage.measured_host_bytes)} measured with the process"
     if stage.short_workspace_bytes and stage.full_workspace_bytes and context > SHORT_PROMPT:
         line += (
             f"; workspace {format_bytes(stage.short_workspace_bytes)} at {SHORT_PROMPT} tokens, "

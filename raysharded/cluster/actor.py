@@ -167,8 +167,8 @@ class StageActor:
                 return error
         return None
 
-    def resize_pool(self, pools: Pools) -> RayShardedError | None:
-        return self._call(lambda stage: stage.resize_pool(pools))
+    def resize_pool(self, pools: Pools, expert_slots: int) -> RayShardedError | None:
+        return self._call(lambda stage: stage.resize_pool(pools, expert_slots))
 
     @ray.method(num_returns=2)
     def train(self, command: TrainCommand, carried: np.ndarray | None) -> tuple[object, object]:

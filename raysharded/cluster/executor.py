@@ -30,7 +30,6 @@ from raysharded.planning.plan import Plan
 from raysharded.protocol import Echo, Feedback, LateMasks, ModelOutput, SchedulerOutput
 from raysharded.stage.device_memory import MemoryUse
 from raysharded.stage.host_memory import MemoryReport, ProcessId
-from raysharded.stage.limits import Pools
 from raysharded.stage.train_commands import TrainCommand
 from raysharded.terminal import OnProgress
 
@@ -210,12 +209,13 @@ class RayExecutor(Executor):
         if not loras:
             held.discard(adapter)
 
-    def resize_pool(self, pools: Pools) -> None:
+    def resize_pool(self, plan: Plan) -> None:
         if step := self._latest_step:  # Calls may overtake the steps on the links.
             ended: Future[None] = Future()
             step.add_done_callback(lambda _: ended.set_result(None))
             self._gather({len(self._handles) - 1: ended})
-        self._gather(self._call_each("resize_pool", pools))
+        sizes = enumerate((plan.limits.pools, stage.expert_slots) for stage in plan.stages)
+        self._gather({stage: self._call(stage, "resize_pool", *own) for stage, own in sizes})
 
     def train(
         self, stage: int, command: TrainCommand, carried: Any = None

@@ -360,8 +360,9 @@ class Engine:
             entry[1].set_result(None)
 
     def _adopt(self, executor: Executor, plan: Plan, done: Future[None]) -> None:
-        before, pools = self.scheduler.limits.pools, plan.limits.pools
-        differs = plan.limits != self.scheduler.limits
+        before, earlier = self.scheduler.limits.pools, self.active.plan
+        slots = [[stage.expert_slots for stage in each.stages] for each in (plan, earlier)]
+        differs = plan.limits != self.scheduler.limits or slots[0] != slots[1]
         try:
             executor.check()
             self.check()
@@ -372,11 +373,11 @@ class Engine:
             if differs:
                 self.scheduler.resize(before)  # So that no step in flight still waits for a mask.
                 self._masks.relay(executor)
-                executor.resize_pool(pools)
+                executor.resize_pool(plan)
         except RayShardedError as error:
             done.set_exception(error)
             try:
-                executor.resize_pool(before)
+                executor.resize_pool(earlier)
             except StageError as second:
                 raise PipelineDownError(str(second)) from None
             self.scheduler.resize(before)

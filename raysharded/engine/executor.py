@@ -20,7 +20,6 @@ from raysharded.planning.plan import Plan
 from raysharded.protocol import LateMasks, ModelOutput, SchedulerOutput
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.device_memory import MemoryUse
-from raysharded.stage.limits import Pools
 from raysharded.stage.train_commands import TrainCommand
 from raysharded.terminal import OnProgress
 
@@ -104,8 +103,9 @@ class Executor(ABC):
         """Give a stage its share of an adapter, between two steps. None removes it."""
 
     @abstractmethod
-    def resize_pool(self, pools: Pools) -> None:
-        """On every stage, after the steps in flight."""
+    def resize_pool(self, plan: Plan) -> None:
+        """Give every stage's KV pools and cache of experts that plan's sizes, after the steps in
+        flight."""
 
     @abstractmethod
     def train(

@@ -25,7 +25,6 @@ from raysharded.planning.plan import Plan
 from raysharded.protocol import Feedback, LateMasks, ModelOutput, SchedulerOutput
 from raysharded.stage import device_memory
 from raysharded.stage.device import cuda_ordinal, describe_cpu, describe_gpu, usable_cores
-from raysharded.stage.limits import Pools
 from raysharded.stage.model_runner import ModelRunner
 from raysharded.stage.step_queue import StepQueue
 from raysharded.stage.train_commands import TrainCommand
@@ -138,10 +137,10 @@ class LocalExecutor(Executor):
             with self._turn(stage) as own:
                 own.set_adapter(adapter, piece)
 
-    def resize_pool(self, pools: Pools) -> None:
-        for index in range(len(self.stages)):
+    def resize_pool(self, plan: Plan) -> None:
+        for index, own in enumerate(plan.stages):
             with self._turn(index) as stage:
-                stage.resize_pool(pools)
+                stage.resize_pool(plan.limits.pools, own.expert_slots)
 
     def train(
         self, stage: int, command: TrainCommand, carried: Any = None

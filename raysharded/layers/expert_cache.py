@@ -24,14 +24,14 @@ then fetched while the layer before it computes, without waiting for the router.
 class ExpertCache:
     """One stage's. Its `layer` counts only the mixtures that it holds."""
 
-    def __init__(self, records: list[Tensor], slots: int, kernels: Kernels) -> None:
-        """For each layer, `records` has a row of bytes per expert, which the device can read."""
+    def __init__(self, records: list[Tensor], kernels: Kernels) -> None:
+        """For each layer, `records` has a row of bytes per expert, which the device can read. The
+        cache has no slots until `resize`."""
         self.records, self._kernels, device = records, kernels, records[0].device
         experts, size = (max(each.shape[axis] for each in records) for axis in (0, 1))
-        self.slots = torch.empty(slots, size, dtype=torch.uint8, device=device)
-        self.tables = CacheTables.empty(slots, len(records), experts, device)
+        self.slots = torch.empty(0, size, dtype=torch.uint8, device=device)
+        self.tables = CacheTables.empty(0, len(records), experts, device)
         self._every_expert = _wanted(list(range(experts)), device)
-        self._can_stream = slots >= 2 * experts
         self._streams = torch.get_device_module(device)
         self._copy_stream = self._streams.Stream(priority=-1)
         self._ahead: int | None = None
@@ -39,7 +39,18 @@ class ExpertCache:
         self.held: dict[tuple[int, int], int] = {}
         """By layer and expert: the slots that the host knows of, until the next look-up."""
 
-    def fill(self) -> None:
+    def resize(self, slots: int) -> None:
+        """Views of the old slots, and CUDA graphs, must not be used again."""
+        self.synchronize()
+        self.slots.untyped_storage().resize_(0)  # Both sizes may not fit, and views outlive this.
+        self.slots = self.slots.new_empty(slots, self.slots.shape[1])
+        empty = CacheTables.empty(
+            slots, len(self.records), len(self._every_expert), self.slots.device
+        )
+        self.tables = empty._replace(counts=self.tables.counts)
+        self._fill()
+
+    def _fill(self) -> None:
         """With an equal share of each layer, so that a prompt's fetching and computing overlap
         throughout. Each layer's experts differ in age, so evictions are spread too."""
         tables, (layers, experts) = self.tables, self.tables.slot_of.shape
@@ -58,7 +69,8 @@ class ExpertCache:
     def acquire(self, layer: int, tiles: Tiles, ctx: ForwardContext) -> Tiles:
         """The tiles with their experts' slots. It does not wait for the device."""
         is_long = tiles.topk_ids.numel() >= STREAMED_PAIRS * tiles.num_experts
-        if not (ctx.has_prompts and is_long and self._can_stream):
+        has_room = len(self.slots) >= 2 * len(self._every_expert)
+        if not (ctx.has_prompts and is_long and has_room):
             return tiles._replace(matrices=self._on_demand(layer, tiles.slots, ctx))
         if self._ahead != layer:
             self._fetch_ahead(layer, spared=layer)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -44,21 +44,18 @@ class ExpertReads(NamedTuple):
     """The distinct ones of each pass."""
 
 
-class _CachedLinear(Linear):
-    """One expert's. It looks for its matrices at each use, since a backward pass comes later."""
+class _Expert(Linear):
+    """With a cache, it looks for its matrices at each use, since a backward pass comes later."""
 
-    def __init__(self, loaded: Linear, cached: CachedLayer, expert: int) -> None:
-        super().__init__(loaded.spec)
-        self.matrices, self.bias = loaded.matrices, loaded.bias
-        self._cached, self._expert = cached, expert
+    cached: CachedLayer | None = None
 
     @property
     def matrices(self) -> list[Weight]:
-        return self._cached.if_held(self._expert, self._in_host)
+        return self.cached.if_held(self.spec.index, self._loaded) if self.cached else self._loaded
 
     @matrices.setter
-    def matrices(self, in_host: list[Weight]) -> None:
-        self._in_host = in_host
+    def matrices(self, loaded: list[Weight]) -> None:
+        self._loaded = loaded
 
 
 class ExpertLinear(WeightedModule):
@@ -84,19 +81,19 @@ class ExpertLinear(WeightedModule):
 
     def load(self, loader: WeightLoader) -> None:
         spec = self.spec
-        self.stacks = loader.stacks(spec) or []
+        self.stacks = self._loaded_stacks = loader.stacks(spec) or []
         if self._bias_spec:
             parts = enumerate(loader.tensor(self._bias_spec).split(spec.parts, 1))
             self.bias = torch.cat([part[:, spec.places(i).argsort()] for i, part in parts], 1)
         for index, own in enumerate(spec.members()):
-            self.members.append(member := Linear(own))
+            self.members.append(member := _Expert(own))
             member.load(loader, [stack[index] for stack in self.stacks])
             member.bias = None if self.bias is None else self.bias[index]
 
     def use_cache(self, cached: CachedLayer) -> None:
-        self.stacks = [cached.in_slots(stack) for stack in self.stacks]
-        members = enumerate(linears_of(self.members))
-        self.members = nn.ModuleList([_CachedLinear(own, cached, index) for index, own in members])
+        self.stacks = [cached.in_slots(stack) for stack in self._loaded_stacks]
+        for member in self.members:
+            cast(_Expert, member).cached = cached
 
     def note_adapters(self) -> None:
         self.adapted = any(member.lora for member in linears_of(self.members))
@@ -132,7 +129,7 @@ class Experts(WeightedModule):
         """See `MoeKernels`."""
 
     def use_cache(self, cached: CachedLayer) -> None:
-        """For experts that were loaded into that layer's records."""
+        """For experts that were loaded into that layer's records, and again after a resize."""
         self.cached = cached
         self.up_proj.use_cache(cached)
         self.down_proj.use_cache(cached)

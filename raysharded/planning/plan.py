@@ -66,6 +66,10 @@ class StagePlan:
         return self.draft_weight_bytes + self.draft_workspace_bytes
 
     @property
+    def expert_slots(self) -> int:
+        return self.placement.offload.slots if self.placement else 0
+
+    @property
     def cache_bytes(self) -> int:
         """Of the cache of experts."""
         return self.placement.cache_bytes if self.placement else 0

@@ -27,7 +27,7 @@ from raysharded.planning.inputs import PlanInputs
 from raysharded.planning.memory import PlanBudget, activations_per_token, expert_width
 from raysharded.planning.offload import Offloader, offloading
 from raysharded.planning.partition import partition_at
-from raysharded.planning.plan import DoesNotFitError, Plan
+from raysharded.planning.plan import DoesNotFitError, Plan, StagePlan
 from raysharded.planning.planner import check_against_model, check_cpu_memory, choose_dtype
 from raysharded.planning.refusal import budget_advice, host_shortfall, least_budgets, short_by
 from raysharded.planning.resident import Planner
@@ -125,18 +125,21 @@ class TrainingMemory:
 
 def make_room(plan: Plan, needs: Needs) -> Plan:
     """The plan of a loaded model while it trains: the KV pool gives up what training takes.
-    Where experts are offloaded, the pool is small and the steps are long, so those shrink too."""
+    Where experts are offloaded the pool is small, so the steps shrink, and then the caches."""
     kind, pools, context = plan.stages[-1].device.kind, plan.limits.pools, plan.limits.context
     memory = _training_memory(plan.footprint, [stage.device for stage in plan.stages], needs)
 
-    def attempt(tokens: int, least: Pools, serving: Plan) -> Plan:
-        """With the largest pools that fit, but no less than `least`."""
+    def attempt(tokens: int, least: Pools, serving: Plan, cached_layers: int | None) -> Plan:
+        """With the largest pools that fit, but no less than `least`. Caches of experts may shrink
+        to that many layers'."""
         stages = [
             replace(
                 s, training_bytes=memory[i].of_stage(i, s.config.layers, s.config.kernels, tokens)
             )
             for i, s in enumerate(serving.stages)
         ]
+        if cached_layers:
+            stages = [_with_smaller_cache(stage, least, cached_layers) for stage in stages]
 
         def resized(own: Pools) -> Plan:
             smaller = [replace(stage, kv_bytes=stage.pool_costs.of(own)) for stage in stages]
@@ -154,20 +157,36 @@ def make_room(plan: Plan, needs: Needs) -> Plan:
     least = Pools(*map(min, plan.sizer.for_one_request(LEAST_SERVING_CONTEXT), whole))
     # Longer micro-batches gain a little speed, which is not worth more than half of the pools.
     half = Pools(*(max(one, size // 2) for one, size in zip(whole, pools, strict=True)))
-    choices = [(tokens, half) for tokens in needs.micro_batch_sizes(kind)]
+    sizes = needs.micro_batch_sizes(kind)
     servings = [plan, *(_with_shorter_steps(plan, n) for n in _SHORTER_STEPS if plan.offloads)]
-    for (tokens, floor), serving in product((*choices, (needs.longest, least)), servings):
-        if not lack(attempted := attempt(tokens, floor, serving)):
+    choices = [
+        *product(sizes, [half], servings, [None]),
+        *product(sizes, [half], servings[1:], [2]),
+        *product([needs.longest], [least], servings, [None]),
+        (needs.longest, least, servings[-1], 1),
+    ]
+    for choice in choices:
+        if not lack(attempted := attempt(*choice)):
             return attempted
     raise InputError(
         f"Training on examples of {needs.longest} tokens does not fit beside the loaded model: it "
         f"is {format_bytes(lack(attempted))} short."
-        f"{_shorter(needs, lambda tokens: not lack(attempt(tokens, least, servings[-1])))} A lower "
+        f"{_shorter(needs, lambda tokens: not lack(attempt(tokens, *choices[-1][1:])))} A lower "
         "--lora-r needs less, and so does `raysharded finetune`, which keeps no room for serving."
-        + " A larger --kv-memory keeps room that training can take." * plan.offloads
         + " So do weights in --quantize nf4." * (plan.storage.method in ("none", "int8"))
         + " --no-vision leaves more room." * bool(plan.vision)
     )
+
+
+def _with_smaller_cache(stage: StagePlan, pools: Pools, cached_layers: int) -> StagePlan:
+    """By as much as it lacks beside those pools."""
+    if (own := stage.placement) is None:
+        return stage
+    spare = stage.budget_bytes - replace(stage, kv_bytes=stage.pool_costs.of(pools)).peak_bytes
+    slots = max(own.offload.slots + spare // own.slot_bytes, cached_layers * own.layer_experts)
+    offload = own.offload._replace(slots=min(slots, own.offload.slots))
+    config = replace(stage.config, offload=offload)
+    return replace(stage, config=config, placement=replace(own, offload=offload))
 
 
 def _with_shorter_steps(plan: Plan, tokens: int) -> Plan:

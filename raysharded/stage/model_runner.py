@@ -66,7 +66,8 @@ class ModelRunner:
         self.memory = Gauge(device)
         self.offloaded: OffloadedWeights | None = None
         self._states = StatePool([], 0, device, config.dtype)
-        self._pools: Pools | None = None
+        self._planned_sizes = config.limits.pools, config.offload.slots if config.offload else 0
+        self._sizes: tuple[Pools, int] | None = None
         self._graphs: CudaGraphs | None = None
         self._prepared: tuple[InputBatch, Staged | None] | None = None
         self._next_positions = np.zeros(config.limits.rows, np.int32)
@@ -96,8 +97,6 @@ class ModelRunner:
         if config.drafter and config.drafter.is_mtp and not config.is_first:
             cast(Decoder, self.model).embed_tokens.load(loader)  # First, for a head that is tied.
         yield from self.model.load(config.layers, loader)
-        if self.offloaded:
-            self.offloaded.attach(self.model)
         self._drafter = self._load_drafter()
         forget_whole_files()
         self._slots = LoraSlots(self.model, config, self.device)
@@ -115,9 +114,13 @@ class ModelRunner:
             self._warm_up()
         yield
 
-    def resize_pool(self, pools: Pools) -> None:
-        """What the pools held is lost. They may not grow past the plan's."""
-        config, self._graphs, self._prepared, self._pools = self.config, None, None, None
+    def resize_pool(self, pools: Pools, expert_slots: int = 0) -> None:
+        """What the pools held is lost. They may not grow past the plan's, and neither may the
+        cache of experts, for which 0 stands for the plan's size."""
+        config, self._graphs, self._prepared, self._sizes = self.config, None, None, None
+        expert_slots = expert_slots or self._planned_sizes[1]
+        if self.offloaded:
+            self.offloaded.resize(self.model, expert_slots)
         self.requests = RequestTable(config.limits.lookbehind)
         recurrent = self.model.recurrent_layers()
         # The old states go first, since both may not fit.
@@ -128,13 +131,13 @@ class ModelRunner:
         if self.head:
             self.head.proposer = None  # Its graphs hold the addresses of the old cache.
             self.head.proposer = self._make_proposer(pools, self.head.sampler)
-        self._pools = pools
+        self._sizes = pools, expert_slots
 
     def reset(self) -> None:
         """Forget all requests, end any training, and give the pools their planned size back."""
         self.requests = RequestTable(self.config.limits.lookbehind)
         self.train(train_commands.End(), None)
-        if self._pools != self.config.limits.pools:
+        if self._sizes != self._planned_sizes:
             self.resize_pool(self.config.limits.pools)
 
     def probe(self) -> None:

@@ -40,17 +40,19 @@ class OffloadedWeights:
         for mixture, own, sizes in zip(self._mixtures, records, parts, strict=True):
             for linear, columns in zip(mixture, own.split(sizes, 1), strict=True):
                 self.places[linear.names[0]] = columns
-        self.cache = ExpertCache(records, offload.slots, kernels)
+        self.cache = ExpertCache(records, kernels)
         self._record_bytes = np.array([own.shape[1] for own in records])
         self._reported = np.zeros(3, np.int64)
 
-    def attach(self, model: StageModel) -> None:
-        """After it has loaded its weights."""
+    def resize(self, model: StageModel, slots: int) -> None:
+        """Give the loaded model's experts a cache of that size."""
+        if slots == len(self.cache.slots):
+            return
+        self.cache.resize(slots)
         layers = {mixture.up_proj: layer for layer, mixture in enumerate(self._mixtures)}
         for module in list(model.modules()):
             if isinstance(module, Experts) and module.up_proj.spec in layers:
                 module.use_cache(CachedLayer(self.cache, layers[module.up_proj.spec]))
-        self.cache.fill()
 
     def stats(self) -> Callable[[], ExpertCacheStats]:
         """Call the results in their order, each when the device has come to this point."""

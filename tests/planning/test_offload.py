@@ -282,6 +282,16 @@ def test_training_beside_serving_takes_the_room_of_the_long_steps():
     assert shared.stages[0].workspace_bytes >= stated.stages[0].workspace_bytes
 
 
+def test_training_beside_serving_then_takes_from_the_caches():
+    loaded = plan("gpt-oss-120b", gpus(24, 24, host=host(128)))
+    needs = Needs(choose_targets(loaded.footprint.spec, TrainOptions()), False, 2048, 4096)
+    shared = make_room(loaded, needs)
+    assert_within_memory(shared)
+    assert shared.sizer.requests(shared.limits.context, shared.limits.pools)
+    for stage, before in zip(shared.stages, loaded.stages, strict=True):
+        assert 2 * 128 <= stage.expert_slots < before.expert_slots
+
+
 def test_a_table_is_mapped_from_disk_to_leave_room_for_the_experts():
     planned = partial(plan, "qwen4-moe-from-defaults", quantize="int4")
     held, mapped = (planned(gpus(24, host=host(ram))).stages[0] for ram in (200, 100))

@@ -154,6 +154,19 @@ def test_training_gives_the_same_losses(saved, tmp_path, monkeypatch):
     assert len(losses[0]) == 3 and losses[1] == pytest.approx(losses[0], abs=2e-3 * ON_GPU)
 
 
+def test_a_cache_shrinks_and_grows_again(saved, monkeypatch):
+    offload_experts(monkeypatch, 3)
+    with load_in_process(saved[0], prefix_cache=False, **FAST) as model:
+        [stage], first = model._runtime.executor.stages, results_of(model, LENGTH)
+        cache = stage.offloaded.cache
+        old = cache.slots.untyped_storage()
+        stage.resize_pool(stage.config.limits.pools, EXPERTS)
+        assert (len(cache.slots), old.nbytes()) == (EXPERTS, 0)
+        assert results_of(model, LENGTH) == first
+        stage.reset()
+        assert len(cache.slots) == 3 * EXPERTS and results_of(model, LENGTH) == first
+
+
 def test_earlier_layers_may_stay_resident_and_steps_report_the_fetched_bytes(saved, monkeypatch):
     offload_experts(monkeypatch, first_layer=2)
     reports, collect = [], StepQueue._collect
