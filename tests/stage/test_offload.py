@@ -14,6 +14,7 @@ from raysharded.stage import offload
 from raysharded.stage.pinned import host_memory
 from raysharded.stage.step_queue import StepQueue
 from tests import support
+from tests.checkpoint.packers import Packing, pack_folder
 from tests.models.conformance import MODERN, peft_adapter, save_random
 from tests.offload import cache_counts, offload_experts, results_of
 from tests.support import DEVICE, greedy, load_in_process, random_prompt
@@ -104,6 +105,13 @@ def test_experts_of_different_formats_in_one_layer(saved, monkeypatch):
 
     monkeypatch.setattr(Storage, "quantized", quantized)
     assert assert_same(monkeypatch, saved[0], quantize="int4", group_size=32).misses
+
+
+@pytest.mark.parametrize("order", ["own", "shared"])
+def test_act_orders_go_by_the_expert_and_not_by_its_slot(tmp_path, monkeypatch, order):
+    save_random(tmp_path, SETTINGS | {"moe_intermediate_size": 64, "num_hidden_layers": 2})
+    pack_folder(tmp_path, Packing("gptq", group=32, order=order))
+    assert assert_same(monkeypatch, tmp_path).misses
 
 
 def test_transformers_layers(saved, monkeypatch):
