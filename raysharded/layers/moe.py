@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from raysharded.kernels.moe import Activation, MoeKernels, Tiles
 from raysharded.kernels.reference import moe as reference
-from raysharded.layers.context import ForwardContext
+from raysharded.layers.context import ForwardContext, PagedContext
 from raysharded.layers.expert_cache import CachedLayer
 from raysharded.layers.linear import Linear, concatenate, linears_of
 from raysharded.layers.mlp import GatedMLP
@@ -31,6 +31,8 @@ from raysharded.layers.weights import (
 )
 
 MAX_EXPERTS = 2**12
+LOOPED_TOKENS = 2048
+"""Experts that run one by one need three times the memory, so they take a long step in slices."""
 
 RowwiseFunction = Callable[[Tensor, Tensor], Tensor]
 """Takes rows, and each row's expert."""
@@ -272,9 +274,10 @@ class FusedMoE(nn.Module):
         experts, gate = self.experts, self.shared_expert_gate
         routed_by = x if routed_by is None else routed_by
         if not (kernels := experts.grouped_kernels(ctx)):
-            out = experts(x, *self.router(routed_by, ctx), ctx, self._activation)
-            shared = self._shared_output(x, ctx, gate)
-            return out if shared is None else out + shared
+            if len(x) <= LOOPED_TOKENS or not isinstance(ctx, PagedContext):
+                return self._one_by_one(x, routed_by, ctx)
+            slices = (slice(at, at + LOOPED_TOKENS) for at in range(0, len(x), LOOPED_TOKENS))
+            return torch.cat([self._one_by_one(x[s], routed_by[s], ctx.select(s)) for s in slices])
 
         tiles, topk_weights = self.router.tiles(routed_by, ctx, kernels, experts.grouped_reads)
         tiles = experts.acquire(tiles, ctx)
@@ -287,6 +290,11 @@ class FusedMoE(nn.Module):
             rows = experts.grouped(x, tiles, kernels, self._activation)
             shared = self._shared_output(x, ctx, gate if weight is None else None)
         return kernels.combine(rows, topk_weights, shared, None if weight is None else (x, weight))
+
+    def _one_by_one(self, x: Tensor, routed_by: Tensor, ctx: ForwardContext) -> Tensor:
+        out = self.experts(x, *self.router(routed_by, ctx), ctx, self._activation)
+        shared = self._shared_output(x, ctx, self.shared_expert_gate)
+        return out if shared is None else out + shared
 
     def _plain_shared_matrices(self, ctx: ForwardContext) -> list[Weight]:
         """Empty unless the shared expert computes just what a routed one does."""

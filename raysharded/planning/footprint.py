@@ -10,6 +10,7 @@ import torch
 
 from raysharded.checkpoint.storage import Storage
 from raysharded.layers.linear import has_slots, lora_rank, lora_width
+from raysharded.layers.moe import FusedMoE
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
 from raysharded.models.interface import Outside, Place
 from raysharded.models.spec import ModelSpec
@@ -88,6 +89,10 @@ class Footprint:
         """Whether a matmul may copy its input, to reorder it, or its output, to join runs."""
         self.routable = all(storage.stackable(x) for x in self.linears if x.num_experts)
         """Whether no mixture needs to ask the device which experts were chosen."""
+        self.fuses_experts = any(isinstance(x, FusedMoE) for x in spec.model.modules()) and not any(
+            run.ordered or run.outputs < x.outputs for x, run in runs if x.num_experts
+        )
+        """Whether grouped experts make no tensors but their two linears' outputs."""
 
     def in_dtype(self, dtype: torch.dtype) -> Footprint:
         return self if dtype == self.dtype else Footprint(self.spec, self.storage, dtype)

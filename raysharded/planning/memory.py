@@ -10,6 +10,7 @@ from raysharded.checkpoint import loader
 from raysharded.checkpoint.vision import Vision
 from raysharded.kernels.interface import FUSED_ROWS, KernelSet, blocks_for
 from raysharded.kernels.reference import attention, matmul
+from raysharded.layers.moe import LOOPED_TOKENS
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.interface import MAX_SCORES, MAX_SLICE
 from raysharded.models.spec import ModelSpec
@@ -201,7 +202,7 @@ class MemoryModel:
             kept = 4 * tokens * max(spec.cuts.values()) * self._size
             total = min(tokens, MAX_SLICE) * per_token + kept
         else:
-            total = tokens * per_token
+            total = step_activations(footprint, tokens)
         if self.kernels == "Triton":
             slab = min(footprint.largest_packed * self._size, self.plan_budget.slab_bytes)
             graphed = max(sequences, self.plan_budget.graph_tokens)
@@ -239,17 +240,31 @@ def expert_width(linear: LinearSpec, spec: ModelSpec) -> int:
 
 
 def activations_per_token(footprint: Footprint) -> int:
+    return sum(_activations(footprint)[:2])
+
+
+def step_activations(footprint: Footprint, tokens: int) -> int:
+    """Less for each token in a long step, where our mixtures slice what runs one by one."""
+    around, widest, grouped = _activations(footprint)
+    if not footprint.fuses_experts:
+        return tokens * (around + widest)
+    return tokens * around + max(min(tokens, LOOPED_TOKENS) * widest, tokens * min(grouped, widest))
+
+
+def _activations(footprint: Footprint) -> tuple[int, int, int]:
+    """A token's bytes throughout a layer; in its widest part; and there with grouped experts."""
     spec, size = footprint.spec, footprint.dtype.itemsize
     hidden = max(spec.hidden_size, *spec.cuts.values())
-    per_width, widest, routing = 5 if footprint.has_copies else 4, 0, 0
+    per_width, dense, looped, grouped, routing = 5 if footprint.has_copies else 4, 0, 0, 0, 0
     for linear in footprint.linears:
         if linear.num_experts:
-            widest = max(
-                widest, linear.top_k * (3 * hidden + per_width * expert_width(linear, spec))
-            )
+            width = expert_width(linear, spec)
+            looped = max(looped, linear.top_k * (3 * hidden + per_width * width))
+            grouped = max(grouped, linear.top_k * (hidden + width))
             routing = max(routing, 12 * linear.num_experts + 64 * linear.top_k)
         elif spec.lm_head not in linear.names:
-            widest = max(widest, 2 * linear.outputs, per_width * linear.inputs)
+            dense = max(dense, 2 * linear.outputs, per_width * linear.inputs)
     head_dim = max((cache.head_dim for cache in spec.paged_caches), default=0)
-    own = size * (6 * hidden + widest) + 8 * hidden + 16 * head_dim + routing
-    return own + spec.scratch.per_token
+    around = (6 * size + 8) * hidden + 16 * head_dim + routing + spec.scratch.per_token
+    # A shared expert runs while the routed ones' outputs are held.
+    return around, size * max(dense, looped), size * (dense + grouped)

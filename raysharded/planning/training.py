@@ -24,7 +24,7 @@ from raysharded.planning.fetching import seconds_to_fetch
 from raysharded.planning.footprint import Footprint, PerLayer, routed_share
 from raysharded.planning.hosts import has_cpu_stage
 from raysharded.planning.inputs import PlanInputs
-from raysharded.planning.memory import PlanBudget, activations_per_token, expert_width
+from raysharded.planning.memory import PlanBudget, expert_width, step_activations
 from raysharded.planning.offload import Offloader, offloading
 from raysharded.planning.partition import partition_at
 from raysharded.planning.plan import DoesNotFitError, Plan, StagePlan
@@ -194,8 +194,8 @@ def _with_shorter_steps(plan: Plan, tokens: int) -> Plan:
     limits, vision = plan.limits, plan.vision
     whole_image = vision.max_tokens if vision and limits.whole_images else 0
     tokens = min(max(tokens, limits.step_sequences, whole_image), limits.step_tokens)
-    saved = (limits.step_tokens - tokens) * activations_per_token(plan.footprint)
-    saved *= not plan.footprint.spec.model.runs_requests_apart
+    before, after = (step_activations(plan.footprint, n) for n in (limits.step_tokens, tokens))
+    saved = (before - after) * (not plan.footprint.spec.model.runs_requests_apart)
     stages = [
         replace(stage, workspace_bytes=stage.workspace_bytes - saved) for stage in plan.stages
     ]

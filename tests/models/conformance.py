@@ -120,12 +120,12 @@ class Conformance:
             assert model._runtime.engine.scheduler.cached_tokens >= 16
 
     def test_offloaded_experts_give_the_same_logits(self, saved, monkeypatch):
-        with load_in_process(saved[0], stages=2) as model:
+        with load_in_process(saved[0]) as model:
             if not any(linear.num_experts for linear in model._runtime.checkpoint.spec.linears()):
                 pytest.skip("it has no experts")
             resident = results_of(model)
         offload_experts(monkeypatch)
-        with load_in_process(saved[0], stages=2) as model:
+        with load_in_process(saved[0]) as model:
             assert results_of(model) == resident
             assert cache_counts(model).misses
 

@@ -142,6 +142,18 @@ def test_adapters(saved, tmp_path, monkeypatch, on_experts):
     assert assert_same(monkeypatch, saved[0], use="a", adapter={"a": tmp_path}).misses
 
 
+def test_a_long_step_runs_in_slices_that_fetch_no_expert_twice(saved, tmp_path, monkeypatch):
+    parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    oracle = peft_adapter(saved[1], tmp_path, target_modules=[], target_parameters=parameters)
+    monkeypatch.setattr("raysharded.layers.moe.LOOPED_TOKENS", 16)
+    offload_experts(monkeypatch)
+    with load_in_process(saved[0], adapter={"a": tmp_path}) as model:
+        logits = model.logits(prompt := random_prompt(40), adapter="a")
+        hits, misses, _ = cache_counts(model)
+    assert (logits - support.oracle_logits(oracle, prompt)).abs().max() < 1e-3
+    assert misses <= LAYERS * EXPERTS < hits
+
+
 def test_training_gives_the_same_losses(saved, tmp_path, monkeypatch):
     rows = [{"text": f"the {word} " * 4} for word in ("cat", "dog", "owl", "elk")]
     losses = []
