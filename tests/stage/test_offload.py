@@ -187,6 +187,22 @@ def test_a_cache_shrinks_and_grows_again(saved, monkeypatch):
         assert len(cache.slots) == 3 * EXPERTS and results_of(model, LENGTH) == first
 
 
+def test_a_cache_that_failed_to_grow_gets_its_old_size_back(saved, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    offload_experts(monkeypatch, 3)
+    with load_in_process(saved[0], prefix_cache=False, **FAST) as model:
+        [stage], first = model._runtime.executor.stages, results_of(model, LENGTH)
+        stage.resize_pool(pools := stage.config.limits.pools, EXPERTS)
+        with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+            patch.setattr(torch.Tensor, "new_empty", out_of_memory)
+            stage.resize_pool(pools)
+        stage.resize_pool(pools, EXPERTS)
+        assert stage.offloaded.cache.slots.untyped_storage().nbytes()
+        assert results_of(model, LENGTH) == first
+
+
 def test_earlier_layers_may_stay_resident_and_steps_report_the_fetched_bytes(saved, monkeypatch):
     offload_experts(monkeypatch, first_layer=2)
     reports, collect = [], StepQueue._collect
@@ -221,6 +237,17 @@ def test_memory_that_cannot_be_pinned_is_refused_before_any_weight_is_read(tmp_p
     message = support.refusal(folder, random_weights=True)
     assert "needs 25" in message and "can get 12" in message and "no more can be pinned" in message
     assert "13.00 MiB short" in message and "--cpu-memory 12MiB" in message
+
+
+@pytest.mark.parametrize(("slots", "more"), [(1, " and up to 11.00 MiB more GPU memory"), (3, "")])
+def test_a_stage_that_is_short_asks_only_for_what_its_cache_cannot_give(
+    tmp_path, monkeypatch, slots, more
+):
+    """Four layers' experts of 6 MiB, and an embedding of 1 MiB."""
+    offload_experts(monkeypatch, slots)
+    monkeypatch.setattr(offload, "available_host_memory", lambda: 20 * 2**20)
+    message = support.refusal(config_only(tmp_path, **WIDE, vocab_size=1024), random_weights=True)
+    assert message.endswith(f"5.00 MiB short. Free that much, or give --cpu-memory 20MiB{more}.")
 
 
 def test_memory_that_others_took_after_the_plan_is_not_taken(saved, monkeypatch):
