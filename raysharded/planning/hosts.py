@@ -65,7 +65,8 @@ class HostBudgets:
             nodes = [device.host.name if device.host else "" for device in devices]
             hosts = [device.host for device in devices if device.host]
             available = {"": UNLIMITED} | _least((h.name, h.available_bytes) for h in hosts)
-            default = {"": 0} | _least((h.name, min(h[1:])) for h in hosts)
+            shares = ((h.name, min(h.default_bytes, h.available_bytes)) for h in hosts)
+            default = {"": 0} | _least(shares)
             stated = options.cpu_memory
             if has_cpu_stage(devices):
                 default, stated = dict.fromkeys(nodes, 0), None

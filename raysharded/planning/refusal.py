@@ -96,9 +96,10 @@ def budget_advice(inputs: PlanInputs, enough: list[int]) -> str:
     if not has_cpu_stage(inputs.devices):
         return f" Budgets that would fit: --gpu-memory {in_mib(enough)}."
     (*on_gpus, on_cpu), cpu = enough, inputs.devices[-1]
+    host = f" --cpu-memory {in_mib([on_cpu])}" * (on_cpu != inputs.budgets[-1])
     gpus = f" --gpu-memory {in_mib(on_gpus)}" * (on_gpus != inputs.budgets[:-1])
     more = {cpu.host.name: on_cpu - cpu_stage_memory(inputs.devices)} if cpu.host else {}
-    return f" Budgets that would fit: --cpu-memory {in_mib([on_cpu])}{gpus}{_with_more_ram(more)}."
+    return f" Budgets that would fit:{host}{gpus}{_with_more_ram(more)}."
 
 
 def in_mib(sizes: Sequence[int]) -> str:
@@ -218,12 +219,16 @@ def least_budgets(
         sizes = (least + (most - least) * step // _BUDGET_STEPS for least, most in pairs)
         return [size + -size % 2**20 for size in sizes]
 
-    def fits(step: int) -> bool:
-        budgets = tuple(size / GIB for size in between(step))
+    def fits(sizes: list[int]) -> bool:
+        budgets = tuple(size / GIB for size in sizes)
         options = inputs.options.model_copy(update={"gpu_memory": budgets})
         return offloader(replace(inputs, options=options, devices=devices)).split() is not None
 
-    return between(bisect_left(range(_BUDGET_STEPS), True, key=fits))
+    enough = between(bisect_left(range(_BUDGET_STEPS), True, key=lambda step: fits(between(step))))
+    for stage, budget in enumerate(between(0)):  # One small card may be all that is short.
+        if fits(fewer := [*enough[:stage], budget, *enough[stage + 1 :]]):
+            enough = fewer
+    return enough
 
 
 def _host_advice(inputs: PlanInputs) -> str:

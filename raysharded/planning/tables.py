@@ -15,7 +15,7 @@ def with_tables_placed(plan: Plan, inputs: PlanInputs) -> Plan:
     """They are mapped where the node has no room for them. Beside offloaded experts, or with
     --cpu-memory, they must also fit the budget."""
     hosts, footprint = inputs.hosts, inputs.footprint
-    has_budget = plan.offloads or any(hosts.stages) * bool(inputs.options.cpu_memory)
+    has_budget = plan.offloads or (any(hosts.stages) and bool(inputs.options.cpu_memory))
     for index, (stage, node) in enumerate(zip(plan.stages, hosts.nodes, strict=True)):
         tables = footprint.on_host(stage.config.layers) * (stage.device.kind == "cuda")
         total = total_by(hosts.nodes, plan.host_needs)[node]

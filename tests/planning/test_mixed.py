@@ -61,6 +61,11 @@ def test_a_refusal_says_what_would_fit(seed):
     assert made.stages[-1].peak_bytes <= ram * GIB
 
 
+def test_a_refusal_does_not_repeat_a_cpu_budget_that_is_enough():
+    with pytest.raises(InputError, match=r"Budgets that would fit: --gpu-memory \d+MiB\.$"):
+        plan("llama-3-8b", [*gpus(80), cpu()], gpu_memory=0.5, cpu_memory=16)
+
+
 def test_a_dense_model_that_is_a_little_too_large_is_told_of_the_cpu():
     with pytest.raises(InputError) as refused:
         plan("llama-13b", gpus(8))

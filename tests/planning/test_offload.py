@@ -108,6 +108,11 @@ def test_a_plan_fits_every_budget_and_a_refusal_says_what_would():
     assert outcomes >= {"offloaded", "gpu_memory", "cpu_memory", "more RAM"}
 
 
+def test_a_refusal_asks_no_more_of_a_card_that_is_large_enough():
+    with pytest.raises(InputError, match=r"--gpu-memory 6144MiB 2\d\d\dMiB\.$"):
+        plan("qwen3-30b-a3b", gpus(80, 80), gpu_memory=[6, 1], cpu_memory=64, layers=[40, 8])
+
+
 def test_more_memory_never_shortens_the_context_or_empties_the_cache():
     def planned(gpu, ram, **options):
         try:
