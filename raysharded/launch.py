@@ -111,6 +111,8 @@ class Launcher:
             _, plan = launcher._choose(launcher._devices_here(), launcher.checkpoint.storages)
         except DoesNotFitError:
             return Fit.NONE
+        if plan.offloads or plan.cpu_layers:
+            return Fit.OFFLOADED
         is_short = plan.limits.context < useful_context(launcher.checkpoint.spec, options)
         return Fit.SHORT if is_short else Fit.FULL
 
@@ -178,6 +180,7 @@ class Launcher:
         kept, plan = self._choose(devices, self.checkpoint.storages)
         _log_left_out([f"GPU {i} ({d.name})" for i, d in enumerate(devices) if i not in kept])
         self._log_choice(plan)
+        _warn_of_unused_budget(plan, self.options)
         self._settle_vision(plan)
         return plan
 
@@ -300,6 +303,7 @@ class Launcher:
                 plan = self._make_plan([plan.storage], self._ranks, self.options, devices)
         elif len(kept) < len(worker_infos):
             executor = workers.assemble()
+        _warn_of_unused_budget(plan, self.options)
         self._settle_vision(plan)
         return executor, plan
 
@@ -547,6 +551,15 @@ def _log_left_out(names: list[str]) -> None:
         log.info(
             "Leaving out %s, which would hinder the others. --gpus or --num-gpus overrides that.",
             ", ".join(names),
+        )
+
+
+def _warn_of_unused_budget(plan: Plan, options: LoadOptions) -> None:
+    on_cpus = plan.stages[0].device.kind == "cpu"
+    if on_cpus and any(options.cpu_memory or ()) and not options.gpu_memory:
+        log.warning(
+            "--cpu-memory does not limit a model that runs on CPUs alone. --gpu-memory gives "
+            "those stages' budgets too."
         )
 
 

@@ -110,6 +110,8 @@ def test_several_models_are_listed_with_whether_each_fits(tmp_path):
         (f"{tmp_path}/tiny-F32.gguf", "does not fit"),
     ]
     assert float(rows[2][1]) == round((tmp_path / "tiny-Q8_0.gguf").stat().st_size / 1024, 1)
+    with pytest.raises(InputError, match=r"Q8_0.* fits\n(.*\n)?.*F32.* fits with offloading"):
+        Launcher(LoadOptions(model=tmp_path, gpu_memory=[budget], cpu_memory=1, **options))
 
 
 def test_the_list_says_where_the_context_would_be_short(tmp_path):

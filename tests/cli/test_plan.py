@@ -140,3 +140,9 @@ def test_a_plan_shows_what_is_offloaded_and_what_the_context_costs(run):
         assert stage["offload"]["layers"] == stage["layers"]
         host, share = stage["host_bytes"] / 2**30, stage["resident_share"]
         assert re.search(rf"{host:.2f} GiB +{share:.0%}", out)
+
+
+def test_cpu_memory_says_so_where_it_limits_nothing(run):
+    command = ("plan", SHAPES / "tiny", "--num-gpus", 0, "--cpu-memory", 1)
+    assert "--cpu-memory does not limit" in run(*command)[2]
+    assert "--cpu-memory does not limit" not in run(*command, "--gpu-memory", 1)[2]

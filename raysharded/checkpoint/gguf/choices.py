@@ -30,13 +30,19 @@ _UNSUPPORTED = tuple(
     if values > 1 and kind not in ENCODINGS and kind != "Q8_K"  # Q8_K_XL holds Q8_0.
 )
 _MOST_FAULTS = 3
-_REMARKS = ("fits", "fits with a short context", "does not fit")
+_REMARKS = (
+    "fits",
+    "fits with a short context",
+    "fits with offloading, which is slower",
+    "does not fit",
+)
 
 
 class Fit(IntEnum):
     FULL = 0
     SHORT = 1
-    NONE = 2
+    OFFLOADED = 2
+    NONE = 3
 
 
 class Choice(NamedTuple):
@@ -89,7 +95,7 @@ def _fits(models: list[str], fit_of: Callable[[str], Fit]) -> dict[str, str]:
     while len(faults) < _MOST_FAULTS:
         sound = [model for model in models if model not in faults]
         with suppress(InputError):
-            starts = [bisect_left(sound, fit, key=judge) for fit in (Fit.SHORT, Fit.NONE)]
+            starts = [bisect_left(sound, fit, key=judge) for fit in list(Fit)[1:]]
             pairs = zip((0, *starts), _REMARKS, strict=True)
             return faults | {model: remark for start, remark in pairs for model in sound[start:]}
     return faults
