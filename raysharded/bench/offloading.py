@@ -25,11 +25,10 @@ from raysharded.layers.context import ForwardContext
 from raysharded.layers.moe import FusedMoE
 from raysharded.runtime import Runtime
 from raysharded.stage.model_runner import ModelRunner
-from raysharded.stage.pinned import host_memory
 
 _ROUTINGS = ((0.0, 1.0), (2.0, 0.9), (1.5, 0.6), (1.2, 0.3), (1.0, 0.0), (0.0, 0.0))
 """Each one's `skew` and `repeat`, from always the same experts to no locality."""
-_COPIES = 10
+_COPIED_BYTES = 2**28
 _CHOSEN = 1e3
 """A correction bias that outweighs any score."""
 
@@ -49,18 +48,20 @@ class Measured(NamedTuple):
     decodes: list[_Decode]
 
 
-def link_bandwidth(device: torch.device) -> float:
-    """Bytes per second, of a large copy from the host's memory."""
-    size = 2**29 if device.type == "cuda" else 2**26
-    source, times = host_memory(size, device).fill_(1), []
-    target = torch.empty_like(source)
-    for _ in range(3):
-        began = time.perf_counter()
-        for _ in range(_COPIES):
-            target.copy_(source)
-        target[0].item()
-        times.append((time.perf_counter() - began) / _COPIES)
-    return source.nbytes / median(times)
+def link_bandwidth(runtime: Runtime) -> float:
+    """Bytes per second, of large copies by the copy engine. They read the experts' own memory,
+    since the speed depends on where pages lie."""
+    stages, copied, seconds = cast(LocalExecutor, runtime.executor).stages, 0, 0.0
+    for cache in (stage.offloaded.cache for stage in stages if stage.offloaded):
+        sources = [records.flatten()[:_COPIED_BYTES] for records in cache.records]
+        target = sources[0].new_empty(max(map(len, sources)))
+        for _ in range(2):  # The first round wakes the link.
+            began = time.perf_counter()
+            for source in sources:
+                target[: len(source)].copy_(source)
+            target[0].item()
+        copied, seconds = copied + sum(map(len, sources)), seconds + time.perf_counter() - began
+    return copied / seconds
 
 
 def measure(runtime: Runtime, workload: Workload) -> Measured:

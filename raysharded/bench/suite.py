@@ -140,11 +140,11 @@ class Suite:
         launcher, self._in_process = Launcher(options), True
         longest = max(workload.prompt_tokens, workload.new_tokens)
         launcher.preflight().read([0] * longest, room=1)
-        bandwidth, resident = offloading.link_bandwidth(self._peer_device), None
         with self._running(launcher) as (runtime, report):
             if not (plan := runtime.plan).offloads:
                 raise InputError("This plan offloads no experts. Give a smaller --gpu-memory.")
-            offloaded = offloading.measure(runtime, workload)
+            offloaded, resident = offloading.measure(runtime, workload), None
+            bandwidth = offloading.link_bandwidth(runtime)
         layers = tuple(len(stage.config.layers) for stage in plan.stages)
         changes = {"gpu_memory": None, "cpu_memory": (0,), "layers": layers}
         launcher = Launcher(options.model_copy(update=changes | {"max_context": report.context}))
