@@ -43,6 +43,7 @@ class ExpertCache:
         """Views of the old slots, and CUDA graphs, must not be used again."""
         self.synchronize()
         self.slots.untyped_storage().resize_(0)  # Both sizes may not fit, and views outlive this.
+        torch.cuda.empty_cache()  # Or other tensors would split the old block for good.
         self.slots = self.slots.new_empty(slots, self.slots.shape[1])
         empty = CacheTables.empty(
             slots, len(self.records), len(self._every_expert), self.slots.device

@@ -120,14 +120,14 @@ def describe_gpu(index: int, ask_free: bool = True) -> DeviceInfo:
 
 
 def _link_bandwidth(uuid: str) -> float:
-    """From the most that the card and its slot allow, since an idle link slows down."""
+    """From the best generation, since an idle link takes a lower one, and the lanes in use."""
     import pynvml
 
     try:
         pynvml.nvmlInit()
         gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         generation = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(gpu)
-        lanes = pynvml.nvmlDeviceGetMaxPcieLinkWidth(gpu)
+        lanes = pynvml.nvmlDeviceGetCurrPcieLinkWidth(gpu)
     except pynvml.NVMLError:
         return 0
     return _PCIE_EFFICIENCY * _PCIE_LANE_RATES.get(generation, 0) * lanes

@@ -112,7 +112,7 @@ def test_a_gpu_s_link_is_rated_by_its_generation_and_width(mixed_cards, monkeypa
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxPcieLinkGeneration", lambda link: link[0])
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxPcieLinkWidth", lambda link: link[1])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrPcieLinkWidth", lambda link: link[1])
     assert round(describe_gpu(0).link_bandwidth / 1e9) == rate
 
 
