@@ -35,6 +35,12 @@ from raysharded.engine.executor import (
 )
 from raysharded.engine.hosts import PROCESS_BYTES, expected_host, idle_host
 from raysharded.engine.local import LocalWorkerPool
+from raysharded.engine.plan_log import (
+    describe_places,
+    log_left_out,
+    log_plan,
+    warn_of_unused_budget,
+)
 from raysharded.errors import InputError, StageError
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.advice import Advisor, Remedy
@@ -51,7 +57,7 @@ from raysharded.planning.replan import hindering, plan_successor
 from raysharded.planning.training import Needs, plan_training
 from raysharded.runtime import Runtime
 from raysharded.stage.device import DeviceInfo, Host, describe_cpu, describe_gpu, usable_cores
-from raysharded.terminal import OnProgress, format_bytes, progress_bar
+from raysharded.terminal import OnProgress, progress_bar
 from raysharded.tokenization.prompts import PromptReader
 
 if TYPE_CHECKING:
@@ -178,9 +184,9 @@ class Launcher:
             return self._plan_on_cluster(on_hop)
         devices = self._devices_here()
         kept, plan = self._choose(devices, self.checkpoint.storages)
-        _log_left_out([f"GPU {i} ({d.name})" for i, d in enumerate(devices) if i not in kept])
+        log_left_out([f"GPU {i} ({d.name})" for i, d in enumerate(devices) if i not in kept])
         self._log_choice(plan)
-        _warn_of_unused_budget(plan, self.options)
+        warn_of_unused_budget(plan, self.options)
         self._settle_vision(plan)
         return plan
 
@@ -261,7 +267,7 @@ class Launcher:
             )
             undo.callback(workers.close)
             executor, plan = self._assemble(workers)
-            _log_plan(plan, executor.worker_infos, options)
+            log_plan(plan, executor.worker_infos, options)
             self.on_planned(plan)
             executor.load(plan, self.checkpoint.files, report)
             executor.probe()
@@ -292,8 +298,12 @@ class Launcher:
         if self.options.chooses_gpus and worker_infos[0].info.kind == "cuda":
             workers.keep([worker_infos[stage].pp_rank for stage in kept])
         if len(kept) < len(worker_infos):
-            _log_left_out(
-                [_places([worker]) for i, worker in enumerate(worker_infos) if i not in kept]
+            log_left_out(
+                [
+                    describe_places([worker])
+                    for i, worker in enumerate(worker_infos)
+                    if i not in kept
+                ]
             )
         if plan.cpu_layers:
             workers.add_cpu_stage()
@@ -303,7 +313,7 @@ class Launcher:
                 plan = self._make_plan([plan.storage], self._ranks, self.options, devices)
         elif len(kept) < len(worker_infos):
             executor = workers.assemble()
-        _warn_of_unused_budget(plan, self.options)
+        warn_of_unused_budget(plan, self.options)
         self._settle_vision(plan)
         return executor, plan
 
@@ -313,7 +323,7 @@ class Launcher:
             yield
         except InputError as error:
             if len({worker.node for worker in worker_infos}) > 1 or self.address:
-                error.args = (f"{error} The stages are on {_places(worker_infos)}.",)
+                error.args = (f"{error} The stages are on {describe_places(worker_infos)}.",)
             raise
 
     def _working_stages(self, workers: WorkerPool) -> Executor:
@@ -433,13 +443,13 @@ class Launcher:
                 stages = [
                     stage for stage, worker in enumerate(worker_infos) if worker.pp_rank in pp_ranks
                 ]
-                places = _places([worker_infos[stage] for stage in stages])
+                places = describe_places([worker_infos[stage] for stage in stages])
                 executor.reject(stages, f"The model cannot use {places}. {error}")
                 executor.check()
             raise
         changed = [stage.config for stage in plan.stages] != [stage.config for stage in last.stages]
         if changed and runtime.engine.paused.is_set():  # Otherwise it is only a trial.
-            _log_plan(plan, worker_infos, options)
+            log_plan(plan, worker_infos, options)
         return plan
 
     def _open(self, local_only: bool, optional: bool = False) -> None:
@@ -540,55 +550,3 @@ def _allows_cpu_stage(spec: ModelSpec, options: LoadOptions, devices: list[Devic
     is_dense = not mixtures(spec, range(spec.num_layers))
     is_asked = bool(options.cpu_memory and options.cpu_memory[-1]) and not options.layers
     return is_asked and is_dense and devices[0].kind == "cuda" and len(devices) < spec.max_stages
-
-
-def _places(worker_infos: list[WorkerInfo]) -> str:
-    return ", ".join(f"{worker.node} ({worker.device})" for worker in worker_infos)
-
-
-def _log_left_out(names: list[str]) -> None:
-    if names:
-        log.info(
-            "Leaving out %s, which would hinder the others. --gpus or --num-gpus overrides that.",
-            ", ".join(names),
-        )
-
-
-def _warn_of_unused_budget(plan: Plan, options: LoadOptions) -> None:
-    on_cpus = plan.stages[0].device.kind == "cpu"
-    if on_cpus and any(options.cpu_memory or ()) and not options.gpu_memory:
-        log.warning(
-            "--cpu-memory does not limit a model that runs on CPUs alone. --gpu-memory gives "
-            "those stages' budgets too."
-        )
-
-
-def _log_plan(plan: Plan, worker_infos: list[WorkerInfo], options: LoadOptions) -> None:
-    log.info("%s", plan.headline)
-    if summary := plan.footprint.spec.model.summary:
-        log.info("%s", summary)
-    if offload := plan.offload_line:
-        log.info("%s", offload)
-    if images := plan.vision_line:
-        log.info("%s", images)
-    if speculation := plan.speculation_line:
-        log.info("%s", speculation)
-    if options.random_weights:
-        log.info("The weights are random, so what the model says means nothing.")
-    apart = len({worker.node for worker in worker_infos}) > 1
-    for index, (stage, worker) in enumerate(zip(plan.stages, worker_infos, strict=True)):
-        config, device = stage.config, stage.device
-        where = f"{device.name} of {worker.node}" if apart else device.name
-        log.info(
-            "Stage %d: layers %d-%d on %s, %s kernels, %s of %s.",
-            *(index, config.layers[0], config.layers[-1], where, config.kernels),
-            *(format_bytes(stage.peak_bytes), format_bytes(stage.budget_bytes)),
-        )
-        if device.obstacle and options.kernels == "auto":
-            log.warning("Stage %d uses the slower PyTorch kernels: %s.", index, device.obstacle)
-        stated = dict(enumerate(options.gpu_memory or ())).get(worker.pp_rank, 0)
-        if stage.budget_bytes < round(stated * GIB):
-            log.warning(
-                "Stage %d has a budget of %s: its device has no more free.",
-                *(index, format_bytes(stage.budget_bytes)),
-            )
