@@ -131,15 +131,6 @@ class _Replay:
     def follow(self, routing: np.ndarray) -> None:
         self._table.zero_().scatter_(2, torch.tensor(routing, device=self._table.device), _CHOSEN)
 
-    def counts(self) -> np.ndarray:
-        """Hits, misses and bytes, since loading."""
-        if not (offloaded := self._stage.offloaded):
-            return np.zeros(3)
-        cache = offloaded.cache
-        hits, misses, _ = cache.tables.counts.cpu().numpy().T
-        sizes = [each.shape[1] for each in cache.records]
-        return np.array((hits.sum(), misses.sum(), misses @ sizes))
-
     def lru_hits(self, routing: np.ndarray, warm_up: int) -> float:
         if not (offloaded := self._stage.offloaded):
             return 0
@@ -155,6 +146,12 @@ class _Replay:
         return round(absent_share * sum(each.nbytes for each in records))
 
 
+def _counts(runtime: Runtime) -> np.ndarray:
+    """Hits, misses and bytes of all stages, since loading."""
+    loads = runtime.engine.loads.values()
+    return np.sum([(x.expert_hits, x.expert_misses, x.expert_fetched_bytes) for x in loads], 0)
+
+
 def _decode(
     runtime: Runtime, replays: list[_Replay], steps: int, skew: float, repeat: float
 ) -> _Decode:
@@ -164,11 +161,11 @@ def _decode(
     for half in (slice(steps), slice(steps, None)):
         for replay, routing in zip(replays, routings, strict=True):
             replay.follow(routing[half])
-        before = sum(replay.counts() for replay in replays)
+        before = _counts(runtime)
         starter, began = runtime.starter([0], sampling, None), time.perf_counter()
         pieces = [piece for _, piece in streams.stream(runtime.engine, [starter])]
         seconds = time.perf_counter() - began
-    hits, misses, fetched = np.subtract(sum(replay.counts() for replay in replays), before)
+    hits, misses, fetched = (_counts(runtime) - before).tolist()
     lru_hits = sum(x.lru_hits(own, steps) for x, own in zip(replays, routings, strict=True))
     uses, token_ids = max(hits + misses, 1), [x for piece in pieces for x in piece.token_ids]
     return _Decode(seconds / steps, fetched / steps, hits / uses, lru_hits / uses, token_ids)

@@ -41,12 +41,13 @@ def weight_loader(
     device: torch.device,
     dtype: torch.dtype,
     places: Mapping[str, Tensor] | None = None,
+    maps_tables: bool = False,
 ) -> WeightLoader:
     """Without files the weights are random. `places` has the bytes in which to lay some weights
     out: a table by its name, and experts, with a row for each, by their linear's first name."""
     common = (spec, storage, device, dtype)
     loader = RandomWeights(*common) if files is None else FileWeights(files, *common)
-    loader.places = places or {}
+    loader.places, loader.maps_tables = places or {}, maps_tables
     return loader
 
 
@@ -202,17 +203,13 @@ def read_packed(
     matrix: Matrix, stored: Format, device: torch.device
 ) -> Iterator[tuple[slice, QuantizedWeight]]:
     """Some outputs at a time."""
-    assert stored.encoding is not None
     order = stored.read_order(matrix).to(device, torch.int32) if stored.order else None
     read = _reader(matrix, stored, device)
     for rows in _chunks(matrix.outputs, matrix.inputs, BITSANDBYTES_BLOCK):
-        fields = read(rows)
-        if order is not None and stored.groups_suffix:  # Its groups are scattered.
-            fields = fields._replace(codes=fields.codes.index_select(1, order))
-        packed = QuantizedWeight.pack(stored.encoding, *fields)
+        packed = stored.pack(read(rows), order)
         for table in filter(Tensor.is_floating_point, packed.tensors()):
             _finite(matrix.files, _first_tensor(matrix, stored), table, "scales")
-        yield rows, replace(packed, order=order)
+        yield rows, packed
 
 
 def _reader(matrix: Matrix, stored: Format, device: torch.device) -> Reader:

@@ -19,7 +19,6 @@ from raysharded.checkpoint.formats.fp8 import Fp8
 from raysharded.checkpoint.row_reader import RowReader
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
-from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.layers.weights import TensorSpec
 
 _CHUNK_ROWS = 4096
@@ -100,13 +99,10 @@ class MappedTable:
         return values
 
     def _decode(self, matrix: Matrix) -> Tensor:
-        stored, order = self._stored, self._order
-        if stored.encoding is None:
+        if self._stored.encoding is None:
             return matrix.read("weight")
-        fields = stored.reader(matrix, _CPU)(slice(0, matrix.outputs))
-        if order is not None and stored.groups_suffix:  # Its groups are scattered.
-            fields = fields._replace(codes=fields.codes.index_select(1, order))
-        return replace(QuantizedWeight.pack(stored.encoding, *fields), order=order).dequantize()
+        fields = self._stored.reader(matrix, _CPU)(slice(0, matrix.outputs))
+        return self._stored.pack(fields, self._order).dequantize()
 
 
 @dataclass(frozen=True, kw_only=True)

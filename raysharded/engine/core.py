@@ -148,8 +148,8 @@ class Engine:
         return done
 
     def adopt(self, executor: Executor, plan: Plan) -> None:
-        """A plan that differs in its KV pool or its longest step. Requests under way are replayed.
-        If this raises, the pool has its old size."""
+        """A plan that differs in its KV pool, its caches of experts or its longest step. Requests
+        under way are replayed. If this raises, all have their old sizes."""
         self._ask(partial(self._adopt, executor, plan))
 
     def give_up(self, executor: Executor, cause: PipelineDownError) -> None:

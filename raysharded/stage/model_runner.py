@@ -88,12 +88,17 @@ class ModelRunner:
             self.offloaded = OffloadedWeights(config.offload, config, self.device, self._kernels)
             places = self.offloaded.places
         loader = weight_loader(
-            files, config.spec, config.storage, self.device, config.dtype, places
+            files,
+            config.spec,
+            config.storage,
+            self.device,
+            config.dtype,
+            places,
+            config.maps_tables,
         )
         if vision := config.vision:
             tower = vision.loaded(config.spec, self.device, config.dtype)
             self._encoder = ImageEncoder(tower, self.device)
-        loader.maps_tables = config.maps_tables
         if config.drafter and config.drafter.is_mtp and not config.is_first:
             cast(Decoder, self.model).embed_tokens.load(loader)  # First, for a head that is tied.
         yield from self.model.load(config.layers, loader)
@@ -109,16 +114,15 @@ class ModelRunner:
             fused = config.kernels == "Triton"
             sampler = Sampler(limits.rows, config.spec.vocab_size, self.device, fused)
             self.head = ModelHead(self.model, sampler, proposer=None)
-        self.resize_pool(limits.pools)
+        self.resize_pool(*self._planned_sizes)
         if self.device.type == "cuda" and any(limits.pools):
             self._warm_up()
         yield
 
-    def resize_pool(self, pools: Pools, expert_slots: int = 0) -> None:
+    def resize_pool(self, pools: Pools, expert_slots: int) -> None:
         """What the pools held is lost. They may not grow past the plan's, and neither may the
-        cache of experts, for which 0 stands for the plan's size."""
+        cache of experts."""
         config, self._graphs, self._prepared, self._sizes = self.config, None, None, None
-        expert_slots = expert_slots or self._planned_sizes[1]
         if self.offloaded:
             self.offloaded.resize(self.model, expert_slots)
         self.requests = RequestTable(config.limits.lookbehind)
@@ -138,7 +142,7 @@ class ModelRunner:
         self.requests = RequestTable(self.config.limits.lookbehind)
         self.train(train_commands.End(), None)
         if self._sizes != self._planned_sizes:
-            self.resize_pool(self.config.limits.pools)
+            self.resize_pool(*self._planned_sizes)
 
     def probe(self) -> None:
         """Raises if the device has failed."""

@@ -197,7 +197,7 @@ def test_a_cache_that_failed_to_grow_gets_its_old_size_back(saved, monkeypatch):
         stage.resize_pool(pools := stage.config.limits.pools, EXPERTS)
         with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
             patch.setattr(torch.Tensor, "new_empty", out_of_memory)
-            stage.resize_pool(pools)
+            stage.resize_pool(pools, stage.config.offload.slots)
         stage.resize_pool(pools, EXPERTS)
         assert stage.offloaded.cache.slots.untyped_storage().nbytes()
         assert results_of(model, LENGTH) == first

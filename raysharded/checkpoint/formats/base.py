@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from raysharded.checkpoint.formats.settings import Settings
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.errors import InputError
 from raysharded.kernels.encoding import Encoding, whole_row
+from raysharded.kernels.quantized import QuantizedWeight
 
 _USUAL_BITS = (2, 3, 4, 8)
 SCALES = (torch.float16, torch.bfloat16, torch.float32)
@@ -113,6 +114,13 @@ class Format:
 
     def reader(self, matrix: Matrix, device: torch.device) -> Reader:
         raise NotImplementedError
+
+    def pack(self, fields: Unpacked, order: Tensor | None) -> QuantizedWeight:
+        """What its reader has given, with the matrix's act-order."""
+        assert self.encoding is not None
+        if order is not None and self.groups_suffix:  # Its groups are scattered.
+            fields = fields._replace(codes=fields.codes.index_select(1, order))
+        return replace(QuantizedWeight.pack(self.encoding, *fields), order=order)
 
     def read_order(self, matrix: Matrix) -> Tensor:
         return matrix.read(self.groups_suffix).long().argsort(stable=True)
