@@ -1,5 +1,7 @@
 """The memory model against what CPU stages really allocate. tests/stage does so on a GPU."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -31,8 +33,12 @@ SHAPE = {"hidden_size": 128, "max_position_embeddings": 16384}
 
 def traced(action):
     """The result, the bytes that PyTorch still holds afterwards, and the most that it held."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        result = action()
+    gc.disable()  # A collection would count what earlier tests left as freed by this action.
+    try:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+            result = action()
+    finally:
+        gc.enable()
     events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
     held = np.cumsum([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())])
     return result, held[-1], held.max()
