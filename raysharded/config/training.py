@@ -32,6 +32,13 @@ def _to_columns(value: Any) -> Any:
 class TrainOptions(Schema):
     """The training settings that a server also accepts from a client."""
 
+    objective: Literal["sft", "dpo", "grpo"] = Field(
+        "sft", description="learn from answers (sft), preferences (dpo) or rewards (grpo)"
+    )
+    beta: Annotated[float, Field(ge=0, le=1e3)] | None = Field(
+        None,
+        description="how firmly the model is held to its reference; default: 0.1 (dpo), 0 (grpo)",
+    )
     steps: _Count | None = Field(None, description="optimizer steps, instead of --epochs")
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = Field(
         None, description="passes over the data; default: 1"
@@ -89,6 +96,9 @@ class TrainOptions(Schema):
         50, ge=0, description="steps between checkpoints; 0 saves only at the end"
     )
     save_total_limit: _Count = Field(3, description="checkpoints to keep")
+    keep_best: bool = Field(
+        False, description="end with the adapter that validated best, and keep its checkpoint"
+    )
     logging_steps: _Count = Field(10, description="steps between progress lines")
     resume: bool = Field(False, description="resume from the last checkpoint in --output")
     overwrite: bool = Field(False, description="replace an earlier run in --output")
@@ -126,6 +136,9 @@ class FinetuneOptions(TrainOptions):
 
     dataset: Location | None = Field(
         None, description="a JSON, JSON Lines, CSV or text file, or a hub dataset"
+    )
+    eval_dataset: Location | None = Field(
+        None, description="a dataset to validate on, instead of --val-set-size"
     )
     output: Location | None = Field(None, description="the folder for the adapter")
     split: Location = Field("train", description="split of a hub dataset")

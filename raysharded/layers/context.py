@@ -23,12 +23,14 @@ from raysharded.kernels.interface import (
     ScoreOptions,
     UpProjection,
 )
+from raysharded.kernels.moe import Activation
 from raysharded.kernels.recurrent import StateMetadata
 
 if TYPE_CHECKING:
     from raysharded.layers.attention import Attention
     from raysharded.layers.linear import Linear
     from raysharded.layers.mla import LatentAttention
+    from raysharded.layers.moe import Experts, RowwiseFunction
 
 _LONGEST_DECODE = 16
 
@@ -115,6 +117,18 @@ class ForwardContext(ABC):
     def can_group_experts(self, adapted: bool) -> bool:
         """Whether all routed experts may run in one launch, which knows no adapters."""
         return False
+
+    def routed_experts(
+        self,
+        experts: Experts,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        activation: Activation | RowwiseFunction,
+        finish: RowwiseFunction | None,
+    ) -> Tensor:
+        """`Experts.forward` with a backward pass."""
+        raise NotImplementedError
 
     def lora_of(self, linear: Linear) -> LowRank | None:
         """What served adapters may add to its output in this step."""

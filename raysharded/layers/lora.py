@@ -13,7 +13,7 @@ from torch import Tensor
 
 from raysharded.layers.weights import LinearSpec
 
-Kind = Literal["weights", "first_moment", "second_moment"]
+Kind = Literal["weights", "first_moment", "second_moment", "reference"]
 Matrices = dict[str, tuple[np.ndarray, np.ndarray]]
 """By the name of a linear: PEFT's A and B, or their moments."""
 
@@ -119,16 +119,21 @@ class TrainableAdapter:
         targets: Mapping[str, Target],
         device: torch.device,
         dtype: torch.dtype,
+        keeps_reference: bool = False,
     ) -> None:
         sizes = {linear: size for linear in linears if (size := count_values(linear, targets))}
         self._sizes = list(sizes.values())
         weights, self._gradients, first, second = torch.zeros(4, sum(self._sizes), device=device)
         self._kinds = {"weights": weights, "first_moment": first, "second_moment": second}
         self._rounded = weights.to(dtype)
-        views = zip(
-            sizes, self._rounded.split(self._sizes), self._gradients.split(self._sizes), strict=True
-        )
-        self.updates = {x: Update(x, targets, values, gradients) for x, values, gradients in views}
+        self._reference = torch.zeros_like(self._rounded) if keeps_reference else None
+
+        def updates(flat: Tensor) -> dict[LinearSpec, Update]:
+            pieces = (each.split(self._sizes) for each in (flat, self._gradients))
+            return {x: Update(x, targets, *own) for x, *own in zip(sizes, *pieces, strict=True)}
+
+        self.updates = updates(self._rounded)
+        self.reference_updates = {} if self._reference is None else updates(self._reference)
 
     def squared_norm(self) -> float:
         """Of the gradient. In pieces, since one long float32 sum loses digits on a CPU."""
@@ -162,6 +167,10 @@ class TrainableAdapter:
         staged = torch.empty(sum(self._sizes))
         for name, lora_a, lora_b, places in self._views(staged):
             lora_a.numpy()[:], lora_b.numpy()[places.numpy()] = matrices[name]
+        if kind == "reference":
+            assert self._reference is not None
+            self._reference.copy_(staged)
+            return
         self._kinds[kind].copy_(staged)
         self._rounded.copy_(self._kinds["weights"])
 

@@ -157,12 +157,24 @@ class Experts(WeightedModule):
         finish: RowwiseFunction | None = None,
     ) -> Tensor:
         """`finish` follows the second linear."""
+        if not isinstance(ctx, PagedContext):
+            return ctx.routed_experts(self, x, topk_ids, topk_weights, activation, finish)
         if kernels := self.grouped_kernels(ctx):
             tiles = kernels.sort(topk_ids, self.grouped_reads)
             rows = self.grouped(x, self.acquire(tiles, ctx), kernels, activation)
             rows = finish(rows, topk_ids.flatten()) if finish else rows
             return kernels.combine(rows, topk_weights)
+        return self.one_by_one(x, topk_ids, topk_weights, ctx, activation, finish)
 
+    def one_by_one(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        ctx: ForwardContext,
+        activation: Activation | RowwiseFunction,
+        finish: RowwiseFunction | None,
+    ) -> Tensor:
         experts, pairs = topk_ids.flatten().sort(stable=True)
         counts = experts.bincount(minlength=len(self.up_proj.members)).tolist()
         used = [expert for expert, count in enumerate(counts) if count]

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad, rms_norm
 
 from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, Sandwich, ScoreOptions
+from raysharded.kernels.moe import Activation
 from raysharded.kernels.reference import norms
 from raysharded.layers.attention import Attention
 from raysharded.layers.autograd import AdaptedLinear, AddNorm, GatedGelu, GatedSilu, Rotate, SoftCap
@@ -18,6 +19,8 @@ from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.linear import Linear
 from raysharded.layers.lora import Dropout, Update
 from raysharded.layers.mla import LatentAttention
+from raysharded.layers.moe import Experts, RowwiseFunction
+from raysharded.layers.trained_experts import trained_experts
 from raysharded.layers.weights import LinearSpec
 
 
@@ -48,6 +51,17 @@ class TrainingContext(ForwardContext):
         return AdaptedLinear.apply(
             x, self.anchor, linear, self.kernels, update, self.dropout, wanted
         )
+
+    def routed_experts(
+        self,
+        experts: Experts,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        activation: Activation | RowwiseFunction,
+        finish: RowwiseFunction | None,
+    ) -> Tensor:
+        return trained_experts(experts, x, topk_ids, topk_weights, self, activation, finish)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return AddNorm.apply(x, residual, norm, self.kernels)

@@ -59,6 +59,8 @@ class Needs:
     """That a micro-batch could have."""
     counted_share: float = 1.0
     """Of the tokens, that count in the loss."""
+    keeps_reference: bool = False
+    """Whether the stages hold a frozen copy of the adapter."""
 
     def micro_batch_sizes(self, device_kind: str) -> list[int]:
         """In tokens, from fast to frugal."""
@@ -75,7 +77,10 @@ class TrainingMemory:
 
         def state(linear: LinearSpec) -> int:
             values = count_values(linear, needs.targets)
-            return values and values * bytes_per_value(footprint.dtype) + 4 * linear.inputs
+            own = values * bytes_per_value(footprint.dtype) + 4 * linear.inputs
+            return values and own + needs.keeps_reference * (
+                values * self._size + 4 * linear.inputs
+            )
 
         self._state = PerLayer.of_linears(footprint.spec, state)
         spec = footprint.spec

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from raysharded.layers.lora import Kind, Matrices, Target
 from raysharded.protocol import StepStats
@@ -22,12 +23,23 @@ class MicroBatch(NamedTuple):
     lengths: list[int]
     noise: np.ndarray | None
     """int32 per token, if there is dropout."""
+    temperature: float = 1.0
+    """It divides the logits."""
+
+
+class TokenLoss(Protocol):
+    """A micro-batch's loss. It is pickled, and autograd differentiates it on the last stage."""
+
+    def __call__(self, logprobs: Tensor) -> Tensor:
+        """From the targets' log-probabilities, in their order, as float64 on the CPU."""
 
 
 @dataclass(frozen=True)
 class Begin:
     targets: dict[str, Target]
     dropout: float
+    keeps_reference: bool = False
+    """Whether the reference has an adapter, which is then written as the kind `reference`."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,11 @@ class Forward:
     index: int
     batch: MicroBatch
     weight: float | None
-    """Of each token's loss in the gradient. With None there is no backward pass."""
+    """Of the loss in the gradient. With None there is no backward pass."""
+    loss: TokenLoss | None = None
+    """None stands for the sum of the cross-entropies."""
+    reference: bool = False
+    """Whether to run the model as it was when the run began. There is no backward pass then."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +111,6 @@ class Progress(NamedTuple):
     """The answer to `Work`."""
 
     finished: bool
-    loss: float
-    """Summed over the targets, from the last stage."""
+    logprobs: np.ndarray | None
+    """float32, of the targets, from the last stage."""
     stats: StepStats

@@ -6,6 +6,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -27,8 +28,9 @@ _LOGITS_AT_ONCE = {"cuda": 2**26, "cpu": 2**23}
 # Launches run ahead of a GPU by less than this, so a longer turn need not wait for it.
 _LOOSE_SECONDS = 0.5
 
-_Pass = Generator[None, None, tuple[float, Tensor | None]]
-"""Yields where it may be broken off. Gives the loss, and what goes to a neighbour."""
+_Pass = Generator[None, None, tuple[Tensor | None, Tensor | None]]
+"""Yields where it may be broken off. Gives the log-probabilities, and what goes to a neighbour."""
+_HeadPass = Generator[None, None, tuple[Tensor, Tensor | None]]
 
 
 def loss_rows(vocab_size: int, device_kind: str) -> int:
@@ -59,7 +61,9 @@ class StageTrainer:
         self._segments = config.spec.segments(config.layers)
         self._dropout, self._memory = begin.dropout, Gauge(device)
         linears = config.spec.linears(config.layers)
-        self._adapter = TrainableAdapter(linears, begin.targets, device, config.dtype)
+        self._adapter = TrainableAdapter(
+            linears, begin.targets, device, config.dtype, begin.keeps_reference
+        )
         self._kept: dict[int, tuple[TrainingContext, list[Tensor | None]]] = {}
         self._pass: _Pass | None = None
 
@@ -92,7 +96,7 @@ class StageTrainer:
         elif isinstance(work.start, commands.Backward):
             self._pass = self._backward(*self._kept.pop(work.start.index), self._take(carried))
         assert self._pass is not None
-        loss, passed_on = 0.0, None
+        logprobs, passed_on = None, None
         try:
             while True:
                 next(self._pass)
@@ -101,13 +105,16 @@ class StageTrainer:
                 if time.perf_counter() - began >= work.seconds:
                     break
         except StopIteration as end:
-            self._pass, (loss, tensor) = None, end.value
+            self._pass, (found, tensor) = None, end.value
+            logprobs = None if found is None else found.cpu().numpy()
             passed_on = None if tensor is None else as_bytes(tensor.to(self._wire_dtype))
         stats = StepStats(time.perf_counter() - began, self._memory.read())
-        return commands.Progress(self._pass is None, loss, stats), passed_on
+        return commands.Progress(self._pass is None, logprobs, stats), passed_on
 
     def _forward(self, command: commands.Forward, carried: np.ndarray | None) -> _Pass:
         ctx, inputs = self._context(command.batch), []
+        if command.reference:
+            ctx.updates = self._adapter.reference_updates
         hidden = None if self._config.is_first else self._take(carried)
         for layers in self._segments:
             if command.weight is not None:
@@ -119,43 +126,56 @@ class StageTrainer:
         if not self._config.is_last:
             if command.weight is not None:
                 self._kept[command.index] = (ctx, inputs)
-            return 0.0, hidden
+            return None, hidden
 
-        loss, gradient = yield from self._loss(ctx, hidden, command.batch, command.weight)
+        logprobs, gradient = yield from self._loss(ctx, hidden, command)
         if gradient is None:
-            return loss.item(), None
+            return logprobs, None
         _, passed_on = yield from self._backward(ctx, inputs, gradient)
-        return loss.item(), passed_on
+        return logprobs, passed_on
 
-    def _loss(
-        self, ctx: TrainingContext, hidden: Tensor, batch: commands.MicroBatch, weight: float | None
-    ) -> Generator[None, None, tuple[Tensor, Tensor | None]]:
-        """Logits are made a few rows at a time, and only for rows with a target."""
+    def _loss(self, ctx: TrainingContext, hidden: Tensor, command: commands.Forward) -> _HeadPass:
+        """Cross-entropy knows its tokens' weights beforehand. Other losses take a pass for them."""
+        batch, weight = command.batch, command.weight
         counted = np.flatnonzero(batch.targets != commands.NO_TARGET)
         pairs = self._upload(np.stack((counted, batch.targets[counted])))
-        total = hidden.new_zeros((), dtype=torch.float64)
-        gradient = None if weight is None else torch.zeros_like(hidden)
-        at_once = loss_rows(self._config.spec.vocab_size, self._device.type)
-        for rows, targets in pairs.split(at_once, 1) if len(counted) else ():
-            losses, share = self._cross_entropy(ctx.select(rows), hidden[rows], targets, weight)
-            total += losses.sum(dtype=torch.float64)
-            if gradient is not None and share is not None:
-                gradient.index_copy_(0, rows, share)
-            yield
-        return total, gradient
-
-    def _cross_entropy(
-        self, ctx: TrainingContext, hidden: Tensor, targets: Tensor, weight: float | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Each row's loss and, with a `weight`, the gradient of their weighted sum."""
+        head = partial(self._head, ctx, hidden, pairs, batch.temperature)
+        if weight is None:
+            return (yield from head(None))
+        if command.loss is None:
+            return (yield from head(torch.full((len(counted),), weight, device=self._device)))
+        logprobs, _ = yield from head(None)
         with _recording():
-            logits = self._model.logits(hidden.requires_grad_(), ctx)
-            logprobs, targets = logits.detach().log_softmax(1, torch.float32), targets[:, None]
-            losses = -logprobs.gather(1, targets)
-            if weight is None:
-                return losses, None
-            errors = logprobs.exp_().scatter_(1, targets, losses.neg().expm1_()).mul_(weight)
-            return losses, torch.autograd.grad(logits, hidden, errors.to(logits.dtype))[0]
+            leaf = logprobs.to("cpu", torch.float64).requires_grad_()
+            [slopes] = torch.autograd.grad(command.loss(leaf), leaf)
+        return (yield from head((-weight * slopes).to(self._device, torch.float32)))
+
+    def _head(
+        self,
+        ctx: TrainingContext,
+        hidden: Tensor,
+        pairs: Tensor,
+        temperature: float,
+        weights: Tensor | None,
+    ) -> _HeadPass:
+        """Logits are made a few rows at a time, and only for the `pairs` of a row and a target."""
+        found = hidden.new_empty(pairs.shape[1], dtype=torch.float32)
+        gradient = None if weights is None else torch.zeros_like(hidden)
+        at_once = loss_rows(self._config.spec.vocab_size, self._device.type)
+        for start in range(0, len(found), at_once):
+            rows, targets = pairs[:, own := slice(start, start + at_once)]
+            with _recording():
+                logits = self._model.logits(x := hidden[rows].requires_grad_(), ctx.select(rows))
+                logits = logits if temperature == 1 else logits / temperature
+                logprobs, targets = logits.detach().log_softmax(1, torch.float32), targets[:, None]
+                found[own, None] = chosen = logprobs.gather(1, targets)
+                if gradient is not None and weights is not None:
+                    errors = logprobs.exp_().scatter_(1, targets, chosen.expm1_())
+                    errors = errors.mul_(weights[own, None]).to(logits.dtype)
+                    gradient.index_copy_(0, rows, torch.autograd.grad(logits, x, errors)[0])
+            logits = logprobs = errors = x
+            yield
+        return found, gradient
 
     def _backward(
         self, ctx: TrainingContext, inputs: list[Tensor | None], gradient: Tensor | None
@@ -163,7 +183,7 @@ class StageTrainer:
         for layers in reversed(self._segments):
             gradient = self._recompute(layers, inputs.pop(), ctx, gradient)
             yield
-        return 0.0, gradient
+        return None, gradient
 
     def _recompute(
         self, layers: range, hidden: Tensor | None, ctx: TrainingContext, gradient: Tensor | None

@@ -7,9 +7,11 @@ import hashlib
 import math
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from typing import Generic, TypeVar
 
 import numpy as np
 
+from raysharded.config import TrainOptions
 from raysharded.errors import InputError
 from raysharded.stage.train_commands import NO_TARGET, MicroBatch
 from raysharded.training.examples import Example
@@ -19,10 +21,10 @@ _FIXED_COST_TOKENS = {"cuda": 512, "cpu": 48}
 _COUNTS_TRIED = 8
 _SPLIT, _ORDER, _NOISE = range(3)
 
+_Item = TypeVar("_Item")
 
-def hold_out(
-    examples: list[Example], size: float, seed: int
-) -> tuple[list[Example], list[Example]]:
+
+def hold_out(examples: list[_Item], size: float, seed: int) -> tuple[list[_Item], list[_Item]]:
     """Split the examples into a training set and a validation set."""
     count = int(size) if size >= 1 else math.ceil(round(size * len(examples), 9))
     if count >= len(examples):
@@ -41,15 +43,15 @@ def fingerprint(examples: list[Example]) -> str:
     return digest.hexdigest()
 
 
-class Batches:
+class Batches(Generic[_Item]):
     """Each epoch has a new order, and ends with a short batch if the examples do not divide."""
 
-    def __init__(self, examples: list[Example], size: int, seed: int) -> None:
+    def __init__(self, examples: list[_Item], size: int, seed: int) -> None:
         self._examples, self._size, self._seed = examples, size, seed
         self.per_epoch = -(-len(examples) // size)
         self._epoch, self._order = -1, np.empty(0, int)
 
-    def __getitem__(self, step: int) -> list[Example]:
+    def __getitem__(self, step: int) -> list[_Item]:
         """Counted from 0."""
         epoch, place = divmod(step, self.per_epoch)
         if epoch != self._epoch:
@@ -57,10 +59,29 @@ class Batches:
             self._epoch, self._order = epoch, chance.permutation(len(self._examples))
         return [self._examples[i] for i in self._order[place * self._size :][: self._size]]
 
-    def noise(self, step: int) -> list[np.ndarray]:
-        """For dropout: per example, an odd number per token."""
-        chance = np.random.RandomState([self._seed, _NOISE, step])
-        return [chance.randint(-(2**31), 2**31, len(e.tokens), np.int32) | 1 for e in self[step]]
+
+def dropout_noise(
+    examples: list[Example], options: TrainOptions, step: int
+) -> list[np.ndarray] | None:
+    """Per example, an odd number per token."""
+    if not options.lora_dropout:
+        return None
+    chance = np.random.RandomState([options.seed, _NOISE, step])
+    return [chance.randint(-(2**31), 2**31, len(e.tokens), np.int32) | 1 for e in examples]
+
+
+def micro_batch(
+    examples: list[Example], noise: list[np.ndarray] | None, group: list[int]
+) -> MicroBatch:
+    """Of the examples with those indices."""
+    own = [examples[index] for index in group]
+    targets = (np.append(np.where(c, t, NO_TARGET)[1:], NO_TARGET) for t, c in own)
+    return MicroBatch(
+        np.concatenate([tokens for tokens, _ in own]),
+        np.concatenate(list(targets)),
+        [len(tokens) for tokens, _ in own],
+        None if noise is None else np.concatenate([noise[index] for index in group]),
+    )
 
 
 @dataclass(frozen=True)
@@ -71,17 +92,8 @@ class Packer:
     most_examples: int | None
 
     def pack(self, examples: list[Example], noise: list[np.ndarray] | None) -> list[MicroBatch]:
-        def micro_batch(group: list[int]) -> MicroBatch:
-            own = [examples[index] for index in group]
-            targets = (np.append(np.where(c, t, NO_TARGET)[1:], NO_TARGET) for t, c in own)
-            return MicroBatch(
-                np.concatenate([tokens for tokens, _ in own]),
-                np.concatenate(list(targets)),
-                [len(tokens) for tokens, _ in own],
-                None if noise is None else np.concatenate([noise[index] for index in group]),
-            )
-
-        return list(map(micro_batch, self.group([len(tokens) for tokens, _ in examples])))
+        groups = self.group([len(tokens) for tokens, _ in examples])
+        return [micro_batch(examples, noise, group) for group in groups]
 
     def group(self, lengths: list[int]) -> list[list[int]]:
         """More groups leave stages idle for less of a step, but each has its fixed cost."""

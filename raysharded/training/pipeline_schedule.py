@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from raysharded.engine.core import Engine
 from raysharded.engine.executor import Executor
@@ -53,8 +55,15 @@ class PipelineSchedule:
         self._linears = plan.linears_by_stage()
         self._stages = len(plan.stages)
 
-    def run(self, batches: list[train_commands.MicroBatch], weight: float | None) -> float:
-        """The sum of the targets' losses. With a `weight`, each adds that much of its gradient."""
+    def run(
+        self,
+        batches: list[train_commands.MicroBatch],
+        weight: float | None,
+        losses: Sequence[train_commands.TokenLoss] | None = None,
+        reference: bool = False,
+    ) -> list[np.ndarray]:
+        """Each micro-batch's log-probabilities of its targets. With a `weight`, each adds that
+        much of its loss's gradient; see `train_commands.Forward`."""
         stages, forwards = self._stages, [Pass(False, index) for index in range(len(batches))]
         queues = [
             deque(forwards if weight is None else one_forward_one_backward(s, stages, len(batches)))
@@ -62,33 +71,35 @@ class PipelineSchedule:
         ]
         inputs: dict[tuple[int, Pass], Any] = {(0, each): None for each in forwards}
         working: dict[int, tuple[Future[train_commands.Progress], Any]] = {}
-        losses = []
+        found = []
         while any(queues):
             if self._stop.is_set():
                 raise StoppedError
             for stage, queue in enumerate(queues):
                 if queue and (stage, queue[0]) in inputs:
                     backward, index = queue[0]
+                    loss = losses[index] if losses and stage == stages - 1 else None
                     start = (
                         train_commands.Backward(index)
                         if backward
-                        else train_commands.Forward(index, batches[index], weight)
+                        else train_commands.Forward(index, batches[index], weight, loss, reference)
                     )
                     working[stage] = self._work(stage, start, inputs.pop((stage, queue[0])))
             self._wait(answer for answer, _ in working.values())
             for stage in [stage for stage, (answer, _) in working.items() if answer.done()]:
                 answer, passed_on = working.pop(stage)
-                finished, loss, stats = answer.result()
+                finished, logprobs, stats = answer.result()
                 self._engine.record_stats(stage, stats)
                 if not finished:
                     working[stage] = self._work(stage, None, None)
                     continue
-                losses.append(loss)
+                if logprobs is not None:
+                    found.append(logprobs)
                 backward, index = queues[stage].popleft()
                 backward = backward or stage == stages - 1
                 if not backward or (stage and weight is not None):
                     inputs[stage + (-1 if backward else 1), Pass(backward, index)] = passed_on
-        return sum(losses)
+        return found
 
     def gradient_norm(self) -> float:
         return math.sqrt(sum(self.tell(train_commands.Measure())))

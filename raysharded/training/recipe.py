@@ -22,6 +22,7 @@ from raysharded.planning.training import Needs
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
 from raysharded.training import batches, examples, lora
 from raysharded.training.journal import check_tensorboard
+from raysharded.training.objectives import OBJECTIVES
 from raysharded.training.output import Output
 from raysharded.training.snapshots import LogEntry, State, read_state
 
@@ -71,16 +72,17 @@ class Recipe:
         self.options = options = self._settle(train_request, earlier, reader)
         self.targets = lora.targets_of(start, spec) if start else lora.choose_targets(spec, options)
 
+        self.objective = OBJECTIVES[options.objective](options)
         self.cutoff = cutoff_for(model.spec, options)
         used = replace(reader.format, instructions=options.template)
         # Some templates print the date, which must not change when a run is resumed.
         today = datetime.fromisoformat(self.began)
         reader = replace(reader, context=self.cutoff, format=used, today=today)
-        self.encoded = tokenize(examples.Encoder(reader, options))
+        self.encoded = tokenize(self.objective.encoder(reader))
         self.rows, self._learned = self.encoded.rows, _learned_format(inherited, used, self.encoded)
         examples.report(self.encoded, self.cutoff)
         self.training, self.validation = batches.hold_out(
-            self.encoded.examples, options.val_set_size, options.seed
+            self.objective.items(self.encoded), options.val_set_size, options.seed
         )
         self.batches = batches.Batches(self.training, options.batch_size, options.seed)
         in_epochs = max(math.ceil(round((options.epochs or 1) * self.batches.per_epoch, 9)), 1)
@@ -88,7 +90,7 @@ class Recipe:
         self.settings = options.model_dump(mode="json", include=_STORED) | {
             "cutoff_len": self.cutoff
         }
-        self.data, self.earlier = batches.fingerprint(self.training), earlier
+        self.data, self.earlier = self.objective.fingerprint(self.training), earlier
         if earlier:
             self._check_continues(earlier)
         elif (options.warmup_steps or 0) >= self.steps:
@@ -104,13 +106,7 @@ class Recipe:
 
     @cached_property
     def needs(self) -> Needs:
-        options, every = self.options, self.encoded.examples
-        lengths = sorted((len(example.tokens) for example in every), reverse=True)
-        share = examples.count_targets(every) / sum(lengths)
-        dropout = options.lora_dropout > 0
-        return Needs(
-            self.targets, dropout, lengths[0], sum(lengths[: options.examples_at_once]), share
-        )
+        return self.objective.needs([*self.training, *self.validation], self.targets)
 
     @property
     def base(self) -> str:

@@ -21,8 +21,8 @@ from raysharded.planning.plan import Plan
 from raysharded.stage import train_commands
 from raysharded.training import lora, snapshots
 from raysharded.training.batches import Packer
-from raysharded.training.examples import count_targets
 from raysharded.training.journal import Journal
+from raysharded.training.objectives.interface import Pipeline
 from raysharded.training.pipeline_schedule import PipelineSchedule, StoppedError
 from raysharded.training.rates import LossScale, learning_rate
 from raysharded.training.recipe import Recipe
@@ -75,12 +75,13 @@ class Trainer:
     def run(self, plan: Plan, pipeline_schedule: PipelineSchedule, on_step: OnStep) -> Trained:
         """Train from the last checkpoint. On a stop, save one and raise `StoppedError`."""
         recipe, output, self._pipeline_schedule = self._recipe, self._output, pipeline_schedule
-        self._packer = Packer(
+        packer = Packer(
             len(plan.stages),
             plan.stages[0].device.kind,
             plan.training_tokens,
             recipe.options.micro_batch_size,
         )
+        self._pipeline = Pipeline(pipeline_schedule, packer)
         self._float16 = plan.dtype == torch.float16
         self._begin()
         try:
@@ -134,7 +135,7 @@ class Trainer:
 
         try:
             if self._recipe.validation and due(options.eval_steps or options.save_steps):
-                entry["val_loss"] = self._validate()
+                entry |= self._validate()
         finally:
             journal.add(entry)
         if due(options.save_steps):
@@ -156,16 +157,12 @@ class Trainer:
             self._recipe,
             self._pipeline_schedule,
         )
-        examples = recipe.batches[step]
-        batches = self._packer.pack(
-            examples, recipe.batches.noise(step) if options.lora_dropout else None
-        )
-        counted = count_targets(examples)
+        batch = recipe.objective.batch(recipe.batches[step], step, self._pipeline)
         while True:
             scale = self._scale.value if self._float16 else 1.0
-            loss = self._finite(
-                "loss", pipeline_schedule.run(batches, scale / counted) / counted, step + 1
-            )
+            found = pipeline_schedule.run(batch.micro_batches, scale * batch.weight, batch.losses)
+            figures = batch.figures(found)
+            self._finite("loss", figures["loss"], step + 1)
             norm = pipeline_schedule.gradient_norm() / scale
             # An overflow on any stage has them all take the batch again, so no step is lost.
             if math.isfinite(norm) or not (self._float16 and self._scale.lower()):
@@ -178,23 +175,22 @@ class Trainer:
         pipeline_schedule.tell(
             train_commands.Optimize(step + 1, rate, options.weight_decay, clip / scale)
         )
-        tokens = sum(len(example.tokens) for example in examples)
+        tokens = sum(len(each.token_ids) for each in batch.micro_batches)
         return {
             "step": step + 1,
             "steps": recipe.steps,
             "epoch": (step + 1) / recipe.batches.per_epoch,
-            "loss": loss,
+            **figures,
             "lr": rate,
             "grad_norm": norm,
             "tokens": tokens,
             "tokens_per_second": tokens / (time.perf_counter() - began),
         }
 
-    def _validate(self) -> float:
-        held, size = self._recipe.validation, max(self._options.batch_size, 64)
-        groups = (self._packer.pack(held[at : at + size], None) for at in range(0, len(held), size))
-        total = sum(self._pipeline_schedule.run(batches, None) for batches in groups)
-        return self._finite("validation loss", total / count_targets(held), len(self._log))
+    def _validate(self) -> LogEntry:
+        figures = self._recipe.objective.validate(self._recipe.validation, self._pipeline)
+        self._finite("validation loss", figures["loss"], len(self._log))
+        return {f"val_{name}": value for name, value in figures.items()}
 
     def _finite(self, what: str, value: float, step: int) -> float:
         if not math.isfinite(value):
