@@ -34,8 +34,21 @@ class DeltaInputs(NamedTuple):
     time_step: Tensor
     """Before its bias and softplus."""
 
+    @classmethod
+    def of(cls, qkvz: Tensor, ba: Tensor, weights: DeltaWeights) -> DeltaInputs:
+        """From the two projections' outputs."""
+        channels = weights.conv.weight.shape[1]
+        return cls(*qkvz.split_with_sizes([channels, qkvz.shape[1] - channels], 1), *ba.chunk(2, 1))
+
     def select(self, tokens: slice) -> DeltaInputs:
         return DeltaInputs(*(each[tokens] for each in self))
+
+
+class DeltaSizes(NamedTuple):
+    key_heads: int
+    heads: int
+    key_size: int
+    value_size: int
 
 
 class DeltaWeights(NamedTuple):
@@ -48,6 +61,12 @@ class DeltaWeights(NamedTuple):
     num_key_heads: int
     gate_is_silu: bool = True
     """If not, it is a sigmoid."""
+
+    @property
+    def sizes(self) -> DeltaSizes:
+        heads, value_size = self.decay_rates.shape[0], self.norm.shape[0]
+        key_size = (self.conv.weight.shape[1] - heads * value_size) // (2 * self.num_key_heads)
+        return DeltaSizes(self.num_key_heads, heads, key_size, value_size)
 
 
 class DeltaState(NamedTuple):

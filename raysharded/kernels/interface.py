@@ -444,4 +444,13 @@ class Kernels(Protocol):
         window: int | None,
         options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
-        """Causal attention within each example, which autograd can differentiate."""
+        """Causal attention within each example, which autograd can differentiate. Values may have
+        a head size of their own."""
+
+    def packed_conv(self, x: Tensor, conv: Conv, packing: Packing) -> Tensor:
+        """Likewise `causal_conv`. Each example starts without a history."""
+
+    def packed_gated_delta(
+        self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, packing: Packing
+    ) -> Tensor:
+        """Likewise `gated_delta`, of `DeltaInputs.of` these. Each example starts with no state."""

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from raysharded.kernels.interface import Kernels
 from raysharded.kernels.recurrent import MAX_DRAFT_TOKENS, Conv
-from raysharded.kernels.reference import causal_conv as reference
 from raysharded.layers.context import ForwardContext, PagedContext
-from raysharded.layers.linear import concatenate
 from raysharded.layers.recurrent import RecurrentLayer, StateTensor
+from raysharded.layers.training_context import TrainingContext
 from raysharded.layers.weights import TensorSpec, WeightLoader, WeightSpec
 
 
@@ -37,10 +36,8 @@ class CausalConv(RecurrentLayer):
         if isinstance(ctx, PagedContext):
             assert ctx.states is not None
             return ctx.kernels.causal_conv(x, self._conv, self.state[0], ctx.states)
-        history = x.new_zeros(self._conv.reach, x.shape[1])
-        examples = x.split(ctx.lengths)
-        outputs = [reference.convolve(each, self._conv, history) for each in examples]
-        return concatenate(outputs, dim=0).to(x.dtype)
+        assert isinstance(ctx, TrainingContext)
+        return ctx.kernels.packed_conv(x, self._conv, ctx.packing)
 
     @staticmethod
     def accept_drafts(state: Sequence[Tensor], accepted: Tensor, kernels: Kernels) -> None:

@@ -15,10 +15,10 @@ from raysharded.kernels.gated_delta import (
 )
 from raysharded.kernels.interface import Kernels
 from raysharded.kernels.recurrent import MAX_DRAFT_TOKENS, Conv
-from raysharded.kernels.reference import gated_delta as reference
 from raysharded.layers.context import ForwardContext, PagedContext
-from raysharded.layers.linear import Linear, concatenate, linear
+from raysharded.layers.linear import Linear, linear
 from raysharded.layers.recurrent import RecurrentLayer, StateTensor
+from raysharded.layers.training_context import TrainingContext
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightLoader, WeightSpec
 
 HEAD_SIZES = (16, 32, 64, 128)
@@ -53,7 +53,7 @@ class GatedDeltaNet(RecurrentLayer):
             StateTensor((MAX_DRAFT_TOKENS, heads, value_size), torch.float32),
             StateTensor((MAX_DRAFT_TOKENS, heads), torch.float32),
         )
-        self._settings, self._taps = (eps, num_key_heads, gate_is_silu), taps
+        self._settings = (eps, num_key_heads, gate_is_silu)
         self._specs = [
             TensorSpec(f"{prefix}.conv1d.weight", (channels, 1, taps)),
             TensorSpec(f"{prefix}.A_log", (heads,), torch.float32),
@@ -75,22 +75,15 @@ class GatedDeltaNet(RecurrentLayer):
         self._weights = DeltaWeights(by_tap, -a_log.exp(), dt_bias, norm, *self._settings)
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        inputs = DeltaInputs(
-            *self.in_proj_qkvz(x, ctx).split_with_sizes(self.in_proj_qkvz.spec.parts, 1),
-            *self.in_proj_ba(x, ctx).chunk(2, 1),
-        )
+        qkvz, ba, weights = self.in_proj_qkvz(x, ctx), self.in_proj_ba(x, ctx), self._weights
         if isinstance(ctx, PagedContext):
             assert ctx.states is not None
-            x = ctx.kernels.gated_delta(inputs, self._weights, DeltaState(*self.state), ctx.states)
+            inputs, state = DeltaInputs.of(qkvz, ba, weights), DeltaState(*self.state)
+            x = ctx.kernels.gated_delta(inputs, weights, state, ctx.states)
         else:
-            examples = zip(*(each.split(ctx.lengths) for each in inputs), strict=True)
-            x = concatenate([self._whole(DeltaInputs(*each)) for each in examples], dim=0)
+            assert isinstance(ctx, TrainingContext)
+            x = ctx.kernels.packed_gated_delta(qkvz, ba, weights, ctx.packing)
         return self.out_proj(x, ctx)
-
-    def _whole(self, inputs: DeltaInputs) -> Tensor:
-        history = inputs.qkv.new_zeros(self._taps - 1, inputs.qkv.shape[1])
-        matrix = history.new_zeros(self.state_tensors[1].shape, dtype=torch.float32)
-        return reference.advance(inputs, self._weights, history, matrix)[0]
 
     @staticmethod
     def accept_drafts(state: Sequence[Tensor], accepted: Tensor, kernels: Kernels) -> None:

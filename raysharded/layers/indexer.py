@@ -83,7 +83,7 @@ class Indexer(nn.Module):
         masks = [
             reference.visible_keys(own_queries, own_keys, self.spec.group_size, self._count)
             for own_queries, own_keys in zip(
-                *(each.split(ctx.lengths) for each in rotated), strict=True
+                *(each.split([*filter(None, ctx.lengths)]) for each in rotated), strict=True
             )
         ]
         return replace(ctx, packing=ctx.packing._replace(masks=masks))

@@ -1,13 +1,23 @@
 """Inputs for the kernels, and the plainest possible references."""
 
+from itertools import accumulate
+
 import torch
 
 from raysharded.checkpoint.formats import ggml
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.kernels.encoding import Encoding, fp8, nvfp4, whole_row
-from raysharded.kernels.interface import BLOCK_TOKENS, PLAIN_SCORES, LowRank, blocks_for, rank_width
+from raysharded.kernels.interface import (
+    BLOCK_TOKENS,
+    PLAIN_SCORES,
+    LowRank,
+    Packing,
+    blocks_for,
+    rank_width,
+)
 from raysharded.kernels.quantized import QuantizedWeight
 from tests.steps import context_of
+from tests.support import DEVICE
 
 FORMATS = (*ggml.ENCODINGS, "nvfp4", "fp8", "nf4", "int8", "2bit", "3bit", "4bit", "8bit")
 
@@ -130,3 +140,7 @@ def paged_case(
     if images:
         batch.last_visible = torch.cat(last_visible).to(device)
     return torch.cat(queries).to(device), cache.to(device), batch, torch.cat(expected)
+
+
+def packing_of(lengths, device=DEVICE):
+    return Packing(lengths, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device))

@@ -31,7 +31,7 @@ from raysharded.kernels.interface import (
 )
 from raysharded.kernels.moe import Activation, RoutingRule, Tiles
 from raysharded.kernels.quantized import QuantizedWeight
-from tests.kernels.cases import encoding_for, paged_case, random_update, random_weight
+from tests.kernels.cases import encoding_for, packing_of, paged_case, random_update, random_weight
 from tests.kernels.test_gated_delta import Case
 
 
@@ -138,6 +138,15 @@ def gated_delta():
     case = Case(16, 48, 128, 128, dtype, cpu)
     case.run(kernels, [(0, 0, case.tokens(1), 0), (1, 0, case.tokens(70), 0)], 1)
     kernels.accept_delta_drafts(DeltaState(*case.stacks), zeros(1, 2, dtype=torch.int32))
+
+
+def packed():
+    case, packing = Case(16, 48, 128, 128, dtype, cpu), packing_of([70], cpu)
+    qkvz, ba = case.tokens(70).requires_grad_().tensor_split([-96], 1)
+    kernels.packed_gated_delta(qkvz, ba, case.weights, packing).sum().backward()
+    for size, value_size in ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512)):
+        keys, values = zeros(70, 4, size, requires_grad=True), zeros(70, 4, value_size)
+        kernels.packed_attention(keys, keys, values, packing, None).sum().backward()
 
 
 def expert_cache():

@@ -9,6 +9,7 @@ from torch.nn.functional import conv1d, normalize, pad, rms_norm, silu, softplus
 from raysharded.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights
 from raysharded.kernels.recurrent import Conv, StateMetadata
 from raysharded.layers.gated_delta import GatedDeltaNet
+from tests.kernels.cases import packing_of
 from tests.support import DEVICE, relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -107,3 +108,49 @@ def test_one_token_over_and_over(setup):
     tokens[:, -2] = 6
     [out] = case.run(kernels, [(0, 0, tokens, 0)], 0)
     assert relative_error(out, case.expected(tokens)) < TOLERANCE[dtype]
+
+
+def assert_trains(kernels, case, tokens, lengths):
+    """The output, and the gradient of each kind of input apart."""
+    tokens, exact = tokens.requires_grad_(), tokens.detach().double().requires_grad_()
+    qkvz, ba = tokens.tensor_split([sum(case.widths[:2])], 1)
+    out = kernels.packed_gated_delta(qkvz, ba, case.weights, packing_of(lengths))
+    expected = torch.cat([case.expected(own) for own in exact.split(lengths) if len(own)])
+    out.backward(upstream := torch.randn_like(out))
+    expected.backward(upstream.to(expected))
+    keys = (case.widths[0] - case.widths[1]) // 2
+    widths = [keys, keys, case.widths[1], *case.widths[1:]]
+    errors = [*map(relative_error, tokens.grad.split(widths, 1), exact.grad.split(widths, 1))]
+    assert relative_error(out, expected) < TOLERANCE[tokens.dtype]
+    assert all(error < 2 * TOLERANCE[tokens.dtype] for error in errors), errors
+
+
+@pytest.mark.parametrize(
+    ("sizes", "lengths", "silu"),
+    [
+        ((2, 4, 16, 32), [3, 0, 1, 140, 48, 9, 0], True),
+        ((1, 1, 128, 128), [70], False),
+        pytest.param((2, 6, 128, 128), [3, 0, 1, 270, 46, 9, 0], True, marks=pytest.mark.gpu),
+        pytest.param((2, 2, 64, 16), [5], True, marks=pytest.mark.gpu),
+    ],
+)
+def test_packed_examples_share_no_state_and_have_the_right_gradients(setup, sizes, lengths, silu):
+    kernels, dtype = setup
+    case = Case(*sizes, dtype, silu=silu)
+    assert_trains(kernels, case, case.tokens(sum(lengths)), lengths)
+
+
+@pytest.mark.parametrize("activated", [True, False])
+def test_a_packed_convolution(setup, activated):
+    kernels, dtype = setup
+    weight, lengths = torch.randn(4, 136).to(DEVICE, dtype), [2, 0, 25, 10]
+    x = torch.randn(37, 140).to(DEVICE, dtype).requires_grad_()
+    exact, taps = x.detach().double().requires_grad_(), weight.double().T[:, None]
+    out = kernels.packed_conv(x[:, 4:], Conv(weight, 3, activated), packing_of(lengths))
+    examples = (pad(own.T, (9, 0)) for own in exact[:, 4:].split(lengths) if len(own))
+    expected = torch.cat([conv1d(own, taps, dilation=3, groups=136).T for own in examples])
+    expected = silu(expected) if activated else expected
+    out.backward(upstream := torch.randn_like(out))
+    expected.backward(upstream.double())
+    assert relative_error(out, expected) < TOLERANCE[dtype]
+    assert relative_error(x.grad, exact.grad) < TOLERANCE[dtype]

@@ -6,7 +6,6 @@ import torch
 from raysharded.kernels.interface import (
     Int8Cache,
     Norm,
-    Packing,
     PreRope,
     Sandwich,
     ScoreOptions,
@@ -16,6 +15,7 @@ from tests.kernels.cases import (
     FORMATS,
     attention_weights,
     low_rank_case,
+    packing_of,
     paged_case,
     random_weight,
 )
@@ -455,27 +455,47 @@ def test_rotate(setup):
 )
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 2, 64), (7, 1, 24), (2, 2, 128)])
 def test_packed_attention(setup, window, kind, heads, kv_heads, size, monkeypatch):
-    kernels, dtype = setup
-    options = score_options(kind, heads, dtype)
     monkeypatch.setattr(training, "WINDOW_TILE", 16)
-    lengths, widths = torch.tensor([3, 61, 1, 20, 21]), [heads, kv_heads, kv_heads]
-    owner, place = torch.repeat_interleave(lengths).to(DEVICE), torch.arange(106, device=DEVICE)
+    assert_packed_attention(*setup, [3, 61, 1, 20, 21], window, kind, heads, kv_heads, size, size)
+
+
+@pytest.mark.parametrize(
+    ("window", "kind", "heads", "kv_heads", "size", "value_size"),
+    [
+        (200, "sinks", 1, 1, 16, 32),
+        (None, "", 1, 1, 192, 128),
+        pytest.param(None, "", 8, 2, 128, 128, marks=pytest.mark.gpu),
+        pytest.param(128, "sinks", 8, 1, 64, 64, marks=pytest.mark.gpu),
+        pytest.param(300, "softcap", 4, 2, 256, 256, marks=pytest.mark.gpu),
+        pytest.param(None, "", 4, 1, 512, 512, marks=pytest.mark.gpu),
+    ],
+)
+def test_packed_attention_over_many_tiles(setup, window, kind, heads, kv_heads, size, value_size):
+    lengths = [0, 30, 0, 900 if heads > 1 else 290, 2, 0]
+    assert_packed_attention(*setup, lengths, window, kind, heads, kv_heads, size, value_size)
+
+
+def assert_packed_attention(
+    kernels, dtype, lengths, window, kind, heads, kv_heads, size, value_size
+):
+    options, tokens = score_options(kind, heads, dtype), sum(lengths)
+    owner = torch.repeat_interleave(torch.tensor(lengths)).to(DEVICE)
+    place = torch.arange(tokens, device=DEVICE)
     behind = place[:, None] - place
-    seen = (owner[:, None] == owner) & (behind >= 0) & (behind < (window or 106))
+    seen = (owner[:, None] == owner) & (behind >= 0) & (behind < (window or tokens))
+    widths = [heads * size, kv_heads * size, kv_heads * value_size]
+
+    def split(qkv):
+        pairs = zip(qkv.split(widths, 1), (size, size, value_size), strict=True)
+        return [x.unflatten(1, (-1, own)) for x, own in pairs]
 
     def plain(qkv):
-        q, k, v = (
-            x.transpose(0, 1).repeat_interleave(heads // x.shape[1], 0)
-            for x in qkv.split(widths, 1)
-        )
+        q, k, v = (x.transpose(0, 1).repeat_interleave(heads // x.shape[1], 0) for x in split(qkv))
         return (attention_weights(q @ k.mT, seen, size, options) @ v).transpose(0, 1)
 
-    qkv = torch.randn(106, sum(widths), size).to(DEVICE, dtype).requires_grad_()
-    upstream = torch.randn(106, heads, size).to(DEVICE, dtype)
-    starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(DEVICE, torch.int32)
-    out = kernels.packed_attention(
-        *qkv.split(widths, 1), Packing(lengths.tolist(), starts), window, options
-    )
+    qkv = torch.randn(tokens, sum(widths)).to(DEVICE, dtype).requires_grad_()
+    upstream = torch.randn(tokens, heads, value_size).to(DEVICE, dtype)
+    out = kernels.packed_attention(*split(qkv), packing_of(lengths), window, options)
     [actual] = torch.autograd.grad(out, qkv, upstream)
     assert relative_error(out, plain(qkv.double())) < TOLERANCE[dtype]
     assert relative_error(actual, gradient_of(plain, qkv.detach(), upstream)) < TOLERANCE[dtype]

@@ -21,6 +21,9 @@ from raysharded.kernels.cuda import (
     low_rank,
     mla,
     norms,
+    packed_attention,
+    packed_conv,
+    packed_delta,
     training,
 )
 from raysharded.kernels.cuda.attention import paged_attention
@@ -32,6 +35,7 @@ from raysharded.kernels.cuda.dequantize import (
 from raysharded.kernels.cuda.matmul import FusedMatmul
 from raysharded.kernels.cuda.moe import TritonMoe
 from raysharded.kernels.cuda.narrow_matmul import is_narrow, narrow_linear
+from raysharded.kernels.gated_delta import DeltaWeights
 from raysharded.kernels.interface import (
     FUSED_ROWS,
     PLAIN_SCORES,
@@ -40,10 +44,12 @@ from raysharded.kernels.interface import (
     GpuTraits,
     LatentCache,
     LowRank,
+    Packing,
     ScoreOptions,
     UpProjection,
 )
 from raysharded.kernels.quantized import QuantizedWeight
+from raysharded.kernels.reference import training as reference
 
 
 class TritonKernels:
@@ -73,7 +79,7 @@ class TritonKernels:
     mix_streams = staticmethod(hyper_connection.mix_streams)
     gated_delta = staticmethod(gated_delta.gated_delta)
     rotate = staticmethod(training.rotate)
-    packed_attention = staticmethod(training.packed_attention)
+    packed_conv = staticmethod(packed_conv.packed_conv)
 
     def __init__(self, device: torch.device, gpu: GpuTraits, slab_bytes: int) -> None:
         """`slab_bytes` is the most of one matrix to hold dequantized."""
@@ -145,3 +151,22 @@ class TritonKernels:
         scale: float,
     ) -> Tensor:
         return mla.latent_attention(queries, cache, batch, up, scale, self._gpu, self.linear)
+
+    def packed_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        packing: Packing,
+        window: int | None,
+        options: ScoreOptions = PLAIN_SCORES,
+    ) -> Tensor:
+        operands = (queries, keys, values, packing, window, options)
+        if packing.masks is not None:
+            return reference.packed_attention(*operands)
+        return packed_attention.packed_attention(*operands, self._gpu)
+
+    def packed_gated_delta(
+        self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, packing: Packing
+    ) -> Tensor:
+        return packed_delta.packed_gated_delta(qkvz, ba, weights, packing, self._gpu)

@@ -22,7 +22,7 @@ _BLOCK_VALUES, _NORM_ROWS = 32, 4
 
 
 @triton.jit
-def _log_decay(time_step: tl.tensor, bias: tl.tensor, rate: tl.tensor) -> tl.tensor:
+def log_decay_of(time_step: tl.tensor, bias: tl.tensor, rate: tl.tensor) -> tl.tensor:
     x = time_step.to(tl.float32) + bias
     small = tl.exp(-tl.abs(x))
     # log(1 + small) would round to 0 where the rate, which may be large, still counts.
@@ -82,7 +82,7 @@ def _delta_steps(
         k = _unit_length(tl.load(own + (KEY_HEADS + key_head) * KEY_SIZE + i))
         v = tl.load(own + 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + j).to(tl.float32)
         beta = tl.sigmoid(tl.load(betas + token * BETA_STRIDE + head).to(tl.float32))
-        log_decay = _log_decay(tl.load(time_steps + token * BETA_STRIDE + head), bias, rate)
+        log_decay = log_decay_of(tl.load(time_steps + token * BETA_STRIDE + head), bias, rate)
 
         state *= tl.exp(log_decay)
         delta = beta * (v - tl.sum(state * k[:, None], 0))
@@ -98,15 +98,17 @@ def _delta_steps(
 
 
 @triton.jit
-def _unit_lower_inverse(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def unit_lower_inverse(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Of the identity plus a strictly lower triangle. Each round joins pairs of inverted blocks
-    on the diagonal. Summing the triangle's powers would overflow where keys repeat."""
+    on the diagonal. Summing the triangle's powers would overflow where keys repeat. The inverse's
+    entries are at most 1, so float16 holds them as exactly as TF32 would."""
     i, j = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
     width = 2
     while width < SIZE:
-        joining = tl.where((i // width) ^ (j // width) == 1, lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, joining), inverse)
+        joining = tl.where((i // width) ^ (j // width) == 1, lower, 0.0).to(tl.float16)
+        rounded = inverse.to(tl.float16)
+        inverse -= tl.dot(tl.dot(rounded, joining).to(tl.float16), rounded)
         width *= 2
     return inverse
 
@@ -144,7 +146,7 @@ def _solve_chunks(
     live, place = token < stop, (token * HEADS + head)[:, None]
     beta = tl.sigmoid(tl.load(betas + token * BETA_STRIDE + head, live, 0.0).to(tl.float32))
     time_step = tl.load(time_steps + token * BETA_STRIDE + head, live, 0.0)
-    log_decay = _log_decay(time_step, tl.load(biases + head), tl.load(rates + head))
+    log_decay = log_decay_of(time_step, tl.load(biases + head), tl.load(rates + head))
     log_decay = tl.where(live, log_decay, 0.0)
     total, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay)
     between = tl.exp(tl.minimum(total[:, None] - total[None, :], 0.0))
@@ -161,7 +163,7 @@ def _solve_chunks(
     tl.store(factor + 2 * KEY_SIZE, k * tl.exp(tl.minimum(whole - total, 0.0))[:, None], inside)
 
     lower = tl.where(lane[:, None] > lane, tl.dot(k, tl.trans(k)) * between * beta[:, None], 0.0)
-    solver = _unit_lower_inverse(lower, CHUNK) * beta[None, :]
+    solver = unit_lower_inverse(lower, CHUNK) * beta[None, :]
     tl.store(factor, tl.dot((solver * tl.exp(total)[None, :]).to(dtype), k), inside)
     v = tl.load(own + 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + j, inside, 0.0)
     tl.store(out + place * VALUE_SIZE + j, tl.dot(solver.to(dtype), v), inside)
@@ -234,6 +236,17 @@ def _gated_norm(
     tl.store(own, x * gain * tl.sigmoid(gate) * (gate if SILU else 1.0), live)
 
 
+def gated_norm(out: Tensor, gates: Tensor, weights: DeltaWeights) -> None:
+    """In place."""
+    _, heads, key_size, value_size = weights.sizes
+    _gated_norm[(len(out), -(-heads // _NORM_ROWS))](
+        *(out, gates, weights.norm, weights.eps, key_size**-0.5),
+        *(gates.stride(0), heads, value_size, weights.gate_is_silu, _NORM_ROWS),
+        num_warps=1,
+        launch_pdl=OVERLAP,
+    )
+
+
 def gated_delta(
     inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: StateMetadata
 ) -> Tensor:
@@ -242,8 +255,7 @@ def gated_delta(
     out, tokens, stepwise = qkv.new_empty(inputs.gate.shape), len(qkv), batch.num_stepwise
     decay = (inputs.beta, inputs.time_step, weights.decay_rates, weights.time_step_bias)
     sizes, matrix_stride = (heads, key_size, value_size), state.matrix.stride(0)
-    gate_stride, beta_stride = inputs.gate.stride(0), inputs.beta.stride(0)
-    block = min(_BLOCK_VALUES, value_size)
+    beta_stride, block = inputs.beta.stride(0), min(_BLOCK_VALUES, value_size)
     if stepwise:
         _delta_steps[(value_size // block, heads, stepwise)](
             *(qkv, *decay, *state[1:], out),
@@ -269,12 +281,7 @@ def gated_delta(
             *(matrix_stride, *sizes, CHUNK, block),
             num_stages=2,
         )
-    _gated_norm[(tokens, -(-heads // _NORM_ROWS))](
-        *(out, inputs.gate, weights.norm, weights.eps, key_size**-0.5),
-        *(gate_stride, heads, value_size, weights.gate_is_silu, _NORM_ROWS),
-        num_warps=1,
-        launch_pdl=OVERLAP,
-    )
+    gated_norm(out, inputs.gate, weights)
     return out
 
 

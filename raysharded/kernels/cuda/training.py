@@ -6,8 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from raysharded.kernels.cuda.elementwise import GELU_CUBIC, GELU_LINEAR, gate_opening
-from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, ScoreOptions
-from raysharded.kernels.reference import training as reference
+from raysharded.kernels.interface import Norm
 
 
 @triton.jit
@@ -120,27 +119,3 @@ def rotate(qkv: Tensor, angles: tuple[Tensor, Tensor], heads: int) -> Tensor:
         *(size // 2, block_heads, triton.next_power_of_2(size // 2)),
     )
     return result
-
-
-def packed_attention(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    packing: Packing,
-    window: int | None,
-    options: ScoreOptions = PLAIN_SCORES,
-) -> Tensor:
-    """PyTorch's own FlashAttention. Its public wrapper for packed examples is still changing."""
-    size, longest = queries.shape[2], max(packing.lengths)
-    is_plain = reference.is_fusable(options) and packing.masks is None
-    if not queries.is_cuda or size % 8 or size > 256 or not is_plain:
-        return reference.packed_attention(queries, keys, values, packing, window, options)
-    extent = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    return torch.ops.aten._flash_attention_forward(
-        *(queries, keys, values, packing.starts, packing.starts, longest, longest),
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=options.scale,
-        **extent,
-    )[0]

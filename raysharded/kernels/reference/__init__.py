@@ -48,6 +48,8 @@ class TorchKernels:
     gated_gelu_backward = staticmethod(training.gated_gelu_backward)
     accept_conv_drafts = staticmethod(causal_conv.accept_drafts)
     accept_delta_drafts = staticmethod(gated_delta.accept_drafts)
+    packed_conv = staticmethod(causal_conv.packed_conv)
+    packed_gated_delta = staticmethod(gated_delta.packed_gated_delta)
     causal_conv = staticmethod(causal_conv.causal_conv)
     store_index_keys = staticmethod(indexer.store_index_keys)
     select_groups = staticmethod(indexer.select_groups)

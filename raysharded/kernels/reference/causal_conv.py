@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from raysharded.kernels.interface import Packing
 from raysharded.kernels.recurrent import MAX_DRAFT_TOKENS, Conv, StateMetadata
 
 
@@ -30,6 +31,11 @@ def causal_conv(x: Tensor, conv: Conv, history: Tensor, batch: StateMetadata) ->
         out[tokens] = convolve(x[tokens], conv, history[row])
         remember(x[tokens], conv, history[row], drafts)
     return out
+
+
+def packed_conv(x: Tensor, conv: Conv, packing: Packing) -> Tensor:
+    history = x.new_zeros(conv.reach, x.shape[1])
+    return torch.cat([convolve(own, conv, history).to(x.dtype) for own in x.split(packing.lengths)])
 
 
 def accept_drafts(history: Tensor, accepted: Tensor) -> None:

@@ -13,6 +13,7 @@ from raysharded.kernels.gated_delta import (
     DeltaState,
     DeltaWeights,
 )
+from raysharded.kernels.interface import Packing
 from raysharded.kernels.recurrent import StateMetadata
 from raysharded.kernels.reference import causal_conv
 
@@ -39,6 +40,14 @@ def gated_delta(
             for target, update in zip(state[2:], updates, strict=True):
                 target[row, :drafts] = update
     return out
+
+
+def packed_gated_delta(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, packing: Packing) -> Tensor:
+    inputs, lengths = DeltaInputs.of(qkvz, ba, weights), [*filter(None, packing.lengths)]
+    history = qkvz.new_zeros(weights.conv.reach, inputs.qkv.shape[1])
+    matrix = qkvz.new_zeros(weights.sizes[1:], dtype=torch.float32)
+    examples = zip(*(each.split(lengths) for each in inputs), strict=True)
+    return torch.cat([advance(DeltaInputs(*own), weights, history, matrix)[0] for own in examples])
 
 
 def advance(

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import gelu, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, pad, scaled_dot_product_attention, silu
 
 from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, ScoreOptions
 
@@ -71,12 +71,19 @@ def packed_attention(
     window: int | None,
     options: ScoreOptions = PLAIN_SCORES,
 ) -> Tensor:
+    if (size := queries.shape[2]) != (value_size := values.shape[2]):
+        # PyTorch's fused attention needs one head size for all three.
+        padded = (
+            pad(x, (0, missing)) if (missing := max(size, value_size) - x.shape[2]) else x
+            for x in (queries, keys, values)
+        )
+        queries, keys, values = padded
+        options = options._replace(scale=options.scale or size**-0.5)
     if queries.is_cuda:  # With fewer KV heads, PyTorch would hold all scores on an older GPU.
         repeats = queries.shape[1] // keys.shape[1]
         keys, values = (x.repeat_interleave(repeats, dim=1) for x in (keys, values))
-    by_example = (
-        x[None].transpose(1, 2).split(packing.lengths, 2) for x in (queries, keys, values)
-    )
+    lengths = [*filter(None, packing.lengths)]
+    by_example = (x[None].transpose(1, 2).split(lengths, 2) for x in (queries, keys, values))
     attend = _attend if is_fusable(options) else _attend_unfused
     with sdpa_kernel(_BACKENDS):
         if packing.masks is None:
@@ -91,7 +98,9 @@ def packed_attention(
                 enable_gqa=keys.shape[1] < queries.shape[1],
             )
             outputs = [[masked(*each)] for each in zip(*by_example, packing.masks, strict=True)]
-    return torch.cat([tile[0].transpose(0, 1) for tiles in outputs for tile in tiles])
+    return torch.cat(
+        [tile[0, ..., :value_size].transpose(0, 1) for tiles in outputs for tile in tiles]
+    )
 
 
 def _attend(
