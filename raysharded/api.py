@@ -24,9 +24,8 @@ from raysharded.launch import Launcher
 from raysharded.runtime import Runtime
 from raysharded.tokenization.prompts import Prompt, is_chat
 from raysharded.training.files import read_dataset
-from raysharded.training.parallel import encode_rows
 from raysharded.training.recipe import TrainRequest
-from raysharded.training.rows import check_rows
+from raysharded.training.row_source import RowSource
 from raysharded.training.trainer import OnStep, Trained
 from raysharded.tuning import Tuning
 
@@ -288,7 +287,7 @@ class ShardedModel:
             records = read_dataset(options, dataset)
         start = adapter and self._runtime.adapters.sources.get(str(adapter), str(adapter))
         train_request = TrainRequest(options, start=start or None, tensorboard=options.tensorboard)
-        tokenize = partial(encode_rows, rows=check_rows(records))
+        tokenize = RowSource(records, options).tokenize
         return Tuning.of(self._runtime, train_request, tokenize, output, name, on_step)
 
     def _starters(

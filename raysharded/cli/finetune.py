@@ -18,9 +18,8 @@ from raysharded.launch import Launcher
 from raysharded.terminal import printable
 from raysharded.training.files import Record, read_dataset
 from raysharded.training.output import Output
-from raysharded.training.parallel import encode_rows
 from raysharded.training.recipe import Recipe, TrainRequest
-from raysharded.training.rows import check_rows
+from raysharded.training.row_source import RowSource
 from raysharded.training.trainer import Trained
 from raysharded.tuning import Tuning
 
@@ -42,7 +41,7 @@ def run(arguments: Namespace) -> None:
 def _finetune_here(
     arguments: Namespace, options: FinetuneOptions, records: list[Record]
 ) -> Trained:
-    rows, loading = check_rows(records), options_from(arguments, LoadOptions)
+    dataset, loading = RowSource(records, options), options_from(arguments, LoadOptions)
     if (where := options.output or arguments.defaults.output) is None:
         raise InputError("Name a folder for the adapter with --output.")
     name = chosen_adapter(arguments, loading)
@@ -57,7 +56,7 @@ def _finetune_here(
         launcher = Launcher(loading.model_copy(update=unused))
         launcher.open_local_weights()
         with logged_progress("Tokenizing", "rows") as report:
-            tokenize = partial(encode_rows, rows=rows, on_progress=report)
+            tokenize = partial(dataset.tokenize, on_progress=report)
             recipe = Recipe(train_request, tokenize, launcher.checkpoint, output)
         launcher.follow(recipe.began_on, str(recipe.resumed or start))
         done = len(recipe.earlier_log)

@@ -20,7 +20,7 @@ from raysharded.config import FinetuneOptions, LoadOptions, keys_in_environment,
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.training.files import MAX_JOB_BYTES, Record
 from raysharded.training.output import LOG_FILE, Output
-from raysharded.training.rows import check_rows
+from raysharded.training.row_source import RowSource
 from raysharded.training.snapshots import ADAPTER_FILES
 from raysharded.training.trainer import Trained, summarize
 
@@ -104,7 +104,7 @@ class _Server:
 
 
 def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Record]) -> Trained:
-    check_rows(records)
+    RowSource(records, options)  # Raises for a bad row by its line, which the server cannot know.
     with closing(_Server(arguments.server, arguments.api_key)) as server:
         return _finetune(server, arguments, options, records)
 

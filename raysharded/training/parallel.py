@@ -27,7 +27,7 @@ def encode_rows(
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     if len(rows) < _LEAST_ROWS or workers == 1:
         return encoder.encode(rows, on_progress)
-    whole = Encoded()
+    whole = encoder.encode([])
     with closing(_encode_parts(encoder, rows, workers)) as parts:
         for part in parts:
             whole.extend(part)
@@ -43,7 +43,7 @@ def _encode_parts(encoder: Encoder, rows: list[Row], workers: int) -> Generator[
     def encode(start: int) -> Encoded:
         own.worker = getattr(own, "worker", None) or server.fork()
         part = rows[start : start + _PART_ROWS]
-        return own.worker.call(Encoder.encode, part, seconds=_PART_SECONDS)
+        return own.worker.call(type(encoder).encode, part, seconds=_PART_SECONDS)
 
     # The server closes first, which ends the calls that the threads wait for.
     with ThreadPoolExecutor(workers) as threads, closing(server):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from raysharded.errors import InputError
 from raysharded.training.fields import (
@@ -24,6 +24,8 @@ from raysharded.training.fields import (
 from raysharded.training.files import Record
 from raysharded.training.masks import token_sequences
 from raysharded.training.messages import history_messages, read_messages
+
+_Read = TypeVar("_Read")
 
 _SHAPE_FIELDS = (*LEADING_FIELDS, *QUESTION_FIELDS)
 _OBJECTIVE_FIELDS = frozenset((*PREFERENCE_FIELDS, *VERDICT_FIELDS, *WEIGHT_FIELDS))
@@ -84,23 +86,32 @@ _MUST_BE_READ = {
 }
 
 
-def check_rows(records: list[Record]) -> list[Row]:
-    """A packed record gives one row for each of its sequences."""
+def read_each(records: list[Record], read: Callable[[Fields], _Read]) -> list[tuple[str, _Read]]:
+    """With each record's location, which also goes before a `ValueError` of `read`."""
     if not records:
         raise InputError("The dataset has no rows.")
-    rows = []
+    found = []
     for where, given in records:
         try:
-            fields = Fields(given, "the row")
-            if not _OBJECTIVE_FIELDS.isdisjoint(fields.values):
-                _check_objective(fields)
-            samples = _samples(fields)
-            if fields.unread:
-                _check_unread(fields, samples[0])
+            found.append((where, read(Fields(given, "the row"))))
         except ValueError as error:
             raise InputError(f"{where}: {error}.") from None
-        rows += [Row(where, sample) for sample in samples]
-    return rows
+    return found
+
+
+def check_rows(records: list[Record]) -> list[Row]:
+    """A packed record gives one row for each of its sequences."""
+    found = read_each(records, read_samples)
+    return [Row(where, sample) for where, samples in found for sample in samples]
+
+
+def read_samples(row: Fields) -> list[Sample]:
+    if not _OBJECTIVE_FIELDS.isdisjoint(row.values):
+        _check_objective(row)
+    samples = _samples(row)
+    if row.unread:
+        _check_unread(row, samples[0])
+    return samples
 
 
 def _samples(row: Fields) -> list[Sample]:
@@ -114,6 +125,9 @@ def _samples(row: Fields) -> list[Sample]:
             return [Tokens(*sequence) for sequence in token_sequences(row)]
         case "messages" | "conversations" | "conversation":
             return [_chat(row, row.listed(leading))]
+        case "prompt" if row.first(ANSWER_FIELDS) is None:
+            lacking = row.lacking("completion")
+            raise ValueError(f"{lacking}. Prompts alone go with --objective grpo and a --reward")
         case "prompt" if _is_turns(row.values[leading]):
             prompt = row.listed(leading)
             return [_chat(row, prompt + row.listed("completion"), learn_from=len(prompt))]
@@ -179,8 +193,8 @@ def _check_objective(row: Fields) -> None:
         chosen = "completion=chosen" if row.first(LEADING_FIELDS) else "messages=chosen"
         columns = [chosen if name == "chosen" else f"{name}=" for name in marks]
         raise ValueError(
-            f"the row has {marks[0]}: {why}. To learn only the good ones, give "
-            f"'--columns {','.join(columns)}'"
+            f"the row has {marks[0]}: {why}. To learn which is better, give --objective dpo. "
+            f"To learn only the good ones, give '--columns {','.join(columns)}'"
         )
     for name in row.filled(VERDICT_FIELDS):
         # Beside a text or its tokens, 0 is the number of a class.

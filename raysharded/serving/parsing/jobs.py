@@ -14,7 +14,7 @@ from raysharded.errors import TooLargeError
 from raysharded.serving.parsing.bodies import parse_fields
 from raysharded.training.examples import Encoded, Encoder
 from raysharded.training.files import numbered
-from raysharded.training.rows import Row, check_rows
+from raysharded.training.row_source import RowSource
 
 FOLDER_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$"
 MAX_EXAMPLES, MAX_TOKENS = 2**20, 2**26
@@ -52,8 +52,9 @@ class JobRequest(Body):
 class JobReader:
     """Keeps a job's rows in the worker, until the replica has said how to tokenize them."""
 
+    _examples: RowSource
+
     def __init__(self) -> None:
-        self._rows: list[Row] = []
         gc.disable()  # The worker ends with the job's reading.
 
     def read(self, body: bytes) -> tuple[JobRequest, TrainOptions]:
@@ -68,11 +69,11 @@ class JobReader:
             )
         if len(examples) > MAX_EXAMPLES:
             raise TooLargeError(f"A job may have {MAX_EXAMPLES} examples.")
-        self._rows = check_rows(numbered(examples, "examples"))
+        self._examples = RowSource(numbered(examples, "examples"), options)
         return request, options
 
     def encode(self, encoder: Encoder) -> Encoded:
-        encoded = encoder.encode(self._rows)
+        encoded = self._examples.encode(encoder)
         if len(encoded.lengths) > MAX_EXAMPLES or len(encoded.tokens) > MAX_TOKENS:
             raise TooLargeError(f"A job may have {MAX_EXAMPLES} examples, of {MAX_TOKENS} tokens.")
         return encoded
