@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 USUAL_CUTOFF = 2048
 
 _SHAPE = ("lora_r", "lora_alpha", "target_modules")
-_FIXED_FOR_A_RUN = (*_SHAPE, "batch_size", "seed")
+_FIXED_FOR_A_RUN = ("objective", *_SHAPE, "batch_size", "seed")
 _STORED = TrainOptions.model_fields.keys() - {"resume", "overwrite"}
 _SHAPING_EXAMPLES = (
     *("cutoff_len", "truncate", "template", "train_on_prompt", "use_eos_token", "data_type"),
@@ -64,6 +64,8 @@ class Recipe:
             check_tensorboard()
         self.resumed = _checkpoint_to_resume(train_request, output)
         earlier = read_state(self.resumed) if self.resumed else None
+        if earlier:
+            earlier.settings.setdefault("objective", "sft")
         self.began = earlier.began if earlier else datetime.now().isoformat(timespec="seconds")
         self.start = self._open_start(train_request)
         spec, start, reader = model.spec, self.start, model.prompts(model.spec.context)
@@ -73,6 +75,9 @@ class Recipe:
         self.targets = lora.targets_of(start, spec) if start else lora.choose_targets(spec, options)
 
         self.objective = OBJECTIVES[options.objective](options)
+        self.keeps_reference = (
+            earlier.keeps_reference if earlier else bool(start) and self.objective.uses_reference
+        )
         self.cutoff = cutoff_for(model.spec, options)
         used = replace(reader.format, instructions=options.template)
         # Some templates print the date, which must not change when a run is resumed.
@@ -106,7 +111,8 @@ class Recipe:
 
     @cached_property
     def needs(self) -> Needs:
-        return self.objective.needs([*self.training, *self.validation], self.targets)
+        needs = self.objective.needs([*self.training, *self.validation], self.targets)
+        return replace(needs, keeps_reference=self.keeps_reference)
 
     @property
     def base(self) -> str:

@@ -51,6 +51,8 @@ class State:
     """An entry for each step taken."""
     rows: str | None = None
     """A hash of the dataset's rows. Version 1 has none."""
+    keeps_reference: bool = False
+    """Whether the checkpoint holds the adapter that the run began from."""
 
     @property
     def quantization(self) -> Quantization | None:
@@ -85,7 +87,8 @@ def read_state(folder: Path) -> State:
             raise ValueError("its log has gaps")
     except (ValueError, KeyError) as error:
         raise _damaged(path, error) from None
-    for name in (WEIGHTS_FILE, *(f"{kind}.safetensors" for kind in MOMENTS)):
+    kinds = (*MOMENTS, *["reference"] * state.keeps_reference)
+    for name in (WEIGHTS_FILE, *(f"{kind}.safetensors" for kind in kinds)):
         try:
             with safe_open(folder / name, "numpy"):
                 pass

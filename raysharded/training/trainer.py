@@ -111,13 +111,21 @@ class Trainer:
         start = recipe.start
         if self._checkpoint != recipe.resumed:
             start = Adapter.open(str(self._checkpoint), recipe.model.spec, recipe.model.files)
-        pipeline_schedule.tell(train_commands.Begin(recipe.targets, self._options.lora_dropout))
+        pipeline_schedule.tell(
+            train_commands.Begin(recipe.targets, self._options.lora_dropout, recipe.keeps_reference)
+        )
         if start is None:
             weights = lora.first_weights(recipe.model.spec, recipe.targets, self._options.seed)
         else:
             read = start.read(recipe.targets, torch.float32, scaled=False)
             weights = {name: (down.numpy(), up.numpy()) for name, (down, up) in read.items()}
         pipeline_schedule.write("weights", weights)
+        if recipe.keeps_reference:
+            saved = self._checkpoint
+            self._reference = (
+                snapshots.read_moment(saved, "reference", weights) if saved else weights
+            )
+            pipeline_schedule.write("reference", self._reference)
         if self._checkpoint:
             for kind in snapshots.MOMENTS:
                 pipeline_schedule.write(
@@ -217,6 +225,9 @@ class Trainer:
                 snapshots.write_moment(folder, kind, self._pipeline_schedule.read(kind))
             began = (recipe.base, recipe.began, recipe.settings, recipe.data)
             state = State(*began, *scale, log=self._log, rows=recipe.encoded.rows_hash)
+            if recipe.keeps_reference:
+                state.keeps_reference = True
+                snapshots.write_moment(folder, "reference", self._reference)
             snapshots.write_state(folder, state)
         self._saved, self._saved_scale = step, scale
         self._checkpoint = self._output.checkpoints[-1]
