@@ -435,6 +435,10 @@ class Kernels(Protocol):
     def rotate(self, qkv: Tensor, angles: tuple[Tensor, Tensor], heads: int) -> Tensor:
         """A copy with that many leading heads rotated. With negated sines it is its backward."""
 
+    def norm_heads(self, qkv: Tensor, heads: int, norm: Norm, norm_values: bool) -> Tensor:
+        """A copy with the norm of `rotate_and_store`, which autograd can differentiate. Values are
+        normed without a weight, or not at all. There may be no KV heads."""
+
     def packed_attention(
         self,
         queries: Tensor,

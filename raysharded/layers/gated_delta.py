@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,16 @@ from raysharded.layers.weights import LinearSpec, TensorSpec, WeightLoader, Weig
 HEAD_SIZES = (16, 32, 64, 128)
 """Those that the GPU kernels take."""
 MAX_TAPS = 8
+
+
+class DeltaScratch(NamedTuple):
+    """These fields of a model's `Scratch`."""
+
+    per_token: int
+    per_stage: int
+    per_trained_token: int
+    plain_per_trained_token: int
+    per_backward_token: int
 
 
 class GatedDeltaNet(RecurrentLayer):
@@ -89,12 +100,19 @@ class GatedDeltaNet(RecurrentLayer):
     def accept_drafts(state: Sequence[Tensor], accepted: Tensor, kernels: Kernels) -> None:
         kernels.accept_delta_drafts(DeltaState(*state), accepted)
 
-    def scratch_bytes(self) -> tuple[int, int, int]:
-        """Per served token, per trained token and per stage."""
+    def scratch_bytes(self) -> DeltaScratch:
         heads, key_size, value_size = self.state_tensors[1].shape
-        channels, matrix = self.in_proj_qkvz.spec.parts[0], 4 * heads * key_size * value_size
+        (channels, values), matrix = self.in_proj_qkvz.spec.parts, heads * key_size * value_size
         # The GPU kernels keep 16-bit tensors for the whole step, and PyTorch's float32 ones for
         # a chunk.
-        served = 2 * heads * (3 * key_size + CHUNK + 2)
         plain = 4 * (6 * channels + heads * (9 * key_size + 10 * value_size + 7 * CHUNK))
-        return served, 2 * plain + 2 * matrix // CHUNK, CHUNK * plain + 3 * matrix
+        return DeltaScratch(
+            per_token=2 * heads * (3 * key_size + CHUNK + 2),
+            per_stage=CHUNK * plain + 3 * 4 * matrix,
+            # The convolution's output, two squares and three decays a chunk, and the bounds.
+            per_trained_token=2 * channels + heads * (2 * 2 * CHUNK + 3 * 4) + 8,
+            plain_per_trained_token=2 * plain + 2 * 4 * matrix // CHUNK,
+            # The deltas and each chunk's state, and the gradients of the states, of the gates, and
+            # of both sides of the convolution and of the norm.
+            per_backward_token=2 * (2 * channels + 4 * values + 2 * matrix // CHUNK + 10 * heads),
+        )

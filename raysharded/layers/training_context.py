@@ -8,7 +8,6 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, rms_norm
 
 from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, Sandwich, ScoreOptions
 from raysharded.kernels.moe import Activation
@@ -93,10 +92,7 @@ class TrainingContext(ForwardContext):
     ) -> Tensor:
         heads = [layer.spec.num_heads, layer.spec.num_kv_heads, layer.spec.num_kv_heads]
         if qk_norm:
-            *rotated, values = qkv.split(heads, 1)
-            pairs = zip(rotated, qk_norm.weight, strict=True)
-            normed = (rms_norm(x.to(w.dtype), w.shape, w, qk_norm.eps) for x, w in pairs)
-            qkv = torch.cat([*(x.to(qkv.dtype) for x in normed), values], 1)
+            qkv = self.kernels.norm_heads(qkv, heads[0], qk_norm, norm_values=False)
         qkv = Rotate.apply(qkv, angles, sum(heads[:2]), self.kernels)
         queries, keys, values = qkv.split(heads, 1)
         return self.attention(layer, queries, keys, values, options)
@@ -111,7 +107,8 @@ class TrainingContext(ForwardContext):
         self, layer: Attention, x: Tensor, angles: Angles, norm: Norm
     ) -> tuple[Tensor, Tensor | None]:
         heads, kv_heads = layer.spec.num_heads, layer.spec.num_kv_heads
-        x = norms.norm_heads(x, heads, kv_heads, norm)
+        x = norms.with_values(x, heads, kv_heads)
+        x = self.kernels.norm_heads(x, heads, norm, norm_values=True)
         x = Rotate.apply(x, angles, min(heads + kv_heads, x.shape[1]), self.kernels)
         return x[:, :heads], x[:, heads:]
 
@@ -135,15 +132,6 @@ class TrainingContext(ForwardContext):
         q_rope, k_rope = Rotate.apply(rotating, angles, heads + 1, self.kernels).split(
             [heads, 1], 1
         )
-        # FlashAttention needs one head size for all three.
-        size = max(nope_dim + rope_dim, value_dim)
-        queries, keys, values = (
-            x if x.shape[2] == size else pad(x, (0, size - x.shape[2]))
-            for x in (
-                torch.cat((q_nope, q_rope), 2),
-                torch.cat((k_nope, k_rope.expand(-1, heads, -1)), 2),
-                values.contiguous(),
-            )
-        )
-        out = self.attention(layer, queries, keys, values, ScoreOptions(layer.scale))
-        return out[..., :value_dim].contiguous()
+        queries = torch.cat((q_nope, q_rope), 2)
+        keys = torch.cat((k_nope, k_rope.expand(-1, heads, -1)), 2)
+        return self.attention(layer, queries, keys, values, ScoreOptions(layer.scale))

@@ -125,11 +125,10 @@ class Decoder(StageModel):
     def scratch(self) -> Scratch:
         if not any(isinstance(module, QKNorm) for module in self.modules()):
             return Scratch()
-        # In training, PyTorch's norm keeps float32 copies of the queries and keys.
+        # Training keeps the heads before and after their norm. PyTorch's keeps float32 copies.
         spec = self.attention_layers()[0].spec
-        return Scratch(
-            per_trained_token=12 * (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-        )
+        qkv = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+        return Scratch(per_trained_token=2 * qkv, plain_per_trained_token=10 * qkv)
 
     def load(self, layers: range, loader: WeightLoader) -> Iterator[None]:
         self.layers = nn.ModuleDict({str(index): self.layers[str(index)] for index in layers})

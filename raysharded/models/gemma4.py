@@ -278,10 +278,12 @@ class Gemma4Model(Decoder):
     def scratch(self) -> Scratch:
         specs = [layer.spec for layer in self.attention_layers()]
         qkv = max((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim for spec in specs)
-        # Up to five more norms than Llama's, whose inputs training keeps, as it does float32
-        # copies of the heads.
+        # Up to five more norms than Llama's, whose inputs training keeps, as it does copies of
+        # the heads, which PyTorch's norm makes in float32.
         norms = 5 * 4 * self.info.hidden_size
-        return Scratch(per_token=norms, per_trained_token=2 * norms + 12 * qkv)
+        return Scratch(
+            per_token=norms, per_trained_token=2 * norms + 4 * qkv, plain_per_trained_token=8 * qkv
+        )
 
     def load(self, layers: range, loader: WeightLoader) -> Iterator[None]:
         specs = self._rotary_specs.items()

@@ -73,8 +73,8 @@ class GptOssModel(LlamaModel):
         )
 
     def scratch(self) -> Scratch:
-        """PyTorch's fused attention has no sinks, so training holds all scores, several times."""
-        return Scratch(per_trained_score=8 * 4 * self.attention_layers()[0].spec.num_heads)
+        """PyTorch's fused attention has no sinks, so it holds all scores, several times."""
+        return Scratch(plain_per_trained_score=8 * 4 * self.attention_layers()[0].spec.num_heads)
 
     def make_attention(self, config: Any, prefix: str, index: int) -> nn.Module:
         return GptOssAttention(config, prefix, index)

@@ -62,6 +62,16 @@ class Scratch(NamedTuple):
     """For each pair of a token and a key, where attention holds all its scores."""
     per_trained_score: int = 0
     per_stage: int = 0
+    plain_per_trained_token: int = 0
+    """Without the Triton kernels, in addition. So is the next."""
+    plain_per_trained_score: int = 0
+    per_backward_token: int = 0
+    """While a kernel's backward pass runs, beside what is kept for it."""
+
+    def kept_per_trained_token(self, plain: bool, longest: int) -> int:
+        """From a layer's forward pass to its backward pass, in examples of `longest` tokens."""
+        extra = self.plain_per_trained_token + self.plain_per_trained_score * longest
+        return self.per_trained_token + self.per_trained_score * longest + plain * extra
 
 
 @dataclass(frozen=True)

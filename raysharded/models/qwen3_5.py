@@ -142,7 +142,7 @@ class Qwen3_5Model(Decoder):
         return MtpModel(self, inputs, Qwen3_5Layer(config, MTP_ROOT, 0), norm("mtp.norm"))
 
     def scratch(self) -> Scratch:
-        return with_delta_scratch(self, super().scratch())
+        return with_mixer_scratch(self, super().scratch())
 
 
 def mrope(config: Any) -> RotarySpec:
@@ -162,11 +162,13 @@ def has_kernels_for(raw: dict[str, Any]) -> bool:
     )
 
 
-def with_delta_scratch(model: nn.Module, scratch: Scratch) -> Scratch:
-    layers = (each for each in model.modules() if isinstance(each, GatedDeltaNet))
-    served, trained, per_stage = max((each.scratch_bytes() for each in layers), default=(0, 0, 0))
-    return scratch._replace(
-        per_token=max(scratch.per_token, served),
-        per_trained_token=max(scratch.per_trained_token, trained),
-        per_stage=max(scratch.per_stage, per_stage),
+def with_mixer_scratch(model: nn.Module, attention: Scratch) -> Scratch:
+    """The larger of a delta rule's and an attention's, which keeps both factors of its gating."""
+    modules = [*model.modules()]
+    gated = (x.o_proj.spec.inputs for x in modules if isinstance(x, GatedAttention))
+    kept = attention.per_trained_token + 2 * 2 * max(gated, default=0)
+    deltas = (
+        Scratch(**x.scratch_bytes()._asdict()) for x in modules if isinstance(x, GatedDeltaNet)
     )
+    mixers = (attention._replace(per_trained_token=kept), *deltas)
+    return Scratch(*map(max, zip(*mixers, strict=True)))

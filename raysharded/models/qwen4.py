@@ -32,7 +32,7 @@ from raysharded.models.qwen3_5 import (
     gated_delta_net,
     has_kernels_for,
     mrope,
-    with_delta_scratch,
+    with_mixer_scratch,
 )
 from raysharded.models.qwen_vision import QwenVisionTower
 
@@ -227,7 +227,7 @@ class Qwen4Model(Decoder):
     def scratch(self) -> Scratch:
         scratches = [each.scratch_bytes() for each in self.indexers()]
         per_token, per_key, per_stage = max(scratches, default=(0, 0, 0))
-        base = with_delta_scratch(self, super().scratch())
+        base = with_mixer_scratch(self, super().scratch())
         # PyTorch's norms and convolution work on float32 copies of the streams.
         streams = 4 * self._config.hc_count * self._config.hidden_size
         fetched = 4 * sum(each.width for each in self.ngram_embeddings())

@@ -146,6 +146,7 @@ def packed():
     kernels.packed_gated_delta(qkvz, ba, case.weights, packing).sum().backward()
     for size, value_size in ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512)):
         keys, values = zeros(70, 4, size, requires_grad=True), zeros(70, 4, value_size)
+        keys = kernels.norm_heads(keys, 2, Norm(zeros(2, size), None, 1e-6), size == 256)
         kernels.packed_attention(keys, keys, values, packing, None).sum().backward()
 
 

@@ -440,6 +440,24 @@ def test_gated_gelu_and_its_backward(setup):
     assert relative_error(actual, gradient_of(plain, gate_up, gradient)) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize(("kv_heads", "norm_values"), [(2, False), (2, True), (0, True)])
+def test_norm_heads(setup, kv_heads, norm_values):
+    kernels, dtype = setup
+    wider = torch.randn(3, 6 + 2 * kv_heads, 200).to(DEVICE, dtype).requires_grad_()
+    qkv, gains = wider[:, 1:], torch.rand(2, 200).to(DEVICE) + 0.5
+
+    def plain(x):
+        normed = x * (x.square().mean(2, keepdim=True) + 1e-3).rsqrt()
+        queries, keys, values = normed.split([5, kv_heads, kv_heads], 1)
+        values = values if norm_values else x[:, 5 + kv_heads :]
+        return torch.cat((queries * gains[0], keys * gains[1], values), 1)
+
+    out = kernels.norm_heads(qkv, 5, Norm(gains, None, 1e-3), norm_values)
+    [actual] = torch.autograd.grad(out, qkv, upstream := torch.randn_like(out))
+    assert relative_error(out, plain(qkv.double())) < TOLERANCE[dtype]
+    assert relative_error(actual, gradient_of(plain, qkv.detach(), upstream)) < TOLERANCE[dtype]
+
+
 def test_rotate(setup):
     kernels, dtype = setup
     qkv, angles = torch.randn(5, 19, 24).to(DEVICE, dtype), torch.randn(5, 12).to(DEVICE)

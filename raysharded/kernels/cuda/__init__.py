@@ -16,6 +16,7 @@ from raysharded.kernels.cuda import (
     gemm,
     gemv,
     gemv_low_rank,
+    head_norm,
     hyper_connection,
     indexer,
     low_rank,
@@ -35,7 +36,6 @@ from raysharded.kernels.cuda.dequantize import (
 from raysharded.kernels.cuda.matmul import FusedMatmul
 from raysharded.kernels.cuda.moe import TritonMoe
 from raysharded.kernels.cuda.narrow_matmul import is_narrow, narrow_linear
-from raysharded.kernels.gated_delta import DeltaWeights
 from raysharded.kernels.interface import (
     FUSED_ROWS,
     PLAIN_SCORES,
@@ -49,7 +49,6 @@ from raysharded.kernels.interface import (
     UpProjection,
 )
 from raysharded.kernels.quantized import QuantizedWeight
-from raysharded.kernels.reference import training as reference
 
 
 class TritonKernels:
@@ -79,6 +78,8 @@ class TritonKernels:
     mix_streams = staticmethod(hyper_connection.mix_streams)
     gated_delta = staticmethod(gated_delta.gated_delta)
     rotate = staticmethod(training.rotate)
+    norm_heads = staticmethod(head_norm.norm_heads)
+    packed_gated_delta = staticmethod(packed_delta.packed_gated_delta)
     packed_conv = staticmethod(packed_conv.packed_conv)
 
     def __init__(self, device: torch.device, gpu: GpuTraits, slab_bytes: int) -> None:
@@ -162,11 +163,4 @@ class TritonKernels:
         options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         operands = (queries, keys, values, packing, window, options)
-        if packing.masks is not None:
-            return reference.packed_attention(*operands)
         return packed_attention.packed_attention(*operands, self._gpu)
-
-    def packed_gated_delta(
-        self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, packing: Packing
-    ) -> Tensor:
-        return packed_delta.packed_gated_delta(qkvz, ba, weights, packing, self._gpu)

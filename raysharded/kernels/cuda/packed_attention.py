@@ -15,7 +15,9 @@ from torch.autograd import Function
 
 from raysharded.kernels.cuda.packing import first_seen, seen_until, token_bounds
 from raysharded.kernels.interface import GpuTraits, Packing, ScoreOptions
+from raysharded.kernels.reference import training as reference
 
+_MAX_SIZE = 512
 # Scores are in base 2, for exp2.
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -37,12 +39,25 @@ class _Tilings(NamedTuple):
     """If the registers cannot hold their gradient beside the keys'."""
 
 
-def _tilings(size: int, gpu: GpuTraits) -> _Tilings:
-    if size <= 128:
-        return _Tilings(_Tiling(64, 64, 4, 2), _Tiling(64, 32, 4, 2), _Tiling(64, 32, 4, 2))
-    if size <= 256:
-        return _Tilings(_Tiling(64, 32, 4, 2), *[_Tiling(64, 16, 4, 2)] * 3)
-    return _Tilings(_Tiling(32, 16, 4, 2), *[_Tiling(16, 16, 4, 2)] * 3)
+def _tilings(size: int, value_size: int, gpu: GpuTraits) -> _Tilings:
+    widest = max(size, value_size)
+    if widest <= 64:
+        return _Tilings(_Tiling(64, 64, 4, 3), _Tiling(64, 64, 4, 3), _Tiling(64, 32, 4, 3))
+    if not gpu.is_roomy:
+        if widest <= 128:
+            return _Tilings(_Tiling(64, 64, 4, 2), _Tiling(64, 32, 4, 2), _Tiling(64, 32, 4, 2))
+        if widest <= 256:
+            return _Tilings(_Tiling(64, 32, 4, 2), *[_Tiling(64, 16, 4, 2)] * 3)
+        return _Tilings(_Tiling(32, 16, 4, 2), *[_Tiling(16, 16, 4, 2)] * 3)
+    if widest <= 128:
+        return _Tilings(_Tiling(64, 64, 4, 3), _Tiling(64, 64, 4, 2), _Tiling(64, 32, 4, 3))
+    if widest > 256:
+        both, one = _Tiling(64, 32, 8, 1), _Tiling(64, 32, 8, 2)
+        return _Tilings(forward=one, queries=both, keys=both, values=one)
+    narrow, wide = _Tiling(128, 32, 8, 3), _Tiling(128, 64, 8, 2)
+    if value_size <= 128:
+        return _Tilings(forward=wide._replace(stages=3), queries=narrow, keys=narrow)
+    return _Tilings(forward=wide, queries=narrow, keys=narrow, values=wide)
 
 
 @triton.constexpr_function
@@ -334,6 +349,27 @@ class _PackedAttention(Function):
         return of_queries, of_keys, of_values, None, None, None
 
 
+def _flash_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    packing: Packing,
+    window: int | None,
+    scale: float | None,
+) -> Tensor:
+    """PyTorch's own. Its public wrapper for packed examples is still changing."""
+    longest = max(packing.lengths)
+    extent = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    return torch.ops.aten._flash_attention_forward(
+        *(queries, keys, values, packing.starts, packing.starts, longest, longest),
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        **extent,
+    )[0]
+
+
 def packed_attention(
     queries: Tensor,
     keys: Tensor,
@@ -343,7 +379,13 @@ def packed_attention(
     options: ScoreOptions,
     gpu: GpuTraits,
 ) -> Tensor:
+    size, value_size = queries.shape[2], values.shape[2]
+    if packing.masks is not None or max(size, value_size) > _MAX_SIZE:
+        return reference.packed_attention(queries, keys, values, packing, window, options)
+    # Before Hopper, PyTorch's kernel suits the GPU, and does five products where these do seven.
+    is_plain = reference.is_fusable(options) and size == value_size <= 256 and size % 8 == 0
+    if is_plain and queries.is_cuda and not gpu.is_roomy:
+        return _flash_attention(queries, keys, values, packing, window, options.scale)
     operands = (x if x[0].is_contiguous() else x.contiguous() for x in (queries, keys, values))
     bounds = token_bounds(packing.starts, len(queries), window)
-    tilings = _tilings(max(queries.shape[2], values.shape[2]), gpu)
-    return _PackedAttention.apply(*operands, bounds, options, tilings)
+    return _PackedAttention.apply(*operands, bounds, options, _tilings(size, value_size, gpu))

@@ -13,7 +13,7 @@ from raysharded.kernels.interface import Packing
 from raysharded.kernels.recurrent import Conv
 
 _L2_EPSILON = tl.constexpr(L2_EPSILON)
-_BLOCK_TOKENS, _BLOCK_CHANNELS, _WARPS = 16, 128, 4
+_BLOCK_TOKENS, _BLOCK_CHANNELS, _WARPS = 8, 128, 1
 
 
 class UnitHeads(NamedTuple):

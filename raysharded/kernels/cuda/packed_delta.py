@@ -9,7 +9,7 @@ For one head and one chunk, with the state S before it:
 
 `entering` is the decay from the chunk's start to each token, and `leaving` from there to its end.
 The backward pass computes each chunk's S again, so that none is held between the passes. States
-are held transposed, which keeps a scan's chain of products in registers.
+are [value size, key size] here.
 """
 
 from typing import Any, NamedTuple
@@ -24,10 +24,10 @@ from raysharded.kernels.cuda.gated_delta import gated_norm, log_decay_of, unit_l
 from raysharded.kernels.cuda.packed_conv import UnitHeads, convolve, convolve_backward
 from raysharded.kernels.cuda.packing import first_seen, token_bounds
 from raysharded.kernels.gated_delta import CHUNK, DeltaInputs, DeltaWeights
-from raysharded.kernels.interface import GpuTraits, Packing
+from raysharded.kernels.interface import Packing
 
 _CHUNK = tl.constexpr(CHUNK)
-_BLOCK_VALUES, _BLOCK_KEYS, _NORM_ROWS = 64, 64, 4
+_BLOCK_VALUES, _BLOCK_KEYS, _NORM_ROWS = 32, 32, 4
 
 
 @triton.jit
@@ -390,32 +390,30 @@ def _solve(qkv: Tensor, ba: Tensor, weights: DeltaWeights, bounds: Tensor) -> _S
     return solved
 
 
-def _scan(
-    kernel: Any, solved: _Solved, *tensors: Tensor | None, weights: DeltaWeights, gpu: GpuTraits
-) -> None:
+def _scan(kernel: Any, solved: _Solved, *tensors: Tensor | None, weights: DeltaWeights) -> None:
     sizes = weights.sizes
     block = min(_BLOCK_VALUES, sizes.value_size)
     kernel[(sizes.value_size // block, sizes.heads)](
-        *solved, *tensors, len(solved.qkv), *sizes, block, num_stages=3 if gpu.is_roomy else 2
+        *solved, *tensors, len(solved.qkv), *sizes, block, num_stages=2
     )
 
 
 class _PackedDelta(Function):
     @staticmethod
     def forward(
-        saved: Any, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, bounds: Tensor, gpu: GpuTraits
+        saved: Any, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, bounds: Tensor
     ) -> Tensor:
         inputs = DeltaInputs.of(qkvz, ba, weights)
         solved, out = _solve(inputs.qkv, ba, weights, bounds), qkvz.new_empty(inputs.gate.shape)
-        _scan(_scan_packed, solved, out, None, None, weights=weights, gpu=gpu)
+        _scan(_scan_packed, solved, out, None, None, weights=weights)
         gated_norm(out, inputs.gate, weights)
-        saved.operands = (weights, gpu)
+        saved.weights = weights
         saved.save_for_backward(qkvz, ba, bounds, *solved)
         return out
 
     @staticmethod
     def backward(saved: Any, gradient: Tensor) -> Any:
-        (weights, gpu), (qkvz, ba, bounds, *rest) = saved.operands, saved.saved_tensors
+        weights, (qkvz, ba, bounds, *rest) = saved.weights, saved.saved_tensors
         solved, sizes, tokens = _Solved(*rest), weights.sizes, len(qkvz)
         chunks, (key_heads, heads, key_size, value_size) = len(solved.decays), sizes
         of_qkvz, of_ba = torch.empty_like(qkvz), torch.empty_like(ba)
@@ -423,7 +421,7 @@ class _PackedDelta(Function):
 
         of_out, deltas = qkvz.new_empty(2, *inputs.gate.shape)
         states, of_states = qkvz.new_empty(2, chunks, heads, value_size, key_size)
-        _scan(_scan_packed, solved, of_out, states, deltas, weights=weights, gpu=gpu)
+        _scan(_scan_packed, solved, of_out, states, deltas, weights=weights)
         _gated_norm_backward[(tokens, triton.cdiv(heads, _NORM_ROWS))](
             *(gradient.contiguous(), of_out, inputs.gate, weights.norm, of_inputs.gate),
             *(weights.eps, key_size**-0.5, qkvz.stride(0), heads, value_size),
@@ -431,27 +429,25 @@ class _PackedDelta(Function):
             num_warps=2,
         )
         of_qkv = torch.empty_like(solved.qkv)
-        _scan(_scan_backward, solved, of_out, of_states, of_qkv, weights=weights, gpu=gpu)
+        _scan(_scan_backward, solved, of_out, of_states, of_qkv, weights=weights)
 
         block = min(_BLOCK_KEYS, key_size)
         of_totals = solved.decays.new_empty(chunks, heads, key_size // block, CHUNK)
         _backward_across_chunks[(key_size // block, key_heads, chunks)](
             *(solved.qkv, solved.decays, states, deltas, of_out, of_states, of_qkv, of_totals),
             *(tokens, *sizes, block),
-            num_stages=1,
+            num_stages=2,
         )
         _backward_within_chunks[(key_heads, chunks)](
             *(solved.qkv, ba, weights.decay_rates, weights.time_step_bias, bounds, solved.decays),
             *(deltas, of_out, of_totals, of_qkv, of_ba, tokens, *sizes, key_size // block),
-            num_stages=1,
+            num_stages=2,
         )
         unit = _unit_heads(weights)
         convolve_backward(of_qkv, inputs.qkv, weights.conv, bounds, of_inputs.qkv, unit)
-        return of_qkvz, of_ba, None, None, None
+        return of_qkvz, of_ba, None, None
 
 
-def packed_gated_delta(
-    qkvz: Tensor, ba: Tensor, weights: DeltaWeights, packing: Packing, gpu: GpuTraits
-) -> Tensor:
+def packed_gated_delta(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, packing: Packing) -> Tensor:
     bounds = token_bounds(packing.starts, len(qkvz))
-    return _PackedDelta.apply(qkvz.contiguous(), ba.contiguous(), weights, bounds, gpu)
+    return _PackedDelta.apply(qkvz.contiguous(), ba.contiguous(), weights, bounds)

@@ -58,6 +58,7 @@ class TorchKernels:
     gated_delta = staticmethod(gated_delta.gated_delta)
     rotate_and_store_latent = staticmethod(mla.rotate_and_store_latent)
     rotate = staticmethod(training.rotate)
+    norm_heads = staticmethod(training.norm_heads)
     packed_attention = staticmethod(training.packed_attention)
 
     moe: MoeKernels | None = None
@@ -152,7 +153,8 @@ class TorchKernels:
         slots: Tensor,
         norm: Norm,
     ) -> Tensor:
-        x = norms.norm_heads(x, heads, unpack_cache(cache)[0].shape[1], norm)
+        x = norms.with_values(x, heads, unpack_cache(cache)[0].shape[1])
+        x = self.norm_heads(x, heads, norm, norm_values=True)
         if x.shape[1] == heads:
             return self.rotate(x, angles, heads)
         return self.rotate_and_store(x, angles, cache, slots)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 from raysharded.kernels.interface import Norm, Sandwich
 
@@ -36,11 +35,6 @@ def norm_across_heads(add_norm: AddNorm, qkv: Tensor, q_norm: Norm, k_norm: Norm
     )
 
 
-def norm_heads(x: Tensor, heads: int, kv_heads: int, norm: Norm) -> Tensor:
-    """The norm of `Kernels.norm_rotate_and_store`. Where there are keys, the result has values."""
-    shape = x.shape[2:]
-    queries = rms_norm(x[:, :heads], shape, norm.weight[0], norm.eps)
-    if x.shape[1] == heads:
-        return queries
-    keys = rms_norm(x[:, heads : heads + kv_heads], shape, norm.weight[1], norm.eps)
-    return torch.cat((queries, keys, rms_norm(x[:, -kv_heads:], shape, None, norm.eps)), 1)
+def with_values(x: Tensor, heads: int, kv_heads: int) -> Tensor:
+    """For `Kernels.norm_rotate_and_store`: where `x` ends after its keys, they serve as values."""
+    return torch.cat((x, x[:, heads:]), 1) if x.shape[1] == heads + kv_heads else x

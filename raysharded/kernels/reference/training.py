@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import gelu, pad, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, pad, rms_norm, scaled_dot_product_attention, silu
 
 from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, ScoreOptions
 
@@ -56,6 +56,17 @@ def rotate(qkv: Tensor, angles: tuple[Tensor, Tensor], heads: int) -> Tensor:
     new_first.copy_((first * cos).addcmul_(second, sin, value=-1))
     new_second.copy_((second * cos).addcmul_(first, sin))
     return result
+
+
+def norm_heads(qkv: Tensor, heads: int, norm: Norm, norm_values: bool) -> Tensor:
+    def normed(x: Tensor, gain: Tensor | None) -> Tensor:
+        return rms_norm(x.to(norm.weight.dtype), x.shape[2:], gain, norm.eps).to(x.dtype)
+
+    if not (kv_heads := (qkv.shape[1] - heads) // 2):
+        return normed(qkv, norm.weight[0])
+    queries, keys, values = qkv.split([heads, kv_heads, kv_heads], 1)
+    values = normed(values, None) if norm_values else values
+    return torch.cat((normed(queries, norm.weight[0]), normed(keys, norm.weight[1]), values), 1)
 
 
 def is_fusable(options: ScoreOptions) -> bool:

@@ -99,7 +99,7 @@ def _paged(model: TransformersModel, layers: range) -> tuple[Scratch, None]:
     scratch = Scratch(
         per_token=used.peak // tokens,
         per_trained_token=_TRAINING_FACTOR * used.total // tokens,
-        per_trained_score=model.structure.holds_scores * heads * _BYTES_PER_TRAINED_SCORE,
+        plain_per_trained_score=model.structure.holds_scores * heads * _BYTES_PER_TRAINED_SCORE,
     )
     return scratch, None
 
