@@ -54,7 +54,8 @@ from raysharded.planning.choice import (
 from raysharded.planning.plan import DoesNotFitError, Plan
 from raysharded.planning.planner import check_against_model, make_plan
 from raysharded.planning.replan import hindering, plan_successor
-from raysharded.planning.training import Needs, plan_training
+from raysharded.planning.training import plan_training
+from raysharded.planning.training_memory import Needs
 from raysharded.runtime import Runtime
 from raysharded.stage.device import DeviceInfo, Host, describe_cpu, describe_gpu, usable_cores
 from raysharded.terminal import OnProgress, progress_bar

@@ -29,7 +29,7 @@ from raysharded.planning.timing import (
     bandwidths,
     link_bandwidth,
 )
-from raysharded.planning.training import Needs
+from raysharded.planning.training_memory import Needs
 from raysharded.stage.config import Offload
 from raysharded.stage.device import copy_bandwidth
 from raysharded.terminal import format_bytes

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from raysharded.kernels.interface import Kernels, Norm
 from raysharded.layers.linear import Linear
 from raysharded.layers.lora import Dropout, Update
+
+if TYPE_CHECKING:
+    from raysharded.layers.context import FeedForward
+    from raysharded.layers.training_context import TrainingContext
+
+SLICED_ROWS = 4096
 
 
 class AdaptedLinear(Function):
@@ -43,6 +51,45 @@ class AdaptedLinear(Function):
         if update is not None:
             update.backward_into(of_x, gradient, *saved.saved_tensors, dropout)
         return of_x, *[None] * 6
+
+
+class InSlices(Function):
+    """A feed-forward block over many rows. It keeps only its input, and its backward pass runs it
+    again a slice at a time. In a layer that is recomputed anyway, that costs nothing."""
+
+    @staticmethod
+    def forward(
+        saved: Any,
+        x: Tensor,
+        anchor: Tensor,
+        block: FeedForward,
+        ctx: TrainingContext,
+        wanted: bool,
+    ) -> Tensor:
+        saved.operands = (block, replace(ctx, recomputing=True))
+        saved.save_for_backward(x)
+        if not wanted:
+            return x.new_empty(1).expand_as(x)
+        out = torch.empty_like(x)
+        for rows in _slices(len(x)):
+            out[rows] = block(x[rows], ctx.select(rows))
+        return out
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor) -> Any:
+        (block, ctx), [x] = saved.operands, saved.saved_tensors
+        of_x = torch.empty_like(x)
+        for rows in _slices(len(x)):
+            with torch.enable_grad():
+                out = block(own := x[rows].detach().requires_grad_(), ctx.select(rows))
+            [of_x[rows]] = torch.autograd.grad(out, own, gradient[rows])
+        return of_x, *[None] * 4
+
+
+def _slices(rows: int) -> list[slice]:
+    """Of about equal size."""
+    size = -(-rows // -(-rows // SLICED_ROWS))
+    return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 class AddNorm(Function):

@@ -7,7 +7,7 @@ a `TrainingContext`.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -36,6 +36,7 @@ _LONGEST_DECODE = 16
 
 Angles = tuple[Tensor, Tensor]
 """Cosines and sines."""
+FeedForward = Callable[[Tensor, "ForwardContext"], Tensor]
 
 
 @dataclass
@@ -104,6 +105,10 @@ class ForwardContext(ABC):
     def needing_outputs(self) -> Self:
         """For a layer whose backward pass reads its last linear's output; see `Linear.forward`."""
         return self
+
+    def feed_forward(self, block: FeedForward, x: Tensor) -> Tensor:
+        """A block that takes each token by itself, and whose last linear `ends_layer`."""
+        return block(x, self)
 
     def select(self, rows: Tensor | slice) -> Self:
         """For some of the tokens, in operations that take each token by itself."""

@@ -25,7 +25,13 @@ class GatedMLP(nn.Module):
         self.down_proj = linear(f"{prefix}.down_proj", hidden_size, width, bias)
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        return self.down_proj(ctx.gated_silu(self.gate_up_proj(x, ctx)), ctx, ends_layer=True)
+        return ctx.feed_forward(self._block, x)
+
+    def _block(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        return self.down_proj(self.activate(self.gate_up_proj(x, ctx), ctx), ctx, ends_layer=True)
+
+    def activate(self, gate_up: Tensor, ctx: ForwardContext) -> Tensor:
+        return ctx.gated_silu(gate_up)
 
 
 class GeluMLP(WeightedModule):
@@ -42,6 +48,9 @@ class GeluMLP(WeightedModule):
         self._scales = loader.tensor(self._spec) if loader.has(self._spec.name) else None
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        return ctx.feed_forward(self._block, x)
+
+    def _block(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         x = nn.functional.gelu(self.up_proj(x, ctx))
         x = x if self._scales is None else x.div_(self._scales)
         return self.down_proj(x, ctx, ends_layer=True)

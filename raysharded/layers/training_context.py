@@ -14,8 +14,17 @@ from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, Sandwich, 
 from raysharded.kernels.moe import Activation
 from raysharded.kernels.reference import norms
 from raysharded.layers.attention import Attention
-from raysharded.layers.autograd import AdaptedLinear, AddNorm, GatedGelu, GatedSilu, Rotate, SoftCap
-from raysharded.layers.context import Angles, ForwardContext
+from raysharded.layers.autograd import (
+    SLICED_ROWS,
+    AdaptedLinear,
+    AddNorm,
+    GatedGelu,
+    GatedSilu,
+    InSlices,
+    Rotate,
+    SoftCap,
+)
+from raysharded.layers.context import Angles, FeedForward, ForwardContext
 from raysharded.layers.linear import Linear
 from raysharded.layers.lora import Dropout, Update
 from raysharded.layers.mla import LatentAttention
@@ -39,6 +48,12 @@ class TrainingContext(ForwardContext):
 
     def needing_outputs(self) -> Self:
         return replace(self, recomputing=False)
+
+    def feed_forward(self, block: FeedForward, x: Tensor) -> Tensor:
+        if len(x) <= SLICED_ROWS:
+            return block(x, self)
+        ctx = replace(self, recomputing=False)
+        return InSlices.apply(x, self.anchor, block, ctx, not self.recomputing)
 
     def select(self, rows: Tensor | slice) -> Self:
         selected = super().select(rows)

@@ -106,6 +106,10 @@ class Decoder(StageModel):
         """The family's MTP layer, if it has one. `config` is the text model's."""
         return None
 
+    @property
+    def captures_training(self) -> bool:
+        return not (self.indexers() or self.ngram_embeddings())
+
     def unused_tensors(self) -> Set[str]:
         mtp = range(self.info.num_layers, self.info.num_layers + self.num_mtp_layers)
         return _OTHER_MODULES | {f"model.layers.{index}." for index in mtp}

@@ -19,6 +19,7 @@ from raysharded.layers.caches import Paged
 from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.embedding import ScaledEmbedding
 from raysharded.layers.linear import Linear, linear
+from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.moe import FusedMoE
 from raysharded.layers.norm import Gains, RMSNorm
 from raysharded.layers.rotary import Rotary
@@ -77,17 +78,14 @@ class Gemma4Attention(nn.Module):
         return self.o_proj(x.flatten(1), ctx)
 
 
-class Gemma4MLP(nn.Module):
+class Gemma4MLP(GatedMLP):
     """GeGLU. A norm follows, so training needs the last linear's output."""
 
-    def __init__(self, prefix: str, hidden_size: int, width: int) -> None:
-        super().__init__()
-        names = (f"{prefix}.gate_proj", f"{prefix}.up_proj")
-        self.gate_up_proj = Linear(LinearSpec(names, (width, width), hidden_size))
-        self.down_proj = linear(f"{prefix}.down_proj", hidden_size, width)
-
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        return self.down_proj(ctx.gated_gelu(self.gate_up_proj(x, ctx)), ctx)
+        return super().forward(x, ctx.needing_outputs())
+
+    def activate(self, gate_up: Tensor, ctx: ForwardContext) -> Tensor:
+        return ctx.gated_gelu(gate_up)
 
 
 class PerLayerEmbedding(nn.Module):

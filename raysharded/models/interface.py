@@ -118,6 +118,11 @@ class StageModel(nn.Module, ABC):
         """The names, or how they begin, of those that text never meets, as in a vision tower."""
         return set()
 
+    @property
+    def captures_training(self) -> bool:
+        """Whether the Triton kernels take its training passes without help from the host."""
+        return False
+
     def scratch(self) -> Scratch:
         return Scratch()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import le
 
 from raysharded.config import GIB, LoadOptions
 from raysharded.stage.device import DeviceInfo
@@ -80,6 +81,17 @@ class HostBudgets:
             node: min(size, available[node]) for node, size in total_by(nodes, stages).items()
         }
         return cls(nodes, stages, shared, available)
+
+    @classmethod
+    def for_training(cls, options: LoadOptions, devices: list[DeviceInfo]) -> HostBudgets:
+        """GPUs that are only imagined get whatever the layers' inputs need."""
+        own = cls.of(options, devices)
+        return own if options.cpu_memory or any(own.nodes) else own.unlimited()
+
+    def allow(self, needs: Sequence[int]) -> bool:
+        """Whether the stages may offload that much."""
+        totals = total_by(self.nodes, needs).items()
+        return all(map(le, needs, self.stages)) and all(n <= self.shared[x] for x, n in totals)
 
     def unlimited(self) -> HostBudgets:
         most = dict.fromkeys(self.nodes, UNLIMITED)

@@ -12,7 +12,7 @@ from raysharded.kernels.expert_cache import MAX_SLOTS, CacheTables
 from raysharded.planning.footprint import Footprint
 from raysharded.stage.config import Offload
 
-_PAGE_TABLE_RATIO = 512
+PAGE_TABLE_RATIO = 512
 """A GPU maps pinned memory with 8 bytes of its own for each page of 4 KiB, and so does the host."""
 
 
@@ -166,4 +166,4 @@ class ExpertPlacer:
         return self._embedding_sizes if has_own else _NO_EMBEDDING
 
     def _page_tables(self, pinned_bytes: int) -> int:
-        return self._on_gpu * -(-pinned_bytes // _PAGE_TABLE_RATIO)
+        return self._on_gpu * -(-pinned_bytes // PAGE_TABLE_RATIO)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -19,6 +19,7 @@ from raysharded.planning.placement import Placement
 from raysharded.stage.config import StageConfig
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.limits import Limits, Pools
+from raysharded.stage.train_commands import PassRoom
 from raysharded.terminal import format_bytes
 
 # Two readings of an idle GPU differ a little, which the workspace's margin covers.
@@ -50,6 +51,9 @@ class StagePlan:
     placement: Placement | None = None
     """If it offloads."""
     training_bytes: int = 0
+    pass_room: PassRoom = field(default_factory=PassRoom)
+    host_input_bytes: int = 0
+    """The part of `host_bytes` where its layers' inputs wait in training."""
     tower_weight_bytes: int = 0
     tower_workspace_bytes: int = 0
     draft_weight_bytes: int = 0
@@ -106,6 +110,8 @@ class Plan:
     given_adapters: int = 0
     mtp_gave_way: bool = False
     """Whether the model's MTP layer is left out, for lack of memory or of gain."""
+    hosts: HostBudgets | None = field(default=None, compare=False)
+    """For the layers' inputs in training, beside offloaded experts."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -167,6 +173,17 @@ class Plan:
         return [*(stage.host_bytes for stage in others), last.host_bytes + on_cpu]
 
     @property
+    def fits_hosts(self) -> bool:
+        """Whether the hosts have room for the layers' inputs, if any are to wait there."""
+        if not any(stage.host_input_bytes for stage in self.stages):
+            return True
+        needs = [
+            stage.host_input_bytes + (stage.placement.host_bytes if stage.placement else 0)
+            for stage in self.stages
+        ]
+        return self.hosts is not None and self.hosts.allow(needs)
+
+    @property
     def cpu_layers(self) -> int:
         """How many are on a CPU stage after GPUs."""
         devices = [stage.device for stage in self.stages]
@@ -211,6 +228,11 @@ class Plan:
                 f"{short}, so it offloads experts{' and the embedding' * embedding} to {held} of "
                 f"host memory. {self.resident_share:.0%} of the experts are resident at a time. "
                 "--cpu-memory 0 turns that off."
+            )
+        if waiting := sum(stage.host_input_bytes for stage in self.stages):
+            sentences.append(
+                f"The examples are so long that the layers' inputs wait in {format_bytes(waiting)} "
+                "of host memory."
             )
         if self.cpu_layers:
             sentences.append(
@@ -268,7 +290,7 @@ class Plan:
             if not able or stage.peak_bytes > room:
                 return None
             stages.append(replace(stage, device=device, budget_bytes=room))
-        return replace(self, stages=stages)
+        return replace(self, stages=stages, hosts=HostBudgets.for_training(options, devices))
 
     def linears_by_stage(self) -> list[list[str]]:
         spec = self.footprint.spec

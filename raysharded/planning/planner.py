@@ -16,7 +16,7 @@ from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.budget import budget_levels, resident_context
 from raysharded.planning.footprint import Footprint
-from raysharded.planning.hosts import has_cpu_stage
+from raysharded.planning.hosts import HostBudgets, has_cpu_stage
 from raysharded.planning.inputs import PlanInputs, layers_flag
 from raysharded.planning.mixed import plan_mixed
 from raysharded.planning.offload_planner import plan_offloaded
@@ -59,7 +59,8 @@ def make_plan(
             plan = max(plan, plan_offloaded(inputs), key=context_of)
     if plan is None:
         raise refusal(inputs)
-    return replace(with_tables_placed(plan, inputs), given_adapters=len(adapters))
+    hosts = HostBudgets.for_training(options, devices)
+    return replace(with_tables_placed(plan, inputs), given_adapters=len(adapters), hosts=hosts)
 
 
 def check_against_model(spec: ModelSpec, options: LoadOptions, stages: int) -> None:

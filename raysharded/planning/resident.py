@@ -9,12 +9,13 @@ from functools import cache
 
 import torch
 
-from raysharded.config import GIB
+from raysharded.config import GIB, LoadOptions
 from raysharded.kernels.interface import BLOCK_TOKENS, KernelSet
 from raysharded.planning.budget import ample_levels, default_context, flags_for, useful_context
 from raysharded.planning.caches import PoolCosts, PoolSizer
 from raysharded.planning.drafts import draft_cost, max_drafts
 from raysharded.planning.fetching import fetch_seconds
+from raysharded.planning.footprint import Footprint
 from raysharded.planning.hosts import has_cpu_stage
 from raysharded.planning.inputs import PlanInputs
 from raysharded.planning.memory import MemoryModel, PlanBudget
@@ -44,6 +45,11 @@ _KEPT_KV_SHARE = 0.9
 SHORT_REQUEST = 512
 _GPU_CHECKED_TOKENS = 64
 LEAST_DEFAULT_CONTEXT = 4 * BLOCK_TOKENS
+
+
+def may_capture(options: LoadOptions, footprint: Footprint, kernels: KernelSet) -> bool:
+    is_able = footprint.routable and not footprint.spec.model.why_no_graphs
+    return kernels == "Triton" and options.cuda_graphs and is_able
 
 
 def plan_resident(inputs: PlanInputs, levels: list[PlanBudget]) -> Plan | None:
@@ -92,14 +98,13 @@ class Planner:
         self.memory = []
         for device, footprint in zip(inputs.devices, inputs.footprints, strict=True):
             kernels = self._kernels(device)
-            graphs = kernels == "Triton" and options.cuda_graphs and footprint.routable
             self.memory.append(
                 MemoryModel(
                     footprint,
                     inputs.adapters[footprint],
                     device.kind,
                     kernels,
-                    graphs and not self._spec.model.why_no_graphs,
+                    may_capture(options, footprint, kernels),
                     plan_budget,
                     kv_int8=options.kv_dtype == "int8",
                     vision=inputs.vision,

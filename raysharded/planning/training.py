@@ -1,193 +1,162 @@
-"""What training needs on each stage, and where that room comes from."""
+"""Where the room for training comes from, beside serving or in a plan of its own."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
-from itertools import product
+from itertools import product, starmap
+from typing import NamedTuple
 
 import torch
 
 from raysharded.checkpoint.storage import Storage
 from raysharded.config import LoadOptions
 from raysharded.errors import InputError
-from raysharded.kernels.interface import KernelSet
-from raysharded.kernels.reference.training import WINDOW_TILE
 from raysharded.layers.caches import Paged
-from raysharded.layers.lora import Target, bytes_per_value, count_values
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.interface import Outside, Place
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.fetching import seconds_to_fetch
 from raysharded.planning.footprint import Footprint, PerLayer, routed_share
-from raysharded.planning.hosts import has_cpu_stage
+from raysharded.planning.hosts import HostBudgets, has_cpu_stage
 from raysharded.planning.inputs import PlanInputs
-from raysharded.planning.memory import PlanBudget, expert_width, step_activations
+from raysharded.planning.memory import PlanBudget, step_activations
 from raysharded.planning.offload import Offloader, offloading
 from raysharded.planning.partition import partition_at
 from raysharded.planning.plan import DoesNotFitError, Plan, StagePlan
 from raysharded.planning.planner import check_against_model, check_cpu_memory, choose_dtype
 from raysharded.planning.refusal import budget_advice, host_shortfall, least_budgets, short_by
-from raysharded.planning.resident import Planner
+from raysharded.planning.resident import Planner, may_capture
 from raysharded.planning.tables import with_tables_placed
 from raysharded.planning.timing import OPERATIONS_PER_BYTE
+from raysharded.planning.training_memory import Needs, TrainingMemory
+from raysharded.planning.training_speed import Speedup
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.limits import Limits, Pools
-from raysharded.stage.trainer import loss_rows
+from raysharded.stage.train_commands import PassRoom
 from raysharded.terminal import format_bytes
 
 LEAST_SERVING_CONTEXT = 512
 """A loaded model keeps KV for this many tokens while it trains."""
 
-_MICRO_BATCH_TOKENS = {"cuda": (4096, 2048, 1024, 512), "cpu": (1024, 512)}
 _SHORTER_STEPS = (2048, 256)
 # The small operations around a layer's matmuls, as multiplications per value that they touch.
 _PER_ACTIVATION = 200
-# Partly filled pages, since tensors of many sizes come and go.
-_ALLOCATOR_SLACK = {"cuda": 192 * 2**20, "cpu": 2**16}
 
 
-@dataclass(frozen=True)
-class Needs:
-    targets: dict[str, Target]
-    dropout: bool
-    longest: int
-    """Tokens in the longest example."""
-    most_tokens: int
-    """That a micro-batch could have."""
-    counted_share: float = 1.0
-    """Of the tokens, that count in the loss."""
-    keeps_reference: bool = False
-    """Whether the stages hold a frozen copy of the adapter."""
-
-    def micro_batch_sizes(self, device_kind: str) -> list[int]:
-        """In tokens, from fast to frugal."""
-        sizes = (min(size, self.most_tokens) for size in _MICRO_BATCH_TOKENS[device_kind])
-        return sorted({self.longest, *(max(size, self.longest) for size in sizes)}, reverse=True)
-
-
-class TrainingMemory:
-    """Beyond a stage's workspace, which has the matmul's scratch. Tests hold it to the truth."""
-
-    def __init__(self, footprint: Footprint, needs: Needs, stages: int, device_kind: str) -> None:
-        self._footprint, self._needs, self._stages = footprint, needs, stages
-        self._spec, self._size, self._kind = footprint.spec, footprint.dtype.itemsize, device_kind
-
-        def state(linear: LinearSpec) -> int:
-            values = count_values(linear, needs.targets)
-            own = values * bytes_per_value(footprint.dtype) + 4 * linear.inputs
-            return values and own + needs.keeps_reference * (
-                values * self._size + 4 * linear.inputs
-            )
-
-        self._state = PerLayer.of_linears(footprint.spec, state)
-        spec = footprint.spec
-        self._hidden = max(spec.hidden_size, *spec.cuts.values())
-        self._head_dim = max((cache.head_dim for cache in spec.paged_caches), default=0)
-        self._longest_segment = max(map(len, spec.segments(range(spec.num_layers))))
-        self._layer_per_token = cache(self._count_per_token)
-        self._rank = max(target.rank for target in needs.targets.values())
-
-    def of_stage(self, stage: int, layers: range, kernels: KernelSet, tokens: int) -> int:
-        spec = self._spec
-        # One forward, one backward: a stage holds a micro-batch for each stage from it to the end.
-        per_pass = len(layers) * self._hidden * self._size + 4 * self._head_dim + 64
-        kept = (self._stages - stage) * tokens * per_pass
-        per_token = self._layer_per_token(kernels, min(self._needs.longest, tokens))
-        passing = tokens * per_token * self._longest_segment
-        if layers.stop == spec.num_layers:
-            rows = min(loss_rows(spec.vocab_size, self._kind), tokens)
-            logits = rows * (spec.vocab_size * (8 + self._size) + 32 * spec.hidden_size)
-            passing = max(passing, logits + 3 * tokens * spec.hidden_size * self._size)
-        return self._state(layers) + kept + passing + _ALLOCATOR_SLACK[self._kind]
-
-    def _count_per_token(self, kernels: KernelSet, longest: int) -> int:
-        """The peak of a layer's second forward pass and its backward pass."""
-        spec, size, hidden = self._spec, self._size, self._hidden
-        caches = spec.paged_caches
-        queries = max((c.num_heads * c.head_dim for c in caches), default=0)
-        qkv = max(((c.num_heads + 2 * c.num_kv_heads) * c.head_dim for c in caches), default=0)
-        # Without Triton, a gradient is summed in float32 and reordered, and keys may be repeated.
-        plain = kernels != "Triton"
-        copies = plain * 4 + self._footprint.has_copies * size + self._needs.dropout * (4 + size)
-        held = size * (9 * hidden + qkv + (4 if plain else 1) * queries + 8 * self._rank)
-        held += spec.scratch.per_trained_token + spec.scratch.per_trained_score * longest
-        windows = [c.window for c in caches if c.window and c.window < longest]
-        held += plain * bool(windows) * size * (max(windows, default=0) + WINDOW_TILE)
-
-        widest = size * (2 * qkv + 3 * queries) + 4 * queries + copies * hidden
-        for linear in self._footprint.linears:
-            if linear.num_experts:
-                width = expert_width(linear, spec)
-                routed = linear.top_k * size * (6 * width + 5 * hidden) + 24 * linear.num_experts
-                widest = max(widest, routed + copies * width)  # One expert may take every token.
-            elif spec.lm_head not in linear.names:
-                widest = max(widest, (5 * size + copies) * linear.inputs)
-        return held + max(widest, 16 * hidden)
+class _Choice(NamedTuple):
+    tokens: int
+    least: Pools
+    serving: Plan
+    cached_layers: int | None
+    """Caches of experts may shrink to that many layers'."""
+    inputs_on_host: bool
 
 
 def make_room(plan: Plan, needs: Needs) -> Plan:
     """The plan of a loaded model while it trains: the KV pool gives up what training takes.
     Where experts are offloaded the pool is small, so the steps shrink, and then the caches."""
     kind, pools, context = plan.stages[-1].device.kind, plan.limits.pools, plan.limits.context
-    memory = _training_memory(plan.footprint, [stage.device for stage in plan.stages], needs)
+    devices = [stage.device for stage in plan.stages]
+    memories = {
+        on_host: _training_memory(plan.footprint, devices, replace(needs, inputs_on_host=on_host))
+        for on_host in (False, True)
+    }
 
-    def attempt(tokens: int, least: Pools, serving: Plan, cached_layers: int | None) -> Plan:
-        """With the largest pools that fit, but no less than `least`. Caches of experts may shrink
-        to that many layers'."""
+    def stages_of(choice: _Choice) -> list[StagePlan]:
+        """With the least pools."""
         stages = [
-            replace(
-                s, training_bytes=memory[i].of_stage(i, s.config.layers, s.config.kernels, tokens)
-            )
-            for i, s in enumerate(serving.stages)
+            _training_on(stage, index, memories[choice.inputs_on_host][index], *choice[:2])
+            for index, stage in enumerate(choice.serving.stages)
         ]
-        if cached_layers:
-            stages = [_with_smaller_cache(stage, least, cached_layers) for stage in stages]
+        if layers := choice.cached_layers:
+            stages = [_with_smaller_cache(stage, layers) for stage in stages]
+        return stages
 
-        def resized(own: Pools) -> Plan:
-            smaller = [replace(stage, kv_bytes=stage.pool_costs.of(own)) for stage in stages]
-            limits = replace(serving.limits, pools=own)
-            return replace(plan, stages=smaller, limits=limits, training_tokens=tokens)
+    def lack(stages: list[StagePlan]) -> int:
+        return sum(max(stage.peak_bytes - stage.budget_bytes, 0) for stage in stages)
 
-        return resized(
-            plan.sizer.largest(context, least, pools, lambda own: not lack(resized(own)))
-        )
+    def host_has_room(choice: _Choice) -> bool:
+        return not choice.inputs_on_host or replace(plan, stages=stages_of(choice)).fits_hosts
 
-    def lack(attempted: Plan) -> int:
-        return sum(max(stage.peak_bytes - stage.budget_bytes, 0) for stage in attempted.stages)
+    def fits(choice: _Choice) -> bool:
+        return not lack(stages_of(choice)) and host_has_room(choice)
+
+    def with_largest_pools(choice: _Choice, stages: list[StagePlan]) -> Plan:
+        def resized(own: Pools) -> list[StagePlan]:
+            return [replace(stage, kv_bytes=stage.pool_costs.of(own)) for stage in stages]
+
+        own = plan.sizer.largest(context, choice.least, pools, lambda own: not lack(resized(own)))
+        limits = replace(choice.serving.limits, pools=own)
+        return replace(plan, stages=resized(own), limits=limits, training_tokens=choice.tokens)
+
+    def sped_up(choice: _Choice) -> tuple[float, _Choice, list[StagePlan]]:
+        """With the cost of a token."""
+        stages, costs = [], []
+        for index, stage in enumerate(stages_of(choice)):
+            spare = stage.budget_bytes - stage.peak_bytes
+            if stage.device.kind == "cpu":  # Its budget may be all that the machine has.
+                spare = (spare + stage.kv_bytes - stage.pool_costs.of(pools)) // 2
+            speedup = Speedup(stage, index, memories[False][index], choice.tokens)
+            room, size = speedup.within(spare)
+            stages.append(
+                replace(stage, pass_room=room, training_bytes=stage.training_bytes + size)
+            )
+            costs.append(speedup.cost(room) * len(stage.config.layers))
+        return max(costs), choice, stages
 
     whole = Pools(*map(min, plan.sizer.for_one_request(context), pools))
     least = Pools(*map(min, plan.sizer.for_one_request(LEAST_SERVING_CONTEXT), whole))
-    # Longer micro-batches gain a little speed, which is not worth more than half of the pools.
+    # Faster training is not worth more than half of the pools.
     half = Pools(*(max(one, size // 2) for one, size in zip(whole, pools, strict=True)))
-    sizes = needs.micro_batch_sizes(kind)
+    sizes, longest = needs.micro_batch_sizes(kind), [needs.longest]
+    roomy = [*filter(fits, (_Choice(tokens, half, plan, None, False) for tokens in sizes))]
+    if roomy and not plan.offloads:
+        return with_largest_pools(*min(map(sped_up, roomy), key=lambda each: each[0])[1:])
+
     servings = [plan, *(_with_shorter_steps(plan, n) for n in _SHORTER_STEPS if plan.offloads)]
     choices = [
-        *product(sizes, [half], servings, [None]),
-        *product(sizes, [half], servings[1:], [2]),
-        *product([needs.longest], [least], servings, [None]),
-        (needs.longest, least, servings[-1], 1),
+        *starmap(_Choice, product(sizes, [half], servings, [None], [False])),
+        *starmap(_Choice, product(sizes, [half], servings[1:], [2], [False])),
+        *starmap(_Choice, product(longest, [half], servings, [None], [True])),
+        *starmap(_Choice, product(longest, [least], servings, [None], [False, True])),
+        *starmap(_Choice, product(longest, [least], servings[-1:], [1], [False, True])),
     ]
-    for choice in choices:
-        if not lack(attempted := attempt(*choice)):
-            return attempted
+    if choice := next(filter(fits, choices), None):
+        return with_largest_pools(choice, stages_of(choice))
+    last = next(filter(host_has_room, reversed(choices)))
     raise InputError(
         f"Training on examples of {needs.longest} tokens does not fit beside the loaded model: it "
-        f"is {format_bytes(lack(attempted))} short."
-        f"{_shorter(needs, lambda tokens: not lack(attempt(tokens, *choices[-1][1:])))} A lower "
+        f"is {format_bytes(lack(stages_of(last)))} short."
+        f"{_shorter(needs, lambda tokens: fits(last._replace(tokens=tokens)))} A lower "
         "--lora-r needs less, and so does `raysharded finetune`, which keeps no room for serving."
         + " So do weights in --quantize nf4." * (plan.storage.method in ("none", "int8"))
         + " --no-vision leaves more room." * bool(plan.vision)
     )
 
 
-def _with_smaller_cache(stage: StagePlan, pools: Pools, cached_layers: int) -> StagePlan:
-    """By as much as it lacks beside those pools."""
+def _training_on(
+    stage: StagePlan, index: int, memory: TrainingMemory, tokens: int, pools: Pools
+) -> StagePlan:
+    config = stage.config
+    on_host = memory.on_host(index, config.layers, tokens)
+    return replace(
+        stage,
+        kv_bytes=stage.pool_costs.of(pools),
+        training_bytes=memory.of_stage(index, config.layers, config.kernels, tokens),
+        pass_room=PassRoom(memory.in_flight(index), host_tokens=tokens * bool(on_host)),
+        host_bytes=stage.host_bytes - stage.host_input_bytes + on_host,
+        host_input_bytes=on_host,
+    )
+
+
+def _with_smaller_cache(stage: StagePlan, cached_layers: int) -> StagePlan:
+    """By as much as it lacks."""
     if (own := stage.placement) is None:
         return stage
-    spare = stage.budget_bytes - replace(stage, kv_bytes=stage.pool_costs.of(pools)).peak_bytes
+    spare = stage.budget_bytes - stage.peak_bytes
     slots = max(own.offload.slots + spare // own.slot_bytes, cached_layers * own.layer_experts)
     offload = own.offload._replace(slots=min(slots, own.offload.slots))
     config = replace(stage.config, offload=offload)
@@ -215,34 +184,44 @@ def plan_training(
     """For a model that only trains: no KV pool, and a split that evens out training's work."""
     check_against_model(spec, options, len(devices))
     footprint = Footprint(spec, storage, choose_dtype(options, devices))
-    inputs = PlanInputs(footprint, options.model_copy(update={"cuda_graphs": False}), devices)
+    inputs = PlanInputs(footprint, options, devices)
     check_cpu_memory(inputs)
-    planner = _TrainingPlanner(inputs, needs)
-    plan = planner.resident()
-    if plan is None and (mapping := inputs.mapping_tables()):
-        planner = _TrainingPlanner(mapping, needs)
-        plan = planner.resident()
-    if plan is None and inputs.may_offload:
-        plan = planner.offloaded()
-    if plan is None:
-        raise planner.refusal()
-    return with_tables_placed(make_room(plan, needs), inputs)
+    planners = [_TrainingPlanner(own, needs) for own in (inputs, inputs.mapping_tables()) if own]
+    usual = planners[-1]
+    frugal = _TrainingPlanner(usual.inputs, replace(needs, inputs_on_host=True))
+    on_host = [frugal] if devices[0].kind == "cuda" and frugal.host_has_room else []
+    attempts = [planner.resident for planner in (*planners, *on_host)]
+    attempts += [planner.offloaded for planner in (usual, *on_host) if inputs.may_offload]
+    for attempt in attempts:
+        if (plan := attempt()) and plan.fits_hosts:
+            return with_tables_placed(make_room(plan, needs), inputs)
+    raise (frugal if on_host and not inputs.may_offload else usual).refusal()
 
 
 class _TrainingPlanner:
     def __init__(self, inputs: PlanInputs, needs: Needs) -> None:
-        self._inputs, self._needs, self._work = inputs, needs, _work(inputs.footprint, needs)
+        self.inputs, self._needs, self._work = inputs, needs, _work(inputs.footprint, needs)
+        no_graphs = replace(
+            inputs, options=inputs.options.model_copy(update={"cuda_graphs": False})
+        )
         self._memory = _training_memory(inputs.footprint, inputs.devices, needs)
         roomy, self._frugal = (
-            Planner(inputs, PlanBudget(1, 1, slab_mib * 2**20, 0, 0)) for slab_mib in (128, 32)
+            Planner(no_graphs, PlanBudget(1, 1, slab_mib * 2**20, 0, 0)) for slab_mib in (128, 32)
         )
         sizes = needs.micro_batch_sizes(inputs.devices[-1].kind)
         self._choices = [*((roomy, tokens) for tokens in sizes), (self._frugal, needs.longest)]
 
+    @property
+    def host_has_room(self) -> bool:
+        """For the layers' inputs, under an even split."""
+        inputs = self.inputs
+        split = partition_at(inputs.cuts, len(inputs.devices), lambda _, layers: len(layers) ** 2)
+        return bool(split) and self._plan(self._frugal, split or []).fits_hosts
+
     def resident(self) -> Plan | None:
         splits = ((own, self._split(own, tokens)) for own, tokens in self._choices)
         plans = (self._plan(planner, split) for planner, split in splits if split)
-        if has_cpu_stage(self._inputs.devices):
+        if has_cpu_stage(self.inputs.devices):
             return min(plans, key=lambda plan: plan.cpu_layers, default=None)
         return next(plans, None)
 
@@ -258,7 +237,7 @@ class _TrainingPlanner:
         return None
 
     def refusal(self) -> DoesNotFitError:
-        inputs, longest = self._inputs, self._needs.longest
+        inputs, longest = self.inputs, self._needs.longest
 
         def excess(stage: int, layers: range) -> int:
             return max(-self._spare(self._frugal, longest, stage, layers), 0)
@@ -288,11 +267,11 @@ class _TrainingPlanner:
         model = planner.memory[stage]
         training = self._memory[stage].of_stage(stage, layers, model.kernels, tokens)
         need = model.without_kv(layers, self._needs.longest) + training
-        return self._inputs.budgets[stage] - need
+        return self.inputs.budgets[stage] - need
 
     def _seconds(self, stage: int, layers: range) -> float:
         """For each token."""
-        rate = OPERATIONS_PER_BYTE[self._inputs.devices[stage].kind]
+        rate = OPERATIONS_PER_BYTE[self.inputs.devices[stage].kind]
         return 2 * self._work(layers) / self._frugal.bandwidths[stage] / rate
 
     def _split(self, planner: Planner, tokens: int) -> list[range] | None:
@@ -300,24 +279,30 @@ class _TrainingPlanner:
             fits = self._spare(planner, tokens, stage, layers) >= 0
             return self._seconds(stage, layers) if fits else None
 
-        return partition_at(self._inputs.cuts, len(self._inputs.devices), seconds)
+        return partition_at(self.inputs.cuts, len(self.inputs.devices), seconds)
 
     def _offloader(self, planner: Planner, tokens: int, cached_layers: int = 1) -> Offloader:
         spare = cache(partial(self._spare, planner, tokens))
-        return Offloader(self._inputs, self._inputs.hosts, spare, cached_layers)
+        return Offloader(self.inputs, self.inputs.hosts, spare, cached_layers)
 
     def _offloaded_cost(
         self, offloader: Offloader, tokens: int, stage: int, layers: range
     ) -> float:
         """A square, so that the least sum evens the stages out. There is a pass each way."""
         absent = max(-offloader.spare(stage, layers), 0)
-        streaming = 2 * seconds_to_fetch(self._inputs.devices[stage], absent)
+        streaming = 2 * seconds_to_fetch(self.inputs.devices[stage], absent)
         return (tokens * self._seconds(stage, layers) + streaming) ** 2
 
     def _plan(self, planner: Planner, split: list[range]) -> Plan:
         limits = Limits(self._needs.longest, Pools(), 1, 1)
         stages = [planner.stage(stage, layers, limits) for stage, layers in enumerate(split)]
-        return Plan(stages, limits, self._inputs.footprint, 0, [])
+        for index, (stage, memory) in enumerate(zip(stages, self._memory, strict=True)):
+            # No step is captured without a KV pool, but training's passes may be.
+            graphs = may_capture(self.inputs.options, self.inputs.footprint, stage.config.kernels)
+            stage = replace(stage, config=replace(stage.config, graphs=graphs))
+            stages[index] = _training_on(stage, index, memory, self._needs.longest, Pools())
+        hosts = HostBudgets.for_training(self.inputs.options, self.inputs.devices)
+        return Plan(stages, limits, self.inputs.footprint, 0, [], hosts=hosts)
 
 
 def _training_memory(

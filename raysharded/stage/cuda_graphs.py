@@ -7,7 +7,8 @@ very short prompts. A prompt graph has places for decodes and for a few prompts.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -65,25 +66,46 @@ def _check_capturable(run: Callable[[], object]) -> None:
             torch.cuda.set_sync_debug_mode("default")
 
 
-def capture(run: Callable[[], object], pool: _POOL_HANDLE, check: bool) -> torch.cuda.CUDAGraph:
-    """It runs once first, since compiling cannot be captured. With `check`, it runs once more, to
-    raise `NotCapturableError` if need be."""
-    graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+@contextmanager
+def _on_capture_stream() -> Iterator[None]:
+    current = torch.cuda.current_stream()
     stream = _capture_stream(current.device)
     stream.wait_stream(current)
     try:
         with torch.cuda.stream(stream):
-            run()
-            if check:
-                _check_capturable(run)
-            # Not `torch.cuda.graph`, which would empty the allocator's cache each time.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                run()
-            finally:
-                graph.capture_end()
+            yield
     finally:
         current.wait_stream(stream)
+
+
+@contextmanager
+def capturing(pool: _POOL_HANDLE) -> Iterator[torch.cuda.CUDAGraph]:
+    """Unlike `torch.cuda.graph`, it does not empty the allocator's cache each time."""
+    graph = torch.cuda.CUDAGraph()
+    with _on_capture_stream():
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            yield graph
+        finally:
+            graph.capture_end()
+
+
+def prepare_capture(device: torch.device, dtype: torch.dtype) -> None:
+    """Have cuBLAS take its workspace for the stream now, and not from a graph's pool."""
+    with _on_capture_stream():
+        square = torch.zeros(64, 64, device=device, dtype=dtype)
+        torch.nn.functional.linear(square @ square, square, square[0])
+
+
+def capture(run: Callable[[], object], pool: _POOL_HANDLE, check: bool) -> torch.cuda.CUDAGraph:
+    """It runs once first, since compiling cannot be captured. With `check`, it runs once more, to
+    raise `NotCapturableError` if need be."""
+    with _on_capture_stream():
+        run()
+        if check:
+            _check_capturable(run)
+    with capturing(pool) as graph:
+        run()
     return graph
 
 

@@ -282,7 +282,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def _capture(self) -> None:
-        if not (config := self.config).graphs:
+        if not ((config := self.config).graphs and any(config.limits.pools)):
             return
 
         tokens = max(config.limits.step_sequences, config.limits.graph_tokens)

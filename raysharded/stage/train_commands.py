@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -34,12 +34,27 @@ class TokenLoss(Protocol):
         """From the targets' log-probabilities, in their order, as float64 on the CPU."""
 
 
+class PassRoom(NamedTuple):
+    """What the plan lets a stage keep between a micro-batch's forward and backward passes."""
+
+    in_flight: int = 1
+    """Micro-batches between the two."""
+    kept_rows: int = 0
+    """Tokens times layers, for each of them, whose activations are kept rather than recomputed."""
+    host_tokens: int = 0
+    """The most in a micro-batch, if the layers' inputs wait in host memory."""
+    graph_tokens: int = 0
+    """The most in a micro-batch that is captured."""
+    graph_kept_rows: int = 0
+
+
 @dataclass(frozen=True)
 class Begin:
     targets: dict[str, Target]
     dropout: float
     keeps_reference: bool = False
     """Whether the reference has an adapter, which is then written as the kind `reference`."""
+    room: PassRoom = field(default_factory=PassRoom)
 
 
 @dataclass(frozen=True)

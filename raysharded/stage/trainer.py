@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
-from itertools import pairwise
+from collections.abc import Generator
+from itertools import accumulate, count, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from raysharded.kernels.interface import Kernels, Packing
 from raysharded.layers.context import SequenceSlice
@@ -23,31 +23,28 @@ from raysharded.stage import train_commands as commands
 from raysharded.stage.config import StageConfig
 from raysharded.stage.device_memory import Gauge
 from raysharded.stage.inputs import as_bytes, from_bytes
+from raysharded.stage.layer_pass import EagerPass, LayerPass
+from raysharded.stage.pinned import host_memory
+from raysharded.stage.training_graphs import PassGraphs, padded
+from raysharded.stage.training_loss import Loss
+from raysharded.stage.transfer import to_device
 
-_LOGITS_AT_ONCE = {"cuda": 2**26, "cpu": 2**23}
 # Launches run ahead of a GPU by less than this, so a longer turn need not wait for it.
 _LOOSE_SECONDS = 0.5
 
 _Pass = Generator[None, None, tuple[Tensor | None, Tensor | None]]
 """Yields where it may be broken off. Gives the log-probabilities, and what goes to a neighbour."""
-_HeadPass = Generator[None, None, tuple[Tensor, Tensor | None]]
 
 
-def loss_rows(vocab_size: int, device_kind: str) -> int:
-    """How many tokens' logits exist at once."""
-    return max(_LOGITS_AT_ONCE[device_kind] // vocab_size // 32, 1) * 32
-
-
-@contextmanager
-def _recording() -> Iterator[None]:
-    # On a thread of its own, the backward pass would take another cuBLAS workspace.
-    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        yield
+class _InFlight(NamedTuple):
+    layers: LayerPass
+    tokens: int
+    """Without padding."""
+    slot: int
+    """Which graphs and which host memory are its own."""
 
 
 class StageTrainer:
-    """With activation checkpointing: a forward pass keeps only each layer's input."""
-
     def __init__(
         self,
         begin: commands.Begin,
@@ -64,7 +61,19 @@ class StageTrainer:
         self._adapter = TrainableAdapter(
             linears, begin.targets, device, config.dtype, begin.keeps_reference
         )
-        self._kept: dict[int, tuple[TrainingContext, list[Tensor | None]]] = {}
+        self._room = room = begin.room
+        width, size = max(config.spec.cuts.values()), config.dtype.itemsize
+        self._graphs = [
+            PassGraphs(room.graph_tokens, width, device, config.dtype)
+            for _ in range(room.in_flight * bool(room.graph_tokens))
+        ]
+        self._on_host = None
+        if room.host_tokens:
+            shape = (room.in_flight, len(self._segments), room.host_tokens * width)
+            self._on_host = (
+                host_memory(math.prod(shape) * size, device).view(config.dtype).view(shape)
+            )
+        self._in_flight: dict[int, _InFlight] = {}
         self._pass: _Pass | None = None
 
     def execute(
@@ -83,7 +92,7 @@ class StageTrainer:
             case commands.Optimize(count, lr, weight_decay, factor):
                 self._adapter.step(count, lr, weight_decay, factor)
             case commands.Discard():
-                self._pass, self._kept = None, {}
+                self._abandon()
                 self._adapter.clear_gradients()
         return None, None
 
@@ -94,7 +103,8 @@ class StageTrainer:
         if isinstance(work.start, commands.Forward):
             self._pass = self._forward(work.start, carried)
         elif isinstance(work.start, commands.Backward):
-            self._pass = self._backward(*self._kept.pop(work.start.index), self._take(carried))
+            own = self._in_flight.pop(work.start.index)
+            self._pass = self._backward(own, self._take(carried, own))
         assert self._pass is not None
         logprobs, passed_on = None, None
         try:
@@ -111,111 +121,92 @@ class StageTrainer:
         stats = StepStats(time.perf_counter() - began, self._memory.read())
         return commands.Progress(self._pass is None, logprobs, stats), passed_on
 
+    def _abandon(self) -> None:
+        for graphs in self._graphs if self._pass or self._in_flight else ():
+            graphs.forget()
+        self._pass, self._in_flight = None, {}
+
     def _forward(self, command: commands.Forward, carried: np.ndarray | None) -> _Pass:
-        ctx, inputs = self._context(command.batch), []
-        if command.reference:
-            ctx.updates = self._adapter.reference_updates
-        hidden = None if self._config.is_first else self._take(carried)
-        for layers in self._segments:
-            if command.weight is not None:
-                inputs.append(hidden)
-            with torch.no_grad():
-                hidden = self._model(layers, hidden, ctx)
+        own = self._start(command)
+        hidden = None if self._config.is_first else self._take(carried, own)
+        for segment in range(len(self._segments)):
+            hidden = own.layers.forward(segment, hidden)
             yield
         assert hidden is not None
         if not self._config.is_last:
             if command.weight is not None:
-                self._kept[command.index] = (ctx, inputs)
-            return None, hidden
+                self._in_flight[command.index] = own
+            return None, hidden[: own.tokens]
 
-        logprobs, gradient = yield from self._loss(ctx, hidden, command)
+        logprobs, gradient = yield from Loss(self._model, own.layers.ctx, hidden, command).run()
         if gradient is None:
             return logprobs, None
-        _, passed_on = yield from self._backward(ctx, inputs, gradient)
-        return logprobs, passed_on
+        backward = self._backward(own, gradient)
+        del hidden, gradient
+        return logprobs, (yield from backward)[1]
 
-    def _loss(self, ctx: TrainingContext, hidden: Tensor, command: commands.Forward) -> _HeadPass:
-        """Cross-entropy knows its tokens' weights beforehand. Other losses take a pass for them."""
-        batch, weight = command.batch, command.weight
-        counted = np.flatnonzero(batch.targets != commands.NO_TARGET)
-        pairs = self._upload(np.stack((counted, batch.targets[counted])))
-        head = partial(self._head, ctx, hidden, pairs, batch.temperature)
-        if weight is None:
-            return (yield from head(None))
-        if command.loss is None:
-            return (yield from head(torch.full((len(counted),), weight, device=self._device)))
-        logprobs, _ = yield from head(None)
-        with _recording():
-            leaf = logprobs.to("cpu", torch.float64).requires_grad_()
-            [slopes] = torch.autograd.grad(command.loss(leaf), leaf)
-        return (yield from head((-weight * slopes).to(self._device, torch.float32)))
-
-    def _head(
-        self,
-        ctx: TrainingContext,
-        hidden: Tensor,
-        pairs: Tensor,
-        temperature: float,
-        weights: Tensor | None,
-    ) -> _HeadPass:
-        """Logits are made a few rows at a time, and only for the `pairs` of a row and a target."""
-        found = hidden.new_empty(pairs.shape[1], dtype=torch.float32)
-        gradient = None if weights is None else torch.zeros_like(hidden)
-        at_once = loss_rows(self._config.spec.vocab_size, self._device.type)
-        for start in range(0, len(found), at_once):
-            rows, targets = pairs[:, own := slice(start, start + at_once)]
-            with _recording():
-                logits = self._model.logits(x := hidden[rows].requires_grad_(), ctx.select(rows))
-                logits = logits if temperature == 1 else logits / temperature
-                logprobs, targets = logits.detach().log_softmax(1, torch.float32), targets[:, None]
-                found[own, None] = chosen = logprobs.gather(1, targets)
-                if gradient is not None and weights is not None:
-                    errors = logprobs.exp_().scatter_(1, targets, chosen.expm1_())
-                    errors = errors.mul_(weights[own, None]).to(logits.dtype)
-                    gradient.index_copy_(0, rows, torch.autograd.grad(logits, x, errors)[0])
-            logits = logprobs = errors = x
+    def _backward(self, own: _InFlight, gradient: Tensor | None) -> _Pass:
+        for segment in reversed(range(len(self._segments))):
+            assert gradient is not None
+            gradient = own.layers.backward(segment, gradient)
             yield
-        return found, gradient
+        return None, None if gradient is None else gradient[: own.tokens]
 
-    def _backward(
-        self, ctx: TrainingContext, inputs: list[Tensor | None], gradient: Tensor | None
-    ) -> _Pass:
-        for layers in reversed(self._segments):
-            gradient = self._recompute(layers, inputs.pop(), ctx, gradient)
-            yield
-        return None, gradient
+    def _start(self, command: commands.Forward) -> _InFlight:
+        room, taken = self._room, {own.slot for own in self._in_flight.values()}
+        slot = next(slot for slot in count() if slot not in taken)
+        for_graphs = padded(command.batch, room.graph_tokens)
+        batch, trains = for_graphs or command.batch, command.weight is not None
+        tokens, indices = len(batch.token_ids), to_device(_indices(batch), self._device)
 
-    def _recompute(
-        self, layers: range, hidden: Tensor | None, ctx: TrainingContext, gradient: Tensor | None
-    ) -> Tensor | None:
-        """The gradient of the layers' input. Layer 0 has none."""
-        with _recording():
-            leaves = [] if hidden is None else [hidden := hidden.detach().requires_grad_()]
-            output = self._model(layers, hidden, replace(ctx, recomputing=len(layers) == 1))
-            return torch.autograd.grad(output, [*leaves, ctx.anchor], gradient, allow_unused=True)[
-                0
-            ]
+        def eager(ctx: TrainingContext, kept_rows: int, on_host: Tensor | None = None) -> EagerPass:
+            if command.reference:
+                ctx.updates = self._adapter.reference_updates
+            kept_layers = kept_rows // tokens if trains else None
+            return EagerPass(self._model, self._segments, ctx, kept_layers, on_host)
 
-    def _context(self, batch: commands.MicroBatch) -> TrainingContext:
-        lengths = np.array(batch.lengths, np.int32)
-        starts = np.cumsum([0, *batch.lengths], dtype=np.int32)
-        positions = np.arange(starts[-1], dtype=np.int32) - starts[:-1].repeat(lengths)
-        noise = None if batch.noise is None else self._upload(batch.noise)
+        def to_capture(own: Tensor) -> EagerPass:
+            return eager(self._context(batch, own, captured=True), room.graph_kept_rows)
+
+        layers = None
+        if for_graphs:
+            kind = (tokens, len(batch.lengths), trains, command.reference, batch.noise is None)
+            layers = self._graphs[slot].find(kind, tokens, indices, to_capture)
+        if layers is None:
+            on_host = None if self._on_host is None else self._on_host[slot]
+            layers = eager(self._context(batch, indices, captured=False), room.kept_rows, on_host)
+        return _InFlight(layers, len(command.batch.token_ids), slot)
+
+    def _context(
+        self, batch: commands.MicroBatch, indices: Tensor, captured: bool
+    ) -> TrainingContext:
+        """A graph replays for other examples, so it gets only a bound on their lengths."""
+        tokens, examples = len(batch.token_ids), len(batch.lengths)
+        token_ids, positions, lengths, noise, starts = indices.split([*[tokens] * 4, examples + 1])
+        bounds = pairwise(accumulate(batch.lengths, initial=0))
         return TrainingContext(
             kernels=self._kernels,
-            token_ids=self._upload(batch.token_ids),
-            positions=self._upload(positions),
-            rotary_lengths=self._upload(lengths.repeat(lengths)),
-            sequences=[SequenceSlice(slice(*bounds), None) for bounds in pairwise(starts.tolist())],
-            packing=Packing(batch.lengths, self._upload(starts)),
+            token_ids=token_ids,
+            positions=positions,
+            rotary_lengths=lengths,
+            sequences=[] if captured else [SequenceSlice(slice(*own), None) for own in bounds],
+            packing=Packing([tokens] * examples if captured else batch.lengths, starts),
             updates=self._adapter.updates,
-            dropout=None if noise is None else Dropout(self._dropout, noise),
+            dropout=None if batch.noise is None else Dropout(self._dropout, noise),
             anchor=torch.empty(0, device=self._device, requires_grad=True),
         )
 
-    def _take(self, carried: np.ndarray | None) -> Tensor:
+    def _take(self, carried: np.ndarray | None, own: _InFlight) -> Tensor:
         assert carried is not None
-        return from_bytes(carried, self._wire_dtype).to(self._device, self._config.dtype)
+        values = from_bytes(carried, self._wire_dtype).to(self._device, self._config.dtype)
+        padding = len(own.layers.ctx.token_ids) - own.tokens
+        return pad(values, (0, 0, 0, padding)) if padding else values
 
-    def _upload(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, device=self._device)
+
+def _indices(batch: commands.MicroBatch) -> np.ndarray:
+    """All that `_context` reads, for one copy to the device."""
+    lengths, starts = np.array(batch.lengths), np.cumsum([0, *batch.lengths])
+    positions = np.arange(starts[-1]) - starts[:-1].repeat(lengths)
+    noise = np.zeros_like(positions) if batch.noise is None else batch.noise
+    parts = (batch.token_ids, positions, lengths.repeat(lengths), noise, starts)
+    return np.concatenate(parts, dtype=np.int32)

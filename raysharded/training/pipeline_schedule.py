@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,10 @@ class PipelineSchedule:
         self._executor, self._engine, self._stop = executor, engine, stop
         self._linears = plan.linears_by_stage()
         self._stages = len(plan.stages)
+        self._rooms = [stage.pass_room for stage in plan.stages]
+
+    def begin(self, command: train_commands.Begin) -> None:
+        self._ask([replace(command, room=room) for room in self._rooms])
 
     def run(
         self,

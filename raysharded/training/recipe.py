@@ -18,7 +18,7 @@ from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import TrainOptions, existing_path, setting_error
 from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
-from raysharded.planning.training import Needs
+from raysharded.planning.training_memory import Needs
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
 from raysharded.training import batches, examples, lora
 from raysharded.training.journal import check_tensorboard

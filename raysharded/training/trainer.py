@@ -111,7 +111,7 @@ class Trainer:
         start = recipe.start
         if self._checkpoint != recipe.resumed:
             start = Adapter.open(str(self._checkpoint), recipe.model.spec, recipe.model.files)
-        pipeline_schedule.tell(
+        pipeline_schedule.begin(
             train_commands.Begin(recipe.targets, self._options.lora_dropout, recipe.keeps_reference)
         )
         if start is None:

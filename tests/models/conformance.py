@@ -14,7 +14,8 @@ from raysharded.config import LoadOptions, TrainOptions
 from raysharded.launch import Launcher
 from raysharded.models.transformers.tiny import randomize
 from raysharded.planning.planner import make_plan
-from raysharded.planning.training import Needs, plan_training
+from raysharded.planning.training import plan_training
+from raysharded.planning.training_memory import Needs
 from raysharded.stage import train_commands
 from raysharded.stage.device import describe_cpu
 from raysharded.stage.model_runner import ModelRunner
@@ -205,7 +206,10 @@ class Conformance:
         forward = train_commands.Forward(
             0, train_commands.MicroBatch(tokens, tokens, [200], None), 1
         )
-        commands = [train_commands.Begin(targets, 0.0), train_commands.Work(forward, 1e9)]
+        commands = [
+            train_commands.Begin(targets, 0.0, room=planned.pass_room),
+            train_commands.Work(forward, 1e9),
+        ]
         peak = traced(lambda: [stage.train(command, None)[0] for command in commands])[2]
         assert 0.1 * planned.training_bytes < peak <= planned.training_bytes
 

@@ -15,7 +15,8 @@ from raysharded.config import LoadOptions, TrainOptions
 from raysharded.kernels.reference import TorchKernels
 from raysharded.launch import Launcher
 from raysharded.planning.planner import make_plan
-from raysharded.planning.training import Needs, plan_training
+from raysharded.planning.training import plan_training
+from raysharded.planning.training_memory import Needs
 from raysharded.protocol import SchedulerOutput
 from raysharded.stage import train_commands
 from raysharded.stage.device import describe_cpu
@@ -216,7 +217,10 @@ def test_stages_stay_within_their_plan(saved, model_type):
     stage = ModelRunner(plan.stages[0].config, torch.device("cpu"))
     list(stage.load(checkpoint.files))
     forward = train_commands.Forward(0, train_commands.MicroBatch(tokens, tokens, [200], None), 1.0)
-    commands = [train_commands.Begin(targets, 0.0), train_commands.Work(forward, 1e9)]
+    commands = [
+        train_commands.Begin(targets, 0.0, room=plan.stages[0].pass_room),
+        train_commands.Work(forward, 1e9),
+    ]
     _, _, peak = traced(lambda: [stage.train(command, None)[0] for command in commands])
     assert 0.1 * plan.stages[0].training_bytes < peak <= plan.stages[0].training_bytes
 

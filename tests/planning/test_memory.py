@@ -19,7 +19,8 @@ from raysharded.config import GIB, LoadOptions, TrainOptions
 from raysharded.kernels.reference import matmul
 from raysharded.launch import Launcher
 from raysharded.planning.planner import make_plan
-from raysharded.planning.training import Needs, plan_training
+from raysharded.planning.training import plan_training
+from raysharded.planning.training_memory import Needs
 from raysharded.stage import train_commands
 from raysharded.stage.device import describe_cpu
 from raysharded.stage.model_runner import ModelRunner
@@ -183,7 +184,7 @@ def test_training_stays_within_its_plan(tmp_path, family, packing, options, drop
         list(stage.load(checkpoint.files))
         work = [train_commands.Work(each, 1e9) for each in own]
         run = [
-            train_commands.Begin(targets, dropout),
+            train_commands.Begin(targets, dropout, room=planned.pass_room),
             *work,
             train_commands.Optimize(1, 0, 0, 1),
             train_commands.End(),

@@ -10,7 +10,8 @@ from raysharded import InputError
 from raysharded.config import GIB, LoadOptions, TrainOptions
 from raysharded.planning.forecast import forecast
 from raysharded.planning.timing import bandwidths
-from raysharded.planning.training import Needs, plan_training
+from raysharded.planning.training import plan_training
+from raysharded.planning.training_memory import Needs
 from raysharded.stage.device import DeviceInfo, Host
 from raysharded.training.lora import choose_targets
 from tests.planning.plans import counts, gpus, plan

@@ -18,7 +18,8 @@ from raysharded.planning.choice import choose_plan, helpful_gpus
 from raysharded.planning.forecast import forecast
 from raysharded.planning.planner import make_plan
 from raysharded.planning.replan import plan_successor
-from raysharded.planning.training import Needs, make_room, plan_training
+from raysharded.planning.training import make_room, plan_training
+from raysharded.planning.training_memory import Needs
 from raysharded.stage.device import DeviceInfo, Host
 from raysharded.training.lora import choose_targets
 from tests import support

@@ -86,7 +86,7 @@ def test_every_family_trains_and_peft_loads_the_result(tmp_path, family):
     ids=["head", "patterns"],
 )
 def test_any_adapter_can_be_trained_further(tiny, tmp_path, settings, run, monkeypatch):
-    monkeypatch.setattr("raysharded.stage.trainer.loss_rows", lambda *_: 7)
+    monkeypatch.setattr("raysharded.stage.training_loss.loss_rows", lambda *_: 7)
     save_adapter(tiny, tmp_path / "start", **settings)
     run = RUN | {"steps": 6} | run
     losses, _ = reference.train(with_adapter(tiny, tmp_path / "start", True), ROWS, **run)

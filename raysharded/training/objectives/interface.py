@@ -10,7 +10,7 @@ import numpy as np
 
 from raysharded.config import TrainOptions
 from raysharded.layers.lora import Target
-from raysharded.planning.training import Needs
+from raysharded.planning.training_memory import Needs
 from raysharded.stage.train_commands import MicroBatch, TokenLoss
 from raysharded.tokenization.prompts import PromptReader
 from raysharded.training.batches import Packer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from raysharded.layers.lora import Target
-from raysharded.planning.training import Needs
+from raysharded.planning.training_memory import Needs
 from raysharded.training import batches
 from raysharded.training.examples import Encoded, Example, count_targets
 from raysharded.training.objectives.interface import Batch, Figures, Objective, Pipeline
