@@ -105,14 +105,20 @@ class AttentionMetadata:
         return [Prefill(*row) for row in columns.T[self.decodes :].tolist()]
 
 
+class ChosenGroups(NamedTuple):
+    table: Tensor
+    """bool [tokens, groups]: which groups of its example's keys a token sees, up to its own key."""
+    size: int
+
+
 class Packing(NamedTuple):
     """Whole examples that lie end to end."""
 
     lengths: list[int]
     starts: Tensor
     """int32, per example and one more."""
-    masks: list[Tensor] | None = None
-    """Per example: which keys each token sees, if an indexer chose them."""
+    chosen: ChosenGroups | None = None
+    """If an indexer chose among the keys."""
 
 
 class Norm(NamedTuple):

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from raysharded.kernels.interface import SCORED_AT_ONCE, AttentionMetadata
+from raysharded.kernels.interface import (
+    BLOCK_TOKENS,
+    SCORED_AT_ONCE,
+    AttentionMetadata,
+    ChosenGroups,
+)
 from raysharded.kernels.reference import indexer as reference
 from raysharded.layers.attention import QKNorm
 from raysharded.layers.caches import PooledKeys
@@ -77,16 +83,16 @@ class Indexer(nn.Module):
         if isinstance(ctx, PagedContext):
             return replace(ctx, full=self._select(queries, keys, angles, ctx))
         assert isinstance(ctx, TrainingContext)
-        if self._sees_all(max(ctx.lengths)):
+        if self._sees_all(max(ctx.packing.lengths)):
             return ctx
-        rotated = reference.norm_and_rotate(queries, keys, angles, self.qk_norm.norm)
-        masks = [
-            reference.visible_keys(own_queries, own_keys, self.spec.group_size, self._count)
-            for own_queries, own_keys in zip(
-                *(each.split([*filter(None, ctx.lengths)]) for each in rotated), strict=True
-            )
-        ]
-        return replace(ctx, packing=ctx.packing._replace(masks=masks))
+        chosen = self._choose(queries, keys, angles, ctx)
+        return replace(ctx, packing=ctx.packing._replace(chosen=chosen))
+
+    def trained_bytes(self) -> int:
+        """Per token, apart from its row of `ChosenGroups`: lists of groups, and a block of keys."""
+        return (
+            20 * (self._count + 1) + 4 * self.spec.head_dim * BLOCK_TOKENS // self.spec.group_size
+        )
 
     def scratch_bytes(self) -> tuple[int, int, int]:
         """Per token, per key and per stage."""
@@ -98,6 +104,35 @@ class Indexer(nn.Module):
 
     def _sees_all(self, context: int) -> bool:
         return context // self.spec.group_size <= self._count
+
+    def _choose(
+        self, queries: Tensor, keys: Tensor, angles: Angles, ctx: TrainingContext
+    ) -> ChosenGroups:
+        """With serving's kernels, on a temporary pool where each example's blocks are in order."""
+        starts, longest, size = ctx.packing.starts, max(ctx.packing.lengths), self.spec.group_size
+        count_to = partial(torch.arange, dtype=torch.int32, device=starts.device)
+        tokens, examples, per_block = len(queries), len(starts) - 1, BLOCK_TOKENS // size
+        table_starts = starts[:-1] // BLOCK_TOKENS + count_to(examples)
+        first_blocks = table_starts[torch.bucketize(count_to(tokens), starts[1:], right=True)]
+        batch = AttentionMetadata(
+            slot_mapping=first_blocks * BLOCK_TOKENS + ctx.positions,
+            query_starts=starts,
+            context_lengths=starts.diff(),
+            table_starts=table_starts,
+            blocks=count_to(tokens // BLOCK_TOKENS + examples),
+            decodes=0,
+            longest_query=longest,
+            longest_context=longest,
+        )
+        cache = keys.new_empty(len(batch.blocks) * per_block, self.spec.head_dim)
+        queries = ctx.kernels.store_index_keys(
+            queries, keys, angles, self.qk_norm.norm, cache, batch.slot_mapping, size
+        )
+        pages, lengths = ctx.kernels.select_groups(queries, cache, batch, size, self._count)
+        is_listed = count_to(pages.shape[1]) * size < lengths[:, None]
+        groups = pages.where(is_listed, pages[:, :1]).sub_(first_blocks[:, None] * per_block)
+        table = groups.new_zeros(tokens, longest // size + 1, dtype=torch.bool)
+        return ChosenGroups(table.scatter_(1, groups.long(), True), size)
 
     def _select(
         self, queries: Tensor, keys: Tensor, angles: Angles, ctx: PagedContext

@@ -227,15 +227,17 @@ class Qwen4Model(Decoder):
     def scratch(self) -> Scratch:
         scratches = [each.scratch_bytes() for each in self.indexers()]
         per_token, per_key, per_stage = max(scratches, default=(0, 0, 0))
+        choosing = max((each.trained_bytes() for each in self.indexers()), default=0)
         base = with_mixer_scratch(self, super().scratch())
         # PyTorch's norms and convolution work on float32 copies of the streams.
         streams = 4 * self._config.hc_count * self._config.hidden_size
         fetched = 4 * sum(each.width for each in self.ngram_embeddings())
         return base._replace(
             per_token=base.per_token + per_token + 3 * streams + fetched,
-            per_trained_token=base.per_trained_token + per_key + 20 * streams,
+            per_trained_token=base.per_trained_token + per_key + choosing + 20 * streams,
             per_key=per_key,
-            per_trained_score=_MASK_BYTES,
+            per_trained_score=1,  # A byte for each group of keys.
+            plain_per_trained_score=_MASK_BYTES,
             per_stage=base.per_stage + per_stage,
         )
 

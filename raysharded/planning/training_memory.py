@@ -133,9 +133,10 @@ class TrainingMemory:
         # Without Triton, a gradient is summed in float32 and reordered, and keys may be repeated.
         plain = kernels != "Triton"
         copies = plain * 4 + self._footprint.has_copies * size + self._needs.dropout * (4 + size)
-        kept = size * (2 * hidden + 8 * self._rank) + spec.scratch.per_trained_token
-        kept += spec.scratch.per_trained_score * longest
-        passing, in_slices, slice_passing = 16 * hidden * plain, 0, 0
+        kept = size * (2 * hidden + 8 * self._rank)
+        kept += spec.scratch.kept_per_trained_token(plain, longest)
+        passing = max(16 * hidden * plain, spec.scratch.per_backward_token)
+        in_slices = slice_passing = 0
         for linear in spec.weights_by_place[layer]:
             if not isinstance(linear, LinearSpec):
                 continue

@@ -20,6 +20,7 @@ from raysharded.kernels.encoding import MXFP4
 from raysharded.kernels.expert_cache import MAX_SLOTS, Access, CacheTables
 from raysharded.kernels.gated_delta import DeltaState
 from raysharded.kernels.interface import (
+    ChosenGroups,
     GpuTraits,
     Int8Cache,
     LatentCache,
@@ -148,6 +149,11 @@ def packed():
         keys, values = zeros(70, 4, size, requires_grad=True), zeros(70, 4, value_size)
         keys = kernels.norm_heads(keys, 2, Norm(zeros(2, size), None, 1e-6), size == 256)
         kernels.packed_attention(keys, keys, values, packing, None).sum().backward()
+        if size == 256:
+            sparse = packing._replace(chosen=ChosenGroups(zeros(70, 18, dtype=torch.bool), 4))
+            kernels.packed_attention(
+                values, values, values.requires_grad_(), sparse, None
+            ).sum().backward()
 
 
 def expert_cache():

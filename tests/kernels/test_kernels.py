@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from raysharded.kernels.interface import (
+    ChosenGroups,
+    GpuTraits,
     Int8Cache,
     Norm,
     PreRope,
@@ -481,7 +483,9 @@ def test_packed_attention(setup, window, kind, heads, kv_heads, size, monkeypatc
     ("window", "kind", "heads", "kv_heads", "size", "value_size"),
     [
         (200, "sinks", 1, 1, 16, 32),
-        (None, "", 1, 1, 192, 128),
+        (None, "chosen", 1, 1, 192, 128),
+        pytest.param(None, "", 2, 2, 192, 128, marks=pytest.mark.gpu),
+        pytest.param(None, "chosen", 4, 2, 256, 256, marks=pytest.mark.gpu),
         pytest.param(None, "", 8, 2, 128, 128, marks=pytest.mark.gpu),
         pytest.param(128, "sinks", 8, 1, 64, 64, marks=pytest.mark.gpu),
         pytest.param(300, "softcap", 4, 2, 256, 256, marks=pytest.mark.gpu),
@@ -490,7 +494,10 @@ def test_packed_attention(setup, window, kind, heads, kv_heads, size, monkeypatc
 )
 def test_packed_attention_over_many_tiles(setup, window, kind, heads, kv_heads, size, value_size):
     lengths = [0, 30, 0, 900 if heads > 1 else 290, 2, 0]
-    assert_packed_attention(*setup, lengths, window, kind, heads, kv_heads, size, value_size)
+    (kernels, dtype), case = setup, (lengths, window, kind, heads, kv_heads, size, value_size)
+    assert_packed_attention(kernels, dtype, *case)
+    if DEVICE.type == "cuda" and not isinstance(kernels, TorchKernels):  # With this GPU's tiles.
+        assert_packed_attention(type(kernels)(DEVICE, GpuTraits.of(DEVICE), 2**27), dtype, *case)
 
 
 def assert_packed_attention(
@@ -501,6 +508,12 @@ def assert_packed_attention(
     place = torch.arange(tokens, device=DEVICE)
     behind = place[:, None] - place
     seen = (owner[:, None] == owner) & (behind >= 0) & (behind < (window or tokens))
+    packing = packing_of(lengths)
+    if kind == "chosen":
+        group = (place - packing.starts[owner]) // 4
+        table = torch.rand(tokens, max(lengths) // 4 + 1, device=DEVICE) < 0.3
+        table[place, group] = True
+        seen, packing = seen & table[:, group], packing._replace(chosen=ChosenGroups(table, 4))
     widths = [heads * size, kv_heads * size, kv_heads * value_size]
 
     def split(qkv):
@@ -513,7 +526,7 @@ def assert_packed_attention(
 
     qkv = torch.randn(tokens, sum(widths)).to(DEVICE, dtype).requires_grad_()
     upstream = torch.randn(tokens, heads, value_size).to(DEVICE, dtype)
-    out = kernels.packed_attention(*split(qkv), packing_of(lengths), window, options)
+    out = kernels.packed_attention(*split(qkv), packing, window, options)
     [actual] = torch.autograd.grad(out, qkv, upstream)
     assert relative_error(out, plain(qkv.double())) < TOLERANCE[dtype]
     assert relative_error(actual, gradient_of(plain, qkv.detach(), upstream)) < TOLERANCE[dtype]

@@ -107,6 +107,19 @@ def _store(
 
 
 @triton.jit
+def _is_chosen(
+    chosen: tl.tensor,
+    token: tl.tensor,
+    group: tl.tensor,
+    visible: tl.tensor,
+    tokens: int,
+    groups: int,
+) -> tl.tensor:
+    at = chosen + token.to(tl.int64) * groups + group
+    return visible & (tl.load(at, visible & (token < tokens), 1) != 0)
+
+
+@triton.jit
 def _scores(a: tl.tensor, b: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tl.tensor:
     scores = tl.dot(a, tl.trans(b)) * (scale * _LOG2_E)
     if SOFTCAP is not None:
@@ -122,16 +135,18 @@ def _before_cap(gradient: tl.tensor, scores: tl.tensor, SOFTCAP: tl.constexpr) -
     return gradient
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "groups"])
 def _attend_packed(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     bounds: tl.tensor,
+    chosen: tl.tensor,
     log_totals: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     tokens: int,
+    groups: int,
     scale: float,
     QUERY_STRIDE: tl.constexpr,
     KEY_STRIDE: tl.constexpr,
@@ -141,6 +156,7 @@ def _attend_packed(
     SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    CHOSEN_SIZE: tl.constexpr,
     HELD: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
@@ -160,9 +176,12 @@ def _attend_packed(
     for start in range(begin, tl.minimum(first + HELD, tokens), STEP):
         k = _load(keys, start, tokens, STEP, KEY_STRIDE, SIZE)
         scores = _scores(q, k, scale, SOFTCAP)
-        if start < seen_by_all or start + STEP > first:
+        if chosen is not None or start < seen_by_all or start + STEP > first:
             key = start + tl.arange(0, STEP)[None, :]
             visible = (key >= oldest[:, None]) & (key <= token[:, None])
+            if chosen is not None:
+                place = (key - oldest[:, None]) // CHOSEN_SIZE
+                visible = _is_chosen(chosen, token[:, None], place, visible, tokens, groups)
             scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -173,18 +192,20 @@ def _attend_packed(
     tl.store(log_totals + head * tokens + token, peak + tl.log2(total), token < tokens)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "groups"])
 def _query_gradients(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     bounds: tl.tensor,
+    chosen: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
     of_out: tl.tensor,
     means: tl.tensor,
     of_queries: tl.tensor,
     tokens: int,
+    groups: int,
     scale: float,
     QUERY_STRIDE: tl.constexpr,
     KEY_STRIDE: tl.constexpr,
@@ -194,6 +215,7 @@ def _query_gradients(
     SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    CHOSEN_SIZE: tl.constexpr,
     HELD: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
@@ -219,27 +241,32 @@ def _query_gradients(
         scores = _scores(q, k, scale, SOFTCAP)
         of_weights = tl.dot(of_o, tl.trans(v))
         weights = tl.exp2(scores - log_total[:, None])
-        if start < seen_by_all or start + STEP > first:
+        if chosen is not None or start < seen_by_all or start + STEP > first:
             key = start + tl.arange(0, STEP)[None, :]
             visible = (key >= oldest[:, None]) & (key <= token[:, None])
+            if chosen is not None:
+                place = (key - oldest[:, None]) // CHOSEN_SIZE
+                visible = _is_chosen(chosen, token[:, None], place, visible, tokens, groups)
             weights = tl.where(visible, weights, 0.0)
         of_scores = _before_cap(weights * (of_weights - mean[:, None]), scores, SOFTCAP)
         of_q = tl.dot(of_scores.to(k.dtype), k, of_q)
     _store(of_queries, first, tokens, of_q * scale, HEADS, SIZE)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "groups"])
 def _key_and_value_gradients(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     bounds: tl.tensor,
+    chosen: tl.tensor,
     log_totals: tl.tensor,
     of_out: tl.tensor,
     means: tl.tensor,
     of_keys: tl.tensor,
     of_values: tl.tensor,
     tokens: int,
+    groups: int,
     scale: float,
     QUERY_STRIDE: tl.constexpr,
     KEY_STRIDE: tl.constexpr,
@@ -249,6 +276,7 @@ def _key_and_value_gradients(
     SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    CHOSEN_SIZE: tl.constexpr,
     HELD: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
@@ -269,8 +297,11 @@ def _key_and_value_gradients(
         scores = _scores(k, q, scale, SOFTCAP)
         log_total = tl.load(log_totals + head * tokens + token, token < tokens, 0.0)
         weights = tl.exp2(scores - log_total[None, :])
-        if start < first + HELD or start + STEP > seeing_all:
+        if chosen is not None or start < first + HELD or start + STEP > seeing_all:
             visible = (token[None, :] >= key[:, None]) & (token[None, :] < stops[:, None])
+            if chosen is not None:
+                place = (key - first_seen(bounds, key, tokens))[:, None] // CHOSEN_SIZE
+                visible = _is_chosen(chosen, token[None, :], place, visible, tokens, groups)
             weights = tl.where(visible, weights, 0.0)
         if of_values is not None:
             of_v = tl.dot(weights.to(q.dtype), of_o, of_v)
@@ -284,25 +315,34 @@ def _key_and_value_gradients(
         _store(of_values, first, tokens, of_v, HEADS, VALUE_SIZE)
 
 
+class _Settings(NamedTuple):
+    options: ScoreOptions
+    chosen_size: int | None
+    tilings: _Tilings
+
+
 class _Operands(NamedTuple):
     queries: Tensor
     keys: Tensor
     values: Tensor
     bounds: Tensor
+    chosen: Tensor | None
     log_totals: Tensor
     """float32 [heads, tokens], in base 2: of the weights before they are normalized."""
 
     def launch(
-        self, kernel: Any, tiling: _Tiling, options: ScoreOptions, *tensors: Tensor | None
+        self, kernel: Any, tiling: _Tiling, settings: _Settings, *tensors: Tensor | None
     ) -> None:
         (tokens, heads, size), (_, kv_heads, value_size) = self.queries.shape, self.values.shape
+        options, groups = settings.options, 0 if self.chosen is None else self.chosen.shape[1]
         kernel[(heads, triton.cdiv(tokens, tiling.held))](
-            *(*self, *tensors, tokens, float(options.scale or size**-0.5)),
+            *(*self, *tensors, tokens, groups, float(options.scale or size**-0.5)),
             *(self.queries.stride(0), self.keys.stride(0), self.values.stride(0)),
             *(heads, heads // kv_heads, size, value_size, options.softcap or None),
-            *(tiling.held, tiling.step),
+            *(settings.chosen_size, tiling.held, tiling.step),
             num_warps=tiling.warps,
-            num_stages=tiling.stages,
+            # Tiles of `chosen` take shared memory too.
+            num_stages=tiling.stages if self.chosen is None else min(tiling.stages, 2),
         )
 
 
@@ -314,26 +354,32 @@ class _PackedAttention(Function):
         keys: Tensor,
         values: Tensor,
         bounds: Tensor,
-        options: ScoreOptions,
-        tilings: _Tilings,
+        chosen: Tensor | None,
+        settings: _Settings,
     ) -> Tensor:
         tokens, heads, _ = queries.shape
         log_totals = queries.new_empty(heads, tokens, dtype=torch.float32)
-        operands = _Operands(queries, keys, values, bounds, log_totals)
+        operands = _Operands(queries, keys, values, bounds, chosen, log_totals)
         out = queries.new_empty(tokens, heads, values.shape[2])
-        operands.launch(_attend_packed, tilings.forward, options, options.sinks, out)
-        saved.settings = (options, tilings)
+        operands.launch(
+            _attend_packed, settings.tilings.forward, settings, settings.options.sinks, out
+        )
+        saved.settings = settings
         saved.save_for_backward(out, *operands)
         return out
 
     @staticmethod
     def backward(saved: Any, gradient: Tensor) -> Any:
-        (options, tilings), (out, *rest) = saved.settings, saved.saved_tensors
+        settings, tilings, (out, *rest) = (
+            saved.settings,
+            saved.settings.tilings,
+            saved.saved_tensors,
+        )
         operands, gradient = _Operands(*rest), gradient.contiguous()
         means, shape = torch.empty_like(operands.log_totals), operands.queries.shape
         of_queries, of_keys, of_values = (out.new_empty(s) for s in (shape, shape, out.shape))
         operands.launch(
-            _query_gradients, tilings.queries, options, out, gradient, means, of_queries
+            _query_gradients, tilings.queries, settings, out, gradient, means, of_queries
         )
         passes: list[tuple[_Tiling, Tensor | None, Tensor | None]]
         if tilings.values is None:
@@ -341,7 +387,7 @@ class _PackedAttention(Function):
         else:
             passes = [(tilings.keys, of_keys, None), (tilings.values, None, of_values)]
         for tiling, *results in passes:
-            operands.launch(_key_and_value_gradients, tiling, options, gradient, means, *results)
+            operands.launch(_key_and_value_gradients, tiling, settings, gradient, means, *results)
         if (kv_heads := operands.keys.shape[1]) < shape[1]:
             of_keys, of_values = (
                 x.unflatten(1, (kv_heads, -1)).sum(2) for x in (of_keys, of_values)
@@ -380,12 +426,14 @@ def packed_attention(
     gpu: GpuTraits,
 ) -> Tensor:
     size, value_size = queries.shape[2], values.shape[2]
-    if packing.masks is not None or max(size, value_size) > _MAX_SIZE:
+    if max(size, value_size) > _MAX_SIZE:
         return reference.packed_attention(queries, keys, values, packing, window, options)
     # Before Hopper, PyTorch's kernel suits the GPU, and does five products where these do seven.
     is_plain = reference.is_fusable(options) and size == value_size <= 256 and size % 8 == 0
-    if is_plain and queries.is_cuda and not gpu.is_roomy:
+    if is_plain and packing.chosen is None and queries.is_cuda and not gpu.is_roomy:
         return _flash_attention(queries, keys, values, packing, window, options.scale)
     operands = (x if x[0].is_contiguous() else x.contiguous() for x in (queries, keys, values))
     bounds = token_bounds(packing.starts, len(queries), window)
-    return _PackedAttention.apply(*operands, bounds, options, _tilings(size, value_size, gpu))
+    chosen, chosen_size = packing.chosen or (None, None)
+    settings = _Settings(options, chosen_size, _tilings(size, value_size, gpu))
+    return _PackedAttention.apply(*operands, bounds, chosen, settings)

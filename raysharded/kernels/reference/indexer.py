@@ -77,15 +77,3 @@ def select_groups(
             tables[own] = pages[best.clamp_(max=len(pages) - 1)]
             lengths[own] = torch.minimum(positions + 1, count * size + (positions + 1) % size)
     return tables, lengths
-
-
-def visible_keys(queries: Tensor, keys: Tensor, size: int, count: int) -> Tensor:
-    """For one whole example, with a key for each token: a mask of [tokens, tokens]."""
-    positions = torch.arange(len(queries), device=queries.device)
-    chosen = queries.new_zeros(len(queries), max(len(keys) // size, count) + 1, dtype=torch.bool)
-    of_groups = keys[size - 1 :: size].float()
-    for own, at, row in zip(
-        *(x.split(TOKENS_AT_ONCE) for x in (queries, positions, chosen)), strict=True
-    ):
-        row.scatter_(1, best_groups(own, of_groups, at, size, count), True)
-    return chosen[:, positions // size].tril_()

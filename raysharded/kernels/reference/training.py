@@ -97,7 +97,7 @@ def packed_attention(
     by_example = (x[None].transpose(1, 2).split(lengths, 2) for x in (queries, keys, values))
     attend = _attend if is_fusable(options) else _attend_unfused
     with sdpa_kernel(_BACKENDS):
-        if packing.masks is None:
+        if packing.chosen is None:
             outputs = [
                 attend(q, k, v, window, options) for q, k, v in zip(*by_example, strict=True)
             ]
@@ -108,10 +108,16 @@ def packed_attention(
                 scale=options.scale,
                 enable_gqa=keys.shape[1] < queries.shape[1],
             )
-            outputs = [[masked(*each)] for each in zip(*by_example, packing.masks, strict=True)]
+            masks = (_mask(own, packing.chosen.size) for own in packing.chosen.table.split(lengths))
+            outputs = [[masked(*each)] for each in zip(*by_example, masks, strict=True)]
     return torch.cat(
         [tile[0, ..., :value_size].transpose(0, 1) for tiles in outputs for tile in tiles]
     )
+
+
+def _mask(chosen: Tensor, group_size: int) -> Tensor:
+    """One example's [tokens, tokens]."""
+    return chosen[:, torch.arange(len(chosen), device=chosen.device) // group_size].tril_()
 
 
 def _attend(
