@@ -65,7 +65,9 @@ class Speedup:
             return 0
         enough = next((size for size in GRAPH_SIZES if size >= self.tokens), GRAPH_SIZES[-1])
         sizes = (size for size in GRAPH_SIZES if size <= min(self._launch_bound_tokens, enough))
-        return max((size for size in sizes if self._graph_bytes(size) <= spare), default=0)
+        # Graphs that serve only the shorter micro-batches leave most of it to the longer ones.
+        rooms = ((size, spare if size == enough else spare // 3) for size in sizes)
+        return max((size for size, room in rooms if self._graph_bytes(size) <= room), default=0)
 
     def _graph_bytes(self, tokens: int) -> int:
         """A pool for each micro-batch in flight, and the first, eager run of a padded one."""

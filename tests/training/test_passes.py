@@ -107,15 +107,16 @@ def test_spare_memory_goes_to_graphs_and_kept_activations():
     assert short.pass_room == (1, 0, 0, 256, 256 * 32)
     [eager] = planned("llama-3-8b", [24], 256, cuda_graphs=False).stages
     assert eager.pass_room == (1, 256 * 32, 0, 0, 0)
-    plans = [planned("llama-3-8b", [budget], 2048, 4) for budget in (9.2, 20, 78)]
-    kept = [plan.stages[0].pass_room.kept_rows // plan.training_tokens for plan in plans]
+    plans = [planned("llama-3-8b", [budget], 2048, 4) for budget in (9.2, 16, 78)]
+    rooms = [(plan.stages[0].pass_room, plan.training_tokens) for plan in plans]
+    kept = [max(room.kept_rows, room.graph_kept_rows) // tokens for room, tokens in rooms]
     assert kept[0] < kept[1] < kept[2] == 32
     assert planned("llama-3-8b", [24], 256, planner=make_plan).stages[0].pass_room.graph_tokens
 
 
 def test_long_examples_wait_in_host_memory_if_it_has_room():
     assert not planned("llama-3-8b", [16, 16], 8000, host=64).stages[0].host_bytes
-    plan = planned("llama-3-8b", [7.2, 7.2], 8000, host=64)
+    plan = planned("llama-3-8b", [6.5, 6.5], 8000, host=64)
     assert [stage.pass_room.host_tokens for stage in plan.stages] == [8000, 8000]
     assert [stage.host_bytes for stage in plan.stages] == [
         in_flight * len(stage.config.layers) * 8000 * 4096 * 2
@@ -123,6 +124,6 @@ def test_long_examples_wait_in_host_memory_if_it_has_room():
     ]
     for lacking in ({"host": 1}, {"host": 64, "cpu_memory": [0]}):
         with pytest.raises(InputError, match="does not fit") as refusal:
-            planned("llama-3-8b", [7.2, 7.2], 8000, **lacking)
+            planned("llama-3-8b", [6.5, 6.5], 8000, **lacking)
         shorter = int(re.search(r"--cutoff-len (\d+)", str(refusal.value))[1])
-        assert planned("llama-3-8b", [7.2, 7.2], shorter, **lacking)
+        assert planned("llama-3-8b", [6.5, 6.5], shorter, **lacking)
