@@ -1,10 +1,21 @@
 """Training on the GPU: the 16-bit paths against float32, and memory against the plan."""
 
+import json
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.config import LoadOptions, TrainOptions
+from raysharded.planning.training import plan_training
+from raysharded.planning.training_memory import Needs, TrainingMemory
+from raysharded.stage import train_commands as commands
+from raysharded.stage.device import describe_gpu
+from raysharded.stage.model_runner import ModelRunner
+from raysharded.training.lora import choose_targets
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
 from tests.models.families import FAMILIES
@@ -20,6 +31,7 @@ SHAPE = {
     "initializer_range": 0.05,
     "max_position_embeddings": 512,
 }
+SHAPES = Path(__file__).parents[2] / "configs/shapes"
 ROWS = random_rows(14, longest=300)
 RUN = {"steps": 10, "batch_size": 4, "lr": 1e-3}
 
@@ -89,3 +101,46 @@ def test_a_real_shape_trains_and_generates_within_its_budget(tmp_path, kernels):
         assert {answer.token_ids[0] for answer in answers} == set(before.token_ids)
         tuned, base = (model.logits(prompts[0][:8], adapter=name) for name in ("new", None))
         assert support.relative_error(tuned, base) > 1e-2
+
+
+def first_layers(folder, shape, layers, tokens):
+    """A stage with those of a real model and a small vocabulary, its plan, and what it trains."""
+    config = json.loads((SHAPES / shape / "config.json").read_text())
+    small = {"vocab_size": 1024, "eos_token_id": 1, "ngram_vocab_size_base": 1000}
+    config.get("text_config", config).update(small, num_hidden_layers=layers)
+    (folder / "config.json").write_text(json.dumps(config))
+    options = LoadOptions(model=folder, random_weights=True, gpu_memory=24, cuda_graphs=False)
+    checkpoint = Checkpoint(options, "nf4")
+    needs = Needs(choose_targets(checkpoint.spec, TrainOptions()), False, tokens, tokens)
+    plan = plan_training(checkpoint.spec, checkpoint.storage, options, [describe_gpu(0)], needs)
+    stage = ModelRunner(plan.stages[0].config, support.DEVICE)
+    list(stage.load(None))
+    return stage, plan, needs
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers"),
+    [
+        ("qwen3.5-27b", 4),
+        ("gemma-4-31b", 6),
+        ("gpt-oss-20b", 2),
+        ("deepseek-v3", 2),
+        ("qwen4-moe-from-defaults", 4),
+    ],
+)
+def test_each_kind_of_attention_trains_on_a_long_example_within_its_plan(tmp_path, shape, layers):
+    stage, plan, needs = first_layers(tmp_path, shape, layers, tokens := 8192)
+    memory, [planned] = TrainingMemory(plan.footprint, needs, 1, "cuda"), plan.stages
+    assert memory.kept_per_row("Triton", tokens) < memory.kept_per_row("PyTorch", tokens)
+    ids = np.arange(tokens, dtype=np.int32) % 1000
+    work = commands.Work(commands.Forward(0, commands.MicroBatch(ids, ids, [tokens], None), 1), 1e9)
+    least = memory.of_stage(0, range(layers), "Triton", tokens) + planned.workspace_bytes
+    before = torch.cuda.memory_allocated()
+    for kept_rows in (0, layers * tokens):
+        stage.train(commands.Begin(needs.targets, 0.0, room=commands.PassRoom(1, kept_rows)), None)
+        torch.cuda.reset_peak_memory_stats()
+        stage.train(work, None)
+        used = torch.cuda.max_memory_allocated() - before
+        allowed = least + kept_rows * memory.kept_per_row("Triton", tokens)
+        print(f"{shape}, {kept_rows} rows kept: {used >> 20} MiB of {allowed >> 20}")
+        assert 0.2 * allowed < used <= allowed
