@@ -15,7 +15,7 @@ from raysharded.planning.training_memory import Needs, TrainingMemory
 from raysharded.stage import train_commands as commands
 from raysharded.stage.device import describe_gpu
 from raysharded.stage.model_runner import ModelRunner
-from raysharded.training.lora import choose_targets
+from raysharded.training.lora import choose_targets, first_weights
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
 from tests.models.families import FAMILIES
@@ -144,3 +144,22 @@ def test_each_kind_of_attention_trains_on_a_long_example_within_its_plan(tmp_pat
         allowed = least + kept_rows * memory.kept_per_row("Triton", tokens)
         print(f"{shape}, {kept_rows} rows kept: {used >> 20} MiB of {allowed >> 20}")
         assert 0.2 * allowed < used <= allowed
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers"), [("qwen3.5-27b", 4), ("gemma-4-31b", 6), ("deepseek-v3", 2)]
+)
+def test_each_kind_of_attention_is_captured_whatever_its_examples(tmp_path, shape, layers):
+    (stage, _, needs), results = first_layers(tmp_path, shape, layers, 256), []
+    weights = first_weights(stage.config.spec, needs.targets, 0)
+    for room in (commands.PassRoom(), commands.PassRoom(graph_tokens=256)):
+        stage.train(commands.Begin(needs.targets, 0.0, room=room), None)
+        stage.train(commands.Write("weights", weights), None)
+        results.append([])
+        for lengths in ([250], [100, 3, 140], [70, 180], [1, 1, 247], [251]):
+            ids = np.arange(sum(lengths), dtype=np.int32)
+            forward = commands.Forward(0, commands.MicroBatch(ids, ids, lengths, None), 1)
+            stage.train(commands.Work(forward, 1e9), None)
+            results[-1].append(stage.train(commands.Measure(), None)[0])
+            stage.train(commands.Discard(), None)
+    assert min(results[0]) > 0 and results[1] == pytest.approx(results[0], 2e-2)
