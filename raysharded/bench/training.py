@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from dataclasses import dataclass
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -25,10 +26,12 @@ log = logging.getLogger(__name__)
 
 CASE = "training"
 
+_UNTIMED_STEPS = 2
+
 
 @dataclass(frozen=True)
 class TrainingBench:
-    """The first step compiles, and is not timed."""
+    """The first two steps compile and capture, and are not timed."""
 
     options: TrainOptions
     tokens: int
@@ -36,7 +39,7 @@ class TrainingBench:
 
     def recipe(self, checkpoint: Checkpoint, output: Output) -> Recipe:
         run = {
-            "steps": self.repeats + 1,
+            "steps": self.repeats + _UNTIMED_STEPS,
             "cutoff_len": self.tokens,
             "save_steps": 0,
             "val_set_size": 0,
@@ -50,18 +53,20 @@ class TrainingBench:
     def ours(self, name: str, runtime: Runtime, recipe: Recipe) -> Row:
         entries: list[LogEntry] = []
         Tuning(runtime, recipe, None, entries.append).wait()
-        speed = median(entry["tokens_per_second"] for entry in entries[1:])
+        speed = median(entry["tokens_per_second"] for entry in entries[_UNTIMED_STEPS:])
         return Row(name, CASE, self.options.batch_size, speed)
 
     def peer(self, name: str, model: Any, recipe: Recipe, dtype: torch.dtype) -> list[Row]:
-        """With one example at a time, and with the whole batch at once."""
+        """With one example at a time and with the whole batch at once, each with activation
+        checkpointing and without. Those that run out of memory are left out."""
         from peft import LoraConfig, get_peft_model
 
         options, device = self.options, model.device
         config = lora.peft_config(recipe.model.spec, recipe.targets, "", options.lora_dropout)
         config |= {"inference_mode": False, "base_model_name_or_path": None}
-        renamed = getattr(model, "activation_checkpointing_enable", None)
-        (renamed or model.gradient_checkpointing_enable)()
+        # transformers is renaming these.
+        word = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+        switches = [getattr(model, f"{word}_checkpointing_{x}") for x in ("disable", "enable")]
         model = get_peft_model(model, LoraConfig(**config)).train()
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         optimizer = torch.optim.AdamW(weights, options.lr, weight_decay=0, fused=True)
@@ -82,13 +87,19 @@ class TrainingBench:
             return time.perf_counter() - began
 
         found, on_gpu = [], device.type == "cuda"
-        for size in sorted({1, len(batch)}):
+        for recomputes, size in product((True, False), sorted({1, len(batch)})):
+            switches[recomputes]()
             if on_gpu:
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats(device)
-            seconds = median([step(size) for _ in range(self.repeats + 1)][1:])
+            system = f"{name}, {size} at a time" + ", no recomputation" * (not recomputes)
+            try:
+                seconds = median([step(size) for _ in range(self.repeats + 1)][1:])
+            except torch.OutOfMemoryError:
+                log.info("%s runs out of memory.", system)
+                optimizer.zero_grad()
+                continue
             peak = torch.cuda.max_memory_reserved(device) if on_gpu else None
-            system = f"{name}, {size} at a time"
             found.append(
                 Row(system, CASE, len(batch), batch.numel() / seconds, allocator_peak_bytes=peak)
             )

@@ -188,5 +188,5 @@ def test_the_scenarios_have_room_to_train_at_their_full_context(run, scenario):
 def test_bench_trains_beside_peft(run, tiny):
     flags = ["--cutoff-len", 16, "--batch-size", 2, "--repeats", 1, "--json"]
     report = json.loads(run("bench", "--train", "--model", tiny, *flags)[1])
-    assert (len(report["rows"]), report["skipped"]) == (7, {})
+    assert (len(report["rows"]), report["skipped"]) == (13, {})
     assert all(row["tokens_per_second"] > 0 for row in report["rows"])
