@@ -123,5 +123,7 @@ class DeepseekV3Model(DeepseekMoeModel):
         return Scratch(
             per_token=4 * heads * per_head,
             per_trained_token=4 * expanded,
+            # The gradients of queries, keys and values, before and after they are joined.
+            per_backward_token=2 * heads * (4 * (nope_dim + rope_dim) + 3 * value_dim),
             per_stage=2 * EXPANDED_KEYS * expanded,
         )

@@ -153,7 +153,8 @@ class TrainingMemory:
                 kept += own
                 passing = max(passing, own + size * linear.outputs + copies * linear.inputs)
         for paged in spec.caches_by_layer[layer]:
-            if isinstance(paged, Paged):
+            # Latent attention trains on expanded heads, which its model declares.
+            if isinstance(paged, Paged) and (plain or not paged.latent_dim):
                 queries = paged.num_heads * paged.head_dim
                 qkv = queries + 2 * paged.num_kv_heads * paged.head_dim
                 kept += plain * size * queries * (3 if self._kind == "cuda" else 1)

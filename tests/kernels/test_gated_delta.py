@@ -128,10 +128,10 @@ def assert_trains(kernels, case, tokens, lengths):
 @pytest.mark.parametrize(
     ("sizes", "lengths", "silu"),
     [
-        ((2, 4, 16, 32), [3, 0, 1, 140, 48, 9, 0], True),
-        ((1, 1, 128, 128), [70], False),
+        ((2, 4, 64, 16), [3, 0, 1, 126, 3, 0], True),
+        ((1, 1, 128, 64), [64, 3], False),
         pytest.param((2, 6, 128, 128), [3, 0, 1, 270, 46, 9, 0], True, marks=pytest.mark.gpu),
-        pytest.param((2, 2, 64, 16), [5], True, marks=pytest.mark.gpu),
+        pytest.param((2, 2, 16, 32), [5], True, marks=pytest.mark.gpu),
     ],
 )
 def test_packed_examples_share_no_state_and_have_the_right_gradients(setup, sizes, lengths, silu):

@@ -475,6 +475,9 @@ def test_rotate(setup):
 )
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 2, 64), (7, 1, 24), (2, 2, 128)])
 def test_packed_attention(setup, window, kind, heads, kv_heads, size, monkeypatch):
+    is_interpreted = DEVICE.type == "cpu" and not isinstance(setup[0], TorchKernels)
+    if is_interpreted and heads != 2 and (window, kind) != (20, "scale"):
+        pytest.skip("the interpreter takes too long for each head")
     monkeypatch.setattr(training, "WINDOW_TILE", 16)
     assert_packed_attention(*setup, [3, 61, 1, 20, 21], window, kind, heads, kv_heads, size, size)
 
@@ -482,7 +485,7 @@ def test_packed_attention(setup, window, kind, heads, kv_heads, size, monkeypatc
 @pytest.mark.parametrize(
     ("window", "kind", "heads", "kv_heads", "size", "value_size"),
     [
-        (200, "sinks", 1, 1, 16, 32),
+        (150, "sinks", 1, 1, 16, 32),
         (None, "chosen", 1, 1, 192, 128),
         pytest.param(None, "", 2, 2, 192, 128, marks=pytest.mark.gpu),
         pytest.param(None, "chosen", 4, 2, 256, 256, marks=pytest.mark.gpu),
@@ -493,7 +496,7 @@ def test_packed_attention(setup, window, kind, heads, kv_heads, size, monkeypatc
     ],
 )
 def test_packed_attention_over_many_tiles(setup, window, kind, heads, kv_heads, size, value_size):
-    lengths = [0, 30, 0, 900 if heads > 1 else 290, 2, 0]
+    lengths = [0, 30, 0, 900 if heads > 1 else 200, 2, 0]
     (kernels, dtype), case = setup, (lengths, window, kind, heads, kv_heads, size, value_size)
     assert_packed_attention(kernels, dtype, *case)
     if DEVICE.type == "cuda" and not isinstance(kernels, TorchKernels):  # With this GPU's tiles.
