@@ -40,6 +40,7 @@ class _Tilings(NamedTuple):
 
 
 def _tilings(size: int, value_size: int, gpu: GpuTraits) -> _Tilings:
+    """The fastest on an H100, and for other GPUs, tiles that fit their shared memory."""
     widest = max(size, value_size)
     if widest <= 64:
         return _Tilings(_Tiling(64, 64, 4, 3), _Tiling(64, 64, 4, 3), _Tiling(64, 32, 4, 3))
@@ -370,12 +371,8 @@ class _PackedAttention(Function):
 
     @staticmethod
     def backward(saved: Any, gradient: Tensor) -> Any:
-        settings, tilings, (out, *rest) = (
-            saved.settings,
-            saved.settings.tilings,
-            saved.saved_tensors,
-        )
-        operands, gradient = _Operands(*rest), gradient.contiguous()
+        settings, (out, *rest) = saved.settings, saved.saved_tensors
+        operands, tilings, gradient = _Operands(*rest), settings.tilings, gradient.contiguous()
         means, shape = torch.empty_like(operands.log_totals), operands.queries.shape
         of_queries, of_keys, of_values = (out.new_empty(s) for s in (shape, shape, out.shape))
         operands.launch(
