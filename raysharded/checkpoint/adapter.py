@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 
+import numpy as np
 import torch
 
 from raysharded.checkpoint.adapter_config import AdapterConfig
 from raysharded.checkpoint.adapter_notes import NOTES_FILE, Notes
+from raysharded.checkpoint.adapter_targets import NamedExperts, Pair
 from raysharded.checkpoint.containers import forget_whole_files
 from raysharded.checkpoint.formats import identify
 from raysharded.checkpoint.formats.base import Matrix
@@ -43,25 +45,52 @@ def matrix_key(linear: str, matrix: str) -> str:
     return f"{_PREFIX}{linear}.lora_{matrix}.weight"
 
 
-@dataclass(frozen=True)
-class _Target:
-    """Where one linear's matrices are. PEFT may keep those of a layer's experts in one pair."""
+def stored_matrices(
+    spec: ModelSpec, targets: Collection[str], name: str, lora_a: np.ndarray, lora_b: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The keys and contiguous arrays, A's and then B's, of one of an adapter's `targets`."""
+    if lora_a.ndim == 3:
+        lora_a = lora_a.reshape(-1, lora_a.shape[2])
+        lora_b = np.moveaxis(lora_b, 0, 2).reshape(lora_b.shape[1], -1)
+    module, arrays = _stored_modules(spec, targets)[name], (lora_a, lora_b)
+    return {
+        matrix_key(module, letter): np.ascontiguousarray(array)
+        for letter, array in zip("AB", arrays, strict=True)
+    }
 
-    lora_a: str
-    lora_b: str
-    rank: int
-    scale: float
-    outputs: range
-    expert: int = 0
-    experts: int = 1
+
+def stored_shapes(spec: ModelSpec, ranks: Mapping[str, int]) -> dict[str, tuple[int, int]]:
+    """Of every tensor in the weight file, in the order of `ranks`."""
+    sizes = {
+        name: (linear.num_experts or 1, outputs, linear.inputs)
+        for linear in spec.linears()
+        for name, outputs in zip(linear.lora_names, linear.lora_parts, strict=True)
+    }
+    shapes = {}
+    for name, module in _stored_modules(spec, ranks).items():
+        experts, outputs, inputs = sizes[name]
+        shapes[matrix_key(module, "A")] = experts * ranks[name], inputs
+        shapes[matrix_key(module, "B")] = outputs, experts * ranks[name]
+    return shapes
+
+
+def _stored_modules(spec: ModelSpec, targets: Collection[str]) -> dict[str, str]:
+    """PEFT wraps a layer's experts once for each stack that it changes, the first innermost."""
+    modules, wrappers = {name: name for name in targets}, Counter[str]()
+    for linear in reversed(spec.linears()):
+        if linear.num_experts and linear.stacked_name in modules:
+            experts = linear.stacked_name.rpartition(".")[0]
+            modules[linear.stacked_name] = experts + ".base_layer" * wrappers[experts]
+            wrappers[experts] += 1
+    return modules
 
 
 @dataclass(frozen=True)
 class Adapter:
     where: str
     files: TensorFiles
-    targets: dict[str, _Target]
-    """By the name of the model's linear."""
+    targets: dict[str, Pair | NamedExperts]
+    """By the name of the model's linear, or of a stack of experts."""
     prompt_format: PromptFormat
     quantization: Quantization | None
     """Of the dense weights that it was trained on, if it says."""
@@ -78,7 +107,7 @@ class Adapter:
         prompts = notes.prompt_format if recorded else read_prompt_format(source.folder)
         try:
             files = TensorFiles.open(source, [file])
-            targets = _Checker(files, AdapterConfig(config), spec).targets(base)
+            targets = _Checker(files, AdapterConfig(config), spec, path.is_file()).targets(base)
             where = str(existing_path(where) or where)
             return cls(where, files, targets, prompts, notes.quantization)
         except (TypeError, AttributeError, re.error) as error:
@@ -93,18 +122,18 @@ class Adapter:
     def read(
         self, linears: Iterable[str], dtype: torch.dtype, scaled: bool = True
     ) -> dict[str, Lora]:
-        loras, read = {}, lru_cache(maxsize=4)(self.files.read)
+        """Those of `linears` that it changes. Only their tensors are read."""
+        loras = {}
         for name in filter(self.targets.__contains__, linears):
             target = self.targets[name]
-            lora_a = read(target.lora_a).split(target.rank)[target.expert]
-            rows = slice(target.outputs.start, target.outputs.stop)
-            lora_b = read(target.lora_b)[rows, target.expert :: target.experts].float()
-            lora_b = lora_b * (target.scale if scaled else 1)
-            loras[name] = Lora(lora_a.to(dtype, copy=True), lora_b.to(dtype))
+            lora_a, lora_b = target.read(self.files)
+            lora_b = lora_b.mul_(target.scale if scaled else 1).to(dtype).contiguous()
+            loras[name] = Lora(lora_a.to(dtype), lora_b)
             if not all(tensor.isfinite().all() for tensor in loras[name]):
+                file = self.files.path(next(iter(self.files.entries)))
                 raise InputError(
-                    f"{self.files.path(target.lora_b)} has values for {name} that are not finite "
-                    f"in {dtype}. Its training diverged, or it needs a wider --dtype."
+                    f"{file} has values for {name} that are not finite in {dtype}. Its training "
+                    "diverged, or it needs a wider --dtype."
                 )
         forget_whole_files()
         return loras
@@ -125,8 +154,10 @@ def _find(where: str, locate: Locator) -> tuple[Source, str]:
 
 
 class _Checker:
-    def __init__(self, files: TensorFiles, config: AdapterConfig, spec: ModelSpec) -> None:
-        self._files, self._config, self._spec = files, config, spec
+    def __init__(
+        self, files: TensorFiles, config: AdapterConfig, spec: ModelSpec, is_ours: bool
+    ) -> None:
+        self._files, self._config, self._spec, self._is_ours = files, config, spec, is_ours
         self._shapes = spec.matrix_shapes()
         self._stacks: dict[str, list[LinearSpec]] = {}
         """By the module of a layer's experts, which transformers 5 holds as two tensors."""
@@ -145,7 +176,7 @@ class _Checker:
             if other.removesuffix(".weight") not in self._shapes
         }
 
-    def targets(self, base: TensorFiles | None) -> dict[str, _Target]:
+    def targets(self, base: TensorFiles | None) -> dict[str, Pair | NamedExperts]:
         self._check_vocabulary()
         self._config.refuse_unsupported()
         pairs: dict[str, dict[str, str]] = {}
@@ -168,13 +199,14 @@ class _Checker:
                 "checkpoint's pytorch_model.bin may still have them."
             )
         file = self._files.path(next(iter(self._files.entries)))
-        targets: dict[str, _Target] = {}
+        targets: dict[str, Pair] = {}
         for module, pair in pairs.items():
             if len(pair) < 2:
                 raise InputError(
                     f"{file} lacks weights for {module}: it has only one matrix of two."
                 )
-            targets.update(self._resolve(module, pair["A"], pair["B"]))
+            name, target = self._resolve(module, pair["A"], pair["B"])
+            targets[name] = target
         # The config spells names as the class does that the adapter was trained on.
         root = max((module.removesuffix(_bare(module)) for module in pairs), key=len)
         for name in self._shapes:
@@ -185,15 +217,31 @@ class _Checker:
                 raise InputError(
                     f"{file} changes {name}, which {self._config.path} does not target."
                 )
-        return targets
+        return self._stacked(targets)
 
-    def _resolve(self, module: str, lora_a: str, lora_b: str) -> Iterator[tuple[str, _Target]]:
+    def _stacked(self, pairs: dict[str, Pair]) -> dict[str, Pair | NamedExperts]:
+        """With one entry for each stack whose experts are named singly."""
+        stacked: dict[str, NamedExperts] = {}
+        for stack in (stack for both in self._stacks.values() for stack in both):
+            own = {
+                (expert, part): pair
+                for expert in range(stack.num_experts)
+                for part, name in enumerate(stack.names)
+                if (pair := pairs.pop(name.format(expert), None))
+            }
+            if own and stack.stacked_name in pairs:
+                raise InputError(
+                    f"{self._files.source.name} changes {stack.stacked_name} both as a whole and "
+                    "expert by expert, which is not supported."
+                )
+            if own:
+                stacked[stack.stacked_name] = NamedExperts(stack, own)
+        return {**pairs, **stacked}
+
+    def _resolve(self, module: str, lora_a: str, lora_b: str) -> tuple[str, Pair]:
         name = self._names.get(_bare(module.removesuffix(".base_layer")), module)
         if name in self._stacks:
-            yield from self._experts(
-                module.removesuffix(".base_layer"), self._stacks[name], lora_a, lora_b
-            )
-            return
+            return self._experts(module, self._stacks[name], lora_a, lora_b)
         if name not in self._shapes and f"{_bare(name)}.weight" in self._tensors:
             raise InputError(
                 f"{self._files.path(lora_a)} changes {name}, which is not supported: the model "
@@ -209,19 +257,23 @@ class _Checker:
         outputs, inputs = self._shapes[name]
         rank, scale = self._config.rank_and_scale(module)
         self._expect(lora_a, lora_b, outputs, inputs, rank)
-        yield name, _Target(lora_a, lora_b, rank, scale, range(outputs))
+        return name, Pair(lora_a, lora_b, rank, scale)
 
     def _experts(
-        self, module: str, stacks: list[LinearSpec], lora_a: str, lora_b: str
-    ) -> Iterator[tuple[str, _Target]]:
+        self, wrapper: str, stacks: list[LinearSpec], lora_a: str, lora_b: str
+    ) -> tuple[str, Pair]:
         """The keys do not say which of the two stacks a pair is for, but its shapes do."""
+        (first, second), module = stacks, wrapper.removesuffix(".base_layer")
         found = (self._files.entries[lora_b].shape[:1], self._files.entries[lora_a].shape[1:])
-        stack = stacks[0 if found == ((stacks[0].outputs,), (stacks[0].inputs,)) else 1]
+        stack = first if found == ((first.outputs,), (first.inputs,)) else second
+        # Both are square, as they can be in experts without a gate.
+        are_alike = first.outputs == first.inputs == second.inputs
+        if are_alike and wrapper == module and self._config.targets_parameter(second.stacked_name):
+            stack = second
         # PEFT's releases differ in which way they lay the matrices of a transposed stack.
         is_square = stack.transposed and stack.outputs == stack.inputs
-        if (is_square and not self._has_first_stack(module, stacks[0])) or (
-            stacks[0].outputs == stacks[0].inputs == stacks[1].inputs
-        ):
+        is_open = are_alike or (is_square and not self._has_first_stack(module, first))
+        if is_open and not self._is_ours:
             raise InputError(
                 f"{self._files.path(lora_a)} changes {module}, whose layout leaves open which way "
                 "its matrices lie."
@@ -229,13 +281,7 @@ class _Checker:
         parameter = stack.stacked_name.rpartition(".")[2]
         rank, scale = self._config.rank_and_scale(f"{module}.{parameter}")
         self._expect(lora_a, lora_b, stack.outputs, stack.inputs, rank * stack.num_experts)
-        for expert in range(stack.num_experts):
-            for part, (name, width) in enumerate(zip(stack.names, stack.parts, strict=True)):
-                outputs = range(part * width, (part + 1) * width)
-                yield (
-                    name.format(expert),
-                    _Target(lora_a, lora_b, rank, scale, outputs, expert, stack.num_experts),
-                )
+        return stack.stacked_name, Pair(lora_a, lora_b, rank, scale, stack.num_experts)
 
     def _has_first_stack(self, module: str, first: LinearSpec) -> bool:
         """With matrices whose shapes show that they lie as expected."""

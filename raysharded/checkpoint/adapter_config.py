@@ -45,7 +45,7 @@ class AdapterConfig:
         in_mixture = ".experts" in name or name.endswith(".gate")
         if in_mixture or stated.get("target_modules") in (None, "all-linear"):
             return None
-        if _matches(f"{name}.weight", stated.get("target_parameters")):
+        if self.targets_parameter(f"{name}.weight"):
             return None
         if _matches(name, stated.get("exclude_modules")):
             return False
@@ -55,6 +55,9 @@ class AdapterConfig:
             if not index or int(index[1]) not in (layers if isinstance(layers, list) else [layers]):
                 return False
         return _matches(name, modules)
+
+    def targets_parameter(self, name: str) -> bool:
+        return _matches(name, self._stated.get("target_parameters"))
 
     def rank_and_scale(self, name: str) -> tuple[int, float]:
         rank = self._setting(name, "r", "rank_pattern")

@@ -154,14 +154,18 @@ def rank_width(inputs: int, parts: Sequence[int]) -> int:
 
 
 def split_update(matrix: Tensor, inputs: int, parts: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """From [rank, `rank_width`] to A [rank, parts, inputs] and the scaled B [rank, outputs]. A
-    part's outputs use that part of A."""
+    """From [..., rank, `rank_width`] to A [..., rank, parts, inputs] and the scaled B [..., rank,
+    outputs]. A part's outputs use that part of A."""
     middle = len(parts) * inputs
-    return matrix[:, :middle].unflatten(1, (-1, inputs)), matrix[:, middle : middle + sum(parts)]
+    lora_a, lora_b = matrix[..., :middle], matrix[..., middle : middle + sum(parts)]
+    return lora_a.unflatten(-1, (-1, inputs)), lora_b
 
 
 class LowRank(NamedTuple):
-    """The updates of all adapters to one linear. Slots count from 1."""
+    """The updates of all adapters to one linear. Slots count from 1.
+
+    An update is [rank, `width`]. One to a stack is [experts, rank, `width`], and has one part.
+    """
 
     values: Tensor
     """The flat buffer that holds every adapter of the stage."""
@@ -177,9 +181,10 @@ class LowRank(NamedTuple):
     width: int
     """See `rank_width`."""
 
-    def matrices(self, slot: int) -> tuple[Tensor, Tensor]:
+    def matrices(self, slot: int, expert: int = 0) -> tuple[Tensor, Tensor]:
         """See `split_update`."""
         start, rank = self.extents[slot]
+        start += expert * rank * self.width
         matrix = self.values[start : start + rank * self.width].view(rank, -1)
         return split_update(matrix, self.inputs, self.parts)
 

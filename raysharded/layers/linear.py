@@ -15,7 +15,8 @@ from raysharded.layers.weights import LinearSpec, Weight, WeightedModule, Weight
 
 
 class Lora(NamedTuple):
-    """One adapter's update to one of the checkpoint's linears: `lora_b @ lora_a`."""
+    """One adapter's update to one of the checkpoint's linears: `lora_b @ lora_a`. For a stack, both
+    have a matrix per expert."""
 
     lora_a: Tensor
     lora_b: Tensor
@@ -23,12 +24,17 @@ class Lora(NamedTuple):
 
 def lora_rank(linear: LinearSpec, ranks: Mapping[str, int]) -> int:
     """The parts of a linear are padded to their largest rank."""
-    return max(ranks.get(name, 0) for name in linear.names)
+    return max(ranks.get(name, 0) for name in linear.lora_names)
 
 
 def lora_width(linear: LinearSpec) -> int:
-    """Values per rank."""
-    return rank_width(linear.inputs, linear.parts)
+    """Values per rank, of one expert in a stack."""
+    return rank_width(linear.inputs, linear.lora_parts)
+
+
+def lora_size(linear: LinearSpec) -> int:
+    """Values per rank, of all experts in a stack."""
+    return lora_width(linear) * (linear.num_experts or 1)
 
 
 def has_slots(linear: LinearSpec, lm_head: str) -> bool:

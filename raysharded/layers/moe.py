@@ -14,11 +14,13 @@ from typing import Literal, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from raysharded.kernels.interface import LowRank
 from raysharded.kernels.moe import Activation, MoeKernels, Tiles
 from raysharded.kernels.reference import moe as reference
+from raysharded.kernels.reference.low_rank import add_low_rank
 from raysharded.layers.context import ForwardContext, PagedContext
 from raysharded.layers.expert_cache import CachedLayer
-from raysharded.layers.linear import Linear, concatenate, linears_of
+from raysharded.layers.linear import Linear, concatenate
 from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.router import Router
 from raysharded.layers.weights import (
@@ -75,8 +77,7 @@ class ExpertLinear(WeightedModule):
         self._bias_spec = TensorSpec(f"{spec.stacked_name}_bias", shape) if bias else None
         self.bias: Tensor | None = None
         self.members = nn.ModuleList()
-        self.adapted = False
-        """Whether an adapter changes an expert. Steps with adapters then take them one by one."""
+        self.lora: LowRank | None = None
 
     def weights(self) -> list[WeightSpec]:
         return [self.spec, self._bias_spec] if self._bias_spec else [self.spec]
@@ -97,19 +98,24 @@ class ExpertLinear(WeightedModule):
         for member in self.members:
             cast(_Expert, member).cached = cached
 
-    def note_adapters(self) -> None:
-        self.adapted = any(member.lora for member in linears_of(self.members))
+    def served_lora(self, ctx: ForwardContext) -> tuple[LowRank, Tensor] | None:
+        """The updates and each token's slot, if served adapters may change it in this step."""
+        if self.lora is None or not isinstance(ctx, PagedContext) or ctx.adapters is None:
+            return None
+        return self.lora, ctx.adapters
 
     def forward(
         self, rows: Tensor, tokens: Tensor, counts: list[int], ctx: ForwardContext
     ) -> Tensor:
         """One by one. `rows` are sorted by expert, and `tokens` says whose they are."""
+        outputs, served = [], self.served_lora(ctx)
         shares = zip(self.members, rows.split(counts), tokens.split(counts), strict=True)
-        outputs = [
-            member(own, ctx.select(own_tokens) if self.adapted else ctx)
-            for member, own, own_tokens in shares
-            if len(own)
-        ]
+        for expert, (member, own, own_tokens) in enumerate(shares):
+            if len(own):
+                outputs.append(out := member(own, ctx))
+                if served:
+                    update, adapters = served
+                    add_low_rank(out, own, update, adapters[own_tokens], expert)
         return concatenate(outputs, dim=0)
 
 
@@ -144,7 +150,7 @@ class Experts(WeightedModule):
     def grouped_kernels(self, ctx: ForwardContext) -> MoeKernels | None:
         """None if the experts must run one by one in this step."""
         up, down = self.up_proj, self.down_proj
-        can_group = up.stacks and down.stacks and ctx.can_group_experts(up.adapted or down.adapted)
+        can_group = up.stacks and down.stacks and ctx.can_group_experts(bool(up.lora or down.lora))
         return ctx.kernels.moe if can_group else None
 
     def forward(

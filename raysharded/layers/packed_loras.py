@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from raysharded.kernels.interface import split_update
-from raysharded.layers.linear import Lora, lora_rank, lora_width
+from raysharded.layers.linear import Lora, lora_rank, lora_size
 from raysharded.layers.weights import LinearSpec
 
 PIECE_BYTES = 4 * 2**20
@@ -18,30 +19,43 @@ PIECE_BYTES = 4 * 2**20
 
 class PackedLoras(NamedTuple):
     ranks: dict[str, int]
-    """By the first name of each linear that it changes, in the order of their matrices."""
+    """By the first of the `lora_names` of each linear that it changes, in the order of the data."""
     data: np.ndarray
-    """Bytes, since NumPy has no bfloat16; see `split_update`."""
+    """Bytes, since NumPy has no bfloat16; see `LowRank`."""
     offset: int = 0
     """Of `data`, in a piece."""
 
 
 def pack_loras(linears: Iterable[LinearSpec], loras: Mapping[str, Lora]) -> PackedLoras | None:
     """None if it changes none of these linears."""
-    given = {name: len(lora.lora_a) for name, lora in loras.items()}
-    members = (member for linear in linears for member in linear.members())
-    ranks = {member: rank for member in members if (rank := lora_rank(member, given))}
+    given = {name: lora.lora_b.shape[-1] for name, lora in loras.items()}
+    ranks = {linear: rank for linear in linears if (rank := lora_rank(linear, given))}
     if not ranks:
         return None
-    sizes = [rank * lora_width(linear) for linear, rank in ranks.items()]
+    sizes = [rank * lora_size(linear) for linear, rank in ranks.items()]
     values = torch.zeros(sum(sizes), dtype=next(iter(loras.values())).lora_a.dtype)
-    for (linear, rank), own in zip(ranks.items(), values.split(sizes), strict=True):
-        lora_a, lora_b = split_update(own.view(rank, -1), linear.inputs, linear.parts)
-        for part, columns in enumerate(lora_b.split(linear.parts, 1)):
-            if lora := loras.get(linear.names[part]):
-                lora_a[: len(lora.lora_a), part] = lora.lora_a
-                columns[: len(lora.lora_a), linear.places(part)] = lora.lora_b.T
-    by_name = {linear.names[0]: rank for linear, rank in ranks.items()}
+    for linear, own in zip(ranks, values.split(sizes), strict=True):
+        for name in filter(loras.__contains__, linear.lora_names):
+            write_lora(own, linear, name, loras[name])
+    by_name = {linear.lora_names[0]: rank for linear, rank in ranks.items()}
     return PackedLoras(by_name, values.view(torch.uint8).numpy())
+
+
+def write_lora(update: Tensor, linear: LinearSpec, name: str, lora: Lora) -> None:
+    """Into the flat values of one adapter's update to that linear."""
+    experts, rank = linear.num_experts or 1, lora.lora_b.shape[-1]
+    ranks = update.view(experts, len(update) // lora_size(linear), -1)[:, :rank]
+    lora_a, lora_b = split_update(ranks, linear.inputs, linear.lora_parts)
+    index = linear.lora_names.index(name)
+    lora_a[:, :, index] = lora.lora_a
+    parts = range(len(linear.parts)) if linear.num_experts else [index]
+    stored = lora.lora_b.mT.split([linear.parts[part] for part in parts], -1)
+    for part, source in zip(parts, stored, strict=True):
+        target = lora_b.split(linear.parts, -1)[part]
+        if linear.row_orders:
+            target[:, :, linear.places(part)] = source.to(target.dtype)
+        else:
+            target.copy_(source)
 
 
 def in_pieces(loras: PackedLoras | None) -> Iterator[PackedLoras | None]:

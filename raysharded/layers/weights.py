@@ -69,6 +69,16 @@ class LinearSpec:
     def outputs(self) -> int:
         return sum(self.parts)
 
+    @property
+    def lora_names(self) -> tuple[str, ...]:
+        """What an adapter's matrices go by. A stack's parts share one pair."""
+        return (self.stacked_name,) if self.num_experts else self.names
+
+    @property
+    def lora_parts(self) -> tuple[int, ...]:
+        """The outputs of each of the `lora_names`."""
+        return (self.outputs,) if self.num_experts else self.parts
+
     def expert(self, index: int) -> LinearSpec:
         names = tuple(name.format(index) for name in self.names)
         return replace(self, names=names, num_experts=0, top_k=0, stack=self, index=index)

@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 
 from raysharded.checkpoint.storage import Storage
-from raysharded.layers.linear import has_slots, lora_rank, lora_width
+from raysharded.layers.linear import has_slots, lora_rank, lora_size
 from raysharded.layers.moe import FusedMoE
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
 from raysharded.models.interface import Outside, Place
@@ -76,8 +76,8 @@ class Footprint:
         )
         self.adapter_per_rank = PerLayer.of_linears(spec, self._adapter_width)
         """Of an adapter on every linear of the layers but the experts'."""
-        self.lora_targets = PerLayer.of_linears(spec, lambda x: x.num_experts or 1)
-        """Linears, expert by expert."""
+        self.lora_targets = PerLayer.of_linears(spec, lambda _: 1)
+        """Linears and stacks."""
 
         runs = [(linear, run) for linear, own in self.matrices.items() for run, _ in own]
         encoded = [(run.encoding, run.outputs, x.inputs) for x, run in runs if run.encoding]
@@ -102,13 +102,9 @@ class Footprint:
 
     def adapter(self, ranks: Mapping[str, int]) -> PerLayer:
         """Bytes of an adapter with these ranks, by the names of the linears."""
-        has_experts = not ranks.keys() <= {name for x in self.linears for name in x.names}
-
-        def size(linear: LinearSpec) -> int:
-            members = linear.members() if has_experts else [linear]
-            return sum(lora_rank(one, ranks) for one in members) * lora_width(linear) * self._size
-
-        return PerLayer.of_linears(self.spec, size)
+        return PerLayer.of_linears(
+            self.spec, lambda linear: lora_rank(linear, ranks) * lora_size(linear) * self._size
+        )
 
     def matrix_bytes(self, weight: WeightSpec) -> int:
         """Without a bias or an act-order, which stay on the device when it is offloaded."""
@@ -138,4 +134,4 @@ class Footprint:
         return total
 
     def _adapter_width(self, linear: LinearSpec) -> int:
-        return has_slots(linear, self.spec.lm_head) * lora_width(linear) * self._size
+        return has_slots(linear, self.spec.lm_head) * lora_size(linear) * self._size

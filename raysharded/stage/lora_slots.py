@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from raysharded.kernels.interface import RANK_BLOCK, LowRank
-from raysharded.layers.linear import Linear, has_slots, linears_of, lora_width
+from raysharded.layers.linear import Linear, Lora, has_slots, lora_size, lora_width
 from raysharded.layers.moe import ExpertLinear
-from raysharded.layers.packed_loras import PIECE_BYTES, PackedLoras
+from raysharded.layers.packed_loras import PIECE_BYTES, PackedLoras, write_lora
 from raysharded.models.interface import StageModel
 from raysharded.stage.config import StageConfig
 from raysharded.stage.transfer import staged
@@ -42,12 +42,12 @@ class LoraSlots:
     def __init__(self, model: StageModel, config: StageConfig, device: torch.device) -> None:
         """After the model has loaded its weights."""
         self._config, self._device, room = config, device, config.adapters
-        self._linears: dict[str, list[Linear]] = defaultdict(list)
-        for linear in linears_of(model):
-            self._linears[linear.spec.names[0]].append(linear)
-        self._experts = [each for each in model.modules() if isinstance(each, ExpertLinear)]
+        self._linears: dict[str, list[Linear | ExpertLinear]] = defaultdict(list)
+        for module in model.modules():
+            if isinstance(module, Linear | ExpertLinear) and not module.spec.stack:
+                self._linears[module.spec.lora_names[0]].append(module)
         planned = config.spec.linears(config.layers) if room.nbytes else []
-        self._specs = {x.names[0]: x for linear in planned for x in linear.members()}
+        self._specs = {linear.lora_names[0]: linear for linear in planned}
         self._columns = {name: column for column, name in enumerate(self._specs)}
         self._spare_ranks = {
             linear.names[0]: room.spare_rank
@@ -107,6 +107,16 @@ class LoraSlots:
             self._add(adapter, loras.ranks)
         start = self._held[adapter].start + loras.offset
         self._upload(loras.data, self._bytes[start : start + len(loras.data)])
+
+    @torch.inference_mode()
+    def overwrite(self, adapter: int, loras: Iterable[tuple[str, Lora]]) -> None:
+        """Give a held adapter other values of the same ranks, from tensors on the device. Steps
+        that were launched earlier on this stream still see the old ones."""
+        specs = {name: linear for linear in self._specs.values() for name in linear.lora_names}
+        for name, lora in loras:
+            linear = specs[name]
+            start, rank = self._extents[linear.lora_names[0]][self._held[adapter].slot]
+            write_lora(self._values[start : start + rank * lora_size(linear)], linear, name, lora)
 
     def index(self, adapter: int) -> int:
         """Its slot, or 0 for the base model and for an adapter that changes nothing here."""
@@ -195,9 +205,6 @@ class LoraSlots:
         for name, rank in max_ranks.items():
             for linear in self._linears[name]:
                 linear.lora = self._update(name, rank) if rank else None
-        if self._changes_experts(max_ranks):
-            for experts in self._experts:
-                experts.note_adapters()
 
     def _update(self, name: str, max_rank: int) -> LowRank:
         spec = self._specs[name]
@@ -207,7 +214,7 @@ class LoraSlots:
             extents=self._extents[name],
             max_rank=_padded(max_rank),
             inputs=spec.inputs,
-            parts=spec.parts,
+            parts=spec.lora_parts,
             width=lora_width(spec),
         )
 
@@ -223,10 +230,10 @@ class LoraSlots:
         return all(rank <= self._captured_ranks.get(name, 0) for name, rank in ranks.items())
 
     def _changes_experts(self, names: Iterable[str]) -> bool:
-        return any(self._specs[name].stack for name in names)
+        return any(self._specs[name].num_experts for name in names)
 
     def _sizes(self, ranks: Mapping[str, int]) -> list[int]:
-        return [rank * lora_width(self._specs[name]) for name, rank in ranks.items()]
+        return [rank * lora_size(self._specs[name]) for name, rank in ranks.items()]
 
     def _upload(self, array: np.ndarray, target: Tensor) -> None:
         target.copy_(staged(array, self._device), non_blocking=True)

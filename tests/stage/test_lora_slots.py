@@ -11,7 +11,8 @@ import torch
 from raysharded import InputError
 from raysharded.layers import packed_loras
 from raysharded.layers.context import PagedContext
-from raysharded.layers.linear import Lora, linears_of
+from raysharded.layers.linear import Linear, Lora
+from raysharded.layers.moe import ExpertLinear
 from raysharded.layers.packed_loras import pack_loras
 from raysharded.stage import lora_slots
 from raysharded.stage.config import AdapterRoom
@@ -28,7 +29,7 @@ KINDS = {
     "first layer": {"r": 17, "target_modules": ["up_proj"], "layers_to_transform": [0]},
 }
 QUERY, HEAD = "model.layers.0.self_attn.q_proj", "lm_head"
-EXPERT = "model.layers.0.block_sparse_moe.experts.1.w2"
+EXPERT = "model.layers.0.mlp.experts.down_proj"
 
 
 @pytest.fixture(scope="module")
@@ -49,17 +50,24 @@ def stage(mixture):
         yield model._runtime.executor.stages[0].model, model._runtime.plan.stages[0].config
 
 
+def random_loras(spec, ranks):
+    loras = {}
+    for linear in spec.linears():
+        experts = [linear.num_experts] * bool(linear.num_experts)
+        for name, outputs in zip(linear.lora_names, linear.lora_parts, strict=True):
+            if rank := ranks.get(name):
+                shapes = (*experts, rank, linear.inputs), (*experts, outputs, rank)
+                loras[name] = Lora(*(torch.randn(shape) / 20 for shape in shapes))
+    return loras
+
+
 def packed(config, ranks):
-    shapes = config.spec.matrix_shapes()
-    loras = {
-        name: Lora(torch.ones(rank, shapes[name][1]), torch.ones(shapes[name][0], rank))
-        for name, rank in ranks.items()
-    }
-    return pack_loras(config.spec.linears(), loras)
+    return pack_loras(config.spec.linears(), random_loras(config.spec, ranks))
 
 
 def changed(model):
-    return {linear.spec.names[0] for linear in linears_of(model) if linear.lora}
+    linears = (each for each in model.modules() if isinstance(each, Linear | ExpertLinear))
+    return {linear.spec.lora_names[0] for linear in linears if linear.lora}
 
 
 def test_loading_and_unloading_in_any_order(tiny, adapters, monkeypatch):
@@ -152,3 +160,23 @@ def test_loading_captures_nothing_and_steps_stay_in_graphs(tiny, oracle, adapter
         monkeypatch.setattr(PagedContext, "attend", None)
         for name in ("deep", "head", "full"):
             check(name)
+
+
+def test_overwriting_gives_what_loading_gives(stage):
+    (model, config), others = stage, {QUERY: 1, EXPERT: 2}
+    ranks = {QUERY: 3, QUERY.replace("q_", "v_"): 2, EXPERT.replace("down", "gate_up"): 2, HEAD: 1}
+    config, loras = (
+        replace(config, adapters=AdapterRoom(2, 2**17, 0)),
+        random_loras(config.spec, ranks),
+    )
+    loaded, overwritten = LoraSlots(model, config, DEVICE), LoraSlots(model, config, DEVICE)
+    first = packed(config, others)
+    for slots in (loaded, overwritten):
+        slots._bytes.zero_()
+        slots.set(1, first)
+    loaded.set(2, pack_loras(config.spec.linears(), loras))
+    overwritten.set(2, packed(config, ranks))
+    assert not overwritten._bytes.equal(loaded._bytes)
+    on_device = ((name, Lora(*(x.to(DEVICE) for x in lora))) for name, lora in loras.items())
+    overwritten.overwrite(2, on_device)
+    assert overwritten._bytes.equal(loaded._bytes)

@@ -9,17 +9,22 @@ from torch import Tensor
 from raysharded.kernels.interface import LowRank
 
 
-def updates_in_use(update: LowRank, adapters: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def updates_in_use(
+    update: LowRank, adapters: Tensor, expert: int = 0
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each adapter's A and B, and a column that says which rows are not for it."""
     for slot in update.extents:
         foreign = (adapters != slot)[:, None]
         if foreign.is_cuda or not foreign.all():  # Asking a GPU would wait for it.
-            yield *update.matrices(slot), foreign
+            yield *update.matrices(slot, expert), foreign
 
 
-def add_low_rank(out: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
+def add_low_rank(
+    out: Tensor, x: Tensor, update: LowRank, adapters: Tensor, expert: int = 0
+) -> None:
+    """Of a stack, all rows are one `expert`'s."""
     targets = out.split(update.parts, 1)
-    for lora_a, lora_b, foreign in updates_in_use(update, adapters):
+    for lora_a, lora_b, foreign in updates_in_use(update, adapters, expert):
         pieces = (targets, lora_a.unbind(1), lora_b.split(update.parts, 1))
         for target, down, up in zip(*pieces, strict=True):
             shrunk = (down @ x.T).T.masked_fill_(foreign, 0)
