@@ -7,11 +7,14 @@ activations have a row per pair, in that order. Only the list of tiles is sorted
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 from raysharded.kernels.quantized import QuantizedWeight
+
+if TYPE_CHECKING:
+    from raysharded.kernels.interface import LowRank
 
 Stack = Tensor | QuantizedWeight
 """The same matrix of every expert: [experts, outputs, inputs], with any stride between them."""
@@ -116,6 +119,19 @@ class MoeKernels(Protocol):
         shared: Stack | None = None,
     ) -> Tensor:
         """From a row per pair to a row per pair. It must follow an `up` with the same tiles."""
+
+    def add_low_rank(
+        self,
+        out: Tensor,
+        x: Tensor,
+        update: LowRank,
+        adapters: Tensor,
+        tiles: Tiles,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        """Add to each pair's row of `out` the update that its token's slot in `adapters` has for
+        its expert, and then apply the `activation`. It overwrites `out`, and must follow the `up`
+        or `down` that made that from `x`."""
 
     def combine(
         self,

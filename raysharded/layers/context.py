@@ -114,10 +114,6 @@ class ForwardContext(ABC):
             rotary_lengths=self.rotary_lengths[rows],
         )
 
-    def can_group_experts(self, adapted: bool) -> bool:
-        """Whether all routed experts may run in one launch, which knows no adapters."""
-        return False
-
     def routed_experts(
         self,
         experts: Experts,
@@ -218,9 +214,6 @@ class PagedContext(ForwardContext):
         selected = super().select(rows)
         selected.adapters = None if self.adapters is None else self.adapters[rows]
         return selected
-
-    def can_group_experts(self, adapted: bool) -> bool:
-        return self.kernels.moe is not None and not (adapted and self.adapters is not None)
 
     def lora_of(self, linear: Linear) -> LowRank | None:
         return None if self.adapters is None else linear.lora

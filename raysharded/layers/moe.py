@@ -1,8 +1,8 @@
 """A mixture of experts.
 
 With grouped kernels, a block is five launches that never wait for the host: the router's logits,
-routing, gate and up with the activation, down, and the sum. Otherwise the routed experts run one by
-one as ordinary linears, which is the definition, and gives them adapters and a backward pass.
+routing, gate and up with the activation, down, and the sum. Adapters add one to each of the two
+linears. Otherwise the routed experts run one by one as ordinary linears, which is the definition.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from raysharded.layers.weights import (
 
 MAX_EXPERTS = 2**12
 LOOPED_TOKENS = 2048
-"""Experts that run one by one need three times the memory, so they take a long step in slices."""
+"""Experts need more memory one by one or with adapters, and then take a long step in slices."""
 
 RowwiseFunction = Callable[[Tensor, Tensor], Tensor]
 """Takes rows, and each row's expert."""
@@ -149,9 +149,12 @@ class Experts(WeightedModule):
 
     def grouped_kernels(self, ctx: ForwardContext) -> MoeKernels | None:
         """None if the experts must run one by one in this step."""
-        up, down = self.up_proj, self.down_proj
-        can_group = up.stacks and down.stacks and ctx.can_group_experts(bool(up.lora or down.lora))
+        can_group = self.up_proj.stacks and self.down_proj.stacks and isinstance(ctx, PagedContext)
         return ctx.kernels.moe if can_group else None
+
+    def is_adapted(self, ctx: ForwardContext) -> bool:
+        """Whether served adapters may change them in this step."""
+        return bool(self.up_proj.served_lora(ctx) or self.down_proj.served_lora(ctx))
 
     def forward(
         self,
@@ -167,7 +170,7 @@ class Experts(WeightedModule):
             return ctx.routed_experts(self, x, topk_ids, topk_weights, activation, finish)
         if kernels := self.grouped_kernels(ctx):
             tiles = kernels.sort(topk_ids, self.grouped_reads)
-            rows = self.grouped(x, self.acquire(tiles, ctx), kernels, activation)
+            rows = self.grouped(x, self.acquire(tiles, ctx), ctx, kernels, activation)
             rows = finish(rows, topk_ids.flatten()) if finish else rows
             return kernels.combine(rows, topk_weights)
         return self.one_by_one(x, topk_ids, topk_weights, ctx, activation, finish)
@@ -218,23 +221,31 @@ class Experts(WeightedModule):
         self,
         x: Tensor,
         tiles: Tiles,
+        ctx: ForwardContext,
         kernels: MoeKernels,
         activation: Activation | RowwiseFunction,
         shared: Sequence[Weight | None] = (None, None),
     ) -> Tensor:
         """Each pair's output, and then each token's of a `shared` expert."""
         up, [down] = self.up_proj, self.down_proj.stacks
+        up_lora, down_lora = up.served_lora(ctx), self.down_proj.served_lora(ctx)
         if isinstance(activation, Activation) and len(up.stacks) == 1:
-            rows = kernels.up(x, up.stacks[0], tiles, up.bias, activation, shared[0])
+            if up_lora:
+                rows = kernels.up(x, up.stacks[0], tiles, up.bias)
+                rows = kernels.add_low_rank(rows, x, *up_lora, tiles, activation)
+            else:
+                rows = kernels.up(x, up.stacks[0], tiles, up.bias, activation, shared[0])
         else:  # Gate and up are stored differently, or the activation is a model's own.
             experts = tiles.topk_ids.flatten()
             rows = concatenate([kernels.up(x, stack, tiles) for stack in up.stacks], dim=1)
             rows = rows if up.bias is None else rows.add_(up.bias[experts])
+            rows = kernels.add_low_rank(rows, x, *up_lora, tiles) if up_lora else rows
             if isinstance(activation, Activation):
                 rows = reference.activate(rows, activation)
             else:
                 rows = activation(rows, experts)
-        return kernels.down(rows, down, tiles, self.down_proj.bias, shared[1])
+        out = kernels.down(rows, down, tiles, self.down_proj.bias, shared[1])
+        return kernels.add_low_rank(out, rows, *down_lora, tiles) if down_lora else out
 
 
 def expert_reads(model: nn.Module) -> ExpertReads:
@@ -289,23 +300,27 @@ class FusedMoE(nn.Module):
 
     def forward(self, x: Tensor, ctx: ForwardContext, routed_by: Tensor | None = None) -> Tensor:
         """The router reads `routed_by`, if it is given."""
-        experts, gate = self.experts, self.shared_expert_gate
         routed_by = x if routed_by is None else routed_by
-        if not (kernels := experts.grouped_kernels(ctx)):
-            if len(x) <= LOOPED_TOKENS or not isinstance(ctx, PagedContext):
-                return self._one_by_one(x, routed_by, ctx)
-            slices = (slice(at, at + LOOPED_TOKENS) for at in range(0, len(x), LOOPED_TOKENS))
-            return torch.cat([self._one_by_one(x[s], routed_by[s], ctx.select(s)) for s in slices])
+        if len(x) <= LOOPED_TOKENS or not isinstance(ctx, PagedContext):
+            return self._at_once(x, routed_by, ctx)
+        if self.experts.grouped_kernels(ctx) and not self.experts.is_adapted(ctx):
+            return self._at_once(x, routed_by, ctx)
+        slices = (slice(at, at + LOOPED_TOKENS) for at in range(0, len(x), LOOPED_TOKENS))
+        return torch.cat([self._at_once(x[s], routed_by[s], ctx.select(s)) for s in slices])
 
+    def _at_once(self, x: Tensor, routed_by: Tensor, ctx: ForwardContext) -> Tensor:
+        experts, gate = self.experts, self.shared_expert_gate
+        if not (kernels := experts.grouped_kernels(ctx)):
+            return self._one_by_one(x, routed_by, ctx)
         tiles, topk_weights = self.router.tiles(routed_by, ctx, kernels, experts.grouped_reads)
         tiles = experts.acquire(tiles, ctx)
         weight = gate.plain_weight if gate and not ctx.lora_of(gate) else None
         matrices = self._plain_shared_matrices(ctx)
         if (weight is not None or not gate) and experts.can_fold(x, matrices, tiles, kernels):
-            both = experts.grouped(x, tiles, kernels, self._activation, matrices)
+            both = experts.grouped(x, tiles, ctx, kernels, self._activation, matrices)
             rows, shared = both.split([topk_weights.numel(), len(x)])
         else:
-            rows = experts.grouped(x, tiles, kernels, self._activation)
+            rows = experts.grouped(x, tiles, ctx, kernels, self._activation)
             shared = self._shared_output(x, ctx, gate if weight is None else None)
         return kernels.combine(rows, topk_weights, shared, None if weight is None else (x, weight))
 
@@ -317,6 +332,8 @@ class FusedMoE(nn.Module):
     def _plain_shared_matrices(self, ctx: ForwardContext) -> list[Weight]:
         """Empty unless the shared expert computes just what a routed one does."""
         if (shared := self.shared_expert) is None or self._activation.kind != "silu":
+            return []
+        if self.experts.is_adapted(ctx):
             return []
         linears = (shared.gate_up_proj, shared.down_proj)
         is_plain = all(ctx.lora_of(each) is None and each.bias is None for each in linears)

@@ -35,7 +35,6 @@ class _Held:
     """In the buffer. Like `size`, it counts bytes."""
     size: int
     ranks: Mapping[str, int]
-    in_graphs: bool
 
 
 class LoraSlots:
@@ -77,7 +76,7 @@ class LoraSlots:
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Graphs with adapters are captured within this. Each linear that has a slot then launches
-        its update, even if no adapter changes it yet, and no expert does."""
+        its update, even if no adapter changes it yet."""
         ranks = self._graph_ranks()
         names = set(ranks).union(*(held.ranks for held in self._held.values()))
         self._attach(dict.fromkeys(names, 0) | ranks)
@@ -86,14 +85,12 @@ class LoraSlots:
         finally:
             self._attach_held(names)
         self._captured_ranks = ranks
-        for held in self._held.values():
-            held.in_graphs = self._is_captured(held.ranks)
 
     def fits(self, adapter: int, loras: PackedLoras | None) -> bool:
         """False if the graphs should be captured again after `set`, to take this adapter too."""
         if loras is None or loras.offset or not self._config.graphs:
             return True
-        return self._is_captured(loras.ranks) or self._changes_experts(loras.ranks)
+        return all(rank <= self._captured_ranks.get(x, 0) for x, rank in loras.ranks.items())
 
     @torch.inference_mode()
     def set(self, adapter: int, loras: PackedLoras | None) -> None:
@@ -122,10 +119,6 @@ class LoraSlots:
         """Its slot, or 0 for the base model and for an adapter that changes nothing here."""
         return held.slot if (held := self._held.get(adapter)) else 0
 
-    def in_graphs(self, adapters: Iterable[int]) -> bool:
-        """Whether a step with these may replay a graph."""
-        return all(self._held[each].in_graphs for each in adapters if each in self._held)
-
     @cached_property
     def _table(self) -> Tensor:
         """[slots, linears, 2]; see `LowRank.table`."""
@@ -149,7 +142,7 @@ class LoraSlots:
         free = [slot for slot in range(1, len(self._table) + 1) if slot not in taken]
         if not free or size + sum(held.size for held in self._held.values()) > len(self._bytes):
             raise ValueError("The plan has no room for this adapter.")
-        held = _Held(free[0], self._make_room(size), size, ranks, self._is_captured(ranks))
+        held = _Held(free[0], self._make_room(size), size, ranks)
         self._held[adapter] = held
         self._publish(held)
 
@@ -219,18 +212,10 @@ class LoraSlots:
         )
 
     def _graph_ranks(self) -> dict[str, int]:
-        """Experts with an adapter run one by one, which no graph can do."""
         ranks = dict(self._spare_ranks)
         for held in self._held.values():
-            if not self._changes_experts(held.ranks):
-                ranks |= {name: max(rank, ranks.get(name, 0)) for name, rank in held.ranks.items()}
+            ranks |= {name: max(rank, ranks.get(name, 0)) for name, rank in held.ranks.items()}
         return {name: _padded(rank) for name, rank in ranks.items()}
-
-    def _is_captured(self, ranks: Mapping[str, int]) -> bool:
-        return all(rank <= self._captured_ranks.get(name, 0) for name, rank in ranks.items())
-
-    def _changes_experts(self, names: Iterable[str]) -> bool:
-        return any(self._specs[name].num_experts for name in names)
 
     def _sizes(self, ranks: Mapping[str, int]) -> list[int]:
         return [rank * lora_size(self._specs[name]) for name, rank in ranks.items()]

@@ -226,8 +226,7 @@ class ModelRunner:
         return lambda: StageInput(given.token_ids, given.spans, given.preceding, as_bytes(copied))
 
     def _stage(self, batch: InputBatch) -> Staged | None:
-        graphs = self._graphs if self._slots.in_graphs(batch.adapters) else None
-        graph = graphs.find(batch) if graphs else None
+        graph = graphs.find(batch) if (graphs := self._graphs) else None
         return graphs.stage(graph, batch, self._slots.index) if graphs and graph else None
 
     def _load_drafter(self) -> StageModel | None:

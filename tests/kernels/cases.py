@@ -36,12 +36,13 @@ def random_weight(method, group_size, outputs, inputs, device, std=0.3):
     return weight
 
 
-def random_update(ranks, parts, inputs, dtype, device):
+def random_update(ranks, parts, inputs, dtype, device, experts=1):
     """With a rank for each slot. They lie in reverse, and whatever is not theirs is NaN."""
     width, table = rank_width(inputs, parts), torch.zeros(len(ranks), 3, 2, dtype=torch.int64)
-    values = torch.full(((sum(ranks) + len(ranks)) * width,), torch.nan, dtype=dtype, device=device)
+    size = (sum(ranks) + len(ranks)) * width * experts
+    values = torch.full((size,), torch.nan, dtype=dtype, device=device)
     extents = {
-        slot: (sum(later + 1 for later in ranks[slot:]) * width, rank)
+        slot: (sum(later + 1 for later in ranks[slot:]) * width * experts, rank)
         for slot, rank in enumerate(ranks, 1)
         if rank
     }
@@ -49,17 +50,17 @@ def random_update(ranks, parts, inputs, dtype, device):
         table[slot - 1, 1] = torch.tensor(extent)
     max_rank = -(-max(ranks) // 16) * 16
     update = LowRank(values, table.to(device)[:, 1], extents, max_rank, inputs, parts, width)
-    for lora_a, lora_b in map(update.matrices, extents):
+    for lora_a, lora_b in (update.matrices(slot, e) for slot in extents for e in range(experts)):
         lora_a.copy_(torch.randn(lora_a.shape) / inputs**0.5)
         lora_b.copy_(torch.randn(lora_b.shape))
     return update
 
 
-def update_matrix(update, slot):
+def update_matrix(update, slot, expert=0):
     """[outputs, inputs], in float64."""
     if slot not in update.extents:
         return update.values.new_zeros(sum(update.parts), update.inputs).double()
-    lora_a, lora_b = (matrix.double() for matrix in update.matrices(slot))
+    lora_a, lora_b = (matrix.double() for matrix in update.matrices(slot, expert))
     parts = enumerate(lora_b.split(update.parts, 1))
     return torch.cat([own.T @ lora_a[:, part] for part, own in parts])
 

@@ -134,6 +134,20 @@ def moe():
     moe.combine(x.repeat(8, 1), weights, x, (x, x[:1]))
 
 
+def moe_adapters():
+    reads, silu = torch.zeros(129, dtype=torch.int64), Activation("silu")
+    for tokens, rank, activation in (
+        (1, 16, silu),
+        (1, 64, None),
+        (200, 16, None),
+        (200, 64, silu),
+    ):
+        tiles = kernels.moe.sort(torch.zeros(tokens, 8).int(), reads)
+        update, slots = random_update([rank], (1024,), 2048, dtype, cpu), torch.ones(tokens).int()
+        out, x = zeros(tokens * 8, 1024), zeros(tokens, 2048)
+        kernels.moe.add_low_rank(out, x, update, slots, tiles, activation)
+
+
 def gated_delta():
     case = Case(16, 48, 128, 128, dtype, cpu)
     case.run(kernels, [(0, 0, case.tokens(1), 0), (1, 0, case.tokens(70), 0)], 1)

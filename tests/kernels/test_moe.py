@@ -18,7 +18,7 @@ from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.moe import FusedMoE, expert_reads
 from raysharded.layers.router import Router
 from raysharded.layers.weights import LinearSpec, load_weights, weights_of
-from tests.kernels.cases import FORMATS, encoding_for, random_update
+from tests.kernels.cases import FORMATS, encoding_for, random_update, update_matrix
 from tests.steps import context_of
 from tests.support import DEVICE, relative_error
 
@@ -178,6 +178,46 @@ def test_experts(setup, method, group, activation, tokens, experts, hidden, widt
 
 
 @grouped
+@pytest.mark.parametrize(
+    ("activation", "ranks", "tokens", "experts", "inputs", "outputs"),
+    [
+        (SILU, [2], 1, 3, 64, 600),
+        (GELU, [3, 0, 20], 9, 3, 70, 38),
+        (CLAMPED, [70, 16], 5, 2, 64, 64),
+        (None, [5, 17], 60, 3, 136, 40),
+        *(
+            on_gpu(activation, [16, 0, 4], tokens, 64, *shape)
+            for activation, shape in ((SILU, (2048, 1024)), (None, (512, 2048)))
+            for tokens in (1, 8, 64, 2048)
+        ),
+        *(on_gpu(CLAMPED, [32, 80], tokens, 8, 2880, 5760) for tokens in (3, 300)),
+    ],
+)
+def test_adapters_updates(setup, activation, ranks, tokens, experts, inputs, outputs):
+    """Without an activation, the inputs have a row per pair, as the second linear's do."""
+    (kernels, dtype), top_k = setup, 2
+    ids = (torch.randn(tokens, experts) + torch.linspace(2, 0, experts)).topk(top_k).indices
+    tiles = kernels.moe.sort(ids := ids.to(DEVICE), no_reads(experts))
+    update = random_update(ranks, (outputs,), inputs, dtype, DEVICE, experts)
+    adapters = ((torch.arange(tokens) + 1) % (len(ranks) + 1)).to(DEVICE, torch.int32)
+    x = torch.randn(tokens if activation else tokens * top_k, inputs).to(DEVICE, dtype)
+    base = torch.randn(tokens * top_k, outputs).to(DEVICE, dtype)
+
+    rows, wanted = x.repeat_interleave(len(base) // len(x), 0).double(), base.double()
+    slots = adapters.repeat_interleave(top_k)
+    for slot in update.extents:
+        for expert in range(experts):
+            own = (slots == slot) & (ids.flatten() == expert)
+            wanted[own] += rows[own] @ update_matrix(update, slot, expert).T
+    wanted = reference.activate(wanted, activation) if activation else wanted
+    out, again = (
+        kernels.moe.add_low_rank(base.clone(), x, update, adapters, tiles, activation)
+        for _ in range(2)
+    )
+    assert relative_error(out, wanted) < TOLERANCE[dtype] and out.equal(again)
+
+
+@grouped
 def test_combine(setup):
     kernels, dtype = setup
     rows, x, shared, gate = (torch.randn(n, 1100).to(DEVICE, dtype) for n in (6, 2, 2, 1))
@@ -247,6 +287,41 @@ def test_adapters_on_the_router_and_the_shared_expert_touch_only_their_steps(set
     out = block(x, grouped_ctx)
     assert relative_error(out, block(x, looped_ctx)) < 2 * TOLERANCE[dtype]
     assert relative_error(out[1], base[1]) < TOLERANCE[dtype] < relative_error(out[0], base[0])
+
+
+@grouped
+@pytest.mark.parametrize(
+    ("method", "dense", "tokens", "stacks"),
+    [
+        ("none", [], 3, ["up_proj", "down_proj"]),
+        ("int4", ["mlp.experts.{}.up_proj"], 3, ["up_proj"]),
+        ("int4", [], 6, ["down_proj"]),
+        *(on_gpu("int4", [], tokens, ["up_proj", "down_proj"]) for tokens in (1, 27, 300)),
+    ],
+)
+def test_adapters_on_experts_run_grouped(setup, monkeypatch, method, dense, tokens, stacks):
+    """Beside the base model, and in slices once a step is long."""
+    (kernels, dtype), (hidden, width) = setup, (1024, 256) if DEVICE.type == "cuda" else (64, 32)
+    block = random_block(method, 32, hidden, width, dtype, dense)
+    x = torch.randn(tokens, hidden).to(DEVICE, dtype)
+    plain, grouped_ctx, looped_ctx = (
+        context(tokens, k) for k in (kernels, kernels, TorchKernels())
+    )
+    base = block(x, plain)
+    for linear in (getattr(block.experts, name) for name in stacks):
+        shape = linear.spec.lora_parts, linear.spec.inputs
+        linear.lora = random_update([2, 5], *shape, dtype, DEVICE, experts=4)
+    assert block(x, plain).equal(base)
+
+    adapters = ((torch.arange(tokens) + 1) % 3).to(DEVICE, torch.int32)
+    grouped_ctx.adapters = looped_ctx.adapters = adapters
+    monkeypatch.setattr("raysharded.layers.moe.LOOPED_TOKENS", 4 if tokens == 6 else 2048)
+    out = block(x, grouped_ctx)
+    assert block.experts.grouped_reads[-1] == 3 + (tokens == 6)
+    assert relative_error(out, block(x, looped_ctx)) < 2 * TOLERANCE[dtype]
+    assert relative_error(out[0], base[0]) > 4 * TOLERANCE[dtype]
+    if tokens > 2:
+        assert relative_error(out[2], base[2]) < 2 * TOLERANCE[dtype]
 
 
 @pytest.mark.gpu

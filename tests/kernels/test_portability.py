@@ -32,10 +32,12 @@ def compile_for(root, architecture, *steps):
 def test_all_other_kernels_fit_in_shared_memory(architecture, kib, pytestconfig):
     """It needs no GPU, but takes too long for every run."""
     steps = ("linears", "large_heads", "gemma4", "minimax_m2", "mla", "moe", "gated_delta", "qwen4")
-    used = compile_for(pytestconfig.rootpath, architecture, "formats", "expert_cache", *steps)
+    used = compile_for(
+        pytestconfig.rootpath, architecture, "formats", "expert_cache", "moe_adapters", *steps
+    )
     assert {name for name, _ in used} > {
         *("_attend", "_attend_absorbed", "_attend_expanded", "_grouped_matmul"),
-        *("_delta_steps", "_solve_chunks", "_score_groups", "_look_up"),
+        *("_delta_steps", "_solve_chunks", "_score_groups", "_look_up", "_add_to_experts"),
     }
     assert [entry for entry in used if int(entry[1]) > kib * 1024] == []
 

@@ -102,21 +102,20 @@ def test_only_an_adapter_that_exceeds_a_slot_needs_new_graphs(stage):
         assert QUERY in changed(model) and not changed(model) & {HEAD, EXPERT}
     assert not changed(model)
 
-    for adapter, ranks, fits, in_graphs in (
-        (11, {QUERY: 16}, True, True),
-        (12, {QUERY: 17}, False, False),
-        (13, {HEAD: 1}, False, False),
-        (14, {QUERY: 1, EXPERT: 1}, True, False),
+    for adapter, ranks, fits in (
+        (11, {QUERY: 16}, True),
+        (12, {QUERY: 17}, False),
+        (13, {HEAD: 1}, False),
+        (14, {QUERY: 1, EXPERT: 1}, False),
     ):
         loras = packed(config, ranks)
         assert slots.fits(adapter, loras) == fits
         slots.set(adapter, loras)
-        assert slots.in_graphs([0, 11, adapter, 99]) == in_graphs
     assert [slots.index(adapter) for adapter in (0, 11, 14, 99)] == [0, 1, 4, 0]
     with slots.capturing():
-        assert HEAD in changed(model) and EXPERT not in changed(model)
+        assert changed(model) > {QUERY, HEAD, EXPERT}
     assert changed(model) == {QUERY, HEAD, EXPERT}
-    assert slots.in_graphs([11, 12, 13]) and not slots.in_graphs([14])
+    assert slots.fits(15, packed(config, {QUERY: 32, HEAD: 16, EXPERT: 16}))
 
     with pytest.raises(ValueError, match="no room"):
         slots.set(15, packed(config, {QUERY: 1}))

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.cuda import elementwise, gemv_experts, moe_routing
+from raysharded.kernels.cuda import elementwise, gemv_experts, moe_low_rank, moe_routing
 from raysharded.kernels.cuda.moe_matmul import grouped_matmul
 from raysharded.kernels.cuda.narrow_matmul import narrow_linear
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
-from raysharded.kernels.interface import GpuTraits
+from raysharded.kernels.interface import GpuTraits, LowRank
 from raysharded.kernels.moe import Activation, Stack, Tiles
 
 _COMBINED_COLUMNS = 1024
@@ -86,6 +86,19 @@ class TritonMoe:
         shared: Stack | None = None,
     ) -> Tensor:
         return self._multiply(rows, stack, tiles, bias, None, shared, None)
+
+    def add_low_rank(
+        self,
+        out: Tensor,
+        x: Tensor,
+        update: LowRank,
+        adapters: Tensor,
+        tiles: Tiles,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        return moe_low_rank.add_low_rank(
+            out, x.contiguous(), update, adapters, tiles, activation, self._processors
+        )
 
     def _multiply(
         self,

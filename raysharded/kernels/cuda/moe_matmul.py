@@ -25,7 +25,7 @@ SHORT, TALL = Tiling(64, 128, 4, 4), Tiling(128, 64, 4, 3)
 
 
 @triton.jit
-def _activate(
+def activate(
     gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
 ) -> tl.tensor:
     if KIND == "clamped_swiglu":
@@ -126,7 +126,7 @@ def _grouped_matmul(
             if KIND is not None:
                 halves = tl.reshape(total, (COLUMNS // 8, 2, 8, BLOCK_ROWS >> level))
                 gate, up = tl.split(tl.permute(halves, (0, 2, 3, 1)))
-                total = _activate(gate, up, KIND, ALPHA, LIMIT)
+                total = activate(gate, up, KIND, ALPHA, LIMIT)
                 total = tl.reshape(total, (COLUMNS, BLOCK_ROWS >> level))
             column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
             inside = (row < count)[None, :] & (column < WIDTH)
