@@ -187,10 +187,15 @@ class LoadOptions(Schema):
     max_adapters: Annotated[int, Field(ge=0)] | None = Field(
         None,
         description="reserve memory for this many adapters loaded at run time; default: 3, if "
-        "they fit",
+        "they fit, or 1 with --max-expert-lora-rank",
     )
     max_lora_rank: Count = Field(
         16, description="LoRA rank that --max-adapters reserves memory for"
+    )
+    max_expert_lora_rank: Count | None = Field(
+        None,
+        description="LoRA rank that --max-adapters reserves memory for on a mixture's experts; "
+        "default: none",
     )
     dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
         None,
@@ -285,6 +290,11 @@ class LoadOptions(Schema):
     def expects_adapters(self) -> bool:
         """Whether adapters may be loaded later."""
         return False
+
+    @property
+    def stated_adapters(self) -> int | None:
+        """How many adapters a plan must keep room for. None leaves it to the planner."""
+        return 1 if self.max_adapters is None and self.max_expert_lora_rank else self.max_adapters
 
     @property
     def states_cpu_stage(self) -> bool:
