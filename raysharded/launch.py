@@ -424,8 +424,8 @@ class Launcher:
             executor.worker_infos,
         )
         options, ranks = self.options, adapters.ranks
-        if options.max_adapters:  # Those that were loaded later have taken some of that room.
-            left = max(first.given_adapters + options.max_adapters - len(ranks), 0)
+        if spare := options.stated_adapters:  # Those loaded later have taken some of that room.
+            left = max(first.given_adapters + spare - len(ranks), 0)
             options = options.model_copy(update={"max_adapters": left})
 
         def anew(options: LoadOptions, devices: list[DeviceInfo]) -> Plan:

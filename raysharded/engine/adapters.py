@@ -5,19 +5,17 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
-
-import torch
 
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.engine.core import Engine
 from raysharded.engine.executor import Executor, PipelineDownError
 from raysharded.errors import InputError, RayShardedError, StageError, UnknownModelError
 from raysharded.layers.linear import Lora
-from raysharded.layers.packed_loras import PackedLoras, pack_loras
+from raysharded.layers.packed_loras import PackedLoras, pack_in_batches
 from raysharded.planning.plan import Plan
 from raysharded.stage.config import StageConfig
 from raysharded.terminal import format_bytes
@@ -45,6 +43,8 @@ class Adapters:
         self.formats: dict[str, PromptFormat] = {}
         """How each is to be asked."""
         self._reserved: dict[str, Ranks] = {}
+        self._unconfirmed: set[int] = set()
+        """Those that a stage may hold only in part, since a `restore` failed."""
         self._unused_numbers = itertools.count(1)
         self.changing = threading.Lock()
         """Whoever prepares another pipeline holds it until the engine has that."""
@@ -117,23 +117,26 @@ class Adapters:
 
     def restore(self, executor: Executor, plan: Plan) -> None:
         """Leave each stage of a new pipeline with exactly its shares."""
+        doubtful = self._unconfirmed.copy()
         for stage, own in enumerate(plan.stages):
             kept = executor.adapters_on(stage)
             for number in kept - self._held.keys():
                 executor.set_adapter(stage, number, None)
-            for number in sorted(self._held.keys() - kept):
-                if share := _share(own.config, self._held[number].loras):
-                    executor.set_adapter(stage, number, share)
+            for number in sorted(self._held.keys() - (kept - doubtful)):
+                self._unconfirmed.add(number)
+                for batch in _share(own.config, self._held[number].loras):
+                    executor.set_adapter(stage, number, batch)
+        self._unconfirmed.clear()
 
     def _load(self, name: str, adapter: Adapter, executor: Executor, plan: Plan) -> None:
         self._check_room(name, adapter.ranks, adapter.files.source.name)
         held = _Held(adapter.ranks, adapter.read(adapter.targets, plan.dtype))
-        number, touched = next(self._unused_numbers), []
+        number, touched = next(self._unused_numbers), set()
         try:
             for stage, own in enumerate(plan.stages):
-                if share := _share(own.config, held.loras):
-                    touched.append(stage)
-                    executor.set_adapter(stage, number, share)
+                for batch in _share(own.config, held.loras):
+                    touched.add(stage)
+                    executor.set_adapter(stage, number, batch)
         except RayShardedError:
             for stage in touched:
                 with suppress(RayShardedError):
@@ -171,19 +174,26 @@ class Adapters:
         sizes = _sizes(plan, ranks)
         for stage, room in enumerate(self._room(plan)):
             if (need := sizes[stage]) > room:
+                remedy = _larger_room(plan, ranks, stage)
                 raise InputError(
                     f"{label} (rank {max(ranks.values())}) needs "
                     f"{format_bytes(need)} on stage {stage}, where {format_bytes(room)} is left. "
-                    "Load the model with it in --adapter, or with a larger --max-lora-rank."
+                    f"Load the model with it in --adapter, or with {remedy}."
                 )
 
 
-def _share(config: StageConfig, loras: dict[str, Lora]) -> PackedLoras | None:
+def _share(config: StageConfig, loras: dict[str, Lora]) -> Iterator[PackedLoras]:
     """In the stage's own dtype, which is wider on a CPU stage that follows GPUs."""
-    if not (packed := pack_loras(config.spec.linears(config.layers), loras)):
-        return None
-    values = torch.from_numpy(packed.data).view(next(iter(loras.values())).lora_a.dtype)
-    return packed._replace(data=values.to(config.dtype).view(torch.uint8).numpy())
+    return pack_in_batches(config.spec.linears(config.layers), loras, config.dtype)
+
+
+def _larger_room(plan: Plan, ranks: Ranks, stage: int) -> str:
+    """The option that would keep room for such an adapter."""
+    stacks = (linear.stacked_name for linear in plan.footprint.linears if linear.num_experts)
+    rank = max((ranks.get(name, 0) for name in stacks), default=0)
+    if rank > plan.stages[stage].config.adapters.spare_expert_rank:
+        return f"--max-expert-lora-rank {rank}, since it changes experts"
+    return "a larger --max-lora-rank"
 
 
 def _sizes(plan: Plan, ranks: Ranks) -> list[int]:

@@ -25,7 +25,14 @@ _SMALLER_METHODS: dict[str, tuple[Method, ...]] = {
     "fp4": ("int4",),
 }
 # Unless they are stated, the planner sets these to suit the context.
-_YIELDING = ("layers", "kv_memory", "max_adapters", "max_batch", "step_tokens")
+_YIELDING = (
+    "layers",
+    "kv_memory",
+    "max_adapters",
+    "max_expert_lora_rank",
+    "max_batch",
+    "step_tokens",
+)
 
 Changes = dict[str, Any]
 """New values of options. None stands for leaving the option out."""

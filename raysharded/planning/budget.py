@@ -69,8 +69,14 @@ def _level(inputs: PlanInputs, tokens: int, batch: int, slab_mib: int, adapters:
     options = inputs.options
     batch = options.max_batch or batch
     tokens = options.step_tokens or max(tokens, batch, inputs.least_step)
-    adapters = adapters if options.max_adapters is None else options.max_adapters
-    return PlanBudget(tokens, min(batch, tokens), slab_mib * 2**20, adapters, options.max_lora_rank)
+    return PlanBudget(
+        step_tokens=tokens,
+        step_sequences=min(batch, tokens),
+        slab_bytes=slab_mib * 2**20,
+        spare_adapters=adapters if options.stated_adapters is None else options.stated_adapters,
+        spare_rank=options.max_lora_rank,
+        spare_expert_rank=options.max_expert_lora_rank or 0,
+    )
 
 
 def ample_levels(roomy: PlanBudget, spec: ModelSpec, options: LoadOptions) -> list[PlanBudget]:

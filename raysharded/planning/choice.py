@@ -46,7 +46,7 @@ def choose_plan(
     """With the first of the storages that holds a useful context, or else with the last. Only
     that one may offload, or put layers on a CPU."""
     useful = useful_context(spec, options)
-    if options.expects_adapters and options.max_adapters is None:
+    if options.expects_adapters and options.stated_adapters is None:
         # Their room then outranks the precision, and all but an essential context.
         with suppress(InputError):
             stated = options.model_copy(update={"max_adapters": SPARE_ADAPTERS})

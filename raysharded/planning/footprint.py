@@ -76,6 +76,9 @@ class Footprint:
         )
         self.adapter_per_rank = PerLayer.of_linears(spec, self._adapter_width)
         """Of an adapter on every linear of the layers but the experts'."""
+        self.expert_adapter_per_rank = PerLayer.of_linears(
+            spec, lambda x: lora_size(x) * self._size if x.num_experts else 0
+        )
         self.lora_targets = PerLayer.of_linears(spec, lambda _: 1)
         """Linears and stacks."""
 

@@ -45,6 +45,7 @@ class PlanBudget:
     slab_bytes: int
     spare_adapters: int
     spare_rank: int
+    spare_expert_rank: int = 0
     graph_tokens: int = 0
 
 
@@ -78,13 +79,16 @@ class MemoryModel:
         return self.footprint.weights(layers) - self.on_host(layers)
 
     def adapters(self, layers: range) -> int:
-        ranks = self.plan_budget.spare_adapters * self.plan_budget.spare_rank
+        budget, footprint = self.plan_budget, self.footprint
+        spare = budget.spare_rank * footprint.adapter_per_rank(layers)
+        spare += budget.spare_expert_rank * footprint.expert_adapter_per_rank(layers)
         given = sum(adapter(layers) for adapter in self.given_adapters)
-        return given + ranks * self.footprint.adapter_per_rank(layers)
+        return given + budget.spare_adapters * spare
 
     def adapter_room(self, layers: range) -> AdapterRoom:
-        spare_rank = self.plan_budget.spare_rank if self.plan_budget.spare_adapters else 0
-        return AdapterRoom(self._slots, self.adapters(layers), spare_rank)
+        budget = self.plan_budget
+        ranks = (budget.spare_rank, budget.spare_expert_rank) if budget.spare_adapters else (0, 0)
+        return AdapterRoom(self._slots, self.adapters(layers), *ranks)
 
     def workspace(self, layers: range, context: int) -> int:
         """The most that loading or a step needs for a while. With the paged cache, it does not
@@ -244,7 +248,8 @@ def activations_per_token(footprint: Footprint) -> int:
 
 
 def step_activations(footprint: Footprint, tokens: int) -> int:
-    """Less for each token in a long step, where our mixtures slice what runs one by one."""
+    """Less for each token in a long step, where our mixtures slice what runs one by one or
+    with adapters."""
     around, widest, grouped = _activations(footprint)
     if not footprint.fuses_experts:
         return tokens * (around + widest)

@@ -22,6 +22,8 @@ class AdapterRoom(NamedTuple):
     """Of all of them together."""
     spare_rank: int
     """That an adapter which is loaded later may have, or 0 if no room is kept for any."""
+    spare_expert_rank: int = 0
+    """The same on experts."""
 
 
 class Offload(NamedTuple):

@@ -53,6 +53,11 @@ class LoraSlots:
             for linear in planned
             if room.spare_rank and has_slots(linear, config.spec.lm_head)
         }
+        self._spare_expert_ranks = {
+            linear.stacked_name: room.spare_expert_rank
+            for linear in planned
+            if room.spare_expert_rank and linear.num_experts
+        }
         self._mapping = None
         if device.type == "cpu" and room.nbytes:  # Its pages are resident only while in use.
             self._mapping = mmap.mmap(-1, room.nbytes, flags=mmap.MAP_PRIVATE)
@@ -212,7 +217,7 @@ class LoraSlots:
         )
 
     def _graph_ranks(self) -> dict[str, int]:
-        ranks = dict(self._spare_ranks)
+        ranks = self._spare_ranks | self._spare_expert_ranks
         for held in self._held.values():
             ranks |= {name: max(rank, ranks.get(name, 0)) for name, rank in held.ranks.items()}
         return {name: _padded(rank) for name, rank in ranks.items()}

@@ -315,6 +315,10 @@ class ModelRunner:
         sizes = {min(rows, limits.step_tokens) for rows in (1, 2, *WARM_UP_ROWS)}
         for tokens in sorted({*sizes, limits.step_tokens}, reverse=True):
             self._run_dummy_step(tokens)
+        if self.config.adapters.spare_expert_rank:
+            with self._slots.capturing():
+                for tokens in {*sizes, limits.step_tokens}:
+                    self._run_dummy_step(tokens, adapter=1)
         if limits.whole_images:
             self._run_dummy_step(limits.step_tokens, bidirectional=True)
         if limits.max_drafts:
@@ -326,7 +330,7 @@ class ModelRunner:
         self.probe()
         self.requests = RequestTable(limits.lookbehind)
 
-    def _run_dummy_step(self, tokens: int, bidirectional: bool = False) -> None:
+    def _run_dummy_step(self, tokens: int, bidirectional: bool = False, adapter: int = 0) -> None:
         """With as many sequences as may be. All their block tables point at block 0."""
         config, limits = self.config, self.config.limits
         count = min(limits.step_sequences, limits.rows, tokens)
@@ -338,7 +342,7 @@ class ModelRunner:
             spans=np.stack((np.arange(count), np.zeros(count), lengths)).astype(np.int32),
             sampled=list(range(count)),
             new=[
-                NewRequest(row, np.zeros(length, np.int32), length, sampling=sampling)
+                NewRequest(row, np.zeros(length, np.int32), length, adapter, sampling)
                 for row, length in enumerate(lengths.tolist())
             ],
         )

@@ -19,8 +19,13 @@ from raysharded.checkpoint.adapter_notes import NOTES_FILE
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import LoadOptions
-from tests.models.conformance import PROMPTS, peft_adapter, save_random
-from tests.support import load_in_process, oracle_logits
+from raysharded.engine import streams
+from raysharded.layers import packed_loras
+from raysharded.layers.context import PagedContext
+from raysharded.layers.moe import Experts
+from tests.models.conformance import PROMPTS, logprobs_of, peft_adapter, save_random
+from tests.offload import offload_experts
+from tests.support import greedy, load_in_process, oracle_logits
 
 COMMON = {
     "vocab_size": 320,
@@ -119,3 +124,46 @@ def test_experts_that_are_named_singly_become_a_stack(saved, tmp_path):
     config.save_pretrained(tmp_path / "stacked")
     with pytest.raises(InputError, match="down_proj both as a whole and expert by expert"):
         Adapter.open(str(tmp_path / "stacked"), spec, None)
+
+
+def test_room_is_kept_when_asked_for_and_is_filled_in_batches(saved, tmp_path, monkeypatch):
+    folder, base, _ = saved
+    oracle = peft_adapter(
+        base, tmp_path, target_modules=["q_proj"], target_parameters=[GATE_UP, DOWN]
+    )
+    with (
+        load_in_process(folder, max_adapters=1, max_lora_rank=4) as model,
+        pytest.raises(InputError, match="--max-expert-lora-rank 4, since it changes experts"),
+    ):
+        model.load_adapter("a", tmp_path)
+    monkeypatch.setattr(packed_loras, "BATCH_BYTES", 5000)
+    monkeypatch.setattr(packed_loras, "PIECE_BYTES", 3000)
+    with load_in_process(folder, max_lora_rank=4, max_expert_lora_rank=4) as model:
+        model.load_adapter("a", tmp_path)
+        logits = model.logits(PROMPTS[1], adapter="a")
+    assert (logits - oracle_logits(oracle, PROMPTS[1])).abs().max() < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_steps_that_mix_adapters_stay_in_graphs(saved, tmp_path, monkeypatch, offloaded):
+    (folder, base, _), stacks = saved, {"a": [GATE_UP, DOWN], "b": [GATE_UP]}
+    oracles = {None: base} | {
+        name: peft_adapter(base, tmp_path / name, target_modules=["q_proj"], target_parameters=own)
+        for name, own in stacks.items()
+    }
+    if offloaded:
+        offload_experts(monkeypatch)
+    monkeypatch.setattr(Experts, "one_by_one", None)
+    options = {"max_batch": 4, "max_context": 64, "step_tokens": 64, "max_expert_lora_rank": 4}
+    with load_in_process(folder, dtype="float16", max_adapters=2, **options) as model:
+        monkeypatch.setattr(PagedContext, "attend", None)  # Capturing and eager steps need it.
+        for name in stacks:
+            model.load_adapter(name, tmp_path / name)
+        runtime, prompt = model._runtime, PROMPTS[2][:1]
+        starters = [runtime.starter(prompt, greedy(12, logprobs=0), name) for name in oracles]
+        outputs = streams.gather(list(streams.stream(runtime.engine, starters)))
+    for oracle, (_, output) in zip(oracles.values(), outputs, strict=True):
+        expected = logprobs_of(oracle, prompt, output.token_ids)[range(12), output.token_ids]
+        errors = (torch.tensor([entry.logprob for entry in output.logprobs]) - expected).abs()
+        assert errors.median() < 0.01  # A near tie in a router may go either way.

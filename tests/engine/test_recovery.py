@@ -11,6 +11,7 @@ import pytest
 from raysharded import InputError, RayShardedError, Sampling, StageError
 from raysharded.engine import recovery
 from raysharded.engine.crash_isolation import MOST_SETBACKS
+from raysharded.engine.executor import PipelineDownError
 from raysharded.engine.grammar import grammar_of, json_rule
 from raysharded.engine.request import LogitsRequest, Output
 from tests import flaky, support
@@ -330,6 +331,30 @@ def test_an_adapter_outlives_its_files_and_a_loss_while_it_loads(tiny, lora, tmp
         assert model.generate([PROMPT], greedy(8), adapter="a")[0].token_ids == lora[1]
         assert [len(handle.adapters) for handle in workers.handles.values()] == [1, 1, 1]
         assert engine.losses == 2
+
+
+def test_an_adapter_that_was_restored_in_part_is_sent_again(tiny, lora, monkeypatch):
+    monkeypatch.setattr("raysharded.layers.packed_loras.BATCH_BYTES", 1)
+    with load_flaky(tiny) as model:
+        model.load_adapter("a", lora[0])
+        runtime, sent = model._runtime, []
+        executor, plan, _ = runtime.engine.active
+        set_adapter, number = executor.set_adapter, runtime.adapters.number("a")
+
+        def fail_at_the_second(stage, adapter, loras):
+            sent.append(loras)
+            if len(sent) == 2:
+                raise PipelineDownError("Another stage was lost.")
+            set_adapter(stage, adapter, loras)
+
+        set_adapter(1, number, None)
+        monkeypatch.setattr(executor, "set_adapter", fail_at_the_second)
+        with pytest.raises(PipelineDownError):
+            runtime.adapters.restore(executor, plan)
+        assert executor.adapters_on(1) == {number}
+        runtime.adapters.restore(executor, plan)
+        assert sum(each.offset == sent[1].offset for each in sent) > 1
+        assert model.generate([PROMPT], greedy(8), adapter="a")[0].token_ids == lora[1]
 
 
 def test_an_adapter_that_kills_a_stage_is_given_up(tiny, lora, answer):

@@ -1,6 +1,7 @@
 import json
 import random
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -83,6 +84,18 @@ def test_an_adapter_that_is_given_is_planned_at_its_own_size():
     ranks = {f"model.layers.{layer}.self_attn.o_proj": 256 for layer in range(3)}
     first, second = plan("llama-7b", gpus(8, 8), [ranks], max_adapters=0).stages
     assert (first.adapter_bytes, second.adapter_bytes) == (3 * 256 * 2 * 4096 * 2, 0)
+
+
+def test_room_on_experts_is_kept_only_when_asked_for():
+    made = partial(plan, "qwen3.5-35b-a3b", gpus(40), quantize="int4")
+    values = 40 * 256 * 16 * ((2048 + 1024) + (512 + 2048))
+    [others], asked = made(max_adapters=1).stages, made(max_expert_lora_rank=16)
+    assert asked.spare_adapters == 1 and others.adapter_bytes < 2 * values / 20
+    assert asked.stages[0].adapter_bytes == others.adapter_bytes + 2 * values
+    two = made(max_expert_lora_rank=16, max_adapters=2)
+    assert two.stages[0].adapter_bytes == 2 * asked.stages[0].adapter_bytes
+    ranks = {x.stacked_name: 16 for x in asked.footprint.linears if x.num_experts}
+    assert made([ranks], max_adapters=0).stages[0].adapter_bytes == 2 * values
 
 
 def test_defaults_give_way_to_a_short_context_but_stated_options_do_not():
