@@ -127,9 +127,10 @@ class Adapter:
         for name in filter(self.targets.__contains__, linears):
             target = self.targets[name]
             lora_a, lora_b = target.read(self.files)
-            lora_b = lora_b.mul_(target.scale if scaled else 1).to(dtype).contiguous()
+            lora_b = lora_b.mul_(target.scale if scaled else 1).to(dtype)
             loras[name] = Lora(lora_a.to(dtype), lora_b)
-            if not all(tensor.isfinite().all() for tensor in loras[name]):
+            # A tensor's extremes show any NaN or infinity, many times faster than `isfinite`.
+            if not all(x.amax().isfinite() and x.amin().isfinite() for x in loras[name]):
                 file = self.files.path(next(iter(self.files.entries)))
                 raise InputError(
                     f"{file} has values for {name} that are not finite in {dtype}. Its training "

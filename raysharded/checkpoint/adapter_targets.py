@@ -37,8 +37,11 @@ class Pair:
 
     def read(self, files: TensorFiles) -> Lora:
         """B is float32, and without the scale."""
-        lora = Lora(files.read(self.lora_a), files.read(self.lora_b).float())
-        return unflatten(lora, self.experts) if self.experts else lora
+        lora_a, lora_b = files.read(self.lora_a), files.read(self.lora_b)
+        if not self.experts:
+            return Lora(lora_a, lora_b.float())
+        # Stages hold B transposed, which is far faster to make while it has two dimensions.
+        return unflatten(Lora(lora_a, lora_b.T.contiguous().T.float()), self.experts)
 
 
 @dataclass(frozen=True)

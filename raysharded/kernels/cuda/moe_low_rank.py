@@ -32,8 +32,8 @@ class Tiling(NamedTuple):
     """Columns are shared out until there are this many for each processor."""
 
 
-SHORT, TALL = Tiling(16, 512, 256, 4, 3, 2), Tiling(32, 128, 128, 4, 3, 2)
-"""For tiles of up to 16 pairs, and for larger ones."""
+SHORT, TALL = Tiling(16, 512, 128, 4, 3, 2), Tiling(32, 128, 128, 4, 3, 2)
+"""For tiles of up to 16 pairs, and for larger ones. They are from a sweep on an H100."""
 
 
 @triton.jit
