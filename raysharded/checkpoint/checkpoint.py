@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raysharded.checkpoint.containers import forget_whole_files
 from raysharded.checkpoint.discovery import (
@@ -28,6 +28,7 @@ from raysharded.checkpoint.generation_config import (
     read_sampling_defaults,
 )
 from raysharded.checkpoint.gguf.files import GgufFiles
+from raysharded.checkpoint.gguf.header import Header
 from raysharded.checkpoint.gguf.tokenizer import Vocabulary
 from raysharded.checkpoint.locate import Locator, Source, is_gguf, read_json, refuse_foreign_files
 from raysharded.checkpoint.presets import find_preset
@@ -51,7 +52,11 @@ from raysharded.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_Text = tuple[Tokenizer | None, PromptFormat]
+
+class _Text(NamedTuple):
+    tokenizer: Tokenizer | None
+    format: PromptFormat
+    folder: Path | None = None
 
 
 class Checkpoint:
@@ -87,6 +92,8 @@ class Checkpoint:
             refuse_other_conversions(self.spec, where)
         _refuse_unknown_overrides(options.hf_overrides, stated, self.config)
         self.files: TensorFiles | None = None
+        self.stored_files: TensorFiles | None = None
+        """With every tensor as the files name it, unless they are GGUF."""
         remote = self.source and options.weights and not self.weights_are_local
         self._settings = self._settings_for(self._weights_source if remote else None)
         self._choice = StorageChoice(
@@ -101,6 +108,7 @@ class Checkpoint:
             self._survey_gguf(self._gguf)
         self._draft = self._open_draft_model()
         self.vision: Vision | None = None
+        self._projector_config: dict[str, Any] | None = None
         self._why_no_vision = ""
         with self._text_only_on_error():
             self.vision = self._declare_vision()
@@ -174,7 +182,13 @@ class Checkpoint:
                 "with --mmproj."
             )
         config, files = projector
+        self._projector_config = config
         return Vision.declared(model.vision_tower, config, None).surveyed(files, Settings())
+
+    @property
+    def whole_config(self) -> dict[str, Any]:
+        """`config`, to which a GGUF model's projector adds the vision tower."""
+        return (self.vision and self._projector_config) or self.config
 
     def _survey_gguf(self, gguf: GgufFiles) -> None:
         try:
@@ -218,6 +232,15 @@ class Checkpoint:
     def gguf_file(self) -> Path | None:
         """The first part of a GGUF model, unless its weights are random."""
         return self._gguf.header.path if self._gguf and not self._options.random_weights else None
+
+    @property
+    def gguf_header(self) -> Header | None:
+        return self._gguf.header if self._gguf else None
+
+    @property
+    def settings(self) -> Settings:
+        """The quantization that it declares."""
+        return self._settings
 
     @property
     def runs_on_transformers(self) -> bool:
@@ -278,7 +301,7 @@ class Checkpoint:
         if not self._options.weights and not names[0].startswith(("model", "pytorch_model")):
             log.info("The weights are in %s.", source.folder / names[0])
         try:
-            files = TensorFiles.open(source, names, download)
+            self.stored_files = files = TensorFiles.open(source, names, download)
             self._survey(files, source.folder / names[0])
             if self._mtp:
                 with self._ngrams_on_error():
@@ -301,10 +324,15 @@ class Checkpoint:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self._text[0]
+        return self._text.tokenizer
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        """None for a GGUF file's."""
+        return self._text.folder
 
     def prompts(self, context: int) -> PromptReader:
-        prompt_format = self._text[1]
+        prompt_format = self._text.format
         if self._stated_template:
             prompt_format = PromptFormat({"default": self._stated_template})
         given = (self.tokenizer, self.spec.vocab_size, context, self.end_tokens)
@@ -314,7 +342,7 @@ class Checkpoint:
 
     def format_of(self, adapter: PromptFormat) -> PromptFormat:
         """Trainers save a copy of the model's template, which `--chat-template` replaces too."""
-        if self._stated_template and adapter.chat_templates == self._text[1].chat_templates:
+        if self._stated_template and adapter.chat_templates == self._text.format.chat_templates:
             return replace(adapter, chat_templates={"default": self._stated_template})
         return adapter
 
@@ -334,20 +362,20 @@ class Checkpoint:
 
     @cached_property
     def _text(self) -> _Text:
-        def read(folder: Path) -> tuple[Tokenizer, PromptFormat]:
+        def read(folder: Path) -> _Text:
             templates = read_prompt_format(folder).chat_templates
-            return read_tokenizer(folder, self.config), PromptFormat(templates)
+            return _Text(read_tokenizer(folder, self.config), PromptFormat(templates), folder)
 
         if named := self._options.tokenizer:
             source = self.locate(named, flag="--tokenizer")
             if has_tokenizer(source.folder) and not source.tag:
-                given: _Text = read(source.folder)
+                given = read(source.folder)
             elif gguf := GgufFiles.open(source):
                 given = _text_of(Vocabulary(gguf.header))
             else:
                 raise InputError(f"--tokenizer {named} has no tokenizer.json or tokenizer.model.")
-            if self._vocabulary and not given[1].chat_templates:
-                return given[0], PromptFormat(self._vocabulary.chat_templates())
+            if self._vocabulary and not given.format.chat_templates:
+                return given._replace(format=PromptFormat(self._vocabulary.chat_templates()))
             return given
         if self._vocabulary:
             return _text_of(self._vocabulary)
@@ -356,11 +384,12 @@ class Checkpoint:
         if (apart := self._weights_source) and has_tokenizer(apart.folder):
             # It may be some other model's. A vocabulary is padded by a few hundred at most.
             found = read(apart.folder)
-            if -1 <= self.spec.vocab_size - found[0].size <= self.spec.vocab_size // 100:
+            assert found.tokenizer is not None
+            if -1 <= self.spec.vocab_size - found.tokenizer.size <= self.spec.vocab_size // 100:
                 log.info("The tokenizer is the one in %s.", apart.folder)
                 return found
         if self.preset is None or self._options.random_weights:
-            return None, PromptFormat()
+            return _Text(None, PromptFormat())
         try:
             return read(self.locate(self.preset.tokenizer).folder)
         except InputError as error:
@@ -495,7 +524,7 @@ def _config_beside(weights: Source) -> dict[str, Any]:
 
 
 def _text_of(vocabulary: Vocabulary) -> _Text:
-    return vocabulary.tokenizer(), PromptFormat(vocabulary.chat_templates())
+    return _Text(vocabulary.tokenizer(), PromptFormat(vocabulary.chat_templates()))
 
 
 def _gguf_as_weights(named: str) -> InputError:

@@ -31,7 +31,7 @@ from raysharded.layers.row_orders import RowOrder
 
 log = logging.getLogger(__name__)
 
-_SAFETENSORS_DTYPES = {
+SAFETENSORS_DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
     **{"U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8, "BOOL": torch.bool},
@@ -260,7 +260,7 @@ def _safetensors_entries(path: Path, readable: Path) -> dict[str, Entry]:
     header.pop("__metadata__", None)
     entries = {}
     for name, stored in header.items():
-        if (dtype := _SAFETENSORS_DTYPES.get(stored["dtype"])) is None:
+        if (dtype := SAFETENSORS_DTYPES.get(stored["dtype"])) is None:
             raise InputError(f"{path} stores {name} as {stored['dtype']}, which is not supported.")
         shape = tuple(stored["shape"])
         strides = torch.empty(shape, device="meta").stride()

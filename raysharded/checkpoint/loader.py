@@ -59,7 +59,7 @@ def packed_copy(matrix: Tensor, quantization: Quantization) -> QuantizedWeight:
     encoding = quantization.encoding_for(matrix.shape[1])
     assert encoding is not None
     target = QuantizedWeight.empty(encoding, matrix.shape, matrix.device)
-    for rows in _chunks(len(matrix), matrix.shape[1], BITSANDBYTES_BLOCK):
+    for rows in row_chunks(len(matrix), matrix.shape[1], BITSANDBYTES_BLOCK):
         packed = QuantizedWeight.pack(encoding, *quantization.unpacked(matrix[rows]))
         for ours, theirs in zip(target.tensors(), packed.tensors(), strict=True):
             ours[:, rows] = theirs
@@ -177,7 +177,7 @@ class FileWeights(_Allocator):
         if not target.dim():
             target.copy_(self._files.read(name))
             return
-        for rows in _chunks(len(target), target[0].numel()):
+        for rows in row_chunks(len(target), target[0].numel()):
             values = self._files.read(name, rows).to(target.device).to(target.dtype)
             target[rows if places is None else places[rows]] = _finite(self._files, name, values)
 
@@ -205,7 +205,7 @@ def read_packed(
     """Some outputs at a time."""
     order = stored.read_order(matrix).to(device, torch.int32) if stored.order else None
     read = _reader(matrix, stored, device)
-    for rows in _chunks(matrix.outputs, matrix.inputs, BITSANDBYTES_BLOCK):
+    for rows in row_chunks(matrix.outputs, matrix.inputs, BITSANDBYTES_BLOCK):
         packed = stored.pack(read(rows), order)
         for table in filter(Tensor.is_floating_point, packed.tensors()):
             _finite(matrix.files, _first_tensor(matrix, stored), table, "scales")
@@ -234,7 +234,7 @@ def _finite(files: TensorFiles, name: str, values: Tensor, what: str = "values")
     return values
 
 
-def _chunks(rows: int, width: int, multiple: int = 1) -> Iterator[slice]:
+def row_chunks(rows: int, width: int, multiple: int = 1) -> Iterator[slice]:
     step = max(1, _CHUNK_WEIGHTS // width // multiple) * multiple
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
@@ -256,7 +256,7 @@ class RandomWeights(_Allocator):
 
     def mapped_table(self, spec: TensorSpec) -> Lookup:
         """It holds only the first chunk, which the whole table would repeat."""
-        length = next(_chunks(*spec.shape)).stop
+        length = next(row_chunks(*spec.shape)).stop
         first = self.table(replace(spec, shape=(length, spec.shape[1])))
         if isinstance(first, Tensor):
             return lambda rows: first.index_select(0, rows % length)
@@ -276,7 +276,7 @@ class RandomWeights(_Allocator):
         elif self._outweighs_layers(name):
             target.normal_(std=_ROUTED_EMBEDDING_STD, generator=generator)
         elif name in self._host_tables:  # A CPU would take minutes to draw every value.
-            first, *others = (target[rows] for rows in _chunks(*target.shape))
+            first, *others = (target[rows] for rows in row_chunks(*target.shape))
             first.normal_(generator=generator)
             for chunk in others:
                 chunk.copy_(first[: len(chunk)])
@@ -290,7 +290,7 @@ class RandomWeights(_Allocator):
     ) -> None:
         generator, weight = self._generator(name, target.device), f"{name}.weight"
         if weight in self._host_tables:
-            chunks = _chunks(target.outputs, target.inputs)
+            chunks = row_chunks(target.outputs, target.inputs)
             first, *others = (target.rows(rows.start, rows.stop) for rows in chunks)
             first.random(1.0, generator)
             for chunk in others:

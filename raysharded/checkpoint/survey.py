@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 # Rotary tables are made where they are used.
 _HARMLESS = re.compile(r"\.(inv_freq|cos_cached|sin_cached)$")
 # For rounding activations and the KV cache. Without that, they change nothing.
-_ACTIVATION_SCALES = re.compile(
+ACTIVATION_SCALES = re.compile(
     r"[._](input|output|activation)_(scale|global_scale|scale_ub|zero_point)$"
     r"|\.((q|k|v|kv|prob|act)_(scale|zero_point)|[kv]_proj\.[kv]_bias)$"
 )
@@ -75,7 +75,7 @@ def survey_part(
 
 
 def _without_activation_scales(tensors: Iterable[TensorSpec], files: TensorFiles) -> TensorFiles:
-    scales = {*filter(_ACTIVATION_SCALES.search, files.entries)} - {each.name for each in tensors}
+    scales = {*filter(ACTIVATION_SCALES.search, files.entries)} - {each.name for each in tensors}
     return replace(files, entries={k: x for k, x in files.entries.items() if k not in scales})
 
 
@@ -154,7 +154,7 @@ def _sliced(spec: ModelSpec, files: TensorFiles, settings: Settings) -> TensorFi
 
 
 def _drop_activation_scales(spec: ModelSpec, files: TensorFiles, settings: Settings) -> None:
-    names = {*filter(_ACTIVATION_SCALES.search, files.entries)} - {x.name for x in spec.tensors()}
+    names = {*filter(ACTIVATION_SCALES.search, files.entries)} - {x.name for x in spec.tensors()}
     for name in names:
         del files.entries[name]
     if names or settings.rounds_activations:

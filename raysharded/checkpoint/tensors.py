@@ -66,13 +66,13 @@ class TensorFiles:
         names = (
             name
             for name in self.entries
-            if name in tensors or (_linear_of(name) in linears and not name.endswith(".bias"))
+            if name in tensors or (linear_of(name) in linears and not name.endswith(".bias"))
         )
         return self.fetch_tensors(names)
 
     def of_matrix(self, matrix: str) -> TensorFiles:
         """With only the tensors that hold it."""
-        own = {name: entry for name, entry in self.entries.items() if _linear_of(name) == matrix}
+        own = {name: entry for name, entry in self.entries.items() if linear_of(name) == matrix}
         return replace(self, entries=own)
 
     def fetch_tensors(self, names: Iterable[str]) -> TensorFiles:
@@ -144,7 +144,7 @@ class TensorFiles:
         )
 
 
-def _linear_of(tensor: str) -> str:
+def linear_of(tensor: str) -> str:
     """bitsandbytes names its tables as parts of the weight."""
     module, found, _ = tensor.partition(".weight.")
     return module if found else tensor.rpartition(".")[0]

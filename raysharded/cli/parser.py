@@ -39,11 +39,24 @@ SIZING_SETTINGS = (
     "cutoff_len",
 )
 """The training settings that decide its memory and its speed."""
+_EXPORT_SETTINGS = (
+    *("model", "revision", "weights", "tokenizer", "mmproj", "chat_template", "hf_overrides"),
+    *("adapter", "quantize", "quantize_rest", "group_size", "wbits", "groupsize", "dtype"),
+)
+_EXPORT_HELP = {
+    "adapter": "the PEFT LoRA adapter to export",
+    "quantize": "round dense weights to nf4, fp4, int4 or int8 before merging, or none; default: "
+    "as the adapter was trained",
+    "quantize_rest": "round the other linear layers too; default: as the adapter was trained",
+    "dtype": "data type of the tensors; default: the checkpoint's 16-bit type, else bfloat16; "
+    "float32 for GGUF",
+}
 EXAMPLES = {
     "plan": "raysharded plan Qwen/Qwen3-32B --gpu-memory 24 24 --max-context 32k",
     "generate": 'raysharded generate Qwen/Qwen3-8B --chat "Name a fruit."',
     "serve": "raysharded serve Qwen/Qwen3-32B --gpus 0 1 --max-context 32k --port 8000",
     "finetune": "raysharded finetune Qwen/Qwen3-8B --dataset chats.jsonl --output my-lora",
+    "export": "raysharded export Qwen/Qwen3-8B --adapter my-lora --output my-model",
     "perplexity": "raysharded perplexity Qwen/Qwen3-8B --text wiki.txt --quantize nf4",
     "bench": "raysharded bench Qwen/Qwen3-8B --quantize int4 --batches 1 32",
 }
@@ -167,7 +180,10 @@ def build_parser() -> argparse.ArgumentParser:
         dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser
     )
 
-    def command(name: str, does: str, schema: type[Schema] = LoadOptions) -> Any:
+    def command(
+        name: str, does: str, schema: type[Schema] = LoadOptions, settings: Sequence[str] = ()
+    ) -> Any:
+        """With `settings`, it has flags for only those of the schema."""
         sub = commands.add_parser(
             name,
             help=does,
@@ -181,7 +197,8 @@ def build_parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help="YAML file of these settings; the command line overrides it",
         )
-        _add_fields(loading, schema, schema.model_fields)
+        sub.set_defaults(**dict.fromkeys(schema.model_fields))
+        _add_fields(loading, schema, settings or schema.model_fields)
         if name not in ("serve", "plan"):
             loading.add_argument(
                 "--use-adapter", metavar="NAME", help="which --adapter to use; default: the first"
@@ -201,6 +218,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_generate(command("generate", "answer a prompt, or each line of the input"))
     command("serve", "serve the model over HTTP and gRPC", ServeOptions)
     _add_finetune(command("finetune", "train a LoRA adapter, here or on a running server"))
+    does = "merge an adapter into its model, or convert it for llama.cpp"
+    _add_export(command("export", does, settings=_EXPORT_SETTINGS))
     _add_perplexity(command("perplexity", "measure how well the model predicts a text"))
     _add_bench(command("bench", "measure prefill and decode speed, and compare with other engines"))
     return parser
@@ -264,6 +283,18 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
         help=f"the server's admin key; default: {ADMIN_KEY_VARIABLE}, else {KEY_VARIABLE}",
     )
     older_tools.add_finetune_flags(parser)
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    for action in parser._actions:
+        action.help = _EXPORT_HELP.get(action.dest, action.help)
+    parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--format",
+        choices=("safetensors", "gguf"),
+        default="safetensors",
+        help="safetensors: the merged model; gguf: the adapter alone; default: safetensors",
+    )
 
 
 def _add_train_switch(parser: argparse.ArgumentParser, does: str) -> None:

@@ -34,7 +34,7 @@ _WRAPPER_KEYS = ("text_config", "model_type", "architectures")
 
 def modernize(raw: dict[str, Any]) -> dict[str, Any]:
     """Spell an older config, or one that mixes spellings, as transformers does today."""
-    raw = {name: value for name, value in _without_code(raw).items() if name not in _UNUSED}
+    raw = {name: value for name, value in without_code(raw).items() if name not in _UNUSED}
     if isinstance(raw.get("text_config"), dict):
         raw["text_config"] = modernize(raw["text_config"])
     pad, vocab_size = raw.get("pad_token_id", 0), raw.get("vocab_size")
@@ -68,10 +68,10 @@ def modernize(raw: dict[str, Any]) -> dict[str, Any]:
     return raw
 
 
-def _without_code(raw: dict[str, Any]) -> dict[str, Any]:
+def without_code(raw: dict[str, Any]) -> dict[str, Any]:
     """Some keys name code on the hub, which transformers would download and run."""
     return {
-        name: _without_code(value) if isinstance(value, dict) else value
+        name: without_code(value) if isinstance(value, dict) else value
         for name, value in raw.items()
         if not _NAMES_CODE.search(str(name))
     }

@@ -13,9 +13,11 @@ from raysharded.checkpoint.gguf.rotary import (
     read_divisors,
     rope_parameters,
 )
-from raysharded.checkpoint.gguf.views import View
+from raysharded.checkpoint.gguf.views import ShapeError, Swapped, View, joined
 from raysharded.errors import InputError
 from raysharded.layers.moe import MAX_EXPERTS
+from raysharded.layers.row_orders import RowOrder
+from raysharded.models.config import head_dim_of
 
 MAX_HEAD_DIM = 2**12
 _MAX_LAYERS = 512  # llama.cpp's own limit.
@@ -27,6 +29,31 @@ class Converted:
 
     def __init__(self, *names: str, undo: Callable[..., View] | None = None) -> None:
         self.names, self.undo = names, undo
+
+
+class Permuted(Converted):
+    """The converter only moved rows and columns, so it can do the same to an adapter.
+
+    The model's rows are those of the tensors one after another, taken in the order `rows`. The
+    tensors have equally many, unless `last_rows` says how many the second of two has.
+    """
+
+    def __init__(
+        self,
+        *names: str,
+        rows: RowOrder | None = None,
+        columns: Swapped | None = None,
+        last_rows: int = 0,
+    ) -> None:
+        super().__init__(*names, undo=self._undo)
+        self.rows, self.columns, self.last_rows = rows, columns, last_rows
+
+    def _undo(self, *views: View) -> View:
+        if not self.last_rows and len({view.shape for view in views}) > 1:
+            raise ShapeError
+        view = joined(*views)
+        view = view.reordered(self.rows) if self.rows else view
+        return view.columns_reordered(self.columns) if self.columns else view
 
 
 Sources = dict[str, str | Converted | View]
@@ -44,6 +71,22 @@ def mlp(prefix: str, suffix: str = "", names: tuple[str, ...] = ()) -> Sources:
 class Architecture:
     names: ClassVar[tuple[str, ...]] = ()
     """The values of `general.architecture` under which the registry lists it."""
+    model_types: ClassVar[tuple[str, ...]] = ()
+    """Those of transformers that the converter writes under the first name."""
+    merged_by_default: ClassVar[tuple[str, ...]] = ()
+    """Tensors that hold several linears, which the converter writes without being asked."""
+    ignores_lora: ClassVar[tuple[str, ...]] = ()
+    """Tensors for which llama.cpp loads an adapter, and never applies it."""
+
+    @classmethod
+    def metadata_for(cls, config: Any) -> dict[str, int]:
+        """The keys that `sources` depends on, from transformers' text config."""
+        return {
+            "block_count": config.num_hidden_layers,
+            "embedding_length": config.hidden_size,
+            "attention.head_count": config.num_attention_heads,
+            "attention.key_length": head_dim_of(config),
+        }
 
     def __init__(self, header: Header, name: str) -> None:
         self.header, self.name, self.meta = header, name, Metadata(header, name)

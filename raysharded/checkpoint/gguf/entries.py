@@ -16,7 +16,7 @@ from raysharded.layers.weights import LinearSpec, TensorSpec
 from raysharded.models.mtp import MtpModel
 from raysharded.models.spec import ModelSpec
 
-_DECLARED = re.compile(r"(?:model\.|transformer\.)?(?:(?:layers|h)\.(\d+)\.)?(.+)")
+_DECLARED = re.compile(r"(?:model\.|language_model\.|transformer\.)*(?:(?:layers|h)\.(\d+)\.)?(.+)")
 _STORED = re.compile(r"(?:blk\.([0-9]{1,9})\.)?(.*)", re.DOTALL)
 _SUFFIXES = (".weight", ".bias")
 # The tensor that may hold another, and its place there in multiples of its own rows.
@@ -78,7 +78,7 @@ class EntryMapper:
 
     def _find(self, declared: str, shape: tuple[int, ...], experts: int = 0) -> list[View]:
         """A view for each expert, or just one."""
-        layer, own = _split(_DECLARED, declared)
+        layer, own = split_declared(declared)
         if declared.startswith("mtp."):  # The file has it as one more layer.
             layer, own = self._architecture.num_layers, declared.removeprefix("mtp.layers.0.")
         module, suffix = _split_suffix(own)
@@ -104,7 +104,7 @@ class EntryMapper:
         tensors = self._header.tensors
         if name in tensors:
             return self._unstacked(name, experts)
-        merged, place = _merged_into(name)
+        merged, place = merged_into(name)
         if merged in tensors:
             views = self._unstacked(merged, experts)
             total = views[0].shape[0]
@@ -146,7 +146,7 @@ class EntryMapper:
 
     def _misfit(self, names: list[str], implied: object) -> InputError:
         tensors = self._header.tensors
-        held = (name if name in tensors else _merged_into(name)[0] for name in names)
+        held = (name if name in tensors else merged_into(name)[0] for name in names)
         found = " and ".join(f"{x} as {list(tensors[x].shape)}" for x in held if x in tensors)
         return InputError(
             f"{self._header.path} stores {found or f'{names[0]} in another shape'}, but its "
@@ -160,7 +160,12 @@ def _matrix(name: str, view: View) -> Iterator[tuple[str, Entry]]:
         yield f"{name}.input_order", view.input_order
 
 
-def _merged_into(name: str) -> tuple[str, int]:
+def split_declared(name: str) -> tuple[int | None, str]:
+    """The layer of one of the model's weights, and its name in `Sources`."""
+    return _split(_DECLARED, name)
+
+
+def merged_into(name: str) -> tuple[str, int]:
     """The name is empty if no tensor may hold this one."""
     layer, own = _split(_STORED, name)
     module, suffix = _split_suffix(own)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from raysharded.checkpoint.containers import Entry
@@ -10,6 +11,7 @@ from raysharded.checkpoint.gguf.architecture import Architecture
 from raysharded.checkpoint.gguf.entries import EntryMapper
 from raysharded.checkpoint.gguf.header import Header
 from raysharded.errors import InputError
+from raysharded.models.config import transformers_config
 from raysharded.models.decoder import Decoder
 from raysharded.models.mtp import MtpModel
 from raysharded.models.registry import FAMILIES, find_subclasses
@@ -21,7 +23,7 @@ ARCHITECTURES: dict[str, type[Architecture]] = find_subclasses(architectures, Ar
 
 def config_of(header: Header) -> dict[str, Any]:
     """As config.json would have it."""
-    config = _architecture_of(header).config()
+    config = architecture_of(header).config()
     if not FAMILIES[config["model_type"]].supports(config):
         raise InputError(
             f"{header.path} has sizes that our {config['model_type']} layers do not take, and "
@@ -37,10 +39,21 @@ def entries_of(header: Header, spec: ModelSpec) -> dict[str, Entry]:
             f"{header.path} cannot run on transformers' layers, which --model-impl or "
             "--hf-overrides calls for. Use the model's safetensors."
         )
-    return EntryMapper(_architecture_of(header)).entries(spec)
+    return EntryMapper(architecture_of(header)).entries(spec)
 
 
-def _architecture_of(header: Header) -> Architecture:
+def architecture_for(config: dict[str, Any]) -> Architecture | None:
+    """Of the file that llama.cpp's converter would write, as far as `sources` goes."""
+    text = transformers_config(config).get_text_config(decoder=True)
+    kinds = find_subclasses(architectures, Architecture, "model_types")
+    if (kind := kinds.get(config["model_type"])) is None or text.model_type not in kinds:
+        return None
+    name = kind.names[0]
+    metadata = {f"{name}.{key}": value for key, value in kind.metadata_for(text).items()}
+    return kind(Header(Path("config.json"), metadata, {}), name)
+
+
+def architecture_of(header: Header) -> Architecture:
     name = header.metadata.get("general.architecture")
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise InputError(

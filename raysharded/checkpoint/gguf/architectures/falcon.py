@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
-from raysharded.checkpoint.gguf.architecture import Architecture, Converted, Sources
+from raysharded.checkpoint.gguf.architecture import Architecture, Permuted, Sources
 from raysharded.checkpoint.gguf.rotary import read_divisors, rope_parameters
-from raysharded.checkpoint.gguf.views import View
 from raysharded.layers.row_orders import InterleavedQKV
 
 
 class Falcon(Architecture):
     names = ("falcon",)
+    model_types = ("falcon",)
+
+    @classmethod
+    def metadata_for(cls, config: Any) -> dict[str, int]:
+        older = 1 if config.multi_query else config.num_attention_heads
+        kv_heads = config.num_kv_heads if config.new_decoder_architecture else older
+        return super().metadata_for(config) | {"attention.head_count_kv": kv_heads}
 
     def config(self) -> dict[str, Any]:
         meta = self.meta
@@ -35,7 +40,7 @@ class Falcon(Architecture):
         return self.meta.size("attention.head_count_kv", self.num_heads)
 
     def sources(self) -> Sources:
-        by_kv_head = partial(View.reordered, order=InterleavedQKV(self._kv_heads, self.head_dim))
+        by_kv_head = InterleavedQKV(self._kv_heads, self.head_dim)
         return {
             "word_embeddings": "token_embd",
             "ln_f": "output_norm",
@@ -43,7 +48,7 @@ class Falcon(Architecture):
             "input_layernorm": "attn_norm",
             "ln_mlp": "attn_norm",
             "ln_attn": "attn_norm_2",
-            "self_attention.query_key_value": Converted("attn_qkv", undo=by_kv_head),
+            "self_attention.query_key_value": Permuted("attn_qkv", rows=by_kv_head),
             "self_attention.dense": "attn_output",
             "mlp.dense_h_to_4h": "ffn_up",
             "mlp.dense_4h_to_h": "ffn_down",

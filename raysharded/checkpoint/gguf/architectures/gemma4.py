@@ -21,6 +21,14 @@ _STILL = 1e20
 
 class Gemma4(Architecture):
     names = ("gemma4",)
+    model_types = ("gemma4", "gemma4_text")
+    merged_by_default = ("ffn_gate_up_exps",)
+    ignores_lora = ("per_layer_model_proj",)
+
+    @classmethod
+    def metadata_for(cls, config: Any) -> dict[str, int]:
+        """Its head size is only known by layer."""
+        return super().metadata_for(config.per_layer_config[config.num_hidden_layers - 1])
 
     def __init__(self, header: Header, name: str) -> None:
         super().__init__(header, name)

@@ -48,6 +48,7 @@ class DeepseekMoe(Architecture):
 
 class Glm4Moe(DeepseekMoe):
     names = ("glm4moe",)
+    model_types = ("glm4_moe",)
 
     def config(self) -> dict[str, Any]:
         return (self.llama_config(partial_rotary=True) | self.mixture_config()) | {

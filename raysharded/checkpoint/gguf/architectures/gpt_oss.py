@@ -7,16 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raysharded.checkpoint.gguf.architecture import Architecture, Converted, Sources
+from raysharded.checkpoint.gguf.architecture import Architecture, Converted, Permuted, Sources
 from raysharded.checkpoint.gguf.rotary import LONGEST_CONTEXT
-from raysharded.checkpoint.gguf.views import ShapeError, View, computed, joined
+from raysharded.checkpoint.gguf.views import ShapeError, View, computed
 from raysharded.models.gpt_oss import Alternating
-
-
-def _alternate_rows(gate: View, up: View) -> View:
-    if gate.shape != up.shape:
-        raise ShapeError
-    return joined(gate, up).reordered(Alternating())
 
 
 def _alternate_columns(gate: View, up: View) -> View:
@@ -31,6 +25,7 @@ def _pairs(gate: Tensor, up: Tensor) -> Tensor:
 
 class GptOss(Architecture):
     names = ("gpt-oss",)
+    model_types = ("gpt_oss",)
 
     def config(self) -> dict[str, Any]:
         meta, config, pattern = self.meta, self.llama_config(), "attention.sliding_window_pattern"
@@ -51,8 +46,8 @@ class GptOss(Architecture):
             "post_attention_layernorm": "post_attention_norm",
             "self_attn.sinks": "attn_sinks.weight",
             "mlp.router": "ffn_gate_inp",
-            "mlp.experts.{}.gate_up_proj": Converted(
-                "ffn_gate_exps", "ffn_up_exps", undo=_alternate_rows
+            "mlp.experts.{}.gate_up_proj": Permuted(
+                "ffn_gate_exps", "ffn_up_exps", rows=Alternating()
             ),
             "mlp.experts.gate_up_proj_bias": Converted(
                 "ffn_gate_exps.bias", "ffn_up_exps.bias", undo=_alternate_columns

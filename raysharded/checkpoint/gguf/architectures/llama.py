@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, ClassVar
 
-from raysharded.checkpoint.gguf.architecture import Architecture, Converted, Sources, mlp
-from raysharded.checkpoint.gguf.views import Swapped, View
+from raysharded.checkpoint.gguf.architecture import Architecture, Permuted, Sources, mlp
+from raysharded.checkpoint.gguf.views import Swapped
 
 ATTENTION_BIASES = tuple(f"attn_{x}.bias" for x in ("q", "k", "v", "qkv", "output"))
 
 
 class Llama(Architecture):
     names: ClassVar[tuple[str, ...]] = ("llama",)
+    model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral", "mixtral")
 
     def config(self) -> dict[str, Any]:
         if self.meta.size("expert_count", 0, least=0):
@@ -27,10 +27,10 @@ class Llama(Architecture):
 
     def sources(self) -> Sources:
         # The channels that rotate together are neighbours.
-        in_halves = partial(View.reordered, order=Swapped(self.head_dim // 2, 2))
+        in_halves = Swapped(self.head_dim // 2, 2)
         return super().sources() | {
-            "self_attn.q_proj": Converted("attn_q", undo=in_halves),
-            "self_attn.k_proj": Converted("attn_k", undo=in_halves),
+            "self_attn.q_proj": Permuted("attn_q", rows=in_halves),
+            "self_attn.k_proj": Permuted("attn_k", rows=in_halves),
             "block_sparse_moe.gate": "ffn_gate_inp",
             **mlp("block_sparse_moe.experts.{}", "_exps", ("w1", "w3", "w2")),
         }
@@ -40,6 +40,7 @@ class Mistral3(Llama):
     """The text model of Mistral Small 3.1 and 3.2, which earlier converters wrote as `llama`."""
 
     names = ("mistral3",)
+    model_types = ("mistral3", "ministral3")
 
     def config(self) -> dict[str, Any]:
         for key in ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"):

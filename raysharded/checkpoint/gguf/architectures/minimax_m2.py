@@ -10,6 +10,7 @@ from raysharded.checkpoint.gguf.architectures.glm4moe import CORRECTION_BIAS, re
 
 class MiniMaxM2(Architecture):
     names = ("minimax-m2",)
+    model_types = ("minimax_m2",)
 
     def config(self) -> dict[str, Any]:
         require_sigmoid(self)

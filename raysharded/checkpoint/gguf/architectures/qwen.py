@@ -10,6 +10,7 @@ from raysharded.checkpoint.gguf.architectures.llama import ATTENTION_BIASES
 
 class Qwen2(Architecture):
     names = ("qwen2",)
+    model_types = ("qwen2",)
 
     def config(self) -> dict[str, Any]:
         width = self.meta.size("feed_forward_length")
@@ -18,6 +19,7 @@ class Qwen2(Architecture):
 
 class Qwen3(Architecture):
     names = ("qwen3",)
+    model_types = ("qwen3",)
 
     def config(self) -> dict[str, Any]:
         return self.llama_config() | {
@@ -29,6 +31,7 @@ class Qwen3(Architecture):
 
 class Qwen3Moe(Architecture):
     names = ("qwen3moe",)
+    model_types = ("qwen3_moe",)
 
     def config(self) -> dict[str, Any]:
         experts = self.experts_config("num_experts", "moe_intermediate_size")

@@ -12,12 +12,13 @@ from raysharded.checkpoint.gguf.architecture import (
     MAX_HEAD_DIM,
     Architecture,
     Converted,
+    Permuted,
     Sources,
     mlp,
 )
 from raysharded.checkpoint.gguf.architectures.llama import ATTENTION_BIASES
 from raysharded.checkpoint.gguf.header import Header
-from raysharded.checkpoint.gguf.views import Swapped, View, computed
+from raysharded.checkpoint.gguf.views import Swapped, computed
 
 _SMALLEST_LOG = -200.0
 
@@ -37,6 +38,16 @@ def zero_centered(name: str) -> Converted:
 
 class Qwen35(Architecture):
     names: ClassVar[tuple[str, ...]] = ("qwen35",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_text")
+
+    @classmethod
+    def metadata_for(cls, config: Any) -> dict[str, int]:
+        return super().metadata_for(config) | {
+            "ssm.group_count": config.linear_num_key_heads,
+            "ssm.state_size": config.linear_key_head_dim,
+            "ssm.time_step_rank": config.linear_num_value_heads,
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+        }
 
     def __init__(self, header: Header, name: str) -> None:
         super().__init__(header, name)
@@ -73,29 +84,23 @@ class Qwen35(Architecture):
         heads = Swapped(self._value_heads // self._key_heads, self._key_heads)
         values = replace(heads, unit=self._value_size)
         qkv = replace(values, skip=2 * self._key_heads * self._key_size)
-
-        def grouped(name: str, order: Swapped) -> Converted:
-            return Converted(name, undo=partial(View.reordered, order=order))
-
         return super().sources() | {
             "norm": zero_centered("output_norm"),
             "input_layernorm": zero_centered("attn_norm"),
             "post_attention_layernorm": zero_centered("post_attention_norm"),
             "self_attn.q_norm": zero_centered("attn_q_norm"),
             "self_attn.k_norm": zero_centered("attn_k_norm"),
-            "linear_attn.in_proj_qkv": grouped("attn_qkv", qkv),
-            "linear_attn.in_proj_z": grouped("attn_gate", values),
-            "linear_attn.in_proj_b": grouped("ssm_beta", heads),
-            "linear_attn.in_proj_a": grouped("ssm_alpha", heads),
-            "linear_attn.conv1d": grouped("ssm_conv1d", qkv),
-            "linear_attn.dt_bias": grouped("ssm_dt.bias", heads),
+            "linear_attn.in_proj_qkv": Permuted("attn_qkv", rows=qkv),
+            "linear_attn.in_proj_z": Permuted("attn_gate", rows=values),
+            "linear_attn.in_proj_b": Permuted("ssm_beta", rows=heads),
+            "linear_attn.in_proj_a": Permuted("ssm_alpha", rows=heads),
+            "linear_attn.conv1d": Permuted("ssm_conv1d", rows=qkv),
+            "linear_attn.dt_bias": Permuted("ssm_dt.bias", rows=heads),
             "linear_attn.A_log": Converted(
                 "ssm_a", undo=lambda view: computed(_log_of_negative, view).reordered(heads)
             ),
             "linear_attn.norm": "ssm_norm",
-            "linear_attn.out_proj": Converted(
-                "ssm_out", undo=partial(View.columns_reordered, order=values)
-            ),
+            "linear_attn.out_proj": Permuted("ssm_out", columns=values),
             **mlp("mlp.shared_expert", "_shexp"),
             "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
             "mtp.fc": "nextn.eh_proj",
@@ -107,6 +112,7 @@ class Qwen35(Architecture):
 
 class Qwen35Moe(Qwen35):
     names: ClassVar[tuple[str, ...]] = ("qwen35moe",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_moe", "qwen3_5_moe_text")
 
     def config(self) -> dict[str, Any]:
         shared = "expert_shared_feed_forward_length"

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from raysharded.checkpoint.gguf.architecture import MAX_HEAD_DIM, Converted, Sources
+from raysharded.checkpoint.gguf.architecture import MAX_HEAD_DIM, Permuted, Sources
 from raysharded.checkpoint.gguf.architectures.qwen35 import Qwen35Moe, zero_centered
-from raysharded.checkpoint.gguf.views import View, joined
+from raysharded.checkpoint.gguf.views import View
 
 _TABLE = "per_layer_token_embd"
 _MOST_HEADS, _LONGEST_NGRAM = 64, 16
@@ -25,6 +25,12 @@ def _hyper_connection(prefix: str, stored: str) -> Sources:
 
 class Qwen4Exp(Qwen35Moe):
     names = ("qwen4exp",)
+    model_types = ("qwen4_exp", "qwen4_exp_text")
+
+    @classmethod
+    def metadata_for(cls, config: Any) -> dict[str, int]:
+        own = {"attention.indexer.key_length": config.indexer_head_dim}
+        return super().metadata_for(config) | own
 
     def config(self) -> dict[str, Any]:
         meta, config = self.meta, super().config()
@@ -76,12 +82,13 @@ class Qwen4Exp(Qwen35Moe):
 
     def sources(self) -> Sources:
         hashing = self._hashing() if "ple.layers" in self.meta else {}
+        key_rows = self.meta.size("attention.indexer.key_length", most=MAX_HEAD_DIM)
         return super().sources() | {
             **_hyper_connection("attn_hyper_connection", "hc_attn"),
             **_hyper_connection("mlp_hyper_connection", "hc_ffn"),
             **_hyper_connection("hyper_connection_mixer", "output_hc"),
-            "self_attn.indexer.index_qk_proj": Converted(
-                "indexer.q_proj", "indexer.k_proj", undo=joined
+            "self_attn.indexer.index_qk_proj": Permuted(
+                "indexer.q_proj", "indexer.k_proj", last_rows=key_rows
             ),
             "self_attn.indexer.q_layernorm": zero_centered("indexer.q_norm"),
             "self_attn.indexer.k_layernorm": zero_centered("indexer.k_norm"),

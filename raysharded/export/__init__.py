@@ -1,0 +1,1 @@
+"""Take an adapter elsewhere: merged into its model, or as a GGUF adapter."""
