@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from raysharded.kernels.interface import RANK_BLOCK, LowRank
-from raysharded.layers.linear import Linear, has_slots, linears_of, lora_width
+from raysharded.layers.linear import Linear, Lora, has_slots, lora_size, lora_width
 from raysharded.layers.moe import ExpertLinear
-from raysharded.layers.packed_loras import PIECE_BYTES, PackedLoras
+from raysharded.layers.packed_loras import PIECE_BYTES, PackedLoras, write_lora
 from raysharded.models.interface import StageModel
 from raysharded.stage.config import StageConfig
 from raysharded.stage.transfer import staged
@@ -35,19 +35,18 @@ class _Held:
     """In the buffer. Like `size`, it counts bytes."""
     size: int
     ranks: Mapping[str, int]
-    in_graphs: bool
 
 
 class LoraSlots:
     def __init__(self, model: StageModel, config: StageConfig, device: torch.device) -> None:
         """After the model has loaded its weights."""
         self._config, self._device, room = config, device, config.adapters
-        self._linears: dict[str, list[Linear]] = defaultdict(list)
-        for linear in linears_of(model):
-            self._linears[linear.spec.names[0]].append(linear)
-        self._experts = [each for each in model.modules() if isinstance(each, ExpertLinear)]
+        self._linears: dict[str, list[Linear | ExpertLinear]] = defaultdict(list)
+        for module in model.modules():
+            if isinstance(module, Linear | ExpertLinear) and not module.spec.stack:
+                self._linears[module.spec.lora_names[0]].append(module)
         planned = config.spec.linears(config.layers) if room.nbytes else []
-        self._specs = {x.names[0]: x for linear in planned for x in linear.members()}
+        self._specs = {linear.lora_names[0]: linear for linear in planned}
         self._columns = {name: column for column, name in enumerate(self._specs)}
         self._spare_ranks = {
             linear.names[0]: room.spare_rank
@@ -77,7 +76,7 @@ class LoraSlots:
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Graphs with adapters are captured within this. Each linear that has a slot then launches
-        its update, even if no adapter changes it yet, and no expert does."""
+        its update, even if no adapter changes it yet."""
         ranks = self._graph_ranks()
         names = set(ranks).union(*(held.ranks for held in self._held.values()))
         self._attach(dict.fromkeys(names, 0) | ranks)
@@ -86,14 +85,12 @@ class LoraSlots:
         finally:
             self._attach_held(names)
         self._captured_ranks = ranks
-        for held in self._held.values():
-            held.in_graphs = self._is_captured(held.ranks)
 
     def fits(self, adapter: int, loras: PackedLoras | None) -> bool:
         """False if the graphs should be captured again after `set`, to take this adapter too."""
         if loras is None or loras.offset or not self._config.graphs:
             return True
-        return self._is_captured(loras.ranks) or self._changes_experts(loras.ranks)
+        return all(rank <= self._captured_ranks.get(x, 0) for x, rank in loras.ranks.items())
 
     @torch.inference_mode()
     def set(self, adapter: int, loras: PackedLoras | None) -> None:
@@ -108,13 +105,19 @@ class LoraSlots:
         start = self._held[adapter].start + loras.offset
         self._upload(loras.data, self._bytes[start : start + len(loras.data)])
 
+    @torch.inference_mode()
+    def overwrite(self, adapter: int, loras: Iterable[tuple[str, Lora]]) -> None:
+        """Give a held adapter other values of the same ranks, from tensors on the device. Steps
+        that were launched earlier on this stream still see the old ones."""
+        specs = {name: linear for linear in self._specs.values() for name in linear.lora_names}
+        for name, lora in loras:
+            linear = specs[name]
+            start, rank = self._extents[linear.lora_names[0]][self._held[adapter].slot]
+            write_lora(self._values[start : start + rank * lora_size(linear)], linear, name, lora)
+
     def index(self, adapter: int) -> int:
         """Its slot, or 0 for the base model and for an adapter that changes nothing here."""
         return held.slot if (held := self._held.get(adapter)) else 0
-
-    def in_graphs(self, adapters: Iterable[int]) -> bool:
-        """Whether a step with these may replay a graph."""
-        return all(self._held[each].in_graphs for each in adapters if each in self._held)
 
     @cached_property
     def _table(self) -> Tensor:
@@ -139,7 +142,7 @@ class LoraSlots:
         free = [slot for slot in range(1, len(self._table) + 1) if slot not in taken]
         if not free or size + sum(held.size for held in self._held.values()) > len(self._bytes):
             raise ValueError("The plan has no room for this adapter.")
-        held = _Held(free[0], self._make_room(size), size, ranks, self._is_captured(ranks))
+        held = _Held(free[0], self._make_room(size), size, ranks)
         self._held[adapter] = held
         self._publish(held)
 
@@ -195,9 +198,6 @@ class LoraSlots:
         for name, rank in max_ranks.items():
             for linear in self._linears[name]:
                 linear.lora = self._update(name, rank) if rank else None
-        if self._changes_experts(max_ranks):
-            for experts in self._experts:
-                experts.note_adapters()
 
     def _update(self, name: str, max_rank: int) -> LowRank:
         spec = self._specs[name]
@@ -207,26 +207,18 @@ class LoraSlots:
             extents=self._extents[name],
             max_rank=_padded(max_rank),
             inputs=spec.inputs,
-            parts=spec.parts,
+            parts=spec.lora_parts,
             width=lora_width(spec),
         )
 
     def _graph_ranks(self) -> dict[str, int]:
-        """Experts with an adapter run one by one, which no graph can do."""
         ranks = dict(self._spare_ranks)
         for held in self._held.values():
-            if not self._changes_experts(held.ranks):
-                ranks |= {name: max(rank, ranks.get(name, 0)) for name, rank in held.ranks.items()}
+            ranks |= {name: max(rank, ranks.get(name, 0)) for name, rank in held.ranks.items()}
         return {name: _padded(rank) for name, rank in ranks.items()}
 
-    def _is_captured(self, ranks: Mapping[str, int]) -> bool:
-        return all(rank <= self._captured_ranks.get(name, 0) for name, rank in ranks.items())
-
-    def _changes_experts(self, names: Iterable[str]) -> bool:
-        return any(self._specs[name].stack for name in names)
-
     def _sizes(self, ranks: Mapping[str, int]) -> list[int]:
-        return [rank * lora_width(self._specs[name]) for name, rank in ranks.items()]
+        return [rank * lora_size(self._specs[name]) for name, rank in ranks.items()]
 
     def _upload(self, array: np.ndarray, target: Tensor) -> None:
         target.copy_(staged(array, self._device), non_blocking=True)
