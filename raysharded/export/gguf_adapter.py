@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,8 @@ from raysharded.export.weights import Loras
 from raysharded.layers.linear import Lora
 from raysharded.layers.weights import LinearSpec
 from raysharded.terminal import OnProgress
+
+log = logging.getLogger(__name__)
 
 ADAPTER_FILE = "adapter.gguf"
 
@@ -51,14 +54,18 @@ def write_gguf_adapter(
 ) -> None:
     architecture = _architecture(checkpoint)
     tensors = _changed_tensors(checkpoint, architecture, adapter)
+    if architecture.merged_by_default and not checkpoint.gguf_header:
+        log.info(
+            "GGUF files of this architecture differ in which tensors they join. If llama.cpp finds "
+            "that one does not exist in the base model, export with that file as --model."
+        )
 
     def matrices() -> Iterator[tuple[str, Tensor]]:
         loras = Loras(adapter)
         for name, pieces in tensors.items():
             stored = architecture.header.tensors.get(name)
-            for suffix, values in zip(
-                "ab", _pair(pieces, loras, stored and stored.shape[-2]), strict=True
-            ):
+            rows = (1, *stored.shape)[-2] if stored else None  # A single row is stored as a vector.
+            for suffix, values in zip("ab", _pair(pieces, loras, rows), strict=True):
                 yield f"{name}.lora_{suffix}", values.to(dtype).contiguous()
 
     writer = gguf.GGUFWriter(folder / ADAPTER_FILE, architecture.name)

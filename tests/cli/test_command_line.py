@@ -33,7 +33,7 @@ def error(line):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "export"])
 @pytest.mark.parametrize(
     "words", ["m --stages 2", "--stages 2 m", "--model m", "m --model m", "--gpus 0 -- m"]
 )

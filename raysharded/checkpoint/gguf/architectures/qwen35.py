@@ -39,6 +39,7 @@ def zero_centered(name: str) -> Converted:
 class Qwen35(Architecture):
     names: ClassVar[tuple[str, ...]] = ("qwen35",)
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_text")
+    merged_by_default: ClassVar[tuple[str, ...]] = ("attn_qkv_gate", "ssm_beta_alpha")
 
     @classmethod
     def metadata_for(cls, config: Any) -> dict[str, int]:
@@ -113,6 +114,7 @@ class Qwen35(Architecture):
 class Qwen35Moe(Qwen35):
     names: ClassVar[tuple[str, ...]] = ("qwen35moe",)
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_moe", "qwen3_5_moe_text")
+    merged_by_default: ClassVar[tuple[str, ...]] = ()
 
     def config(self) -> dict[str, Any]:
         shared = "expert_shared_feed_forward_length"

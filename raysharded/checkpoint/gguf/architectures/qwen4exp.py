@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from raysharded.checkpoint.gguf.architecture import MAX_HEAD_DIM, Permuted, Sources
-from raysharded.checkpoint.gguf.architectures.qwen35 import Qwen35Moe, zero_centered
+from raysharded.checkpoint.gguf.architectures.qwen35 import Qwen35, Qwen35Moe, zero_centered
 from raysharded.checkpoint.gguf.views import View
 
 _TABLE = "per_layer_token_embd"
@@ -26,6 +26,7 @@ def _hyper_connection(prefix: str, stored: str) -> Sources:
 class Qwen4Exp(Qwen35Moe):
     names = ("qwen4exp",)
     model_types = ("qwen4_exp", "qwen4_exp_text")
+    merged_by_default = (*Qwen35.merged_by_default, "hc_attn_down_inject", "hc_ffn_down_inject")
 
     @classmethod
     def metadata_for(cls, config: Any) -> dict[str, int]:
