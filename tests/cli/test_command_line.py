@@ -12,6 +12,7 @@ from raysharded.config import LoadOptions, ServeOptions
 
 PARSER = build_parser()
 COMMANDS = PARSER._subparsers._group_actions[0].choices
+RUN_THE_MODEL = [name for name in COMMANDS if name != "export"]
 
 
 def parse(line):
@@ -33,7 +34,7 @@ def error(line):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "export"])
+@pytest.mark.parametrize("command", RUN_THE_MODEL)
 @pytest.mark.parametrize(
     "words", ["m --stages 2", "--stages 2 m", "--model m", "m --model m", "--gpus 0 -- m"]
 )
@@ -148,7 +149,7 @@ def test_our_flags_and_values_are_not_foreign():
 
 def test_advice_names_flags_that_exist():
     flags = {name: set(parser._option_string_actions) for name, parser in COMMANDS.items()}
-    everywhere = set.intersection(*flags.values())
+    everywhere = set.intersection(*map(flags.get, RUN_THE_MODEL))
     for flag, message in foreign_flags.MESSAGES.items():
         assert flag not in everywhere
         named = [flags[name] for name in flags if f"'{name}'" in message]

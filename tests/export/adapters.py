@@ -3,8 +3,10 @@
 import json
 
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import LoadOptions
 from raysharded.export.command import export
 from tests.models.conformance import peft_adapter
@@ -23,6 +25,24 @@ def adapt(model, folder, without=(), **settings):
     usual = {"target_modules": names, "target_parameters": stacks or None}
     usual |= {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"k_proj": 5}}
     return peft_adapter(model, folder, **usual | settings)
+
+
+def write_adapter(model, folder, rank_of):
+    """For what peft cannot adapt. `rank_of` takes a linear's name, and gives 0 to leave it out."""
+    shapes = Checkpoint(LoadOptions(model=model)).spec.matrix_shapes()
+    ranks = {name: rank for name in shapes if (rank := int(rank_of(name)))}
+    torch.manual_seed(0)
+    matrices = {
+        f"base_model.model.{name}.lora_{matrix}.weight": 0.05 * torch.randn(shape)
+        for name, rank in ranks.items()
+        for matrix, shape in (("A", (rank, shapes[name][1])), ("B", (shapes[name][0], rank)))
+    }
+    folder.mkdir()
+    save_file(matrices, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 4}
+    config |= {"target_modules": [*ranks], "rank_pattern": ranks}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def exported(model, adapter, output, file_format="safetensors", **options):

@@ -22,7 +22,7 @@ from tests.checkpoint.gguf_models import FAMILIES, read, write
 from tests.checkpoint.test_gguf_converter import as_published, run_converter
 from tests.checkpoint.test_gguf_families import COVERED, merge
 from tests.checkpoint.tiny_gguf import SOURCE, run_llama_cpp
-from tests.export.adapters import adapt, exported, load_merged
+from tests.export.adapters import adapt, exported, load_merged, write_adapter
 from tests.models.conformance import peft_adapter, save_random
 from tests.models.tiny_models import save_tiny
 
@@ -105,6 +105,18 @@ def test_it_follows_the_tensors_of_a_gguf_model(dtype, tolerance, tmp_path):
     adapter = exported(source, tmp_path / "lora", tmp_path / "out", "gguf", dtype=dtype)
     assert_adds_up(adapter, before, after, tolerance)
     assert read(adapter)[1]["blk.0.ffn_gate_up_exps.weight.lora_a"].shape == (4, 4, 64)
+
+
+def test_single_experts_a_router_and_the_head(tmp_path):
+    model = save_random(source := tmp_path / "model", FAMILIES["mixtral"])
+    ranks = {"1.w1": 2, "3.w1": 5, "0.w2": 1, "block_sparse_moe.gate": 2, "lm_head": 3}
+    lora = write_adapter(
+        source, tmp_path / "lora", lambda name: ranks.get(".".join(name.split(".")[-2:]), 0)
+    )
+    merged = load_merged(exported(source, lora, tmp_path / "merged"))
+    adapter = exported(source, lora, tmp_path / "out", "gguf")
+    assert_adds_up(adapter, convert(model)[1], convert(merged)[1])
+    assert len(read(adapter)[1]) == 2 * (3 * 2 + 1)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Merged models, as transformers loads them."""
 
-import json
 import shutil
 
 import pytest
@@ -20,7 +19,7 @@ from tests.checkpoint.gguf_converter import convert, convert_multimodal
 from tests.checkpoint.gguf_models import FAMILIES, write
 from tests.checkpoint.test_gguf_families import COVERED
 from tests.checkpoint.test_gguf_projectors import MODELS, processor_of
-from tests.export.adapters import adapt, exported, load_merged, write_notes
+from tests.export.adapters import adapt, exported, load_merged, write_adapter, write_notes
 from tests.models.conformance import MODERN, PROMPTS, TOLERANCE, save_random
 from tests.models.mtp import save_with_mtp
 from tests.models.tiny_models import save_tiny
@@ -80,21 +79,13 @@ def test_each_family_gives_pefts_logits(family, tmp_path, in_pieces):
 @pytest.mark.parametrize("folder", sorted(x.parent for x in PUBLISHED), ids=lambda x: x.name)
 def test_each_format_gives_the_served_logits(folder, tmp_path):
     source = next(folder.glob("*.gguf"), folder)
-    shapes = Checkpoint(LoadOptions(model=source)).spec.matrix_shapes()
-    names = [name for name in shapes if ".1." in name and ".experts." not in name]
-    (adapter := tmp_path / "lora").mkdir()
-    torch.manual_seed(0)
-    matrices = {
-        f"base_model.model.{name}.lora_{matrix}.weight": 0.05 * torch.randn(shape)
-        for name in names
-        for matrix, shape in (("A", (2, shapes[name][1])), ("B", (shapes[name][0], 2)))
-    }
-    save_file(matrices, adapter / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": names}
-    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    adapter = write_adapter(source, tmp_path / "lora", lambda name: 2 * (".1." in name))
     output = exported(source, adapter, tmp_path / "out")
     assert_close(load_merged(output), served_logits(source, adapter))
     assert "quantization_config" not in (output / "config.json").read_text()
+    if ours := Checkpoint(LoadOptions(model=source)).tokenizer:
+        text = " Two  words,\n12 345 and caf\u00e9."
+        assert AutoTokenizer.from_pretrained(output).encode(text) == ours.encode(text)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def _by_head(keys: Tensor, values: Tensor) -> Tensor:
 class Deepseek2(DeepseekMoe):
     names = ("deepseek2",)
     model_types = ("deepseek_v3", "glm4_moe_lite")
-    ignores_lora = ("attn_q", "attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_kv_b", "output")
+    ignores_lora = ("attn_q", "attn_q_a", "attn_q_b", "attn_kv_a_mqa", "output")
 
     @property
     def _is_split(self) -> bool:
