@@ -13,7 +13,7 @@ from raysharded.checkpoint.locate import read_json
 from raysharded.export.folder import write_json
 from raysharded.export.layout import Layout
 from raysharded.models.config import without_code
-from raysharded.tokenization.images import Gemma4ImageFormat
+from raysharded.tokenization.images import Gemma4ImageFormat, QwenImageFormat
 from raysharded.tokenization.prompts import PromptReader
 
 _PROCESSOR_FILES = (
@@ -93,6 +93,7 @@ def _image_processor(checkpoint: Checkpoint) -> dict[str, Any]:
             "pooling_kernel_size": tower["pooling_kernel_size"],
             "max_soft_tokens": images.max_tokens,
         }
+    assert isinstance(images, QwenImageFormat)
     return common | {
         "image_processor_type": "Qwen2VLImageProcessor",
         "patch_size": tower["patch_size"],

@@ -123,8 +123,7 @@ def _changed_tensors(
     changed, refused = set(), set()
     for linear in spec.linears():
         for part, declared in enumerate(linear.names):
-            names = (linear.stacked_name, *(x.names[part] for x in linear.members()))
-            is_target = any(name in adapter.targets for name in names)
+            is_target = (linear.stacked_name or declared) in adapter.targets
             layer, own = split_declared(declared)
             source = sources.get(own)
             source = Permuted(source) if isinstance(source, str) else source
@@ -171,9 +170,9 @@ def _pair(pieces: list[_Piece], loras: Loras, total: int | None) -> Lora:
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
     for piece in pieces:
-        if (lora := _read(piece, loras)) is None:
+        if (lora := loras.of(piece.linear, piece.part)) is None:
             continue
-        lora_a, lora_b = lora
+        lora_a, lora_b = lora[0][..., piece.columns], lora[1][..., piece.rows, :]
         start = piece.place * len(piece.rows) % total
         lora_b = pad(lora_b, (0, 0, start, total - start - len(piece.rows)))
         if inputs and inputs[-1].equal(lora_a):
@@ -182,20 +181,3 @@ def _pair(pieces: list[_Piece], loras: Loras, total: int | None) -> Lora:
             inputs.append(lora_a)
             outputs.append(lora_b)
     return Lora(torch.cat(inputs, -2), torch.cat(outputs, -1))
-
-
-def _read(piece: _Piece, loras: Loras) -> Lora | None:
-    """Experts are stacked at the highest of their ranks."""
-    linear = piece.linear
-    found = {x.index: lora for x in linear.members() if (lora := loras.of(x, piece.part))}
-    if not found:
-        return None
-    count, rank = linear.num_experts or 1, max(len(lora_a) for lora_a, _ in found.values())
-    all_a, all_b = (
-        torch.zeros(count, rank, linear.inputs),
-        torch.zeros(count, len(piece.rows), rank),
-    )
-    for index, (lora_a, lora_b) in found.items():
-        all_a[index, : len(lora_a)] = lora_a[:, piece.columns]
-        all_b[index, :, : len(lora_a)] = lora_b[piece.rows]
-    return Lora(all_a, all_b) if linear.num_experts else Lora(all_a[0], all_b[0])

@@ -16,7 +16,7 @@ from raysharded.checkpoint.storage import Storage
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.layers.linear import Lora
 from raysharded.layers.mlp import GeluMLP
-from raysharded.layers.weights import LinearSpec
+from raysharded.layers.weights import LinearSpec, TensorSpec
 from raysharded.models.spec import ModelSpec
 
 Rows = Iterator[tuple[slice | None, Tensor]]
@@ -66,17 +66,21 @@ class Loras:
     """An adapter's matrices in float32. Only those of one linear or stack are held."""
 
     def __init__(self, adapter: Adapter) -> None:
-        self._adapter, self._stack = adapter, dict[str, Lora]()
+        self._adapter, self._held = adapter, dict[str, Lora]()
 
     def of(self, linear: LinearSpec, part: int) -> Lora | None:
-        """For an ordinary linear or one expert."""
-        name, stack = linear.names[part], linear.stack
-        if stack is None or stack.stacked_name not in self._adapter.targets:
-            return self._adapter.read([name], torch.float32).get(name)
-        if stack.stacked_name not in self._stack:
-            self._stack = self._adapter.read([stack.stacked_name], torch.float32)
-        lora_a, lora_b = self._stack[stack.stacked_name]
-        return Lora(lora_a[linear.index], lora_b[linear.index].split(list(linear.parts))[part])
+        """For an ordinary linear, a stack of experts, or one of them."""
+        name = linear.stacked_name or linear.names[part]
+        if name not in self._adapter.targets:
+            return None
+        if name not in self._held:
+            self._held = self._adapter.read([name], torch.float32)
+        lora_a, lora_b = self._held[name]
+        if linear.stacked_name:
+            lora_b = lora_b.split(list(linear.parts), dim=1)[part]
+        if linear.stack:
+            return Lora(lora_a[linear.index], lora_b[linear.index])
+        return Lora(lora_a, lora_b)
 
 
 def declared_weights(
@@ -110,4 +114,5 @@ def _input_divisors(spec: ModelSpec, files: TensorFiles) -> dict[str, Tensor]:
     """AWQ divides a GELU's output by scales, for which a dense model has no place."""
     mlps = (module for module in spec.model.modules() if isinstance(module, GeluMLP))
     scales = {mlp.down_proj.spec.names[0]: mlp.weights()[0] for mlp in mlps}
-    return {linear: files.read(x.name) for linear, x in scales.items() if x.name in files}
+    names = {linear: x.name for linear, x in scales.items() if isinstance(x, TensorSpec)}
+    return {linear: files.read(name) for linear, name in names.items() if name in files}

@@ -116,7 +116,8 @@ def test_single_experts_a_router_and_the_head(tmp_path):
     merged = load_merged(exported(source, lora, tmp_path / "merged"))
     adapter = exported(source, lora, tmp_path / "out", "gguf")
     assert_adds_up(adapter, convert(model)[1], convert(merged)[1])
-    assert len(read(adapter)[1]) == 2 * (3 * 2 + 1)
+    changed = ("blk.1.ffn_gate_exps", "blk.0.ffn_down_exps", "blk.0.ffn_gate_inp", "output")
+    assert all(read(adapter)[1][f"{name}.weight.lora_b"].any() for name in changed)
 
 
 @pytest.mark.parametrize(

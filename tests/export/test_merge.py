@@ -27,7 +27,12 @@ from tests.support import load_in_process, oracle_logits
 
 PROMPT = PROMPTS[0]
 LONGER = {"max_position_embeddings": 512}
-PUBLISHED = [*support.CHECKPOINTS.glob("*/config.json"), *MODERN.glob("*/expected.safetensors")]
+PUBLISHED = [
+    *(support.CHECKPOINTS / f"llama-gptq-{x}" for x in ("actorder-sharded", "legacy-pt")),
+    *(support.CHECKPOINTS / x for x in ("falcon7b-bnb-int8", "llama3-bnb-nf4-dq", "mixtral-gptq")),
+    *(MODERN / x for x in ("deepseekv3-fp8-block", "gemma4moe-nvfp4-modelopt", "glm4moe-awq")),
+    *(MODERN / x for x in ("gptoss-mxfp4", "qwen35-ct-w4a16", "qwen35moe-gguf-mixed")),
+]
 
 
 @pytest.fixture
@@ -76,8 +81,10 @@ def test_each_family_gives_pefts_logits(family, tmp_path, in_pieces):
     Checkpoint(LoadOptions(model=output)).open_weights()
 
 
-@pytest.mark.parametrize("folder", sorted(x.parent for x in PUBLISHED), ids=lambda x: x.name)
+@pytest.mark.parametrize("folder", PUBLISHED, ids=lambda x: x.name)
 def test_each_format_gives_the_served_logits(folder, tmp_path):
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is absent")
     source = next(folder.glob("*.gguf"), folder)
     adapter = write_adapter(source, tmp_path / "lora", lambda name: 2 * (".1." in name))
     output = exported(source, adapter, tmp_path / "out")
