@@ -11,7 +11,8 @@ import torch
 from raysharded import InputError
 from raysharded.layers import packed_loras
 from raysharded.layers.context import PagedContext
-from raysharded.layers.linear import Lora, linears_of
+from raysharded.layers.linear import Linear, Lora
+from raysharded.layers.moe import ExpertLinear
 from raysharded.layers.packed_loras import pack_loras
 from raysharded.stage import lora_slots
 from raysharded.stage.config import AdapterRoom
@@ -28,7 +29,7 @@ KINDS = {
     "first layer": {"r": 17, "target_modules": ["up_proj"], "layers_to_transform": [0]},
 }
 QUERY, HEAD = "model.layers.0.self_attn.q_proj", "lm_head"
-EXPERT = "model.layers.0.block_sparse_moe.experts.1.w2"
+EXPERT = "model.layers.0.mlp.experts.down_proj"
 
 
 @pytest.fixture(scope="module")
@@ -49,17 +50,24 @@ def stage(mixture):
         yield model._runtime.executor.stages[0].model, model._runtime.plan.stages[0].config
 
 
+def random_loras(spec, ranks):
+    loras = {}
+    for linear in spec.linears():
+        experts = [linear.num_experts] * bool(linear.num_experts)
+        for name, outputs in zip(linear.lora_names, linear.lora_parts, strict=True):
+            if rank := ranks.get(name):
+                shapes = (*experts, rank, linear.inputs), (*experts, outputs, rank)
+                loras[name] = Lora(*(torch.randn(shape) / 20 for shape in shapes))
+    return loras
+
+
 def packed(config, ranks):
-    shapes = config.spec.matrix_shapes()
-    loras = {
-        name: Lora(torch.ones(rank, shapes[name][1]), torch.ones(shapes[name][0], rank))
-        for name, rank in ranks.items()
-    }
-    return pack_loras(config.spec.linears(), loras)
+    return pack_loras(config.spec.linears(), random_loras(config.spec, ranks))
 
 
 def changed(model):
-    return {linear.spec.names[0] for linear in linears_of(model) if linear.lora}
+    linears = (each for each in model.modules() if isinstance(each, Linear | ExpertLinear))
+    return {linear.spec.lora_names[0] for linear in linears if linear.lora}
 
 
 def test_loading_and_unloading_in_any_order(tiny, adapters, monkeypatch):
@@ -94,21 +102,20 @@ def test_only_an_adapter_that_exceeds_a_slot_needs_new_graphs(stage):
         assert QUERY in changed(model) and not changed(model) & {HEAD, EXPERT}
     assert not changed(model)
 
-    for adapter, ranks, fits, in_graphs in (
-        (11, {QUERY: 16}, True, True),
-        (12, {QUERY: 17}, False, False),
-        (13, {HEAD: 1}, False, False),
-        (14, {QUERY: 1, EXPERT: 1}, True, False),
+    for adapter, ranks, fits in (
+        (11, {QUERY: 16}, True),
+        (12, {QUERY: 17}, False),
+        (13, {HEAD: 1}, False),
+        (14, {QUERY: 1, EXPERT: 1}, False),
     ):
         loras = packed(config, ranks)
         assert slots.fits(adapter, loras) == fits
         slots.set(adapter, loras)
-        assert slots.in_graphs([0, 11, adapter, 99]) == in_graphs
     assert [slots.index(adapter) for adapter in (0, 11, 14, 99)] == [0, 1, 4, 0]
     with slots.capturing():
-        assert HEAD in changed(model) and EXPERT not in changed(model)
+        assert changed(model) > {QUERY, HEAD, EXPERT}
     assert changed(model) == {QUERY, HEAD, EXPERT}
-    assert slots.in_graphs([11, 12, 13]) and not slots.in_graphs([14])
+    assert slots.fits(15, packed(config, {QUERY: 32, HEAD: 16, EXPERT: 16}))
 
     with pytest.raises(ValueError, match="no room"):
         slots.set(15, packed(config, {QUERY: 1}))
@@ -152,3 +159,23 @@ def test_loading_captures_nothing_and_steps_stay_in_graphs(tiny, oracle, adapter
         monkeypatch.setattr(PagedContext, "attend", None)
         for name in ("deep", "head", "full"):
             check(name)
+
+
+def test_overwriting_gives_what_loading_gives(stage):
+    (model, config), others = stage, {QUERY: 1, EXPERT: 2}
+    ranks = {QUERY: 3, QUERY.replace("q_", "v_"): 2, EXPERT.replace("down", "gate_up"): 2, HEAD: 1}
+    config, loras = (
+        replace(config, adapters=AdapterRoom(2, 2**17, 0)),
+        random_loras(config.spec, ranks),
+    )
+    loaded, overwritten = LoraSlots(model, config, DEVICE), LoraSlots(model, config, DEVICE)
+    first = packed(config, others)
+    for slots in (loaded, overwritten):
+        slots._bytes.zero_()
+        slots.set(1, first)
+    loaded.set(2, pack_loras(config.spec.linears(), loras))
+    overwritten.set(2, packed(config, ranks))
+    assert not overwritten._bytes.equal(loaded._bytes)
+    on_device = ((name, Lora(*(x.to(DEVICE) for x in lora))) for name, lora in loras.items())
+    overwritten.overwrite(2, on_device)
+    assert overwritten._bytes.equal(loaded._bytes)
