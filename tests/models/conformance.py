@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ from tests.training import reference
 MODERN = support.CHECKPOINTS.with_name("modern-checkpoints")
 PROMPTS = [support.random_prompt(length, length, 150) for length in (40, 21, 3)]
 TOLERANCE = 1e-3
+_EXPERTS_B = re.compile(r"\.experts\.(base_layer\.)?lora_B")
 
 
 def save_random(folder, settings):
@@ -101,6 +103,37 @@ def quantize_like(oracle, spec):
     return oracle
 
 
+def assert_trains_as_peft(folder, base, scratch):
+    """Twenty steps on every linear and every expert, with packed examples, over one stage and over
+    three. Then each side serves what the other trained."""
+    rows, run = reference.random_rows(4), {"steps": 20, "batch_size": 2, "lr": 3e-3}
+    everything = {"target_modules": ["all"], "lora_r": 4, "lora_alpha": 8}
+    with load_in_process(folder) as model:
+        model.finetune(rows, scratch / "start", steps=1, batch_size=1, lr=0, **everything)
+        model.finetune(rows, scratch / "one", **everything, **run)
+        stacks = sum(bool(each.num_experts) for each in model._runtime.checkpoint.spec.linears())
+    peft = reference.with_adapter(copy.deepcopy(base), scratch / "start", trainable=True)
+    losses, norms = reference.train(peft.eval(), rows, **run)
+    assert losses[-1] + losses[-2] < losses[0] + losses[1] - 0.5
+    peft.requires_grad_(False).save_pretrained(scratch / "peft")
+    trained = reference.read_adapter(scratch / "peft")
+    assert sum(bool(x.any()) for k, x in trained.items() if _EXPERTS_B.search(k)) == stacks
+
+    with load_in_process(folder, stages=3, adapter={"peft": scratch / "peft"}) as model:
+        model.finetune(rows, scratch / "three", name="new", **everything, **run)
+        loaded = reference.with_adapter(copy.deepcopy(base), scratch / "three")
+        for name, oracle in (("peft", peft), ("new", loaded)):
+            expected = oracle_logits(oracle, PROMPTS[0])
+            assert (model.logits(PROMPTS[0], adapter=name) - expected).abs().max() < TOLERANCE
+        assert logprob_errors(model, loaded, "new", count=3).max() < TOLERANCE
+    for output in ("one", "three"):
+        log = [entry for entry in reference.read_log(scratch / output) if "loss" in entry]
+        assert [entry["loss"] for entry in log] == pytest.approx(losses, abs=TOLERANCE)
+        # Later, rounding has built up, and Qwen4's gate is a square root, which is steep near 0.
+        assert [entry["loss"] for entry in log[:8]] == pytest.approx(losses[:8], abs=1e-4)
+        assert [entry["grad_norm"] for entry in log[:8]] == pytest.approx(norms[:8], 1e-3)
+
+
 class Conformance:
     settings: dict
     """A config with a vocabulary and a context of at least 300. Windows and budgets are shorter
@@ -170,17 +203,7 @@ class Conformance:
             assert logprob_errors(model, oracle).median() < 0.03
 
     def test_training_gives_pefts_losses_and_peft_loads_the_result(self, saved, tmp_path):
-        rows, run = reference.random_rows(4), {"steps": 2, "batch_size": 2, "lr": 3e-3}
-        with load_in_process(saved[0], stages=2) as model:
-            model.finetune(rows, tmp_path / "start", steps=1, batch_size=1, lr=0)
-            result = model.finetune(rows, tmp_path / "end", name="new", **run)
-            peft = reference.with_adapter(copy.deepcopy(saved[1]), tmp_path / "start", True)
-            losses, norms = reference.train(peft.eval(), rows, **run)
-            assert result.losses == pytest.approx(losses, abs=1e-4)
-            ours = [entry["grad_norm"] for entry in reference.read_log(tmp_path / "end")]
-            assert ours == pytest.approx(norms, 1e-3)
-            adapted = reference.with_adapter(copy.deepcopy(saved[1]), tmp_path / "end")
-            assert logprob_errors(model, adapted, "new", count=3).max() < TOLERANCE
+        assert_trains_as_peft(*saved, tmp_path)
 
     def test_a_stage_stays_within_its_plan(self, saved):
         options = LoadOptions(model=saved[0], max_batch=4, step_tokens=100, quantize="none")
@@ -240,3 +263,20 @@ class Conformance:
         ratio = torch.cat(ours).abs().median() / torch.cat(theirs).abs().median()
         print(f"error over transformers' error: {ratio:.2f}")
         assert ratio <= 2
+
+    @pytest.mark.gpu
+    def test_the_fast_path_trains_as_float32_does(self, saved, tmp_path):
+        rows, logs = reference.random_rows(6, longest=150), []
+        run = {"steps": 8, "batch_size": 3, "lr": 1e-3, "target_modules": ["all"]}
+        for dtype in ("float32", "float16"):
+            options = {"dtype": dtype, "max_batch": 1, "kv_memory": "64MiB", "step_tokens": 16}
+            with load_in_process(saved[0], **options) as model:
+                model.finetune(rows, tmp_path / dtype, **run)
+            logs.append(
+                [entry for entry in reference.read_log(tmp_path / dtype) if "loss" in entry]
+            )
+        for name in ("loss", "grad_norm"):
+            exact, fast = (torch.tensor([entry[name] for entry in log]) for log in logs)
+            print(name, errors := (fast / exact - 1).abs())
+            # A median, since a near tie in a router may go either way.
+            assert errors.median() < (3e-3 if name == "loss" else 0.05)

@@ -6,6 +6,7 @@ import pytest
 from raysharded import InputError
 from tests import support
 from tests.checkpoint.packers import Packing, pack_folder
+from tests.models.conformance import assert_trains_as_peft
 from tests.models.families import FAMILIES
 from tests.support import load_in_process, load_oracle, save_adapter, save_llama
 from tests.training import reference
@@ -13,6 +14,7 @@ from tests.training.reference import random_rows, read_adapter, read_log, with_a
 
 ROWS = random_rows(14)
 RUN = {"steps": 20, "batch_size": 4, "lr": 3e-3}
+TWENTY_STEPS = ("mistral", "qwen2", "qwen3", "mixtral", "falcon 7b")
 FORMATS = {
     "gptq": ({}, Packing("gptq", group=32, order="own")),
     "early gptq": ({}, Packing("early")),
@@ -55,7 +57,13 @@ def test_twenty_steps_give_pefts_losses_over_any_split(tmp_path, name):
             assert support.relative_error(model.logits(prompt, adapter="new"), expected) < 1e-3
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TWENTY_STEPS)
+def test_twenty_steps_in_the_families_that_have_no_conformance_class(tmp_path, family):
+    folder = save_llama(tmp_path / "model", num_hidden_layers=3, **FAMILIES[family])
+    assert_trains_as_peft(folder, load_oracle(folder), tmp_path)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in TWENTY_STEPS])
 def test_every_family_trains_and_peft_loads_the_result(tmp_path, family):
     if "some dense" in family:  # Older ones take a dense layer's MLP for the experts'.
         pytest.importorskip("peft", minversion="0.22")
