@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from raysharded.layers.linear import Lora
 from raysharded.layers.weights import LinearSpec
 
 Kind = Literal["weights", "first_moment", "second_moment", "reference"]
 Matrices = dict[str, tuple[np.ndarray, np.ndarray]]
-"""By the name of a linear: PEFT's A and B, or their moments."""
+"""By the name of a linear: PEFT's A and B, or their moments. Those of a stack of experts go by its
+`stacked_name`, and have the experts as their first dimension."""
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_SUMMED_AT_ONCE = 2**16
 
 
 class Target(NamedTuple):
-    """How one of the checkpoint's linears is adapted."""
+    """How one of the checkpoint's linears, or a stack of experts, is adapted."""
 
     rank: int
     scale: float
@@ -31,46 +35,78 @@ def bytes_per_value(dtype: torch.dtype) -> int:
     return 16 + (dtype != torch.float32) * dtype.itemsize
 
 
+def target_outputs(linear: LinearSpec) -> dict[str, int]:
+    """By the name of each target that it offers. The parts of a stack are adapted as one."""
+    if linear.num_experts:
+        return {linear.stacked_name: linear.outputs}
+    return dict(zip(linear.names, linear.parts, strict=True))
+
+
 def count_values(linear: LinearSpec, targets: Mapping[str, Target]) -> int:
-    parts = zip(linear.names, linear.parts, strict=True)
-    return sum(targets[n].rank * (linear.inputs + width) for n, width in parts if n in targets)
+    parts = target_outputs(linear).items()
+    each = sum(targets[n].rank * (linear.inputs + width) for n, width in parts if n in targets)
+    return each * (linear.num_experts or 1)
+
+
+class _Entry(NamedTuple):
+    """One target's views of a buffer."""
+
+    name: str
+    lora_a: Tensor
+    lora_b: Tensor
+    scale: float
+    places: Tensor
+    """For each stored row of `lora_b`, where it is here."""
 
 
 class Update:
-    """The adapter's share of one linear. Its parts' `lora_a` matrices run as one."""
+    """The adapter's share of one linear. Its parts' `lora_a` matrices run as one. For a stack of
+    experts it only holds the matrices, which `trained_experts` applies."""
 
     def __init__(
         self, linear: LinearSpec, targets: Mapping[str, Target], values: Tensor, gradients: Tensor
     ) -> None:
-        self.linear = linear
-        self.parts = [index for index, name in enumerate(linear.names) if name in targets]
+        self.linear, outputs = linear, target_outputs(linear)
+        self.parts = [index for index, name in enumerate(outputs) if name in targets]
         """Those that are adapted."""
-        self.ranks = [targets[linear.names[part]].rank for part in self.parts]
-        self._scales = [targets[linear.names[part]].scale for part in self.parts]
-        self._lora_a, *self._lora_bs = self.split(values)
-        self._lora_a_gradient, *self._lora_b_gradients = self.split(gradients)
+        self.names = [name for name in outputs if name in targets]
+        self.ranks = [targets[name].rank for name in self.names]
+        self.scales = [targets[name].scale for name in self.names]
+        self._widths = [outputs[name] for name in self.names]
+        self.lora_a, *self.lora_bs = self.split(values)
+        self.lora_a_gradient, *self.lora_b_gradients = self.split(gradients)
         # Launching takes as long as computing, so no view is made twice.
-        self._lora_a_t, self._lora_bs_t = self._lora_a.T, [lora_b.T for lora_b in self._lora_bs]
+        self.lora_a_t, self.lora_bs_t = self.lora_a.mT, [lora_b.mT for lora_b in self.lora_bs]
         chance = np.random.RandomState(zlib.crc32(linear.names[0].encode()))
         noise = chance.randint(-(2**31), 2**31, linear.inputs, np.int32) | 1
         self.input_noise = torch.from_numpy(noise).to(values.device)
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """`lora_a` [ranks, inputs], then each adapted part's `lora_b` [outputs, rank]."""
-        widths = (self.linear.parts[part] for part in self.parts)
-        shapes = [(sum(self.ranks), self.linear.inputs), *zip(widths, self.ranks, strict=True)]
+        stack = [self.linear.num_experts] if self.linear.num_experts else []
+        sides = [(sum(self.ranks), self.linear.inputs), *zip(self._widths, self.ranks, strict=True)]
+        shapes = [(*stack, *each) for each in sides]
         pieces = flat.split([math.prod(shape) for shape in shapes])
         return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
+    def entries(self, flat: Tensor) -> Iterator[_Entry]:
+        linear, (lora_a, *lora_bs) = self.linear, self.split(flat)
+        if linear.num_experts:
+            starts = enumerate(accumulate(linear.parts[:-1], initial=0))
+            places = [torch.cat([start + linear.places(part) for part, start in starts])]
+        else:
+            places = [linear.places(part) for part in self.parts]
+        return map(_Entry, self.names, lora_a.split(self.ranks, -2), lora_bs, self.scales, places)
+
     def shrink(self, x: Tensor, dropout: Dropout | None) -> Tensor:
         if dropout is None:
-            return x.mm(self._lora_a_t)
-        return x.masked_fill(dropout.dropped(self), 0).mm(self._lora_a_t).mul_(dropout.gain)
+            return x.mm(self.lora_a_t)
+        return x.masked_fill(dropout.dropped(self), 0).mm(self.lora_a_t).mul_(dropout.gain)
 
     def expand_into(self, out: Tensor, shrunk: Tensor) -> None:
         outs, shrunks = _columns(out, self.linear.parts), _columns(shrunk, self.ranks)
         for own, part in enumerate(self.parts):
-            outs[part].addmm_(shrunks[own], self._lora_bs_t[own], alpha=self._scales[own])
+            outs[part].addmm_(shrunks[own], self.lora_bs_t[own], alpha=self.scales[own])
 
     def backward_into(
         self, of_x: Tensor, gradient: Tensor, x: Tensor, shrunk: Tensor, dropout: Dropout | None
@@ -79,16 +115,16 @@ class Update:
         of_shrunk, gain = torch.empty_like(shrunk), dropout.gain if dropout else 1
         shrunks, of_shrunks = _columns(shrunk, self.ranks), _columns(of_shrunk, self.ranks)
         gradients = _columns(gradient, self.linear.parts)
-        for own, (part, scale) in enumerate(zip(self.parts, self._scales, strict=True)):
-            self._lora_b_gradients[own].add_(gradients[part].t().mm(shrunks[own]), alpha=scale)
-            of_shrunks[own].addmm_(gradients[part], self._lora_bs[own], beta=0, alpha=scale * gain)
+        for own, (part, scale) in enumerate(zip(self.parts, self.scales, strict=True)):
+            self.lora_b_gradients[own].add_(gradients[part].t().mm(shrunks[own]), alpha=scale)
+            of_shrunks[own].addmm_(gradients[part], self.lora_bs[own], beta=0, alpha=scale * gain)
         if dropout is None:
-            self._lora_a_gradient.add_(of_shrunk.t().mm(x))
-            of_x.addmm_(of_shrunk, self._lora_a)
+            self.lora_a_gradient.add_(of_shrunk.t().mm(x))
+            of_x.addmm_(of_shrunk, self.lora_a)
         else:
             dropped = dropout.dropped(self)
-            self._lora_a_gradient.add_(of_shrunk.t().mm(x.masked_fill(dropped, 0)))
-            of_x.add_(of_shrunk.mm(self._lora_a).masked_fill_(dropped, 0))
+            self.lora_a_gradient.add_(of_shrunk.t().mm(x.masked_fill(dropped, 0)))
+            of_x.add_(of_shrunk.mm(self.lora_a).masked_fill_(dropped, 0))
 
 
 def _columns(matrix: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
@@ -137,8 +173,11 @@ class TrainableAdapter:
 
     def squared_norm(self) -> float:
         """Of the gradient. In pieces, since one long float32 sum loses digits on a CPU."""
-        norms = [torch.linalg.vector_norm(piece) for piece in self._gradients.split(2**22)]
-        return torch.stack(norms).double().square().sum().item()
+        count = len(self._gradients)
+        whole, rest = self._gradients.tensor_split([count - count % _SUMMED_AT_ONCE])
+        pieces = (whole.view(-1, _SUMMED_AT_ONCE), rest[None])
+        norms = torch.cat([torch.linalg.vector_norm(each, dim=1) for each in pieces])
+        return norms.double().square().sum().item()
 
     def step(self, count: int, lr: float, weight_decay: float, factor: float) -> None:
         """AdamW's step number `count`, on the gradient times `factor`. Unlike PyTorch's, it
@@ -155,29 +194,42 @@ class TrainableAdapter:
     def clear_gradients(self) -> None:
         self._gradients.zero_()
 
-    def read(self, kind: Kind) -> Matrices:
-        """Rearranged in host memory, so that saving takes none on the device."""
-        copied = self._kinds[kind].to("cpu", copy=True)
+    def read(self, kind: Kind, names: Collection[str] | None = None) -> Matrices:
+        """Those of the `names` that are here, or all. They are rearranged in host memory, so that
+        saving takes none on the device."""
         return {
-            name: (lora_a.numpy(), lora_b[places].numpy())
-            for name, lora_a, lora_b, places in self._views(copied)
+            entry.name: (
+                entry.lora_a.to("cpu", copy=True).float().numpy(),
+                entry.lora_b.cpu().index_select(-2, entry.places).float().numpy(),
+            )
+            for entry in self._entries(self._buffer(kind), names)
         }
 
     def write(self, kind: Kind, matrices: Matrices) -> None:
-        staged = torch.empty(sum(self._sizes))
-        for name, lora_a, lora_b, places in self._views(staged):
-            lora_a.numpy()[:], lora_b.numpy()[places.numpy()] = matrices[name]
-        if kind == "reference":
-            assert self._reference is not None
-            self._reference.copy_(staged)
-            return
-        self._kinds[kind].copy_(staged)
-        self._rounded.copy_(self._kinds["weights"])
+        """Targets that `matrices` lacks stay as they are."""
+        buffer = self._buffer(kind)
+        for entry in self._entries(buffer, matrices):
+            lora_a, lora_b = (torch.tensor(m, dtype=buffer.dtype) for m in matrices[entry.name])
+            entry.lora_a.copy_(lora_a)
+            entry.lora_b.copy_(lora_b.index_select(-2, entry.places.argsort()))
+        if kind == "weights":
+            self._rounded.copy_(buffer)
 
-    def _views(self, flat: Tensor) -> Iterable[tuple[str, Tensor, Tensor, Tensor]]:
+    def loras(self) -> Iterator[tuple[str, Lora]]:
+        """The weights on the device, with the values that serving would read from their file."""
+        exact, rounded = self._entries(self._kinds["weights"]), self._entries(self._rounded)
+        for entry, (name, lora_a, like, scale, places) in zip(exact, rounded, strict=True):
+            lora_b = torch.mul(entry.lora_b, scale, out=torch.empty_like(like))
+            if not places.equal(torch.arange(len(places))):
+                lora_b = lora_b.index_select(-2, places.to(lora_b.device))
+            yield name, Lora(lora_a, lora_b)
+
+    def _buffer(self, kind: Kind) -> Tensor:
+        buffer = self._reference if kind == "reference" else self._kinds[kind]
+        assert buffer is not None
+        return buffer
+
+    def _entries(self, flat: Tensor, names: Collection[str] | None = None) -> Iterator[_Entry]:
         for update, piece in zip(self.updates.values(), flat.split(self._sizes), strict=True):
-            lora_a, *lora_bs = update.split(piece)
-            for part, own, lora_b in zip(
-                update.parts, lora_a.split(update.ranks), lora_bs, strict=True
-            ):
-                yield update.linear.names[part], own, lora_b, update.linear.places(part)
+            if wanted := [name for name in update.names if names is None or name in names]:
+                yield from (entry for entry in update.entries(piece) if entry.name in wanted)
