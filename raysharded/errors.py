@@ -35,6 +35,10 @@ class StageError(RayShardedError, RuntimeError):
     """A stage raised, died or stopped answering."""
 
 
+class RewardError(RayShardedError):
+    """A reward function raised, or gave something other than numbers."""
+
+
 def summary(error: BaseException) -> str:
     """Another library's exception as one line."""
     # Ray wraps a remote error in the text of its traceback.

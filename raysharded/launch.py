@@ -54,6 +54,7 @@ from raysharded.planning.choice import (
 from raysharded.planning.plan import DoesNotFitError, Plan
 from raysharded.planning.planner import check_against_model, make_plan
 from raysharded.planning.replan import hindering, plan_successor
+from raysharded.planning.rollouts import plan_rollouts
 from raysharded.planning.training import Needs, plan_training
 from raysharded.runtime import Runtime
 from raysharded.stage.device import DeviceInfo, Host, describe_cpu, describe_gpu, usable_cores
@@ -494,8 +495,10 @@ class Launcher:
                 partial(make_plan, spec, adapters=adapters, vision=tower, drafter=draft_model)
             )
 
-        if self.training:
-            return choose(partial(plan_training, spec, needs=self.training))
+        if needs := self.training:
+            if needs.rollouts:
+                return choose(partial(plan_rollouts, spec, needs=needs, last_resort=storages[-1]))
+            return choose(partial(plan_training, spec, needs=needs))
         if vision is None or self.checkpoint.vision_is_required:
             plain = plan_with(vision)
         else:

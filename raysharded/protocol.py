@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+POLICY = -1
+"""The number of the adapter that is being trained, for its run's rollouts."""
+
 
 class SamplingParams(NamedTuple):
     seed: int = 0

@@ -18,7 +18,7 @@ from raysharded.engine.executor import ActivePlan, Handover, PipelineDownError
 from raysharded.engine.kv_cache_manager import KVCacheManager
 from raysharded.errors import InputError, RayShardedError, StageError
 from raysharded.planning.plan import Plan, describe_pools
-from raysharded.planning.training import make_room
+from raysharded.planning.rollouts import plan_for_run
 from raysharded.runtime import Runtime
 from raysharded.stage import train_commands
 from raysharded.training.output import Output
@@ -52,11 +52,12 @@ class Tuning:
         self._load = load or runtime.load_adapter
         runtime.engine.check()
         recipe.check_weights()
-        make_room(runtime.engine.active.loaded_plan, recipe.needs)
+        plan_for_run(runtime.engine.active.loaded_plan, recipe.needs)
         if name is not None:
             NamedAdapter(name=name, path=recipe.output.path)
+        if name is not None or recipe.needs.rollouts:  # They use the room that the result will.
             ranks = {linear: target.rank for linear, target in recipe.targets.items()}
-            runtime.adapters.reserve(name, ranks)
+            runtime.adapters.reserve(name or self, ranks)
         self.started = self.training = False
         self.result: Future[Trained] = Future()
         self._stop, self._awaited = threading.Event(), False
@@ -126,8 +127,7 @@ class Tuning:
                 trained = self._train()
             finally:
                 self.recipe.output.close()
-                if self._name is not None:
-                    self._runtime.adapters.release(self._name)
+                self._runtime.adapters.release(self._name or self)
                 self._runtime.tunings.remove(self)
         except BaseException as error:
             self.result.set_exception(error)
@@ -181,7 +181,7 @@ class Tuning:
                 runtime.engine.trouble or active.executor.down or runtime.engine.crash_isolator.open
             ):
                 try:
-                    return active, make_room(active.loaded_plan, self.recipe.needs)
+                    return active, plan_for_run(active.loaded_plan, self.recipe.needs)
                 except InputError as error:
                     obstacle = StageError(str(error))
             short_since = (short_since or time.monotonic()) if obstacle else None

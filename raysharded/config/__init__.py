@@ -17,7 +17,7 @@ from raysharded.config.loading import (
     NamedAdapter,
     ServeOptions,
 )
-from raysharded.config.sampling import MAX_LOGPROBS, Sampling
+from raysharded.config.sampling import MAX_LOGPROBS, Sampling, SamplingRules
 from raysharded.config.schema import (
     GIB,
     AdapterName,
@@ -26,7 +26,7 @@ from raysharded.config.schema import (
     existing_path,
     setting_error,
 )
-from raysharded.config.training import FinetuneOptions, Template, TrainOptions
+from raysharded.config.training import FinetuneOptions, RolloutOptions, Template, TrainOptions
 
 __all__ = [
     "ADMIN_KEY_VARIABLE",
@@ -43,7 +43,9 @@ __all__ = [
     "Method",
     "ModelImpl",
     "NamedAdapter",
+    "RolloutOptions",
     "Sampling",
+    "SamplingRules",
     "Schema",
     "ServeOptions",
     "Template",

@@ -37,6 +37,10 @@ def read_config(name: str | os.PathLike[str] | None) -> dict[str, Any]:
         raise InputError(f"{path} has version {version!r}; this release reads {CONFIG_VERSION}.")
     for name in values.keys() & {*PATH_SETTINGS, "dataset"}:
         values[name] = _beside(path, values[name])
+    if rewards := values.get("reward"):
+        listed = rewards if isinstance(rewards, list) else [rewards]
+        places = (str(reward).rpartition(":") for reward in listed)
+        values["reward"] = [f"{_beside(path, file)}{colon}{name}" for file, colon, name in places]
     with suppress(ValueError):  # The schema reports it.
         if isinstance(adapters := to_adapters(values.get("adapter"), path.parent), dict):
             values["adapter"] = {name: _beside(path, where) for name, where in adapters.items()}

@@ -33,12 +33,9 @@ def _to_biases(value: Any) -> Any:
     return value
 
 
-class Sampling(Schema):
-    """How one request chooses its tokens and when it ends."""
+class SamplingRules(Schema):
+    """What a request has in common with the completions that a training run draws."""
 
-    max_tokens: Count | None = Field(
-        256, description="maximum new tokens, within the context length"
-    )
     min_tokens: int = Field(
         0, ge=0, description="minimum new tokens before an EOS token is allowed"
     )
@@ -56,9 +53,6 @@ class Sampling(Schema):
         le=1,
         description="drop tokens whose probability is below this fraction of the top token's",
     )
-    seed: Annotated[int | None, AfterValidator(_to_seed)] = Field(
-        None, description="makes sampling repeatable; -1 picks a random seed"
-    )
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...],
         BeforeValidator(_to_stops),
@@ -67,12 +61,6 @@ class Sampling(Schema):
         tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_to_token_ids)
     ] = Field((), max_length=MAX_TOKEN_IDS, description="more token ids that end the output")
     ignore_eos: bool = Field(False, description="keep generating after an EOS token")
-    logprobs: int | None = Field(
-        None,
-        ge=0,
-        le=MAX_LOGPROBS,
-        description="report log-probabilities, with this many top alternatives per token",
-    )
     repetition_penalty: float = Field(
         1.0,
         ge=1e-3,
@@ -95,6 +83,23 @@ class Sampling(Schema):
         dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_to_biases)
     ] = Field(
         default_factory=dict, max_length=MAX_TOKEN_IDS, description="added to these tokens' logits"
+    )
+
+
+class Sampling(SamplingRules):
+    """How one request chooses its tokens and when it ends."""
+
+    max_tokens: Count | None = Field(
+        256, description="maximum new tokens, within the context length"
+    )
+    seed: Annotated[int | None, AfterValidator(_to_seed)] = Field(
+        None, description="makes sampling repeatable; -1 picks a random seed"
+    )
+    logprobs: int | None = Field(
+        None,
+        ge=0,
+        le=MAX_LOGPROBS,
+        description="report log-probabilities, with this many top alternatives per token",
     )
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:

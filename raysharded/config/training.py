@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from raysharded.config.schema import Location, Schema
+from raysharded.config.sampling import SamplingRules
+from raysharded.config.schema import Location, setting_error
 
 Template = Literal["chat", "alpaca-lora", "llmtune"]
 
@@ -29,7 +30,34 @@ def _to_columns(value: Any) -> Any:
     return value
 
 
-class TrainOptions(Schema):
+def _to_weights(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else _to_several(value)
+
+
+def _to_several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class RolloutOptions(SamplingRules):
+    """The training settings that only `grpo` has."""
+
+    num_generations: int = Field(8, ge=2, le=1024, description="completions per prompt")
+    max_new_tokens: _Count = Field(256, description="maximum tokens per completion")
+    reward_weights: Annotated[tuple[float, ...], BeforeValidator(_to_weights)] = Field(
+        (), description="the weight of each --reward in the sum; default: 1 for each"
+    )
+
+    @model_validator(mode="after")
+    def _check_variety(self) -> Self:
+        if self.temperature < 1e-3 or self.top_k == 1:
+            raise ValueError(
+                "greedy completions are all alike, so nothing is learned from comparing them: "
+                "--temperature must be at least 0.001, and --top-k not 1"
+            )
+        return self
+
+
+class TrainOptions(RolloutOptions):
     """The training settings that a server also accepts from a client."""
 
     objective: Literal["sft", "dpo", "grpo"] = Field(
@@ -43,7 +71,7 @@ class TrainOptions(Schema):
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = Field(
         None, description="passes over the data; default: 1"
     )
-    batch_size: _Count = Field(8, description="examples per optimizer step")
+    batch_size: _Count = Field(8, description="examples per optimizer step; prompts, with grpo")
     micro_batch_size: _Count | None = Field(
         None,
         description="maximum examples per forward pass; default: chosen from their token counts",
@@ -109,6 +137,13 @@ class TrainOptions(Schema):
             raise ValueError("--steps and --epochs exclude each other")
         return self
 
+    def check_rollout_settings(self) -> None:
+        """Once the objective is settled, which on a resume the checkpoint may do."""
+        for name, field in RolloutOptions.model_fields.items():
+            default = field.get_default(call_default_factory=True)
+            if self.objective != "grpo" and getattr(self, name) != default:
+                raise setting_error(name, f"--{name.replace('_', '-')} goes with --objective grpo.")
+
     @property
     def stated(self) -> dict[str, Any]:
         """The settings that were given explicitly, without those that a subclass adds."""
@@ -150,5 +185,8 @@ class FinetuneOptions(TrainOptions):
     )
     sample_by: Literal["line", "paragraph", "document"] = Field(
         "line", description="what one example is in a text file"
+    )
+    reward: Annotated[tuple[Callable[..., Any] | Location, ...], BeforeValidator(_to_several)] = (
+        Field((), description="a function that scores completions; repeatable")
     )
     tensorboard: bool = Field(False, description="also write TensorBoard logs to runs/ in --output")

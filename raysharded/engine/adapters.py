@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -44,7 +44,8 @@ class Adapters:
         """Where each was loaded from."""
         self.formats: dict[str, PromptFormat] = {}
         """How each is to be asked."""
-        self._reserved: dict[str, Ranks] = {}
+        self._reserved: dict[Hashable, Ranks] = {}
+        """By the name that each is to have, or by its run."""
         self._unused_numbers = itertools.count(1)
         self.changing = threading.Lock()
         """Whoever prepares another pipeline holds it until the engine has that."""
@@ -77,13 +78,13 @@ class Adapters:
             raise UnknownModelError(f"No adapter is called {name!r:.200}. Loaded: {loaded}.")
         return number
 
-    def reserve(self, name: str, ranks: Ranks) -> None:
-        """Keep a name and room for an adapter that is still being trained."""
+    def reserve(self, name: Hashable, ranks: Ranks) -> None:
+        """Keep room for an adapter that is still being trained, and its name if it is a string."""
         with self.changing:
             self._check_room(name, ranks, "The new adapter")
             self._reserved[name] = ranks
 
-    def release(self, name: str) -> None:
+    def release(self, name: Hashable) -> None:
         self._reserved.pop(name, None)
 
     def load(self, name: str, adapter: Adapter, reserved: bool = False) -> None:
@@ -157,16 +158,17 @@ class Adapters:
         sizes = [_sizes(plan, ranks) for ranks in self.ranks]
         return [s.adapter_bytes - sum(own[i] for own in sizes) for i, s in enumerate(plan.stages)]
 
-    def _check_room(self, name: str, ranks: Ranks, label: str) -> None:
+    def _check_room(self, name: Hashable, ranks: Ranks, label: str) -> None:
         if name in self._numbers:
             raise InputError(f"An adapter called {name!r} is loaded already. Unload it first.")
         if name in self._reserved:
             raise InputError(f"An adapter called {name!r} is being trained.")
         plan = self._engine.active.loaded_plan
         if self.vacancies <= 0:
+            whose = repr(name) if isinstance(name, str) else "the one that rollouts are drawn with"
             raise InputError(
                 f"The plan has room for {plan.spare_adapters} adapter(s) loaded later, and "
-                f"none is left for {name!r}. Unload one, or raise --max-adapters."
+                f"none is left for {whose}. Unload one, or raise --max-adapters."
             )
         sizes = _sizes(plan, ranks)
         for stage, room in enumerate(self._room(plan)):

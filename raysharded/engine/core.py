@@ -226,6 +226,8 @@ class Engine:
             log.warning("%s", self.trouble)
             for request, verdict in self.crash_isolator.charge(spans, cause):
                 self._fail(request, StageError(verdict))
+        # The adapter that they are drawn with is gone, and their run takes up its last checkpoint.
+        self._drop(*(request for request in self._live if request.is_rollout))
         self.scheduler.resize(self.scheduler.limits.pools)
         self.paused.set()
 

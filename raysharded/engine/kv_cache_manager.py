@@ -100,10 +100,13 @@ class KVCacheManager:
         sizes = [group.pool.size for group in self.groups if not group.holds(num_tokens)]
         return min(sizes) * BLOCK_TOKENS if sizes else None
 
+    def _caches(self, sequence: Sequence) -> bool:
+        return self._prefix_cache or sequence.has_twins
+
     def match(self, sequence: Sequence) -> int:
         """The most leading blocks after which every group can resume, or 0 if that gains nothing.
         The very last token must run, for its logits."""
-        if not (self._prefix_cache and sequence.reads_prefix_cache):
+        if not (self._caches(sequence) and sequence.reads_prefix_cache):
             return 0
         own, hit = (
             sequence.num_computed_tokens // BLOCK_TOKENS,
@@ -133,12 +136,9 @@ class KVCacheManager:
             for each in running:
                 if not each.is_decoding:
                     self._save_state(each, each.num_computed_tokens, each.num_computed_tokens + 1)
-        hit, saves_state = self.match(sequence), self.is_recurrent and self._prefix_cache
-        resumes = saves_state and sequence.reads_prefix_cache
-        if resumes and any(
-            snapshots.awaits(sequence, hit, each, self._streamed_tokens) for each in running
-        ):
+        if self.awaits_state(sequence, running):
             return None
+        hit = self.match(sequence)
         for group in self.groups:
             needed = len(group.needed(hit * BLOCK_TOKENS, len(sequence.tokens)))
             shared = group.pool.count_held(group.cached_blocks(sequence, hit))
@@ -147,11 +147,18 @@ class KVCacheManager:
                 return None
         if not self.rows.free:
             return None
-        if saves_state:
+        if self.is_recurrent and self._caches(sequence):
             snapshots.plan(sequence, hit, self._branch(sequence))
         skipped = self._take_hit(sequence, hit)
         self.allocate(sequence, len(sequence.tokens))
         return skipped
+
+    def awaits_state(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
+        """Whether it waits for the snapshot of a prefix that a running sequence computes."""
+        if not (self.is_recurrent and self._caches(sequence) and sequence.reads_prefix_cache):
+            return False
+        hit = self.match(sequence)
+        return any(snapshots.awaits(sequence, hit, each, self._streamed_tokens) for each in running)
 
     def _branch(self, sequence: Sequence) -> int:
         """After how many blocks it parts from a cached sequence; 0 if it only continues one."""
@@ -224,14 +231,14 @@ class KVCacheManager:
     def next_shared_block(self, sequence: Sequence) -> bytes | None:
         """The hash of the block that a prompt computes next, if a twin could take it from there."""
         index = sequence.num_computed_tokens // BLOCK_TOKENS
-        shares = self._prefix_cache and sequence.reads_prefix_cache and not self.is_recurrent
+        shares = self._caches(sequence) and sequence.reads_prefix_cache and not self.is_recurrent
         if shares and index < (len(sequence.tokens) - 1) // BLOCK_TOKENS:
             return sequence.block_hashes(index, index + 1)[0]
         return None
 
     def cache_blocks(self, sequence: Sequence, start: int, stop: int) -> None:
         """For a step that is about to compute these tokens."""
-        if not self._prefix_cache:
+        if not self._caches(sequence):
             return
         first, last = sequence.num_hashed_blocks, min(stop, len(sequence.tokens)) // BLOCK_TOKENS
         if first < last:

@@ -15,7 +15,7 @@ from raysharded.engine.matchers import Mask
 from raysharded.engine.output import FinishReason, Output
 from raysharded.engine.sequence import Sequence
 from raysharded.engine.text import Decode, Detokenizer, StopFilter
-from raysharded.protocol import Logprob, SamplingParams, Score
+from raysharded.protocol import POLICY, Logprob, SamplingParams, Score
 from raysharded.tokenization.images import PromptImage
 
 Sink = Callable[[Output | Exception], object]
@@ -215,6 +215,24 @@ class Generation(Request):
             text = self._stops.add(text)
         reason = "stop" if self._stops.stopped else piece.finish_reason
         return Output(text, piece.token_ids, reason, piece.logprobs)
+
+
+class Rollout(Generation):
+    """A completion that a training run draws, with the adapter that it trains."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        decode: Decode,
+        end_tokens: frozenset[int],
+        context: int,
+        sink: Sink,
+    ) -> None:
+        super().__init__(
+            prompt, sampling, decode, end_tokens, context, POLICY, None, sink, continues_text=False
+        )
+        self.is_rollout = True
 
 
 class TeacherForced(Generation):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections import deque
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -16,6 +17,9 @@ from raysharded.stage.limits import CHEAP_ROWS, MOST_REREAD_TOKENS, Limits, Pool
 S = TypeVar("S", bound=Sequence)
 
 _LONGEST_WAITING_FIRST = attrgetter("last_step")
+_IS_ROLLOUT = attrgetter("is_rollout")
+_ROLLOUT_SHARE = 0.25
+"""Of the running sequences, that rollouts keep while other requests wait."""
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +48,8 @@ class Scheduler(Generic[S]):
     When blocks run out, the youngest sequence is preempted, and is later replayed from its tokens.
     The pools hold a whole context, so the oldest always ends.
 
+    A training run's rollouts count as the youngest, and make way for requests that wait.
+
     With `Limits.streamed_tokens`, a step with prompts is slow however short it is. Prompts then
     take few and full steps, and decodes get as much time in steps of their own.
     """
@@ -58,7 +64,9 @@ class Scheduler(Generic[S]):
         self.cache = KVCacheManager(limits, prefix_cache)
         self.prefill_budget = PrefillBudget()
         self.waiting: deque[S] = deque()
+        self.waiting_rollouts: deque[S] = deque()
         self.running: list[S] = []
+        """From the oldest to the youngest, with the rollouts last."""
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self.max_drafts = 0
         """What the load leaves room for, for each sequence of the latest step."""
@@ -77,10 +85,10 @@ class Scheduler(Generic[S]):
         return max(self._depth * (1 + self._lookahead), self.limits.stages)
 
     def add(self, sequence: S) -> None:
-        self.waiting.append(sequence)
+        self._queue_of(sequence).append(sequence)
 
     def remove(self, sequence: S) -> None:
-        (self.running if sequence.is_running else self.waiting).remove(sequence)
+        (self.running if sequence.is_running else self._queue_of(sequence)).remove(sequence)
         self.cache.free(sequence)
         sequence.num_computed_tokens = sequence.num_hashed_blocks = 0
         sequence.has_prefix_hit = sequence.is_decoding = False
@@ -90,7 +98,10 @@ class Scheduler(Generic[S]):
 
     def preempt(self, sequence: S) -> None:
         self.remove(sequence)
-        self.waiting.appendleft(sequence)
+        self._queue_of(sequence).appendleft(sequence)
+
+    def _queue_of(self, sequence: S) -> deque[S]:
+        return self.waiting_rollouts if sequence.is_rollout else self.waiting
 
     def distrust_cache(self) -> None:
         """After a step went wrong, any shared block may be spoilt. Sequences that had a prefix hit
@@ -288,14 +299,29 @@ class Scheduler(Generic[S]):
                     return
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.capacity:
-            sequence = self.waiting[0]
-            if (skipped := self.cache.admit(sequence, self.running)) is None:
-                return
-            self._count_cached(sequence, skipped)
-            self.running.append(self.waiting.popleft())
-            sequence.prepare()
-            self.prompt_tokens += 0 if sequence.epoch else len(sequence.tokens)
+        running = self.running
+        while self.waiting or self.waiting_rollouts:
+            rollouts = len(running) - bisect_left(running, True, key=_IS_ROLLOUT)
+            share = _ROLLOUT_SHARE * len(running)
+            if self.waiting_rollouts and (rollouts < share or not self.waiting):
+                if not self._admit_first(self.waiting_rollouts):
+                    return
+            elif not self._admit_first(self.waiting):
+                if rollouts - 1 < share or self.cache.awaits_state(self.waiting[0], running):
+                    return
+                self.preempt(running[-1])
+
+    def _admit_first(self, queue: deque[S]) -> bool:
+        sequence = queue[0]
+        if len(self.running) >= self.capacity:
+            return False
+        if (skipped := self.cache.admit(sequence, self.running)) is None:
+            return False
+        self._count_cached(sequence, skipped)
+        insort(self.running, queue.popleft(), key=_IS_ROLLOUT)
+        sequence.prepare()
+        self.prompt_tokens += 0 if sequence.epoch else len(sequence.tokens)
+        return True
 
     def _take_cached_prefix(self, sequence: S) -> bool:
         self._count_cached(sequence, skipped := self.cache.take_cached_prefix(sequence))

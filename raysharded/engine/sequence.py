@@ -34,6 +34,10 @@ class Sequence:
     """Whether it may skip tokens whose blocks another sequence has filled."""
     images: tuple[PromptImage, ...] = ()
     """In the order of their tokens."""
+    is_rollout: bool = field(default=False, init=False)
+    """Whether a training run draws it. It then gives way to other requests."""
+    has_twins: bool = field(default=False, init=False)
+    """Whether it shares its prompt's KV with those of its salt, even without prefix caching."""
     prompt_length: int = field(init=False)
     row: int | None = field(default=None, init=False)
     """In the stages' request tables, while it runs."""

@@ -61,6 +61,8 @@ class Needs:
     """Of the tokens, that count in the loss."""
     keeps_reference: bool = False
     """Whether the stages hold a frozen copy of the adapter."""
+    rollouts: int = 0
+    """How many completions a step draws from the engine. Each may be of the longest length."""
 
     def micro_batch_sizes(self, device_kind: str) -> list[int]:
         """In tokens, from fast to frugal."""
@@ -159,7 +161,8 @@ def make_room(plan: Plan, needs: Needs) -> Plan:
         return sum(max(stage.peak_bytes - stage.budget_bytes, 0) for stage in attempted.stages)
 
     whole = Pools(*map(min, plan.sizer.for_one_request(context), pools))
-    least = Pools(*map(min, plan.sizer.for_one_request(LEAST_SERVING_CONTEXT), whole))
+    kept_tokens = max(LEAST_SERVING_CONTEXT, needs.longest if needs.rollouts else 0)
+    least = Pools(*map(min, plan.sizer.for_one_request(kept_tokens), whole))
     # Longer micro-batches gain a little speed, which is not worth more than half of the pools.
     half = Pools(*(max(one, size // 2) for one, size in zip(whole, pools, strict=True)))
     sizes = needs.micro_batch_sizes(kind)

@@ -84,6 +84,11 @@ class Optimize:
 
 
 @dataclass(frozen=True)
+class Publish:
+    """Generate with the adapter as it is now, under the number `POLICY`, until `End`."""
+
+
+@dataclass(frozen=True)
 class Discard:
     """Forget the gradients, and the passes under way."""
 
@@ -104,7 +109,7 @@ class End:
     pass
 
 
-TrainCommand = Begin | Work | Measure | Optimize | Discard | Read | Write | End
+TrainCommand = Begin | Work | Measure | Optimize | Publish | Discard | Read | Write | End
 
 
 class Progress(NamedTuple):
