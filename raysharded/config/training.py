@@ -13,6 +13,7 @@ Template = Literal["chat", "alpaca-lora", "llmtune"]
 
 _Count = Annotated[int, Field(ge=1, le=10**9)]
 _LENGTHS = ("steps", "epochs")
+_DEFAULTS_BY_OBJECTIVE = {"dpo": {"lr": 1e-5, "beta": 0.1}}
 
 
 def _to_names(value: Any) -> Any:
@@ -48,7 +49,7 @@ class TrainOptions(Schema):
         None,
         description="maximum examples per forward pass; default: chosen from their token counts",
     )
-    lr: float = Field(2e-4, ge=0, le=1e30, description="peak learning rate")
+    lr: float = Field(2e-4, ge=0, le=1e30, description="peak learning rate; 1e-5 with dpo")
     warmup_steps: Annotated[int, Field(ge=0, le=10**9)] | None = Field(
         None, description="learning rate warm-up steps; default: 3 percent of all steps"
     )
@@ -107,6 +108,13 @@ class TrainOptions(Schema):
     def _check_length(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("--steps and --epochs exclude each other")
+        return self
+
+    @model_validator(mode="after")
+    def _fill_objectives_defaults(self) -> Self:
+        """They do not count as stated, so a resumed run keeps its own."""
+        defaults, stated = _DEFAULTS_BY_OBJECTIVE.get(self.objective, {}), self.stated
+        vars(self).update({name: value for name, value in defaults.items() if name not in stated})
         return self
 
     @property
