@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ from raysharded.stage.config import Offload
 from raysharded.stage.device import copy_bandwidth
 from raysharded.terminal import format_bytes
 from raysharded.training import lora
+from raysharded.training.objectives import OBJECTIVES
 from raysharded.training.recipe import cutoff_for
 
 _BAR_WIDTH = 20
@@ -192,8 +194,9 @@ def _needs(launcher: Launcher, arguments: Namespace, stated: TrainOptions) -> Ne
         targets = lora.choose_targets(spec, options)
     else:
         targets = lora.targets_of(Adapter.open(start, spec, None), spec)
-    cutoff = cutoff_for(spec, options)
-    return Needs(targets, options.lora_dropout > 0, cutoff, cutoff * options.examples_at_once)
+    objective = OBJECTIVES[options.objective](options)
+    needs = objective.most_needs(cutoff_for(spec, options), targets)
+    return replace(needs, keeps_reference=start is not None and objective.uses_reference)
 
 
 def _as_json(plan: Plan) -> dict[str, Any]:

@@ -8,9 +8,11 @@ from typing import Any
 from raysharded.errors import InputError
 from raysharded.training.fields import (
     ANSWER_FIELDS,
+    CHOSEN_FIELDS,
     CONTENT_FIELDS,
     KNOWN_FIELDS,
     LEADING_FIELDS,
+    REJECTED_FIELDS,
     SYSTEM_FIELDS,
     field_name,
 )
@@ -24,7 +26,8 @@ class ColumnMap:
         for field in sorted(named.keys() - KNOWN_FIELDS):
             raise InputError(
                 f"--columns takes FIELD=COLUMN, and {field!r:.40} is not a field, such as "
-                "instruction, input, output, system, prompt, completion, messages or text."
+                "instruction, input, output, system, prompt, completion, messages, text, chosen or "
+                "rejected."
             )
         self._sources = {field: column for field, column in named.items() if column}
         self._left_out = named.keys() - self._sources.keys()
@@ -65,4 +68,5 @@ def _rivals(field: str) -> Collection[str]:
         return CONTENT_FIELDS
     if field in (*LEADING_FIELDS, "question", "query"):
         return LEADING_FIELDS
-    return next((names for names in (ANSWER_FIELDS, SYSTEM_FIELDS) if field in names), ())
+    synonyms = (ANSWER_FIELDS, SYSTEM_FIELDS, CHOSEN_FIELDS, REJECTED_FIELDS)
+    return next((names for names in synonyms if field in names), ())

@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 # Tokenizing takes hundreds of bytes per character, so a call gets about this many.
 _SLICE = 2**18
-_BATCH_ROWS = 1024
-_HASH_BYTES = 16
+BATCH_ROWS = 1024
+HASH_BYTES = 16
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
@@ -56,7 +56,7 @@ class Encoded:
 
     @property
     def rows(self) -> int:
-        return len(self.row_hashes) // _HASH_BYTES
+        return len(self.row_hashes) // HASH_BYTES
 
     @property
     def rows_hash(self) -> str:
@@ -68,6 +68,18 @@ class Encoded:
         for name in ("row_hashes", "tokens", "counted", "lengths", "cut", "skipped"):
             getattr(self, name).extend(getattr(later, name))
 
+    def add(self, whole: Whole) -> None:
+        self.tokens.extend(whole.ids)
+        self.counted += whole.counted
+        self.lengths.append(len(whole.ids))
+
+    @property
+    def outcome(self) -> str:
+        return f"{len(self.lengths)} examples"
+
+    def skipped_by_cause(self, cutoff: int) -> dict[str, list[str]]:
+        return {f"no answer, or none within the --cutoff-len of {cutoff} tokens": self.skipped}
+
     @cached_property
     def examples(self) -> list[Example]:
         tokens, counted = np.frombuffer(self.tokens, np.int32), np.frombuffer(self.counted, bool)
@@ -75,7 +87,7 @@ class Encoded:
         return [Example(tokens[start:stop], counted[start:stop]) for start, stop in bounds]
 
 
-class _Whole(NamedTuple):
+class Whole(NamedTuple):
     """An example before it is cut."""
 
     ids: list[int]
@@ -89,7 +101,7 @@ class _Work:
     where: str
     sample: Sample
     turns: Iterator[Turn]
-    found: list[_Whole] = field(default_factory=list)
+    found: list[Whole] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -99,14 +111,14 @@ class Encoder:
     options: TrainOptions
 
     def encode(self, rows: list[Row], on_progress: OnProgress | None = None) -> Encoded:
-        hashes = bytearray().join(_hash(row.sample) for row in rows)
+        hashes = bytearray().join(sample_hash(row.sample) for row in rows)
         kinds = {type(row.sample) for row in rows}
         encoded = Encoded(hashes, Instruction in kinds, Chat in kinds)
-        for start in range(0, len(rows), _BATCH_ROWS):
-            for work in self._tokenize(rows[start : start + _BATCH_ROWS]):
+        for start in range(0, len(rows), BATCH_ROWS):
+            for work in self._tokenize(rows[start : start + BATCH_ROWS]):
                 self._add(work, encoded)
             if on_progress:
-                on_progress(min(start + _BATCH_ROWS, len(rows)), len(rows))
+                on_progress(min(start + BATCH_ROWS, len(rows)), len(rows))
         return encoded
 
     def _tokenize(self, rows: list[Row]) -> list[_Work]:
@@ -180,7 +192,7 @@ class Encoder:
             if found and prompt[: len(found[-1].ids)] == found[-1].ids:
                 earlier = found.pop().counted
             found.append(
-                _Whole(prompt + answer, earlier.ljust(len(prompt), b"\0") + b"\1" * len(answer))
+                Whole(prompt + answer, earlier.ljust(len(prompt), b"\0") + b"\1" * len(answer))
             )
 
     def _is_past_cutoff(self, work: _Work) -> bool:
@@ -190,7 +202,7 @@ class Encoder:
         texts = []
         for work in every:
             if isinstance(sample := work.sample, Tokens):
-                work.found = [_Whole(sample.ids, bytes(sample.counted))]
+                work.found = [Whole(sample.ids, bytes(sample.counted))]
             elif isinstance(sample, Text) and sample.text.strip():
                 texts.append((work, _slices(sample.text)))
         while texts:
@@ -204,11 +216,11 @@ class Encoder:
                     ids += tokenizer.encode_sequels([pair])[0]
                 work.found = self._windows(self._ended(tokenizer.with_start(ids)))
 
-    def _windows(self, ids: list[int]) -> list[_Whole]:
+    def _windows(self, ids: list[int]) -> list[Whole]:
         """A long text is not cut but divided. Windows overlap by a token, so each is predicted."""
         cutoff = self.reader.context
         windows = (ids[start : start + cutoff] for start in range(0, len(ids) - 1, cutoff - 1))
-        return [_Whole(window, b"\1" * len(window)) for window in windows]
+        return [Whole(window, b"\1" * len(window)) for window in windows]
 
     def _finished(self, turn: Turn, ids: list[int]) -> list[int]:
         """What a template writes after its end marker belongs to the next turn."""
@@ -231,32 +243,38 @@ class Encoder:
     def _add(self, work: _Work, encoded: Encoded) -> None:
         before = len(encoded.lengths)
         for whole in work.found:
-            try:
-                self.reader.check_ids(whole.ids)
-            except InputError as error:
-                raise InputError(f"{work.where}: {error}") from None
-            ids, counted = self._fit(whole)
-            if ids:
-                encoded.tokens.extend(ids)
-                encoded.counted += counted
-                encoded.lengths.append(len(ids))
+            self._check_ids(work.where, whole)
+            if (fitted := self._fit(whole)).ids:
+                encoded.add(fitted)
         if len(encoded.lengths) == before:
             encoded.skipped.append(work.where)
         elif any(len(ids) > self.reader.context for ids, _ in work.found):
             encoded.cut.append(work.where)
 
-    def _fit(self, whole: _Whole) -> _Whole:
+    def _check_ids(self, where: str, whole: Whole) -> None:
+        try:
+            self.reader.check_ids(whole.ids)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+
+    def _fit(self, whole: Whole) -> Whole:
         (ids, counted), cutoff, options = whole, self.reader.context, self.options
         if options.train_on_prompt and options.data_type != "gpt4all":
             counted = b"\1" * len(ids)
-        if options.truncate == "left" and len(ids) > cutoff:
+        dropped = max(len(ids) - cutoff, 0) if options.truncate == "left" else 0
+        return self._cut(Whole(ids, counted), dropped)
+
+    def _cut(self, whole: Whole, dropped: int) -> Whole:
+        """Without that many tokens after the start token, and then without those past the cutoff."""
+        (ids, counted), cutoff = whole, self.reader.context
+        if dropped:
             tokenizer = self.reader.tokenizer
             start = int(tokenizer is not None and ids[0] == tokenizer.start_token)
-            rest = slice(start - cutoff, None)
+            rest = slice(start + dropped, None)
             ids, counted = ids[:start] + ids[rest], counted[:start] + counted[rest]
         # Nothing is learned from what follows the last target.
         counted = (b"\0" + counted[1:cutoff]).rstrip(b"\0")
-        return _Whole(ids[: len(counted)], counted)
+        return Whole(ids[: len(counted)], counted)
 
 
 def _slices(text: str) -> list[str]:
@@ -270,23 +288,23 @@ def _slices(text: str) -> list[str]:
     return slices
 
 
-def _hash(sample: Sample) -> bytes:
+def sample_hash(sample: Sample) -> bytes:
     """Checkpoints depend on it, so it leaves out empty fields, which a later release may add."""
     fields = {name: value for name, value in zip(sample._fields, sample, strict=True) if value}
-    return hashlib.sha256(_as_json(fields).encode()).digest()[:_HASH_BYTES]
+    return hashlib.sha256(_as_json(fields).encode()).digest()[:HASH_BYTES]
 
 
 def report(encoded: Encoded, cutoff: int) -> None:
     """Say what became of the rows. Raises if nothing is left of them."""
-    cut, skipped = encoded.cut, encoded.skipped
-    why = f"no answer, or none within the --cutoff-len of {cutoff} tokens"
+    cut = encoded.cut
+    skips = {why: rows for why, rows in encoded.skipped_by_cause(cutoff).items() if rows}
     if not encoded.lengths:
-        raise InputError(f"Nothing is left to learn: every row has {why}.")
+        raise InputError(f"Nothing is left to learn: every row has {', or '.join(skips)}.")
     log.info(
-        "%d rows give %d examples of %d tokens, of which %d count in the loss.",
-        *(encoded.rows, len(encoded.lengths), len(encoded.tokens), encoded.counted.count(1)),
+        "%d rows give %s of %d tokens, of which %d count in the loss.",
+        *(encoded.rows, encoded.outcome, len(encoded.tokens), encoded.counted.count(1)),
     )
     if cut:
         log.warning("%d row(s) were cut to %d tokens. The first: %s.", len(cut), cutoff, cut[0])
-    if skipped:
+    for why, skipped in skips.items():
         log.warning("%d row(s) were skipped for %s. The first: %s.", len(skipped), why, skipped[0])

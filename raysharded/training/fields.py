@@ -24,10 +24,9 @@ CONTENT_FIELDS = frozenset((*LEADING_FIELDS, *QUESTION_FIELDS, *ANSWER_FIELDS, *
     "chat_template_kwargs",
 }
 MASK_FIELDS = ("completion_mask", "assistant_masks", "loss_mask")
-PREFERENCE_FIELDS = (
-    *("rejected", "rejected_response", "rejected_messages", "negative_messages"),
-    *("non_preferred_output", "chosen"),
-)
+CHOSEN_FIELDS = ("chosen", "preferred_output", "chosen_response")
+REJECTED_FIELDS = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
+PREFERENCE_FIELDS = (*REJECTED_FIELDS, "negative_messages", "chosen")
 VERDICT_FIELDS = ("label", "kto_tag")
 """False where a row's answer is an example of what not to say."""
 WEIGHT_FIELDS = ("weight", "sample_weight", "loss_weight", "loss_scale")
@@ -35,6 +34,7 @@ MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 CHOICE_FIELDS = ("choices", "options")
 KNOWN_FIELDS = CONTENT_FIELDS.union(
     MASK_FIELDS,
+    CHOSEN_FIELDS,
     PREFERENCE_FIELDS,
     VERDICT_FIELDS,
     WEIGHT_FIELDS,

@@ -97,7 +97,7 @@ def _is_table(text: str) -> bool:
         return False  # Several words between commas.
     if len(header.names) == 1 and header.titles:
         return False
-    return not {*ANSWER_FIELDS, *CHAT_FIELDS[:2]}.isdisjoint(header.names)
+    return not {*ANSWER_FIELDS, *CHAT_FIELDS[:2], "rejected"}.isdisjoint(header.names)
 
 
 def _json_records(name: str, text: str, columns: set[str]) -> list[Record]:

@@ -128,7 +128,7 @@ def _samples(row: Fields) -> list[Sample]:
         case "prompt" if row.first(ANSWER_FIELDS) is None:
             lacking = row.lacking("completion")
             raise ValueError(f"{lacking}. Prompts alone go with --objective grpo and a --reward")
-        case "prompt" if _is_turns(row.values[leading]):
+        case "prompt" if is_turns(row.values[leading]):
             prompt = row.listed(leading)
             return [_chat(row, prompt + row.listed("completion"), learn_from=len(prompt))]
         case "prompt":
@@ -139,7 +139,7 @@ def _samples(row: Fields) -> list[Sample]:
     return [_instruction(row, leading)]
 
 
-def _is_turns(value: Any) -> bool:
+def is_turns(value: Any) -> bool:
     return isinstance(value, list) or bool(isinstance(value, str) and _TURNS_IN_JSON.match(value))
 
 
@@ -149,7 +149,7 @@ def _instruction(row: Fields, leading: str) -> Instruction | Chat:
     output = row.text("output", "response", "completion", "answer")
     if leading != "instruction":
         for name in row.filled(CHOICE_FIELDS):
-            raise _leave_out(name, f"{name} would be missing from the question. Write it there")
+            raise leave_out(name, f"{name} would be missing from the question. Write it there")
     if not (row.unread and _stated(row, _CHAT_ONLY_FIELDS)):
         return Instruction(instruction, context, output, row.text(*SYSTEM_FIELDS, default=""))
     earlier = row.listed("history") if row.filled(["history"]) else []
@@ -175,8 +175,8 @@ def _text(row: Fields) -> Text:
     for name in row.filled(ANSWER_FIELDS):
         # The text may be the question and its answer, already put in a template.
         asked = row.first(QUESTION_FIELDS)
-        if not (asked and all(_repeats(row.values[each], sample) for each in (asked, name))):
-            raise _leave_out(
+        if not (asked and all(repeats(row.values[each], sample) for each in (asked, name))):
+            raise leave_out(
                 name,
                 "the row has no prompt for its answer beside text. Name one, as in --columns "
                 f"instruction={asked or 'text'}",
@@ -200,22 +200,22 @@ def _check_objective(row: Fields) -> None:
         # Beside a text or its tokens, 0 is the number of a class.
         is_class = row.first(LEADING_FIELDS) in ("text", "input_ids")
         if as_flag(values[name]) is False and (not is_class or values[name] is False):
-            raise _leave_out(name, f"{name} is {values[name]}: {why}. Remove the bad rows")
+            raise leave_out(name, f"{name} is {values[name]}: {why}. Remove the bad rows")
     for name in row.filled(WEIGHT_FIELDS):
         is_mask = name == "loss_scale" and row.filled(["input_ids"])
         if not (is_mask or as_flag(values[name])):
-            raise _leave_out(
+            raise leave_out(
                 name, f"{name} is {values[name]!r:.40}, and rows cannot be weighted. Set it to 1"
             )
 
 
 def _check_unread(row: Fields, sample: Sample) -> None:
     for name in _stated(row, sorted(row.unread & _MUST_BE_READ[type(sample)])):
-        if not _repeats(row.values[name], sample):
+        if not repeats(row.values[name], sample):
             advice = "Move it into the fields that are read"
             if isinstance(sample, Pair) and name in _INSTRUCTION_FIELDS:
                 advice = "Read the row as an instruction with --columns instruction=prompt"
-            raise _leave_out(name, f"a row of this shape has no place for {name}. {advice}")
+            raise leave_out(name, f"a row of this shape has no place for {name}. {advice}")
 
 
 def _stated(row: Fields, names: Iterable[str]) -> list[str]:
@@ -224,7 +224,7 @@ def _stated(row: Fields, names: Iterable[str]) -> list[str]:
     return [name for name, cell in cells if not (isinstance(cell, str) and cell in ("[]", "{}"))]
 
 
-def _repeats(value: Any, sample: Sample) -> bool:
+def repeats(value: Any, sample: Sample) -> bool:
     """Whether the sample already holds this text."""
     texts = [m["content"] for m in sample.messages] if isinstance(sample, Chat) else sample
     return isinstance(value, str | int | float) and any(
@@ -232,5 +232,5 @@ def _repeats(value: Any, sample: Sample) -> bool:
     )
 
 
-def _leave_out(name: str, problem: str) -> ValueError:
+def leave_out(name: str, problem: str) -> ValueError:
     return ValueError(f"{problem}, or leave it out with '--columns {name}='")

@@ -13,7 +13,7 @@ from raysharded.layers.lora import Target
 from raysharded.planning.training import Needs
 from raysharded.stage.train_commands import MicroBatch, TokenLoss
 from raysharded.tokenization.prompts import PromptReader
-from raysharded.training.batches import Packer
+from raysharded.training.batches import Batches, Packer
 from raysharded.training.examples import Encoded, Encoder
 from raysharded.training.pipeline_schedule import PipelineSchedule
 
@@ -61,6 +61,14 @@ class Objective(ABC, Generic[Item]):
 
     @abstractmethod
     def needs(self, items: list[Item], targets: dict[str, Target]) -> Needs: ...
+
+    def most_needs(self, cutoff: int, targets: dict[str, Target]) -> Needs:
+        """Of a run in which every example is as long as it may be."""
+        options = self.options
+        return Needs(targets, options.lora_dropout > 0, cutoff, cutoff * options.examples_at_once)
+
+    def note_order(self, order: Batches[Item]) -> None:
+        """Told once, before the first batch."""
 
     @abstractmethod
     def batch(self, items: list[Item], step: int, pipeline: Pipeline) -> Batch:
