@@ -19,6 +19,7 @@ from raysharded.config import (
     KEY_VARIABLES,
     FinetuneOptions,
     LoadOptions,
+    RolloutOptions,
     Sampling,
     Schema,
     ServeOptions,
@@ -37,6 +38,8 @@ SIZING_SETTINGS = (
     "batch_size",
     "micro_batch_size",
     "cutoff_len",
+    "num_generations",
+    "max_new_tokens",
 )
 """The training settings that decide its memory and its speed."""
 EXAMPLES = {
@@ -50,7 +53,7 @@ EXAMPLES = {
 
 _NUMBER_LISTS = ("gpus", "gpu_memory", "cpu_memory", "layers", "bandwidth")
 _NUMBERS = re.compile(r"(-?[\d.]+\s*[a-z]{0,3}[,\s]*)*+", re.IGNORECASE)
-_LISTS = (*_NUMBER_LISTS, "target_modules", "allowed_hosts")
+_LISTS = (*_NUMBER_LISTS, "target_modules", "allowed_hosts", "reward_weights")
 _REPEATABLE_LISTS = ("served_name", "cors_origins")
 _METAVARS = {
     "served_name": "NAME",
@@ -69,6 +72,9 @@ _METAVARS = {
     "draft_model": "MODEL",
     "dataset": "FILE",
     "stop_token_ids": "ID,...",
+    "reward": "FILE.py:FUNCTION",
+    "reward_weights": "WEIGHT",
+    "stop": "TEXT",
     "output": "DIR",
     "target_modules": "NAME",
     "columns": "FIELD=COLUMN,...",
@@ -247,11 +253,14 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_finetune(parser: argparse.ArgumentParser) -> None:
-    names = (name for name in FinetuneOptions.model_fields if name != "use_eos_token")
+    apart = ("use_eos_token", "reward", *RolloutOptions.model_fields)
+    names = (name for name in FinetuneOptions.model_fields if name not in apart)
     _add_fields(group := parser.add_argument_group("training"), FinetuneOptions, names)
     group.add_argument(
         "--use-eos-token", metavar="1|0", help="end each answer with the EOS token; default: 1"
     )
+    group = parser.add_argument_group("with --objective grpo")
+    _add_fields(group, FinetuneOptions, ("reward", *reversed(RolloutOptions.model_fields)))
     add = parser.add_argument_group("on a server").add_argument
     add(
         "--server",
@@ -366,6 +375,8 @@ def _add_fields(group: Any, schema: type[Schema], names: Iterable[str]) -> None:
         elif name in KEY_VARIABLES:
             # One value each, or a model's name that follows would become a key.
             settings |= {"action": "append", "metavar": "KEY"}
+        elif name in ("reward", "stop"):
+            settings |= {"action": "append", "metavar": _METAVARS[name]}
         elif name in _REPEATABLE_LISTS:
             settings |= {"action": "extend", "nargs": "+", "metavar": _METAVARS[name]}
         elif field.annotation is bool:

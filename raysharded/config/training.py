@@ -14,7 +14,7 @@ Template = Literal["chat", "alpaca-lora", "llmtune"]
 
 _Count = Annotated[int, Field(ge=1, le=10**9)]
 _LENGTHS = ("steps", "epochs")
-_DEFAULTS_BY_OBJECTIVE = {"dpo": {"lr": 1e-5, "beta": 0.1}}
+_DEFAULTS_BY_OBJECTIVE = {"dpo": {"lr": 1e-5, "beta": 0.1}, "grpo": {"lr": 1e-5, "beta": 0.0}}
 
 
 def _to_names(value: Any) -> Any:
@@ -77,7 +77,7 @@ class TrainOptions(RolloutOptions):
         None,
         description="maximum examples per forward pass; default: chosen from their token counts",
     )
-    lr: float = Field(2e-4, ge=0, le=1e30, description="peak learning rate; 1e-5 with dpo")
+    lr: float = Field(2e-4, ge=0, le=1e30, description="peak learning rate; 1e-5 with dpo and grpo")
     warmup_steps: Annotated[int, Field(ge=0, le=10**9)] | None = Field(
         None, description="learning rate warm-up steps; default: 3 percent of all steps"
     )

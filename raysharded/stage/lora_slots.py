@@ -111,6 +111,12 @@ class LoraSlots:
         self._upload(loras.data, self._bytes[start : start + len(loras.data)])
 
     @torch.inference_mode()
+    def clear(self, adapter: int) -> None:
+        """Make a held adapter change nothing."""
+        held = self._held[adapter]
+        self._bytes[held.start : held.start + held.size].zero_()
+
+    @torch.inference_mode()
     def overwrite(self, adapter: int, loras: Iterable[tuple[str, Lora]]) -> None:
         """Give a held adapter other values of the same ranks, from tensors on the device. Steps
         that were launched earlier on this stream still see the old ones."""

@@ -21,11 +21,12 @@ from raysharded.kernels.interface import WARM_UP_ROWS, GpuTraits, Kernels
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.x86 import Avx2Kernels
 from raysharded.layers.context import PagedContext
+from raysharded.layers.linear import lora_rank
 from raysharded.layers.packed_loras import PackedLoras
 from raysharded.models.decoder import Decoder
 from raysharded.models.interface import StageModel
 from raysharded.models.mtp import MtpModel
-from raysharded.protocol import NewRequest, SamplingParams, SchedulerOutput, StageInput
+from raysharded.protocol import POLICY, NewRequest, SamplingParams, SchedulerOutput, StageInput
 from raysharded.stage import train_commands
 from raysharded.stage.block_tables import BlockTables
 from raysharded.stage.config import StageConfig
@@ -153,10 +154,14 @@ class ModelRunner:
         self, command: train_commands.TrainCommand, carried: np.ndarray | None
     ) -> tuple[object, object]:
         """The answer, and what a neighbour is to get as `carried`."""
+        if isinstance(command, train_commands.Publish):
+            self._publish_policy(command.ranks)
+            return None, None
         if not isinstance(command, train_commands.Begin | train_commands.End):
             assert self._trainer is not None
             return self._trainer.execute(command, carried)
         self._trainer = None
+        self.set_adapter(POLICY, None)
         self._release_cached_memory()
         if isinstance(command, train_commands.Begin):
             self._trainer = StageTrainer(
@@ -224,6 +229,18 @@ class ModelRunner:
         """Call the result when the device has finished."""
         given, copied = batch.input, to_host(hidden)
         return lambda: StageInput(given.token_ids, given.spans, given.preceding, as_bytes(copied))
+
+    def _publish_policy(self, ranks: dict[str, int]) -> None:
+        """Only the first time may the graphs have to be captured again."""
+        assert self._trainer is not None
+        if not self._slots.index(POLICY):
+            linears = self.config.spec.linears(self.config.layers)
+            own = {x.lora_names[0]: rank for x in linears if (rank := lora_rank(x, ranks))}
+            if not own:
+                return
+            self.set_adapter(POLICY, PackedLoras(own, np.empty(0, np.uint8)))
+            self._slots.clear(POLICY)  # Parts without a target, or of a lower rank, stay so.
+        self._slots.overwrite(POLICY, self._trainer.loras())
 
     def _stage(self, batch: InputBatch) -> Staged | None:
         graph = graphs.find(batch) if (graphs := self._graphs) else None

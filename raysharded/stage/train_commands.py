@@ -87,6 +87,9 @@ class Optimize:
 class Publish:
     """Generate with the adapter as it is now, under the number `POLICY`, until `End`."""
 
+    ranks: dict[str, int]
+    """Of its targets."""
+
 
 @dataclass(frozen=True)
 class Discard:

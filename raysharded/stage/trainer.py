@@ -15,6 +15,7 @@ from torch import Tensor
 
 from raysharded.kernels.interface import Kernels, Packing
 from raysharded.layers.context import SequenceSlice
+from raysharded.layers.linear import Lora
 from raysharded.layers.lora import Dropout, TrainableAdapter
 from raysharded.layers.training_context import TrainingContext
 from raysharded.models.interface import StageModel
@@ -66,6 +67,9 @@ class StageTrainer:
         )
         self._kept: dict[int, tuple[TrainingContext, list[Tensor | None]]] = {}
         self._pass: _Pass | None = None
+
+    def loras(self) -> Iterator[tuple[str, Lora]]:
+        return self._adapter.loras()
 
     def execute(
         self, command: commands.TrainCommand, carried: np.ndarray | None

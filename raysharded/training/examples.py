@@ -288,7 +288,7 @@ def _slices(text: str) -> list[str]:
     return slices
 
 
-def sample_hash(sample: Sample) -> bytes:
+def sample_hash(sample: NamedTuple) -> bytes:
     """Checkpoints depend on it, so it leaves out empty fields, which a later release may add."""
     fields = {name: value for name, value in zip(sample._fields, sample, strict=True) if value}
     return hashlib.sha256(_as_json(fields).encode()).digest()[:HASH_BYTES]
@@ -300,9 +300,10 @@ def report(encoded: Encoded, cutoff: int) -> None:
     skips = {why: rows for why, rows in encoded.skipped_by_cause(cutoff).items() if rows}
     if not encoded.lengths:
         raise InputError(f"Nothing is left to learn: every row has {', or '.join(skips)}.")
+    counted = encoded.counted.count(1)
+    share = f", of which {counted} count in the loss" if counted else ""
     log.info(
-        "%d rows give %s of %d tokens, of which %d count in the loss.",
-        *(encoded.rows, encoded.outcome, len(encoded.tokens), encoded.counted.count(1)),
+        "%d rows give %s of %d tokens%s.", encoded.rows, encoded.outcome, len(encoded.tokens), share
     )
     if cut:
         log.warning("%d row(s) were cut to %d tokens. The first: %s.", len(cut), cutoff, cut[0])

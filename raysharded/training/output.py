@@ -14,7 +14,7 @@ from typing import Self
 from raysharded.errors import InputError, RayShardedError, summary
 from raysharded.training.snapshots import ADAPTER_FILES, STATE_FILE
 
-LOG_FILE, BOARD_FOLDER = "log.jsonl", "runs"
+LOG_FILE, SAMPLES_FILE, BOARD_FOLDER = "log.jsonl", "samples.jsonl", "runs"
 
 _SCRATCH = ".partial"
 _UNFINISHED = ".unfinished"
@@ -100,6 +100,8 @@ class Output:
         """Later checkpoints belong to a run that this one replaces."""
         with self.writing():
             (self.path / _UNFINISHED).touch()
+            if not step:
+                (self.path / SAMPLES_FILE).unlink(missing_ok=True)
         self._remove([path for path in self.checkpoints if _step_of(path) > step])
 
     @contextmanager

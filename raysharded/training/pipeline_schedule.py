@@ -13,6 +13,7 @@ import numpy as np
 
 from raysharded.engine.core import Engine
 from raysharded.engine.executor import Executor
+from raysharded.engine.request import Request
 from raysharded.errors import RayShardedError
 from raysharded.layers.lora import Kind, Matrices
 from raysharded.planning.plan import Plan
@@ -20,6 +21,7 @@ from raysharded.stage import train_commands
 
 # How long a stage trains before it looks at its queue: while there are requests, and otherwise.
 _SHARED_TURN_SECONDS, _TURN_SECONDS = 0.03, 1.0
+_STOP_SECONDS = 0.1
 
 
 class StoppedError(RayShardedError):
@@ -100,6 +102,20 @@ class PipelineSchedule:
                 if not backward or (stage and weight is not None):
                     inputs[stage + (-1 if backward else 1), Pass(backward, index)] = passed_on
         return found
+
+    def generate(self, requests: Sequence[Request], answers: Iterable[Future[Any]]) -> None:
+        """Run them until all their answers are there. None outlives this call."""
+        pending = set(answers)
+        try:
+            self._engine.submit(*requests)
+            while pending:
+                pending = wait(pending, _STOP_SECONDS).not_done
+                if self._stop.is_set():
+                    raise StoppedError
+                self._executor.check()
+                self._engine.check()
+        finally:
+            self._engine.cancel(*requests)
 
     def gradient_norm(self) -> float:
         return math.sqrt(sum(self.tell(train_commands.Measure())))

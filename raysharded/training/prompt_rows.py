@@ -10,15 +10,14 @@ from raysharded.errors import InputError
 from raysharded.terminal import OnProgress
 from raysharded.tokenization.chat_template import Chat
 from raysharded.tokenization.prompts import Rendered
-from raysharded.training.examples import Encoded, Encoder, hash_sample
+from raysharded.training.examples import BATCH_ROWS, Encoded, Encoder, Whole, sample_hash
 from raysharded.training.fields import CHAT_FIELDS, MEDIA_FIELDS, SYSTEM_FIELDS, Fields
 from raysharded.training.files import Record
 from raysharded.training.messages import history_messages, read_messages
-from raysharded.training.rows import Instruction, is_turns, read_each
+from raysharded.training.rows import Instruction, is_turns, leave_out, read_each
 
 _ASKING_FIELDS = ("prompt", *CHAT_FIELDS, "instruction", "question", "query", "problem", "input")
 """The first of these that a row has is its prompt."""
-_BATCH_ROWS = 1024
 
 
 class PromptRow(NamedTuple):
@@ -42,10 +41,7 @@ def _columns(row: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _read(row: Fields) -> tuple[str | list[Any], str | Chat | Instruction]:
     for name in row.filled(MEDIA_FIELDS):
-        raise ValueError(
-            f"the row has {name}, and a prompt can only be text. Leave it out with "
-            f"'--columns {name}='"
-        )
+        raise leave_out(name, f"the row has {name}, and a prompt can only be text. Remove it")
     if (name := row.first(_ASKING_FIELDS)) is None:
         found = ", ".join(map(repr, row.values))[:200] or "nothing"
         raise ValueError(
@@ -85,6 +81,18 @@ class EncodedPrompts(Encoded):
 
     kept: list[PromptRow] = field(default_factory=list)
     """By example."""
+    max_new_tokens: int = 0
+
+    @property
+    def outcome(self) -> str:
+        return f"{len(self.lengths)} prompts"
+
+    def skipped_by_cause(self, cutoff: int) -> dict[str, list[str]]:
+        cause = (
+            f"a prompt that leaves no room for the --max-new-tokens of {self.max_new_tokens} "
+            f"within the --cutoff-len of {cutoff} tokens"
+        )
+        return {cause: self.skipped}
 
     def extend(self, later: Encoded) -> None:
         assert isinstance(later, EncodedPrompts)
@@ -99,11 +107,12 @@ class _Hashed(NamedTuple):
 
 class PromptEncoder(Encoder):
     def encode(self, rows: list[Any], on_progress: OnProgress | None = None) -> EncodedPrompts:
-        hashes = bytearray().join(hash_sample(_Hashed(row.prompt, row.columns)) for row in rows)
+        hashes = bytearray().join(sample_hash(_Hashed(row.prompt, row.columns)) for row in rows)
         kinds = {type(row.asked) for row in rows}
         encoded = EncodedPrompts(hashes, Instruction in kinds, Chat in kinds)
-        for start in range(0, len(rows), _BATCH_ROWS):
-            tokenizer, batch = self.reader.need_tokenizer(), rows[start : start + _BATCH_ROWS]
+        encoded.max_new_tokens = self.options.max_new_tokens
+        for start in range(0, len(rows), BATCH_ROWS):
+            tokenizer, batch = self.reader.need_tokenizer(), rows[start : start + BATCH_ROWS]
             texts = [self._render(row) for row in batch]
             tokenized = tokenizer.encode_batch([rendered.text for rendered in texts])
             for row, rendered, ids in zip(batch, texts, tokenized, strict=True):
@@ -135,11 +144,6 @@ class PromptEncoder(Encoder):
         if not 0 < len(ids) <= room:
             encoded.skipped.append(row.where)
             return
-        try:
-            self.reader.check_ids(ids)
-        except InputError as error:
-            raise InputError(f"{row.where}: {error}") from None
-        encoded.tokens.extend(ids)
-        encoded.counted += bytes(len(ids))
-        encoded.lengths.append(len(ids))
+        self._check_ids(row.where, whole := Whole(ids, bytes(len(ids))))
+        encoded.add(whole)
         encoded.kept.append(row)

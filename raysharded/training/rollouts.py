@@ -11,6 +11,7 @@ from raysharded.config import Sampling, SamplingRules, TrainOptions
 from raysharded.engine.output import Output
 from raysharded.engine.request import Rollout
 from raysharded.errors import StageError
+from raysharded.layers.lora import Target
 from raysharded.models.spec import ModelSpec
 from raysharded.stage import train_commands
 from raysharded.tokenization.prompts import PromptReader
@@ -21,7 +22,7 @@ _ATTEMPTS = 3
 
 
 class RolloutSampler:
-    def __init__(self, spec: ModelSpec, reader: PromptReader, options: TrainOptions) -> None:
+    def __init__(self, spec: ModelSpec, targets: dict[str, Target], reader: PromptReader, options: TrainOptions) -> None:
         """Every setting is stated, so none comes from the checkpoint's generation_config."""
         rules = options.model_dump(include=set(SamplingRules.model_fields))
         self._sampling = sampling = Sampling(**rules, max_tokens=options.max_new_tokens)
@@ -31,12 +32,13 @@ class RolloutSampler:
         shown = tokenizer.find("\0".join(sampling.stop), tokenizer.special_tokens)
         self._reader, self._decode = reader, partial(tokenizer.decode, shown=shown)
         self._can_share = not spec.has_growing_state
+        self._ranks = {name: target.rank for name, target in targets.items()}
 
     def draw(
         self, schedule: PipelineSchedule, seeded: Sequence[tuple[list[int], int]]
     ) -> list[Output]:
         """A completion for each prompt and seed, all in one batch."""
-        schedule.tell(train_commands.Publish())
+        schedule.tell(train_commands.Publish(self._ranks))
         # The adapter's number stays while its weights change, so it is the salt that keeps these
         # requests from the KV of earlier ones.
         salt, found = uuid.uuid4().bytes, dict[int, Output]()

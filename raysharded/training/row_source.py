@@ -11,11 +11,13 @@ from raysharded.training.examples import Encoded, Encoder
 from raysharded.training.files import Record
 from raysharded.training.parallel import encode_rows
 from raysharded.training.preferences import check_preferences
+from raysharded.training.prompt_rows import check_prompts
 from raysharded.training.rows import check_rows
 
 READERS: dict[str, Callable[[list[Record]], list[Any]]] = {
     "sft": check_rows,
     "dpo": check_preferences,
+    "grpo": check_prompts,
 }
 """By objective: what gives its encoder's rows, and raises for a bad record with its location.
 Like the encoders, they run in a server's workers, which do not import PyTorch."""

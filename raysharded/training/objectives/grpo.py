@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from raysharded.config import TrainOptions
+from raysharded.config import TrainOptions, setting_error
 from raysharded.errors import RewardError
 from raysharded.layers.lora import Target
 from raysharded.planning.training import Needs
@@ -62,6 +62,16 @@ class _Passes(NamedTuple):
 class GroupRelative(Objective[Prompt]):
     uses_reference = True
 
+    def __init__(self, options: TrainOptions) -> None:
+        super().__init__(options)
+        if options.train_on_prompt:
+            raise setting_error(
+                "train_on_prompt",
+                "GRPO learns from completions, so --train-on-prompt does not go with it.",
+            )
+        self._beta, self._done = options.beta or 0.0, 0
+        self._idle_steps, self._has_warned = 0, False
+
     def encoder(self, reader: PromptReader) -> PromptEncoder:
         self._reader = reader
         return PromptEncoder(reader, self.options)
@@ -75,14 +85,32 @@ class GroupRelative(Objective[Prompt]):
         return batches.fingerprint([Example(item.tokens, np.empty(0, bool)) for item in items])
 
     def needs(self, items: list[Prompt], targets: dict[str, Target]) -> Needs:
-        return needs_for(self.options, targets, max(len(item.tokens) for item in items))
+        longest_prompt = max(len(item.tokens) for item in items)
+        return self.most_needs(longest_prompt + self.options.max_new_tokens, targets)
+
+    def most_needs(self, cutoff: int, targets: dict[str, Target]) -> Needs:
+        options = self.options
+        if options.max_new_tokens >= cutoff:
+            raise setting_error(
+                "max_new_tokens",
+                f"--max-new-tokens {options.max_new_tokens} leaves no room for a prompt within the "
+                f"--cutoff-len of {cutoff} tokens.",
+            )
+        rollouts = options.batch_size * options.num_generations
+        return Needs(
+            targets,
+            dropout=options.lora_dropout > 0,
+            longest=cutoff,
+            most_tokens=cutoff * min(rollouts, options.micro_batch_size or rollouts),
+            counted_share=options.max_new_tokens / cutoff,
+            rollouts=rollouts,
+        )
 
     def bind(self, run: Run[Prompt]) -> None:
         columns = dict.fromkeys(name for item in run.items for name in item.row.columns)
         self._rewards = Rewards(run.rewards, self.options.reward_weights, columns)
-        self._sampler = RolloutSampler(run.spec, self._reader, self.options)
+        self._sampler = RolloutSampler(run.spec, run.targets, self._reader, self.options)
         self._run, self._samples = run, SampleLog(run.output)
-        self._beta, self._idle_steps, self._has_warned = self.options.beta or 0.0, 0, False
 
     def begin(self, done: int) -> None:
         self._done = done
@@ -217,19 +245,6 @@ class GroupRelative(Objective[Prompt]):
                 "nothing. See the completions in %s.",
                 *(_IDLE_STEPS, self._samples.path),
             )
-
-
-def needs_for(options: TrainOptions, targets: dict[str, Target], longest_prompt: int) -> Needs:
-    longest = longest_prompt + options.max_new_tokens
-    rollouts = options.batch_size * options.num_generations
-    return Needs(
-        targets,
-        dropout=options.lora_dropout > 0,
-        longest=longest,
-        most_tokens=longest * min(rollouts, options.micro_batch_size or rollouts),
-        counted_share=options.max_new_tokens / longest,
-        rollouts=rollouts,
-    )
 
 
 def _seed(*parts: int) -> int:

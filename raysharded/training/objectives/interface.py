@@ -10,12 +10,15 @@ import numpy as np
 
 from raysharded.config import TrainOptions
 from raysharded.layers.lora import Target
+from raysharded.models.spec import ModelSpec
 from raysharded.planning.training import Needs
 from raysharded.stage.train_commands import MicroBatch, TokenLoss
 from raysharded.tokenization.prompts import PromptReader
 from raysharded.training.batches import Batches, Packer
 from raysharded.training.examples import Encoded, Encoder
+from raysharded.training.output import Output
 from raysharded.training.pipeline_schedule import PipelineSchedule
+from raysharded.training.rewards import RewardFunction
 
 Item = TypeVar("Item")
 """What is shuffled, held out and counted by `batch_size`."""
@@ -42,6 +45,19 @@ class Batch(NamedTuple):
     """By micro-batch. None stands for the sum of the cross-entropies."""
 
 
+class Run(NamedTuple, Generic[Item]):
+    """What an objective is used for."""
+
+    spec: ModelSpec
+    targets: dict[str, Target]
+    output: Output
+    rewards: Sequence[RewardFunction]
+    items: list[Item]
+    """Those that are held out too."""
+    steps: int
+    steps_per_epoch: int
+
+
 class Objective(ABC, Generic[Item]):
     uses_reference: ClassVar[bool] = False
     """Whether it runs the model as it was when the run began."""
@@ -66,6 +82,12 @@ class Objective(ABC, Generic[Item]):
         """Of a run in which every example is as long as it may be."""
         options = self.options
         return Needs(targets, options.lora_dropout > 0, cutoff, cutoff * options.examples_at_once)
+
+    def bind(self, run: Run[Item]) -> None:
+        """Told once, before any weight is loaded."""
+
+    def begin(self, done: int) -> None:
+        """Told whenever the stages have taken up the run, after that many steps."""
 
     def note_order(self, order: Batches[Item]) -> None:
         """Told once, before the first batch."""
