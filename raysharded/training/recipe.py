@@ -90,6 +90,7 @@ class Recipe:
             self.objective.items(self.encoded), options.val_set_size, options.seed
         )
         self.batches = batches.Batches(self.training, options.batch_size, options.seed)
+        self.objective.note_order(self.batches)
         in_epochs = max(math.ceil(round((options.epochs or 1) * self.batches.per_epoch, 9)), 1)
         self.steps = options.steps or in_epochs
         self.settings = options.model_dump(mode="json", include=_STORED) | {
