@@ -18,6 +18,7 @@ from raysharded.cli.parser import given
 from raysharded.cli.progress import training_progress
 from raysharded.config import FinetuneOptions, LoadOptions, keys_in_environment, to_key
 from raysharded.errors import InputError, RayShardedError, summary
+from raysharded.training.eval_dataset import read_eval_records
 from raysharded.training.files import MAX_JOB_BYTES, Record
 from raysharded.training.output import LOG_FILE, Output
 from raysharded.training.row_source import RowSource
@@ -104,15 +105,27 @@ class _Server:
 
 
 def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Record]) -> Trained:
-    RowSource(records, options)  # Raises for a bad row by its line, which the server cannot know.
+    if options.objective == "grpo":
+        raise InputError(
+            "--objective grpo does not go with --server: rewards run only in your own process, "
+            "and their code is never sent to a server."
+        )
+    rows = {"examples": _checked(records, options)}
+    if options.eval_dataset:
+        rows["validation_examples"] = _checked(read_eval_records(options), options)
     with closing(_Server(arguments.server, arguments.api_key)) as server:
-        return _finetune(server, arguments, options, records)
+        return _finetune(server, arguments, options, rows)
+
+
+def _checked(records: list[Record], options: FinetuneOptions) -> list[Any]:
+    RowSource(records, options)  # Raises for a bad row by its line, which the server cannot know.
+    return [record.fields for record in records]
 
 
 def _finetune(
-    server: _Server, arguments: Namespace, options: FinetuneOptions, records: list[Record]
+    server: _Server, arguments: Namespace, options: FinetuneOptions, rows: Json
 ) -> Trained:
-    body, fetched = _request(arguments, options, records), False
+    body, fetched = _request(arguments, options, rows), False
     if folder := Path(options.output).expanduser() if options.output else None:
         fetched = (
             options.resume
@@ -160,7 +173,7 @@ def _fetch(server: _Server, path: str, folder: Path) -> None:
                 (new / name).write_bytes(content)
 
 
-def _request(arguments: Namespace, options: FinetuneOptions, records: list[Record]) -> bytes:
+def _request(arguments: Namespace, options: FinetuneOptions, rows: Json) -> bytes:
     local = [
         *given(arguments, LoadOptions).keys() - {"model"},
         *["tensorboard"] * options.tensorboard,
@@ -171,7 +184,7 @@ def _request(arguments: Namespace, options: FinetuneOptions, records: list[Recor
     name = arguments.name or (options.output and Path(os.path.abspath(options.output)).name)  # noqa: PTH100
     if not name:
         raise InputError("Name the adapter with --name, or with a folder for it in --output.")
-    request = {"name": name, "model": arguments.model, "examples": [r.fields for r in records]}
+    request = {"name": name, "model": arguments.model} | rows
     body = json.dumps(options.stated | request, default=str, ensure_ascii=False).encode(
         errors="replace"
     )
@@ -191,7 +204,9 @@ def _follow(server: _Server, path: str, job: Json) -> list[Json]:
         done + 1,
     )
     if any(lost):
-        log.warning("%d row(s) were cut, and %d skipped for having no answer that fits.", *lost)
+        why = "no answer that fits"
+        why += ", or the same answer twice" * (job["settings"].get("objective") == "dpo")
+        log.warning("%d row(s) were cut, and %d skipped for having %s.", *lost, why)
     with training_progress(done, job["steps"], job["settings"]["logging_steps"]) as show:
         while True:
             job = server.call_patiently(f"{path}?after={len(entries)}")

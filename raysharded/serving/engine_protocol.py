@@ -29,6 +29,7 @@ Method = Literal[
     "create_job",
     "list_jobs",
     "describe_job",
+    "job_events",
     "cancel_job",
     "job_files",
     "is_training",

@@ -48,6 +48,7 @@ _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _GONE = 499
 _UNKNOWN_ROUTE = "unknown"
 _ADMIN_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/fine_tuning/")
+_MOST_EVENTS = 1000
 
 T = TypeVar("T")
 Handler = Callable[[Request, RequestContext], Awaitable[Response]]
@@ -67,6 +68,7 @@ def build(service: Service, flush: Flush | None = None) -> Starlette:
         "POST /v1/fine_tuning/jobs": _create_job,
         "GET /v1/fine_tuning/jobs": _jobs,
         "GET /v1/fine_tuning/jobs/{job}": _job,
+        "GET /v1/fine_tuning/jobs/{job}/events": _job_events,
         "POST /v1/fine_tuning/jobs/{job}/cancel": _cancel_job,
         "GET /v1/fine_tuning/jobs/{job}/files/{name}": _job_file,
         "POST /tokenize": partial(_count, tokens.tokenize),
@@ -213,6 +215,14 @@ async def _job(http: Request, request_context: RequestContext) -> Response:
     return _json(await _of_job(http, request_context, "describe_job", int(after)))
 
 
+async def _job_events(http: Request, request_context: RequestContext) -> Response:
+    after, limit = http.query_params.get("after"), http.query_params.get("limit", "20")
+    if not (limit.isdecimal() and len(limit) < 12 and 0 < int(limit) <= _MOST_EVENTS):
+        message = f"limit must be from 1 to {_MOST_EVENTS}, not {limit!r:.40}."
+        raise ApiError(400, message, param="limit")
+    return _json(await _of_job(http, request_context, "job_events", after, int(limit)))
+
+
 async def _cancel_job(http: Request, request_context: RequestContext) -> Response:
     return _json(await _of_job(http, request_context, "cancel_job"))
 
@@ -226,7 +236,7 @@ async def _job_file(http: Request, request_context: RequestContext) -> Response:
 
 
 async def _of_job(
-    http: Request, request_context: RequestContext, method: Method, *more: int
+    http: Request, request_context: RequestContext, method: Method, *more: int | str | None
 ) -> Any:
     """The answer of the replica that has the job or, if none has, that of the job's record."""
     service, identity = request_context.service, http.path_params["job"]

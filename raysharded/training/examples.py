@@ -265,7 +265,7 @@ class Encoder:
         return self._cut(Whole(ids, counted), dropped)
 
     def _cut(self, whole: Whole, dropped: int) -> Whole:
-        """Without that many tokens after the start token, and then without those past the cutoff."""
+        """Without that many tokens after the start token, and then those past the cutoff."""
         (ids, counted), cutoff = whole, self.reader.context
         if dropped:
             tokenizer = self.reader.tokenizer

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from raysharded.chat.messages import Json
-from raysharded.config import TrainOptions, setting_error
+from raysharded.config import setting_error
 from raysharded.errors import InputError
 from raysharded.isolation import Cancellation, ForkServer
 from raysharded.runtime import Runtime
 from raysharded.serving.backend.jobs import Jobs
 from raysharded.serving.backend.lora_registry import AskPeers
 from raysharded.serving.backend.served_models import ServedModels
-from raysharded.serving.parsing.jobs import JobReader, JobRequest
+from raysharded.serving.parsing.jobs import TRAINING, VALIDATION, JobReader, JobRequest
+from raysharded.training.eval_dataset import EvalDataset
 from raysharded.training.recipe import Tokenize, TrainRequest
 from raysharded.tuning import Tuning
 
@@ -37,8 +39,13 @@ class FineTuning:
         call = partial(worker.call, seconds=_READ_SECONDS)
         try:
             with cancellation.covering(worker):
-                request, options = call(JobReader.read, body)
-                return self._start(identity, request, options, partial(call, JobReader.encode))
+                request, options, validates = call(JobReader.read, body)
+                training, validation = (
+                    partial(call, JobReader.encode, name) for name in (TRAINING, VALIDATION)
+                )
+                held_out = EvalDataset(VALIDATION, validation) if validates else None
+                train_request = TrainRequest(options, eval_dataset=held_out)
+                return self._start(identity, request, train_request, training)
         finally:
             worker.kill()
 
@@ -52,7 +59,7 @@ class FineTuning:
             self._readers.close()
 
     def _start(
-        self, identity: str, request: JobRequest, options: TrainOptions, tokenize: Tokenize
+        self, identity: str, request: JobRequest, train_request: TrainRequest, tokenize: Tokenize
     ) -> Json:
         runtime, models, root = self._runtime, self._models, self._models.root
         assert root
@@ -71,9 +78,9 @@ class FineTuning:
                 "--max-adapters."
             )
         start = models.recall(request.model)
-        train_request = TrainRequest(options, start=start and runtime.adapters.sources.get(start))
+        train_request = replace(train_request, start=start and runtime.adapters.sources.get(start))
         labels = {"name": name, "model": request.model or models.base_names[0]}
-        labels |= request.model_dump(include={"training_file", "metadata"})
+        labels |= request.model_dump(include={"training_file", "validation_file", "metadata"})
         load = partial(models.registry.load, runtime)
         begin = partial(Tuning.of, runtime, train_request, tokenize, root / name, name, load=load)
         job = self.jobs.start(identity, labels, begin)

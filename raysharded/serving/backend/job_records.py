@@ -24,7 +24,7 @@ from raysharded.training.snapshots import LogEntry
 
 log = logging.getLogger(__name__)
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 STATE_FOLDER = ".raysharded"
 """Under the adapter root. No job's folder can have this name."""
 
@@ -58,7 +58,12 @@ class _Step(BaseModel):
 class Record(BaseModel):
     labels: Labels
     log: list[LogEntry]
+    times: dict[int, int] = Field(default_factory=dict)
+    """When a step ended, by its place in the log. An earlier job's steps have none."""
     ending: Ending | None = None
+
+    def time_of(self, index: int) -> int:
+        return self.times.get(index, self.labels.created_at)
 
 
 class RecordWriter:
@@ -78,9 +83,10 @@ class RecordWriter:
         self.write_steps()
 
     def write_steps(self) -> None:
-        steps = self._record.log[self._steps :]
+        record, first = self._record, self._steps
+        steps = list(enumerate(record.log[first:], first))
         self._steps += len(steps)
-        self._append([{"step": step} for step in steps])
+        self._append([{"step": step, "at": record.time_of(index)} for index, step in steps])
 
     def close(self, ending: Ending) -> None:
         self._append([{"end": ending.model_dump()}], sync=True)
@@ -148,18 +154,30 @@ def _read(path: Path) -> Record | None:
     if not whole:
         return None
     first, *rest = map(json.loads, whole)
-    if first["version"] != RECORD_VERSION:
+    if first["version"] not in range(1, RECORD_VERSION + 1):
         raise ValueError(
-            f"it has version {first['version']!r:.20}; this release reads {RECORD_VERSION}"
+            f"it has version {first['version']!r:.20}; this release reads up to {RECORD_VERSION}"
         )
     ending = rest.pop()["end"] if rest and "end" in rest[-1] else None
-    record = Record(labels=first["job"], log=[line["step"] for line in rest], ending=ending)
+    record = Record(
+        labels=first["job"] if first["version"] > 1 else _from_version_1(first["job"]),
+        log=[line["step"] for line in rest],
+        times={index: line["at"] for index, line in enumerate(rest) if "at" in line},
+        ending=ending,
+    )
     for step in record.log:
         _Step.model_validate(step, strict=True)
     if not (record.ending or running):
         error = {"code": "interrupted", "message": _INTERRUPTED, "param": None}
         record.ending = Ending(status="failed", finished_at=changed, error=error)
     return record
+
+
+def _from_version_1(labels: dict[str, Any]) -> dict[str, Any]:
+    """Its jobs were supervised, had no validation file, and did not note their steps' times."""
+    supervised = {"hyperparameters": labels["hyperparameters"]}
+    method = {"type": "supervised", "supervised": supervised}
+    return labels | {"method": method, "validation_file": None}
 
 
 def _is_locked(file: IO[bytes]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 import uuid
@@ -11,8 +12,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from raysharded.config import TrainOptions
 from raysharded.serving.api_errors import ApiError
+from raysharded.serving.backend.job_events import list_events
 from raysharded.serving.backend.job_records import Ending, JobRecords, Labels, Record, RecordWriter
+from raysharded.serving.parsing.jobs import METHODS, usual_rate
 from raysharded.training.pipeline_schedule import StoppedError
 from raysharded.training.snapshots import LogEntry
 from raysharded.training.trainer import OnStep, Trained
@@ -54,11 +58,21 @@ class Job:
             "step": len(log),
             "organization_id": "raysharded",
             "result_files": [],
-            "validation_file": None,
+            "estimated_finish": None if ending else self._estimated_finish(log),
         }
         if after is not None:
             described |= {"losses": [entry["loss"] for entry in log[after:]], "log": log[after:]}
         return described
+
+    def events(self, after: str | None, limit: int) -> dict[str, Any]:
+        return list_events(self.id, self._record, after, limit)
+
+    def _estimated_finish(self, log: list[LogEntry]) -> int | None:
+        """Known once the job has taken a step of its own."""
+        resumed = getattr(self._record.labels, "resumed_step", 0)
+        if len(log) <= resumed or (left := log[-1].get("seconds_left")) is None:
+            return None
+        return self._record.time_of(len(log) - 1) + math.ceil(left)
 
 
 class LiveJob(Job):
@@ -81,7 +95,7 @@ class LiveJob(Job):
             record.labels = record.labels.model_copy(
                 update={
                     "seed": options.seed,
-                    "hyperparameters": {"batch_size": options.batch_size},
+                    **_as_method(options),
                     "settings": recipe.settings,
                     "steps": recipe.steps,
                     "resumed_step": len(recipe.earlier_log),
@@ -105,6 +119,7 @@ class LiveJob(Job):
 
     def _add_step(self, entry: LogEntry) -> None:
         with self._recording:
+            self._record.times[len(self._record.log)] = int(time.time())
             self._record.log.append(entry)
             self._writer.write_steps()
 
@@ -120,6 +135,19 @@ class LiveJob(Job):
         self._record.ending = ending
         self._tuning = None  # This also frees the examples.
         self.ended.set()
+
+
+def _as_method(options: TrainOptions) -> dict[str, Any]:
+    """The settings under OpenAI's names. Its `n_epochs` is a whole number."""
+    epochs = None if options.steps else options.epochs or 1
+    shared = {
+        "n_epochs": int(epochs) if epochs and epochs % 1 == 0 else "auto",
+        "batch_size": options.batch_size,
+        "learning_rate_multiplier": round(options.lr / usual_rate(options.objective), 9),
+    }
+    method = METHODS[options.objective]
+    own = shared | {"beta": options.beta} if method == "dpo" else shared
+    return {"hyperparameters": shared, "method": {"type": method, method: {"hyperparameters": own}}}
 
 
 class Jobs:

@@ -124,6 +124,12 @@ class EngineServer:
         job = await self._job(identity, recorded)
         return await self._on_thread(job.describe, after) if job else None
 
+    async def job_events(
+        self, identity: str, recorded: bool, after: str | None, limit: int
+    ) -> Json | None:
+        job = await self._job(identity, recorded)
+        return job.events(after, limit) if job else None
+
     async def cancel_job(self, identity: str, recorded: bool) -> Json | None:
         """Answers once the job has saved, unless that takes long."""
         if isinstance(job := await self._job(identity, recorded), LiveJob):
