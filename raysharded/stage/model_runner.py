@@ -21,11 +21,12 @@ from raysharded.kernels.interface import WARM_UP_ROWS, GpuTraits, Kernels
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.x86 import Avx2Kernels
 from raysharded.layers.context import PagedContext
+from raysharded.layers.linear import lora_rank
 from raysharded.layers.packed_loras import PackedLoras
 from raysharded.models.decoder import Decoder
 from raysharded.models.interface import StageModel
 from raysharded.models.mtp import MtpModel
-from raysharded.protocol import NewRequest, SamplingParams, SchedulerOutput, StageInput
+from raysharded.protocol import POLICY, NewRequest, SamplingParams, SchedulerOutput, StageInput
 from raysharded.stage import train_commands
 from raysharded.stage.block_tables import BlockTables
 from raysharded.stage.config import StageConfig
@@ -153,10 +154,14 @@ class ModelRunner:
         self, command: train_commands.TrainCommand, carried: np.ndarray | None
     ) -> tuple[object, object]:
         """The answer, and what a neighbour is to get as `carried`."""
+        if isinstance(command, train_commands.Publish):
+            self._publish_policy(command.ranks)
+            return None, None
         if not isinstance(command, train_commands.Begin | train_commands.End):
             assert self._trainer is not None
             return self._trainer.execute(command, carried)
         self._trainer = None
+        self.set_adapter(POLICY, None)
         self._release_cached_memory()
         if isinstance(command, train_commands.Begin):
             self._trainer = StageTrainer(
@@ -225,9 +230,20 @@ class ModelRunner:
         given, copied = batch.input, to_host(hidden)
         return lambda: StageInput(given.token_ids, given.spans, given.preceding, as_bytes(copied))
 
+    def _publish_policy(self, ranks: dict[str, int]) -> None:
+        """Only the first time may the graphs have to be captured again."""
+        assert self._trainer is not None
+        if not self._slots.index(POLICY):
+            linears = self.config.spec.linears(self.config.layers)
+            own = {x.lora_names[0]: rank for x in linears if (rank := lora_rank(x, ranks))}
+            if not own:
+                return
+            self.set_adapter(POLICY, PackedLoras(own, np.empty(0, np.uint8)))
+            self._slots.clear(POLICY)  # Parts without a target, or of a lower rank, stay so.
+        self._slots.overwrite(POLICY, self._trainer.loras())
+
     def _stage(self, batch: InputBatch) -> Staged | None:
-        graphs = self._graphs if self._slots.in_graphs(batch.adapters) else None
-        graph = graphs.find(batch) if graphs else None
+        graph = graphs.find(batch) if (graphs := self._graphs) else None
         return graphs.stage(graph, batch, self._slots.index) if graphs and graph else None
 
     def _load_drafter(self) -> StageModel | None:
@@ -316,6 +332,10 @@ class ModelRunner:
         sizes = {min(rows, limits.step_tokens) for rows in (1, 2, *WARM_UP_ROWS)}
         for tokens in sorted({*sizes, limits.step_tokens}, reverse=True):
             self._run_dummy_step(tokens)
+        if self.config.adapters.spare_expert_rank:
+            with self._slots.capturing():
+                for tokens in {*sizes, limits.step_tokens}:
+                    self._run_dummy_step(tokens, adapter=1)
         if limits.whole_images:
             self._run_dummy_step(limits.step_tokens, bidirectional=True)
         if limits.max_drafts:
@@ -327,7 +347,7 @@ class ModelRunner:
         self.probe()
         self.requests = RequestTable(limits.lookbehind)
 
-    def _run_dummy_step(self, tokens: int, bidirectional: bool = False) -> None:
+    def _run_dummy_step(self, tokens: int, bidirectional: bool = False, adapter: int = 0) -> None:
         """With as many sequences as may be. All their block tables point at block 0."""
         config, limits = self.config, self.config.limits
         count = min(limits.step_sequences, limits.rows, tokens)
@@ -339,7 +359,7 @@ class ModelRunner:
             spans=np.stack((np.arange(count), np.zeros(count), lengths)).astype(np.int32),
             sampled=list(range(count)),
             new=[
-                NewRequest(row, np.zeros(length, np.int32), length, sampling=sampling)
+                NewRequest(row, np.zeros(length, np.int32), length, adapter, sampling)
                 for row, length in enumerate(lengths.tolist())
             ],
         )
