@@ -5,7 +5,6 @@ The library's writer needs a whole shard in memory.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +12,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from raysharded.checkpoint.containers import SAFETENSORS_DTYPES, Entry, Joined, read_tensor
+from raysharded.checkpoint.containers import Entry, Joined, read_tensor
+from raysharded.checkpoint.safetensors_writer import lay_out
 from raysharded.export.folder import write_json
 
 SHARD_BYTES = 5 * 10**9
 """A larger tensor has a shard of its own."""
-
-_DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
 
 
 def whole(name: str, tensor: Tensor) -> Entry:
@@ -48,20 +46,9 @@ class Shards:
         write_json(folder / "model.safetensors.index.json", index)
 
     def _create(self, file: str, tensors: dict[str, Tensor]) -> None:
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        starts, end = {}, 0
-        # The widest come first, so that each is aligned.
-        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
-            starts[name], end = end, end + tensor.nbytes
-            dtype, offsets = _DTYPE_NAMES[tensor.dtype], (starts[name], end)
-            header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        with (self._folder / file).open("wb") as stream:
-            first = stream.write(len(text).to_bytes(8, "little") + text)
-            stream.truncate(first + end)
+        offsets = lay_out(self._folder / file, tensors)
         for name, tensor in tensors.items():
-            self._entries[name] = replace(whole(file, tensor), offset=first + starts[name])
+            self._entries[name] = replace(whole(file, tensor), offset=offsets[name])
 
     def dtype_of(self, place: Entry) -> torch.dtype:
         return self._entries[place.stored()[0].file].dtype

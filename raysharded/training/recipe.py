@@ -16,6 +16,7 @@ from raysharded.checkpoint.adapter_notes import Notes
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import TrainOptions, existing_path, setting_error
+from raysharded.config.training import RolloutOptions
 from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.training import Needs
@@ -40,7 +41,7 @@ _SHAPING_EXAMPLES = (
     *("cutoff_len", "truncate", "template", "train_on_prompt", "use_eos_token", "data_type"),
     "val_set_size",
 )
-_SHAPING_VALIDATION = ("beta",)
+_SHAPING_VALIDATION = {"dpo": ["beta"], "grpo": [*RolloutOptions.model_fields]}
 
 Tokenize = Callable[[examples.Encoder], examples.Encoded]
 """Runs an encoder over the dataset's rows, in this process or in another."""
@@ -237,9 +238,8 @@ class Recipe:
             )
 
     def _first_comparable(self, earlier: State) -> int:
-        changed = [
-            name for name in _SHAPING_VALIDATION if earlier.settings[name] != self.settings[name]
-        ]
+        shaping = _SHAPING_VALIDATION.get(self.options.objective, ())
+        changed = [name for name in shaping if earlier.settings[name] != self.settings[name]]
         # Without a hash, the validation examples were held out of the same dataset.
         same = (
             earlier.validation == self.validation_hash

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from raysharded.checkpoint.adapter import CONFIG_FILE, WEIGHTS_FILE
 from raysharded.checkpoint.adapter_notes import NOTES_FILE, Notes
 from raysharded.checkpoint.locate import read_versioned_json
 from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.safetensors_writer import write_float32
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import TrainOptions
 from raysharded.errors import InputError, summary
@@ -81,11 +80,11 @@ def write_adapter(
 ) -> None:
     _write_json(folder / CONFIG_FILE, config, indent=2)
     _write_json(folder / NOTES_FILE, notes.as_json(), indent=2)
-    _write_arrays(folder / WEIGHTS_FILE, shapes, weights)
+    write_float32(folder / WEIGHTS_FILE, shapes, weights)
 
 
 def write_moment(folder: Path, kind: Kind, shapes: Shapes, arrays: Arrays) -> None:
-    _write_arrays(folder / file_of(kind), shapes, arrays)
+    write_float32(folder / file_of(kind), shapes, arrays)
 
 
 def write_state(folder: Path, state: State) -> None:
@@ -144,22 +143,3 @@ def _damaged(path: Path, error: Exception) -> InputError:
 
 def _write_json(path: Path, content: dict[str, Any], indent: int | None) -> None:
     path.write_text(json.dumps(content, indent=indent) + "\n")
-
-
-def _write_arrays(path: Path, shapes: Shapes, arrays: Arrays) -> None:
-    """As float32 safetensors. The library would need them all in memory at once."""
-    bounds = [*accumulate((4 * math.prod(shape) for shape in shapes.values()), initial=0)]
-    table: dict[str, Any] = {
-        key: {"dtype": "F32", "shape": shape, "data_offsets": bounds[index : index + 2]}
-        for index, (key, shape) in enumerate(shapes.items())
-    }
-    header = json.dumps({"__metadata__": {"format": "pt"}, **table}).encode()
-    header += b" " * (-len(header) % 8)
-    with path.open("wb") as file:
-        first = file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(first + bounds[-1])
-        for key, array in arrays:
-            assert array.shape == shapes[key]
-            file.seek(first + table.pop(key)["data_offsets"][0])
-            file.write(np.ascontiguousarray(array, "<f4").data)
-    assert not table
