@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raysharded.kernels.adamw import AdamWBuffers, AdamWStep
 from raysharded.kernels.expert_cache import Access, CacheTables
 from raysharded.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights
 from raysharded.kernels.moe import MoeKernels
@@ -427,6 +428,9 @@ class Kernels(Protocol):
 
     def linear_backward(self, gradient: Tensor, weight: QuantizedWeight) -> Tensor:
         """Like the other backward kernels, it gives the input's gradient: weights are frozen."""
+
+    def adamw(self, buffers: AdamWBuffers, step: AdamWStep) -> None:
+        """It also clears the gradients."""
 
     def add_norm_backward(
         self, gradient: Tensor, bypassing: Tensor | None, total: Tensor, norm: Norm

@@ -15,6 +15,7 @@ from raysharded.kernels.quantized import QuantizedWeight
 
 if TYPE_CHECKING:
     from raysharded.kernels.interface import LowRank
+    from raysharded.kernels.moe_training import MoeTrainingKernels
 
 Stack = Tensor | QuantizedWeight
 """The same matrix of every expert: [experts, outputs, inputs], with any stride between them."""
@@ -76,6 +77,9 @@ class MoeKernels(Protocol):
 
     `reads` is int64 [experts + 1]. A step adds 1 for each expert that it uses, and 1 at the end.
     """
+
+    @property
+    def training(self) -> MoeTrainingKernels: ...
 
     def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """In float32."""

@@ -36,6 +36,8 @@ class ExpertCache:
         self._copy_stream = self._streams.Stream(priority=-1)
         self._ahead: int | None = None
         """The layer whose experts are on their way."""
+        self._streamed: tuple[int, int] | None = None
+        """The layer that is wholly present, and the one that is expected after it."""
         self.held: dict[tuple[int, int], int] = {}
         """By layer and expert: the slots that the host knows of, until the next look-up."""
 
@@ -67,19 +69,31 @@ class ExpertCache:
             misses[0], misses[1 : 1 + pairs.numel()] = len(pairs), pairs.flatten()
             self._fetch(layer, beside_others=False)
 
-    def acquire(self, layer: int, tiles: Tiles, ctx: ForwardContext) -> Tiles:
+    def acquire(
+        self, layer: int, tiles: Tiles, ctx: ForwardContext, backward: bool = False
+    ) -> Tiles:
         """The tiles with their experts' slots. It does not wait for the device."""
         is_long = tiles.topk_ids.numel() >= STREAMED_PAIRS * tiles.num_experts
         has_room = len(self.slots) >= 2 * len(self._every_expert)
         if not (ctx.has_prompts and is_long and has_room):
             return tiles._replace(matrices=self._on_demand(layer, tiles.slots, ctx))
+        # A layer that a backward pass has come to runs forwards only to be recomputed.
+        recomputes = self._streamed in ((layer + 1, layer), (layer, layer - 1))
+        streamed = (layer, layer - 1 if layer and (backward or recomputes) else layer + 1)
+        if streamed != self._streamed:
+            self._stream(*streamed)
+            self._streamed = streamed
+        return tiles._replace(matrices=self._look_up(layer, tiles.slots, Access.AHEAD, layer))
+
+    def _stream(self, layer: int, following: int) -> None:
+        """Later work finds all of the layer's experts, and the following one's are on their way."""
         if self._ahead != layer:
+            self.synchronize()
             self._fetch_ahead(layer, spared=layer)
         arrived, self._ahead = self._copy_stream.record_event(), None
-        if layer + 1 < len(self.records):
-            self._fetch_ahead(layer + 1, spared=layer)
+        if following < len(self.records):
+            self._fetch_ahead(following, spared=layer)
         self._streams.current_stream().wait_event(arrived)
-        return tiles._replace(matrices=self._look_up(layer, tiles.slots, Access.AHEAD, layer))
 
     def hold(self, layer: int, experts: list[int], ctx: ForwardContext) -> None:
         """For experts that run one by one. It waits for the device."""
@@ -91,7 +105,7 @@ class ExpertCache:
         before a CUDA graph replays."""
         if self._ahead is not None:
             self._streams.current_stream().wait_stream(self._copy_stream)
-        self._ahead, self.held = None, {}
+        self._ahead, self._streamed, self.held = None, None, {}
 
     def _on_demand(self, layer: int, wanted: Tensor, ctx: ForwardContext) -> Tensor:
         self.synchronize()

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raysharded.kernels.adamw import AdamWBuffers, AdamWStep
+from raysharded.kernels.interface import Kernels
 from raysharded.layers.linear import Lora
 from raysharded.layers.weights import LinearSpec
 
@@ -20,7 +22,6 @@ Matrices = dict[str, tuple[np.ndarray, np.ndarray]]
 """By the name of a linear: PEFT's A and B, or their moments. Those of a stack of experts go by its
 `stacked_name`, and have the experts as their first dimension."""
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _SUMMED_AT_ONCE = 2**16
 
 
@@ -35,15 +36,8 @@ def bytes_per_value(dtype: torch.dtype) -> int:
     return 16 + (dtype != torch.float32) * dtype.itemsize
 
 
-def target_outputs(linear: LinearSpec) -> dict[str, int]:
-    """By the name of each target that it offers. The parts of a stack are adapted as one."""
-    if linear.num_experts:
-        return {linear.stacked_name: linear.outputs}
-    return dict(zip(linear.names, linear.parts, strict=True))
-
-
 def count_values(linear: LinearSpec, targets: Mapping[str, Target]) -> int:
-    parts = target_outputs(linear).items()
+    parts = zip(linear.lora_names, linear.lora_parts, strict=True)
     each = sum(targets[n].rank * (linear.inputs + width) for n, width in parts if n in targets)
     return each * (linear.num_experts or 1)
 
@@ -66,7 +60,7 @@ class Update:
     def __init__(
         self, linear: LinearSpec, targets: Mapping[str, Target], values: Tensor, gradients: Tensor
     ) -> None:
-        self.linear, outputs = linear, target_outputs(linear)
+        self.linear, outputs = linear, dict(zip(linear.lora_names, linear.lora_parts, strict=True))
         self.parts = [index for index, name in enumerate(outputs) if name in targets]
         """Those that are adapted."""
         self.names = [name for name in outputs if name in targets]
@@ -162,6 +156,7 @@ class TrainableAdapter:
         weights, self._gradients, first, second = torch.zeros(4, sum(self._sizes), device=device)
         self._kinds = {"weights": weights, "first_moment": first, "second_moment": second}
         self._rounded = weights.to(dtype)
+        self._buffers = AdamWBuffers(weights, self._gradients, first, second, self._rounded)
         self._reference = torch.zeros_like(self._rounded) if keeps_reference else None
 
         def updates(flat: Tensor) -> dict[LinearSpec, Update]:
@@ -179,17 +174,11 @@ class TrainableAdapter:
         norms = torch.cat([torch.linalg.vector_norm(each, dim=1) for each in pieces])
         return norms.double().square().sum().item()
 
-    def step(self, count: int, lr: float, weight_decay: float, factor: float) -> None:
-        """AdamW's step number `count`, on the gradient times `factor`. Unlike PyTorch's, it
-        takes no memory: the gradient serves as scratch."""
-        (weights, first, second), gradients = self._kinds.values(), self._gradients.mul_(factor)
-        first.lerp_(gradients, 1 - _BETAS[0])
-        second.mul_(_BETAS[1]).addcmul_(gradients, gradients, value=1 - _BETAS[1])
-        first_bias, second_bias = (1 - beta**count for beta in _BETAS)
-        spread = torch.sqrt(second, out=gradients).div_(math.sqrt(second_bias)).add_(_EPSILON)
-        weights.mul_(1 - lr * weight_decay).addcdiv_(first, spread, value=-lr / first_bias)
-        self._rounded.copy_(weights)
-        self.clear_gradients()
+    def step(
+        self, count: int, lr: float, weight_decay: float, factor: float, kernels: Kernels
+    ) -> None:
+        """AdamW's step number `count`, on the gradient times `factor`, which it then clears."""
+        kernels.adamw(self._buffers, AdamWStep.of(count, lr, weight_decay, factor))
 
     def clear_gradients(self) -> None:
         self._gradients.zero_()

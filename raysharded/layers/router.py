@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from raysharded.kernels.moe import MoeKernels, RoutingRule, Tiles
+from raysharded.kernels.moe_training import MoeTrainingKernels
 from raysharded.kernels.reference import moe as reference
-from raysharded.layers.context import ForwardContext
+from raysharded.layers.context import ForwardContext, PagedContext
 from raysharded.layers.linear import Linear
 from raysharded.layers.weights import (
     LinearSpec,
@@ -18,6 +22,31 @@ from raysharded.layers.weights import (
 )
 
 __all__ = ["Router", "RoutingRule"]
+
+
+class _Choose(Function):
+    """`reference.route` in one launch each way."""
+
+    @staticmethod
+    def forward(
+        saved: Any,
+        logits: Tensor,
+        rule: RoutingRule,
+        correction_bias: Tensor | None,
+        expert_scales: Tensor | None,
+        kernels: MoeTrainingKernels,
+    ) -> tuple[Tensor, Tensor]:
+        topk_ids, topk_weights = kernels.choose(logits, rule, correction_bias, expert_scales)
+        saved.operands = (rule, expert_scales, kernels)
+        saved.set_materialize_grads(False)
+        saved.save_for_backward(logits, topk_ids)
+        return topk_ids, topk_weights
+
+    @staticmethod
+    def backward(saved: Any, _: None, gradient: Tensor) -> Any:
+        rule, expert_scales, kernels = saved.operands
+        of_logits = kernels.choose_backward(gradient, *saved.saved_tensors, rule, expert_scales)
+        return of_logits, *[None] * 4
 
 
 class Router(WeightedModule):
@@ -57,7 +86,10 @@ class Router(WeightedModule):
             logits = ctx.add_lora(self.gate, x, reference.router_logits(x, weight, self.gate.bias))
         else:
             logits = self.gate(x, ctx)
-        return reference.route(logits, self.rule, self.correction_bias, self._scales)
+        settings = (self.rule, self.correction_bias, self._scales)
+        if ctx.kernels.moe is None or isinstance(ctx, PagedContext):
+            return reference.route(logits, *settings)
+        return _Choose.apply(logits.float(), *settings, ctx.kernels.moe.training)
 
     def tiles(
         self, x: Tensor, ctx: ForwardContext, kernels: MoeKernels, reads: Tensor

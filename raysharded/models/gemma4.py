@@ -191,7 +191,7 @@ class Gemma4Layer(nn.Module):
 
         branches, after = [self.mlp(inputs[0], ctx)], self.post_feedforward_norms.weight
         if self.moe:
-            branches.append(self.moe(inputs[1], ctx, routed_by=inputs[2]))
+            branches.append(self.moe(inputs[1], ctx.needing_outputs(), routed_by=inputs[2]))
         if self.per_layer:
             _, hidden = ctx.sandwich_norm(branches, hidden, sandwich(after))
             branches = [self.per_layer(hidden, own_input, ctx)]

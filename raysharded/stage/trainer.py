@@ -81,7 +81,7 @@ class StageTrainer:
             case commands.Write(kind, matrices):
                 self._adapter.write(kind, matrices)
             case commands.Optimize(count, lr, weight_decay, factor):
-                self._adapter.step(count, lr, weight_decay, factor)
+                self._adapter.step(count, lr, weight_decay, factor, self._kernels)
             case commands.Discard():
                 self._pass, self._kept = None, {}
                 self._adapter.clear_gradients()

@@ -12,7 +12,7 @@ import numpy as np
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.config import TrainOptions, setting_error
 from raysharded.errors import InputError
-from raysharded.layers.lora import Matrices, Target, target_outputs
+from raysharded.layers.lora import Matrices, Target
 from raysharded.models.spec import ModelSpec
 
 ALL_LINEAR, ALL, EXPERTS = "all-linear", "all", "experts"
@@ -42,8 +42,7 @@ def choose_targets(spec: ModelSpec, options: TrainOptions) -> dict[str, Target]:
 def targets_of(adapter: Adapter, spec: ModelSpec) -> dict[str, Target]:
     if stray := adapter.targets.keys() - {*_trainable(spec), *_stacks(spec)}:
         raise InputError(
-            f"{adapter.files.source.name} changes {min(stray)}, which cannot be trained. Routers "
-            "never are, and a layer's experts only together, as PEFT's target_parameters."
+            f"{adapter.files.source.name} changes {min(stray)}, which cannot be trained."
         )
     return {name: Target(each.rank, each.scale) for name, each in adapter.targets.items()}
 
@@ -51,13 +50,14 @@ def targets_of(adapter: Adapter, spec: ModelSpec) -> dict[str, Target]:
 def first_weights(spec: ModelSpec, targets: dict[str, Target], seed: int) -> Matrices:
     """Distributed as in PEFT, and seeded by name so that every split, and any subset of the
     targets, starts alike."""
-    linears, matrices = {name: x for x in spec.linears() for name in target_outputs(x)}, {}
+    linears, matrices = {name: x for x in spec.linears() for name in x.lora_names}, {}
     for name, (rank, _) in targets.items():
         linear, chance = linears[name], np.random.RandomState([seed, zlib.crc32(name.encode())])
         stack, bound = [linear.num_experts] if linear.num_experts else [], linear.inputs**-0.5
+        outputs = linear.lora_parts[linear.lora_names.index(name)]
         matrices[name] = (
             chance.uniform(-bound, bound, (*stack, rank, linear.inputs)).astype(np.float32),
-            np.zeros((*stack, target_outputs(linear)[name], rank), np.float32),
+            np.zeros((*stack, outputs, rank), np.float32),
         )
     return matrices
 

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from raysharded.kernels.adamw import AdamWBuffers, AdamWStep
 from raysharded.kernels.cuda import TritonKernels
 from raysharded.kernels.encoding import MXFP4
 from raysharded.kernels.expert_cache import MAX_SLOTS, Access, CacheTables
@@ -146,6 +147,25 @@ def moe_adapters():
         update, slots = random_update([rank], (1024,), 2048, dtype, cpu), torch.ones(tokens).int()
         out, x = zeros(tokens * 8, 1024), zeros(tokens, 2048)
         kernels.moe.add_low_rank(out, x, update, slots, tiles, activation)
+
+
+def moe_training():
+    training, x, rule = kernels.moe.training, zeros(200, 2048), RoutingRule(128, 8)
+    topk_ids, weights = training.choose(logits := torch.zeros(200, 128), rule, None, None)
+    training.choose_backward(weights, logits, topk_ids, rule, None)
+    tiles = kernels.moe.sort(topk_ids, torch.zeros(129, dtype=torch.int64))
+    for method in ("int4", "nf4", "Q6_K", "IQ3_S"):
+        stack = QuantizedWeight.empty(encoding_for(method, 128, 1024), (1, 2048, 1024), cpu)
+        training.linear_backward(x, stack, tiles)
+    rows = training.linear_backward(x, zeros(1, 2048, 1024), tiles)
+    for rank in (16, 256):
+        shrunk = training.product(x, zeros(1, rank, 2048).mT, tiles, 1)
+        training.product(shrunk, zeros(1, 1024, rank).mT, tiles, 1, rows)
+        training.add_outer(torch.zeros(1, 2048, rank), x, shrunk, tiles, 1)
+    for activation in (Activation("gelu_tanh"), Activation("clamped_swiglu", 1.702, 7.0)):
+        activated = training.activate(rows, activation)
+        training.activate_backward(activated, rows, weights.flatten(), activation)
+    kernels.adamw(AdamWBuffers(*torch.zeros(4, 64), zeros(64)), AdamWStep.of(1, 1, 0, 1))
 
 
 def gated_delta():

@@ -32,6 +32,7 @@ def compile_for(root, architecture, *steps):
 def test_all_other_kernels_fit_in_shared_memory(architecture, kib, pytestconfig):
     """It needs no GPU, but takes too long for every run."""
     steps = ("linears", "large_heads", "gemma4", "minimax_m2", "mla", "moe", "gated_delta", "qwen4")
+    steps += ("moe_training",)
     used = compile_for(
         pytestconfig.rootpath, architecture, "formats", "expert_cache", "moe_adapters", *steps
     )

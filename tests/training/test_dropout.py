@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from raysharded.kernels.reference import TorchKernels
 from raysharded.layers.lora import Dropout, Target, TrainableAdapter
 from raysharded.layers.weights import LinearSpec
 from tests.support import load_in_process, relative_error
@@ -51,7 +52,7 @@ def test_its_backward_pass_is_autograds(adapter):
     out, of_x = torch.zeros(20, 16), torch.zeros(20, 300)
     update.expand_into(out, shrunk := update.shrink(x.detach(), dropout))
     update.backward_into(of_x, upstream, x.detach(), shrunk, dropout)
-    adapter.step(1, 0, 0, 10)
+    adapter.step(1, 0, 0, 10, TorchKernels())
     assert relative_error(out, expected) < 1e-5
     assert relative_error(of_x, x.grad) < 1e-5
     for name, moments in adapter.read("first_moment").items():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from raysharded.kernels.cuda import (
+    adamw,
     causal_conv,
     elementwise,
     expert_cache,
@@ -47,6 +48,7 @@ from raysharded.kernels.quantized import QuantizedWeight
 
 
 class TritonKernels:
+    adamw = staticmethod(adamw.adamw)
     add_low_rank = staticmethod(low_rank.add_low_rank)
     look_up_experts = staticmethod(expert_cache.look_up)
     fetch_experts = staticmethod(expert_cache.fetch)

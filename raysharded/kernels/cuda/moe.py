@@ -7,6 +7,7 @@ from torch import Tensor
 
 from raysharded.kernels.cuda import elementwise, gemv_experts, moe_low_rank, moe_routing
 from raysharded.kernels.cuda.moe_matmul import grouped_matmul
+from raysharded.kernels.cuda.moe_training import TritonMoeTraining
 from raysharded.kernels.cuda.narrow_matmul import narrow_linear
 from raysharded.kernels.cuda.overlap import OVERLAP, await_predecessor
 from raysharded.kernels.interface import GpuTraits, LowRank
@@ -52,6 +53,7 @@ def _combine(
 class TritonMoe:
     route = staticmethod(moe_routing.route)
     sort = staticmethod(moe_routing.sort)
+    training = TritonMoeTraining()
 
     def __init__(self, device: torch.device, gpu: GpuTraits) -> None:
         self._processors = gpu.processors

@@ -200,18 +200,41 @@ def route(
 ) -> tuple[Tiles, Tensor]:
     tokens = len(logits)
     tiles = _empty_tiles(logits.new_empty(tokens, rule.top_k, dtype=torch.int32), rule.num_experts)
-    topk_weights = logits.new_empty(tokens, rule.top_k, dtype=torch.float32)
-    _route[(tokens,)](
+    operands = (logits, rule, correction_bias, expert_scales, tiles.topk_ids)
+    if tokens == 1:
+        return tiles, _choose(
+            *operands, None, (tiles.slots, tiles.pairs, reads, tiles.pairs.shape[1])
+        )
+    topk_weights = _choose(*operands, lengths)
+    return _sorted(tiles, reads), topk_weights
+
+
+def choose(
+    logits: Tensor, rule: RoutingRule, correction_bias: Tensor | None, expert_scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    topk_ids = logits.new_empty(len(logits), rule.top_k, dtype=torch.int32)
+    return topk_ids, _choose(logits, rule, correction_bias, expert_scales, topk_ids, None)
+
+
+def _choose(
+    logits: Tensor,
+    rule: RoutingRule,
+    correction_bias: Tensor | None,
+    expert_scales: Tensor | None,
+    topk_ids: Tensor,
+    lengths: Tensor | None,
+    tiling: tuple[Tensor, Tensor, Tensor, int] | None = None,
+) -> Tensor:
+    """The weights. An only token also fills the `tiling`: slots, pairs, reads, and their height."""
+    topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
+    _route[(len(logits),)](
         logits,
-        None if tokens == 1 else lengths,
+        lengths,
         correction_bias,
         expert_scales,
-        tiles.topk_ids,
+        topk_ids,
         topk_weights,
-        tiles.slots,
-        tiles.pairs,
-        reads,
-        tiles.pairs.shape[1],
+        *(tiling or (None, None, None, 0)),
         rule.num_experts,
         rule.top_k,
         rule.scoring == "softmax",
@@ -219,12 +242,12 @@ def route(
         float(rule.scale),
         rule.num_groups,
         rule.top_groups,
-        tokens == 1,
+        tiling is not None,
         max(triton.next_power_of_2(rule.num_experts), 32),
         num_warps=1,
         launch_pdl=OVERLAP,
     )
-    return tiles if tokens == 1 else _sorted(tiles, reads), topk_weights
+    return topk_weights
 
 
 def sort(topk_ids: Tensor, reads: Tensor) -> Tiles:

@@ -24,6 +24,7 @@ from raysharded.kernels.interface import (
 from raysharded.kernels.moe import MoeKernels
 from raysharded.kernels.quantized import QuantizedWeight
 from raysharded.kernels.reference import (
+    adamw,
     causal_conv,
     expert_cache,
     gated_delta,
@@ -43,6 +44,7 @@ from raysharded.kernels.reference.matmul import (
 
 
 class TorchKernels:
+    adamw = staticmethod(adamw.adamw)
     add_norm_backward = staticmethod(training.add_norm_backward)
     gated_silu_backward = staticmethod(training.gated_silu_backward)
     gated_gelu_backward = staticmethod(training.gated_gelu_backward)
