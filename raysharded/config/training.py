@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from raysharded.config.schema import Location, Schema
+from raysharded.config.sampling import SamplingRules
+from raysharded.config.schema import Location, setting_error
 
 Template = Literal["chat", "alpaca-lora", "llmtune"]
 
 _Count = Annotated[int, Field(ge=1, le=10**9)]
 _LENGTHS = ("steps", "epochs")
+_DEFAULTS_BY_OBJECTIVE = {"dpo": {"lr": 1e-5, "beta": 0.1}, "grpo": {"lr": 1e-5, "beta": 0.0}}
 
 
 def _to_names(value: Any) -> Any:
@@ -29,7 +31,34 @@ def _to_columns(value: Any) -> Any:
     return value
 
 
-class TrainOptions(Schema):
+def _to_weights(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else _to_several(value)
+
+
+def _to_several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class RolloutOptions(SamplingRules):
+    """The training settings that only `grpo` has."""
+
+    num_generations: int = Field(8, ge=2, le=1024, description="completions per prompt")
+    max_new_tokens: _Count = Field(256, description="maximum tokens per completion")
+    reward_weights: Annotated[tuple[float, ...], BeforeValidator(_to_weights)] = Field(
+        (), description="the weight of each --reward in the sum; default: 1 for each"
+    )
+
+    @model_validator(mode="after")
+    def _check_variety(self) -> Self:
+        if self.temperature < 1e-3 or self.top_k == 1:
+            raise ValueError(
+                "greedy completions are all alike, so nothing is learned from comparing them: "
+                "--temperature must be at least 0.001, and --top-k not 1"
+            )
+        return self
+
+
+class TrainOptions(RolloutOptions):
     """The training settings that a server also accepts from a client."""
 
     objective: Literal["sft", "dpo", "grpo"] = Field(
@@ -43,12 +72,12 @@ class TrainOptions(Schema):
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = Field(
         None, description="passes over the data; default: 1"
     )
-    batch_size: _Count = Field(8, description="examples per optimizer step")
+    batch_size: _Count = Field(8, description="examples per optimizer step; prompts, with grpo")
     micro_batch_size: _Count | None = Field(
         None,
         description="maximum examples per forward pass; default: chosen from their token counts",
     )
-    lr: float = Field(2e-4, ge=0, le=1e30, description="peak learning rate")
+    lr: float = Field(2e-4, ge=0, le=1e30, description="peak learning rate; 1e-5 with dpo and grpo")
     warmup_steps: Annotated[int, Field(ge=0, le=10**9)] | None = Field(
         None, description="learning rate warm-up steps; default: 3 percent of all steps"
     )
@@ -109,6 +138,20 @@ class TrainOptions(Schema):
             raise ValueError("--steps and --epochs exclude each other")
         return self
 
+    def check_rollout_settings(self) -> None:
+        """Once the objective is settled, which on a resume the checkpoint may do."""
+        for name, field in RolloutOptions.model_fields.items():
+            default = field.get_default(call_default_factory=True)
+            if self.objective != "grpo" and getattr(self, name) != default:
+                raise setting_error(name, f"--{name.replace('_', '-')} goes with --objective grpo.")
+
+    @model_validator(mode="after")
+    def _fill_objectives_defaults(self) -> Self:
+        """They do not count as stated, so a resumed run keeps its own."""
+        defaults, stated = _DEFAULTS_BY_OBJECTIVE.get(self.objective, {}), self.stated
+        vars(self).update({name: value for name, value in defaults.items() if name not in stated})
+        return self
+
     @property
     def stated(self) -> dict[str, Any]:
         """The settings that were given explicitly, without those that a subclass adds."""
@@ -142,6 +185,9 @@ class FinetuneOptions(TrainOptions):
     )
     output: Location | None = Field(None, description="the folder for the adapter")
     split: Location = Field("train", description="split of a hub dataset")
+    eval_split: Location | None = Field(
+        None, description="split of --eval-dataset; default: --split"
+    )
     encoding: Location | None = Field(
         None, description="the dataset file's encoding, such as gbk, if not UTF-8, UTF-16 or UTF-32"
     )
@@ -150,5 +196,8 @@ class FinetuneOptions(TrainOptions):
     )
     sample_by: Literal["line", "paragraph", "document"] = Field(
         "line", description="what one example is in a text file"
+    )
+    reward: Annotated[tuple[Callable[..., Any] | Location, ...], BeforeValidator(_to_several)] = (
+        Field((), description="a function that scores completions; repeatable")
     )
     tensorboard: bool = Field(False, description="also write TensorBoard logs to runs/ in --output")

@@ -59,8 +59,16 @@ class Needs:
     """That a micro-batch could have."""
     counted_share: float = 1.0
     """Of the tokens, that count in the loss."""
+    paired: bool = False
+    """Whether two examples must share a micro-batch. `longest` is then that of a pair."""
     keeps_reference: bool = False
     """Whether the stages hold a frozen copy of the adapter."""
+    rollouts: int = 0
+    """How many completions a step draws from the engine. Each may be of the longest length."""
+
+    @property
+    def described(self) -> str:
+        return f"{'pairs' if self.paired else 'examples'} of {self.longest} tokens"
 
     def micro_batch_sizes(self, device_kind: str) -> list[int]:
         """In tokens, from fast to frugal."""
@@ -159,7 +167,8 @@ def make_room(plan: Plan, needs: Needs) -> Plan:
         return sum(max(stage.peak_bytes - stage.budget_bytes, 0) for stage in attempted.stages)
 
     whole = Pools(*map(min, plan.sizer.for_one_request(context), pools))
-    least = Pools(*map(min, plan.sizer.for_one_request(LEAST_SERVING_CONTEXT), whole))
+    kept_tokens = max(LEAST_SERVING_CONTEXT, needs.longest if needs.rollouts else 0)
+    least = Pools(*map(min, plan.sizer.for_one_request(kept_tokens), whole))
     # Longer micro-batches gain a little speed, which is not worth more than half of the pools.
     half = Pools(*(max(one, size // 2) for one, size in zip(whole, pools, strict=True)))
     sizes = needs.micro_batch_sizes(kind)
@@ -174,7 +183,7 @@ def make_room(plan: Plan, needs: Needs) -> Plan:
         if not lack(attempted := attempt(*choice)):
             return attempted
     raise InputError(
-        f"Training on examples of {needs.longest} tokens does not fit beside the loaded model: it "
+        f"Training on {needs.described} does not fit beside the loaded model: it "
         f"is {format_bytes(lack(attempted))} short."
         f"{_shorter(needs, lambda tokens: not lack(attempt(tokens, *choices[-1][1:])))} A lower "
         "--lora-r needs less, and so does `raysharded finetune`, which keeps no room for serving."
@@ -279,8 +288,8 @@ class _TrainingPlanner:
             enough = least_budgets(inputs, enough, offloader)
             short = host_shortfall(offloader(inputs)) or short_by(inputs, enough)
         return DoesNotFitError(
-            f"Training the model ({inputs.footprint.storage.label}) on examples of {longest} "
-            f"tokens does not fit in {inputs.describe_budgets()}{short}"
+            f"Training the model ({inputs.footprint.storage.label}) on {self._needs.described} "
+            f"does not fit in {inputs.describe_budgets()}{short}"
             f"{_shorter(self._needs, fits)}{budget_advice(inputs, enough)}"
         )
 
@@ -351,6 +360,7 @@ def _work(footprint: Footprint, needs: Needs) -> PerLayer:
 
 
 def _shorter(needs: Needs, fits: Callable[[int], bool]) -> str:
-    lengths = range(32, needs.longest, 32)
-    fitting = bisect_left(lengths, True, key=lambda tokens: not fits(tokens))
+    sides = 1 + needs.paired
+    lengths = range(32, needs.longest // sides, 32)
+    fitting = bisect_left(lengths, True, key=lambda tokens: not fits(sides * tokens))
     return f" --cutoff-len {lengths[fitting - 1]} would fit." if fitting else ""

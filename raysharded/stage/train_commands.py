@@ -84,6 +84,14 @@ class Optimize:
 
 
 @dataclass(frozen=True)
+class Publish:
+    """Generate with the adapter as it is now, under the number `POLICY`, until `End`."""
+
+    ranks: dict[str, int]
+    """Of its targets."""
+
+
+@dataclass(frozen=True)
 class Discard:
     """Forget the gradients, and the passes under way."""
 
@@ -91,6 +99,7 @@ class Discard:
 @dataclass(frozen=True)
 class Read:
     kind: Kind
+    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -104,7 +113,7 @@ class End:
     pass
 
 
-TrainCommand = Begin | Work | Measure | Optimize | Discard | Read | Write | End
+TrainCommand = Begin | Work | Measure | Optimize | Publish | Discard | Read | Write | End
 
 
 class Progress(NamedTuple):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from raysharded.kernels.interface import Kernels, Packing
 from raysharded.layers.context import SequenceSlice
+from raysharded.layers.linear import Lora
 from raysharded.layers.lora import Dropout, TrainableAdapter
 from raysharded.layers.training_context import TrainingContext
 from raysharded.models.interface import StageModel
@@ -67,6 +68,9 @@ class StageTrainer:
         self._kept: dict[int, tuple[TrainingContext, list[Tensor | None]]] = {}
         self._pass: _Pass | None = None
 
+    def loras(self) -> Iterator[tuple[str, Lora]]:
+        return self._adapter.loras()
+
     def execute(
         self, command: commands.TrainCommand, carried: np.ndarray | None
     ) -> tuple[object, object]:
@@ -76,8 +80,8 @@ class StageTrainer:
                 return self._work(command, carried)
             case commands.Measure():
                 return self._adapter.squared_norm(), None
-            case commands.Read(kind):
-                return self._adapter.read(kind), None
+            case commands.Read(kind, names):
+                return self._adapter.read(kind, names), None
             case commands.Write(kind, matrices):
                 self._adapter.write(kind, matrices)
             case commands.Optimize(count, lr, weight_decay, factor):
