@@ -198,7 +198,8 @@ class Recipe:
             config = lora.peft_config(
                 self.model.spec, lora.targets_of(start, self.model.spec), "", 0
             )
-            shape = dict(zip(_SHAPE, map(config.get, ("r", *_SHAPE[1:])), strict=True))
+            targets = config["target_modules"] + config.get("target_parameters", [])
+            shape = dict(zip(_SHAPE, (config["r"], config["lora_alpha"], targets), strict=True))
             if stated.keys() & _SHAPE:
                 log.warning("The rank, alpha and linears are those of %s.", start.where)
         usual = (
