@@ -24,7 +24,7 @@ from raysharded.planning.fetching import seconds_to_fetch
 from raysharded.planning.footprint import Footprint, PerLayer, routed_share
 from raysharded.planning.hosts import has_cpu_stage
 from raysharded.planning.inputs import PlanInputs
-from raysharded.planning.memory import PlanBudget, expert_width, step_activations
+from raysharded.planning.memory import PlanBudget, step_activations
 from raysharded.planning.offload import Offloader, offloading
 from raysharded.planning.partition import partition_at
 from raysharded.planning.plan import DoesNotFitError, Plan, StagePlan
@@ -33,6 +33,7 @@ from raysharded.planning.refusal import budget_advice, host_shortfall, least_bud
 from raysharded.planning.resident import Planner
 from raysharded.planning.tables import with_tables_placed
 from raysharded.planning.timing import OPERATIONS_PER_BYTE
+from raysharded.planning.training_experts import expert_bytes
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.limits import Limits, Pools
 from raysharded.stage.trainer import loss_rows
@@ -127,12 +128,11 @@ class TrainingMemory:
 
         widest = size * (2 * qkv + 3 * queries) + 4 * queries + copies * hidden
         for linear in self._footprint.linears:
-            if linear.num_experts:
-                width = expert_width(linear, spec)
-                routed = linear.top_k * size * (6 * width + 5 * hidden) + 24 * linear.num_experts
-                widest = max(widest, routed + copies * width)  # One expert may take every token.
-            elif spec.lm_head not in linear.names:
+            if not linear.num_experts and spec.lm_head not in linear.names:
                 widest = max(widest, (5 * size + copies) * linear.inputs)
+        for layer in range(spec.num_layers):
+            given = (self._needs.targets, self._needs.dropout, kernels)
+            widest = max(widest, sum(expert_bytes(self._footprint, layer, *given)))
         return held + max(widest, 16 * hidden)
 
 
