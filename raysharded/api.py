@@ -25,6 +25,7 @@ from raysharded.runtime import Runtime
 from raysharded.tokenization.prompts import Prompt, is_chat
 from raysharded.training.files import read_dataset
 from raysharded.training.recipe import TrainRequest
+from raysharded.training.reward_files import load_rewards
 from raysharded.training.row_source import RowSource
 from raysharded.training.trainer import OnStep, Trained
 from raysharded.tuning import Tuning
@@ -233,7 +234,8 @@ class ShardedModel:
 
         `dataset` is a file, a hub dataset or the rows themselves. `adapter` is one to start from,
         loaded or not. With `name`, the result is loaded under it. `on_step` gets each entry of
-        the log. The other keywords are the training options. An interrupt saves first.
+        the log. The other keywords are the training options; `reward` takes functions too. An
+        interrupt saves first.
         """
         return self._start_tuning(dataset, output, adapter, name, on_step, options).wait()
 
@@ -286,7 +288,12 @@ class ShardedModel:
             options = FinetuneOptions.layered(settings, {"output": output})
             records = read_dataset(options, dataset)
         start = adapter and self._runtime.adapters.sources.get(str(adapter), str(adapter))
-        train_request = TrainRequest(options, start=start or None, tensorboard=options.tensorboard)
+        train_request = TrainRequest(
+            options,
+            start=start or None,
+            tensorboard=options.tensorboard,
+            rewards=load_rewards(options.reward),
+        )
         tokenize = RowSource(records, options).tokenize
         return Tuning.of(self._runtime, train_request, tokenize, output, name, on_step)
 

@@ -19,6 +19,7 @@ from raysharded.terminal import printable
 from raysharded.training.files import Record, read_dataset
 from raysharded.training.output import Output
 from raysharded.training.recipe import Recipe, TrainRequest
+from raysharded.training.reward_files import load_rewards
 from raysharded.training.row_source import RowSource
 from raysharded.training.trainer import Trained
 from raysharded.tuning import Tuning
@@ -48,7 +49,12 @@ def _finetune_here(
     start = arguments.start_from or (name and loading.adapter[name])
     defaults = training_defaults(arguments, loading)
     train_request = TrainRequest(
-        options, defaults, start, arguments.resume_from, options.tensorboard
+        options,
+        defaults,
+        start,
+        arguments.resume_from,
+        options.tensorboard,
+        rewards=load_rewards(options.reward),
     )
 
     with Output(where, options.resume, options.overwrite) as output:

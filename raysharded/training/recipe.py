@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
@@ -23,7 +23,9 @@ from raysharded.tokenization.prompts import PromptFormat, PromptReader
 from raysharded.training import batches, examples, lora
 from raysharded.training.journal import check_tensorboard
 from raysharded.training.objectives import OBJECTIVES
+from raysharded.training.objectives.interface import Run
 from raysharded.training.output import Output
+from raysharded.training.rewards import RewardFunction
 from raysharded.training.snapshots import LogEntry, State, read_state
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ _FIXED_FOR_A_RUN = ("objective", *_SHAPE, "batch_size", "seed")
 _STORED = TrainOptions.model_fields.keys() - {"resume", "overwrite"}
 _SHAPING_EXAMPLES = (
     *("cutoff_len", "truncate", "template", "train_on_prompt", "use_eos_token", "data_type"),
-    "val_set_size",
+    *("val_set_size", "max_new_tokens"),
 )
 
 Tokenize = Callable[[examples.Encoder], examples.Encoded]
@@ -52,6 +54,7 @@ class TrainRequest:
     resume_from: Path | None = None
     """Instead of the output's last checkpoint."""
     tensorboard: bool = False
+    rewards: Sequence[RewardFunction] = ()
 
 
 class Recipe:
@@ -74,6 +77,9 @@ class Recipe:
         self.options = options = self._settle(train_request, earlier, reader)
         self.targets = lora.targets_of(start, spec) if start else lora.choose_targets(spec, options)
 
+        options.check_rollout_settings()
+        if train_request.rewards and options.objective != "grpo":
+            raise setting_error("reward", "--reward goes with --objective grpo.")
         self.objective = OBJECTIVES[options.objective](options)
         self.keeps_reference = (
             earlier.keeps_reference if earlier else bool(start) and self.objective.uses_reference
@@ -92,6 +98,17 @@ class Recipe:
         self.batches = batches.Batches(self.training, options.batch_size, options.seed)
         in_epochs = max(math.ceil(round((options.epochs or 1) * self.batches.per_epoch, 9)), 1)
         self.steps = options.steps or in_epochs
+        self.objective.bind(
+            Run(
+                spec=spec,
+                targets=self.targets,
+                output=output,
+                rewards=train_request.rewards,
+                items=[*self.training, *self.validation],
+                steps=self.steps,
+                steps_per_epoch=self.batches.per_epoch,
+            )
+        )
         self.settings = options.model_dump(mode="json", include=_STORED) | {
             "cutoff_len": self.cutoff
         }

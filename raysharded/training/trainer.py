@@ -133,6 +133,7 @@ class Trainer:
                 )
             log.info("Resuming after step %d of %d.", len(self._log), recipe.steps)
         self._output.begin(len(self._log))
+        recipe.objective.begin(len(self._log))
 
     def _advance(self, journal: Journal, on_step: OnStep) -> None:
         options, steps = self._options, self._recipe.steps
