@@ -16,6 +16,7 @@ from raysharded.config import FinetuneOptions, LoadOptions
 from raysharded.errors import InputError
 from raysharded.launch import Launcher
 from raysharded.terminal import printable
+from raysharded.training.eval_dataset import open_eval_dataset
 from raysharded.training.files import Record, read_dataset
 from raysharded.training.output import Output
 from raysharded.training.recipe import Recipe, TrainRequest
@@ -54,7 +55,8 @@ def _finetune_here(
         start,
         arguments.resume_from,
         options.tensorboard,
-        rewards=load_rewards(options.reward),
+        open_eval_dataset(options),
+        load_rewards(options.reward),
     )
 
     with Output(where, options.resume, options.overwrite) as output:
