@@ -116,7 +116,7 @@ def test_damage_loses_only_what_is_damaged(tiny, root, first_run, logged):
     records = {name: root / f".raysharded/jobs/{job['id']}.jsonl" for name, job in jobs.items()}
     for name, before, after in (
         ("old", '"name": "old"', '"name": "../old"'),
-        ("unloaded", '"version": 1', '"version": 9'),
+        ("unloaded", '"version": 2', '"version": 9'),
         ("diverged", '{"step"', "\0"),
     ):
         records[name].write_text(records[name].read_text().replace(before, after))
