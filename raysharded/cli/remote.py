@@ -166,7 +166,7 @@ def _fetch(server: _Server, path: str, folder: Path) -> None:
     if all((folder / n).is_file() and (folder / n).read_bytes() == files[n] for n in files):
         return  # As when it is the server's own folder.
     with Output(folder, resume=False, overwrite=True) as output:
-        output.begin(0)
+        output.begin(None)
         with output.new_adapter() as new:
             (folder / LOG_FILE).unlink(missing_ok=True)
             for name, content in files.items():

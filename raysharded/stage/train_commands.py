@@ -99,6 +99,7 @@ class Discard:
 @dataclass(frozen=True)
 class Read:
     kind: Kind
+    names: list[str]
 
 
 @dataclass(frozen=True)
