@@ -38,8 +38,6 @@ SIZING_SETTINGS = (
     "batch_size",
     "micro_batch_size",
     "cutoff_len",
-    "num_generations",
-    "max_new_tokens",
 )
 """The training settings that decide its memory and its speed."""
 EXAMPLES = {

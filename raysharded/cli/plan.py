@@ -24,6 +24,7 @@ from raysharded.planning.budget import ESSENTIAL_CONTEXT, useful_context
 from raysharded.planning.caches import TYPICAL_REQUEST
 from raysharded.planning.forecast import Forecast, forecast
 from raysharded.planning.plan import DoesNotFitError, Plan, StagePlan
+from raysharded.planning.rollouts import rollouts_at_once
 from raysharded.planning.timing import (
     HANDOVER_SECONDS,
     USUAL_HOP_SECONDS,
@@ -52,6 +53,7 @@ def run(arguments: Namespace) -> None:
         launcher.training = _needs(launcher, arguments, training)
         if arguments.hop_ms:
             raise InputError("--hop-ms predicts generation, so it does not go with --train.")
+    needs = launcher.training if training.objective == "grpo" else None
     hops: list[float] = []
     try:
         plan = launcher.plan(None if arguments.train or arguments.hop_ms else hops.append)
@@ -71,9 +73,15 @@ def run(arguments: Namespace) -> None:
             for other in others
         ]
         more = {"prediction": prediction, "remedies": advice, "other_contexts": shares}
+        more |= {"rollouts_at_once": rollouts_at_once(plan, needs)} if needs else {}
         print(json.dumps(_as_json(plan) | more))
         return
     _print_table(plan)
+    if needs:
+        print(
+            f"Room for {rollouts_at_once(plan, needs)} of a step's {needs.rollouts} rollouts at "
+            "once, at the full length. The KV pool is counted under training."
+        )
     if remedies:
         print(f"The context is short. {_describe(remedies)}")
     if others:
