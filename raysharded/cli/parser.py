@@ -42,6 +42,7 @@ SIZING_SETTINGS = (
     "max_new_tokens",
 )
 """The training settings that decide its memory and its speed."""
+PLANNING_SETTINGS = (*SIZING_SETTINGS, "objective", "num_generations", "max_new_tokens")
 EXAMPLES = {
     "plan": "raysharded plan Qwen/Qwen3-32B --gpu-memory 24 24 --max-context 32k",
     "generate": 'raysharded generate Qwen/Qwen3-8B --chat "Name a fruit."',
@@ -203,7 +204,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="MS",
         help="latency of sending a step to a stage",
     )
-    _add_train_switch(plan, "plan for fine-tuning instead of inference")
+    _add_train_switch(plan, "plan for fine-tuning instead of inference", PLANNING_SETTINGS)
     _add_generate(command("generate", "answer a prompt, or each line of the input"))
     command("serve", "serve the model over HTTP and gRPC", ServeOptions)
     _add_finetune(command("finetune", "train a LoRA adapter, here or on a running server"))
@@ -275,10 +276,12 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
     older_tools.add_finetune_flags(parser)
 
 
-def _add_train_switch(parser: argparse.ArgumentParser, does: str) -> None:
+def _add_train_switch(
+    parser: argparse.ArgumentParser, does: str, settings: tuple[str, ...] = SIZING_SETTINGS
+) -> None:
     group = parser.add_argument_group("training")
     group.add_argument("--train", action="store_true", help=does)
-    _add_fields(group, FinetuneOptions, SIZING_SETTINGS)
+    _add_fields(group, FinetuneOptions, settings)
 
 
 def _add_perplexity(parser: argparse.ArgumentParser) -> None:
@@ -433,7 +436,7 @@ def options_from(arguments: argparse.Namespace, schema: type[Options]) -> Option
 def training_options_from(arguments: argparse.Namespace) -> FinetuneOptions:
     """`plan` and `bench` have only some of the flags."""
     names, stored = FinetuneOptions.model_fields, read_config(arguments.config)
-    own = names if arguments.command == "finetune" else SIZING_SETTINGS
+    own = {"finetune": names, "plan": PLANNING_SETTINGS}.get(arguments.command, SIZING_SETTINGS)
     flags = {name: getattr(arguments, name) for name in own}
     if not getattr(arguments, "train", True):
         for name in (name for name, value in flags.items() if value is not None):

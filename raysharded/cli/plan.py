@@ -194,6 +194,7 @@ def _needs(launcher: Launcher, arguments: Namespace, stated: TrainOptions) -> Ne
         targets = lora.choose_targets(spec, options)
     else:
         targets = lora.targets_of(Adapter.open(start, spec, None), spec)
+    options.check_rollout_settings()
     objective = OBJECTIVES[options.objective](options)
     needs = objective.most_needs(cutoff_for(spec, options), targets)
     return replace(needs, keeps_reference=start is not None and objective.uses_reference)
