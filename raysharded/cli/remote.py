@@ -105,10 +105,10 @@ class _Server:
 
 
 def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Record]) -> Trained:
-    if options.objective == "grpo":
+    if options.objective == "grpo" or options.reward:
         raise InputError(
-            "--objective grpo does not go with --server: rewards run only in your own process, "
-            "and their code is never sent to a server."
+            "--objective grpo and --reward do not go with --server: rewards run only in your own "
+            "process, and their code is never sent to a server."
         )
     rows = {"examples": _checked(records, options)}
     if options.eval_dataset:

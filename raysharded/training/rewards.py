@@ -129,7 +129,9 @@ class Rewards:
         for name in self._columns:
             keywords[name] = [_copied(each.row.columns.get(name)) for each in completions]
         try:
-            return self._functions[index](**{name: keywords[name] for name in self._keywords[index]})
+            return self._functions[index](
+                **{name: keywords[name] for name in self._keywords[index]}
+            )
         except (Exception, SystemExit) as error:
             return error
 

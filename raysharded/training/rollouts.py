@@ -22,7 +22,13 @@ _ATTEMPTS = 3
 
 
 class RolloutSampler:
-    def __init__(self, spec: ModelSpec, targets: dict[str, Target], reader: PromptReader, options: TrainOptions) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        targets: dict[str, Target],
+        reader: PromptReader,
+        options: TrainOptions,
+    ) -> None:
         """Every setting is stated, so none comes from the checkpoint's generation_config."""
         rules = options.model_dump(include=set(SamplingRules.model_fields))
         self._sampling = sampling = Sampling(**rules, max_tokens=options.max_new_tokens)
@@ -52,7 +58,9 @@ class RolloutSampler:
         cause = next(filter(None, (answer.exception() for answer in answers.values())))
         raise StageError(f"A rollout failed {_ATTEMPTS} times. {cause}")
 
-    def _request(self, prompt: list[int], seed: int, salt: bytes, answer: Future[Output]) -> Rollout:
+    def _request(
+        self, prompt: list[int], seed: int, salt: bytes, answer: Future[Output]
+    ) -> Rollout:
         pieces: list[Output] = []
 
         def sink(piece: Output | Exception) -> None:

@@ -132,7 +132,10 @@ def test_a_side_may_have_several_turns(reader, tiny):
 
 def test_an_answer_in_json_stays_text(reader):
     row = {"prompt": "a", "chosen": '{"value": 3}', "rejected": '[{"role": "cook"}]'}
-    assert [said for _, said in texts(reader, row)] == ['{"value": 3}</s>', '[{"role": "cook"}]</s>']
+    assert [said for _, said in texts(reader, row)] == [
+        '{"value": 3}</s>',
+        '[{"role": "cook"}]</s>',
+    ]
 
 
 @pytest.mark.parametrize("truncate", ["left", "right"])

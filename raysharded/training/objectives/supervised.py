@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from raysharded.config import TrainOptions, setting_error
 from raysharded.layers.lora import Target
 from raysharded.planning.training import Needs
 from raysharded.training import batches
@@ -12,6 +13,11 @@ from raysharded.training.objectives.interface import Batch, Figures, Objective, 
 
 
 class Supervised(Objective[Example]):
+    def __init__(self, options: TrainOptions) -> None:
+        super().__init__(options)
+        if options.beta is not None:
+            raise setting_error("beta", "--beta goes with --objective dpo or grpo.")
+
     def items(self, encoded: Encoded) -> list[Example]:
         return encoded.examples
 
