@@ -20,6 +20,7 @@ from raysharded.training.eval_dataset import open_eval_dataset
 from raysharded.training.files import Record, read_dataset
 from raysharded.training.output import Output
 from raysharded.training.recipe import Recipe, TrainRequest
+from raysharded.training.reward_files import load_rewards
 from raysharded.training.row_source import RowSource
 from raysharded.training.trainer import Trained
 from raysharded.tuning import Tuning
@@ -55,6 +56,7 @@ def _finetune_here(
         arguments.resume_from,
         options.tensorboard,
         open_eval_dataset(options),
+        load_rewards(options.reward),
     )
 
     with Output(where, options.resume, options.overwrite) as output:

@@ -38,10 +38,9 @@ SIZING_SETTINGS = (
     "batch_size",
     "micro_batch_size",
     "cutoff_len",
-    "num_generations",
-    "max_new_tokens",
 )
 """The training settings that decide its memory and its speed."""
+PLANNING_SETTINGS = (*SIZING_SETTINGS, "objective", "num_generations", "max_new_tokens")
 _EXPORT_SETTINGS = (
     *("model", "revision", "weights", "tokenizer", "mmproj", "chat_template", "hf_overrides"),
     *("adapter", "quantize", "quantize_rest", "group_size", "wbits", "groupsize", "dtype"),
@@ -220,7 +219,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="MS",
         help="latency of sending a step to a stage",
     )
-    _add_train_switch(plan, "plan for fine-tuning instead of inference")
+    _add_train_switch(plan, "plan for fine-tuning instead of inference", PLANNING_SETTINGS)
     _add_generate(command("generate", "answer a prompt, or each line of the input"))
     command("serve", "serve the model over HTTP and gRPC", ServeOptions)
     _add_finetune(command("finetune", "train a LoRA adapter, here or on a running server"))
@@ -306,10 +305,12 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_train_switch(parser: argparse.ArgumentParser, does: str) -> None:
+def _add_train_switch(
+    parser: argparse.ArgumentParser, does: str, settings: tuple[str, ...] = SIZING_SETTINGS
+) -> None:
     group = parser.add_argument_group("training")
     group.add_argument("--train", action="store_true", help=does)
-    _add_fields(group, FinetuneOptions, SIZING_SETTINGS)
+    _add_fields(group, FinetuneOptions, settings)
 
 
 def _add_perplexity(parser: argparse.ArgumentParser) -> None:
@@ -464,7 +465,7 @@ def options_from(arguments: argparse.Namespace, schema: type[Options]) -> Option
 def training_options_from(arguments: argparse.Namespace) -> FinetuneOptions:
     """`plan` and `bench` have only some of the flags."""
     names, stored = FinetuneOptions.model_fields, read_config(arguments.config)
-    own = names if arguments.command == "finetune" else SIZING_SETTINGS
+    own = {"finetune": names, "plan": PLANNING_SETTINGS}.get(arguments.command, SIZING_SETTINGS)
     flags = {name: getattr(arguments, name) for name in own}
     if not getattr(arguments, "train", True):
         for name in (name for name, value in flags.items() if value is not None):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
@@ -15,8 +15,7 @@ from raysharded.checkpoint.adapter import Adapter, stored_shapes
 from raysharded.checkpoint.adapter_notes import Notes
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.quantize import Quantization
-from raysharded.config import TrainOptions, existing_path, setting_error
-from raysharded.config.training import RolloutOptions
+from raysharded.config import RolloutOptions, TrainOptions, existing_path, setting_error
 from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.training import Needs
@@ -26,7 +25,9 @@ from raysharded.training.disk import check_disk
 from raysharded.training.eval_dataset import EvalDataset
 from raysharded.training.journal import check_tensorboard
 from raysharded.training.objectives import OBJECTIVES
+from raysharded.training.objectives.interface import Run
 from raysharded.training.output import Output
+from raysharded.training.rewards import RewardFunction
 from raysharded.training.snapshots import LogEntry, Shapes, State, read_state, stored_settings
 from raysharded.training.timetable import Periodic
 from raysharded.training.validation import validations_in
@@ -39,7 +40,7 @@ _SHAPE = ("lora_r", "lora_alpha", "target_modules")
 _FIXED_FOR_A_RUN = ("objective", *_SHAPE, "batch_size", "seed")
 _SHAPING_EXAMPLES = (
     *("cutoff_len", "truncate", "template", "train_on_prompt", "use_eos_token", "data_type"),
-    "val_set_size",
+    *("val_set_size", "max_new_tokens"),
 )
 _SHAPING_VALIDATION = {"dpo": ["beta"], "grpo": [*RolloutOptions.model_fields]}
 
@@ -58,6 +59,7 @@ class TrainRequest:
     """Instead of the output's last checkpoint."""
     tensorboard: bool = False
     eval_dataset: EvalDataset | None = None
+    rewards: Sequence[RewardFunction] = ()
 
 
 class Recipe:
@@ -83,6 +85,9 @@ class Recipe:
         self._check_validation_options(earlier)
         self.targets = lora.targets_of(start, spec) if start else lora.choose_targets(spec, options)
 
+        options.check_rollout_settings()
+        if train_request.rewards and options.objective != "grpo":
+            raise setting_error("reward", "--reward goes with --objective grpo.")
         self.objective = OBJECTIVES[options.objective](options)
         # Even if this objective does without it for now: a resumed run may have another beta.
         self.has_reference = (
@@ -111,6 +116,17 @@ class Recipe:
         self.objective.note_order(self.batches)
         in_epochs = max(math.ceil(round((options.epochs or 1) * self.batches.per_epoch, 9)), 1)
         self.steps = options.steps or in_epochs
+        self.objective.bind(
+            Run(
+                spec=spec,
+                targets=self.targets,
+                output=output,
+                rewards=train_request.rewards,
+                items=[*self.training, *self.validation],
+                steps=self.steps,
+                steps_per_epoch=self.batches.per_epoch,
+            )
+        )
         self.settings = stored_settings(options) | {"cutoff_len": self.cutoff}
         self.data, self.earlier = self.objective.fingerprint(self.training), earlier
         if earlier:

@@ -137,6 +137,7 @@ class Trainer:
         if saved:
             log.info("Resuming after step %d of %d.", len(self._log), recipe.steps)
         self._output.begin(len(self._log) if saved else None)
+        recipe.objective.begin(len(self._log))
 
     def _prepare(self, journal: Journal) -> None:
         """Validate step 0, or the step whose validation a stop has cut short."""
