@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,34 +16,26 @@ from raysharded.checkpoint.adapter import Adapter, stored_shapes
 from raysharded.checkpoint.adapter_notes import Notes
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.quantize import Quantization
-from raysharded.config import RolloutOptions, TrainOptions, existing_path, setting_error
+from raysharded.config import TrainOptions, existing_path, setting_error
 from raysharded.errors import InputError
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.training import Needs
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
-from raysharded.training import batches, examples, lora
+from raysharded.training import batches, examples, lora, resuming
 from raysharded.training.disk import check_disk
 from raysharded.training.eval_dataset import EvalDataset
 from raysharded.training.journal import check_tensorboard
 from raysharded.training.objectives import OBJECTIVES
 from raysharded.training.objectives.interface import Run
 from raysharded.training.output import Output
-from raysharded.training.rewards import RewardFunction
+from raysharded.training.rates import FIRST_LOSS_SCALE
+from raysharded.training.rewards import RewardFunction, reward_names
 from raysharded.training.snapshots import LogEntry, Shapes, State, read_state, stored_settings
 from raysharded.training.timetable import Periodic
-from raysharded.training.validation import validations_in
 
 log = logging.getLogger(__name__)
 
 USUAL_CUTOFF = 2048
-
-_SHAPE = ("lora_r", "lora_alpha", "target_modules")
-_FIXED_FOR_A_RUN = ("objective", *_SHAPE, "batch_size", "seed")
-_SHAPING_EXAMPLES = (
-    *("cutoff_len", "truncate", "template", "train_on_prompt", "use_eos_token", "data_type"),
-    *("val_set_size", "max_new_tokens"),
-)
-_SHAPING_VALIDATION = {"dpo": ["beta"], "grpo": [*RolloutOptions.model_fields]}
 
 Tokenize = Callable[[examples.Encoder], examples.Encoded]
 """Runs an encoder over the dataset's rows, in this process or in another."""
@@ -70,8 +63,11 @@ class Recipe:
         self.tensorboard = train_request.tensorboard
         if self.tensorboard:
             check_tensorboard()
-        self.resumed = _checkpoint_to_resume(train_request, output)
-        earlier = read_state(self.resumed) if self.resumed else None
+        stated, held_out = train_request.stated, train_request.eval_dataset
+        self.resumed = resumed = resuming.checkpoint_to_resume(
+            stated, train_request.resume_from, output
+        )
+        self.earlier = earlier = read_state(resumed) if resumed else None
         self.began = earlier.began if earlier else datetime.now().isoformat(timespec="seconds")
         self.start = self._open_start(train_request)
         self._start_files = _file_stamps(self.start) if self.start else None
@@ -79,23 +75,20 @@ class Recipe:
         inherited = model.format_of(start.prompt_format) if start else PromptFormat()
         reader = reader.adapted(inherited) if inherited.chat_templates else reader
         self.options = options = self._settle(train_request, earlier, reader)
-        self.eval_dataset = train_request.eval_dataset and train_request.eval_dataset.name
-        if earlier:
-            self._check_fixed(earlier)
-        self._check_validation_options(earlier)
+        eval_dataset = held_out.name if held_out else None
+        if resumed and earlier:
+            resuming.check_options(resumed, earlier, options, eval_dataset)
+        _check_validation(options, eval_dataset)
         self.targets = lora.targets_of(start, spec) if start else lora.choose_targets(spec, options)
 
         options.check_rollout_settings()
         if train_request.rewards and options.objective != "grpo":
             raise setting_error("reward", "--reward goes with --objective grpo.")
         self.objective = OBJECTIVES[options.objective](options)
-        # Even if this objective does without it for now: a resumed run may have another beta.
-        self.has_reference = (
-            earlier.has_reference if earlier else bool(start) and options.objective != "sft"
+        self.keeps_reference = (
+            earlier.has_reference if earlier else bool(start) and self.objective.uses_reference
         )
-        """Whether checkpoints hold the adapter that the run began from."""
-        self.keeps_reference = self.has_reference and self.objective.uses_reference
-        """Whether the stages do."""
+        """Whether stages and checkpoints hold the adapter that the run began from."""
         self.cutoff = cutoff_for(model.spec, options)
         used = replace(reader.format, instructions=options.template)
         # Some templates print the date, which must not change when a run is resumed.
@@ -108,10 +101,9 @@ class Recipe:
         self.training, self.validation = batches.hold_out(
             self.objective.items(self.encoded), options.val_set_size, options.seed
         )
-        if train_request.eval_dataset:
-            held_out = train_request.eval_dataset.encode(encoder, self.encoded)
-            self.validation = self.objective.items(held_out)
-        self.validation_hash = self.objective.fingerprint(self.validation)
+        validated = held_out.encode(encoder, self.encoded) if held_out else self.encoded
+        if held_out:
+            self.validation = self.objective.items(validated)
         self.batches = batches.Batches(self.training, options.batch_size, options.seed)
         self.objective.note_order(self.batches)
         in_epochs = max(math.ceil(round((options.epochs or 1) * self.batches.per_epoch, 9)), 1)
@@ -128,16 +120,34 @@ class Recipe:
             )
         )
         self.settings = stored_settings(options) | {"cutoff_len": self.cutoff}
-        self.data, self.earlier = self.objective.fingerprint(self.training), earlier
-        if earlier:
-            self._check_continues(earlier)
+        measured = self.objective.fingerprint(self.validation)
+        if train_request.rewards:  # They read columns that give no tokens.
+            measured = hashlib.sha256((measured + validated.rows_hash).encode()).hexdigest()
+        self.state = State(
+            model=self.base,
+            began=self.began,
+            settings=self.settings,
+            data=self.objective.fingerprint(self.training),
+            loss_scale=FIRST_LOSS_SCALE,
+            clean_steps=0,
+            log=[],
+            rows=self.encoded.rows_hash,
+            has_reference=self.keeps_reference,
+            eval_dataset=eval_dataset,
+            validation=measured,
+            rewards=reward_names(train_request.rewards),
+            comparable_from=0,
+            validation_seconds=0.0,
+        )
+        """What its checkpoints say, but for how far it has come."""
+        if resumed and earlier:
+            resuming.check_continues(resumed, earlier, self.state, self.steps)
+            self.state.comparable_from = resuming.first_comparable(resumed, earlier, self.state)
         elif (options.warmup_steps or 0) >= self.steps:
             log.warning(
                 "The run's %d steps end before its %d warm-up steps do. See --warmup-steps.",
                 *(self.steps, options.warmup_steps),
             )
-        self.comparable_from = self._first_comparable(earlier) if earlier else 0
-        """The validations before this step measured something else."""
         self._check_disk()
 
     @property
@@ -200,7 +210,13 @@ class Recipe:
         log.warning("%s was trained on %s, not on %s.", self.resumed, self.earlier.model, self.base)
 
     def _open_start(self, train_request: TrainRequest) -> Adapter | None:
-        start = self.resumed or train_request.start
+        named = None if self.resumed else train_request.start
+        path = existing_path(named) if named else None
+        if path and path.resolve().is_relative_to(self.output.path.resolve()):
+            raise InputError(
+                f"The run starts from {named}, and would replace it. Choose another output."
+            )
+        start = self.resumed or named
         return Adapter.open(str(start), self.model.spec, self.model.files) if start else None
 
     def _settle(
@@ -210,14 +226,16 @@ class Recipe:
         if (
             earlier and train_request.start
         ):  # Flags for these were passed over when the run began, too.
-            shape = {name: earlier.settings.get(name) for name in _SHAPE}
+            shape = {name: earlier.settings.get(name) for name in resuming.SHAPE}
         elif start and not earlier:
             config = lora.peft_config(
                 self.model.spec, lora.targets_of(start, self.model.spec), "", 0
             )
             targets = config["target_modules"] + config.get("target_parameters", [])
-            shape = dict(zip(_SHAPE, (config["r"], config["lora_alpha"], targets), strict=True))
-            if stated.keys() & _SHAPE:
+            shape = dict(
+                zip(resuming.SHAPE, (config["r"], config["lora_alpha"], targets), strict=True)
+            )
+            if stated.keys() & resuming.SHAPE:
                 log.warning("The rank, alpha and linears are those of %s.", start.where)
         usual = (
             {"template": "chat" if reader.format.chat_templates else "alpaca-lora"},
@@ -226,55 +244,6 @@ class Recipe:
             {"template": start and start.prompt_format.instructions},
         )
         return TrainOptions.layered(*usual, earlier.settings if earlier else {}, stated, shape)
-
-    def _check_fixed(self, earlier: State) -> None:
-        settings = stored_settings(self.options)
-        for name in _FIXED_FOR_A_RUN:
-            if (then := earlier.settings[name]) != settings[name]:
-                raise setting_error(
-                    name,
-                    f"{self.resumed} was trained with --{name.replace('_', '-')} {then}, which a "
-                    "run cannot change. To start a new one from its weights, give it as --adapter.",
-                )
-
-    def _check_validation_options(self, earlier: State | None) -> None:
-        options = self.options
-        if self.eval_dataset and options.val_set_size:
-            raise setting_error(
-                "val_set_size",
-                f"--eval-dataset and --val-set-size {options.val_set_size:g} exclude each other.",
-            )
-        if earlier and earlier.eval_dataset and not self.eval_dataset:
-            raise InputError(
-                f"{self.resumed} was validated on {earlier.eval_dataset}. Give --eval-dataset "
-                "again."
-            )
-        if options.keep_best and not (self.eval_dataset or options.val_set_size):
-            raise setting_error(
-                "keep_best", "--keep-best needs validation: give --eval-dataset or --val-set-size."
-            )
-
-    def _first_comparable(self, earlier: State) -> int:
-        shaping = _SHAPING_VALIDATION.get(self.options.objective, ())
-        changed = [name for name in shaping if earlier.settings[name] != self.settings[name]]
-        # Without a hash, the validation examples were held out of the same dataset.
-        same = (
-            earlier.validation == self.validation_hash
-            if earlier.validation
-            else earlier.data == self.data
-        )
-        measured = max(validations_in(earlier.log), default=-1) >= earlier.comparable_from
-        if (same and not changed) or not measured:
-            return earlier.comparable_from
-        how = f"with another --{changed[0].replace('_', '-')}" if same else "on other examples"
-        if self.options.keep_best:
-            raise setting_error(
-                "keep_best",
-                f"{self.resumed} was validated {how}, so --keep-best cannot compare its steps with "
-                "later ones. Go on as it began, or start anew from its weights with --adapter.",
-            )
-        log.warning("%s was validated %s, so the figures will not compare.", self.resumed, how)
-        return len(earlier.log) + 1
 
     def _check_disk(self) -> None:
         done, own = len(self.earlier_log), self.output.by_step
@@ -291,35 +260,19 @@ class Recipe:
             saves=saves,
             kept=[path for step, path in own.items() if self.earlier and step <= done],
             starts_with_checkpoint=self.starts_with_checkpoint or (done > 0 and 0 in own),
-            has_reference=self.has_reference,
+            has_reference=self.keeps_reference,
         )
 
-    def _check_continues(self, earlier: State) -> None:
-        self._check_examples(earlier)
-        if len(earlier.log) > self.steps:
-            raise InputError(f"{self.resumed} is past the {self.steps} step(s) that are asked for.")
-        if changed := [n for n, value in self.settings.items() if earlier.settings.get(n) != value]:
-            log.info("From here on, with other settings for %s.", ", ".join(changed))
 
-    def _check_examples(self, earlier: State) -> None:
-        anew = "To start anew from its weights, give it as --adapter."
-        if earlier.data == self.data:
-            return
-        if earlier.rows not in (None, self.encoded.rows_hash):
-            raise InputError(
-                f"{self.resumed} was trained on other examples: the rows have changed. {anew}"
-            )
-        for name in _SHAPING_EXAMPLES:
-            if (then := earlier.settings.get(name)) != self.settings[name]:
-                raise setting_error(
-                    name,
-                    f"{self.resumed} was trained on other examples, made with "
-                    f"--{name.replace('_', '-')} {then}. {anew}",
-                )
-        unsure = "" if earlier.rows else " It has no record of its rows, so check --dataset."
-        log.warning(
-            "The rows give other tokens than %s was trained on. The run goes on with these.%s",
-            *(self.resumed, unsure),
+def _check_validation(options: TrainOptions, eval_dataset: str | None) -> None:
+    if eval_dataset and options.val_set_size:
+        raise setting_error(
+            "val_set_size",
+            f"--eval-dataset and --val-set-size {options.val_set_size:g} exclude each other.",
+        )
+    if options.keep_best and not (eval_dataset or options.val_set_size):
+        raise setting_error(
+            "keep_best", "--keep-best needs validation: give --eval-dataset or --val-set-size."
         )
 
 
@@ -350,28 +303,3 @@ def cutoff_for(spec: ModelSpec, options: TrainOptions) -> int:
             f"--cutoff-len {cutoff} is longer than the model's context, {spec.longest_context}.",
         )
     return cutoff
-
-
-def _checkpoint_to_resume(train_request: TrainRequest, output: Output) -> Path | None:
-    stated, own, named = train_request.stated, output.checkpoints, train_request.resume_from
-    if named and own and named.resolve().parent != output.path.resolve():
-        raise InputError(
-            f"{output.path} has checkpoints of its own. Go on from them with --resume, or choose "
-            "another output."
-        )
-    if named and own and named.name != own[-1].name and not stated.overwrite:
-        raise InputError(
-            f"Going on from {named} would replace the later {own[-1].name}. Allow that with "
-            "--overwrite, or choose another output."
-        )
-    if stated.resume and (named or own):
-        return named or own[-1]
-    if stated.resume:
-        log.info("%s has no checkpoint, so the run starts from its first step.", output.path)
-    start = existing_path(train_request.start) if train_request.start else None
-    if start and start.resolve().is_relative_to(output.path.resolve()):
-        raise InputError(
-            f"The run starts from {train_request.start}, and would replace it. "
-            "Choose another output."
-        )
-    return None

@@ -74,7 +74,7 @@ class Rewards:
             raise InputError(
                 f"--reward-weights has {len(weights)} value(s) for {len(functions)} reward(s)."
             )
-        self._functions, self.names = functions, _names(functions)
+        self._functions, self.names = functions, reward_names(functions)
         self._weights = np.array(weights or [1.0] * len(functions))
         self._columns = [name for name in columns if name not in _OWN_KEYWORDS]
         self._keywords = [*map(self._keywords_of, functions, self.names)]
@@ -183,7 +183,7 @@ def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {summary(error).rstrip('.')}{line * (not has_own_line)}."
 
 
-def _names(functions: Sequence[RewardFunction]) -> list[str]:
+def reward_names(functions: Sequence[RewardFunction]) -> list[str]:
     """Those that occur again get a number."""
     names, seen = [], Counter[str]()
     for function in functions:

@@ -55,7 +55,9 @@ class State:
     """Whether the checkpoint holds the adapter that the run began from."""
     eval_dataset: str | None
     validation: str | None
-    """A hash of the validation examples' tokens. Versions 1 and 2 have none."""
+    """A hash of the validation examples. Versions 1 and 2 have none."""
+    rewards: list[str]
+    """The names of the reward functions."""
     comparable_from: int
     """The validations before this step measured something else."""
     validation_seconds: float
@@ -130,7 +132,7 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["version"] < 3:
         stored["log"] = [entry | {"seconds_left": None} for entry in stored["log"]]
         stored |= {"has_reference": False, "eval_dataset": None, "validation": None}
-        stored |= {"comparable_from": 0, "validation_seconds": 0.0}
+        stored |= {"rewards": [], "comparable_from": 0, "validation_seconds": 0.0}
     return stored | {"settings": stored_settings(TrainOptions()) | stored["settings"]}
 
 

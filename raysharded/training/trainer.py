@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -240,7 +240,7 @@ class Trainer:
         if not self._options.keep_best:
             return
         found = validation.validations_in(self._log) if self._log else {0: self._initial}
-        steps = range(self._recipe.comparable_from, len(self._log) + 1)
+        steps = range(self._recipe.state.comparable_from, len(self._log) + 1)
         saved = (*self._checkpointer.by_step, len(self._log))
         self._best = validation.best_of(found, filter(steps.__contains__, saved))
         if (best := validation.best_of(found, steps)) not in (self._best, self._missed):
@@ -281,20 +281,12 @@ class Trainer:
         self._time_left.save_seconds = time.perf_counter() - began
 
     def _state(self) -> snapshots.State:
-        recipe = self._recipe
-        return snapshots.State(
-            model=recipe.base,
-            began=recipe.began,
-            settings=recipe.settings,
-            data=recipe.data,
+        return replace(
+            self._recipe.state,
+            model=self._recipe.base,  # How the weights are held is settled when they are loaded.
             loss_scale=self._scale.value,
             clean_steps=self._scale.clean_steps,
             log=list(self._log),
-            rows=recipe.encoded.rows_hash,
-            has_reference=recipe.has_reference,
-            eval_dataset=recipe.eval_dataset,
-            validation=recipe.validation_hash,
-            comparable_from=recipe.comparable_from,
             validation_seconds=self._time_left.validation_seconds,
         )
 

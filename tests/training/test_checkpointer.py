@@ -34,6 +34,9 @@ class WithReference(Supervised):
 
     uses_reference = True
 
+    def __init__(self, options):
+        self.options = options
+
     def batch(self, items, step, pipeline):
         batch = super().batch(items, step, pipeline)
         frozen = batch.figures(pipeline.schedule.run(batch.micro_batches, None, reference=True))
@@ -166,7 +169,7 @@ def test_an_adapter_on_experts_moves_in_small_calls_and_resumes(tmp_path, monkey
         assert_same_adapter(tmp_path / "out", tmp_path / "whole", tolerance=0)
         support.assert_matches(model, with_adapter(folder, tmp_path / "out"), adapter="new")
     trained = [m for key, m in read_adapter(tmp_path / "out").items() if ".experts." in key]
-    assert len(trained) == 3 * 4
+    assert len(trained) == 3 * 4 and all(matrix.any() for matrix in trained)
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,26 @@ def test_a_resume_neither_loses_the_second_dataset_nor_compares_across_two(
     assert model.finetune(ROWS, tmp_path, steps=3, keep_best=True, **other).best_step == 3
 
 
+def test_grpo_keeps_its_best_reward_and_compares_only_under_the_same_rewards(model, tmp_path):
+    def by_step(completions, trainer_state, **_):
+        return [[1, 3, 2][trainer_state.global_step]] * len(completions)
+
+    rows, run = [{"prompt": "a"}], {"eval_dataset": [{"prompt": "b", "answer": 1}], "resume": True}
+    first = {"objective": "grpo", "max_new_tokens": 2, "num_generations": 2, "eval_steps": 1}
+    result = model.finetune(rows, tmp_path, reward=by_step, steps=2, keep_best=True, **first, **run)
+    assert [each["reward"] for each in result.validations.values()] == [1, 3, 2]
+    assert result.best_step == 1
+    for change, how in (
+        ({"reward": lambda **_: [0, 0]}, r"with the reward\(s\) by_step"),
+        ({"temperature": 0.5}, "with another --temperature"),
+        ({"eval_dataset": [{"prompt": "b", "answer": 2}]}, "on other examples"),
+    ):
+        with pytest.raises(InputError, match=f"was validated {how}"):
+            model.finetune(rows, tmp_path, **run | {"reward": by_step} | change)
+    with pytest.raises(InputError, match="the rows have changed"):
+        model.finetune([{"prompt": "a", "answer": 1}], tmp_path, reward=by_step, **run)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
