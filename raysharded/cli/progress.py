@@ -67,7 +67,10 @@ def training_progress(
         if entry.get("best_step") == step:
             checked[-1] += " (the best so far)"
         if checked or step % every == 0 or step == steps:
-            means = {name: fmean(each[name] for each in recent) for name in entry.keys() & _SHOWN}
+            means = {
+                name: fmean(each[name] for each in recent if name in each)
+                for name in entry.keys() & _SHOWN
+            }
             log.info(
                 "Step %d of %d: %s.", step, steps, ", ".join(_described(means) + checked + pace)
             )

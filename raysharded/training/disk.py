@@ -37,8 +37,9 @@ def check_disk(
     ending = min(count * checkpoint + first * options.keep_best, limit * checkpoint) + adapter
     most = max(saving, ending) + shared * adapter
     most = max(most, _bytes_in(kept) + (checkpoint if saves else adapter))
-    room = shutil.disk_usage(output.path).free + _bytes_in(output.checkpoints)
-    if most <= room:
+    disk = shutil.disk_usage(output.path)
+    room = disk.free + _bytes_in(output.checkpoints)
+    if most <= room or not disk.total:  # A mounted object store may report no size.
         return
     fewer = ", lower --save-total-limit" * (min(count, options.save_total_limit) > 1)
     fewer += ", do without --keep-best" * options.keep_best

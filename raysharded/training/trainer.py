@@ -54,7 +54,7 @@ def summarize(
     """Also says which step did best, if that one was kept."""
     validations = validation.validations_in(entries)
     if (best := entries[-1].get("best_step") if entries else None) is not None:
-        validation.report_best(validations, best)
+        validation.report_best(best, validations.get(best, {}))
     return Trained(
         losses=[entry["loss"] for entry in entries],
         examples=examples,

@@ -41,14 +41,15 @@ def best_of(validations: Mapping[int, Figures], steps: Iterable[int]) -> int | N
     return min(sorted(validations.keys() & steps), key=cost, default=None)
 
 
-def report_best(validations: Mapping[int, Figures], step: int) -> None:
-    name = criterion(validations[step])
-    figure = f"validation {name} {validations[step][name]:.4f}"
+def report_best(step: int, figures: Figures) -> None:
+    """A job's log lacks the figures of a validation that was made up for after a resume."""
+    name = criterion(figures)
+    figure = f" (validation {name} {figures[name]:.4f})" if figures else ""
     if step:
-        log.info("The adapter is that of step %d, which did best: %s.", step, figure)
+        log.info("The adapter is that of step %d, which did best%s.", step, figure)
     else:
         log.warning(
-            "Training did not help: no step did better than step 0, with its %s. The adapter is "
-            "the one that the run began with.",
+            "Training did not help: no step did better than step 0%s. The adapter is the one that "
+            "the run began with.",
             figure,
         )

@@ -208,7 +208,8 @@ def test_the_disk_must_hold_the_most_that_a_run_has_at_once(
     replaced = disk._bytes_in(output.glob("checkpoint-*"))
 
     def have(room):
-        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=room - replaced))
+        usage = SimpleNamespace(total=10**9, free=room - replaced)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
 
     have(most - 1)
     with pytest.raises(InputError, match=r"needs .* KiB in .*checkpoint\(s\) of .*--lora-r"):
