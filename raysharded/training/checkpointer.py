@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -58,16 +59,17 @@ class Checkpointer:
         found = {len(self._recipe.earlier_log): resumed} if resumed and resumed.exists() else {}
         return found | self._output.by_step
 
-    def restore(self, stages: PipelineSchedule) -> int:
-        """Give the stages the last checkpoint, or else the first weights. Returns how many kinds
-        of matrices that took."""
+    def restore(self, stages: PipelineSchedule) -> float:
+        """Give the stages the last checkpoint, or else the first weights. Returns the seconds that
+        a save would take if matrices went out as fast as these came in."""
         recipe, sources = self._recipe, self._sources()
         dropout = recipe.options.lora_dropout
         stages.tell(train_commands.Begin(recipe.targets, dropout, recipe.keeps_reference))
+        began = time.perf_counter()
         for names in self._groups:
             for kind, read in sources.items():
                 stages.write(kind, read(names))
-        return len(sources)
+        return (time.perf_counter() - began) / len(sources) * (1 + len(snapshots.MOMENTS))
 
     def save(self, stages: PipelineSchedule, state: snapshots.State, best: int | None) -> None:
         """The checkpoint of the step `best` is kept however old it is."""

@@ -129,11 +129,7 @@ class Trainer:
         self._best: int | None = None
         self._time_left = TimeLeft(self._log, recipe.saves, recipe.validations)
         self._time_left.validation_seconds = saved.validation_seconds if saved else 0.0
-        began = time.perf_counter()
-        kinds = self._checkpointer.restore(self._pipeline_schedule)
-        # Until a save has been timed, matrices are taken to go out as fast as they came in.
-        seconds = (time.perf_counter() - began) / kinds
-        self._time_left.save_seconds = seconds * (1 + len(snapshots.MOMENTS))
+        self._time_left.save_seconds = self._checkpointer.restore(self._pipeline_schedule)
         if saved:
             log.info("Resuming after step %d of %d.", len(self._log), recipe.steps)
         self._output.begin(len(self._log) if saved else None)
