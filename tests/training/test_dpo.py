@@ -159,7 +159,7 @@ def test_a_resumed_run_has_the_very_same_losses(tiny, start, tmp_path, monkeypat
         whole = model.finetune(ROWS, tmp_path / "whole", adapter=own, beta=0.2, **SHORT)
         # Three batches and the validation set, in two epochs and four validations.
         assert len(passes) == 4
-        assert whole.val_losses[0] == pytest.approx(math.log(2))
+        assert whole.validations[0]["loss"] == pytest.approx(math.log(2))
         with pytest.raises(KeyboardInterrupt):
             model.finetune(ROWS, tmp_path / "parts", adapter=own, beta=0.2, on_step=stop, **SHORT)
         shutil.rmtree(own)

@@ -16,7 +16,7 @@ from raysharded.stage.train_commands import MicroBatch
 from raysharded.tokenization.prompts import PromptReader
 from raysharded.training import batches
 from raysharded.training.examples import Encoded, Encoder, Example, count_targets
-from raysharded.training.objectives.interface import Batch, Figures, Objective, Pipeline
+from raysharded.training.objectives.interface import Batch, Figures, Objective, Pipeline, Run
 from raysharded.training.pairs import EncodedPairs, ExamplePair, PairEncoder
 
 
@@ -64,8 +64,8 @@ class Preferences(Objective[ExamplePair]):
     def most_needs(self, cutoff: int, targets: dict[str, Target]) -> Needs:
         return replace(super().most_needs(2 * cutoff, targets), paired=True)
 
-    def note_order(self, order: batches.Batches[ExamplePair]) -> None:
-        first_epoch = (order[step] for step in range(order.per_epoch))
+    def bind(self, run: Run[ExamplePair]) -> None:
+        first_epoch = (run.batches[step] for step in range(run.batches.per_epoch))
         self._first_batches = {pair: own for own in first_epoch for pair in own}
 
     def batch(self, items: list[ExamplePair], step: int, pipeline: Pipeline) -> Batch:

@@ -185,7 +185,7 @@ class GroupRelative(Objective[Prompt]):
 
     def _score(self, completions: list[Completion]) -> Scores:
         run, most = self._run, self.options.batch_size * self.options.num_generations
-        state = TrainerState(self._done, run.steps, self._done / run.steps_per_epoch)
+        state = TrainerState(self._done, run.steps, self._done / run.batches.per_epoch)
         scores = self._rewards.score(completions, state, most)
         unscored = np.isnan(scores.by_function).all(axis=1)
         if unscored.any() and not self._has_warned:

@@ -55,7 +55,7 @@ class Run(NamedTuple, Generic[Item]):
     items: list[Item]
     """Those that are held out too."""
     steps: int
-    steps_per_epoch: int
+    batches: Batches[Item]
 
 
 class Objective(ABC, Generic[Item]):
@@ -88,9 +88,6 @@ class Objective(ABC, Generic[Item]):
 
     def begin(self, done: int) -> None:
         """Told whenever the stages have taken up the run, after that many steps."""
-
-    def note_order(self, order: Batches[Item]) -> None:
-        """Told once, before the first batch."""
 
     @abstractmethod
     def batch(self, items: list[Item], step: int, pipeline: Pipeline) -> Batch:
