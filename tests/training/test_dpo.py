@@ -5,18 +5,20 @@ import math
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partialmethod
 
 import pytest
 from transformers import AutoTokenizer
 
 from raysharded import InputError
 from raysharded.cli import main
+from raysharded.launch import Launcher
 from raysharded.stage import train_commands
 from raysharded.training.batches import Batches
 from raysharded.training.pipeline_schedule import PipelineSchedule
 from tests import flaky, support
 from tests.support import load_in_process, save_adapter
-from tests.training.reference import assert_same_adapter, read_log, with_adapter
+from tests.training.reference import assert_same_adapter, read_log, with_adapter, write_rows
 from tests.training.test_recovery import at_update
 
 FIGURES = {
@@ -212,6 +214,20 @@ def test_defaults_and_refusals(tiny, tmp_path):
         model.finetune(ROWS, tmp_path, objective="dpo", steps=1)
     settings = json.loads((tmp_path / "checkpoint-1/state.json").read_text())["settings"]
     assert (settings["lr"], settings["beta"]) == (1e-5, 0.1)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi"])
+def test_a_pair_may_be_longer_than_the_models_context(tmp_path, family, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(Launcher, "start", partialmethod(Launcher.start, in_process=True))
+    folder = support.save_llama(tmp_path / "model", model_type=family)
+    rows = [{side: text * 99 for side, text in ROWS[0].items()} | {"prompt": "a"}]
+    line = f"finetune {folder} --objective dpo --steps 3 --lr 1e-3 --stages 2 --dtype float32 --json"
+    line += f" --dataset {write_rows(tmp_path / 'rows.jsonl', rows)} --output {tmp_path / 'out'}"
+    assert main(line.split()) == 0
+    trained = json.loads(capsys.readouterr().out)
+    assert (trained["cut"], trained["losses"][0]) == (1, pytest.approx(math.log(2)))
+    assert trained["losses"][2] < 0.6
 
 
 def test_plan_makes_room_for_a_pair_and_the_reference(tiny, start, capsys):
