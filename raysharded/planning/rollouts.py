@@ -21,8 +21,9 @@ from raysharded.terminal import format_bytes
 _LARGEST_BATCH = 256
 _CPU_POOL_BYTES = 2 * GIB
 """The rest of the machine needs its memory too."""
-_WITHHELD_SHARES = (0, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)
-"""Of each budget, from generation's plan. That then economizes or offloads for training's sake."""
+_WITHHELD_SHARES = (0, 0.25, 0.5, 0.75, 1, 1.25)
+"""Of training's memory, from the budgets of generation's plan. That plan then economizes or
+offloads for training's sake."""
 
 
 def plan_for_run(loaded: Plan, needs: Needs) -> Plan:
@@ -54,7 +55,8 @@ def plan_rollouts(
     """For a model that does nothing but this run. Only with the weights in the form that is the
     `last_resort` may the KV pool hold fewer rollouts than is useful."""
     alone = plan_training(spec, storage, options, devices, replace(needs, rollouts=0))
-    useful, plans = min(needs.rollouts, USEFUL_REQUESTS), []
+    useful = min(needs.rollouts, USEFUL_REQUESTS, options.max_batch or USEFUL_REQUESTS)
+    plans: list[Plan] = []
     ranks = {name: target.rank for name, target in needs.targets.items()}
     budgets = stage_budgets(options, devices)
     for settings in _attempts(options, alone, needs):
@@ -63,7 +65,11 @@ def plan_rollouts(
             pairs = zip(serving.stages, budgets, strict=True)
             stages = [replace(stage, budget_bytes=budget) for stage, budget in pairs]
             plan = _as_loaded(make_room(replace(serving, stages=stages), needs))
-            if rollouts_at_once(plan, needs) >= min(useful, plan.limits.max_running):
+            if plans and (
+                plan.offloads > plans[0].offloads or plan.cpu_layers > plans[0].cpu_layers
+            ):
+                break  # That costs more time than a larger pool saves.
+            if rollouts_at_once(plan, needs) >= useful:
                 return plan
             plans.append(plan)
     if plans and storage is last_resort:
@@ -78,7 +84,9 @@ def plan_rollouts(
 def _attempts(options: LoadOptions, alone: Plan, needs: Needs) -> Iterator[LoadOptions]:
     """Settings for generation, from the most wanted. `alone` is the plan without it."""
     devices = [stage.device for stage in alone.stages]
-    base = options.model_copy(update={"max_context": needs.longest, "max_adapters": 0})
+    base = options.model_copy(
+        update={"max_context": needs.longest, "max_adapters": 0, "speculate": 0}
+    )
     if devices[0].kind == "cpu" and options.kv_memory is None:
         one = replace(alone.sizer, step_tokens=needs.longest).for_one_request(needs.longest)
         least = sum(stage.pool_costs.of(one) for stage in alone.stages)
@@ -88,7 +96,7 @@ def _attempts(options: LoadOptions, alone: Plan, needs: Needs) -> Iterator[LoadO
     wanted = {"layers": tuple(len(stage.config.layers) for stage in alone.stages)}
     limited = alone.stages[: len(devices) - has_cpu_stage(devices)]
     for share in _WITHHELD_SHARES:
-        budgets = tuple(stage.budget_bytes * (1 - share) / GIB for stage in limited)
+        budgets = tuple(max(s.budget_bytes - share * s.training_bytes, 1) / GIB for s in limited)
         frugal = base.model_copy(update={"gpu_memory": budgets})
         yield frugal.model_copy(update={**wanted, "max_batch": options.max_batch or batch})
         yield frugal

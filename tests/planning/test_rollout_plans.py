@@ -53,7 +53,7 @@ def test_a_plan_holds_a_rollout_a_slot_and_the_training():
     assert outcomes == {"refused", "alone", "shared"}
 
 
-@pytest.mark.parametrize(("budget", "offloads"), [(80, False), (36, True)])
+@pytest.mark.parametrize(("budget", "offloads"), [(80, False), (28, True)])
 def test_an_adapter_on_experts_has_its_slot(budget, offloads):
     spec = spec_of("qwen3-30b-a3b")
     needs = needs_of(spec, 1024, target_modules="all")
