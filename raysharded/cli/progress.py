@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 10.0
 _SHOWN = {
-    "loss": "loss {:.4f}",
+    "loss": "loss {:z.4f}",
     "reward_accuracy": "reward accuracy {:.1%}",
     "reward_margin": "reward margin {:.3f}",
     "reward": "reward {:.3f}",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from raysharded.errors import InputError
 from raysharded.terminal import OnProgress
@@ -16,7 +16,16 @@ from raysharded.training.files import Record
 from raysharded.training.messages import history_messages, read_messages
 from raysharded.training.rows import Instruction, is_turns, leave_out, read_each
 
-_ASKING_FIELDS = ("prompt", *CHAT_FIELDS, "instruction", "question", "query", "problem", "input")
+_ASKING_FIELDS = (
+    "prompt",
+    *CHAT_FIELDS,
+    "instruction",
+    "question",
+    "query",
+    "problem",
+    "input",
+    "text",
+)
 """The first of these that a row has is its prompt."""
 
 
@@ -54,7 +63,7 @@ def _read(row: Fields) -> tuple[str | list[Any], str | Chat | Instruction]:
         return list(chat.messages), chat
     if not (text := row.text(name)).strip():
         raise ValueError(f"{name} is empty")
-    if name == "prompt":
+    if name in ("prompt", "text"):
         return text, text
     about = row.text(*(("context",) if name == "input" else ("input", "context")), default="")
     earlier = row.listed("history") if row.filled(["history"]) else []
@@ -101,13 +110,18 @@ class EncodedPrompts(Encoded):
 
 
 class _Hashed(NamedTuple):
-    prompt: str | list[Any]
-    columns: dict[str, Any]
+    """Without the other columns, which may hold anything."""
+
+    asked: object
+
+    @classmethod
+    def of(cls, row: PromptRow) -> Self:
+        return cls(vars(row.asked) if isinstance(row.asked, Chat) else row.asked)
 
 
 class PromptEncoder(Encoder):
     def encode(self, rows: list[Any], on_progress: OnProgress | None = None) -> EncodedPrompts:
-        hashes = bytearray().join(sample_hash(_Hashed(row.prompt, row.columns)) for row in rows)
+        hashes = bytearray().join(sample_hash(_Hashed.of(row)) for row in rows)
         kinds = {type(row.asked) for row in rows}
         encoded = EncodedPrompts(hashes, Instruction in kinds, Chat in kinds)
         encoded.max_new_tokens = self.options.max_new_tokens

@@ -184,6 +184,7 @@ def test_files_run_once_and_find_their_neighbours(tmp_path, monkeypatch):
     [
         ({"prompt": "a", "completion": "b"}, "a"),
         ({"prompt": "<s>a"}, "a"),
+        ({"text": "a"}, "a"),
         ({"prompt": json.dumps(ASKED)}, "[a]:"),
         ({"messages": [*ASKED, {"role": "assistant", "content": "b"}], "system": "c"}, "[c][a]:"),
         ({"conversations": [{"from": "human", "value": "a"}]}, "[a]:"),
