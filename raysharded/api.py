@@ -23,6 +23,7 @@ from raysharded.errors import InputError
 from raysharded.launch import Launcher
 from raysharded.runtime import Runtime
 from raysharded.tokenization.prompts import Prompt, is_chat
+from raysharded.training.eval_dataset import open_eval_dataset
 from raysharded.training.files import read_dataset
 from raysharded.training.recipe import TrainRequest
 from raysharded.training.row_source import RowSource
@@ -279,6 +280,9 @@ class ShardedModel:
     ) -> Tuning:
         if not isinstance(dataset, PathLike | Iterable) or not output:
             raise InputError("finetune takes a dataset (a file, or rows) and an output folder.")
+        given = settings.get("eval_dataset")
+        are_rows = isinstance(given, Iterable) and not isinstance(given, str)
+        eval_rows = settings.pop("eval_dataset") if are_rows else None
         if isinstance(dataset, str | PathLike):
             options = FinetuneOptions.layered(settings, {"dataset": dataset, "output": output})
             records = read_dataset(options)
@@ -286,7 +290,12 @@ class ShardedModel:
             options = FinetuneOptions.layered(settings, {"output": output})
             records = read_dataset(options, dataset)
         start = adapter and self._runtime.adapters.sources.get(str(adapter), str(adapter))
-        train_request = TrainRequest(options, start=start or None, tensorboard=options.tensorboard)
+        train_request = TrainRequest(
+            options,
+            start=start or None,
+            tensorboard=options.tensorboard,
+            eval_dataset=open_eval_dataset(options, eval_rows),
+        )
         tokenize = RowSource(records, options).tokenize
         return Tuning.of(self._runtime, train_request, tokenize, output, name, on_step)
 

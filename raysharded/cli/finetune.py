@@ -16,6 +16,7 @@ from raysharded.config import FinetuneOptions, LoadOptions
 from raysharded.errors import InputError
 from raysharded.launch import Launcher
 from raysharded.terminal import printable
+from raysharded.training.eval_dataset import open_eval_dataset
 from raysharded.training.files import Record, read_dataset
 from raysharded.training.output import Output
 from raysharded.training.recipe import Recipe, TrainRequest
@@ -48,7 +49,12 @@ def _finetune_here(
     start = arguments.start_from or (name and loading.adapter[name])
     defaults = training_defaults(arguments, loading)
     train_request = TrainRequest(
-        options, defaults, start, arguments.resume_from, options.tensorboard
+        options,
+        defaults,
+        start,
+        arguments.resume_from,
+        options.tensorboard,
+        open_eval_dataset(options),
     )
 
     with Output(where, options.resume, options.overwrite) as output:

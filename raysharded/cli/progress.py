@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,13 +11,24 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
-from rich.progress import TextColumn, TimeRemainingColumn
+from rich.progress import TextColumn
 
 from raysharded.terminal import OnProgress, bars, progress_bar
+from raysharded.training.timetable import seconds_of
+from raysharded.training.validation import AFTER_STEP, BEFORE_TRAINING, figures_in
 
 log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 10.0
+_SHOWN = {
+    "loss": "loss {:.4f}",
+    "reward_accuracy": "reward accuracy {:.1%}",
+    "reward_margin": "reward margin {:.3f}",
+    "reward": "reward {:.3f}",
+    "kl": "kl {:.4f}",
+    "length": "length {:.1f}",
+}
+"""Those of an objective's figures that a progress line has."""
 
 
 @contextmanager
@@ -44,14 +56,31 @@ def training_progress(
 
     def show(entry: dict[str, Any]) -> None:
         recent.append(entry)
-        step, seconds = entry["step"], sum(e["tokens"] / e["tokens_per_second"] for e in recent)
-        speed = f"{sum(e['tokens'] for e in recent) / seconds:,.0f} tokens/s"
-        bar.update(task, completed=step, figures=f"loss {entry['loss']:.4f}, {speed}")
-        checked = f", validation loss {entry['val_loss']:.4f}" if "val_loss" in entry else ""
+        step, seconds = entry["step"], sum(map(seconds_of, recent))
+        pace = [f"{sum(each['tokens'] for each in recent) / seconds:,.0f} tokens/s"]
+        if left := entry.get("seconds_left"):  # An older server gives none.
+            pace.append(f"{_duration(left)} left")
+        bar.update(task, completed=step, figures=", ".join(_described(entry) + pace))
+        if initial := _described(figures_in(entry, BEFORE_TRAINING), "validation "):
+            log.info("Step 0 of %d: %s.", steps, ", ".join(initial))
+        checked = _described(figures_in(entry, AFTER_STEP), "validation ")
+        if entry.get("best_step") == step:
+            checked[-1] += " (the best so far)"
         if checked or step % every == 0 or step == steps:
-            loss = fmean(each["loss"] for each in recent)
-            log.info("Step %d of %d: loss %.4f%s, %s.", step, steps, loss, checked, speed)
+            means = {name: fmean(each[name] for each in recent) for name in entry.keys() & _SHOWN}
+            log.info(
+                "Step %d of %d: %s.", step, steps, ", ".join(_described(means) + checked + pace)
+            )
 
-    with bars(TimeRemainingColumn(), TextColumn("{task.fields[figures]}")) as bar:
+    with bars(TextColumn("{task.fields[figures]}")) as bar:
         task = bar.add_task("Training", total=steps, completed=done, figures="")
         yield show
+
+
+def _described(figures: dict[str, Any], prefix: str = "") -> list[str]:
+    return [prefix + form.format(figures[name]) for name, form in _SHOWN.items() if name in figures]
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(math.ceil(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

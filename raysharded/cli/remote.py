@@ -153,7 +153,7 @@ def _fetch(server: _Server, path: str, folder: Path) -> None:
     if all((folder / n).is_file() and (folder / n).read_bytes() == files[n] for n in files):
         return  # As when it is the server's own folder.
     with Output(folder, resume=False, overwrite=True) as output:
-        output.begin(0)
+        output.begin(None)
         with output.new_adapter() as new:
             (folder / LOG_FILE).unlink(missing_ok=True)
             for name, content in files.items():
@@ -164,6 +164,7 @@ def _request(arguments: Namespace, options: FinetuneOptions, records: list[Recor
     local = [
         *given(arguments, LoadOptions).keys() - {"model"},
         *["tensorboard"] * options.tensorboard,
+        *["eval_dataset"] * bool(options.eval_dataset),
     ]
     if local or arguments.skip or arguments.resume_checkpoint:
         flag = min(local, default="skip" if arguments.skip else "resume_checkpoint")

@@ -142,6 +142,9 @@ class FinetuneOptions(TrainOptions):
     )
     output: Location | None = Field(None, description="the folder for the adapter")
     split: Location = Field("train", description="split of a hub dataset")
+    eval_split: Location | None = Field(
+        None, description="split of --eval-dataset; default: --split"
+    )
     encoding: Location | None = Field(
         None, description="the dataset file's encoding, such as gbk, if not UTF-8, UTF-16 or UTF-32"
     )

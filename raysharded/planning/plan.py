@@ -270,10 +270,6 @@ class Plan:
             stages.append(replace(stage, device=device, budget_bytes=room))
         return replace(self, stages=stages)
 
-    def linears_by_stage(self) -> list[list[str]]:
-        spec = self.footprint.spec
-        return [[*spec.matrix_shapes(stage.config.layers)] for stage in self.stages]
-
 
 def describe_pools(pools: Pools) -> str:
     parts = [

@@ -91,6 +91,7 @@ class Discard:
 @dataclass(frozen=True)
 class Read:
     kind: Kind
+    names: list[str]
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,8 @@ class StageTrainer:
                 return self._work(command, carried)
             case commands.Measure():
                 return self._adapter.squared_norm(), None
-            case commands.Read(kind):
-                return self._adapter.read(kind), None
+            case commands.Read(kind, names):
+                return self._adapter.read(kind, names), None
             case commands.Write(kind, matrices):
                 self._adapter.write(kind, matrices)
             case commands.Optimize(count, lr, weight_decay, factor):

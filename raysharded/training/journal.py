@@ -10,10 +10,11 @@ from typing import Any
 from raysharded.errors import InputError
 from raysharded.training.output import BOARD_FOLDER, LOG_FILE, Output
 from raysharded.training.snapshots import LogEntry
+from raysharded.training.validation import AFTER_STEP, BEFORE_TRAINING, figures_in
 
-LOG_VERSION = 1
+LOG_VERSION = 2
 
-_CURVES = ("loss", "val_loss", "lr", "grad_norm", "tokens_per_second")
+_NO_CURVES = ("step", "steps", "epoch", "tokens", "seconds_left", "best_step")
 
 
 def check_tensorboard() -> None:
@@ -26,20 +27,31 @@ class Journal:
         """Entries after `earlier` are dropped, since the run repeats those steps."""
         self._output, self._path = output, output.path / LOG_FILE
         self._board: Any = None
+        self.replace(earlier)
         with output.writing():
-            self._path.write_text("".join(map(_line, earlier)))
             if tensorboard:
                 from torch.utils.tensorboard import SummaryWriter
 
-                folder = str(output.path / BOARD_FOLDER)
-                self._board = SummaryWriter(folder, purge_step=len(earlier) + 1, flush_secs=5)
+                folder, first = str(output.path / BOARD_FOLDER), len(earlier) + bool(earlier)
+                self._board = SummaryWriter(folder, purge_step=first, flush_secs=5)
+
+    def replace(self, entries: list[LogEntry]) -> None:
+        with self._output.writing():
+            self._path.write_text("".join(map(_line, entries)))
 
     def add(self, entry: LogEntry) -> None:
         with self._output.writing():
             with self._path.open("a") as file:
                 file.write(_line(entry))
-            for name in entry.keys() & _CURVES if self._board else ():
-                self._board.add_scalar(name, entry[name], entry["step"])
+            if self._board:
+                self._draw(entry)
+
+    def _draw(self, entry: LogEntry) -> None:
+        for name, value in figures_in(entry, BEFORE_TRAINING).items():
+            self._board.add_scalar(AFTER_STEP + name, value, 0)
+        for name, value in entry.items():
+            if name not in _NO_CURVES and not name.startswith(BEFORE_TRAINING):
+                self._board.add_scalar(name, value, entry["step"])
 
     def close(self) -> None:
         if self._board:

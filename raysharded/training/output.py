@@ -81,6 +81,18 @@ class Output:
         return sorted((path for path in named if (path / STATE_FILE).is_file()), key=_step_of)
 
     @property
+    def by_step(self) -> dict[int, Path]:
+        return {_step_of(path): path for path in self.checkpoints}
+
+    def can_link(self) -> bool:
+        """Whether its file system has hard links."""
+        with self.writing(), self._scratch() as scratch:
+            (scratch / "file").touch()
+            with suppress(OSError):
+                os.link(scratch / "file", scratch / "link")
+            return (scratch / "link").exists()
+
+    @property
     def advice(self) -> str:
         """A hint to append to an error message."""
         if not (kept := self.checkpoints):
@@ -96,15 +108,16 @@ class Output:
                 f"Cannot write to {self.path}: {_cause(error)}. {self.advice}"
             ) from None
 
-    def begin(self, step: int) -> None:
-        """Later checkpoints belong to a run that this one replaces."""
+    def begin(self, step: int | None) -> None:
+        """From the checkpoint of that step. Later ones belong to a run that this one replaces."""
         with self.writing():
             (self.path / _UNFINISHED).touch()
-        self._remove([path for path in self.checkpoints if _step_of(path) > step])
+        self._remove([path for path in self.checkpoints if step is None or _step_of(path) > step])
 
     @contextmanager
-    def new_checkpoint(self, step: int, keep: int) -> Iterator[Path]:
-        """An empty folder, which gets its name once it is whole."""
+    def new_checkpoint(self, step: int, keep: int, best: int | None) -> Iterator[Path]:
+        """An empty folder, which gets its name once it is whole. Then only the `best` and the last
+        `keep` checkpoints are left, and that of step 0 is not one of the last."""
         with self.writing():
             with self._scratch() as scratch:
                 (folder := scratch / "new").mkdir()
@@ -115,7 +128,9 @@ class Output:
                     target.rename(scratch / "old")
                 folder.rename(target)
                 _sync(self.path)
-            self._remove(self.checkpoints[:-keep])
+            found = self.by_step
+            kept = {step, best, *[each for each in found if each][-keep:]}
+            self._remove([path for each, path in found.items() if each not in kept])
 
     @contextmanager
     def new_adapter(self) -> Iterator[Path]:

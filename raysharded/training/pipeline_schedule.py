@@ -52,7 +52,12 @@ class PipelineSchedule:
         self, executor: Executor, engine: Engine, plan: Plan, stop: threading.Event
     ) -> None:
         self._executor, self._engine, self._stop = executor, engine, stop
-        self._linears = plan.linears_by_stage()
+        self._stage_of = {
+            name: index
+            for index, stage in enumerate(plan.stages)
+            for linear in plan.footprint.spec.linears(stage.config.layers)
+            for name in linear.lora_names
+        }
         self._stages = len(plan.stages)
 
     def run(
@@ -104,23 +109,31 @@ class PipelineSchedule:
     def gradient_norm(self) -> float:
         return math.sqrt(sum(self.tell(train_commands.Measure())))
 
-    def read(self, kind: Kind) -> Matrices:
-        return {
-            name: pair
-            for share in self.tell(train_commands.Read(kind))
-            for name, pair in share.items()
-        }
+    def read(self, kind: Kind, names: Iterable[str]) -> Matrices:
+        shares = self._by_stage(names).items()
+        found = self._ask({stage: train_commands.Read(kind, own) for stage, own in shares})
+        return {name: pair for share in found for name, pair in share.items()}
 
     def write(self, kind: Kind, matrices: Matrices) -> None:
-        shares = ({n: matrices[n] for n in names if n in matrices} for names in self._linears)
-        self._ask([train_commands.Write(kind, share) for share in shares])
+        self._ask(
+            {
+                stage: train_commands.Write(kind, {name: matrices[name] for name in own})
+                for stage, own in self._by_stage(matrices).items()
+            }
+        )
 
     def tell(self, command: train_commands.TrainCommand) -> list[Any]:
         """Send the command to every stage, and return their answers."""
-        return self._ask([command] * self._stages)
+        return self._ask(dict.fromkeys(range(self._stages), command))
 
-    def _ask(self, each: list[train_commands.TrainCommand]) -> list[Any]:
-        answers = [self._send(stage, command, None)[0] for stage, command in enumerate(each)]
+    def _by_stage(self, names: Iterable[str]) -> dict[int, list[str]]:
+        shares: dict[int, list[str]] = {}
+        for name in names:
+            shares.setdefault(self._stage_of[name], []).append(name)
+        return shares
+
+    def _ask(self, each: dict[int, train_commands.TrainCommand]) -> list[Any]:
+        answers = [self._send(stage, command, None)[0] for stage, command in each.items()]
         for answer in answers:
             self._wait([answer])
         return [answer.result() for answer in answers]

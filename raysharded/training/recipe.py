@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from raysharded.checkpoint.adapter import Adapter
+from raysharded.checkpoint.adapter import Adapter, stored_shapes
 from raysharded.checkpoint.adapter_notes import Notes
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.quantize import Quantization
@@ -21,10 +21,14 @@ from raysharded.models.spec import ModelSpec
 from raysharded.planning.training import Needs
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
 from raysharded.training import batches, examples, lora
+from raysharded.training.disk import check_disk
+from raysharded.training.eval_dataset import EvalDataset
 from raysharded.training.journal import check_tensorboard
 from raysharded.training.objectives import OBJECTIVES
 from raysharded.training.output import Output
-from raysharded.training.snapshots import LogEntry, State, read_state
+from raysharded.training.snapshots import LogEntry, Shapes, State, read_state, stored_settings
+from raysharded.training.timetable import Periodic
+from raysharded.training.validation import validations_in
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +36,11 @@ USUAL_CUTOFF = 2048
 
 _SHAPE = ("lora_r", "lora_alpha", "target_modules")
 _FIXED_FOR_A_RUN = ("objective", *_SHAPE, "batch_size", "seed")
-_STORED = TrainOptions.model_fields.keys() - {"resume", "overwrite"}
 _SHAPING_EXAMPLES = (
     *("cutoff_len", "truncate", "template", "train_on_prompt", "use_eos_token", "data_type"),
     "val_set_size",
 )
+_SHAPING_VALIDATION = ("beta",)
 
 Tokenize = Callable[[examples.Encoder], examples.Encoded]
 """Runs an encoder over the dataset's rows, in this process or in another."""
@@ -52,6 +56,7 @@ class TrainRequest:
     resume_from: Path | None = None
     """Instead of the output's last checkpoint."""
     tensorboard: bool = False
+    eval_dataset: EvalDataset | None = None
 
 
 class Recipe:
@@ -64,37 +69,47 @@ class Recipe:
             check_tensorboard()
         self.resumed = _checkpoint_to_resume(train_request, output)
         earlier = read_state(self.resumed) if self.resumed else None
-        if earlier:
-            earlier.settings.setdefault("objective", "sft")
         self.began = earlier.began if earlier else datetime.now().isoformat(timespec="seconds")
         self.start = self._open_start(train_request)
+        self._start_files = _file_stamps(self.start) if self.start else None
         spec, start, reader = model.spec, self.start, model.prompts(model.spec.context)
         inherited = model.format_of(start.prompt_format) if start else PromptFormat()
         reader = reader.adapted(inherited) if inherited.chat_templates else reader
         self.options = options = self._settle(train_request, earlier, reader)
+        self.eval_dataset = train_request.eval_dataset and train_request.eval_dataset.name
+        if earlier:
+            self._check_fixed(earlier)
+        self._check_validation_options(earlier)
         self.targets = lora.targets_of(start, spec) if start else lora.choose_targets(spec, options)
 
         self.objective = OBJECTIVES[options.objective](options)
-        self.keeps_reference = (
-            earlier.keeps_reference if earlier else bool(start) and self.objective.uses_reference
+        # Even if this objective does without it for now: a resumed run may have another beta.
+        self.has_reference = (
+            earlier.has_reference if earlier else bool(start) and options.objective != "sft"
         )
+        """Whether checkpoints hold the adapter that the run began from."""
+        self.keeps_reference = self.has_reference and self.objective.uses_reference
+        """Whether the stages do."""
         self.cutoff = cutoff_for(model.spec, options)
         used = replace(reader.format, instructions=options.template)
         # Some templates print the date, which must not change when a run is resumed.
         today = datetime.fromisoformat(self.began)
         reader = replace(reader, context=self.cutoff, format=used, today=today)
-        self.encoded = tokenize(self.objective.encoder(reader))
+        encoder = self.objective.encoder(reader)
+        self.encoded = tokenize(encoder)
         self.rows, self._learned = self.encoded.rows, _learned_format(inherited, used, self.encoded)
         examples.report(self.encoded, self.cutoff)
         self.training, self.validation = batches.hold_out(
             self.objective.items(self.encoded), options.val_set_size, options.seed
         )
+        if train_request.eval_dataset:
+            held_out = train_request.eval_dataset.encode(encoder, self.encoded)
+            self.validation = self.objective.items(held_out)
+        self.validation_hash = self.objective.fingerprint(self.validation)
         self.batches = batches.Batches(self.training, options.batch_size, options.seed)
         in_epochs = max(math.ceil(round((options.epochs or 1) * self.batches.per_epoch, 9)), 1)
         self.steps = options.steps or in_epochs
-        self.settings = options.model_dump(mode="json", include=_STORED) | {
-            "cutoff_len": self.cutoff
-        }
+        self.settings = stored_settings(options) | {"cutoff_len": self.cutoff}
         self.data, self.earlier = self.objective.fingerprint(self.training), earlier
         if earlier:
             self._check_continues(earlier)
@@ -103,6 +118,32 @@ class Recipe:
                 "The run's %d steps end before its %d warm-up steps do. See --warmup-steps.",
                 *(self.steps, options.warmup_steps),
             )
+        self.comparable_from = self._first_comparable(earlier) if earlier else 0
+        """The validations before this step measured something else."""
+        self._check_disk()
+
+    @property
+    def saves(self) -> Periodic:
+        return Periodic(self.options.save_steps, self.steps)
+
+    @property
+    def validations(self) -> Periodic | None:
+        every = self.options.eval_steps or self.options.save_steps
+        return Periodic(every, self.steps) if self.validation else None
+
+    @property
+    def starts_with_checkpoint(self) -> bool:
+        """Of step 0, so that nothing later needs the starting adapter's own folder."""
+        return not self.earlier_log and (self.start is not None or self.options.keep_best)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Of the matrices in the adapter's file."""
+        ranks = {name: target.rank for name, target in self.targets.items()}
+        return stored_shapes(self.model.spec, ranks)
+
+    def start_has_changed(self) -> bool:
+        return self.start is not None and _file_stamps(self.start) != self._start_files
 
     @property
     def earlier_log(self) -> list[LogEntry]:
@@ -162,18 +203,80 @@ class Recipe:
         usual = (
             {"template": "chat" if reader.format.chat_templates else "alpaca-lora"},
             train_request.defaults,
+            {"val_set_size": 0} if train_request.eval_dataset else {},
             {"template": start and start.prompt_format.instructions},
         )
         return TrainOptions.layered(*usual, earlier.settings if earlier else {}, stated, shape)
 
-    def _check_continues(self, earlier: State) -> None:
+    def _check_fixed(self, earlier: State) -> None:
+        settings = stored_settings(self.options)
         for name in _FIXED_FOR_A_RUN:
-            if (then := earlier.settings.get(name)) != self.settings[name]:
+            if (then := earlier.settings[name]) != settings[name]:
                 raise setting_error(
                     name,
                     f"{self.resumed} was trained with --{name.replace('_', '-')} {then}, which a "
                     "run cannot change. To start a new one from its weights, give it as --adapter.",
                 )
+
+    def _check_validation_options(self, earlier: State | None) -> None:
+        options = self.options
+        if self.eval_dataset and options.val_set_size:
+            raise setting_error(
+                "val_set_size",
+                f"--eval-dataset and --val-set-size {options.val_set_size:g} exclude each other.",
+            )
+        if earlier and earlier.eval_dataset and not self.eval_dataset:
+            raise InputError(
+                f"{self.resumed} was validated on {earlier.eval_dataset}. Give --eval-dataset "
+                "again."
+            )
+        if options.keep_best and not (self.eval_dataset or options.val_set_size):
+            raise setting_error(
+                "keep_best", "--keep-best needs validation: give --eval-dataset or --val-set-size."
+            )
+
+    def _first_comparable(self, earlier: State) -> int:
+        changed = [
+            name for name in _SHAPING_VALIDATION if earlier.settings[name] != self.settings[name]
+        ]
+        # Without a hash, the validation examples were held out of the same dataset.
+        same = (
+            earlier.validation == self.validation_hash
+            if earlier.validation
+            else earlier.data == self.data
+        )
+        measured = max(validations_in(earlier.log), default=-1) >= earlier.comparable_from
+        if (same and not changed) or not measured:
+            return earlier.comparable_from
+        how = f"with another --{changed[0].replace('_', '-')}" if same else "on other examples"
+        if self.options.keep_best:
+            raise setting_error(
+                "keep_best",
+                f"{self.resumed} was validated {how}, so --keep-best cannot compare its steps with "
+                "later ones. Go on as it began, or start anew from its weights with --adapter.",
+            )
+        log.warning("%s was validated %s, so the figures will not compare.", self.resumed, how)
+        return len(earlier.log) + 1
+
+    def _check_disk(self) -> None:
+        done, own = len(self.earlier_log), self.output.by_step
+        saves = self.saves.count_after(done)
+        if self.options.keep_best and self.validations and self.options.eval_steps:
+            # Any validation may be the best so far, and is then saved.
+            both = math.lcm(self.options.save_steps, self.options.eval_steps)
+            saves += self.validations.count_after(done)
+            saves -= Periodic(both, self.steps).count_after(done)
+        check_disk(
+            self.output,
+            self.options,
+            adapter=4 * sum(map(math.prod, self.shapes.values())),
+            saves=saves,
+            kept=[path for step, path in own.items() if self.earlier and step <= done],
+            starts_with_checkpoint=self.starts_with_checkpoint,
+            has_reference=self.has_reference,
+        )
+
+    def _check_continues(self, earlier: State) -> None:
         self._check_examples(earlier)
         if len(earlier.log) > self.steps:
             raise InputError(f"{self.resumed} is past the {self.steps} step(s) that are asked for.")
@@ -200,6 +303,15 @@ class Recipe:
             "The rows give other tokens than %s was trained on. The run goes on with these.%s",
             *(self.resumed, unsure),
         )
+
+
+def _file_stamps(adapter: Adapter) -> list[tuple[int, int, int]] | None:
+    """They change when its weights are written or replaced."""
+    try:
+        found = [(adapter.files.source.folder / name).stat() for name in adapter.files.sizes]
+    except OSError:
+        return None
+    return [(file.st_ino, file.st_size, file.st_mtime_ns) for file in found]
 
 
 def _learned_format(

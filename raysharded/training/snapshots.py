@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import json
-import os
-import re
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save_file
 
-from raysharded.checkpoint.adapter import (
-    CONFIG_FILE,
-    WEIGHTS_FILE,
-    matrix_key,
-)
+from raysharded.checkpoint.adapter import CONFIG_FILE, WEIGHTS_FILE
 from raysharded.checkpoint.adapter_notes import NOTES_FILE, Notes
 from raysharded.checkpoint.locate import read_versioned_json
 from raysharded.checkpoint.quantize import Quantization
+from raysharded.checkpoint.tensors import TensorFiles
+from raysharded.config import TrainOptions
 from raysharded.errors import InputError, summary
-from raysharded.layers.lora import Kind, Matrices
+from raysharded.layers.lora import Kind
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 STATE_FILE = "state.json"
 MOMENTS: tuple[Kind, ...] = ("first_moment", "second_moment")
 ADAPTER_FILES = (WEIGHTS_FILE, NOTES_FILE, CONFIG_FILE)
 
 LogEntry = dict[str, Any]
+Shapes = Mapping[str, tuple[int, ...]]
+Arrays = Iterable[tuple[str, np.ndarray]]
+"""Both by the keys in a file."""
 
 
 @dataclass
@@ -49,10 +50,16 @@ class State:
     clean_steps: int
     log: list[LogEntry]
     """An entry for each step taken."""
-    rows: str | None = None
+    rows: str | None
     """A hash of the dataset's rows. Version 1 has none."""
-    keeps_reference: bool = False
+    has_reference: bool
     """Whether the checkpoint holds the adapter that the run began from."""
+    eval_dataset: str | None
+    validation: str | None
+    """A hash of the validation examples' tokens. Versions 1 and 2 have none."""
+    comparable_from: int
+    """The validations before this step measured something else."""
+    validation_seconds: float
 
     @property
     def quantization(self) -> Quantization | None:
@@ -60,14 +67,25 @@ class State:
         return Quantization.from_label(self.model.rpartition("(")[2].removesuffix(")"))
 
 
-def write_adapter(folder: Path, config: dict[str, Any], notes: Notes, weights: Matrices) -> None:
+def stored_settings(options: TrainOptions) -> dict[str, Any]:
+    names = TrainOptions.model_fields.keys() - {"resume", "overwrite"}
+    return options.model_dump(mode="json", include=names)
+
+
+def file_of(kind: Kind) -> str:
+    return WEIGHTS_FILE if kind == "weights" else f"{kind}.safetensors"
+
+
+def write_adapter(
+    folder: Path, config: dict[str, Any], notes: Notes, shapes: Shapes, weights: Arrays
+) -> None:
     _write_json(folder / CONFIG_FILE, config, indent=2)
     _write_json(folder / NOTES_FILE, notes.as_json(), indent=2)
-    _write_matrices(folder / WEIGHTS_FILE, weights)
+    _write_arrays(folder / WEIGHTS_FILE, shapes, weights)
 
 
-def write_moment(folder: Path, kind: Kind, matrices: Matrices) -> None:
-    _write_matrices(folder / f"{kind}.safetensors", matrices)
+def write_moment(folder: Path, kind: Kind, shapes: Shapes, arrays: Arrays) -> None:
+    _write_arrays(folder / file_of(kind), shapes, arrays)
 
 
 def write_state(folder: Path, state: State) -> None:
@@ -79,16 +97,16 @@ def read_state(folder: Path) -> State:
     path = folder / STATE_FILE
     stored = read_versioned_json(path, CHECKPOINT_VERSION)
     try:
-        state = TypeAdapter(State).validate_python(stored)
+        state = TypeAdapter(State).validate_python(_migrated(stored))
         datetime.fromisoformat(state.began)
         if [entry["step"] for entry in state.log if "loss" in entry] != [
             *range(1, len(state.log) + 1)
         ]:
             raise ValueError("its log has gaps")
-    except (ValueError, KeyError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise _damaged(path, error) from None
-    kinds = (*MOMENTS, *["reference"] * state.keeps_reference)
-    for name in (WEIGHTS_FILE, *(f"{kind}.safetensors" for kind in kinds)):
+    kinds: list[Kind] = ["weights", "reference"] if state.has_reference else ["weights"]
+    for name in map(file_of, (*kinds, *(MOMENTS if state.log else ()))):
         try:
             with safe_open(folder / name, "numpy"):
                 pass
@@ -97,19 +115,24 @@ def read_state(folder: Path) -> State:
     return state
 
 
-def read_moment(folder: Path, kind: Kind, like: Matrices) -> Matrices:
-    path = folder / f"{kind}.safetensors"
-    try:
-        stored = load_file(path)
-        found = {
-            name: (stored[matrix_key(name, "A")], stored[matrix_key(name, "B")]) for name in like
-        }
-        for name, pair in like.items():
-            if [matrix.shape for matrix in found[name]] != [matrix.shape for matrix in pair]:
-                raise ValueError(f"{name} has another shape than in the adapter")
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
-        raise _damaged(path, error) from None
-    return found
+def open_like(folder: Path, kind: Kind, weights: TensorFiles) -> TensorFiles:
+    """A checkpoint's file of that kind, which has the keys and shapes of its weights."""
+    files = TensorFiles.open(weights.source, [file_of(kind)])
+    for key, entry in weights.entries.items():
+        if key not in files or files.entries[key].shape != entry.shape:
+            raise _damaged(folder / file_of(kind), ValueError(f"{key} is not as in the adapter"))
+    return files
+
+
+def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """An option that did not exist then had the effect of its default."""
+    if stored["version"] < 2:
+        stored["rows"] = None
+    if stored["version"] < 3:
+        stored["log"] = [entry | {"seconds_left": None} for entry in stored["log"]]
+        stored |= {"has_reference": False, "eval_dataset": None, "validation": None}
+        stored |= {"comparable_from": 0, "validation_seconds": 0.0}
+    return stored | {"settings": stored_settings(TrainOptions()) | stored["settings"]}
 
 
 def _damaged(path: Path, error: Exception) -> InputError:
@@ -123,16 +146,19 @@ def _write_json(path: Path, content: dict[str, Any], indent: int | None) -> None
     path.write_text(json.dumps(content, indent=indent) + "\n")
 
 
-def _write_matrices(path: Path, matrices: Matrices) -> None:
-    tensors = {
-        matrix_key(name, letter): np.ascontiguousarray(matrix)
-        for name, pair in matrices.items()
-        for letter, matrix in zip("AB", pair, strict=True)
+def _write_arrays(path: Path, shapes: Shapes, arrays: Arrays) -> None:
+    """As float32 safetensors. The library would need them all in memory at once."""
+    bounds = [*accumulate((4 * math.prod(shape) for shape in shapes.values()), initial=0)]
+    table: dict[str, Any] = {
+        key: {"dtype": "F32", "shape": shape, "data_offsets": bounds[index : index + 2]}
+        for index, (key, shape) in enumerate(shapes.items())
     }
-    try:
-        save_file(tensors, path, {"format": "pt"})
-    except SafetensorError as error:
-        found = re.search(r"os error (\d+)", str(error))
-        raise OSError(os.strerror(int(found[1])) if found else summary(error)) from None
-    # safetensors lets only its owner read a file, and a server may run as someone else.
-    path.chmod((path.parent / CONFIG_FILE).stat().st_mode)
+    header = json.dumps({"__metadata__": {"format": "pt"}, **table}).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        first = file.write(len(header).to_bytes(8, "little") + header)
+        for key, array in arrays:
+            assert array.shape == shapes[key]
+            file.seek(first + table.pop(key)["data_offsets"][0])
+            file.write(np.ascontiguousarray(array, "<f4").data)
+    assert not table

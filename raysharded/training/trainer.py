@@ -5,28 +5,26 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-import numpy as np
 import torch
 
-from raysharded.checkpoint.adapter import Adapter
 from raysharded.engine.executor import PipelineDownError
 from raysharded.errors import RayShardedError, StageError
-from raysharded.layers.lora import Matrices
 from raysharded.planning.plan import Plan
 from raysharded.stage import train_commands
-from raysharded.training import lora, snapshots
+from raysharded.training import snapshots, validation
 from raysharded.training.batches import Packer
+from raysharded.training.checkpointer import Checkpointer, NotFiniteError
 from raysharded.training.journal import Journal
-from raysharded.training.objectives.interface import Pipeline
+from raysharded.training.objectives.interface import Figures, Pipeline
 from raysharded.training.pipeline_schedule import PipelineSchedule, StoppedError
 from raysharded.training.rates import LossScale, learning_rate
 from raysharded.training.recipe import Recipe
-from raysharded.training.snapshots import LogEntry, State
+from raysharded.training.snapshots import LogEntry
+from raysharded.training.timetable import TimeLeft
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +42,29 @@ class Trained:
     """By the number of the step, from 1."""
     cut: int
     skipped: int
+    validations: dict[int, Figures]
+    """All figures of each, by the number of the step. Step 0 is before training."""
+    best_step: int | None
+    """With `keep_best`: the step whose adapter is the output."""
 
 
 def summarize(
     entries: list[LogEntry], examples: int, output: str, cut: int, skipped: int
 ) -> Trained:
-    checked = {entry["step"]: entry["val_loss"] for entry in entries if "val_loss" in entry}
-    return Trained([entry["loss"] for entry in entries], examples, output, checked, cut, skipped)
+    """Also says which step did best, if that one was kept."""
+    validations = validation.validations_in(entries)
+    if (best := entries[-1].get("best_step") if entries else None) is not None:
+        validation.report_best(validations, best)
+    return Trained(
+        losses=[entry["loss"] for entry in entries],
+        examples=examples,
+        output=output,
+        val_losses={entry["step"]: entry["val_loss"] for entry in entries if "val_loss" in entry},
+        cut=cut,
+        skipped=skipped,
+        validations=validations,
+        best_step=best,
+    )
 
 
 class Trainer:
@@ -60,12 +74,10 @@ class Trainer:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._options, self._output = recipe, recipe.options, recipe.output
-        earlier = recipe.earlier
+        self._checkpointer = Checkpointer(recipe)
         self._log = list(recipe.earlier_log)
-        self._reported = self._saved = len(self._log)
+        self._reported = len(self._log)
         """The last step that `on_step` has seen."""
-        self._checkpoint = recipe.resumed
-        self._saved_scale = (earlier.loss_scale, earlier.clean_steps) if earlier else None
 
     @property
     def step(self) -> int:
@@ -83,74 +95,88 @@ class Trainer:
         )
         self._pipeline = Pipeline(pipeline_schedule, packer)
         self._float16 = plan.dtype == torch.float16
-        self._begin()
+        self._restore()
         try:
             with closing(Journal(output, self._log, recipe.tensorboard)) as journal:
+                self._prepare(journal)
                 while len(self._log) < recipe.steps:
                     self._advance(journal, on_step)
-            weights = self._read_weights()
+            earlier = None if self._best == len(self._log) else self._best
+            self._checkpointer.finish(pipeline_schedule, earlier)
         except StoppedError:
-            self._save()
+            with suppress(NotFiniteError):
+                self._save()
             log.warning(
                 "Stopped after step %d of %d. %s", len(self._log), recipe.steps, output.advice
             )
             raise
+        except NotFiniteError:
+            raise self._not_finite("adapter", len(self._log)) from None
         except PipelineDownError:
             raise
         except StageError as error:
             raise StageError(f"{str(error).rstrip('.')}. {output.advice}") from None
-        with output.new_adapter() as folder:
-            self._write_adapter(folder, weights)
         counts = (len(recipe.encoded.cut), len(recipe.encoded.skipped))
         return summarize(self._log, recipe.rows, str(output.path), *counts)
 
-    def _begin(self) -> None:
-        recipe, pipeline_schedule = self._recipe, self._pipeline_schedule
-        del self._log[self._saved :]
-        self._scale = LossScale(*self._saved_scale) if self._saved_scale else LossScale()
-        start = recipe.start
-        if self._checkpoint != recipe.resumed:
-            start = Adapter.open(str(self._checkpoint), recipe.model.spec, recipe.model.files)
-        pipeline_schedule.tell(
-            train_commands.Begin(recipe.targets, self._options.lora_dropout, recipe.keeps_reference)
-        )
-        if start is None:
-            weights = lora.first_weights(recipe.model.spec, recipe.targets, self._options.seed)
-        else:
-            read = start.read(recipe.targets, torch.float32, scaled=False)
-            weights = {name: (down.numpy(), up.numpy()) for name, (down, up) in read.items()}
-        pipeline_schedule.write("weights", weights)
-        if recipe.keeps_reference:
-            saved = self._checkpoint
-            self._reference = (
-                snapshots.read_moment(saved, "reference", weights) if saved else weights
-            )
-            pipeline_schedule.write("reference", self._reference)
-        if self._checkpoint:
-            for kind in snapshots.MOMENTS:
-                pipeline_schedule.write(
-                    kind, snapshots.read_moment(self._checkpoint, kind, weights)
-                )
+    def _restore(self) -> None:
+        recipe, saved = self._recipe, self._checkpointer.state
+        self._log = [dict(entry) for entry in saved.log] if saved else []
+        self._scale = LossScale(saved.loss_scale, saved.clean_steps) if saved else LossScale()
+        self._initial: Figures = {}
+        self._best: int | None = None
+        self._time_left = TimeLeft(self._log, recipe.saves, recipe.validations)
+        self._time_left.validation_seconds = saved.validation_seconds if saved else 0.0
+        began = time.perf_counter()
+        kinds = self._checkpointer.restore(self._pipeline_schedule)
+        # Until a save has been timed, matrices are taken to go out as fast as they came in.
+        seconds = (time.perf_counter() - began) / kinds
+        self._time_left.save_seconds = seconds * (1 + len(snapshots.MOMENTS))
+        if saved:
             log.info("Resuming after step %d of %d.", len(self._log), recipe.steps)
-        self._output.begin(len(self._log))
+        self._output.begin(len(self._log) if saved else None)
+
+    def _prepare(self, journal: Journal) -> None:
+        """Validate step 0, or the step whose validation a stop has cut short."""
+        recipe, step = self._recipe, len(self._log)
+        if not recipe.steps:
+            return
+        if recipe.starts_with_checkpoint and self._checkpointer.last is None:
+            self._checkpointer.save(self._pipeline_schedule, self._state(), None)
+        if recipe.validations and not step:
+            self._initial = self._validate()
+        elif recipe.validations and step in recipe.validations and step not in self._validations():
+            self._log[-1] |= _named(validation.AFTER_STEP, self._validate())
+        if self._options.keep_best:
+            self._choose_best()
+            validations = self._validations()
+            if (lost := validation.best_of(validations, validations)) != self._best:
+                log.warning("Step %d did best so far, but its checkpoint is gone.", lost)
+        if step == recipe.steps:  # The result is read from the last entry, and no other follows.
+            self._log[-1].pop("best_step", None)
+            self._log[-1] |= self._standing()
+        journal.replace(self._log)
 
     def _advance(self, journal: Journal, on_step: OnStep) -> None:
-        options, steps = self._options, self._recipe.steps
-        self._log.append(entry := self._step(len(self._log)))
-
-        def due(every: int) -> bool:
-            return entry["step"] == steps or bool(every and entry["step"] % every == 0)
-
+        recipe, step = self._recipe, len(self._log) + 1
+        self._log.append(entry := self._step(step - 1))
+        self._time_left.add(entry)
+        if step == 1:
+            entry |= _named(validation.BEFORE_TRAINING, self._initial)
+        entry["seconds_left"] = self._time_left.after(step)
         try:
-            if self._recipe.validation and due(options.eval_steps or options.save_steps):
-                entry |= self._validate()
+            if recipe.validations and step in recipe.validations:
+                entry |= _named(validation.AFTER_STEP, self._validate())
+                if self._options.keep_best:
+                    self._choose_best()
+                entry |= self._standing()
         finally:
             journal.add(entry)
-        if due(options.save_steps):
+        if step in recipe.saves or step == self._best:
             self._save()
-        if entry["step"] <= self._reported:
+        if step <= self._reported:
             return
-        self._reported = entry["step"]
+        self._reported = step
         try:
             on_step(dict(entry))
         except BaseException:  # That is how a caller stops early.
@@ -165,18 +191,22 @@ class Trainer:
             self._recipe,
             self._pipeline_schedule,
         )
-        batch = recipe.objective.batch(recipe.batches[step], step, self._pipeline)
+        with self._saving_on_failure():
+            batch = recipe.objective.batch(recipe.batches[step], step, self._pipeline)
         while True:
             scale = self._scale.value if self._float16 else 1.0
             found = pipeline_schedule.run(batch.micro_batches, scale * batch.weight, batch.losses)
-            figures = batch.figures(found)
-            self._finite("loss", figures["loss"], step + 1)
+            with self._saving_on_failure():
+                figures = batch.figures(found)
+            if not math.isfinite(figures["loss"]):
+                raise self._not_finite("loss", step + 1)
             norm = pipeline_schedule.gradient_norm() / scale
             # An overflow on any stage has them all take the batch again, so no step is lost.
             if math.isfinite(norm) or not (self._float16 and self._scale.lower()):
                 break
             pipeline_schedule.tell(train_commands.Discard())
-        self._finite("gradient", norm, step + 1)
+        if not math.isfinite(norm):
+            raise self._not_finite("gradient", step + 1)
         self._scale.note_clean_step()
         clip = min(options.max_grad_norm / (norm + 1e-6), 1) if options.max_grad_norm else 1
         rate = learning_rate(options, step, recipe.steps)
@@ -195,46 +225,76 @@ class Trainer:
             "tokens_per_second": tokens / (time.perf_counter() - began),
         }
 
-    def _validate(self) -> LogEntry:
-        figures = self._recipe.objective.validate(self._recipe.validation, self._pipeline)
-        self._finite("validation loss", figures["loss"], len(self._log))
-        return {f"val_{name}": value for name, value in figures.items()}
+    def _validate(self) -> Figures:
+        began = time.perf_counter()
+        with self._saving_on_failure():
+            figures = self._recipe.objective.validate(self._recipe.validation, self._pipeline)
+        if not math.isfinite(figures[name := validation.criterion(figures)]):
+            raise self._not_finite(f"validation {name}", len(self._log))
+        self._time_left.validation_seconds = time.perf_counter() - began
+        return figures
 
-    def _finite(self, what: str, value: float, step: int) -> float:
-        if not math.isfinite(value):
-            wider = ", or use --dtype bfloat16 or float32" if self._float16 else ""
-            raise RayShardedError(
-                f"The {what} is not finite at step {step}. Lower --lr{wider}. {self._output.advice}"
-            )
-        return value
+    def _validations(self) -> dict[int, Figures]:
+        """Those that measured what this run's do."""
+        found = validation.validations_in(self._log) if self._log else {0: self._initial}
+        return {step: own for step, own in found.items() if step >= self._recipe.comparable_from}
 
-    def _read_weights(self) -> Matrices:
-        weights = self._pipeline_schedule.read("weights")
-        largest = np.max([np.abs(matrix).max() for pair in weights.values() for matrix in pair])
-        self._finite("adapter", float(largest), len(self._log))
-        return weights
+    def _choose_best(self) -> None:
+        """Among the steps whose adapter can still be had."""
+        steps = (*self._checkpointer.by_step, len(self._log))
+        self._best = validation.best_of(self._validations(), steps)
+
+    def _standing(self) -> LogEntry:
+        return {} if self._best is None else {"best_step": self._best}
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """An objective changes no weights, so the stages still hold the last whole step."""
+        try:
+            yield
+        except (StageError, StoppedError):
+            raise
+        except Exception as error:
+            with suppress(RayShardedError):
+                self._save()
+            if isinstance(error, RayShardedError):
+                error.args = (f"{str(error).rstrip('.')}. {self._output.advice}",)
+            else:
+                error.add_note(self._output.advice)
+            raise
+
+    def _not_finite(self, what: str, step: int) -> RayShardedError:
+        wider = ", or use --dtype bfloat16 or float32" if self._float16 else ""
+        return RayShardedError(
+            f"The {what} is not finite at step {step}. Lower --lr{wider}. {self._output.advice}"
+        )
 
     def _save(self) -> None:
-        recipe, step = self._recipe, len(self._log)
-        if step == self._saved:
+        saved = self._checkpointer.state
+        if len(self._log) == (len(saved.log) if saved else 0):
             return
-        scale = (self._scale.value, self._scale.clean_steps)
-        with self._output.new_checkpoint(step, self._options.save_total_limit) as folder:
-            self._write_adapter(folder, self._read_weights())
-            for kind in snapshots.MOMENTS:
-                snapshots.write_moment(folder, kind, self._pipeline_schedule.read(kind))
-            began = (recipe.base, recipe.began, recipe.settings, recipe.data)
-            state = State(*began, *scale, log=self._log, rows=recipe.encoded.rows_hash)
-            if recipe.keeps_reference:
-                state.keeps_reference = True
-                snapshots.write_moment(folder, "reference", self._reference)
-            snapshots.write_state(folder, state)
-        self._saved, self._saved_scale = step, scale
-        self._checkpoint = self._output.checkpoints[-1]
+        began = time.perf_counter()
+        self._checkpointer.save(self._pipeline_schedule, self._state(), self._best)
+        self._time_left.save_seconds = time.perf_counter() - began
 
-    def _write_adapter(self, folder: Path, weights: Matrices) -> None:
-        recipe, model = self._recipe, self._recipe.model
-        config = lora.peft_config(
-            model.spec, recipe.targets, model.name, self._options.lora_dropout
+    def _state(self) -> snapshots.State:
+        recipe = self._recipe
+        return snapshots.State(
+            model=recipe.base,
+            began=recipe.began,
+            settings=recipe.settings,
+            data=recipe.data,
+            loss_scale=self._scale.value,
+            clean_steps=self._scale.clean_steps,
+            log=list(self._log),
+            rows=recipe.encoded.rows_hash,
+            has_reference=recipe.has_reference,
+            eval_dataset=recipe.eval_dataset,
+            validation=recipe.validation_hash,
+            comparable_from=recipe.comparable_from,
+            validation_seconds=self._time_left.validation_seconds,
         )
-        snapshots.write_adapter(folder, config, recipe.notes, weights)
+
+
+def _named(prefix: str, figures: Figures) -> LogEntry:
+    return {prefix + name: value for name, value in figures.items()}

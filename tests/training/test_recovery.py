@@ -37,7 +37,7 @@ def assert_unchanged(trained, unbroken):
     assert trained.losses == pytest.approx(unbroken.losses, abs=1e-5)
     folders = [Path(run.output) for run in (trained, unbroken)]
     for entry, expected in zip(*map(read_log, folders), strict=True):
-        untimed = {"tokens_per_second": 0}
+        untimed = {"tokens_per_second": 0, "seconds_left": 0}
         assert entry | untimed == pytest.approx(expected | untimed, abs=1e-4)
     assert_same_adapter(*folders)
 

@@ -230,7 +230,7 @@ def test_nothing_is_overwritten_unasked(model, unbroken, tmp_path):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("state.json", {"version": 3}, "version 3; this release reads up to 2"),
+        ("state.json", {"version": 4}, "version 4; this release reads up to 3"),
         ("raysharded.json", {"version": 3}, "version 3; this release reads up to 2"),
         ("state.json", {"log": [{"step": 2, "loss": 1}]}, "damaged"),
         ("second_moment.safetensors", None, "damaged.*the one before"),
@@ -249,16 +249,19 @@ def test_a_checkpoint_that_cannot_be_read_is_named(
 
 def test_tensorboard_gets_the_losses(model, tmp_path):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    result = model.finetune(ROWS, tmp_path, steps=2, tensorboard=True)
-    events = reader.EventAccumulator(str(tmp_path / "runs")).Reload().Scalars("loss")
-    assert [event.value for event in events] == pytest.approx(result.losses)
+    result = model.finetune(ROWS, tmp_path, steps=2, tensorboard=True, val_set_size=1)
+    board = reader.EventAccumulator(str(tmp_path / "runs")).Reload()
+    assert [event.value for event in board.Scalars("loss")] == pytest.approx(result.losses)
+    assert [event.step for event in board.Scalars("val_loss")] == [0, 2]
 
 
-def test_what_format_version_1_stored_still_resumes(model, tmp_path):
+def test_what_format_version_1_stored_still_resumes(model, tmp_path, logged):
     """`version-1` is never written again: a later format must go on reading it."""
     shutil.copytree(Path(__file__).with_name("version-1"), tmp_path, dirs_exist_ok=True)
     rows = [{"input_ids": [5, 6, 7, 8]}, {"input_ids": [9, 8, 7]}]
+    logged.set_level("INFO", "raysharded")
     result = model.finetune(rows, tmp_path, resume=True, steps=3, lr=0)
+    assert "with other settings for steps, lr.\n" in logged.text
     stored = json.loads((tmp_path / "checkpoint-2/state.json").read_text())
     assert result.losses[:2] == [entry["loss"] for entry in stored["log"]]
     assert_same_adapter(tmp_path, tmp_path / "checkpoint-2", tolerance=0)
