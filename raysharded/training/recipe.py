@@ -107,6 +107,7 @@ class Recipe:
             self.validation = self.objective.items(held_out)
         self.validation_hash = self.objective.fingerprint(self.validation)
         self.batches = batches.Batches(self.training, options.batch_size, options.seed)
+        self.objective.note_order(self.batches)
         in_epochs = max(math.ceil(round((options.epochs or 1) * self.batches.per_epoch, 9)), 1)
         self.steps = options.steps or in_epochs
         self.settings = stored_settings(options) | {"cutoff_len": self.cutoff}
