@@ -117,7 +117,7 @@ def translate(arguments: Namespace) -> None:
     local = not given.get("server")
     tool = _tool(arguments.model or stored.get("model")) if local else None
     arguments.defaults = _TOOLS[tool] if tool else Defaults()
-    if tool and arguments.command in ("generate", "finetune"):
+    if tool and arguments.command in ("generate", "finetune", "evaluate"):
         log.info("The model is a preset of %s, whose defaults and template apply.", tool)
     if given.get("backend") == "torch" and local:
         arguments.kernels = "torch"

@@ -42,6 +42,19 @@ SIZING_SETTINGS = (
     "max_new_tokens",
 )
 """The training settings that decide its memory and its speed."""
+EVALUATION_SETTINGS = (
+    *("dataset", "split", "encoding", "columns", "sample_by", "data_type", "objective"),
+    *("cutoff_len", "truncate", "template", "train_on_prompt", "use_eos_token"),
+    *("val_set_size", "seed", "max_new_tokens", "stop", "reward", "reward_weights"),
+)
+"""The training settings that decide which rows are validated on, and how."""
+_EVALUATION_HELP = {
+    "objective": "read the rows as answers (sft), preferences (dpo) or prompts (grpo); default: "
+    "grpo with --reward, else told from the first row",
+    "template": "prompt template for instruction rows; default: each model's own",
+    "val_set_size": "take only the rows that finetune holds out with this value and --seed",
+    "seed": "the --seed of that run; default: 42",
+}
 _EXPORT_SETTINGS = (
     *("model", "revision", "weights", "tokenizer", "mmproj", "chat_template", "hf_overrides"),
     *("adapter", "quantize", "quantize_rest", "group_size", "wbits", "groupsize", "dtype"),
@@ -59,6 +72,7 @@ EXAMPLES = {
     "generate": 'raysharded generate Qwen/Qwen3-8B --chat "Name a fruit."',
     "serve": "raysharded serve Qwen/Qwen3-32B --gpus 0 1 --max-context 32k --port 8000",
     "finetune": "raysharded finetune Qwen/Qwen3-8B --dataset chats.jsonl --output my-lora",
+    "evaluate": "raysharded evaluate Qwen/Qwen3-8B --adapter my-lora --dataset held-out.jsonl",
     "export": "raysharded export Qwen/Qwen3-8B --adapter my-lora --output my-model",
     "perplexity": "raysharded perplexity Qwen/Qwen3-8B --text wiki.txt --quantize nf4",
     "bench": "raysharded bench Qwen/Qwen3-8B --quantize int4 --batches 1 32",
@@ -95,6 +109,7 @@ _METAVARS = {
 }
 _MODEL_HELP = "MODEL is a folder, a Hugging Face hub id or a preset. It is the same as --model."
 _ENCODING_HELP = "the text's encoding, such as gbk, if not UTF-8, UTF-16 or UTF-32"
+_EOS_HELP = "end each answer with the EOS token; default: 1"
 _OWN_SAMPLING_FLAGS = ("max_tokens", "temperature", "stop")
 
 Options = TypeVar("Options", bound=LoadOptions)
@@ -205,7 +220,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
         sub.set_defaults(**dict.fromkeys(schema.model_fields))
         _add_fields(loading, schema, settings or schema.model_fields)
-        if name not in ("serve", "plan"):
+        if name not in ("serve", "plan", "evaluate"):
             loading.add_argument(
                 "--use-adapter", metavar="NAME", help="which --adapter to use; default: the first"
             )
@@ -224,6 +239,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_generate(command("generate", "answer a prompt, or each line of the input"))
     command("serve", "serve the model over HTTP and gRPC", ServeOptions)
     _add_finetune(command("finetune", "train a LoRA adapter, here or on a running server"))
+    _add_evaluate(command("evaluate", "compare the model with its adapters on a dataset"))
     does = "merge an adapter into its model, or convert it for llama.cpp"
     _add_export(command("export", does, settings=_EXPORT_SETTINGS))
     _add_perplexity(command("perplexity", "measure how well the model predicts a text"))
@@ -275,9 +291,7 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
     apart = ("use_eos_token", "reward", *RolloutOptions.model_fields)
     names = (name for name in FinetuneOptions.model_fields if name not in apart)
     _add_fields(group := parser.add_argument_group("training"), FinetuneOptions, names)
-    group.add_argument(
-        "--use-eos-token", metavar="1|0", help="end each answer with the EOS token; default: 1"
-    )
+    group.add_argument("--use-eos-token", metavar="1|0", help=_EOS_HELP)
     group = parser.add_argument_group("with --objective grpo")
     _add_fields(group, FinetuneOptions, ("reward", *reversed(RolloutOptions.model_fields)))
     add = parser.add_argument_group("on a server").add_argument
@@ -310,6 +324,28 @@ def _add_train_switch(parser: argparse.ArgumentParser, does: str) -> None:
     group = parser.add_argument_group("training")
     group.add_argument("--train", action="store_true", help=does)
     _add_fields(group, FinetuneOptions, SIZING_SETTINGS)
+
+
+def _add_evaluate(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the dataset, read as by finetune")
+    of_answers = ("stop", "reward", "reward_weights")
+    apart = ("use_eos_token", "max_new_tokens", *of_answers)
+    _add_fields(group, FinetuneOptions, (n for n in EVALUATION_SETTINGS if n not in apart))
+    for action in group._group_actions:
+        action.help = _EVALUATION_HELP.get(action.dest, action.help)
+    group.add_argument("--use-eos-token", metavar="1|0", help=_EOS_HELP)
+    group.add_argument("--limit", type=_count, metavar="N", help="take only the first N rows")
+    _add_fields(group := parser.add_argument_group("answers"), FinetuneOptions, of_answers)
+    add = group.add_argument
+    add(
+        "--max-new-tokens",
+        type=_whole,
+        metavar="N",
+        help="maximum tokens per answer, or 0 to generate none; default: the row's own plus 256",
+    )
+    add(
+        "--samples", type=_whole, default=3, metavar="N", help="rows to show answers of; default: 3"
+    )
 
 
 def _add_perplexity(parser: argparse.ArgumentParser) -> None:
