@@ -55,10 +55,8 @@ def run(arguments: Namespace) -> None:
     comparison = Comparison(candidates, cases, answering, rewards)
 
     cutoff = candidates[0].reader.context
-    if loading.max_context and cutoff > loading.max_context:
-        raise InputError(f"--cutoff-len {cutoff} is longer than --max-context.")
-    longest = min(max(comparison.request_lengths), max(cutoff, model.spec.context))
-    launcher.need_context("--cutoff-len", min(longest, loading.max_context or longest), cutoff)
+    with_answers = min(max(comparison.request_lengths), loading.max_context or model.spec.context)
+    launcher.need_context("--cutoff-len", max(cutoff, with_answers), cutoff)
     with closing(launcher.start()) as runtime, logged_progress("Evaluating", "requests") as report:
         evaluation = comparison.run(runtime, arguments.samples, report)
     text = json.dumps(asdict(evaluation)) if arguments.json else describe(evaluation)

@@ -61,7 +61,7 @@ def _formats_differ(results: list[Scores]) -> bool:
 
 def _notes(evaluation: Evaluation) -> Iterator[str]:
     if _formats_differ(evaluation.results):
-        yield "The prompts differ: each is asked in its own format. --template sets one for all."
+        yield "The prompts differ: each is asked in the format that it was trained with."
     for own in evaluation.results:
         if own.trained_on:
             yield f"{_name(own)} was trained on other weights ({own.trained_on}). See --quantize."

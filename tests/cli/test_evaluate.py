@@ -6,9 +6,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from raysharded.checkpoint.checkpoint import Checkpoint
+from raysharded.config import LoadOptions
 from raysharded.tokenization.alpaca import alpaca
 from tests import scripted, support
-from tests.training.reference import batch_loss, random_rows, read_log, write_rows
+from tests.training.reference import batch_loss, random_rows, read_log, with_adapter, write_rows
 
 WORDS = ["one", "two", "three", "four", "five", "six"]
 INSTRUCTIONS = [{"instruction": f"Say {word}.", "output": word} for word in WORDS]
@@ -46,21 +48,20 @@ def evaluate(run, model, tmp_path):
 
 @pytest.fixture
 def finetune(run, model, tmp_path):
+    """Returns the validation losses, from that of step 0."""
+
     def finetune(rows, *flags, output="out", model=model):
         dataset = ["--dataset", write_rows(tmp_path / "train.jsonl", rows)]
         usual = ["--output", output, "--steps", 2, "--lr", 0.01, "--warmup-steps", 0, "--json"]
         code, out, err = run("finetune", model, *dataset, *usual, *flags)
         assert code == 0, err
-        return json.loads(out)
+        return [figures["loss"] for figures in json.loads(out)["validations"].values()]
 
     return finetune
 
 
 @pytest.fixture
 def script(model, monkeypatch):
-    from raysharded.checkpoint.checkpoint import Checkpoint
-    from raysharded.config import LoadOptions
-
     return scripted.Script(monkeypatch, Checkpoint(LoadOptions(model=model)).tokenizer)
 
 
@@ -95,21 +96,21 @@ def test_loss_is_that_of_transformers_and_peft(evaluate, model, adapted, monkeyp
     assert (column(result, "exact"), result["samples"]) == ([None, None], [])
 
 
-def test_answers_are_those_of_transformers_and_peft(evaluate, model, adapted):
+def test_answers_are_those_of_transformers_and_peft(evaluate, model, adapted, tmp_path):
+    base, tokenizer = support.load_oracle(model), AutoTokenizer.from_pretrained(model)
+    base.lm_head.weight[: support.VOCABULARY["a"]] = 0  # It would write bytes that are not text.
+    base.lm_head.weight[len(support.VOCABULARY) :] = 0
+    for part in (base, tokenizer):
+        part.save_pretrained(tmp_path / "letters")
     rows = [{"prompt": f"{word} and" * n, "completion": " x"} for n, word in enumerate(WORDS, 1)]
-    result = evaluate(rows, "--adapter", adapted[0], "--max-new-tokens", 6, "--samples", 4)
-    tokenizer, oracles = (
-        AutoTokenizer.from_pretrained(model),
-        (support.load_oracle(model), adapted[1]),
-    )
+    flags = ["--adapter", adapted[0], "--max-new-tokens", 6, "--samples", 4]
+    result = evaluate(rows, *flags, model="letters")
+    oracles = base, with_adapter(tmp_path / "letters", adapted[0])
     for row, sample in zip(rows[:4], result["samples"], strict=True):
-        prompt = tokenizer.encode(row["prompt"])
-        said = [support.oracle_greedy(oracle, prompt, 6) for oracle in oracles]
-        # Random weights write stray bytes, which decode differently in a stream.
-        texts = ["".join(tokenizer.decode([t], True) for t in own) for own in said]
-        letters = [[c for c in text if c.isascii() and c.isalnum()] for text in texts]
-        ours = [[c for c in a["text"] if c.isascii() and c.isalnum()] for a in sample["answers"]]
-        assert ours == letters and sample["prompt"] == row["prompt"]
+        said = [support.oracle_greedy(own, tokenizer.encode(row["prompt"]), 6) for own in oracles]
+        assert [own["text"] for own in sample["answers"]] == [
+            text.strip() for text in tokenizer.batch_decode(said)
+        ]
     assert any(own["answers"][0] != own["answers"][1] for own in result["samples"])
 
 
@@ -120,9 +121,9 @@ def test_answers_are_those_of_transformers_and_peft(evaluate, model, adapted):
 def test_loss_is_the_val_loss_of_each_checkpoint(evaluate, finetune, reading):
     rows = [*INSTRUCTIONS, chat("a", "b", "c", "d"), {"text": "the end " * 30}, chat("e", "")]
     reading = [*reading, "--val-set-size", 0.5, "--seed", 7]
-    trained = finetune(rows, *reading, "--quantize", "int4", "--save-steps", 1)
+    val_losses = finetune(rows, *reading, "--quantize", "int4", "--save-steps", 1)
     result = evaluate(rows, *reading, *LOSS_ONLY, "--adapter=out/checkpoint-1", "--adapter=out")
-    assert column(result, "loss") == pytest.approx([*trained["val_losses"].values()], rel=1e-5)
+    assert column(result, "loss") == pytest.approx(val_losses, rel=1e-5)
     assert column(result, "adapter") == [None, "checkpoint-1", "out"]
     assert "int4" in result["weights"] and column(result, "trained_on") == [None] * 3
 
@@ -160,12 +161,12 @@ def test_each_is_asked_in_its_own_format_on_the_first_adapters_weights(evaluate,
 
 
 def test_a_base_without_a_chat_template_borrows_the_adapters(evaluate, finetune, tmp_path):
-    bare = scripted.save_model(tmp_path / "bare", template=None)
-    (tmp_path / "t.jinja").write_text(scripted.TEMPLATE)
+    bare = scripted.save_model(tmp_path / "bare")
+    (bare / "chat_template.jinja").rename("t.jinja")
     rows = [chat(word, word) for word in WORDS]
-    trained = finetune(rows, "--chat-template", "t.jinja", "--val-set-size", 2, model=bare)
+    val_losses = finetune(rows, "--chat-template", "t.jinja", "--val-set-size", 2, model=bare)
     result = evaluate(rows, "--adapter", "out", "--val-set-size", 2, *LOSS_ONLY, model=bare)
-    assert column(result, "loss") == pytest.approx([*trained["val_losses"].values()], rel=1e-5)
+    assert column(result, "loss") == pytest.approx(val_losses, rel=1e-5)
     assert column(result, "formats") == [["chat of out"]] * 2
 
 
@@ -198,8 +199,9 @@ def test_what_matches(evaluate, script, flags):
     assert result["samples"][3]["answers"][0]["reasoning"] == "other"
 
 
-def test_an_answer_has_room_for_the_rows_own(evaluate, script):
-    answer_with(script, {"": (long := "x" * 270)})
+def test_an_answer_has_room_for_the_rows_own(evaluate, script, monkeypatch):
+    monkeypatch.setattr("raysharded.evaluation.measure.SPARE_TOKENS", 1)
+    answer_with(script, {"": (long := "x" * 20)})
     assert column(evaluate([chat("Q", long)]), "exact") == [1]
 
 
@@ -279,7 +281,7 @@ def test_rewards(evaluate, script, adapted, tmp_path):
         ("", "--dataset"),
         ("--dataset bad.jsonl", "bad.jsonl, line 1: the row has no output"),
         ("--dataset rows.jsonl --cutoff-len 4", "Nothing is left to evaluate"),
-        ("--dataset rows.jsonl --cutoff-len 99 --max-context 50", "longer than --max-context"),
+        ("--dataset rows.jsonl --cutoff-len 99 --max-context 50", "the context's 50, not 99"),
         ("--dataset rows.jsonl --limit 0", "not a positive whole number"),
         ("--dataset rows.jsonl --adapter ./absent", "absent"),
         ("--dataset rows.jsonl --reward r.py:f", "There is no file r.py"),
