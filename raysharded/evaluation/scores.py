@@ -75,6 +75,7 @@ class Comparison:
 
     def run(self, runtime: Runtime, samples: int, on_progress: OnProgress) -> Evaluation:
         done, total = count(1), len(self.request_lengths)
+        on_progress(0, total)
         storage, found, results = runtime.plan.storage, list[Measured](), []
         for candidate, cases in zip(self.candidates, self.cases, strict=True):
             own = measure(
