@@ -73,8 +73,8 @@ def run(arguments: Namespace) -> None:
             for other in others
         ]
         more = {"prediction": prediction, "remedies": advice, "other_contexts": shares}
-        more |= {"rollouts_at_once": rollouts_at_once(plan, needs)} if needs else {}
-        print(json.dumps(_as_json(plan) | more))
+        rollouts = {"rollouts_at_once": rollouts_at_once(plan, needs)} if needs else {}
+        print(json.dumps(_as_json(plan) | more | rollouts))
         return
     _print_table(plan)
     if needs:

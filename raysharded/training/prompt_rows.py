@@ -49,8 +49,8 @@ def _columns(row: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _read(row: Fields) -> tuple[str | list[Any], str | Chat | Instruction]:
-    for name in row.filled(MEDIA_FIELDS):
-        raise leave_out(name, f"the row has {name}, and a prompt can only be text. Remove it")
+    for media in row.filled(MEDIA_FIELDS):
+        raise leave_out(media, f"the row has {media}, and a prompt can only be text. Remove it")
     if (name := row.first(_ASKING_FIELDS)) is None:
         found = ", ".join(map(repr, row.values))[:200] or "nothing"
         raise ValueError(
