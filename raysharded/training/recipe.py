@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -101,9 +100,8 @@ class Recipe:
         self.training, self.validation = batches.hold_out(
             self.objective.items(self.encoded), options.val_set_size, options.seed
         )
-        validated = held_out.encode(encoder, self.encoded) if held_out else self.encoded
         if held_out:
-            self.validation = self.objective.items(validated)
+            self.validation = self.objective.items(held_out.encode(encoder, self.encoded))
         self.batches = batches.Batches(self.training, options.batch_size, options.seed)
         in_epochs = max(math.ceil(round((options.epochs or 1) * self.batches.per_epoch, 9)), 1)
         self.steps = options.steps or in_epochs
@@ -119,9 +117,6 @@ class Recipe:
             )
         )
         self.settings = stored_settings(options) | {"cutoff_len": self.cutoff}
-        measured = self.objective.fingerprint(self.validation)
-        if train_request.rewards:  # They read columns that give no tokens.
-            measured = hashlib.sha256((measured + validated.rows_hash).encode()).hexdigest()
         self.state = State(
             model=self.base,
             began=self.began,
@@ -133,7 +128,7 @@ class Recipe:
             rows=self.encoded.rows_hash,
             has_reference=self.keeps_reference,
             eval_dataset=eval_dataset,
-            validation=measured,
+            validation=self.objective.validation_fingerprint(self.validation),
             rewards=reward_names(train_request.rewards),
             comparable_from=0,
             validation_seconds=0.0,

@@ -98,8 +98,7 @@ def _other_validation(earlier: State, now: State) -> str | None:
 
 def _check_examples(checkpoint: Path, earlier: State, now: State) -> None:
     anew = "To start anew from its weights, give it as --adapter."
-    # Rewards read columns that give no tokens.
-    if earlier.data == now.data and (earlier.rows == now.rows or not now.rewards):
+    if earlier.data == now.data:
         return
     if earlier.rows not in (None, now.rows):
         raise InputError(

@@ -135,8 +135,9 @@ def test_grpo_keeps_its_best_reward_and_compares_only_under_the_same_rewards(mod
     ):
         with pytest.raises(InputError, match=f"was validated {how}"):
             model.finetune(rows, tmp_path, **run | {"reward": by_step} | change)
-    with pytest.raises(InputError, match="the rows have changed"):
-        model.finetune([{"prompt": "a", "answer": 1}], tmp_path, reward=by_step, **run)
+    # A column of the training rows may be mended after a reward has failed on it.
+    mended = [{"prompt": "a", "answer": 1}]
+    assert model.finetune(mended, tmp_path, reward=by_step, **run).best_step == 1
 
 
 @pytest.mark.parametrize(

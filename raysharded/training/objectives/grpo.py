@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _VALIDATION = -1
 """In place of the step, so that validations differ only by the adapter."""
+_SCALARS = (str, int, float)
 _IDLE_STEPS = 10
 """After this many in a row without a difference in reward, the user is told."""
 
@@ -83,6 +84,14 @@ class GroupRelative(Objective[Prompt]):
 
     def fingerprint(self, items: list[Prompt]) -> str:
         return batches.fingerprint([Example(item.tokens, np.empty(0, bool)) for item in items])
+
+    def validation_fingerprint(self, items: list[Prompt]) -> str:
+        """With the columns that rewards read, as far as their values print alike in every run."""
+        columns = [
+            sorted(pair for pair in item.row.columns.items() if isinstance(pair[1], _SCALARS))
+            for item in items
+        ]
+        return hashlib.sha256(repr((self.fingerprint(items), columns)).encode()).hexdigest()
 
     def needs(self, items: list[Prompt], targets: dict[str, Target]) -> Needs:
         longest_prompt = max(len(item.tokens) for item in items)

@@ -75,6 +75,10 @@ class Objective(ABC, Generic[Item]):
     def fingerprint(self, items: list[Item]) -> str:
         """A hash of their tokens, by which a resumed run knows its data."""
 
+    def validation_fingerprint(self, items: list[Item]) -> str:
+        """A hash of all in them that their figures depend on."""
+        return self.fingerprint(items)
+
     @abstractmethod
     def needs(self, items: list[Item], targets: dict[str, Target]) -> Needs: ...
 
