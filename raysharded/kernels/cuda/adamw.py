@@ -19,7 +19,7 @@ def _adamw(
     weight_factor: float,
     size: float,
     root_bias: float,
-    count: int,
+    count: tl.int64,
     FIRST_BETA: tl.constexpr,
     SECOND_BETA: tl.constexpr,
     EPSILON: tl.constexpr,

@@ -1,12 +1,14 @@
 """Grouped matmuls of training: back through a stack of experts, and by their low-rank matrices."""
 
+import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from raysharded.kernels.cuda.tables import dequantize_tile, operands, select
+from raysharded.kernels.cuda.tables import operands, select
+from raysharded.kernels.cuda.unpack import packed_tile, program_for
 from raysharded.kernels.moe import Stack, Tiles
 
 
@@ -18,7 +20,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-PACKED, DENSE, OUTER = Tiling(128, 64, 8, 2), Tiling(128, 64, 4, 3), Tiling(128, 64, 4, 3)
+PACKED, DENSE, OUTER = Tiling(128, 64, 8, 3), Tiling(128, 64, 4, 3), Tiling(128, 64, 4, 3)
 _SCANNED_SLOTS = 1024
 
 
@@ -29,6 +31,9 @@ def _product(
     tables: tl.tuple,
     lookup: tl.tensor,
     W: tl.constexpr,
+    PTX: tl.constexpr,
+    OFFSET: tl.constexpr,
+    FACTOR: tl.constexpr,
     order: tl.tensor,
     out: tl.tensor,
     slots: tl.tensor,
@@ -67,9 +72,13 @@ def _product(
                 own = dense + matrix * MATRIX_STRIDE + offsets
                 right = tl.load(own, inside[:, None] & (column < COLUMNS), 0.0)
             else:
-                own = select(tables, matrix, W)
-                right = dequantize_tile(own, lookup, at, inside, first, W, BLOCK_COLUMNS)
-            total = tl.dot(left, right.to(left.dtype), total)
+                output = at if DEPTH % BLOCK_DEPTH == 0 else tl.minimum(at, DEPTH - 1)
+                right = packed_tile(
+                    select(tables, matrix, W), lookup, output, output[None, :, None],
+                    tl.arange(0, 8)[None, None, :], tl.program_id(0),
+                    x.dtype.element_ty, W, PTX, OFFSET, FACTOR, False, BLOCK_COLUMNS,
+                )  # fmt: skip
+            total = tl.dot(left, right, total)
         stored = exists & (column < COLUMNS)
         if order is not None:
             column = tl.load(order + expert * COLUMNS + column, column < COLUMNS, 0)
@@ -140,12 +149,16 @@ def _multiply(x: Tensor, stack: Stack, tiles: Tiles, scale: float, out: Tensor |
     (num_slots, height), num_pairs = tiles.pairs.shape, tiles.topk_ids.numel()
     if isinstance(stack, Tensor):
         tiling, (_, depth, columns), strides = DENSE, stack.shape, stack.stride()
-        tensors: tuple[object, ...] = (stack, None, None, None, None)
+        tensors: tuple[object, ...] = (stack, None, None, None, None, 0, 1.0, None)
+        block_columns = _block(columns, tiling.columns)
     else:
         tiling, depth, columns, strides = PACKED, stack.outputs, stack.inputs, (0, 0, 0)
-        tensors = (None, *operands(stack, x.dtype), stack.order)
+        if stack.encoding.grid:  # Or Triton would prefetch each look-up through shared memory.
+            tiling = tiling._replace(stages=1)
+        program = program_for(stack.encoding, x.dtype)
+        tensors = (None, *operands(stack, x.dtype), *program, stack.order)
+        block_columns = math.gcd(columns, tiling.columns)
     result = x.new_empty(num_pairs, columns) if out is None else out
-    block_columns = _block(columns, tiling.columns)
     _product[(-(-columns // block_columns), num_slots)](
         *(x, *tensors, result, tiles.slots, tiles.pairs, tiles.matrices, height, float(scale)),
         *(x.stride(0), *strides, num_pairs // len(x), depth, columns, out is not None),

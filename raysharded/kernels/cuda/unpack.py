@@ -164,6 +164,75 @@ def _as_if_loaded(values: tl.tensor, address: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def packed_tile(
+    tables: tl.tuple,
+    lookup: tl.tensor,
+    output: tl.tensor,
+    loaded_output: tl.tensor,
+    loaded_lane: tl.tensor,
+    step: tl.tensor,
+    dtype: tl.constexpr,
+    W: tl.constexpr,
+    PTX: tl.constexpr,
+    OFFSET: tl.constexpr,
+    FACTOR: tl.constexpr,
+    SCALE_SUMS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """[outputs, BLOCK_INPUTS], from input `step * BLOCK_INPUTS`. `loaded_output` and `loaded_lane`
+    are the outputs along the second of three dimensions, and 0 to 7 along the third."""
+    codes, scales, zeros, mins, super_scales, super_mins, high_codes, _ = tables
+    STRIPS: tl.constexpr = BLOCK_INPUTS // 32
+    MIDDLE: tl.constexpr = 2 ** (W.low_bits + W.high_bits - 1)
+    IS_CENTRED: tl.constexpr = W.has_mins or W.zero_dtype == "float32"
+    strip = tl.arange(0, STRIPS)[:, None, None]
+    at, lane = strip * W.outputs + output[None, :, None], tl.arange(0, 8)[None, None, :]
+    before, super_group = step * (STRIPS * W.outputs * 2), step * BLOCK_INPUTS // W.super_size
+    if not W.grid_size:
+        low = load_plane(codes + before * W.low_bits, at, lane, None, W.low_bits)
+        low = unfold(low, loaded_lane, W.low_bits)
+    if W.high_bits:
+        high = load_plane(high_codes + before * W.high_bits, at, lane, None, W.high_bits)
+        high = unfold(high, loaded_lane, W.high_bits)
+    else:
+        high = low  # It is ignored.
+    for half in tl.static_range(2):
+        if W.group_size % BLOCK_INPUTS == 0:
+            group = step // (W.group_size // BLOCK_INPUTS)
+        elif W.group_size == 16:
+            group = 2 * (step * STRIPS + strip) + half
+        else:
+            group = (step * STRIPS + strip) // (W.group_size // 32)
+        if W.zero_dtype == "uint8":
+            zero = small_int_to_float(load_entry(zeros, group, loaded_output, None, W))
+        else:  # With mins, codes are centred, which keeps rounding errors small.
+            zero = tl.full((1, 1, 1), MIDDLE if IS_CENTRED else W.zero, tl.float32)
+        if W.grid_size:
+            octet, own = 4 * (step * STRIPS + strip) + 2 * half, output[None, :, None]
+            a = load_magnitudes(tables, lookup, octet, own, None, W)
+            b = load_magnitudes(tables, lookup, octet + 1, own, None, W)
+            a, b = _signed(a, high, 2 * half, PTX), _signed(b, high, 2 * half + 1, PTX)
+        else:
+            a, b = _unpack(low, high, zero, lookup, dtype, W, PTX, OFFSET, half)
+        if not SCALE_SUMS:
+            scale = load_factor(scales, super_scales, group, super_group, loaded_output, None, W)
+            if W.has_mins:
+                least = load_factor(mins, super_mins, group, super_group, loaded_output, None, W)
+                offset = (MIDDLE * scale - least).to(dtype)
+            else:
+                offset = tl.zeros_like(a)
+            rounded = (scale * FACTOR).to(dtype)
+            a, b = _fma(a, rounded, offset, PTX), _fma(b, rounded, offset, PTX)
+        elif FACTOR != 1:
+            factor, none = tl.full(a.shape, FACTOR, dtype), tl.zeros_like(a)
+            a, b = _fma(a, factor, none, PTX), _fma(b, factor, none, PTX)
+        if half == 0:
+            first_half = tl.join(a, b)
+    tile = tl.permute(tl.join(first_half, tl.join(a, b)), (1, 0, 4, 3, 2))
+    return tl.reshape(tile, (output.shape[0], BLOCK_INPUTS))
+
+
+@triton.jit
 def packed_product(
     rows: tl.tensor,
     exists: tl.tensor,
@@ -185,66 +254,21 @@ def packed_product(
     `rows` has each row's address. With SCALE_SUMS, a step lies within one group, whose scale is
     applied to the float32 result. Float zero points are taken to be in the middle of the codes.
     """
-    codes, scales, zeros, mins, super_scales, super_mins, high_codes, _ = tables
-    STRIPS: tl.constexpr = BLOCK_INPUTS // 32
-    MIDDLE: tl.constexpr = 2 ** (W.low_bits + W.high_bits - 1)
-    IS_CENTRED: tl.constexpr = W.has_mins or W.zero_dtype == "float32"
+    codes, scales, _, _, super_scales, _, _, _ = tables
     dtype: tl.constexpr = rows.dtype.element_ty
-    strip, column = tl.arange(0, STRIPS)[:, None, None], tl.arange(0, BLOCK_INPUTS)[None, :]
-    at, lane = strip * W.outputs + output[None, :, None], tl.arange(0, 8)[None, None, :]
+    column = tl.arange(0, BLOCK_INPUTS)[None, :]
     loaded_output = _as_if_loaded(output, codes)[None, :, None]
     loaded_lane = _as_if_loaded(tl.arange(0, 8), codes)[None, None, :]
     total = tl.zeros((output.shape[0], rows.shape[0]), tl.float32)
     for step in tl.range(first_step, last_step, num_stages=STAGES):
         inputs = tl.load(rows + step * BLOCK_INPUTS + column, exists, 0.0)
-        before, super_group = step * (STRIPS * W.outputs * 2), step * BLOCK_INPUTS // W.super_size
-        if not W.grid_size:
-            low = load_plane(codes + before * W.low_bits, at, lane, None, W.low_bits)
-            low = unfold(low, loaded_lane, W.low_bits)
-        if W.high_bits:
-            high = load_plane(high_codes + before * W.high_bits, at, lane, None, W.high_bits)
-            high = unfold(high, loaded_lane, W.high_bits)
-        else:
-            high = low  # It is ignored.
-        for half in tl.static_range(2):
-            if W.group_size % BLOCK_INPUTS == 0:
-                group = step // (W.group_size // BLOCK_INPUTS)
-            elif W.group_size == 16:
-                group = 2 * (step * STRIPS + strip) + half
-            else:
-                group = (step * STRIPS + strip) // (W.group_size // 32)
-            if W.zero_dtype == "uint8":
-                zero = small_int_to_float(load_entry(zeros, group, loaded_output, None, W))
-            else:  # With mins, codes are centred, which keeps rounding errors small.
-                zero = tl.full((1, 1, 1), MIDDLE if IS_CENTRED else W.zero, tl.float32)
-            if W.grid_size:
-                octet, own = 4 * (step * STRIPS + strip) + 2 * half, output[None, :, None]
-                a = load_magnitudes(tables, lookup, octet, own, None, W)
-                b = load_magnitudes(tables, lookup, octet + 1, own, None, W)
-                a, b = _signed(a, high, 2 * half, PTX), _signed(b, high, 2 * half + 1, PTX)
-            else:
-                a, b = _unpack(low, high, zero, lookup, dtype, W, PTX, OFFSET, half)
-            if not SCALE_SUMS:
-                scale = load_factor(
-                    scales, super_scales, group, super_group, loaded_output, None, W
-                )
-                if W.has_mins:
-                    least = load_factor(
-                        mins, super_mins, group, super_group, loaded_output, None, W
-                    )
-                    offset = (MIDDLE * scale - least).to(dtype)
-                else:
-                    offset = tl.zeros_like(a)
-                rounded = (scale * FACTOR).to(dtype)
-                a, b = _fma(a, rounded, offset, PTX), _fma(b, rounded, offset, PTX)
-            elif FACTOR != 1:
-                factor, none = tl.full(a.shape, FACTOR, dtype), tl.zeros_like(a)
-                a, b = _fma(a, factor, none, PTX), _fma(b, factor, none, PTX)
-            if half == 0:
-                first_half = tl.join(a, b)
-        tile = tl.permute(tl.join(first_half, tl.join(a, b)), (1, 0, 4, 3, 2))
-        tile = tl.reshape(tile, (output.shape[0], BLOCK_INPUTS))
+        tile = packed_tile(
+            tables, lookup, output, loaded_output, loaded_lane, step,
+            dtype, W, PTX, OFFSET, FACTOR, SCALE_SUMS, BLOCK_INPUTS,
+        )  # fmt: skip
         if SCALE_SUMS:
+            group = step // (W.group_size // BLOCK_INPUTS)
+            super_group = step * BLOCK_INPUTS // W.super_size
             scale = load_factor(scales, super_scales, group, super_group, output, None, W)
             total += tl.dot(tile, tl.trans(inputs)) * scale[:, None]
         else:
