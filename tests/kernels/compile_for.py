@@ -154,7 +154,7 @@ def moe_training():
     topk_ids, weights = training.choose(logits := torch.zeros(200, 128), rule, None, None)
     training.choose_backward(weights, logits, topk_ids, rule, None)
     tiles = kernels.moe.sort(topk_ids, torch.zeros(129, dtype=torch.int64))
-    for method in ("int4", "nf4", "Q6_K", "IQ3_S"):
+    for method in ("int4", "nf4", "Q6_K", "Q8_0", "Q5_K", "IQ3_S"):
         stack = QuantizedWeight.empty(encoding_for(method, 128, 1024), (1, 2048, 1024), cpu)
         training.linear_backward(x, stack, tiles)
     rows = training.linear_backward(x, zeros(1, 2048, 1024), tiles)

@@ -1,14 +1,18 @@
 """The memory model of training through experts, against what they allocate."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.kernels.interface import GpuTraits
+from raysharded.kernels.moe import Activation
 from raysharded.kernels.reference import TorchKernels, matmul
+from raysharded.kernels.reference.moe import activate
 from raysharded.launch import Launcher
 from raysharded.layers.lora import Dropout, TrainableAdapter
-from raysharded.layers.moe import FusedMoE
+from raysharded.layers.moe import Experts, FusedMoE
 from raysharded.layers.training_context import TrainingContext
 from raysharded.planning.planner import make_plan
 from raysharded.planning.training_experts import expert_bytes
@@ -22,18 +26,29 @@ from tests.planning.test_memory import traced
 CPU, TOKENS = torch.device("cpu"), 1000
 
 
+def with_own_functions(experts, x, ctx):
+    """As transformers' layers call them, for a model like gpt-oss."""
+
+    def activation(rows, ids):
+        return activate(rows + rows[:8].detach()[ids], Activation("clamped_swiglu", 1.7, 7.0))
+
+    weights, ids = x[:, :8].softmax(1).topk(4)
+    return experts(x, ids, weights, ctx, activation, lambda rows, ids: rows + x.detach()[ids])
+
+
 @pytest.mark.parametrize("kernel_set", ["PyTorch", "Triton"])
 @pytest.mark.parametrize(
-    ("width", "packing", "dropout", "dtype"),
+    ("width", "packing", "dropout", "options"),
     [
-        (32, None, 0.0, "float16"),
-        (384, None, 0.1, "float32"),
-        (64, Packing("gptq", group=32, order="own"), 0.1, "float32"),
+        (32, None, 0.0, {"dtype": "float16"}),
+        (32, None, 0.0, {"model_impl": "transformers"}),
+        (384, None, 0.1, {}),
+        (64, Packing("gptq", group=32, order="own"), 0.1, {}),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_a_mixture_stays_within_its_bytes(
-    tmp_path, monkeypatch, kernel_set, width, packing, dropout, dtype
+    tmp_path, monkeypatch, kernel_set, width, packing, dropout, options
 ):
     kernels = TorchKernels()
     if kernel_set == "Triton":  # What they allocate does not depend on what they compute.
@@ -48,13 +63,15 @@ def test_a_mixture_stays_within_its_bytes(
     )
     if packing:
         pack_folder(tmp_path, packing)
-    options = LoadOptions(model=tmp_path, dtype=dtype, quantize=None if packing else "none")
-    (launcher := Launcher(options)).preflight()
+    options = {"dtype": "float32", "quantize": None if packing else "none"} | options
+    (launcher := Launcher(LoadOptions(model=tmp_path, **options))).preflight()
     spec, storage = launcher.checkpoint.spec, launcher.checkpoint.storage
     plan = make_plan(spec, storage, launcher.options, [describe_cpu(1)])
     stage = ModelRunner(plan.stages[0].config, CPU)
     list(stage.load(launcher.checkpoint.files))
-    [block] = (each for each in stage.model.modules() if isinstance(each, FusedMoE))
+    block = next(each for each in stage.model.modules() if isinstance(each, FusedMoE | Experts))
+    if isinstance(block, Experts):
+        block = partial(with_own_functions, block)
 
     targets = choose_targets(spec, TrainOptions(target_modules=["experts"]))
     noise = torch.arange(TOKENS, dtype=torch.int32)
