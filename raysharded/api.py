@@ -23,8 +23,10 @@ from raysharded.errors import InputError
 from raysharded.launch import Launcher
 from raysharded.runtime import Runtime
 from raysharded.tokenization.prompts import Prompt, is_chat
+from raysharded.training.eval_dataset import open_eval_dataset
 from raysharded.training.files import read_dataset
 from raysharded.training.recipe import TrainRequest
+from raysharded.training.reward_files import load_rewards
 from raysharded.training.row_source import RowSource
 from raysharded.training.trainer import OnStep, Trained
 from raysharded.tuning import Tuning
@@ -233,7 +235,8 @@ class ShardedModel:
 
         `dataset` is a file, a hub dataset or the rows themselves. `adapter` is one to start from,
         loaded or not. With `name`, the result is loaded under it. `on_step` gets each entry of
-        the log. The other keywords are the training options. An interrupt saves first.
+        the log. The other keywords are the training options; `reward` takes functions too. An
+        interrupt saves first.
         """
         return self._start_tuning(dataset, output, adapter, name, on_step, options).wait()
 
@@ -279,6 +282,9 @@ class ShardedModel:
     ) -> Tuning:
         if not isinstance(dataset, PathLike | Iterable) or not output:
             raise InputError("finetune takes a dataset (a file, or rows) and an output folder.")
+        given = settings.get("eval_dataset")
+        are_rows = isinstance(given, Iterable) and not isinstance(given, str)
+        eval_rows = settings.pop("eval_dataset") if are_rows else None
         if isinstance(dataset, str | PathLike):
             options = FinetuneOptions.layered(settings, {"dataset": dataset, "output": output})
             records = read_dataset(options)
@@ -286,7 +292,13 @@ class ShardedModel:
             options = FinetuneOptions.layered(settings, {"output": output})
             records = read_dataset(options, dataset)
         start = adapter and self._runtime.adapters.sources.get(str(adapter), str(adapter))
-        train_request = TrainRequest(options, start=start or None, tensorboard=options.tensorboard)
+        train_request = TrainRequest(
+            options,
+            start=start or None,
+            tensorboard=options.tensorboard,
+            eval_dataset=open_eval_dataset(options, eval_rows),
+            rewards=load_rewards(options.reward),
+        )
         tokenize = RowSource(records, options).tokenize
         return Tuning.of(self._runtime, train_request, tokenize, output, name, on_step)
 

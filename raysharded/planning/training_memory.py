@@ -34,10 +34,18 @@ class Needs:
     """That a micro-batch could have."""
     counted_share: float = 1.0
     """Of the tokens, that count in the loss."""
+    paired: bool = False
+    """Whether two examples must share a micro-batch. `longest` is then that of a pair."""
     keeps_reference: bool = False
     """Whether the stages hold a frozen copy of the adapter."""
+    rollouts: int = 0
+    """How many completions a step draws from the engine. Each may be of the longest length."""
     inputs_on_host: bool = False
     """Whether GPU stages keep their layers' inputs in host memory. The planner decides that."""
+
+    @property
+    def described(self) -> str:
+        return f"{'pairs' if self.paired else 'examples'} of {self.longest} tokens"
 
     def micro_batch_sizes(self, device_kind: str) -> list[int]:
         """In tokens, from fast to frugal."""
