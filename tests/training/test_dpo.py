@@ -222,7 +222,9 @@ def test_a_pair_may_be_longer_than_the_models_context(tmp_path, family, capsys, 
     monkeypatch.setattr(Launcher, "start", partialmethod(Launcher.start, in_process=True))
     folder = support.save_llama(tmp_path / "model", model_type=family)
     rows = [{side: text * 99 for side, text in ROWS[0].items()} | {"prompt": "a"}]
-    line = f"finetune {folder} --objective dpo --steps 3 --lr 1e-3 --stages 2 --dtype float32 --json"
+    line = (
+        f"finetune {folder} --objective dpo --steps 3 --lr 1e-3 --stages 2 --dtype float32 --json"
+    )
     line += f" --dataset {write_rows(tmp_path / 'rows.jsonl', rows)} --output {tmp_path / 'out'}"
     assert main(line.split()) == 0
     trained = json.loads(capsys.readouterr().out)

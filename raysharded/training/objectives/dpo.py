@@ -83,7 +83,7 @@ class Preferences(Objective[ExamplePair]):
         )
 
     def validate(self, items: list[ExamplePair], pipeline: Pipeline) -> Figures:
-        size, losses, logprobs = max(self.options.batch_size, 32), [], []
+        size, losses, logprobs = max(self.options.batch_size, 32), list[PairLoss](), []
         for own in (items[at : at + size] for at in range(0, len(items), size)):
             if own[0] not in self._references:
                 self._run_reference(own, pipeline)
