@@ -106,14 +106,20 @@ class AttentionMetadata:
         return [Prefill(*row) for row in columns.T[self.decodes :].tolist()]
 
 
+class ChosenGroups(NamedTuple):
+    table: Tensor
+    """bool [tokens, groups]: which groups of its example's keys a token sees, up to its own key."""
+    size: int
+
+
 class Packing(NamedTuple):
     """Whole examples that lie end to end."""
 
     lengths: list[int]
     starts: Tensor
     """int32, per example and one more."""
-    masks: list[Tensor] | None = None
-    """Per example: which keys each token sees, if an indexer chose them."""
+    chosen: ChosenGroups | None = None
+    """If an indexer chose among the keys."""
 
 
 class Norm(NamedTuple):
@@ -444,6 +450,10 @@ class Kernels(Protocol):
     def rotate(self, qkv: Tensor, angles: tuple[Tensor, Tensor], heads: int) -> Tensor:
         """A copy with that many leading heads rotated. With negated sines it is its backward."""
 
+    def norm_heads(self, qkv: Tensor, heads: int, norm: Norm, norm_values: bool) -> Tensor:
+        """A copy with the norm of `rotate_and_store`, which autograd can differentiate. Values are
+        normed without a weight, or not at all. There may be no KV heads."""
+
     def packed_attention(
         self,
         queries: Tensor,
@@ -453,4 +463,13 @@ class Kernels(Protocol):
         window: int | None,
         options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
-        """Causal attention within each example, which autograd can differentiate."""
+        """Causal attention within each example, which autograd can differentiate. Values may have
+        a head size of their own."""
+
+    def packed_conv(self, x: Tensor, conv: Conv, packing: Packing) -> Tensor:
+        """Likewise `causal_conv`. Each example starts without a history."""
+
+    def packed_gated_delta(
+        self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, packing: Packing
+    ) -> Tensor:
+        """Likewise `gated_delta`, of `DeltaInputs.of` these. Each example starts with no state."""
