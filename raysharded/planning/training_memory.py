@@ -15,8 +15,8 @@ from raysharded.layers.lora import Target, bytes_per_value, count_values
 from raysharded.layers.mlp import GatedMLP, GeluMLP
 from raysharded.layers.weights import LinearSpec
 from raysharded.planning.footprint import Footprint, PerLayer
-from raysharded.planning.memory import expert_width
 from raysharded.planning.placement import PAGE_TABLE_RATIO
+from raysharded.planning.training_experts import expert_bytes
 from raysharded.stage.training_loss import loss_rows
 
 _MICRO_BATCH_TOKENS = {"cuda": (4096, 2048, 1024, 512), "cpu": (1024, 512)}
@@ -144,17 +144,15 @@ class TrainingMemory:
         kept = size * (2 * hidden + 8 * self._rank)
         kept += spec.scratch.kept_per_trained_token(plain, longest)
         passing = max(16 * hidden * plain, spec.scratch.per_backward_token)
+        needs = self._needs
+        experts = expert_bytes(self._footprint, layer, needs.targets, needs.dropout, kernels)
+        kept, passing = kept + experts.kept, max(passing, experts.passing)
         in_slices = slice_passing = 0
         for linear in spec.weights_by_place[layer]:
-            if not isinstance(linear, LinearSpec):
+            if not isinstance(linear, LinearSpec) or linear.num_experts:
                 continue
             own = size * (linear.inputs + linear.outputs)
-            if linear.num_experts:
-                width = expert_width(linear, spec)
-                kept += linear.top_k * own + 12 * linear.num_experts
-                routed = linear.top_k * size * (3 * width + 3 * hidden)
-                passing = max(passing, routed + copies * width)  # One expert may take every token.
-            elif linear in self._sliced:
+            if linear in self._sliced:
                 in_slices += own
                 slice_passing = max(slice_passing, own + copies * linear.inputs)
             else:  # The gradients of its output's parts are joined in a copy.

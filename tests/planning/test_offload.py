@@ -290,7 +290,7 @@ def test_training_beside_serving_takes_the_room_of_the_long_steps():
 
 def test_training_beside_serving_then_takes_from_the_caches():
     loaded = plan("gpt-oss-120b", gpus(24, 24, host=host(128)))
-    needs = Needs(choose_targets(loaded.footprint.spec, TrainOptions()), False, 2048, 4096)
+    needs = Needs(choose_targets(loaded.footprint.spec, TrainOptions()), False, 4096, 4096)
     shared = make_room(loaded, needs)
     assert_within_memory(shared)
     assert shared.sizer.requests(shared.limits.context, shared.limits.pools)
