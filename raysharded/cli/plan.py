@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from raysharded.planning.budget import ESSENTIAL_CONTEXT, useful_context
 from raysharded.planning.caches import TYPICAL_REQUEST
 from raysharded.planning.forecast import Forecast, forecast
 from raysharded.planning.plan import DoesNotFitError, Plan, StagePlan
+from raysharded.planning.rollouts import rollouts_at_once
 from raysharded.planning.timing import (
     HANDOVER_SECONDS,
     USUAL_HOP_SECONDS,
@@ -34,6 +36,7 @@ from raysharded.stage.config import Offload
 from raysharded.stage.device import copy_bandwidth
 from raysharded.terminal import format_bytes
 from raysharded.training import lora
+from raysharded.training.objectives import OBJECTIVES
 from raysharded.training.recipe import cutoff_for
 
 _BAR_WIDTH = 20
@@ -50,6 +53,7 @@ def run(arguments: Namespace) -> None:
         launcher.training = _needs(launcher, arguments, training)
         if arguments.hop_ms:
             raise InputError("--hop-ms predicts generation, so it does not go with --train.")
+    needs = launcher.training if training.objective == "grpo" else None
     hops: list[float] = []
     try:
         plan = launcher.plan(None if arguments.train or arguments.hop_ms else hops.append)
@@ -69,9 +73,15 @@ def run(arguments: Namespace) -> None:
             for other in others
         ]
         more = {"prediction": prediction, "remedies": advice, "other_contexts": shares}
-        print(json.dumps(_as_json(plan) | more))
+        rollouts = {"rollouts_at_once": rollouts_at_once(plan, needs)} if needs else {}
+        print(json.dumps(_as_json(plan) | more | rollouts))
         return
     _print_table(plan)
+    if needs:
+        print(
+            f"Room for {rollouts_at_once(plan, needs)} of a step's {needs.rollouts} rollouts at "
+            "once, at the full length. The KV pool is counted under training."
+        )
     if remedies:
         print(f"The context is short. {_describe(remedies)}")
     if others:
@@ -192,8 +202,10 @@ def _needs(launcher: Launcher, arguments: Namespace, stated: TrainOptions) -> Ne
         targets = lora.choose_targets(spec, options)
     else:
         targets = lora.targets_of(Adapter.open(start, spec, None), spec)
-    cutoff = cutoff_for(spec, options)
-    return Needs(targets, options.lora_dropout > 0, cutoff, cutoff * options.examples_at_once)
+    options.check_rollout_settings()
+    objective = OBJECTIVES[options.objective](options)
+    needs = objective.most_needs(cutoff_for(spec, options), targets)
+    return replace(needs, keeps_reference=start is not None and objective.uses_reference)
 
 
 def _as_json(plan: Plan) -> dict[str, Any]:

@@ -108,7 +108,8 @@ def make_room(plan: Plan, needs: Needs) -> Plan:
         return max(costs), choice, stages
 
     whole = Pools(*map(min, plan.sizer.for_one_request(context), pools))
-    least = Pools(*map(min, plan.sizer.for_one_request(LEAST_SERVING_CONTEXT), whole))
+    kept_tokens = max(LEAST_SERVING_CONTEXT, needs.longest if needs.rollouts else 0)
+    least = Pools(*map(min, plan.sizer.for_one_request(kept_tokens), whole))
     # Faster training is not worth more than half of the pools.
     half = Pools(*(max(one, size // 2) for one, size in zip(whole, pools, strict=True)))
     sizes, longest = needs.micro_batch_sizes(kind), [needs.longest]
@@ -128,7 +129,7 @@ def make_room(plan: Plan, needs: Needs) -> Plan:
         return with_largest_pools(choice, stages_of(choice))
     last = next(filter(host_has_room, reversed(choices)))
     raise InputError(
-        f"Training on examples of {needs.longest} tokens does not fit beside the loaded model: it "
+        f"Training on {needs.described} does not fit beside the loaded model: it "
         f"is {format_bytes(lack(stages_of(last)))} short."
         f"{_shorter(needs, lambda tokens: fits(last._replace(tokens=tokens)))} A lower "
         "--lora-r needs less, and so does `raysharded finetune`, which keeps no room for serving."
@@ -258,8 +259,8 @@ class _TrainingPlanner:
             enough = least_budgets(inputs, enough, offloader)
             short = host_shortfall(offloader(inputs)) or short_by(inputs, enough)
         return DoesNotFitError(
-            f"Training the model ({inputs.footprint.storage.label}) on examples of {longest} "
-            f"tokens does not fit in {inputs.describe_budgets()}{short}"
+            f"Training the model ({inputs.footprint.storage.label}) on {self._needs.described} "
+            f"does not fit in {inputs.describe_budgets()}{short}"
             f"{_shorter(self._needs, fits)}{budget_advice(inputs, enough)}"
         )
 
@@ -336,6 +337,7 @@ def _work(footprint: Footprint, needs: Needs) -> PerLayer:
 
 
 def _shorter(needs: Needs, fits: Callable[[int], bool]) -> str:
-    lengths = range(32, needs.longest, 32)
-    fitting = bisect_left(lengths, True, key=lambda tokens: not fits(tokens))
+    sides = 1 + needs.paired
+    lengths = range(32, needs.longest // sides, 32)
+    fitting = bisect_left(lengths, True, key=lambda tokens: not fits(sides * tokens))
     return f" --cutoff-len {lengths[fitting - 1]} would fit." if fitting else ""
