@@ -27,16 +27,13 @@ def test_graphs_follow_the_updates(tmp_path, monkeypatch, family, targets, room)
     shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
     folder = save_llama(tmp_path / "model", **shape | FAMILIES[family], initializer_range=0.05)
     captures, replays, counts = [], [], []
-    for owner, name, calls in (
-        (ModelRunner, "_capture", captures),
-        (CudaGraphs, "replay", replays),
-    ):
 
-        def counted(*arguments, plain=getattr(owner, name), calls=calls):
-            calls.append(plain)
-            return plain(*arguments)
+    def count(owner, name, calls):
+        plain = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: (calls.append(name), plain(*given))[1])
 
-        monkeypatch.setattr(owner, name, counted)
+    count(ModelRunner, "_capture", captures)
+    count(CudaGraphs, "replay", replays)
     run = RUN | {"steps": 10, "num_generations": 16, "target_modules": targets, "lr": 5e-3}
     options = {"stages": 2, "dtype": "bfloat16", "max_batch": 32, "kv_memory": "64MiB"}
     with load_in_process(folder, max_adapters=3, **options, **room) as model:
