@@ -113,9 +113,12 @@ def make_room(plan: Plan, needs: Needs) -> Plan:
     # Faster training is not worth more than half of the pools.
     half = Pools(*(max(one, size // 2) for one, size in zip(whole, pools, strict=True)))
     sizes, longest = needs.micro_batch_sizes(kind), [needs.longest]
-    roomy = [*filter(fits, (_Choice(tokens, half, plan, None, False) for tokens in sizes))]
-    if roomy and not plan.offloads:
-        return with_largest_pools(*min(map(sped_up, roomy), key=lambda each: each[0])[1:])
+    # Nor is it worth drawing a step's rollouts in two turns.
+    drawn = (needs.rollouts * one for one in plan.sizer.while_decoding(needs.longest))
+    for kept in dict.fromkeys((Pools(*map(min, pools, map(max, half, drawn))), half)):
+        roomy = [*filter(fits, (_Choice(tokens, kept, plan, None, False) for tokens in sizes))]
+        if roomy and not plan.offloads:
+            return with_largest_pools(*min(map(sped_up, roomy), key=lambda each: each[0])[1:])
 
     servings = [plan, *(_with_shorter_steps(plan, n) for n in _SHORTER_STEPS if plan.offloads)]
     choices = [
