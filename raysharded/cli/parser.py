@@ -100,6 +100,8 @@ _METAVARS = {
     "stop_token_ids": "ID,...",
     "reward": "FILE.py:FUNCTION",
     "reward_weights": "WEIGHT",
+    "max_new_tokens": "N",
+    "num_generations": "N",
     "stop": "TEXT",
     "output": "DIR",
     "target_modules": "NAME",

@@ -44,6 +44,7 @@ class RolloutOptions(SamplingRules):
 
     num_generations: int = Field(8, ge=2, le=1024, description="completions per prompt")
     max_new_tokens: _Count = Field(256, description="maximum tokens per completion")
+    temperature: float = Field(1.0, ge=0, description="sampling temperature")
     reward_weights: Annotated[tuple[float, ...], BeforeValidator(_to_weights)] = Field(
         (), description="the weight of each --reward in the sum; default: 1 for each"
     )
