@@ -106,6 +106,10 @@ class Decoder(StageModel):
         """The family's MTP layer, if it has one. `config` is the text model's."""
         return None
 
+    @property
+    def captures_training(self) -> bool:
+        return not (self.indexers() or self.ngram_embeddings())
+
     def unused_tensors(self) -> Set[str]:
         mtp = range(self.info.num_layers, self.info.num_layers + self.num_mtp_layers)
         return _OTHER_MODULES | {f"model.layers.{index}." for index in mtp}
@@ -125,11 +129,10 @@ class Decoder(StageModel):
     def scratch(self) -> Scratch:
         if not any(isinstance(module, QKNorm) for module in self.modules()):
             return Scratch()
-        # In training, PyTorch's norm keeps float32 copies of the queries and keys.
+        # Training keeps the heads before and after their norm. PyTorch's keeps float32 copies.
         spec = self.attention_layers()[0].spec
-        return Scratch(
-            per_trained_token=12 * (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-        )
+        qkv = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+        return Scratch(per_trained_token=2 * qkv, plain_per_trained_token=10 * qkv)
 
     def load(self, layers: range, loader: WeightLoader) -> Iterator[None]:
         self.layers = nn.ModuleDict({str(index): self.layers[str(index)] for index in layers})

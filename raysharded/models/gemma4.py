@@ -19,6 +19,7 @@ from raysharded.layers.caches import Paged
 from raysharded.layers.context import Angles, ForwardContext
 from raysharded.layers.embedding import ScaledEmbedding
 from raysharded.layers.linear import Linear, linear
+from raysharded.layers.mlp import GatedMLP
 from raysharded.layers.moe import FusedMoE
 from raysharded.layers.norm import Gains, RMSNorm
 from raysharded.layers.rotary import Rotary
@@ -77,17 +78,14 @@ class Gemma4Attention(nn.Module):
         return self.o_proj(x.flatten(1), ctx)
 
 
-class Gemma4MLP(nn.Module):
+class Gemma4MLP(GatedMLP):
     """GeGLU. A norm follows, so training needs the last linear's output."""
 
-    def __init__(self, prefix: str, hidden_size: int, width: int) -> None:
-        super().__init__()
-        names = (f"{prefix}.gate_proj", f"{prefix}.up_proj")
-        self.gate_up_proj = Linear(LinearSpec(names, (width, width), hidden_size))
-        self.down_proj = linear(f"{prefix}.down_proj", hidden_size, width)
-
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        return self.down_proj(ctx.gated_gelu(self.gate_up_proj(x, ctx)), ctx)
+        return super().forward(x, ctx.needing_outputs())
+
+    def activate(self, gate_up: Tensor, ctx: ForwardContext) -> Tensor:
+        return ctx.gated_gelu(gate_up)
 
 
 class PerLayerEmbedding(nn.Module):
@@ -278,10 +276,12 @@ class Gemma4Model(Decoder):
     def scratch(self) -> Scratch:
         specs = [layer.spec for layer in self.attention_layers()]
         qkv = max((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim for spec in specs)
-        # Up to five more norms than Llama's, whose inputs training keeps, as it does float32
-        # copies of the heads.
+        # Up to five more norms than Llama's, whose inputs training keeps, as it does copies of
+        # the heads, which PyTorch's norm makes in float32.
         norms = 5 * 4 * self.info.hidden_size
-        return Scratch(per_token=norms, per_trained_token=2 * norms + 12 * qkv)
+        return Scratch(
+            per_token=norms, per_trained_token=2 * norms + 4 * qkv, plain_per_trained_token=8 * qkv
+        )
 
     def load(self, layers: range, loader: WeightLoader) -> Iterator[None]:
         specs = self._rotary_specs.items()

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import gelu, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, pad, rms_norm, scaled_dot_product_attention, silu
 
 from raysharded.kernels.interface import PLAIN_SCORES, Norm, Packing, ScoreOptions
 
@@ -58,6 +58,17 @@ def rotate(qkv: Tensor, angles: tuple[Tensor, Tensor], heads: int) -> Tensor:
     return result
 
 
+def norm_heads(qkv: Tensor, heads: int, norm: Norm, norm_values: bool) -> Tensor:
+    def normed(x: Tensor, gain: Tensor | None) -> Tensor:
+        return rms_norm(x.to(norm.weight.dtype), x.shape[2:], gain, norm.eps).to(x.dtype)
+
+    if not (kv_heads := (qkv.shape[1] - heads) // 2):
+        return normed(qkv, norm.weight[0])
+    queries, keys, values = qkv.split([heads, kv_heads, kv_heads], 1)
+    values = normed(values, None) if norm_values else values
+    return torch.cat((normed(queries, norm.weight[0]), normed(keys, norm.weight[1]), values), 1)
+
+
 def is_fusable(options: ScoreOptions) -> bool:
     """Whether PyTorch's fused attention has these options. If not, all scores are held."""
     return options.softcap is None and options.sinks is None
@@ -71,15 +82,22 @@ def packed_attention(
     window: int | None,
     options: ScoreOptions = PLAIN_SCORES,
 ) -> Tensor:
+    if (size := queries.shape[2]) != (value_size := values.shape[2]):
+        # PyTorch's fused attention needs one head size for all three.
+        padded = (
+            pad(x, (0, missing)) if (missing := max(size, value_size) - x.shape[2]) else x
+            for x in (queries, keys, values)
+        )
+        queries, keys, values = padded
+        options = options._replace(scale=options.scale or size**-0.5)
     if queries.is_cuda:  # With fewer KV heads, PyTorch would hold all scores on an older GPU.
         repeats = queries.shape[1] // keys.shape[1]
         keys, values = (x.repeat_interleave(repeats, dim=1) for x in (keys, values))
-    by_example = (
-        x[None].transpose(1, 2).split(packing.lengths, 2) for x in (queries, keys, values)
-    )
+    lengths = [*filter(None, packing.lengths)]
+    by_example = (x[None].transpose(1, 2).split(lengths, 2) for x in (queries, keys, values))
     attend = _attend if is_fusable(options) else _attend_unfused
     with sdpa_kernel(_BACKENDS):
-        if packing.masks is None:
+        if packing.chosen is None:
             outputs = [
                 attend(q, k, v, window, options) for q, k, v in zip(*by_example, strict=True)
             ]
@@ -90,8 +108,16 @@ def packed_attention(
                 scale=options.scale,
                 enable_gqa=keys.shape[1] < queries.shape[1],
             )
-            outputs = [[masked(*each)] for each in zip(*by_example, packing.masks, strict=True)]
-    return torch.cat([tile[0].transpose(0, 1) for tiles in outputs for tile in tiles])
+            masks = (_mask(own, packing.chosen.size) for own in packing.chosen.table.split(lengths))
+            outputs = [[masked(*each)] for each in zip(*by_example, masks, strict=True)]
+    return torch.cat(
+        [tile[0, ..., :value_size].transpose(0, 1) for tiles in outputs for tile in tiles]
+    )
+
+
+def _mask(chosen: Tensor, group_size: int) -> Tensor:
+    """One example's [tokens, tokens]."""
+    return chosen[:, torch.arange(len(chosen), device=chosen.device) // group_size].tril_()
 
 
 def _attend(

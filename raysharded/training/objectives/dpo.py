@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raysharded.config import TrainOptions, setting_error
 from raysharded.layers.lora import Target
-from raysharded.planning.training import Needs
+from raysharded.planning.training_memory import Needs
 from raysharded.stage.train_commands import MicroBatch
 from raysharded.tokenization.prompts import PromptReader
 from raysharded.training import batches

@@ -6,7 +6,7 @@ import numpy as np
 
 from raysharded.config import TrainOptions, setting_error
 from raysharded.layers.lora import Target
-from raysharded.planning.training import Needs
+from raysharded.planning.training_memory import Needs
 from raysharded.training import batches
 from raysharded.training.examples import Encoded, Example, count_targets
 from raysharded.training.objectives.interface import Batch, Figures, Objective, Pipeline
