@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from itertools import accumulate, count, pairwise
 from typing import NamedTuple
 

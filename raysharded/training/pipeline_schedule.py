@@ -65,7 +65,7 @@ class PipelineSchedule:
         self._rooms = [stage.pass_room for stage in plan.stages]
 
     def begin(self, command: train_commands.Begin) -> None:
-        self._ask([replace(command, room=room) for room in self._rooms])
+        self._ask({stage: replace(command, room=room) for stage, room in enumerate(self._rooms)})
 
     def run(
         self,
