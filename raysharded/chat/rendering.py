@@ -33,17 +33,22 @@ _LEVELS = ("none", *EFFORTS)
 
 def render(reader: PromptReader, request: ChatRequest) -> tuple[Rendered, list[Image]]:
     """Also the images, in the order of their placeholders."""
-    traits, convention = template_traits(reader), find_convention(reader)
-    messages, tools = request.messages, () if request.tool_choice == "none" else request.tools
-    tools = [tool for tool in tools if not tool.deferred]
-    called = any(message.tool_calls or message.role == "tool" for message in messages)
-    if (tools or called) and not convention.has_tools and reader.format.chat_templates:
+    called = any(message.tool_calls or message.role == "tool" for message in request.messages)
+    uses_tools = called or _listed_tools(request)
+    if uses_tools and not find_convention(reader).has_tools and reader.format.chat_templates:
         # The template would leave them out without a word.
         raise setting_error(
             "tools",
             "This model's chat template has no tool calls in a known format. Name another with "
             "--chat-template.",
         )
+    return fill_template(reader, request)
+
+
+def fill_template(reader: PromptReader, request: ChatRequest) -> tuple[Rendered, list[Image]]:
+    """As `render`, whether or not the model's calls can be parsed."""
+    traits, convention = template_traits(reader), find_convention(reader)
+    messages, tools = request.messages, _listed_tools(request)
     describes_tools = bool(tools) and convention.has_tools and not traits.shows_tools
     if describes_tools:
         messages = _with_tools_described(messages, tools)
@@ -60,6 +65,11 @@ def render(reader: PromptReader, request: ChatRequest) -> tuple[Rendered, list[I
     )
     text, add_special_tokens = reader.render_chat(chat)
     return Rendered(text, add_special_tokens or request.add_special_tokens), images
+
+
+def _listed_tools(request: ChatRequest) -> list[Tool]:
+    tools = () if request.tool_choice == "none" else request.tools
+    return [tool for tool in tools if not tool.deferred]
 
 
 def _with_tools_described(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:

@@ -12,15 +12,21 @@ from raysharded.tokenization.chat_template import Chat
 from raysharded.tokenization.prompts import PromptReader
 
 TOOL_NAME = "probe"
+RESULT = "Done."
 
 
 def render(
-    reader: PromptReader, messages: Sequence[Json], tools: Sequence[Json] = (), /, **variables: Any
+    reader: PromptReader,
+    messages: Sequence[Json],
+    tools: Sequence[Json] = (),
+    /,
+    add_generation_prompt: bool = True,
+    **variables: Any,
 ) -> str:
     """Empty if the template raises."""
     with suppress(InputError):
-        text = reader.render_chat(Chat(messages, tools, variables=variables)).text
-        return reader.need_tokenizer().unescape(text)
+        chat = Chat(messages, tools, add_generation_prompt, variables=variables)
+        return reader.need_tokenizer().unescape(reader.render_chat(chat).text)
     return ""
 
 
@@ -31,7 +37,7 @@ def render_calls(reader: PromptReader, *arguments: Json | str, **fields: str) ->
         {"id": id_, "type": "function", "function": {"name": TOOL_NAME, "arguments": given}}
         for id_, given in zip(ids, arguments, strict=True)
     ]
-    results = [message("tool", "Done.", tool_call_id=id_) for id_ in ids]
+    results = [message("tool", RESULT, tool_call_id=id_) for id_ in ids]
     messages = [message("user", "Go."), message("assistant", "", tool_calls=calls) | fields]
     offered = tool(TOOL_NAME, key={"type": "string", "description": "A."})
     return render(reader, [*messages, *results], [offered])
