@@ -18,8 +18,9 @@ from raysharded.config import TrainOptions
 from raysharded.errors import InputError
 from raysharded.terminal import OnProgress
 from raysharded.tokenization.prompts import PromptReader, Rendered, instruction_messages
+from raysharded.training.chat_requests import without_end
 from raysharded.training.rows import Chat, Instruction, Pair, Row, Sample, Text, Tokens
-from raysharded.training.turns import Turn, render_turn, without_end
+from raysharded.training.turns import Turn, render_turns
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +143,7 @@ class Encoder:
                 joint = "\n" if self.options.data_type == "gpt4all" else ""
                 yield Turn(Rendered(prompt + joint, True), completion)
             case Chat():
-                yield from (render_turn(reader, sample, turn) for turn in sample.answers)
+                yield from render_turns(reader, sample)
 
     def _instruction_turns(self, sample: Instruction) -> Iterator[Turn]:
         reader, history = self.reader, list[tuple[str, str]]()
@@ -152,7 +153,7 @@ class Encoder:
             ends = self.options.use_eos_token or answer["content"] != given
             if given.strip() and reader.format.instructions == "chat":
                 messages = [*instruction_messages(asked, about, sample.system, history), answer]
-                turn = render_turn(reader, Chat(messages, [], None), len(messages) - 1)
+                [turn] = render_turns(reader, Chat(messages, [len(messages) - 1], None))
                 yield turn._replace(ends=ends)
             elif given.strip():
                 prompt = reader.render_instruction(asked, about, sample.system, history)
@@ -227,10 +228,11 @@ class Encoder:
         for place in reversed(range(len(ids) if turn.rendered else 0)):
             if ids[place] in self.reader.end_tokens:
                 return ids[: place + (turn.ends is not False)]
-        return self._ended(ids, turn.ends)
+        return self._ended(ids, turn.ends, turn.end_token)
 
-    def _ended(self, ids: list[int], ends: bool | None = None) -> list[int]:
-        end, ends = self._end_token, self.options.use_eos_token if ends is None else ends
+    def _ended(self, ids: list[int], ends: bool | None = None, end: int | None = None) -> list[int]:
+        end = self._end_token if end is None else end
+        ends = self.options.use_eos_token if ends is None else ends
         return [*ids, end] if ends and end is not None and ids[-1:] != [end] else ids
 
     @cached_property

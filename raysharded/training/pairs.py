@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from raysharded.errors import InputError
 from raysharded.terminal import OnProgress
+from raysharded.tokenization.prompts import instruction_messages
 from raysharded.training.examples import (
     BATCH_ROWS,
     HASH_BYTES,
@@ -21,7 +23,7 @@ from raysharded.training.examples import (
 )
 from raysharded.training.preferences import Preference
 from raysharded.training.rows import Chat, Instruction, Row, Sample
-from raysharded.training.turns import Turn
+from raysharded.training.turns import Turn, needs_thinking
 
 
 @dataclass(eq=False)
@@ -78,12 +80,33 @@ class PairEncoder(Encoder):
         encoded = EncodedPairs(hashes, Instruction in kinds, Chat in kinds)
         for start in range(0, len(rows), BATCH_ROWS):
             own = rows[start : start + BATCH_ROWS]
-            found = self._tokenize([Row(where, side) for where, *sides in own for side in sides])
+            found = self._tokenize(
+                [Row(row.where, side) for row in own for side in self._sides(row)]
+            )
             for chosen, rejected in zip(found[::2], found[1::2], strict=True):
                 self._add_pair(chosen.where, [chosen.found, rejected.found], encoded)
             if on_progress:
                 on_progress(start + len(own), len(rows))
         return encoded
+
+    def _sides(self, row: Preference) -> Sequence[Sample]:
+        """Both answer one prompt, so if one needs thinking turned on, the other gets it too."""
+        sides = row.chosen, row.rejected
+        chats = [chat for side in sides if (chat := self._as_chat(side))]
+        try:
+            if sum(needs_thinking(self.reader, chat) for chat in chats) != 1 or len(chats) != 2:
+                return sides
+        except InputError as error:
+            raise InputError(f"{row.where}: {error}") from None
+        on = {"enable_thinking": True}
+        return [chat._replace(variables=on | (chat.variables or {})) for chat in chats]
+
+    def _as_chat(self, side: Sample) -> Chat | None:
+        if isinstance(side, Instruction) and self.reader.format.instructions == "chat":
+            asked = instruction_messages(side.instruction, side.input, side.system, side.history)
+            answers = [len(asked)] if side.output.strip() else []
+            return Chat([*asked, {"role": "assistant", "content": side.output}], answers, None)
+        return side if isinstance(side, Chat) else None
 
     def _turns(self, sample: Sample) -> Iterator[Turn]:
         """An instruction's history is a part of the prompt."""

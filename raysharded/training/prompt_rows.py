@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 from raysharded.errors import InputError
 from raysharded.terminal import OnProgress
 from raysharded.tokenization.chat_template import Chat
-from raysharded.tokenization.prompts import Rendered
+from raysharded.tokenization.prompts import Rendered, instruction_messages
+from raysharded.training.chat_requests import chat_request, render_request
 from raysharded.training.examples import BATCH_ROWS, Encoded, Encoder, Whole, sample_hash
 from raysharded.training.fields import CHAT_FIELDS, MEDIA_FIELDS, SYSTEM_FIELDS, Fields
 from raysharded.training.files import Record
@@ -137,12 +138,16 @@ class PromptEncoder(Encoder):
         return encoded
 
     def _render(self, row: PromptRow) -> Rendered:
+        reader = self.reader
         try:
             match row.asked:
-                case Chat() as chat:
-                    return self.reader.render_chat(chat)
+                case Chat(messages, tools, variables=variables):
+                    return render_request(reader, chat_request(reader, messages, tools, variables))
                 case Instruction(instruction, about, _, system, history):
-                    return self.reader.render_instruction(instruction, about, system, history)
+                    if reader.format.instructions == "chat":
+                        messages = instruction_messages(instruction, about, system, history)
+                        return render_request(reader, chat_request(reader, messages))
+                    return reader.render_instruction(instruction, about, system, history)
                 case text:
                     return Rendered(str(text), add_special_tokens=True)
         except InputError as error:
