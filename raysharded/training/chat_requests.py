@@ -32,13 +32,22 @@ def chat_request(
 def render_request(reader: PromptReader, request: ChatRequest) -> Rendered:
     """Unlike serving, training takes calls in a format that no parser knows."""
     rendered, _ = fill_template(reader, request)
-    names = (call.name for message in request.messages for call in message.tool_calls)
-    if not find_convention(reader).has_tools and any(name not in rendered.text for name in names):
+    called = any(message.tool_calls for message in request.messages)
+    unknown = called and not find_convention(reader).has_tools
+    if unknown and fill_template(reader, _with_other_calls(request))[0] == rendered:
         raise InputError(
             "The model's chat template leaves this row's tool calls out. Name another with "
             "--chat-template."
         )
     return rendered
+
+
+def _with_other_calls(request: ChatRequest) -> ChatRequest:
+    messages = [
+        replace(each, tool_calls=[replace(call, name=f"{call.name}_") for call in each.tool_calls])
+        for each in request.messages
+    ]
+    return replace(request, messages=messages)
 
 
 def without_end(reader: PromptReader, answer: str) -> str:

@@ -27,12 +27,14 @@ _HARMONY_PREAMBLE = Tags(f"{CHANNEL}commentary{MESSAGE}", _NEXT_MESSAGE)
 @dataclass(frozen=True)
 class Markup:
     syntax: Syntax
-    preamble: Tags | None
+    preamble: Tags | None = None
     """Around text before a call, where the template would write that text as reasoning."""
-    must_ask: bool
+    must_ask: bool = False
     """Whether the model reasons only if the request turns thinking on."""
-    in_content: tuple[Tags, ...]
+    in_content: tuple[Tags, ...] = ()
     """The tags whose reasoning is taken out of a row's content. Others stay as they are written."""
+    gap: str = ""
+    """Between each tag and the reasoning, and twice before the answer."""
 
     @property
     def tags(self) -> Tags:
@@ -49,11 +51,9 @@ class Markup:
 
     def thought(self, prompt: str, reasoning: str) -> str:
         """What the model writes after the prompt and before its answer."""
-        tags, is_open = self.tags, self.is_open(prompt)
+        tags, gap, is_open = self.tags, self.gap, self.is_open(prompt)
         if not (is_open or reasoning):
             return ""
-        # `<think>` has lines of its own, unless the prompt shows otherwise.
-        gap = "\n" if tags == THINK and not prompt.endswith(tags.start) else ""
         return f"{'' if is_open else tags.start + gap}{reasoning}{gap}{tags.end}{gap * 2}"
 
     def final(self, prompt: str, content: str) -> str:
@@ -71,17 +71,20 @@ class Markup:
 def find_markup(reader: PromptReader) -> Markup:
     convention = find_convention(reader)
     if not isinstance(convention, Tagged):
-        return Markup(_HARMONY, _HARMONY_PREAMBLE, must_ask=False, in_content=(THINK,))
+        return Markup(_HARMONY, _HARMONY_PREAMBLE, in_content=(THINK,))
     syntax = convention.syntax
     if not (tags := syntax.reasoning):
-        return Markup(syntax, None, must_ask=False, in_content=())
+        return Markup(syntax, gap="\n")
     default, asked = (_prompt(reader, Thinking(enabled)) for enabled in (None, True))
     must_ask = default != asked and (tags != THINK or default.rstrip().endswith(tags.end))
     field = {template_traits(reader).reasoning_key: "qzthought"}
     answer = samples.message("assistant", "Yes.", **field)
     shown = samples.render(reader, [samples.message("user", "Go."), answer])
     own = (tags,) if must_ask or "qzthought" in shown else ()
-    return Markup(syntax, None, must_ask, own if tags == THINK else (THINK, *own))
+    if tags != THINK:
+        return Markup(syntax, must_ask=must_ask, in_content=(THINK, *own))
+    gap = "" if f"{tags.end}Yes." in shown else "\n"
+    return Markup(syntax, must_ask=must_ask, in_content=own, gap=gap)
 
 
 def _prompt(reader: PromptReader, thinking: Thinking) -> str:

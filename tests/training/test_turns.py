@@ -256,10 +256,11 @@ PLAIN = (
 )
 
 
-def test_calls_that_a_template_leaves_out_of_the_history_are_refused():
-    call, result = calls("a")
+@pytest.mark.parametrize("weight", [0, 1])
+def test_calls_that_a_template_leaves_out_are_refused_even_if_it_lists_the_tools(weight):
+    reader, (call, result) = own_reader("{{ tools | tojson }}" + PLAIN), calls("a")
     with pytest.raises(InputError, match=r"row 1: .*leaves this row's tool calls out"):
-        learned(own_reader(PLAIN), row_of([ASK, call | {"weight": 0}, result, HERE]))
+        learned(reader, row_of([ASK, call | {"weight": weight}, result, HERE]))
 
 
 def test_a_system_message_that_a_template_drops_joins_the_question():
