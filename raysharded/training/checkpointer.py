@@ -64,7 +64,7 @@ class Checkpointer:
         a save would take if matrices went out as fast as these came in."""
         recipe, sources = self._recipe, self._sources()
         dropout = recipe.options.lora_dropout
-        stages.tell(train_commands.Begin(recipe.targets, dropout, recipe.keeps_reference))
+        stages.begin(train_commands.Begin(recipe.targets, dropout, recipe.keeps_reference))
         began = time.perf_counter()
         for names in self._groups:
             for kind, read in sources.items():

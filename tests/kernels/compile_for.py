@@ -21,6 +21,7 @@ from raysharded.kernels.encoding import MXFP4
 from raysharded.kernels.expert_cache import MAX_SLOTS, Access, CacheTables
 from raysharded.kernels.gated_delta import DeltaState
 from raysharded.kernels.interface import (
+    ChosenGroups,
     GpuTraits,
     Int8Cache,
     LatentCache,
@@ -32,7 +33,7 @@ from raysharded.kernels.interface import (
 )
 from raysharded.kernels.moe import Activation, RoutingRule, Tiles
 from raysharded.kernels.quantized import QuantizedWeight
-from tests.kernels.cases import encoding_for, paged_case, random_update, random_weight
+from tests.kernels.cases import encoding_for, packing_of, paged_case, random_update, random_weight
 from tests.kernels.test_gated_delta import Case
 
 
@@ -154,7 +155,7 @@ def moe_training():
     topk_ids, weights = training.choose(logits := torch.zeros(200, 128), rule, None, None)
     training.choose_backward(weights, logits, topk_ids, rule, None)
     tiles = kernels.moe.sort(topk_ids, torch.zeros(129, dtype=torch.int64))
-    for method in ("int4", "nf4", "Q6_K", "IQ3_S"):
+    for method in ("int4", "nf4", "Q6_K", "Q8_0", "Q5_K", "IQ3_S"):
         stack = QuantizedWeight.empty(encoding_for(method, 128, 1024), (1, 2048, 1024), cpu)
         training.linear_backward(x, stack, tiles)
     rows = training.linear_backward(x, zeros(1, 2048, 1024), tiles)
@@ -172,6 +173,21 @@ def gated_delta():
     case = Case(16, 48, 128, 128, dtype, cpu)
     case.run(kernels, [(0, 0, case.tokens(1), 0), (1, 0, case.tokens(70), 0)], 1)
     kernels.accept_delta_drafts(DeltaState(*case.stacks), zeros(1, 2, dtype=torch.int32))
+
+
+def packed():
+    case, packing = Case(16, 48, 128, 128, dtype, cpu), packing_of([70], cpu)
+    qkvz, ba = case.tokens(70).requires_grad_().tensor_split([-96], 1)
+    kernels.packed_gated_delta(qkvz, ba, case.weights, packing).sum().backward()
+    for size, value_size in ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512)):
+        keys, values = zeros(70, 4, size, requires_grad=True), zeros(70, 4, value_size)
+        keys = kernels.norm_heads(keys, 2, Norm(zeros(2, size), None, 1e-6), size == 256)
+        kernels.packed_attention(keys, keys, values, packing, None).sum().backward()
+        if size == 256:
+            sparse = packing._replace(chosen=ChosenGroups(zeros(70, 18, dtype=torch.bool), 4))
+            kernels.packed_attention(
+                values, values, values.requires_grad_(), sparse, None
+            ).sum().backward()
 
 
 def expert_cache():

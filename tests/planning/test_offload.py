@@ -18,7 +18,8 @@ from raysharded.planning.choice import choose_plan, helpful_gpus
 from raysharded.planning.forecast import forecast
 from raysharded.planning.planner import make_plan
 from raysharded.planning.replan import plan_successor
-from raysharded.planning.training import Needs, make_room, plan_training
+from raysharded.planning.training import make_room, plan_training
+from raysharded.planning.training_memory import Needs
 from raysharded.stage.device import DeviceInfo, Host
 from raysharded.training.lora import choose_targets
 from tests import support
@@ -289,7 +290,7 @@ def test_training_beside_serving_takes_the_room_of_the_long_steps():
 
 def test_training_beside_serving_then_takes_from_the_caches():
     loaded = plan("gpt-oss-120b", gpus(24, 24, host=host(128)))
-    needs = Needs(choose_targets(loaded.footprint.spec, TrainOptions()), False, 2048, 4096)
+    needs = Needs(choose_targets(loaded.footprint.spec, TrainOptions()), False, 4096, 4096)
     shared = make_room(loaded, needs)
     assert_within_memory(shared)
     assert shared.sizer.requests(shared.limits.context, shared.limits.pools)

@@ -17,11 +17,15 @@ from raysharded.kernels.cuda import (
     gemm,
     gemv,
     gemv_low_rank,
+    head_norm,
     hyper_connection,
     indexer,
     low_rank,
     mla,
     norms,
+    packed_attention,
+    packed_conv,
+    packed_delta,
     training,
 )
 from raysharded.kernels.cuda.attention import paged_attention
@@ -41,6 +45,7 @@ from raysharded.kernels.interface import (
     GpuTraits,
     LatentCache,
     LowRank,
+    Packing,
     ScoreOptions,
     UpProjection,
 )
@@ -75,7 +80,9 @@ class TritonKernels:
     mix_streams = staticmethod(hyper_connection.mix_streams)
     gated_delta = staticmethod(gated_delta.gated_delta)
     rotate = staticmethod(training.rotate)
-    packed_attention = staticmethod(training.packed_attention)
+    norm_heads = staticmethod(head_norm.norm_heads)
+    packed_gated_delta = staticmethod(packed_delta.packed_gated_delta)
+    packed_conv = staticmethod(packed_conv.packed_conv)
 
     def __init__(self, device: torch.device, gpu: GpuTraits, slab_bytes: int) -> None:
         """`slab_bytes` is the most of one matrix to hold dequantized."""
@@ -147,3 +154,15 @@ class TritonKernels:
         scale: float,
     ) -> Tensor:
         return mla.latent_attention(queries, cache, batch, up, scale, self._gpu, self.linear)
+
+    def packed_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        packing: Packing,
+        window: int | None,
+        options: ScoreOptions = PLAIN_SCORES,
+    ) -> Tensor:
+        operands = (queries, keys, values, packing, window, options)
+        return packed_attention.packed_attention(*operands, self._gpu)

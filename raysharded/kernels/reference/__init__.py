@@ -50,6 +50,8 @@ class TorchKernels:
     gated_gelu_backward = staticmethod(training.gated_gelu_backward)
     accept_conv_drafts = staticmethod(causal_conv.accept_drafts)
     accept_delta_drafts = staticmethod(gated_delta.accept_drafts)
+    packed_conv = staticmethod(causal_conv.packed_conv)
+    packed_gated_delta = staticmethod(gated_delta.packed_gated_delta)
     causal_conv = staticmethod(causal_conv.causal_conv)
     store_index_keys = staticmethod(indexer.store_index_keys)
     select_groups = staticmethod(indexer.select_groups)
@@ -58,6 +60,7 @@ class TorchKernels:
     gated_delta = staticmethod(gated_delta.gated_delta)
     rotate_and_store_latent = staticmethod(mla.rotate_and_store_latent)
     rotate = staticmethod(training.rotate)
+    norm_heads = staticmethod(training.norm_heads)
     packed_attention = staticmethod(training.packed_attention)
 
     moe: MoeKernels | None = None
@@ -152,7 +155,8 @@ class TorchKernels:
         slots: Tensor,
         norm: Norm,
     ) -> Tensor:
-        x = norms.norm_heads(x, heads, unpack_cache(cache)[0].shape[1], norm)
+        x = norms.with_values(x, heads, unpack_cache(cache)[0].shape[1])
+        x = self.norm_heads(x, heads, norm, norm_values=True)
         if x.shape[1] == heads:
             return self.rotate(x, angles, heads)
         return self.rotate_and_store(x, angles, cache, slots)

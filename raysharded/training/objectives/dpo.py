@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raysharded.config import TrainOptions, setting_error
 from raysharded.layers.lora import Target
-from raysharded.planning.training import Needs
+from raysharded.planning.training_memory import Needs
 from raysharded.stage.train_commands import MicroBatch
 from raysharded.tokenization.prompts import PromptReader
 from raysharded.training import batches
@@ -83,7 +83,7 @@ class Preferences(Objective[ExamplePair]):
         )
 
     def validate(self, items: list[ExamplePair], pipeline: Pipeline) -> Figures:
-        size, losses, logprobs = max(self.options.batch_size, 32), [], []
+        size, losses, logprobs = max(self.options.batch_size, 32), list[PairLoss](), []
         for own in (items[at : at + size] for at in range(0, len(items), size)):
             if own[0] not in self._references:
                 self._run_reference(own, pipeline)

@@ -11,7 +11,7 @@ import numpy as np
 from raysharded.config import TrainOptions
 from raysharded.layers.lora import Target
 from raysharded.models.spec import ModelSpec
-from raysharded.planning.training import Needs
+from raysharded.planning.training_memory import Needs
 from raysharded.stage.train_commands import MicroBatch, TokenLoss
 from raysharded.tokenization.prompts import PromptReader
 from raysharded.training.batches import Batches, Packer
@@ -74,6 +74,10 @@ class Objective(ABC, Generic[Item]):
     @abstractmethod
     def fingerprint(self, items: list[Item]) -> str:
         """A hash of their tokens, by which a resumed run knows its data."""
+
+    def validation_fingerprint(self, items: list[Item]) -> str:
+        """A hash of all in them that their figures depend on."""
+        return self.fingerprint(items)
 
     @abstractmethod
     def needs(self, items: list[Item], targets: dict[str, Target]) -> Needs: ...
