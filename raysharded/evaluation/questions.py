@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from raysharded.chat.events import Answer, fold
-from raysharded.chat.messages import Tool
 from raysharded.chat.output import events_of
 from raysharded.chat.parsers import find_convention
 from raysharded.chat.prompt import AnswerFormat
 from raysharded.engine.output import Output
 from raysharded.tokenization.prompts import PromptReader
+from raysharded.training.chat_requests import read_tool
 from raysharded.training.examples import Example
 
 
@@ -74,14 +74,4 @@ def last_turn(
 
 def chat_answer_format(reader: PromptReader, tools: Sequence[Any] | None) -> AnswerFormat:
     """`tools` are as a dataset has them: OpenAI's, or only their functions."""
-    functions = (tool.get("function", tool) for tool in tools or () if isinstance(tool, Mapping))
-    known = [
-        Tool(str(function.get("name")), parameters=_schema(function.get("parameters")))
-        for function in functions
-        if isinstance(function, Mapping)
-    ]
-    return AnswerFormat(find_convention(reader), known, True, None)
-
-
-def _schema(parameters: Any) -> dict[str, Any]:
-    return dict(parameters) if isinstance(parameters, Mapping) else {}
+    return AnswerFormat(find_convention(reader), list(map(read_tool, tools or ())), True, None)

@@ -26,7 +26,7 @@ def chat_request(
 ) -> ChatRequest:
     """`messages` are as `read_messages` gives them. Each keeps its place."""
     read = _with_call_ids([_message(reader, message) for message in messages])
-    return ChatRequest(read, list(map(_tool, tools or ())), template_variables=variables or {})
+    return ChatRequest(read, list(map(read_tool, tools or ())), template_variables=variables or {})
 
 
 def render_request(reader: PromptReader, request: ChatRequest) -> Rendered:
@@ -105,7 +105,7 @@ def _with_call_ids(messages: list[Message]) -> list[Message]:
     return named
 
 
-def _tool(given: Any) -> Tool:
+def read_tool(given: Any) -> Tool:
     """From OpenAI's definition, or from its function alone."""
     tool = _decoded(given)
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None

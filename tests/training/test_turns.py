@@ -13,6 +13,7 @@ from raysharded.chat.events import fold
 from raysharded.chat.program_format import read_request
 from raysharded.chat.prompt import read_chat
 from raysharded.config import TrainOptions
+from raysharded.evaluation.cases import CaseReader
 from raysharded.training.examples import Encoder
 from raysharded.training.files import numbered
 from raysharded.training.pairs import PairEncoder
@@ -220,6 +221,15 @@ def test_a_prompt_for_rewards_is_serving_s(name):
         PromptEncoder(reader, TrainOptions()).encode(check_prompts(numbered([row]))).examples
     )
     assert example.tokens.tolist() == served(reader, row, row["messages"]).tokens
+
+
+@each_template
+def test_evaluate_expects_the_row_s_own_answer(name):
+    row = row_of([ASK, calls("a", 1, "Wait.", "Hm.")[0]]) | {"tools": list(map(json.dumps, TOOLS))}
+    [checked] = check_rows(numbered([row]))
+    reply = CaseReader(reader_of(name), TrainOptions()).read(checked).question.expected
+    assert (reply.reasoning, reply.text) == ("Hm.", "Wait.")
+    assert reply.tool_calls == [{"name": "look", "arguments": {"at": "a é", "level": 1}}]
 
 
 def calling(**function):
