@@ -28,6 +28,8 @@ def arrange(
     arranged = _place_system_messages(arranged, traits)
     if not traits.parallel_calls:
         arranged = _split_calls(arranged)
+    if traits.text_after_results:
+        arranged = [part for message in arranged for part in _text_before_calls(message)]
     return list(_rename_calls(arranged, convention))
 
 
@@ -123,6 +125,13 @@ def _split_calls(messages: list[Message]) -> list[Message]:
             split.append(waiting.pop())
         split.append(message)
     return [*split, *reversed(waiting)]
+
+
+def _text_before_calls(message: Message) -> list[Message]:
+    """As a message of its own, which such a template puts in one turn with the calls."""
+    if not (message.tool_calls and any(str(part).strip() for part in message.content)):
+        return [message]
+    return [replace(message, tool_calls=()), Message("assistant", tool_calls=message.tool_calls)]
 
 
 def _rename_calls(messages: list[Message], convention: Convention) -> Iterator[Message]:

@@ -35,6 +35,8 @@ class TemplateTraits:
     reasoning_key: str
     text_beside_reasoning: bool
     """Whether a message with a call may have both."""
+    text_after_results: bool
+    """Whether it moves the text beside a call to after the results, and ends the turn there."""
     switches: tuple[str, ...]
     """The variables that turn thinking on and off."""
     efforts: tuple[str, ...]
@@ -62,6 +64,7 @@ def template_traits(reader: PromptReader) -> TemplateTraits:
         parallel_calls=_TWO in tool_loop(one, two),
         reasoning_key=key,
         text_beside_reasoning=bool(tool_loop(one, content="So.", **{key: _TWO})),
+        text_after_results=_TWO in tool_loop(one, content=_TWO).partition(samples.RESULT)[2],
         switches=tuple(
             name
             for name in SWITCHES

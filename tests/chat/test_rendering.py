@@ -93,6 +93,16 @@ def test_a_parsed_turn_renders_through_its_template(name):
 
 
 @each_template
+def test_text_beside_a_call_changes_nothing_after_the_results(name):
+    def ending(**fields):
+        messages = [said("user", "Go."), *tool_round("m", **fields)]
+        return text_of(public_reader(name), messages, tools=[TOOL]).partition("m-got0")
+
+    before, _, after = ending(content=["Wait."])
+    assert "Wait." in before and after == ending()[2]
+
+
+@each_template
 def test_no_part_of_an_agent_s_conversation_is_lost_or_moved(name):
     rng, reader = random.Random(0), public_reader(name)
     for _ in range(15):
