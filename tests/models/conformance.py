@@ -27,6 +27,7 @@ from tests.planning.test_memory import traced
 from tests.steps import propose_with, run_step, step_of
 from tests.support import greedy, load_in_process, oracle_logits
 from tests.training import reference
+from tests.training.test_passes import check_captured
 
 MODERN = support.CHECKPOINTS.with_name("modern-checkpoints")
 PROMPTS = [support.random_prompt(length, length, 150) for length in (40, 21, 3)]
@@ -280,3 +281,11 @@ class Conformance:
             print(name, errors := (fast / exact - 1).abs())
             # A median, since a near tie in a router may go either way.
             assert errors.median() < (3e-3 if name == "loss" else 0.05)
+
+    @pytest.mark.gpu
+    def test_captured_passes_follow_eager_ones(self, saved, tmp_path, monkeypatch):
+        options = {"dtype": "float16", "max_batch": 1, "kv_memory": "64MiB", "step_tokens": 16}
+        with load_in_process(saved[0], **options) as model:
+            if not model._runtime.checkpoint.spec.model.captures_training:
+                pytest.skip("it trains eagerly")
+            check_captured(model, tmp_path, monkeypatch, target_modules=["all"], lr=3e-4)

@@ -38,7 +38,7 @@ def figures(model, output, rows, room, **run):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ModelRunner, "train", with_room)
-        result = model.finetune(rows, output, overwrite=True, lr=3e-3, val_set_size=2, **run)
+        result = model.finetune(rows, output, overwrite=True, val_set_size=2, **{"lr": 3e-3} | run)
     norms = [entry["grad_norm"] for entry in read_log(output)]
     return [*result.losses, *result.val_losses.values(), *norms]
 
