@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 SHAPE = ("lora_r", "lora_alpha", "target_modules")
 """The options that an adapter's own matrices settle."""
 
-_FIXED_FOR_A_RUN = ("objective", *SHAPE, "batch_size", "seed")
+_FIXED_FOR_A_RUN = ("objective", *SHAPE)
+_FIXED_BY_A_STEP = ("batch_size", "seed")
 _SHAPING_EXAMPLES = (
     *("cutoff_len", "truncate", "template", "train_on_prompt", "use_eos_token", "data_type"),
     *("val_set_size", "max_new_tokens"),
@@ -49,7 +50,7 @@ def check_options(
 ) -> None:
     """What can be told before the rows are tokenized."""
     settings = stored_settings(options)
-    for name in _FIXED_FOR_A_RUN:
+    for name in _FIXED_FOR_A_RUN + (_FIXED_BY_A_STEP if earlier.log else ()):
         if (then := earlier.settings[name]) != settings[name]:
             raise setting_error(
                 name,
@@ -63,7 +64,8 @@ def check_options(
 
 
 def check_continues(checkpoint: Path, earlier: State, now: State, steps: int) -> None:
-    _check_examples(checkpoint, earlier, now)
+    if earlier.log:  # A run that failed in its first step may go on with mended rows.
+        _check_examples(checkpoint, earlier, now)
     if len(earlier.log) > steps:
         raise InputError(f"{checkpoint} is past the {steps} step(s) that are asked for.")
     if changed := [name for name, value in now.settings.items() if earlier.settings[name] != value]:

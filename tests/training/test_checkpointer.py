@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -137,6 +138,17 @@ def test_a_run_that_fails_in_its_first_step_resumes_without_its_start(
     shutil.rmtree(start)
     assert model.finetune(ROWS, tmp_path / "out", resume=True).losses == unbroken.losses
     assert [path.name for path in (tmp_path / "out").glob("checkpoint-*")] == ["checkpoint-2"]
+
+
+def test_a_run_without_a_step_resumes_with_other_rows_and_batches(
+    model, start, tmp_path, monkeypatch
+):
+    run, other = RUN | {"adapter": start, "steps": 1}, {"batch_size": 1, "seed": 1}
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Supervised, "batch", Mock(side_effect=MemoryError))
+        model.finetune(ROWS[:1], tmp_path / "out", resume=True, **run)
+    resumed = model.finetune(ROWS, tmp_path / "out", resume=True, **run, **other)
+    assert resumed.losses == model.finetune(ROWS, tmp_path / "anew", **run, **other).losses
 
 
 def test_an_adapter_that_diverged_is_not_saved(model, tmp_path):
