@@ -15,7 +15,7 @@ from raysharded.chat.parsers import find_convention
 from raysharded.chat.prompt import AnswerFormat
 from raysharded.engine.output import Output
 from raysharded.tokenization.prompts import PromptReader
-from raysharded.training.chat_requests import read_tool
+from raysharded.training.chat_requests import read_tools
 from raysharded.training.examples import Example
 
 
@@ -74,4 +74,4 @@ def last_turn(
 
 def chat_answer_format(reader: PromptReader, tools: Sequence[Any] | None) -> AnswerFormat:
     """`tools` are as a dataset has them: OpenAI's, or only their functions."""
-    return AnswerFormat(find_convention(reader), list(map(read_tool, tools or ())), True, None)
+    return AnswerFormat(find_convention(reader), read_tools(tools), True, None)

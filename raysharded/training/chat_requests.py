@@ -26,7 +26,7 @@ def chat_request(
 ) -> ChatRequest:
     """`messages` are as `read_messages` gives them. Each keeps its place."""
     read = _with_call_ids([_message(reader, message) for message in messages])
-    return ChatRequest(read, list(map(read_tool, tools or ())), template_variables=variables or {})
+    return ChatRequest(read, read_tools(tools), template_variables=variables or {})
 
 
 def render_request(reader: PromptReader, request: ChatRequest) -> Rendered:
@@ -105,14 +105,24 @@ def _with_call_ids(messages: list[Message]) -> list[Message]:
     return named
 
 
-def read_tool(given: Any) -> Tool:
-    """From OpenAI's definition, or from its function alone."""
-    tool = _decoded(given)
+def read_tools(given: Sequence[Any] | None) -> list[Tool]:
+    """As in serving, the model is not shown a hosted tool, such as a code interpreter."""
+    return [_tool(tool) for tool in map(_decoded, given or ()) if not _is_hosted(tool)]
+
+
+def _is_hosted(tool: Any) -> bool:
+    is_typed = isinstance(tool, Mapping) and tool.get("type") not in (None, "function")
+    return is_typed and not (tool.get("name") or tool.get("function"))
+
+
+def _tool(tool: Any) -> Tool:
+    """From OpenAI's definition, or from its function alone. Some datasets list the parameters."""
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(name := function.get("name"), str)):
-        raise InputError(f"The tool {given!r:.60} is not a function with a name.")
+        raise InputError(f"The tool {tool!r:.60} is not a function with a name.")
     schemas = (function[key] for key in _SCHEMA_FIELDS if function.get(key) not in (None, "", []))
-    if not isinstance(schema := _decoded(next(schemas, no_parameters())), dict):
+    schema: Any = _decoded(next(schemas, no_parameters()))
+    if not isinstance(schema, dict | list):
         raise InputError(f"The parameters of the tool {name} are not a JSON schema.")
     return Tool(name, str(function.get("description") or ""), schema)
 

@@ -232,6 +232,15 @@ def test_evaluate_expects_the_row_s_own_answer(name):
     assert reply.tool_calls == [{"name": "look", "arguments": {"at": "a é", "level": 1}}]
 
 
+def test_a_hosted_tool_is_left_out_and_listed_parameters_are_shown():
+    tools = [{"type": "code_interpreter"}, {"name": "look", "parameters": [{"name": "at"}]}]
+    reader = reader_of("qwen3")
+    rows = check_rows(numbered([{"messages": [ASK, HERE], "tools": tools}]))
+    [example] = Encoder(reader, TrainOptions()).encode(rows).examples
+    text = reader.tokenizer.decode(example.tokens.tolist())
+    assert '"parameters": [{"name": "at"}]' in text and "code_interpreter" not in text
+
+
 def calling(**function):
     return {"messages": [ASK, says("assistant", "", tool_calls=[{"function": function}])]}
 
