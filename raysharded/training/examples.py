@@ -122,6 +122,14 @@ class Encoder:
                 on_progress(min(start + BATCH_ROWS, len(rows)), len(rows))
         return encoded
 
+    def for_workers(self, rows: list[Row]) -> list[Row]:
+        """What other processes need of the rows."""
+        return rows
+
+    def from_workers(self, encoded: Encoded, rows: list[Row]) -> Encoded:
+        """With what `for_workers` held back."""
+        return encoded
+
     def _tokenize(self, rows: list[Row]) -> list[_Work]:
         """All first turns go to the tokenizer together, then all second ones, and so on."""
         every = going = [_Work(where, sample, self._turns(sample)) for where, sample in rows]

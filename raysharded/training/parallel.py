@@ -28,12 +28,12 @@ def encode_rows(
     if len(rows) < _LEAST_ROWS or workers == 1:
         return encoder.encode(rows, on_progress)
     whole = encoder.encode([])
-    with closing(_encode_parts(encoder, rows, workers)) as parts:
+    with closing(_encode_parts(encoder, encoder.for_workers(rows), workers)) as parts:
         for part in parts:
             whole.extend(part)
             if on_progress:
                 on_progress(whole.rows, len(rows))
-    return whole
+    return encoder.from_workers(whole, rows)
 
 
 def _encode_parts(encoder: Encoder, rows: list[Row], workers: int) -> Generator[Encoded]:

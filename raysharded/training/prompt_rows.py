@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from raysharded.errors import InputError
@@ -136,6 +136,14 @@ class PromptEncoder(Encoder):
             if on_progress:
                 on_progress(start + len(batch), len(rows))
         return encoded
+
+    def for_workers(self, rows: list[Any]) -> list[Any]:
+        """The rewards' columns stay in this process: they may be large, or hold code."""
+        return [row._replace(columns={"place": place}) for place, row in enumerate(rows)]
+
+    def from_workers(self, encoded: Encoded, rows: list[Any]) -> Encoded:
+        assert isinstance(encoded, EncodedPrompts)
+        return replace(encoded, kept=[rows[row.columns["place"]] for row in encoded.kept])
 
     def _render(self, row: PromptRow) -> Rendered:
         reader = self.reader

@@ -3,12 +3,38 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
-from typing import Any
+import math
+from typing import Any, Literal
+
+import numpy as np
 
 from raysharded.training.output import SAMPLES_FILE, Output
+from raysharded.training.rewards import Completion, Rewards, Scores
 
 SAMPLES_VERSION = 1
+
+Sample = dict[str, Any]
+
+
+def describe(
+    completions: list[Completion], rewards: Rewards, scores: Scores, advantages: np.ndarray
+) -> list[Sample]:
+    totals = _listed(rewards.total(scores.by_function))
+    extras = {name: own for name, own in scores.extras.items() if len(own) == len(completions)}
+    return [
+        {
+            "row": completion.row.where,
+            "prompt": completion.row.prompt,
+            "completion": completion.text,
+            "reward": totals[index],
+            "rewards": dict(zip(rewards.names, _listed(scores.by_function[index]), strict=True)),
+            "advantage": float(advantages[index]),
+            "length": len(completion.token_ids),
+            "truncated": completion.truncated,
+            "extra": {name: values[index] for name, values in extras.items()},
+        }
+        for index, completion in enumerate(completions)
+    ]
 
 
 class SampleLog:
@@ -25,11 +51,24 @@ class SampleLog:
                 end += len(line)
             file.truncate(end)
 
-    def add(self, step: int, samples: Iterable[dict[str, Any]]) -> None:
-        entries = ({"version": SAMPLES_VERSION, "step": step, **sample} for sample in samples)
-        text = "".join(json.dumps(x, ensure_ascii=False, default=str) + "\n" for x in entries)
+    def add(self, step: int, split: Literal["train", "validation"], samples: list[Sample]) -> None:
+        shared = {"version": SAMPLES_VERSION, "step": step, "split": split}
+        text = "".join(_line(shared | sample) for sample in samples)
         with self._output.writing(), self.path.open("ab") as file:
             file.write(text.encode(errors="backslashreplace"))
+
+
+def _listed(values: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values.tolist()]
+
+
+def _line(entry: dict[str, Any]) -> str:
+    """Rewards may log anything, such as NumPy's numbers."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.dumps(entry, ensure_ascii=False, skipkeys=True, default=plain) + "\n"
 
 
 def _is_whole_and_until(line: bytes, step: int) -> bool:

@@ -13,6 +13,7 @@ import torch
 from raysharded import InputError, RayShardedError
 from raysharded.config import TrainOptions
 from raysharded.tokenization.prompts import PromptFormat
+from raysharded.training import parallel
 from raysharded.training.files import numbered
 from raysharded.training.prompt_rows import PromptEncoder, check_prompts
 from raysharded.training.reward_files import load_rewards
@@ -232,3 +233,24 @@ def test_refusals(model, tmp_path, rows, options, message):
     with pytest.raises(InputError, match=message):
         model.finetune(rows, tmp_path / "out", **RUN | {"reward": low_ids} | options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_reward_can_log_any_value(model, tmp_path):
+    def noting(completions, log_extra):
+        log_extra("right", np.ones(len(completions), bool))
+        log_extra("counts", [{(1, 2): 3, "all": np.float32(0.5)}] * len(completions))
+        return [0] * len(completions)
+
+    model.finetune(PROMPTS, tmp_path, steps=1, reward=noting, **RUN)
+    assert read_samples(tmp_path)[0]["extra"] == {"right": True, "counts": {"all": 0.5}}
+
+
+def test_columns_are_not_sent_to_the_workers_that_tokenize(model, monkeypatch):
+    monkeypatch.setattr(parallel, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(parallel, "_PART_ROWS", 2)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    prompts = ("a", "too long " * 99, "b", "c")
+    rows = check_prompts(numbered([{"prompt": each, "check": lambda: 1} for each in prompts]))
+    encoder = PromptEncoder(model._runtime.prompts, TrainOptions(max_new_tokens=5))
+    encoded = parallel.encode_rows(encoder, rows)
+    assert encoded == encoder.encode(rows) and encoded.kept == [rows[0], *rows[2:]]

@@ -262,3 +262,17 @@ def test_requests_go_before_rollouts_but_leave_them_a_share():
     assert add(0, False) == [False] * 6 + [True] * 2
     scheduler.remove(scheduler.running[0])
     assert add(0, False) == [False] * 6 + [True] * 2
+
+
+def test_a_validation_that_a_stop_cut_short_has_its_samples_once(tiny, tmp_path):
+    def stopping(completion_ids, trainer_state):
+        if trainer_state.global_step == 1:
+            model._runtime.tunings[0].stop()
+        return low_ids(completion_ids)
+
+    with load_in_process(tiny) as model:
+        run = RUN | {"steps": 1, "val_set_size": 1, "beta": 0.1}
+        with pytest.raises(StoppedError):
+            model.finetune(PROMPTS, tmp_path, **run | {"reward": stopping})
+        model.finetune(PROMPTS, tmp_path, resume=True, **run)
+    assert [x["step"] for x in read_samples(tmp_path) if x["split"] != "train"] == [0] * 3 + [1] * 3

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from raysharded.training.policy_gradient import PolicyLoss, advantages
 from raysharded.training.prompt_rows import EncodedPrompts, PromptEncoder, PromptRow
 from raysharded.training.rewards import Completion, Rewards, Scores, TrainerState
 from raysharded.training.rollouts import RolloutSampler
-from raysharded.training.samples import SampleLog
+from raysharded.training.samples import Sample, SampleLog, describe
 
 log = logging.getLogger(__name__)
 
@@ -126,8 +126,9 @@ class GroupRelative(Objective[Prompt]):
         self._samples.keep_until(done)
 
     def batch(self, items: list[Prompt], step: int, pipeline: Pipeline) -> Batch:
-        rollouts, figures = self._roll_out(items, step, pipeline)
+        rollouts, figures, samples = self._roll_out(items, step, pipeline)
         self._done = step + 1
+        self._samples.add(self._done, "train", samples)
         self._note_idleness(not any(each.advantage for each in rollouts))
         # The others have no gradient. One always runs, so that every step has its passes.
         learned = [each for each in rollouts if each.advantage or self._beta] or rollouts[:1]
@@ -144,7 +145,7 @@ class GroupRelative(Objective[Prompt]):
         return Batch(passes.micro_batches, 1 / tokens, all_figures, passes.losses)
 
     def validate(self, items: list[Prompt], pipeline: Pipeline) -> Figures:
-        rollouts, figures = self._roll_out(items, _VALIDATION, pipeline)
+        rollouts, figures, samples = self._roll_out(items, _VALIDATION, pipeline)
         if "reward" not in figures:
             raise RewardError(
                 f"{items[0].row.where}: every reward gave None, as for all other validation rows."
@@ -153,11 +154,13 @@ class GroupRelative(Objective[Prompt]):
         if self._beta:
             passes = self._passes(rollouts, None, pipeline)
             loss, _ = _sums(passes, pipeline.schedule.run(passes.micro_batches, None))
+        # Last, since a resumed run repeats a validation that was cut short.
+        self._samples.add(self._done, "validation", samples)
         return {"loss": loss / _count_tokens(rollouts), **figures}
 
     def _roll_out(
         self, items: list[Prompt], step: int, pipeline: Pipeline
-    ) -> tuple[list[_Rollout], Figures]:
+    ) -> tuple[list[_Rollout], Figures, list[Sample]]:
         options, size = self.options, self.options.num_generations
         drawn = [item for item in items for _ in range(size)]
         seeded = [
@@ -172,10 +175,6 @@ class GroupRelative(Objective[Prompt]):
         scores = self._score(completions)
         rewards = self._rewards.total(scores.by_function)
         groups = np.stack([advantages(group) for group in rewards.reshape(-1, size)])
-        self._samples.add(
-            self._done if step == _VALIDATION else step + 1,
-            self._describe(completions, scores, groups.ravel(), step == _VALIDATION),
-        )
         rollouts = [
             rollout
             for index, (item, group) in enumerate(zip(items, groups, strict=True))
@@ -185,12 +184,13 @@ class GroupRelative(Objective[Prompt]):
         for name, own in zip(self._rewards.names, scores.by_function.T, strict=True):
             figures |= _spread(f"rewards/{name}", own)
         means = {f"metrics/{name}": fmean(values) for name, values in scores.metrics.items()}
-        return rollouts, figures | {
+        figures |= {
             "length": fmean(len(each.token_ids) for each in completions),
             "truncated": fmean(each.truncated for each in completions),
             "tied": fmean(not group.any() for group in groups),
             **{name: mean for name, mean in means.items() if math.isfinite(mean)},
         }
+        return rollouts, figures, describe(completions, self._rewards, scores, groups.ravel())
 
     def _score(self, completions: list[Completion]) -> Scores:
         run, most = self._run, self.options.batch_size * self.options.num_generations
@@ -204,26 +204,6 @@ class GroupRelative(Objective[Prompt]):
                 completions[int(unscored.argmax())].row.where,
             )
         return scores
-
-    def _describe(
-        self, completions: list[Completion], scores: Scores, gains: np.ndarray, held_out: bool
-    ) -> Iterator[dict[str, Any]]:
-        totals = _listed(self._rewards.total(scores.by_function))
-        extras = {name: own for name, own in scores.extras.items() if len(own) == len(completions)}
-        for index, completion in enumerate(completions):
-            own = _listed(scores.by_function[index])
-            yield {
-                "split": "validation" if held_out else "train",
-                "row": completion.row.where,
-                "prompt": completion.row.prompt,
-                "completion": completion.text,
-                "reward": totals[index],
-                "rewards": dict(zip(self._rewards.names, own, strict=True)),
-                "advantage": float(gains[index]),
-                "length": len(completion.token_ids),
-                "truncated": completion.truncated,
-                "extra": {name: values[index] for name, values in extras.items()},
-            }
 
     def _passes(
         self, rollouts: list[_Rollout], noise: list[np.ndarray] | None, pipeline: Pipeline
@@ -291,7 +271,3 @@ def _spread(name: str, values: np.ndarray) -> Figures:
         return {}
     deviation = float(values.std(ddof=1)) if len(values) > 1 else 0.0
     return {name: float(values.mean()), f"{name}_std": deviation}
-
-
-def _listed(values: np.ndarray) -> list[float | None]:
-    return [None if math.isnan(value) else value for value in values.tolist()]
