@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import sys
 from argparse import Namespace
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import asdict
 from functools import partial
 
@@ -36,7 +37,8 @@ def run(arguments: Namespace) -> None:
     elif arguments.name or arguments.api_key:
         raise InputError("--name and --api-key go with --server.")
     else:
-        trained = _finetune_here(arguments, options, records)
+        with redirect_stdout(sys.stderr):  # Rewards may print, and stdout is for the result.
+            trained = _finetune_here(arguments, options, records)
     print(json.dumps(asdict(trained)) if arguments.json else printable(trained.output))
 
 

@@ -17,7 +17,7 @@ from raysharded.chat.events import fold
 from raysharded.chat.messages import ChatRequest, Message, Thinking
 from raysharded.chat.output import ChatOutput, ChatPiece, events_of
 from raysharded.chat.prompt import ChatPrompt, read_chat
-from raysharded.cli.parser import chosen_adapter, options_from
+from raysharded.cli.parser import chosen_adapter, note_unread_sampling, options_from
 from raysharded.cli.sampling_flags import SamplingFlags
 from raysharded.config import LoadOptions, Sampling
 from raysharded.engine import streams
@@ -44,6 +44,7 @@ def run(arguments: Namespace) -> None:
     if arguments.reasoning_effort and mode not in ("chat", None):
         raise InputError("--reasoning-effort goes with --chat.")
     options = options_from(arguments, LoadOptions)
+    note_unread_sampling(arguments)
     if arguments.image and options.vision:  # Stated, it does not give way to the context.
         options = options.model_copy(update={"vision": True})
     adapter = chosen_adapter(arguments, options)

@@ -154,7 +154,7 @@ def _tool(model: object) -> str | None:
 
 def _translate_finetune(arguments: Namespace, output: str | None) -> None:
     if arguments.checkpoint:
-        log.warning("--checkpoint changes nothing: an adapter is never merged into the model.")
+        log.warning("--checkpoint changes nothing. `raysharded export` merges an adapter.")
     named, arguments.resume_from, arguments.start_from = arguments.resume_checkpoint, None, None
     if named == "":
         arguments.resume = True

@@ -500,6 +500,16 @@ def options_from(arguments: argparse.Namespace, schema: type[Options]) -> Option
     return schema.resolve(arguments.config, **given(arguments, schema))
 
 
+def note_unread_sampling(arguments: argparse.Namespace) -> None:
+    """A config file's sampling settings look as if they were for requests."""
+    stored = read_config(arguments.config)
+    unread = ", ".join(name for name in stored if name in RolloutOptions.model_fields)
+    if unread and stored.get("objective") != "grpo":
+        log.warning(
+            "%s has %s, which only --objective grpo reads from a file.", arguments.config, unread
+        )
+
+
 def training_options_from(arguments: argparse.Namespace) -> FinetuneOptions:
     """`plan` and `bench` have only some of the flags."""
     names, stored = FinetuneOptions.model_fields, read_config(arguments.config)

@@ -111,7 +111,7 @@ def finetune(arguments: Namespace, options: FinetuneOptions, records: list[Recor
             "process, and their code is never sent to a server."
         )
     rows = {"examples": _checked(records, options)}
-    if options.eval_dataset:
+    if options.eval_dataset or options.eval_split:
         rows["validation_examples"] = _checked(read_eval_records(options), options)
     with closing(_Server(arguments.server, arguments.api_key)) as server:
         return _finetune(server, arguments, options, rows)

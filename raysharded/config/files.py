@@ -35,7 +35,7 @@ def read_config(name: str | os.PathLike[str] | None) -> dict[str, Any]:
     version = values.pop("version", CONFIG_VERSION)
     if str(version) != str(CONFIG_VERSION):
         raise InputError(f"{path} has version {version!r}; this release reads {CONFIG_VERSION}.")
-    for name in values.keys() & {*PATH_SETTINGS, "dataset"}:
+    for name in values.keys() & {*PATH_SETTINGS, "dataset", "eval_dataset"}:
         values[name] = _beside(path, values[name])
     if rewards := values.get("reward"):
         listed = rewards if isinstance(rewards, list) else [rewards]

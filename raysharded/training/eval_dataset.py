@@ -38,6 +38,8 @@ class EvalDataset(NamedTuple):
 
 def read_eval_records(options: FinetuneOptions, rows: Iterable[Any] | None = None) -> list[Record]:
     """Those of `options.eval_dataset`, or the `rows` that a program gave instead."""
+    if rows is None and options.eval_dataset is None:
+        raise InputError("--eval-split goes with --eval-dataset, which may name --dataset again.")
     own = {"dataset": options.eval_dataset, "split": options.eval_split or options.split}
     records = read_dataset(options.model_copy(update=own), rows)
     if rows is None:
@@ -48,7 +50,7 @@ def read_eval_records(options: FinetuneOptions, rows: Iterable[Any] | None = Non
 def open_eval_dataset(
     options: FinetuneOptions, rows: Iterable[Any] | None = None
 ) -> EvalDataset | None:
-    if rows is None and options.eval_dataset is None:
+    if rows is None and not (options.eval_dataset or options.eval_split):
         return None
     source = RowSource(read_eval_records(options, rows), options)
     return EvalDataset(options.eval_dataset or "eval_dataset", source.tokenize)

@@ -76,3 +76,34 @@ def test_a_plan(run):
         assert min(stage[f"{part}_bytes"] for part in ("kv", "adapter", "training")) > 0
     assert "32 of a step's 32 rollouts" in run(*line)[1]
     assert "no room for a prompt" in run(*line, "--max-new-tokens", 1024)[2]
+
+
+def test_what_a_reward_prints_stays_out_of_the_result(run, tiny):
+    Path("loud.py").write_text(
+        "print('Imported')\ndef f(prompts): return [print('Scored') or 0 for _ in prompts]"
+    )
+    line = "--objective grpo --reward loud.py:f --dataset prompts.jsonl --output out --json"
+    line += " --steps 1 --batch-size 1 --num-generations 2 --max-new-tokens 1"
+    _, out, err = run("finetune", tiny, *line.split())
+    assert json.loads(out)["examples"] == 5 and "Imported" in err and "Scored" in err
+
+
+def test_a_config_names_its_eval_dataset_beside_itself(run, tiny, tmp_path, monkeypatch):
+    Path("run.yaml").write_text("objective: grpo\ndataset: prompts.jsonl\neval_dataset: bad.jsonl")
+    write_rows(Path("bad.jsonl"), [{"task": "a"}])
+    monkeypatch.chdir(tiny.parent)
+    _, _, err = run("finetune", tiny, "--config", tmp_path / "run.yaml", "--output", "out")
+    assert f"{tmp_path}/bad.jsonl, line 1: the row has no prompt" in err
+
+
+def test_an_eval_split_needs_its_dataset(run, tiny):
+    line = "--objective grpo --dataset prompts.jsonl --output out --eval-split test"
+    code, _, err = run("finetune", tiny, *line.split())
+    assert code == 2 and "--eval-split goes with --eval-dataset" in err
+
+
+@pytest.mark.parametrize("objective", ["sft", "grpo"])
+def test_generate_says_that_a_config_s_sampling_is_not_for_it(run, objective):
+    Path("run.yaml").write_text(f"model: ./absent\nobjective: {objective}\ntemperature: 0.5")
+    _, _, err = run("generate", "--config", "run.yaml", "--prompt", "a")
+    assert ("has temperature, which only --objective grpo" in err) == (objective == "sft")
