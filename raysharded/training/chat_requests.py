@@ -6,9 +6,9 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from raysharded.chat.messages import ChatRequest, Message, Tool, ToolCall, no_parameters
+from raysharded.chat.messages import ChatRequest, Json, Message, Tool, ToolCall, no_parameters
 from raysharded.chat.parsers import find_convention
 from raysharded.chat.rendering import fill_template
 from raysharded.errors import InputError
@@ -121,10 +121,10 @@ def _tool(tool: Any) -> Tool:
     if not (isinstance(function, Mapping) and isinstance(name := function.get("name"), str)):
         raise InputError(f"The tool {tool!r:.60} is not a function with a name.")
     schemas = (function[key] for key in _SCHEMA_FIELDS if function.get(key) not in (None, "", []))
-    schema: Any = _decoded(next(schemas, no_parameters()))
+    schema = _decoded(next(schemas, no_parameters()))
     if not isinstance(schema, dict | list):
         raise InputError(f"The parameters of the tool {name} are not a JSON schema.")
-    return Tool(name, str(function.get("description") or ""), schema)
+    return Tool(name, str(function.get("description") or ""), cast(Json, schema))
 
 
 def _decoded(value: Any) -> Any:
