@@ -14,8 +14,9 @@ from raysharded.planning.hosts import has_cpu_stage, stage_budgets
 from raysharded.planning.plan import DoesNotFitError, Plan
 from raysharded.planning.planner import make_plan
 from raysharded.planning.resident import USEFUL_REQUESTS
-from raysharded.planning.training import make_room, plan_training
+from raysharded.planning.training import plan_training
 from raysharded.planning.training_memory import Needs
+from raysharded.planning.training_room import make_room
 from raysharded.stage.device import DeviceInfo
 from raysharded.terminal import format_bytes
 

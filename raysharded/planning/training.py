@@ -1,19 +1,12 @@
-"""Where the room for training comes from, beside serving or in a plan of its own."""
+"""Plan a model that only trains."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from itertools import product, starmap
-from typing import NamedTuple
-
-import torch
 
 from raysharded.checkpoint.storage import Storage
 from raysharded.config import LoadOptions
-from raysharded.errors import InputError
 from raysharded.layers.caches import Paged
 from raysharded.layers.weights import LinearSpec
 from raysharded.models.interface import Outside, Place
@@ -22,170 +15,28 @@ from raysharded.planning.fetching import seconds_to_fetch
 from raysharded.planning.footprint import Footprint, PerLayer, routed_share
 from raysharded.planning.hosts import HostBudgets, has_cpu_stage
 from raysharded.planning.inputs import PlanInputs
-from raysharded.planning.memory import PlanBudget, step_activations
+from raysharded.planning.memory import PlanBudget
 from raysharded.planning.offload import Offloader, offloading
 from raysharded.planning.partition import partition_at
-from raysharded.planning.plan import DoesNotFitError, Plan, StagePlan
+from raysharded.planning.plan import DoesNotFitError, Plan
 from raysharded.planning.planner import check_against_model, check_cpu_memory, choose_dtype
 from raysharded.planning.refusal import budget_advice, host_shortfall, least_budgets, short_by
 from raysharded.planning.resident import Planner, may_capture
 from raysharded.planning.tables import with_tables_placed
 from raysharded.planning.timing import OPERATIONS_PER_BYTE
-from raysharded.planning.training_memory import Needs, TrainingMemory
-from raysharded.planning.training_speed import Speedup
+from raysharded.planning.training_memory import Needs, memory_by_stage
+from raysharded.planning.training_room import cutoff_advice, make_room, training_on
 from raysharded.stage.device import DeviceInfo
 from raysharded.stage.limits import Limits, Pools
-from raysharded.stage.train_commands import PassRoom
-from raysharded.terminal import format_bytes
 
-LEAST_SERVING_CONTEXT = 512
-"""A loaded model keeps KV for this many tokens while it trains."""
-
-_SHORTER_STEPS = (2048, 256)
 # The small operations around a layer's matmuls, as multiplications per value that they touch.
 _PER_ACTIVATION = 200
-
-
-class _Choice(NamedTuple):
-    tokens: int
-    least: Pools
-    serving: Plan
-    cached_layers: int | None
-    """Caches of experts may shrink to that many layers'."""
-    inputs_on_host: bool
-
-
-def make_room(plan: Plan, needs: Needs) -> Plan:
-    """The plan of a loaded model while it trains: the KV pool gives up what training takes.
-    Where experts are offloaded the pool is small, so the steps shrink, and then the caches."""
-    kind, pools, context = plan.stages[-1].device.kind, plan.limits.pools, plan.limits.context
-    devices = [stage.device for stage in plan.stages]
-    memories = {
-        on_host: _training_memory(plan.footprint, devices, replace(needs, inputs_on_host=on_host))
-        for on_host in (False, True)
-    }
-
-    def stages_of(choice: _Choice) -> list[StagePlan]:
-        """With the least pools."""
-        stages = [
-            _training_on(stage, index, memories[choice.inputs_on_host][index], *choice[:2])
-            for index, stage in enumerate(choice.serving.stages)
-        ]
-        if layers := choice.cached_layers:
-            stages = [_with_smaller_cache(stage, layers) for stage in stages]
-        return stages
-
-    def lack(stages: list[StagePlan]) -> int:
-        return sum(max(stage.peak_bytes - stage.budget_bytes, 0) for stage in stages)
-
-    def host_has_room(choice: _Choice) -> bool:
-        return not choice.inputs_on_host or replace(plan, stages=stages_of(choice)).fits_hosts
-
-    def fits(choice: _Choice) -> bool:
-        return not lack(stages_of(choice)) and host_has_room(choice)
-
-    def with_largest_pools(choice: _Choice, stages: list[StagePlan]) -> Plan:
-        def resized(own: Pools) -> list[StagePlan]:
-            return [replace(stage, kv_bytes=stage.pool_costs.of(own)) for stage in stages]
-
-        own = plan.sizer.largest(context, choice.least, pools, lambda own: not lack(resized(own)))
-        limits = replace(choice.serving.limits, pools=own)
-        return replace(plan, stages=resized(own), limits=limits, training_tokens=choice.tokens)
-
-    def sped_up(choice: _Choice) -> tuple[float, _Choice, list[StagePlan]]:
-        """With the cost of a token."""
-        stages, costs = [], []
-        for index, stage in enumerate(stages_of(choice)):
-            spare = stage.budget_bytes - stage.peak_bytes
-            if stage.device.kind == "cpu":  # Its budget may be all that the machine has.
-                spare = (spare + stage.kv_bytes - stage.pool_costs.of(pools)) // 2
-            speedup = Speedup(stage, index, memories[False][index], choice.tokens)
-            room, size = speedup.within(spare)
-            stages.append(
-                replace(stage, pass_room=room, training_bytes=stage.training_bytes + size)
-            )
-            costs.append(speedup.cost(room) * len(stage.config.layers))
-        return max(costs), choice, stages
-
-    whole = Pools(*map(min, plan.sizer.for_one_request(context), pools))
-    kept_tokens = max(LEAST_SERVING_CONTEXT, needs.longest if needs.rollouts else 0)
-    least = Pools(*map(min, plan.sizer.for_one_request(kept_tokens), whole))
-    # Faster training is not worth more than half of the pools.
-    half = Pools(*(max(one, size // 2) for one, size in zip(whole, pools, strict=True)))
-    sizes, longest = needs.micro_batch_sizes(kind), [needs.longest]
-    # Nor is it worth drawing a step's rollouts in two turns.
-    drawn = (needs.rollouts * one for one in plan.sizer.while_decoding(needs.longest))
-    for kept in dict.fromkeys((Pools(*map(min, pools, map(max, half, drawn))), half)):
-        roomy = [*filter(fits, (_Choice(tokens, kept, plan, None, False) for tokens in sizes))]
-        if roomy and not plan.offloads:
-            return with_largest_pools(*min(map(sped_up, roomy), key=lambda each: each[0])[1:])
-
-    servings = [plan, *(_with_shorter_steps(plan, n) for n in _SHORTER_STEPS if plan.offloads)]
-    choices = [
-        *starmap(_Choice, product(sizes, [half], servings, [None], [False])),
-        *starmap(_Choice, product(sizes, [half], servings[1:], [2], [False])),
-        *starmap(_Choice, product(longest, [half], servings, [None], [True])),
-        *starmap(_Choice, product(longest, [least], servings, [None], [False, True])),
-        *starmap(_Choice, product(longest, [least], servings[-1:], [1], [False, True])),
-    ]
-    if choice := next(filter(fits, choices), None):
-        return with_largest_pools(choice, stages_of(choice))
-    last = next(filter(host_has_room, reversed(choices)))
-    raise InputError(
-        f"Training on {needs.described} does not fit beside the loaded model: it "
-        f"is {format_bytes(lack(stages_of(last)))} short."
-        f"{_shorter(needs, lambda tokens: fits(last._replace(tokens=tokens)))} A lower "
-        "--lora-r needs less, and so does `raysharded finetune`, which keeps no room for serving."
-        + " So do weights in --quantize nf4." * (plan.storage.method in ("none", "int8"))
-        + " --no-vision leaves more room." * bool(plan.vision)
-    )
-
-
-def _training_on(
-    stage: StagePlan, index: int, memory: TrainingMemory, tokens: int, pools: Pools
-) -> StagePlan:
-    config = stage.config
-    on_host = memory.on_host(index, config.layers, tokens)
-    return replace(
-        stage,
-        kv_bytes=stage.pool_costs.of(pools),
-        training_bytes=memory.of_stage(index, config.layers, config.kernels, tokens),
-        pass_room=PassRoom(memory.in_flight(index), host_tokens=tokens * bool(on_host)),
-        host_bytes=stage.host_bytes - stage.host_input_bytes + on_host,
-        host_input_bytes=on_host,
-    )
-
-
-def _with_smaller_cache(stage: StagePlan, cached_layers: int) -> StagePlan:
-    """By as much as it lacks."""
-    if (own := stage.placement) is None:
-        return stage
-    spare = stage.budget_bytes - stage.peak_bytes
-    slots = max(own.offload.slots + spare // own.slot_bytes, cached_layers * own.layer_experts)
-    offload = own.offload._replace(slots=min(slots, own.offload.slots))
-    config = replace(stage.config, offload=offload)
-    return replace(stage, config=config, placement=replace(own, offload=offload))
-
-
-def _with_shorter_steps(plan: Plan, tokens: int) -> Plan:
-    """The stages need not know: the scheduler keeps to the limits."""
-    limits, vision = plan.limits, plan.vision
-    whole_image = vision.max_tokens if vision and limits.whole_images else 0
-    tokens = min(max(tokens, limits.step_sequences, whole_image), limits.step_tokens)
-    before, after = (step_activations(plan.footprint, n) for n in (limits.step_tokens, tokens))
-    saved = (before - after) * (not plan.footprint.spec.model.runs_requests_apart)
-    stages = [
-        replace(stage, workspace_bytes=stage.workspace_bytes - saved) for stage in plan.stages
-    ]
-    streamed = min(limits.streamed_tokens, tokens)
-    limits = replace(limits, step_tokens=tokens, streamed_tokens=streamed)
-    return replace(plan, stages=stages, limits=limits)
 
 
 def plan_training(
     spec: ModelSpec, storage: Storage, options: LoadOptions, devices: list[DeviceInfo], needs: Needs
 ) -> Plan:
-    """For a model that only trains: no KV pool, and a split that evens out training's work."""
+    """It has no KV pool, and a split that evens out training's work."""
     check_against_model(spec, options, len(devices))
     footprint = Footprint(spec, storage, choose_dtype(options, devices))
     inputs = PlanInputs(footprint, options, devices)
@@ -208,7 +59,7 @@ class _TrainingPlanner:
         no_graphs = replace(
             inputs, options=inputs.options.model_copy(update={"cuda_graphs": False})
         )
-        self._memory = _training_memory(inputs.footprint, inputs.devices, needs)
+        self._memory = memory_by_stage(inputs.footprint, inputs.devices, needs)
         roomy, self._frugal = (
             Planner(no_graphs, PlanBudget(1, 1, slab_mib * 2**20, 0, 0)) for slab_mib in (128, 32)
         )
@@ -264,7 +115,7 @@ class _TrainingPlanner:
         return DoesNotFitError(
             f"Training the model ({inputs.footprint.storage.label}) on {self._needs.described} "
             f"does not fit in {inputs.describe_budgets()}{short}"
-            f"{_shorter(self._needs, fits)}{budget_advice(inputs, enough)}"
+            f"{cutoff_advice(self._needs, fits)}{budget_advice(inputs, enough)}"
         )
 
     def _spare(self, planner: Planner, tokens: int, stage: int, layers: range) -> int:
@@ -304,19 +155,9 @@ class _TrainingPlanner:
             # No step is captured without a KV pool, but training's passes may be.
             graphs = may_capture(self.inputs.options, self.inputs.footprint, stage.config.kernels)
             stage = replace(stage, config=replace(stage.config, graphs=graphs))
-            stages[index] = _training_on(stage, index, memory, self._needs.longest, Pools())
+            stages[index] = training_on(stage, index, memory, self._needs.longest, Pools())
         hosts = HostBudgets.for_training(self.inputs.options, self.inputs.devices)
         return Plan(stages, limits, self.inputs.footprint, 0, [], hosts=hosts)
-
-
-def _training_memory(
-    footprint: Footprint, devices: list[DeviceInfo], needs: Needs
-) -> list[TrainingMemory]:
-    """By stage."""
-    own = [TrainingMemory(footprint, needs, len(devices), devices[0].kind)] * len(devices)
-    if has_cpu_stage(devices):
-        own[-1] = TrainingMemory(footprint.in_dtype(torch.float32), needs, len(devices), "cpu")
-    return own
 
 
 def _work(footprint: Footprint, needs: Needs) -> PerLayer:
@@ -337,10 +178,3 @@ def _work(footprint: Footprint, needs: Needs) -> PerLayer:
         queries = sum(c.num_heads * c.head_dim for c in caches if isinstance(c, Paged))
         work[layer] = 3 * sum(map(size, linears)) - skipped + 4 * queries * needs.longest
     return PerLayer(spec.num_layers, work)
-
-
-def _shorter(needs: Needs, fits: Callable[[int], bool]) -> str:
-    sides = 1 + needs.paired
-    lengths = range(32, needs.longest // sides, 32)
-    fitting = bisect_left(lengths, True, key=lambda tokens: not fits(sides * tokens))
-    return f" --cutoff-len {lengths[fitting - 1]} would fit." if fitting else ""

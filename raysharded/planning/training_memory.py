@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+import torch
+
 from raysharded.kernels.interface import KernelSet
 from raysharded.kernels.reference.training import WINDOW_TILE
 from raysharded.layers.autograd import SLICED_ROWS
@@ -15,8 +17,10 @@ from raysharded.layers.lora import Target, bytes_per_value, count_values
 from raysharded.layers.mlp import GatedMLP, GeluMLP
 from raysharded.layers.weights import LinearSpec
 from raysharded.planning.footprint import Footprint, PerLayer
+from raysharded.planning.hosts import has_cpu_stage
 from raysharded.planning.placement import PAGE_TABLE_RATIO
 from raysharded.planning.training_experts import expert_bytes
+from raysharded.stage.device import DeviceInfo
 from raysharded.stage.training_loss import loss_rows
 
 _MICRO_BATCH_TOKENS = {"cuda": (4096, 2048, 1024, 512), "cpu": (1024, 512)}
@@ -173,3 +177,12 @@ class TrainingMemory:
         else:
             peak = kept + max(passing, in_slices + slice_passing)
         return _PerToken(kept + in_slices, peak + 3 * size * hidden)
+
+
+def memory_by_stage(
+    footprint: Footprint, devices: list[DeviceInfo], needs: Needs
+) -> list[TrainingMemory]:
+    own = [TrainingMemory(footprint, needs, len(devices), devices[0].kind)] * len(devices)
+    if has_cpu_stage(devices):
+        own[-1] = TrainingMemory(footprint.in_dtype(torch.float32), needs, len(devices), "cpu")
+    return own

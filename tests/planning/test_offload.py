@@ -18,8 +18,9 @@ from raysharded.planning.choice import choose_plan, helpful_gpus
 from raysharded.planning.forecast import forecast
 from raysharded.planning.planner import make_plan
 from raysharded.planning.replan import plan_successor
-from raysharded.planning.training import make_room, plan_training
+from raysharded.planning.training import plan_training
 from raysharded.planning.training_memory import Needs
+from raysharded.planning.training_room import make_room
 from raysharded.stage.device import DeviceInfo, Host
 from raysharded.training.lora import choose_targets
 from tests import support

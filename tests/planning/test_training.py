@@ -11,8 +11,9 @@ from raysharded import InputError
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.config import LoadOptions, TrainOptions
 from raysharded.planning.planner import make_plan
-from raysharded.planning.training import make_room, plan_training
+from raysharded.planning.training import plan_training
 from raysharded.planning.training_memory import Needs
+from raysharded.planning.training_room import make_room
 from raysharded.stage.device import DeviceInfo
 from raysharded.training.lora import choose_targets
 
