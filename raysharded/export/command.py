@@ -44,6 +44,8 @@ def export(
         raise InputError("A model with random_weights cannot be exported.")
     if output.suffix.lower() == ".gguf":
         raise InputError(f"--output is a folder. With --format gguf it will hold {ADAPTER_FILE}.")
+    if output.suffix.lower() == ".safetensors":
+        raise InputError("--output is a folder. It will hold the weights, config and tokenizer.")
     dtype = getattr(torch, options.dtype) if options.dtype else None
     with new_folder(output) as folder:
         if file_format == "gguf":

@@ -26,6 +26,8 @@ def new_folder(output: Path) -> Iterator[Path]:
         scratch = (output if output.exists() else output.parent) / f".{output.name}.partial"
         if output.exists() and not output.is_dir():
             raise InputError(f"{output} is a file. The output is a folder.")
+        if output.is_symlink() and not output.exists():
+            raise InputError(f"{output} is a link to {output.readlink()}, which does not exist.")
         if output.exists() and any(child != scratch for child in output.iterdir()):
             raise InputError(f"{output} is not empty. Empty it, or choose another --output.")
         scratch.mkdir(parents=True, exist_ok=True)

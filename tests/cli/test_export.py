@@ -50,13 +50,22 @@ def test_a_gguf_adapter_in_an_empty_folder(export, tmp_path):
 
 @pytest.mark.parametrize(
     ("output", "message"),
-    [(".", "is not empty"), ("a", "is a file"), ("a/b", "Cannot make"), ("b.gguf", "is a folder")],
+    [
+        *((".", "is not empty"), ("a", "is a file"), ("a/b", "Cannot make")),
+        *(("b.gguf", "is a folder"), ("b.safetensors", "is a folder")),
+    ],
 )
 def test_outputs_that_are_refused(export, tmp_path, output, message):
     (tmp_path / "a").write_text("mine")
     code, _, err = export(tmp_path / output)
     assert code == 2 and message in err
     assert names(tmp_path) == ["a"]
+
+
+def test_a_link_to_nothing_is_refused_before_the_work(export, tmp_path):
+    (tmp_path / "out").symlink_to("unmounted")
+    code, _, err = export(tmp_path / "out")
+    assert code == 2 and "link to unmounted, which does not exist" in err and "Merging" not in err
 
 
 def test_one_adapter_is_needed(export, run, tiny, lora, tmp_path):
