@@ -45,6 +45,8 @@ def _table(results: list[Scores]) -> list[str]:
         cells = [title, *(cell(own) or "" for own in results)]
         if any(cells[1:]):
             columns.append([text.rjust(max(map(len, cells))) for text in cells])
+    if len(columns) == 1:
+        return []
     if _formats_differ(results):
         columns.append(["format", *(", ".join(own.formats) for own in results)])
     return ["   ".join(row) for row in zip(*columns, strict=True)]
@@ -60,6 +62,8 @@ def _formats_differ(results: list[Scores]) -> bool:
 
 
 def _notes(evaluation: Evaluation) -> Iterator[str]:
+    if not _table(evaluation.results):
+        yield "Prompts alone have no loss, and no --reward scored an answer."
     if _formats_differ(evaluation.results):
         yield "The prompts differ: each is asked in the format that it was trained with."
     for own in evaluation.results:

@@ -294,3 +294,9 @@ def test_mistakes_are_found_before_loading(run, model, tmp_path, flags, message)
     write_rows(tmp_path / "bad.jsonl", [{"instruction": "a"}])
     code, out, err = run("evaluate", model, *flags.split())
     assert (code, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+def test_prompts_that_nothing_scores_get_a_note_and_no_empty_table(evaluate):
+    flags = ["--objective", "grpo", "--max-new-tokens", 1, "--samples", 0]
+    text = evaluate([{"prompt": "one"}], *flags, as_json=False)
+    assert "no --reward scored" in text and "(base)" not in text.splitlines()
