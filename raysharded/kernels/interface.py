@@ -36,6 +36,9 @@ EXPANDED_KEYS = 2048
 SCORED_AT_ONCE = 256
 """Tokens. In an indexer, each has a float32 score for every group of keys in its context."""
 
+TRAINED_HEAD_SIZE = 512
+"""Larger heads train in PyTorch's attention, an example at a time."""
+
 RANK_BLOCK = 16
 """Kernels take this many of an adapter's ranks at a time."""
 

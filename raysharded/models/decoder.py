@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from raysharded.kernels.interface import TRAINED_HEAD_SIZE
 from raysharded.layers.attention import QKNorm
 from raysharded.layers.caches import CacheSpec
 from raysharded.layers.context import ForwardContext
@@ -108,7 +109,9 @@ class Decoder(StageModel):
 
     @property
     def captures_training(self) -> bool:
-        return not (self.indexers() or self.ngram_embeddings())
+        specs = (layer.spec for layer in self.attention_layers())
+        too_wide = any(x.head_dim > TRAINED_HEAD_SIZE and not x.latent_dim for x in specs)
+        return not (too_wide or self.indexers() or self.ngram_embeddings())
 
     def unused_tensors(self) -> Set[str]:
         mtp = range(self.info.num_layers, self.info.num_layers + self.num_mtp_layers)

@@ -160,6 +160,8 @@ class ModelRunner:
         if not isinstance(command, train_commands.Begin | train_commands.End):
             assert self._trainer is not None
             return self._trainer.execute(command, carried)
+        if self._trainer:
+            self._trainer.abandon()
         self._trainer = None
         self.set_adapter(POLICY, None)
         self._release_cached_memory()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from raysharded.errors import InputError
 from raysharded.kernels.interface import Kernels, Packing
 from raysharded.layers.context import SequenceSlice
 from raysharded.layers.linear import Lora
@@ -22,6 +23,7 @@ from raysharded.models.interface import StageModel
 from raysharded.protocol import StepStats
 from raysharded.stage import train_commands as commands
 from raysharded.stage.config import StageConfig
+from raysharded.stage.device import available_host_memory
 from raysharded.stage.device_memory import Gauge
 from raysharded.stage.inputs import as_bytes, from_bytes
 from raysharded.stage.layer_pass import EagerPass, LayerPass
@@ -29,6 +31,7 @@ from raysharded.stage.pinned import host_memory
 from raysharded.stage.training_graphs import PassGraphs, padded
 from raysharded.stage.training_loss import Loss
 from raysharded.stage.transfer import to_device
+from raysharded.terminal import format_bytes
 
 # Launches run ahead of a GPU by less than this, so a longer turn need not wait for it.
 _LOOSE_SECONDS = 0.5
@@ -63,7 +66,7 @@ class StageTrainer:
             linears, begin.targets, device, config.dtype, begin.keeps_reference
         )
         self._room = room = begin.room
-        width, size = max(config.spec.cuts.values()), config.dtype.itemsize
+        width = max(config.spec.cuts.values())
         self._graphs = [
             PassGraphs(room.graph_tokens, width, device, config.dtype)
             for _ in range(room.in_flight * bool(room.graph_tokens))
@@ -71,9 +74,7 @@ class StageTrainer:
         self._on_host = None
         if room.host_tokens:
             shape = (room.in_flight, len(self._segments), room.host_tokens * width)
-            self._on_host = (
-                host_memory(math.prod(shape) * size, device).view(config.dtype).view(shape)
-            )
+            self._on_host = _for_inputs(shape, config.dtype, device)
         self._in_flight: dict[int, _InFlight] = {}
         self._pass: _Pass | None = None
 
@@ -96,9 +97,16 @@ class StageTrainer:
             case commands.Optimize(count, lr, weight_decay, factor):
                 self._adapter.step(count, lr, weight_decay, factor, self._kernels)
             case commands.Discard():
-                self._abandon()
+                self.abandon()
                 self._adapter.clear_gradients()
         return None, None
+
+    def abandon(self) -> None:
+        """Forget the passes under way. One that is broken off refers to this trainer, and would
+        keep all its memory until a garbage collection."""
+        for graphs in self._graphs if self._pass or self._in_flight else ():
+            graphs.forget()
+        self._pass, self._in_flight = None, {}
 
     def _work(
         self, work: commands.Work, carried: np.ndarray | None
@@ -124,11 +132,6 @@ class StageTrainer:
             passed_on = None if tensor is None else as_bytes(tensor.to(self._wire_dtype))
         stats = StepStats(time.perf_counter() - began, self._memory.read())
         return commands.Progress(self._pass is None, logprobs, stats), passed_on
-
-    def _abandon(self) -> None:
-        for graphs in self._graphs if self._pass or self._in_flight else ():
-            graphs.forget()
-        self._pass, self._in_flight = None, {}
 
     def _forward(self, command: commands.Forward, carried: np.ndarray | None) -> _Pass:
         own = self._start(command)
@@ -205,6 +208,22 @@ class StageTrainer:
         values = from_bytes(carried, self._wire_dtype).to(self._device, self._config.dtype)
         padding = len(own.layers.ctx.token_ids) - own.tokens
         return pad(values, (0, 0, 0, padding)) if padding else values
+
+
+def _for_inputs(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory. A server's plan may be days old, and other programs may have taken that."""
+    size = math.prod(shape) * dtype.itemsize
+    if size > (available := available_host_memory()):
+        cause = f"only {format_bytes(available)} is available. Free the rest"
+    else:
+        try:
+            return host_memory(size, device).view(dtype).view(shape)
+        except OSError as error:
+            cause = f"that much cannot be pinned ({error}). Raise `ulimit -l`"
+    raise InputError(
+        f"A stage needs {format_bytes(size)} of host memory for its layers' inputs, but {cause}, "
+        "or lower --cutoff-len."
+    )
 
 
 def _indices(batch: commands.MicroBatch) -> np.ndarray:

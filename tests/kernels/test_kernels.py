@@ -503,6 +503,15 @@ def test_packed_attention_over_many_tiles(setup, window, kind, heads, kv_heads, 
         assert_packed_attention(type(kernels)(DEVICE, GpuTraits.of(DEVICE), 2**27), dtype, *case)
 
 
+def test_many_examples_do_not_go_to_the_kernel_that_pads_each():
+    pytest.importorskip("triton")
+    from raysharded.kernels.cuda.packed_attention import flash_takes
+
+    x = torch.empty(4096, 64, 128, device="meta")
+    assert flash_takes(x, x, packing_of([512] * 8), ScoreOptions())
+    assert not flash_takes(x, x, packing_of([16] * 256), ScoreOptions())
+
+
 def assert_packed_attention(
     kernels, dtype, lengths, window, kind, heads, kv_heads, size, value_size
 ):

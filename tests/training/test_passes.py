@@ -1,10 +1,13 @@
 """However a stage holds a pass, it gives the losses and gradients of recomputing every layer."""
 
+import gc
 import re
+import weakref
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,7 +21,7 @@ from raysharded.planning.training_room import make_room
 from raysharded.stage import trainer
 from raysharded.stage.device import DeviceInfo, Host
 from raysharded.stage.model_runner import ModelRunner
-from raysharded.stage.train_commands import Begin
+from raysharded.stage.train_commands import Begin, Forward, MicroBatch, Work
 from raysharded.training.lora import choose_targets
 from tests.models.families import FAMILIES
 from tests.support import load_in_process, save_llama
@@ -60,6 +63,34 @@ def test_keeping_slicing_padding_and_waiting_on_the_host_change_nothing(
         for module in ("autograd", "training_context"):
             monkeypatch.setattr(f"raysharded.layers.{module}.SLICED_ROWS", 9)
         assert figures(*given, {"kept_rows": 30}, **run) == pytest.approx(expected, 1e-4)
+
+
+def test_a_run_that_ends_within_a_pass_frees_its_memory_at_once(tiny):
+    """The KV pool then takes that memory back."""
+    with load_in_process(tiny) as model:
+        [stage], ids = model._runtime.executor.stages, np.arange(9)
+        stage.train(Begin(choose_targets(stage.config.spec, TrainOptions()), 0), None)
+        progress, _ = stage.train(Work(Forward(0, MicroBatch(ids, ids, [9], None), 1), 0), None)
+        gradients = weakref.ref(stage._trainer._adapter._gradients)
+        gc.disable()
+        try:
+            stage.reset()
+            assert not progress.finished and gradients() is None
+        finally:
+            gc.enable()
+
+
+def test_host_memory_that_cannot_be_had_is_explained(tiny, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError("CUDA answered no")
+
+    monkeypatch.setattr(trainer, "host_memory", refuse)
+    with load_in_process(tiny) as model:
+        for available, cause in ((1024, r"only 1\.0 KiB"), (GIB, "CUDA answered no.*ulimit")):
+            monkeypatch.setattr(trainer, "available_host_memory", lambda size=available: size)
+            with pytest.raises(InputError, match=f"layers' inputs.*{cause}.*--cutoff-len"):
+                figures(model, tmp_path, random_rows(4), {"host_tokens": 200})
+        assert figures(model, tmp_path, random_rows(4), {}, steps=1)
 
 
 @pytest.mark.gpu
@@ -113,6 +144,12 @@ def test_spare_memory_goes_to_graphs_and_kept_activations():
     kept = [max(room.kept_rows, room.graph_kept_rows) // tokens for room, tokens in rooms]
     assert kept[0] < kept[1] < kept[2] == 32
     assert planned("llama-3-8b", [24], 256, planner=make_plan).stages[0].pass_room.graph_tokens
+
+
+def test_heads_that_train_an_example_at_a_time_are_not_captured():
+    heads = {"head_dim": 1024, "num_attention_heads": 4, "num_key_value_heads": 1}
+    assert not planned("llama-3-8b", [24], 256, hf_overrides=heads).stages[0].pass_room.graph_tokens
+    assert planned("glm-4.7-flash", [40], 256).stages[0].pass_room.graph_tokens
 
 
 def test_long_examples_wait_in_host_memory_if_it_has_room():

@@ -14,10 +14,12 @@ from torch import Tensor
 from torch.autograd import Function
 
 from raysharded.kernels.cuda.packing import first_seen, seen_until, token_bounds
-from raysharded.kernels.interface import GpuTraits, Packing, ScoreOptions
+from raysharded.kernels.interface import TRAINED_HEAD_SIZE, GpuTraits, Packing, ScoreOptions
 from raysharded.kernels.reference import training as reference
 
-_MAX_SIZE = 512
+# The backward pass of PyTorch's kernel pads each example by so many float32 rows. The plan has
+# slack for only some of that.
+_FLASH_PADDING_ROWS, _MOST_FLASH_PADDING_BYTES = 128, 2**27
 # Scores are in base 2, for exp2.
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -392,6 +394,14 @@ class _PackedAttention(Function):
         return of_queries, of_keys, of_values, None, None, None
 
 
+def flash_takes(queries: Tensor, values: Tensor, packing: Packing, options: ScoreOptions) -> bool:
+    _, heads, size = queries.shape
+    is_plain = reference.is_fusable(options) and size == values.shape[2] <= 256 and size % 8 == 0
+    rows = _FLASH_PADDING_ROWS * len(packing.lengths) * heads
+    padding = 4 * rows * triton.next_power_of_2(size)
+    return is_plain and packing.chosen is None and padding <= _MOST_FLASH_PADDING_BYTES
+
+
 def _flash_attention(
     queries: Tensor,
     keys: Tensor,
@@ -423,11 +433,10 @@ def packed_attention(
     gpu: GpuTraits,
 ) -> Tensor:
     size, value_size = queries.shape[2], values.shape[2]
-    if max(size, value_size) > _MAX_SIZE:
+    if max(size, value_size) > TRAINED_HEAD_SIZE:
         return reference.packed_attention(queries, keys, values, packing, window, options)
     # Before Hopper, PyTorch's kernel suits the GPU, and does five products where these do seven.
-    is_plain = reference.is_fusable(options) and size == value_size <= 256 and size % 8 == 0
-    if is_plain and packing.chosen is None and queries.is_cuda and not gpu.is_roomy:
+    if queries.is_cuda and not gpu.is_roomy and flash_takes(queries, values, packing, options):
         return _flash_attention(queries, keys, values, packing, window, options.scale)
     operands = (x if x[0].is_contiguous() else x.contiguous() for x in (queries, keys, values))
     bounds = token_bounds(packing.starts, len(queries), window)
