@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -117,15 +118,25 @@ class Adapter:
 
     @property
     def ranks(self) -> dict[str, int]:
-        return {name: target.rank for name, target in self.targets.items()}
+        """As it is served: experts that it names singly go by their `single_name`, so that the
+        others take no memory."""
+        return {name: target.rank for name, target in self._served.items()}
+
+    @cached_property
+    def _served(self) -> dict[str, Pair | NamedExperts]:
+        served: dict[str, Pair | NamedExperts] = {}
+        for name, target in self.targets.items():
+            served |= target.singles() if isinstance(target, NamedExperts) else {name: target}
+        return served
 
     def read(
         self, linears: Iterable[str], dtype: torch.dtype, scaled: bool = True
     ) -> dict[str, Lora]:
-        """Those of `linears` that it changes. Only their tensors are read."""
-        loras = {}
-        for name in filter(self.targets.__contains__, linears):
-            target = self.targets[name]
+        """Those of `linears` that are among its `targets` or `ranks`. Only their tensors are
+        read."""
+        loras, targets = {}, self._served | self.targets
+        for name in filter(targets.__contains__, linears):
+            target = targets[name]
             lora_a, lora_b = target.read(self.files)
             lora_b = lora_b.mul_(target.scale if scaled else 1).to(dtype)
             loras[name] = Lora(lora_a.to(dtype), lora_b)

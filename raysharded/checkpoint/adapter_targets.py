@@ -66,6 +66,14 @@ class NamedExperts:
     def scale(self) -> float:
         return max((pair.scale for pair in self.pairs.values()), key=abs) or 1.0
 
+    def singles(self) -> dict[str, NamedExperts]:
+        """Each expert that it changes, as a stack of its own."""
+        by_expert: dict[int, dict[tuple[int, int], Pair]] = {}
+        for (expert, part), pair in self.pairs.items():
+            by_expert.setdefault(expert, {})[0, part] = pair
+        singles = (NamedExperts(self.stack.single(e), own) for e, own in by_expert.items())
+        return {each.stack.stacked_name: each for each in singles}
+
     def read(self, files: TensorFiles) -> Lora:
         """See `Pair.read`."""
         stack, taken = self.stack, Counter[int]()

@@ -14,7 +14,7 @@ from raysharded.checkpoint.adapter import Adapter
 from raysharded.engine.core import Engine
 from raysharded.engine.executor import Executor, PipelineDownError
 from raysharded.errors import InputError, RayShardedError, StageError, UnknownModelError
-from raysharded.layers.linear import Lora
+from raysharded.layers.linear import Lora, lora_ranks
 from raysharded.layers.packed_loras import PackedLoras, pack_in_batches
 from raysharded.planning.plan import Plan
 from raysharded.stage.config import StageConfig
@@ -131,7 +131,7 @@ class Adapters:
 
     def _load(self, name: str, adapter: Adapter, executor: Executor, plan: Plan) -> None:
         self._check_room(name, adapter.ranks, adapter.files.source.name)
-        held = _Held(adapter.ranks, adapter.read(adapter.targets, plan.dtype))
+        held = _Held(adapter.ranks, adapter.read(adapter.ranks, plan.dtype))
         number, touched = next(self._unused_numbers), set()
         try:
             for stage, own in enumerate(plan.stages):
@@ -191,8 +191,8 @@ def _share(config: StageConfig, loras: dict[str, Lora]) -> Iterator[PackedLoras]
 
 def _larger_room(plan: Plan, ranks: Ranks, stage: int) -> str:
     """The option that would keep room for such an adapter."""
-    stacks = (linear.stacked_name for linear in plan.footprint.linears if linear.num_experts)
-    rank = max((ranks.get(name, 0) for name in stacks), default=0)
+    stacks = (linear for linear in plan.footprint.linears if linear.num_experts)
+    rank = max(lora_ranks(stacks, ranks).values(), default=0)
     if rank > plan.stages[stage].config.adapters.spare_expert_rank:
         return f"--max-expert-lora-rank {rank}, since it changes experts"
     return "a larger --max-lora-rank"

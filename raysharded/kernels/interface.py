@@ -174,16 +174,17 @@ def split_update(matrix: Tensor, inputs: int, parts: Sequence[int]) -> tuple[Ten
 class LowRank(NamedTuple):
     """The updates of all adapters to one linear. Slots count from 1.
 
-    An update is [rank, `width`]. One to a stack is [experts, rank, `width`], and has one part.
+    An update is [rank, `width`]. A stack has one for each expert, with one part. Any other linear
+    counts as one expert.
     """
 
     values: Tensor
     """The flat buffer that holds every adapter of the stage."""
     table: Tensor
-    """int64 [slots, 2]: where in `values` each slot's update starts, and its rank, which may be 0.
-    Kernels read it as they run, so a CUDA graph serves adapters that are loaded later."""
-    extents: Mapping[int, tuple[int, int]]
-    """The same on the host, by slot, without those of rank 0."""
+    """int64 [slots, experts, 2]: where in `values` each update starts, and its rank, which may be
+    0. Kernels read it as they run, so a CUDA graph serves adapters that are loaded later."""
+    extents: Mapping[int, Sequence[Sequence[int]]]
+    """The same on the host, without the slots that change nothing here."""
     max_rank: int
     """No slot's rank is higher. It is a multiple of `RANK_BLOCK`."""
     inputs: int
@@ -193,9 +194,8 @@ class LowRank(NamedTuple):
 
     def matrices(self, slot: int, expert: int = 0) -> tuple[Tensor, Tensor]:
         """See `split_update`."""
-        start, rank = self.extents[slot]
-        start += expert * rank * self.width
-        matrix = self.values[start : start + rank * self.width].view(rank, -1)
+        start, rank = self.extents[slot][expert]
+        matrix = self.values[start : start + rank * self.width].view(rank, self.width)
         return split_update(matrix, self.inputs, self.parts)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from typing import NamedTuple
 
@@ -22,9 +22,17 @@ class Lora(NamedTuple):
     lora_b: Tensor
 
 
-def lora_rank(linear: LinearSpec, ranks: Mapping[str, int]) -> int:
-    """The parts of a linear are padded to their largest rank."""
-    return max(ranks.get(name, 0) for name in linear.lora_names)
+def lora_ranks(linears: Iterable[LinearSpec], ranks: Mapping[str, int]) -> dict[LinearSpec, int]:
+    """Of those that an adapter changes, or of their `single` experts. The parts of a linear are
+    padded to their largest rank."""
+    found = {}
+    for linear in linears:
+        if rank := max(ranks.get(name, 0) for name in linear.lora_names):
+            found[linear] = rank
+        for expert in range(linear.num_experts):
+            if rank := ranks.get(linear.single_name(expert), 0):
+                found[linear.single(expert)] = rank
+    return found
 
 
 def lora_width(linear: LinearSpec) -> int:

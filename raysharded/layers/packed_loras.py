@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from raysharded.kernels.interface import split_update
-from raysharded.layers.linear import Lora, lora_rank, lora_size
+from raysharded.layers.linear import Lora, lora_ranks, lora_size
 from raysharded.layers.weights import LinearSpec
 
 PIECE_BYTES = 4 * 2**20
@@ -29,39 +29,30 @@ class PackedLoras(NamedTuple):
     """Of `data`, in a piece."""
 
 
-def pack_loras(
-    linears: Iterable[LinearSpec], loras: Mapping[str, Lora], dtype: torch.dtype | None = None
-) -> PackedLoras | None:
-    """None if it changes none of these linears. By default it keeps its dtype."""
-    if not (ranks := _ranks(linears, loras)):
-        return None
-    sizes = [rank * lora_size(linear) for linear, rank in ranks.items()]
-    values = torch.zeros(sum(sizes), dtype=dtype or next(iter(loras.values())).lora_a.dtype)
-    for linear, own in zip(ranks, values.split(sizes), strict=True):
-        for name in filter(loras.__contains__, linear.lora_names):
-            write_lora(own, linear, name, loras[name])
-    by_name = {linear.lora_names[0]: rank for linear, rank in ranks.items()}
-    return PackedLoras(by_name, values.view(torch.uint8).numpy())
-
-
 def pack_in_batches(
     linears: Iterable[LinearSpec], loras: Mapping[str, Lora], dtype: torch.dtype
 ) -> Iterator[PackedLoras]:
-    """The same in pieces of whole linears, which are packed as they are asked for."""
-    ranks, offset = _ranks(linears, loras), 0
+    """Of whole linears, which are packed as they are asked for."""
+    given = {name: lora.lora_b.shape[-1] for name, lora in loras.items()}
+    ranks, offset = lora_ranks(linears, given), 0
     by_name = {linear.lora_names[0]: rank for linear, rank in ranks.items()}
     sizes = (rank * lora_size(linear) * dtype.itemsize for linear, rank in ranks.items())
     starts = zip(ranks, accumulate(sizes, initial=0), strict=False)
     for _, batch in groupby(starts, lambda each: each[1] // BATCH_BYTES):
-        packed = pack_loras((linear for linear, _ in batch), loras, dtype)
-        assert packed is not None
-        yield PackedLoras(by_name, packed.data, offset)
-        offset += len(packed.data)
+        data = _packed({linear: ranks[linear] for linear, _ in batch}, loras, dtype)
+        yield PackedLoras(by_name, data, offset)
+        offset += len(data)
 
 
-def _ranks(linears: Iterable[LinearSpec], loras: Mapping[str, Lora]) -> dict[LinearSpec, int]:
-    given = {name: lora.lora_b.shape[-1] for name, lora in loras.items()}
-    return {linear: rank for linear in linears if (rank := lora_rank(linear, given))}
+def _packed(
+    ranks: dict[LinearSpec, int], loras: Mapping[str, Lora], dtype: torch.dtype
+) -> np.ndarray:
+    sizes = [rank * lora_size(linear) for linear, rank in ranks.items()]
+    values = torch.zeros(sum(sizes), dtype=dtype)
+    for linear, own in zip(ranks, values.split(sizes), strict=True):
+        for name in filter(loras.__contains__, linear.lora_names):
+            write_lora(own, linear, name, loras[name])
+    return values.view(torch.uint8).numpy()
 
 
 def write_lora(update: Tensor, linear: LinearSpec, name: str, lora: Lora) -> None:

@@ -83,6 +83,13 @@ class LinearSpec:
         names = tuple(name.format(index) for name in self.names)
         return replace(self, names=names, num_experts=0, top_k=0, stack=self, index=index)
 
+    def single_name(self, expert: int) -> str:
+        return f"{self.stacked_name}.{expert}"
+
+    def single(self, expert: int) -> LinearSpec:
+        """A stack of that one expert, for an adapter that has no update to the whole stack."""
+        return replace(self, num_experts=1, stacked_name=self.single_name(expert))
+
     def members(self) -> list[LinearSpec]:
         """Each expert's own spec, or itself if it is an ordinary linear."""
         return [self.expert(index) for index in range(self.num_experts)] or [self]

@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 
 from raysharded.checkpoint.storage import Storage
-from raysharded.layers.linear import has_slots, lora_rank, lora_size
+from raysharded.layers.linear import has_slots, lora_ranks, lora_size
 from raysharded.layers.moe import FusedMoE
 from raysharded.layers.weights import LinearSpec, TensorSpec, WeightSpec
 from raysharded.models.interface import Outside, Place
@@ -79,8 +79,8 @@ class Footprint:
         self.expert_adapter_per_rank = PerLayer.of_linears(
             spec, lambda x: lora_size(x) * self._size if x.num_experts else 0
         )
-        self.lora_targets = PerLayer.of_linears(spec, lambda _: 1)
-        """Linears and stacks."""
+        self.lora_targets = PerLayer.of_linears(spec, lambda x: x.num_experts or 1)
+        """Linears, expert by expert."""
 
         runs = [(linear, run) for linear, own in self.matrices.items() for run, _ in own]
         encoded = [(run.encoding, run.outputs, x.inputs) for x, run in runs if run.encoding]
@@ -105,9 +105,12 @@ class Footprint:
 
     def adapter(self, ranks: Mapping[str, int]) -> PerLayer:
         """Bytes of an adapter with these ranks, by the names of the linears."""
-        return PerLayer.of_linears(
-            self.spec, lambda linear: lora_rank(linear, ranks) * lora_size(linear) * self._size
-        )
+
+        def size(linear: LinearSpec) -> int:
+            changed = lora_ranks([linear], ranks).items()
+            return sum(rank * lora_size(each) for each, rank in changed) * self._size
+
+        return PerLayer.of_linears(self.spec, size)
 
     def matrix_bytes(self, weight: WeightSpec) -> int:
         """Without a bias or an act-order, which stay on the device when it is offloaded."""

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from raysharded.kernels.interface import RANK_BLOCK, LowRank
 from raysharded.layers.linear import Linear, Lora, has_slots, lora_size, lora_width
 from raysharded.layers.moe import ExpertLinear
 from raysharded.layers.packed_loras import PIECE_BYTES, PackedLoras, write_lora
+from raysharded.layers.weights import LinearSpec
 from raysharded.models.interface import StageModel
 from raysharded.stage.config import StageConfig
 from raysharded.stage.transfer import staged
@@ -35,6 +36,9 @@ class _Held:
     """In the buffer. Like `size`, it counts bytes."""
     size: int
     ranks: Mapping[str, int]
+    """See `PackedLoras`."""
+    highest: Mapping[str, int]
+    """The same with a stack's single experts as one."""
 
 
 class LoraSlots:
@@ -47,7 +51,8 @@ class LoraSlots:
                 self._linears[module.spec.lora_names[0]].append(module)
         planned = config.spec.linears(config.layers) if room.nbytes else []
         self._specs = {linear.lora_names[0]: linear for linear in planned}
-        self._columns = {name: column for column, name in enumerate(self._specs)}
+        bounds = pairwise(accumulate((x.num_experts or 1 for x in self._specs.values()), initial=0))
+        self._columns = {name: slice(*own) for name, own in zip(self._specs, bounds, strict=True)}
         self._spare_ranks = {
             linear.names[0]: room.spare_rank
             for linear in planned
@@ -66,7 +71,7 @@ class LoraSlots:
             self._bytes = torch.empty(room.nbytes, dtype=torch.uint8, device=device)
         self._values = self._bytes.view(config.dtype)
         self._held: dict[int, _Held] = {}
-        self._extents: dict[str, dict[int, tuple[int, int]]] = defaultdict(dict)
+        self._extents: dict[str, dict[int, list[list[int]]]] = defaultdict(dict)
         self._captured_ranks: dict[str, int] = {}
         if config.kernels == "Triton" and device.type == "cuda" and any(config.limits.pools):
             self._compile_kernels()
@@ -83,7 +88,7 @@ class LoraSlots:
         """Graphs with adapters are captured within this. Each linear that has a slot then launches
         its update, even if no adapter changes it yet."""
         ranks = self._graph_ranks()
-        names = set(ranks).union(*(held.ranks for held in self._held.values()))
+        names = set(ranks).union(*(held.highest for held in self._held.values()))
         self._attach(dict.fromkeys(names, 0) | ranks)
         try:
             yield
@@ -95,7 +100,8 @@ class LoraSlots:
         """False if the graphs should be captured again after `set`, to take this adapter too."""
         if loras is None or loras.offset or not self._config.graphs:
             return True
-        return all(rank <= self._captured_ranks.get(x, 0) for x, rank in loras.ranks.items())
+        highest = self._highest(loras.ranks).items()
+        return all(rank <= self._captured_ranks.get(name, 0) for name, rank in highest)
 
     @torch.inference_mode()
     def set(self, adapter: int, loras: PackedLoras | None) -> None:
@@ -118,12 +124,13 @@ class LoraSlots:
 
     @torch.inference_mode()
     def overwrite(self, adapter: int, loras: Iterable[tuple[str, Lora]]) -> None:
-        """Give a held adapter other values of the same ranks, from tensors on the device. Steps
-        that were launched earlier on this stream still see the old ones."""
+        """Give a held adapter, which has no single experts, other values of the same ranks, from
+        tensors on the device. Steps that were launched earlier on this stream still see the old
+        ones."""
         specs = {name: linear for linear in self._specs.values() for name in linear.lora_names}
         for name, lora in loras:
             linear = specs[name]
-            start, rank = self._extents[linear.lora_names[0]][self._held[adapter].slot]
+            start, rank = self._extents[linear.lora_names[0]][self._held[adapter].slot][0]
             write_lora(self._values[start : start + rank * lora_size(linear)], linear, name, lora)
 
     def index(self, adapter: int) -> int:
@@ -132,8 +139,9 @@ class LoraSlots:
 
     @cached_property
     def _table(self) -> Tensor:
-        """[slots, linears, 2]; see `LowRank.table`."""
-        shape = (self._config.adapters.slots, len(self._specs), 2)
+        """Every linear's `LowRank.table`, side by side."""
+        columns = max((own.stop for own in self._columns.values()), default=0)
+        shape = (self._config.adapters.slots, columns, 2)
         return torch.zeros(shape, dtype=torch.int64, device=self._device)
 
     def _compile_kernels(self) -> None:
@@ -153,7 +161,7 @@ class LoraSlots:
         free = [slot for slot in range(1, len(self._table) + 1) if slot not in taken]
         if not free or size + sum(held.size for held in self._held.values()) > len(self._bytes):
             raise ValueError("The plan has no room for this adapter.")
-        held = _Held(free[0], self._make_room(size), size, ranks)
+        held = _Held(free[0], self._make_room(size), size, ranks, self._highest(ranks))
         self._held[adapter] = held
         self._publish(held)
 
@@ -161,9 +169,9 @@ class LoraSlots:
         if (held := self._held.pop(adapter, None)) is None:
             return
         self._table[held.slot - 1].zero_()
-        for name in held.ranks:
+        for name in held.highest:
             del self._extents[name][held.slot]
-        self._attach_held(held.ranks)
+        self._attach_held(held.highest)
         self._release(held.start, held.start + held.size)
 
     def _make_room(self, size: int) -> int:
@@ -197,13 +205,18 @@ class LoraSlots:
         first = held.start // self._config.dtype.itemsize
         starts = accumulate(self._sizes(held.ranks), initial=first)
         for (name, rank), start in zip(held.ranks.items(), starts, strict=False):
-            entries[self._columns[name]] = self._extents[name][held.slot] = start, rank
+            linear, experts = self._changed(name)
+            own = entries[self._columns[linear.lora_names[0]]][experts.start : experts.stop]
+            own[:, 0], own[:, 1] = start + rank * lora_width(linear) * np.arange(len(own)), rank
+        for name in held.highest:
+            self._extents[name][held.slot] = entries[self._columns[name]].tolist()
         self._upload(entries, self._table[held.slot - 1])
-        self._attach_held(held.ranks)
+        self._attach_held(held.highest)
 
     def _attach_held(self, names: Iterable[str]) -> None:
         """Outside a capture, a linear has an update only while an adapter changes it."""
-        self._attach({x: max((r for _, r in self._extents[x].values()), default=0) for x in names})
+        held = [each.highest for each in self._held.values()]
+        self._attach({x: max((own.get(x, 0) for own in held), default=0) for x in names})
 
     def _attach(self, max_ranks: Mapping[str, int]) -> None:
         for name, rank in max_ranks.items():
@@ -225,11 +238,26 @@ class LoraSlots:
     def _graph_ranks(self) -> dict[str, int]:
         ranks = self._spare_ranks | self._spare_expert_ranks
         for held in self._held.values():
-            ranks |= {name: max(rank, ranks.get(name, 0)) for name, rank in held.ranks.items()}
+            ranks |= {name: max(rank, ranks.get(name, 0)) for name, rank in held.highest.items()}
         return {name: _padded(rank) for name, rank in ranks.items()}
 
     def _sizes(self, ranks: Mapping[str, int]) -> list[int]:
-        return [rank * lora_size(self._specs[name]) for name, rank in ranks.items()]
+        changed = zip(map(self._changed, ranks), ranks.values(), strict=True)
+        return [rank * len(experts) * lora_width(linear) for (linear, experts), rank in changed]
+
+    def _highest(self, ranks: Mapping[str, int]) -> dict[str, int]:
+        highest: dict[str, int] = {}
+        for name, rank in ranks.items():
+            whole = self._changed(name)[0].lora_names[0]
+            highest[whole] = max(rank, highest.get(whole, 0))
+        return highest
+
+    def _changed(self, name: str) -> tuple[LinearSpec, range]:
+        """The linear and its experts, for its own name or a `single_name`."""
+        if linear := self._specs.get(name):
+            return linear, range(linear.num_experts or 1)
+        stack, _, expert = name.rpartition(".")
+        return self._specs[stack], range(int(expert), int(expert) + 1)
 
     def _upload(self, array: np.ndarray, target: Tensor) -> None:
         target.copy_(staged(array, self._device), non_blocking=True)

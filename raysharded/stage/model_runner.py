@@ -21,7 +21,7 @@ from raysharded.kernels.interface import WARM_UP_ROWS, GpuTraits, Kernels
 from raysharded.kernels.reference import TorchKernels
 from raysharded.kernels.x86 import Avx2Kernels
 from raysharded.layers.context import PagedContext
-from raysharded.layers.linear import lora_rank
+from raysharded.layers.linear import lora_ranks
 from raysharded.layers.packed_loras import PackedLoras
 from raysharded.models.decoder import Decoder
 from raysharded.models.interface import StageModel
@@ -237,7 +237,7 @@ class ModelRunner:
         assert self._trainer is not None
         if not self._slots.index(POLICY):
             linears = self.config.spec.linears(self.config.layers)
-            own = {x.lora_names[0]: rank for x in linears if (rank := lora_rank(x, ranks))}
+            own = {x.lora_names[0]: rank for x, rank in lora_ranks(linears, ranks).items()}
             if not own:
                 return
             self.set_adapter(POLICY, PackedLoras(own, np.empty(0, np.uint8)))

@@ -1,6 +1,7 @@
 """Adapters on stacks of experts: reading and writing peft's files, and serving them."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -106,11 +107,12 @@ def test_experts_that_are_named_singly_become_a_stack(saved, tmp_path):
     assert_serves(folder, tmp_path, merged)
 
     adapter, stacked = Adapter.open(str(tmp_path), spec, None), {}
-    assert adapter.ranks == {f"{experts}.gate_up_proj": 5, f"{experts}.down_proj": 2}
+    whole = {name: target.rank for name, target in adapter.targets.items()}
+    assert whole == {f"{experts}.gate_up_proj": 5, f"{experts}.down_proj": 2}
     for name, lora in adapter.read(adapter.targets, torch.float32).items():
         stacked |= stored_matrices(spec, adapter.targets, name, *(each.numpy() for each in lora))
-    patterns = {"rank_pattern": adapter.ranks, "alpha_pattern": adapter.ranks}
-    config = LoraConfig(target_modules=[], target_parameters=list(adapter.ranks), **patterns)
+    patterns = {"rank_pattern": whole, "alpha_pattern": whole}
+    config = LoraConfig(target_modules=[], target_parameters=list(whole), **patterns)
     config.save_pretrained(tmp_path / "stacked")
     save_file(stacked, tmp_path / "stacked" / WEIGHTS_FILE)
     theirs = PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "stacked")
@@ -124,6 +126,31 @@ def test_experts_that_are_named_singly_become_a_stack(saved, tmp_path):
     config.save_pretrained(tmp_path / "stacked")
     with pytest.raises(InputError, match="down_proj both as a whole and expert by expert"):
         Adapter.open(str(tmp_path / "stacked"), spec, None)
+
+
+def test_a_few_single_experts_fit_the_room_that_is_kept_by_default(tmp_path):
+    """As a whole stack they would not."""
+    settings = {"model_type": "qwen3_moe", **COMMON, "num_experts": 24, "moe_intermediate_size": 16}
+    merged = save_random(tmp_path / "model", settings | {"num_experts_per_tok": 12})
+    stacked = peft_adapter(merged, tmp_path / "stack", target_modules=[], target_parameters=[DOWN])
+    tensors, names = {}, []
+    for layer, expert, part in product((0, 1), (3, 23), (0, 1)):
+        names.append(f"model.layers.{layer}.mlp.experts.{expert}.{('gate', 'up')[part]}_proj")
+        lora_a, lora_b = torch.randn(16, 64) / 8, torch.randn(16, 16) / 4
+        tensors[matrix_key(names[-1], "A")] = lora_a.numpy()
+        tensors[matrix_key(names[-1], "B")] = lora_b.numpy()
+        stack = merged.get_parameter(f"model.layers.{layer}.{GATE_UP}")
+        stack[expert].split(16)[part].add_(lora_b @ lora_a)
+    LoraConfig(r=16, lora_alpha=16, target_modules=names).save_pretrained(tmp_path / "few")
+    save_file(tensors, tmp_path / "few" / WEIGHTS_FILE)
+    with load_in_process(tmp_path / "model", stages=2) as model:
+        for name in ("stack", "few"):
+            model.load_adapter(name, tmp_path / name)
+        for name, oracle in (("stack", stacked), ("few", merged)):
+            logits = model.logits(PROMPTS[1], adapter=name)
+            assert (logits - model.logits(PROMPTS[1])).abs().max() > 0.02
+            assert (logits - oracle_logits(oracle, PROMPTS[1])).abs().max() < 1e-3
+            model.unload_adapter(name)
 
 
 def test_room_is_kept_when_asked_for_and_is_filled_in_batches(saved, tmp_path, monkeypatch):

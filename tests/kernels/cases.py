@@ -48,14 +48,15 @@ def random_weight(method, group_size, outputs, inputs, device, std=0.3):
 
 def random_update(ranks, parts, inputs, dtype, device, experts=1):
     """With a rank for each slot. They lie in reverse, and whatever is not theirs is NaN."""
-    width, table = rank_width(inputs, parts), torch.zeros(len(ranks), 3, 2, dtype=torch.int64)
+    width = rank_width(inputs, parts)
+    table = torch.zeros(len(ranks), 3, experts, 2, dtype=torch.int64)
     size = (sum(ranks) + len(ranks)) * width * experts
     values = torch.full((size,), torch.nan, dtype=dtype, device=device)
-    extents = {
-        slot: (sum(later + 1 for later in ranks[slot:]) * width * experts, rank)
-        for slot, rank in enumerate(ranks, 1)
-        if rank
-    }
+    extents = {}
+    for slot, rank in ((slot, rank) for slot, rank in enumerate(ranks, 1) if rank):
+        first = sum(later + 1 for later in ranks[slot:]) * experts
+        own = {1: 0, 2: -(-rank // 2)} if slot == 2 else {}  # Some experts have a lower rank.
+        extents[slot] = [((first + e * rank) * width, own.get(e, rank)) for e in range(experts)]
     for slot, extent in extents.items():
         table[slot - 1, 1] = torch.tensor(extent)
     max_rank = -(-max(ranks) // 16) * 16

@@ -13,7 +13,7 @@ from raysharded.layers import packed_loras
 from raysharded.layers.context import PagedContext
 from raysharded.layers.linear import Linear, Lora
 from raysharded.layers.moe import ExpertLinear
-from raysharded.layers.packed_loras import pack_loras
+from raysharded.layers.packed_loras import pack_in_batches
 from raysharded.stage import lora_slots
 from raysharded.stage.config import AdapterRoom
 from raysharded.stage.lora_slots import LoraSlots
@@ -62,7 +62,12 @@ def random_loras(spec, ranks):
 
 
 def packed(config, ranks):
-    return pack_loras(config.spec.linears(), random_loras(config.spec, ranks))
+    return pack(config, random_loras(config.spec, ranks))
+
+
+def pack(config, loras):
+    [whole] = pack_in_batches(config.spec.linears(), loras, config.dtype)
+    return whole
 
 
 def changed(model):
@@ -173,7 +178,7 @@ def test_overwriting_gives_what_loading_gives(stage):
     for slots in (loaded, overwritten):
         slots._bytes.zero_()
         slots.set(1, first)
-    loaded.set(2, pack_loras(config.spec.linears(), loras))
+    loaded.set(2, pack(config, loras))
     overwritten.set(2, packed(config, ranks))
     assert not overwritten._bytes.equal(loaded._bytes)
     on_device = ((name, Lora(*(x.to(DEVICE) for x in lora))) for name, lora in loras.items())

@@ -97,9 +97,9 @@ def _add_to_experts(
 
     slot = tl.min(adapter)
     while slot != _NO_SLOT:
-        start, own_rank = find_update(table, table_stride, slot, slot > 0)
+        start, own_rank = find_update(table + 2 * expert, table_stride, slot, slot > 0)
         own, stored = (adapter == slot)[:, None], rank < own_rank
-        lora_a = values + start + (expert * own_rank + rank) * RANK_WIDTH
+        lora_a = values + start + rank * RANK_WIDTH
         total = tl.zeros((BLOCK_ROWS, BLOCK_RANKS), tl.float32)
         if first_rank < own_rank:
             for step in tl.range(0, INPUTS, BLOCK_INPUTS, num_stages=STAGES):

@@ -13,7 +13,7 @@ def updates_in_use(
     update: LowRank, adapters: Tensor, expert: int = 0
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each adapter's A and B, and a column that says which rows are not for it."""
-    for slot in update.extents:
+    for slot in (slot for slot, own in update.extents.items() if own[expert][1]):
         foreign = (adapters != slot)[:, None]
         if foreign.is_cuda or not foreign.all():  # Asking a GPU would wait for it.
             yield *update.matrices(slot, expert), foreign
