@@ -7,7 +7,7 @@ import logging
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
@@ -19,7 +19,7 @@ from raysharded.config import FinetuneOptions, LoadOptions, read_config
 from raysharded.errors import InputError
 from raysharded.evaluation.candidates import candidates_of
 from raysharded.evaluation.measure import Answering
-from raysharded.evaluation.scores import Comparison
+from raysharded.evaluation.scores import Comparison, Evaluation
 from raysharded.evaluation.selection import select_cases
 from raysharded.launch import Launcher
 from raysharded.training.fields import REJECTED_FIELDS, Fields
@@ -32,6 +32,14 @@ log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
+    with redirect_stdout(sys.stderr):  # Rewards may print, and stdout is for the result.
+        evaluation = _evaluate(arguments)
+    text = json.dumps(asdict(evaluation)) if arguments.json else describe(evaluation)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, errors="replace").decode(encoding))
+
+
+def _evaluate(arguments: Namespace) -> Evaluation:
     loading = options_from(arguments, LoadOptions)
     defaults = training_defaults(arguments, loading)
     options = _reading_options(arguments, defaults)
@@ -58,10 +66,7 @@ def run(arguments: Namespace) -> None:
     with_answers = min(max(comparison.request_lengths), loading.max_context or model.spec.context)
     launcher.need_context("--cutoff-len", max(cutoff, with_answers), cutoff)
     with closing(launcher.start()) as runtime, logged_progress("Evaluating", "requests") as report:
-        evaluation = comparison.run(runtime, arguments.samples, report)
-    text = json.dumps(asdict(evaluation)) if arguments.json else describe(evaluation)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, errors="replace").decode(encoding))
+        return comparison.run(runtime, arguments.samples, report)
 
 
 def _reading_options(arguments: Namespace, defaults: Mapping[str, Any]) -> FinetuneOptions:

@@ -263,6 +263,7 @@ def test_rewards(evaluate, script, adapted, tmp_path):
         "def right(completions, answer, **_):\n"
         "    return [a and c[0]['content'] == a for c, a in zip(completions, answer)]\n"
         "def tokens(completion_ids, answer):\n"
+        "    print('This is no part of the result.')\n"
         "    return [a and len(ids) for ids, a in zip(completion_ids, answer)]\n"
     )
     rows = [{"prompt": chat(f"Q{a}")["messages"], "answer": a} for a in ("1", "2", None)]
