@@ -107,7 +107,7 @@ def test_advice_may_be_just_to_ask_for_more_or_for_less(run):
 
 def test_the_advised_cutoff_does_not_depend_on_the_refused_one(run):
     command = ("plan", SHAPES / "gpt-oss-20b", "--gpu-memory", 24, "--train", "--cutoff-len")
-    errors = (run(*command, asked)[2] for asked in (4096, 32768))
+    errors = (run(*command, asked)[2] for asked in (65536, 131072))
     [advised] = {re.search(r"--cutoff-len (\d+) would fit", error)[1] for error in errors}
     assert run(*command, advised)[0] == 0
 

@@ -28,6 +28,7 @@ ADMIN_ROUTES = {
     f"POST {JOBS}",
     f"GET {JOBS}",
     f"GET {JOBS}/{{job}}",
+    f"GET {JOBS}/{{job}}/events",
     f"POST {JOBS}/{{job}}/cancel",
     f"GET {JOBS}/{{job}}/files/{{name}}",
 }
