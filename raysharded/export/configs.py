@@ -10,8 +10,8 @@ import torch
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.image_format import PROCESSOR_KEY
 from raysharded.checkpoint.locate import read_json
-from raysharded.export.folder import write_json
 from raysharded.export.layout import Layout
+from raysharded.folders import write_json
 from raysharded.models.config import without_code
 from raysharded.tokenization.images import Gemma4ImageFormat, QwenImageFormat
 from raysharded.tokenization.prompts import PromptReader

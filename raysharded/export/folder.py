@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
-import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from raysharded.errors import InputError, RayShardedError, summary
+from raysharded.errors import InputError, RayShardedError
+from raysharded.folders import cause_of, sync, try_lock
 from raysharded.terminal import format_bytes
 
 _SMALL_FILES_BYTES = 2**26
@@ -33,14 +31,14 @@ def new_folder(output: Path) -> Iterator[Path]:
         scratch.mkdir(parents=True, exist_ok=True)
         handle = _lock(scratch, output)
     except OSError as error:
-        raise InputError(f"Cannot make the folder {output}: {_cause(error)}.") from None
+        raise InputError(f"Cannot make the folder {output}: {cause_of(error)}.") from None
     try:
         shutil.rmtree(folder := scratch / "new", ignore_errors=True)
         folder.mkdir()
         yield folder
         _publish(folder, output)
     except OSError as error:
-        raise RayShardedError(f"Cannot write to {output}: {_cause(error)}.") from None
+        raise RayShardedError(f"Cannot write to {output}: {cause_of(error)}.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         os.close(handle)
@@ -55,33 +53,20 @@ def check_disk(folder: Path, tensor_bytes: int) -> None:
         )
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
-
-
 def _lock(scratch: Path, output: Path) -> int:
     handle = os.open(scratch, os.O_RDONLY)
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if not try_lock(handle):
         os.close(handle)
-        raise InputError(f"Another export is writing to {output}.") from None
-    except OSError:  # Some network file systems lock no folders.
-        pass
+        raise InputError(f"Another export is writing to {output}.")
     return handle
 
 
 def _publish(folder: Path, output: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(path)
     if not output.exists():
         folder.rename(output)
         return
     # Without its config, no program takes the folder for a model.
     for path in sorted(folder.iterdir(), key=lambda path: path.name == "config.json"):
         path.rename(output / path.name)
-
-
-def _cause(error: OSError) -> str:
-    return error.strerror or summary(error)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from raysharded.checkpoint.containers import Entry, Joined, read_tensor
 from raysharded.checkpoint.safetensors_writer import lay_out
-from raysharded.export.folder import write_json
+from raysharded.folders import write_json
 
 SHARD_BYTES = 5 * 10**9
 """A larger tensor has a shard of its own."""

@@ -12,7 +12,7 @@ from raysharded.checkpoint.adapter import Adapter
 from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.locate import read_json
 from raysharded.errors import InputError
-from raysharded.export.folder import write_json
+from raysharded.folders import write_json
 from raysharded.models.config import without_code
 from raysharded.tokenization.alpaca import alpaca
 from raysharded.tokenization.prompts import PromptFormat, PromptReader

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import shutil
@@ -11,7 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from raysharded.errors import InputError, RayShardedError, summary
+from raysharded.errors import InputError, RayShardedError
+from raysharded.folders import cause_of, sync, try_lock
 from raysharded.training.snapshots import ADAPTER_FILES, STATE_FILE
 
 LOG_FILE, SAMPLES_FILE, BOARD_FOLDER = "log.jsonl", "samples.jsonl", "runs"
@@ -45,7 +45,7 @@ class Output:
         except InputError:
             raise
         except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(f"Cannot make the folder {where}: {_cause(error)}.") from None
+            raise InputError(f"Cannot make the folder {where}: {cause_of(error)}.") from None
         try:
             self._claim(self._handle)
             ours = self.checkpoints or (self.path / _UNFINISHED).exists()
@@ -59,18 +59,14 @@ class Output:
             raise
 
     def _claim(self, handle: int) -> None:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(handle):
             self._made_here = False
-            raise InputError(f"Another run is writing to {self.path}.") from None
-        except OSError:  # Some network file systems lock no folders.
-            pass
+            raise InputError(f"Another run is writing to {self.path}.")
         try:
             with self._scratch():
                 pass
         except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {_cause(error)}.") from None
+            raise InputError(f"Cannot write to {self.path}: {cause_of(error)}.") from None
 
     @property
     def checkpoints(self) -> list[Path]:
@@ -105,7 +101,7 @@ class Output:
             yield
         except OSError as error:
             raise RayShardedError(
-                f"Cannot write to {self.path}: {_cause(error)}. {self.advice}"
+                f"Cannot write to {self.path}: {cause_of(error)}. {self.advice}"
             ) from None
 
     def begin(self, step: int | None) -> None:
@@ -125,11 +121,11 @@ class Output:
                 (folder := scratch / "new").mkdir()
                 yield folder
                 for path in (*folder.iterdir(), folder):
-                    _sync(path)
+                    sync(path)
                 if (target := self.path / f"checkpoint-{step}").exists():
                     target.rename(scratch / "old")
                 folder.rename(target)
-                _sync(self.path)
+                sync(self.path)
             found = self.by_step
             kept = {step, best, *[each for each in found if each][-keep:]}
             self._remove([path for each, path in found.items() if each not in kept])
@@ -139,11 +135,11 @@ class Output:
         with self.writing(), self._scratch() as scratch:
             yield scratch
             for name in ADAPTER_FILES:
-                _sync(scratch / name)
+                sync(scratch / name)
             for name in ADAPTER_FILES:
                 (scratch / name).replace(self.path / name)
             (self.path / _UNFINISHED).unlink(missing_ok=True)
-            _sync(self.path)
+            sync(self.path)
 
     def _remove(self, checkpoints: list[Path]) -> None:
         """Each is renamed first, so that a half-deleted checkpoint is never found."""
@@ -178,18 +174,3 @@ class Output:
 
 def _step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
-
-
-def _sync(path: Path) -> None:
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    except OSError:
-        if not path.is_dir():  # Not every file system can do so for a folder.
-            raise
-    finally:
-        os.close(handle)
-
-
-def _cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or summary(error)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -21,6 +20,7 @@ from raysharded.checkpoint.safetensors_writer import write_float32
 from raysharded.checkpoint.tensors import TensorFiles
 from raysharded.config import TrainOptions
 from raysharded.errors import InputError, summary
+from raysharded.folders import write_json
 from raysharded.layers.lora import Kind
 
 CHECKPOINT_VERSION = 3
@@ -80,8 +80,8 @@ def file_of(kind: Kind) -> str:
 def write_adapter(
     folder: Path, config: dict[str, Any], notes: Notes, shapes: Shapes, weights: Arrays
 ) -> None:
-    _write_json(folder / CONFIG_FILE, config, indent=2)
-    _write_json(folder / NOTES_FILE, notes.as_json(), indent=2)
+    write_json(folder / CONFIG_FILE, config)
+    write_json(folder / NOTES_FILE, notes.as_json())
     write_float32(folder / WEIGHTS_FILE, shapes, weights)
 
 
@@ -90,7 +90,7 @@ def write_moment(folder: Path, kind: Kind, shapes: Shapes, arrays: Arrays) -> No
 
 
 def write_state(folder: Path, state: State) -> None:
-    _write_json(folder / STATE_FILE, {"version": CHECKPOINT_VERSION, **asdict(state)}, indent=None)
+    write_json(folder / STATE_FILE, {"version": CHECKPOINT_VERSION, **asdict(state)}, indent=None)
 
 
 def read_state(folder: Path) -> State:
@@ -141,7 +141,3 @@ def _damaged(path: Path, error: Exception) -> InputError:
         f"{path} is damaged: {summary(error).rstrip('.')}. Move the checkpoint away to resume "
         "from the one before."
     )
-
-
-def _write_json(path: Path, content: dict[str, Any], indent: int | None) -> None:
-    path.write_text(json.dumps(content, indent=indent) + "\n")

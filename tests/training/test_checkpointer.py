@@ -210,9 +210,9 @@ def test_the_disk_must_hold_the_most_that_a_run_has_at_once(
     def on_disk():
         return len({path.stat().st_ino for path in output.rglob("*.safetensors")}) * values
 
-    write_json = snapshots._write_json
+    write_json = snapshots.write_json
     monkeypatch.setattr(
-        snapshots, "_write_json", lambda *x, **k: held.append(on_disk()) or write_json(*x, **k)
+        snapshots, "write_json", lambda *x, **k: held.append(on_disk()) or write_json(*x, **k)
     )
     model.finetune(ROWS, output, **run)
     most = max(*held, on_disk())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from raysharded import InputError, RayShardedError
+from raysharded import InputError, RayShardedError, folders
 from raysharded.training import journal, snapshots
 from raysharded.training import output as output_module
 from raysharded.training.output import Output
@@ -138,7 +138,7 @@ def test_a_run_resumes_from_its_folder_as_it_was_at_any_moment(model, tmp_path):
         tmp_path / "run",
         {},
     )
-    watched = {output_module.__file__, snapshots.__file__, shutil.__file__, journal.__file__}
+    watched = {each.__file__ for each in (output_module, snapshots, folders, shutil, journal)}
 
     def on_line(frame, *_):
         if frame.f_code.co_filename not in watched:
@@ -164,7 +164,7 @@ def test_a_run_resumes_from_its_folder_as_it_was_at_any_moment(model, tmp_path):
         assert ".partial" not in names(folder)
 
 
-@pytest.mark.parametrize("writer", ["write_moment", "write_state", "_write_json"])
+@pytest.mark.parametrize("writer", ["write_moment", "write_state", "write_json"])
 def test_a_full_disk_leaves_the_last_checkpoint(model, unbroken, tmp_path, monkeypatch, writer):
     before = {}
 
