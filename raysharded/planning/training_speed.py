@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from raysharded.planning.footprint import routed_share
 from raysharded.planning.plan import StagePlan
@@ -80,7 +81,7 @@ class Speedup:
         )
         return memory.in_flight(self.index) * own + max(padded - plain, 0)
 
-    @property
+    @cached_property
     def _launch_bound_tokens(self) -> float:
         """Below this, the device waits for Python."""
         device, layers = self.stage.device, len(self.stage.config.layers)
@@ -89,7 +90,7 @@ class Speedup:
         rate = bandwidths([device])[0] * _OPERATIONS_PER_BYTE[device.capability < (9, 0)]
         return layers * _LAUNCH_SECONDS * rate / (2 * self._values[1])
 
-    @property
+    @cached_property
     def _values(self) -> tuple[float, float]:
         """Of the layers' matrices: all, and those that a token meets."""
         spec, layers = self.stage.config.spec, self.stage.config.layers
