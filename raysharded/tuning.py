@@ -17,6 +17,7 @@ from raysharded.config import NamedAdapter
 from raysharded.engine.executor import ActivePlan, Handover, PipelineDownError
 from raysharded.engine.kv_cache_manager import KVCacheManager
 from raysharded.errors import InputError, RayShardedError, StageError
+from raysharded.layers.lora import ranks_of
 from raysharded.planning.plan import Plan, describe_pools
 from raysharded.planning.rollouts import plan_for_run
 from raysharded.runtime import Runtime
@@ -56,7 +57,7 @@ class Tuning:
         if name is not None:
             NamedAdapter(name=name, path=recipe.output.path)
         if name is not None or recipe.needs.rollouts:  # They use the room that the result will.
-            ranks = {linear: target.rank for linear, target in recipe.targets.items()}
+            ranks = ranks_of(recipe.targets)
             runtime.adapters.reserve(name or self, ranks)
         self.started = self.training = False
         self.result: Future[Trained] = Future()

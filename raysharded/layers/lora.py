@@ -32,6 +32,10 @@ class Target(NamedTuple):
     scale: float
 
 
+def ranks_of(targets: Mapping[str, Target]) -> dict[str, int]:
+    return {name: target.rank for name, target in targets.items()}
+
+
 def bytes_per_value(dtype: torch.dtype) -> int:
     return 16 + (dtype != torch.float32) * dtype.itemsize
 
@@ -202,7 +206,10 @@ class TrainableAdapter:
             entry.lora_a.copy_(lora_a)
             entry.lora_b.copy_(lora_b.index_select(-2, entry.places.argsort()))
         if kind == "weights":
-            self._rounded.copy_(buffer)
+            written = (self._entries(each, matrices) for each in (buffer, self._rounded))
+            for exact, rounded in zip(*written, strict=True):
+                rounded.lora_a.copy_(exact.lora_a)
+                rounded.lora_b.copy_(exact.lora_b)
 
     def loras(self) -> Iterator[tuple[str, Lora]]:
         """The weights on the device, with the values that serving would read from their file."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 from raysharded.checkpoint.storage import Storage
 from raysharded.config import GIB, LoadOptions
 from raysharded.errors import InputError
+from raysharded.layers.lora import ranks_of
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.hosts import has_cpu_stage, stage_budgets
 from raysharded.planning.plan import DoesNotFitError, Plan
@@ -59,7 +60,7 @@ def plan_rollouts(
     alone = plan_training(spec, storage, options, devices, replace(needs, rollouts=0))
     useful = min(needs.rollouts, USEFUL_REQUESTS, options.max_batch or USEFUL_REQUESTS)
     plans: list[Plan] = []
-    ranks = {name: target.rank for name, target in needs.targets.items()}
+    ranks = ranks_of(needs.targets)
     budgets = stage_budgets(options, devices)
     for settings in _attempts(options, alone, needs):
         with suppress(InputError):

@@ -12,7 +12,7 @@ import numpy as np
 from raysharded.checkpoint.adapter import Adapter
 from raysharded.config import TrainOptions, setting_error
 from raysharded.errors import InputError
-from raysharded.layers.lora import Matrices, Target
+from raysharded.layers.lora import Matrices, Target, ranks_of
 from raysharded.models.spec import ModelSpec
 
 ALL_LINEAR, ALL, EXPERTS = "all-linear", "all", "experts"
@@ -81,7 +81,7 @@ def peft_config(
         "lora_dropout": 0.0 if stacks else dropout,
         "target_modules": _spelled(linears, _short, spec.matrix_shapes()),
         **({"target_parameters": parameters} if stacks else {}),
-        "rank_pattern": {name: target.rank for name, target in others.items()},
+        "rank_pattern": ranks_of(others),
         "alpha_pattern": {name: _alpha(target) for name, target in others.items()},
         **({"fan_in_fan_out": True} if transposed and not stacks else {}),
         "bias": "none",

@@ -17,6 +17,7 @@ from raysharded.checkpoint.checkpoint import Checkpoint
 from raysharded.checkpoint.quantize import Quantization
 from raysharded.config import TrainOptions, existing_path, setting_error
 from raysharded.errors import InputError
+from raysharded.layers.lora import ranks_of
 from raysharded.models.spec import ModelSpec
 from raysharded.planning.training_memory import Needs
 from raysharded.tokenization.prompts import PromptFormat, PromptReader
@@ -161,7 +162,7 @@ class Recipe:
     @cached_property
     def shapes(self) -> Shapes:
         """Of the matrices in the adapter's file."""
-        ranks = {name: target.rank for name, target in self.targets.items()}
+        ranks = ranks_of(self.targets)
         return stored_shapes(self.model.spec, ranks)
 
     def start_has_changed(self) -> bool:

@@ -11,7 +11,7 @@ from raysharded.config import Sampling, SamplingRules, TrainOptions
 from raysharded.engine.output import Output
 from raysharded.engine.request import Rollout
 from raysharded.errors import StageError
-from raysharded.layers.lora import Target
+from raysharded.layers.lora import Target, ranks_of
 from raysharded.models.spec import ModelSpec
 from raysharded.stage import train_commands
 from raysharded.tokenization.prompts import PromptReader
@@ -38,7 +38,7 @@ class RolloutSampler:
         shown = tokenizer.find("\0".join(sampling.stop), tokenizer.special_tokens)
         self._reader, self._decode = reader, partial(tokenizer.decode, shown=shown)
         self._can_share = not spec.has_growing_state
-        self._ranks = {name: target.rank for name, target in targets.items()}
+        self._ranks = ranks_of(targets)
 
     def draw(
         self, schedule: PipelineSchedule, seeded: Sequence[tuple[list[int], int]]

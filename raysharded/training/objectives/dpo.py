@@ -51,15 +51,8 @@ class Preferences(Objective[ExamplePair]):
         return batches.fingerprint(_examples(items))
 
     def needs(self, items: list[ExamplePair], targets: dict[str, Target]) -> Needs:
-        lengths = sorted((pair.length for pair in items), reverse=True)
-        return Needs(
-            targets,
-            dropout=self.options.lora_dropout > 0,
-            longest=lengths[0],
-            most_tokens=sum(lengths[: self.options.examples_at_once]),
-            counted_share=count_targets(_examples(items)) / sum(lengths),
-            paired=True,
-        )
+        lengths, counted = [pair.length for pair in items], count_targets(_examples(items))
+        return replace(self._needs_of(lengths, counted, targets), paired=True)
 
     def most_needs(self, cutoff: int, targets: dict[str, Target]) -> Needs:
         return replace(super().most_needs(2 * cutoff, targets), paired=True)

@@ -100,3 +100,14 @@ class Objective(ABC, Generic[Item]):
     @abstractmethod
     def validate(self, items: list[Item], pipeline: Pipeline) -> Figures:
         """They include `loss`. The log has each with `val_` before its name."""
+
+    def _needs_of(self, lengths: list[int], counted: int, targets: dict[str, Target]) -> Needs:
+        """For items of those lengths, in which so many tokens count."""
+        lengths = sorted(lengths, reverse=True)
+        return Needs(
+            targets,
+            dropout=self.options.lora_dropout > 0,
+            longest=lengths[0],
+            most_tokens=sum(lengths[: self.options.examples_at_once]),
+            counted_share=counted / sum(lengths),
+        )

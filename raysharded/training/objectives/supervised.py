@@ -25,14 +25,8 @@ class Supervised(Objective[Example]):
         return batches.fingerprint(items)
 
     def needs(self, items: list[Example], targets: dict[str, Target]) -> Needs:
-        lengths = sorted((len(example.tokens) for example in items), reverse=True)
-        return Needs(
-            targets,
-            dropout=self.options.lora_dropout > 0,
-            longest=lengths[0],
-            most_tokens=sum(lengths[: self.options.examples_at_once]),
-            counted_share=count_targets(items) / sum(lengths),
-        )
+        lengths = [len(example.tokens) for example in items]
+        return self._needs_of(lengths, count_targets(items), targets)
 
     def batch(self, items: list[Example], step: int, pipeline: Pipeline) -> Batch:
         noise, counted = batches.dropout_noise(items, self.options, step), count_targets(items)
